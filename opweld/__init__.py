@@ -1,0 +1,1 @@
+"""Triton kernels, and a torch.compile backend that swaps them into unmodified models."""
