@@ -1,0 +1,199 @@
+"""Flash attention backward, as two kernels that each own what they write.
+
+Both recompute the probabilities. That is seven products where one kernel with atomic adds needs five, but the result
+is the same on every run, and no float32 copy of the queries' gradient is held.
+"""
+
+import triton
+import triton.language as tl
+
+from opweld.custom_ops.attention.forward import RUN_TIME_SIZES
+from opweld.custom_ops.attention.scores import apply_mask, squash
+from opweld.custom_ops.attention.tile_walk import SUMMARY_BLOCK, find_line, load_shifts, locate_program, tile_start
+from opweld.custom_ops.runtime.numerics import INFINITY
+from opweld.custom_ops.runtime.tiles import load_float, load_tile, store_tile
+
+
+@triton.jit
+def _row_state(state: tl.tensor, flat_head: tl.tensor, q_len: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A head's log-sum-exps and its row means of the probabilities' gradient, padded so that no load needs a mask."""
+    padded = tl.cdiv(q_len, SUMMARY_BLOCK) * SUMMARY_BLOCK
+    lse = state + flat_head.to(tl.int64) * 2 * padded
+    return lse, lse + padded
+
+
+@triton.jit(do_not_specialize=RUN_TIME_SIZES)
+def attention_backward_queries(
+    grad_q: tl.tuple,
+    state: tl.tensor,
+    grad_out: tl.tuple,
+    grad_lse: tl.tensor,
+    out: tl.tuple,
+    shifted_lse: tl.tensor,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    mask: tl.tuple,
+    summary: tl.tuple,
+    q_len: tl.tensor,
+    k_len: tl.tensor,
+    lowest: tl.tensor,
+    highest: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    section: tl.tensor,
+    scale: tl.tensor,
+    score_scale: tl.tensor,
+    cap_scale: tl.tensor,
+    mask_fill: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    PADDED_VALUE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """The queries' gradient. It runs first, and also leaves the row state for the keys' kernel."""
+    tiles = tl.cdiv(q_len, SUMMARY_BLOCK) * (SUMMARY_BLOCK // QUERIES)
+    flat_head, rank = locate_program(tiles, section)
+    batch, head = flat_head // heads, flat_head % heads
+    first = (tiles - 1 - rank) * QUERIES
+    rows = first + tl.arange(0, QUERIES)[:, None]
+    extent = (q_len, k_len, lowest, highest)
+
+    grad_outputs = load_tile(grad_out, batch, head, first, 0, q_len, VALUE_SIZE, QUERIES, PADDED_VALUE)
+    outputs = load_tile(out, batch, head, first, 0, q_len, VALUE_SIZE, QUERIES, PADDED_VALUE)
+    flat_rows = flat_head.to(tl.int64) * q_len + rows
+    mean_grad = tl.sum(outputs.to(tl.float32) * grad_outputs.to(tl.float32), 1, keep_dims=True)
+    if grad_lse is not None:
+        mean_grad -= load_float(grad_lse + flat_rows, rows < q_len)
+    # An infinite log-sum-exp makes every probability 0, in rows that see nothing and in the padding.
+    lse = tl.load(shifted_lse + flat_rows, rows < q_len, INFINITY)
+    lse = tl.where(lse == -INFINITY, INFINITY, lse)
+    lse_state, mean_state = _row_state(state, flat_head, q_len)
+    tl.store(lse_state + rows, lse)
+    tl.store(mean_state + rows, mean_grad)
+    if first >= q_len:
+        return
+
+    line = find_line(summary, batch, head, first, extent, QUERIES, KEYS, False)
+    shifts = load_shifts(summary, batch, head, rows, extent)
+    queries = load_tile(q, batch, head, first, 0, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
+    grad_queries = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
+    for EDGE in tl.static_range(2):
+        start = tile_start(line, 0, KEYS, EDGE)
+        for step in range(line[EDGE]):
+            keys = load_tile(k, batch, head // group, start, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
+            values = load_tile(v, batch, head // group, start, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
+            products = tl.dot(queries, keys.T, input_precision=PRECISION)
+            grad_weights = tl.dot(grad_outputs, values.T, input_precision=PRECISION)
+            _, grad_products = _softmax_backward(
+                products, grad_weights, lse, mean_grad, score_scale, cap_scale, mask, mask_fill, shifts,
+                batch, head, rows, start + tl.arange(0, KEYS)[None, :], extent, keys.dtype, EDGE,
+            )  # fmt: skip
+            grad_queries = tl.dot(grad_products, keys, grad_queries, input_precision=PRECISION)
+            start = tile_start(line, step + 1, KEYS, EDGE)
+    store_tile(grad_q, batch, head, first, q_len, HEAD_SIZE, grad_queries * scale)
+
+
+@triton.jit(do_not_specialize=[*RUN_TIME_SIZES, "share"])
+def attention_backward_keys(
+    grad_k: tl.tuple,
+    grad_v: tl.tuple,
+    state: tl.tensor,
+    grad_out: tl.tuple,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    mask: tl.tuple,
+    summary: tl.tuple,
+    q_len: tl.tensor,
+    k_len: tl.tensor,
+    lowest: tl.tensor,
+    highest: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    share: tl.tensor,
+    section: tl.tensor,
+    scale: tl.tensor,
+    score_scale: tl.tensor,
+    cap_scale: tl.tensor,
+    mask_fill: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    PADDED_VALUE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """The gradients of one tile of keys and values, summed over `share` of the query heads that read them.
+
+    Tiles are transposed, keys by queries, so that each product's left operand is the last one's result in registers.
+    """
+    flat_share, rank = locate_program(tl.cdiv(k_len, KEYS), section)
+    batch, first_head = flat_share * share // heads, flat_share * share % heads
+    first = rank * KEYS
+    columns = first + tl.arange(0, KEYS)[:, None]
+    extent = (q_len, k_len, lowest, highest)
+    keys = load_tile(k, batch, first_head // group, first, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
+    values = load_tile(v, batch, first_head // group, first, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
+    grad_keys = tl.zeros((KEYS, PADDED_HEAD), tl.float32)
+    grad_values = tl.zeros((KEYS, PADDED_VALUE), tl.float32)
+
+    for head in range(first_head, first_head + share):
+        line = find_line(summary, batch, head, first, extent, KEYS, QUERIES, True)
+        lse_state, mean_state = _row_state(state, batch * heads + head, q_len)
+        for EDGE in tl.static_range(2):
+            start = tile_start(line, 0, QUERIES, EDGE)
+            for step in range(line[EDGE]):
+                rows = start + tl.arange(0, QUERIES)
+                queries = load_tile(q, batch, head, start, 0, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
+                grad_outputs = load_tile(grad_out, batch, head, start, 0, q_len, VALUE_SIZE, QUERIES, PADDED_VALUE)
+                lse, mean_grad = tl.load(lse_state + rows)[None, :], tl.load(mean_state + rows)[None, :]
+                shifts = load_shifts(summary, batch, head, rows[None, :], extent)
+                products = tl.dot(keys, queries.T, input_precision=PRECISION)
+                grad_weights = tl.dot(values, grad_outputs.T, input_precision=PRECISION)
+                weights, grad_products = _softmax_backward(
+                    products, grad_weights, lse, mean_grad, score_scale, cap_scale, mask, mask_fill, shifts,
+                    batch, head, rows[None, :], columns, extent, keys.dtype, EDGE,
+                )  # fmt: skip
+                grad_values = tl.dot(weights, grad_outputs, grad_values, input_precision=PRECISION)
+                grad_keys = tl.dot(grad_products, queries, grad_keys, input_precision=PRECISION)
+                start = tile_start(line, step + 1, QUERIES, EDGE)
+    store_tile(grad_k, batch, first_head // share, first, k_len, HEAD_SIZE, grad_keys * scale)
+    store_tile(grad_v, batch, first_head // share, first, k_len, VALUE_SIZE, grad_values)
+
+
+@triton.jit
+def _softmax_backward(
+    products: tl.tensor,
+    grad_weights: tl.tensor,
+    lse: tl.tensor,
+    mean_grad: tl.tensor,
+    score_scale: tl.tensor,
+    cap_scale: tl.tensor,
+    mask: tl.tuple,
+    mask_fill: tl.tensor,
+    shifts: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    extent: tl.tuple,
+    dtype: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's probabilities, and the gradient of its products short of the factor `scale`."""
+    squashed = squash(products, cap_scale, dtype)
+    scores = squashed * score_scale
+    if EDGE:
+        scores, live = apply_mask(scores, mask, mask_fill, shifts, batch, head, rows, columns, extent)
+    weights = tl.exp2(scores - lse)
+    grad_products = weights * (grad_weights - mean_grad)
+    if cap_scale is not None:
+        grad_products *= 1 - squashed * squashed
+    if EDGE and mask_fill is not None:
+        grad_products = tl.where(live, grad_products, 0.0)
+    return weights.to(dtype), grad_products.to(dtype)

@@ -1,0 +1,74 @@
+"""Tiles of the attention kernels."""
+
+from dataclasses import dataclass
+
+import torch
+
+from opweld.custom_ops.runtime.card import Card
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What tiles depend on."""
+
+    card: Card
+    dtype: torch.dtype
+    width: int
+    """The larger head size, padded to a power of two."""
+    q_len: int
+    masked: bool
+    capped: bool
+
+
+@dataclass(frozen=True)
+class Tiles:
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def forward_tiles(problem: Problem) -> Tiles:
+    if problem.dtype == torch.float32:
+        return _float32_tiles(problem)
+    if problem.q_len <= 16:
+        return Tiles(16, 64 if problem.width <= 128 else 32, 4, 3 if problem.card.is_hopper else 2)
+    if not problem.card.is_hopper:
+        return Tiles(128, 64, 4, 2) if problem.width <= 64 else Tiles(64, 32, 4, 2)
+    if problem.width > 128:
+        return Tiles(128, 64, 8, 2) if not problem.masked else Tiles(128, 32, 8, 2)
+    return Tiles(128, 64, 8, 3)
+
+
+def backward_query_tiles(problem: Problem) -> Tiles:
+    if problem.dtype == torch.float32:
+        return _float32_tiles(problem)
+    if problem.width > 128:
+        return Tiles(64, 32, 4, 2) if problem.card.is_hopper else Tiles(32, 16, 4, 2)
+    return Tiles(128, 64, 8, 3) if problem.card.is_hopper else Tiles(64, 32, 4, 2)
+
+
+def backward_key_tiles(problem: Problem) -> Tiles:
+    if problem.dtype == torch.float32:
+        return _float32_tiles(problem)
+    if problem.width > 128:
+        return Tiles(32, 64, 8, 2) if problem.card.is_hopper else Tiles(16, 32, 4, 2)
+    return Tiles(64, 128, 8, 2) if problem.card.is_hopper else Tiles(32, 64, 4, 2)
+
+
+def heads_per_section(card: Card, bytes_per_key_head: int, group: int) -> int:
+    """Query heads whose streamed operands fit in half of L2, which is what one side of a split cache holds."""
+    return min(max(card.l2_bytes // 2 // max(bytes_per_key_head, 1), 1), 1024) * group
+
+
+def heads_per_key_program(card: Card, group: int, programs: int) -> int:
+    """How many of a key head's `group` query heads one program sums over, if a whole group gives `programs`.
+
+    Splitting a group costs a pass over partial sums, and pays when there are too few programs to balance the card.
+    """
+    shares = (share for share in range(group, 0, -1) if group % share == 0)
+    return next((share for share in shares if programs * (group // share) >= 3 * card.multiprocessors), 1)
+
+
+def _float32_tiles(problem: Problem) -> Tiles:
+    return Tiles(32, 32, 4, 2) if problem.width <= 64 else Tiles(16, 16, 4, 1)

@@ -1,0 +1,101 @@
+"""Flash attention forward: one program for each tile of queries, with an online softmax in base 2."""
+
+import triton
+import triton.language as tl
+
+from opweld.custom_ops.attention.scores import apply_mask, squash
+from opweld.custom_ops.attention.tile_walk import find_line, load_shifts, locate_program, tile_start
+from opweld.custom_ops.runtime.numerics import INFINITY, LN_2, LOG2_E
+from opweld.custom_ops.runtime.tiles import load_tile, store_tile
+
+RUN_TIME_SIZES = ["q_len", "k_len", "lowest", "highest", "heads", "group", "section"]
+# Shifted against a row masked by a dtype's minimum, a sink would overflow. Any huge value wins just as surely.
+LARGEST_SINK = tl.constexpr(1e30)
+
+
+@triton.jit(do_not_specialize=RUN_TIME_SIZES)
+def attention_forward(
+    out: tl.tuple,
+    lse: tl.tensor,
+    shifted_lse: tl.tensor,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    mask: tl.tuple,
+    summary: tl.tuple,
+    sinks: tl.tensor,
+    q_len: tl.tensor,
+    k_len: tl.tensor,
+    lowest: tl.tensor,
+    highest: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    section: tl.tensor,
+    score_scale: tl.tensor,
+    cap_scale: tl.tensor,
+    mask_fill: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    PADDED_VALUE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(q_len, QUERIES)
+    flat_head, rank = locate_program(tiles, section)
+    batch, head = flat_head // heads, flat_head % heads
+    first = (tiles - 1 - rank) * QUERIES
+    rows = first + tl.arange(0, QUERIES)
+    extent = (q_len, k_len, lowest, highest)
+    line = find_line(summary, batch, head, first, extent, QUERIES, KEYS, False)
+    shifts = load_shifts(summary, batch, head, rows[:, None], extent)
+
+    queries = load_tile(q, batch, head, first, 0, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
+    top = tl.full((QUERIES, 1), -INFINITY, tl.float32)
+    total = tl.zeros((QUERIES, 1), tl.float32)
+    weighted = tl.zeros((QUERIES, PADDED_VALUE), tl.float32)
+
+    for EDGE in tl.static_range(2):
+        # Each step looks up the next tile, which keeps the plan's latency out of the way of the pipelined loads.
+        start = tile_start(line, 0, KEYS, EDGE)
+        for step in range(line[EDGE]):
+            keys = load_tile(k, batch, head // group, start, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
+            scores = squash(tl.dot(queries, keys.T, input_precision=PRECISION), cap_scale, queries.dtype)
+            if EDGE:
+                columns = start + tl.arange(0, KEYS)[None, :]
+                scores, _ = apply_mask(
+                    scores * score_scale, mask, mask_fill, shifts, batch, head, rows[:, None], columns, extent
+                )
+                new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
+                base = tl.where(new_top == -INFINITY, 0.0, new_top)
+                weights = tl.exp2(scores - base)
+            else:
+                new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True) * score_scale)
+                base = new_top
+                weights = tl.exp2(scores * score_scale - base)
+            decay = tl.exp2(top - base)
+            top = new_top
+            total = total * decay + tl.sum(weights, 1, keep_dims=True)
+            values = load_tile(v, batch, head // group, start, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
+            weighted = tl.dot(weights.to(values.dtype), values, weighted * decay, input_precision=PRECISION)
+            start = tile_start(line, step + 1, KEYS, EDGE)
+
+    unshifted_top = top * LN_2 + shifts
+    decay = 1.0
+    if sinks is not None:
+        sink = tl.load(sinks + head).to(tl.float32)
+        shifted_sink = tl.minimum((sink - shifts) * LOG2_E, LARGEST_SINK, propagate_nan=tl.PropagateNan.ALL)
+        unshifted_top = tl.where(shifted_sink > top, sink, unshifted_top)
+        new_top = tl.maximum(top, shifted_sink)
+        base = tl.where(new_top == -INFINITY, 0.0, new_top)
+        decay = tl.exp2(top - base)
+        total = total * decay + tl.exp2(shifted_sink - base)
+        top = new_top
+
+    total = tl.where(total == 0, 1.0, total)
+    store_tile(out, batch, head, first, q_len, VALUE_SIZE, weighted * (decay / total))
+    flat_rows = flat_head.to(tl.int64) * q_len + rows[:, None]
+    log_total = tl.log2(total)
+    tl.store(lse + flat_rows, unshifted_top + log_total * LN_2, rows[:, None] < q_len)
+    tl.store(shifted_lse + flat_rows, top + log_total, rows[:, None] < q_len)

@@ -1,0 +1,218 @@
+"""Launches of the attention kernels."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.attention import backward, config, forward
+from opweld.custom_ops.attention import summary as summary_kernels
+from opweld.custom_ops.attention.band import band_of
+from opweld.custom_ops.runtime.card import card_of
+from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, power_of_two_above, strided
+from opweld.custom_ops.runtime.numerics import dot_precision
+from opweld.custom_ops.runtime.tiles import tile_source, tma_can_read
+from opweld.fake_impls import attention as fake
+from opweld.fake_impls.checks import empty
+
+_LOG2_E = math.log2(math.e)
+
+
+def summarize_mask(
+    summary: Tensor,
+    mask: Tensor,
+    q_len: int,
+    k_len: int,
+    causal: bool,
+    bottom_right: bool,
+    window_left: int,
+    window_right: int,
+    mask_fill: float | None,
+) -> None:
+    batch, heads, _ = summary.shape
+    q_blocks, k_blocks = fake.summary_blocks(q_len), fake.summary_blocks(k_len)
+    kinds = empty(mask, (batch * heads * q_blocks * k_blocks,), torch.int8)
+    shared = {"summary": strided(summary), "q_len": q_len, "k_len": k_len, "heads": heads}
+    band = band_of(q_len, k_len, causal, bottom_right, window_left, window_right)
+    reading = {"mask": _mask_argument(mask, k_len), "mask_fill": mask_fill, **band._asdict(), **shared}
+    rows, device = 4, mask.device
+    launch(summary_kernels.find_shifts, batch * heads * ceil_div(q_len, rows), device, ROWS=rows, COLUMNS=1024, **reading)
+    launch(summary_kernels.classify_blocks, kinds.numel(), device, kinds=kinds, num_warps=8, **reading)
+    launch(summary_kernels.plan_lines, batch * heads * (q_blocks + k_blocks), device, kinds=kinds, BLOCKS=64, **shared)
+
+
+def flash_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
+    out, lse, shifted_lse = outputs
+    if out.numel() == 0:
+        return
+    call = _Call.of(q, k, v, *rest)
+    arguments = call.arguments
+    if arguments["score_scale"] < 0:
+        # The kernel scales a row's maximum rather than the row, which is right only for a positive factor.
+        q, arguments = -q, arguments | {"score_scale": -arguments["score_scale"]}
+    tiles = config.forward_tiles(call.problem)
+    launch(
+        forward.attention_forward,
+        q.shape[0] * q.shape[1] * ceil_div(q.shape[2], tiles.queries),
+        q.device,
+        out=strided(out),
+        lse=lse,
+        shifted_lse=shifted_lse,
+        sinks=packed(call.sinks),
+        section=call.section,
+        **call.tiled(tiles, {"q": q}, {"k": k, "v": v}),
+        **arguments,
+    )
+
+
+def flash_attention_backward(
+    outputs: tuple[Tensor, Tensor, Tensor, Tensor],
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    shifted_lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *rest: Any,
+) -> None:
+    grad_q, grad_k, grad_v, grad_sinks = outputs
+    if out.numel() == 0:
+        for grad in outputs:
+            grad.zero_()
+        return
+    call = _Call.of(q, k, v, *rest)
+    (batch, heads, q_len, _), (_, kv_heads, k_len, _) = q.shape, k.shape
+    padded_len = fake.summary_blocks(q_len) * fake.SUMMARY_BLOCK
+    state = empty(q, (batch, heads, 2, padded_len), torch.float32)
+    shared = {"state": state, "scale": call.scale, **call.arguments}
+
+    tiles = config.backward_query_tiles(call.problem)
+    launch(
+        backward.attention_backward_queries,
+        batch * heads * padded_len // tiles.queries,
+        q.device,
+        grad_q=strided(grad_q),
+        grad_lse=packed(grad_lse),
+        shifted_lse=packed(shifted_lse),
+        section=call.section,
+        **call.tiled(tiles, {"q": q, "grad_out": grad_out, "out": out}, {"k": k, "v": v}),
+        **shared,
+    )
+
+    tiles = config.backward_key_tiles(call.problem)
+    card, group, key_tiles = call.problem.card, heads // kv_heads, ceil_div(k_len, tiles.keys)
+    share = config.heads_per_key_program(card, group, batch * kv_heads * key_tiles)
+    partial_k, partial_v = (
+        grad if share == group else empty(grad, (batch, heads // share, *grad.shape[2:]), torch.float32)
+        for grad in (grad_k, grad_v)
+    )
+    launch(
+        backward.attention_backward_keys,
+        batch * heads // share * key_tiles,
+        q.device,
+        grad_k=strided(partial_k),
+        grad_v=strided(partial_v),
+        share=share,
+        section=config.heads_per_section(card, _bytes_per_head(q, out), 1),
+        **call.tiled(tiles, {"q": q, "grad_out": grad_out}, {"k": k, "v": v}),
+        **shared,
+    )
+    if share != group:
+        for grad, partial in ((grad_k, partial_k), (grad_v, partial_v)):
+            grad.copy_(partial.unflatten(1, (kv_heads, group // share)).sum(2))
+    if call.sinks is not None:
+        grad_sinks.copy_(_sink_gradient(call.sinks, call.summary, state[..., :q_len]))
+
+
+def _sink_gradient(sinks: Tensor, summary: Tensor | None, state: Tensor) -> Tensor:
+    """A sink is one more column of the softmax, whose probability has a gradient of 0."""
+    lse, mean_grad = state.unbind(2)
+    scores = sinks.float()[:, None]
+    if summary is not None:
+        scores = scores - summary[..., -lse.shape[-1] :].view(torch.float32)
+    probabilities = torch.exp2((scores * _LOG2_E).clamp(max=forward.LARGEST_SINK.value) - lse)
+    return -(probabilities * mean_grad).sum((0, 2))
+
+
+@dataclass(slots=True)
+class _Call:
+    """What forward and backward derive alike from the op's arguments."""
+
+    problem: config.Problem
+    arguments: dict[str, Any]
+    section: int
+    scale: float
+    sinks: Tensor | None
+    summary: Tensor | None
+
+    @staticmethod
+    def of(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        summary: Tensor | None,
+        sinks: Tensor | None,
+        scale: float | None,
+        causal: bool,
+        bottom_right: bool,
+        window_left: int,
+        window_right: int,
+        softcap: float,
+        mask_fill: float | None,
+    ) -> "_Call":
+        (_, heads, q_len, head_size), (_, kv_heads, k_len, value_size) = q.shape, v.shape
+        banding = (q_len, k_len, causal, bottom_right, window_left, window_right)
+        if mask is not None and summary is None:
+            summary = fake.summarize_mask(mask, *banding, mask_fill)
+            summarize_mask(summary, mask, *banding, mask_fill)
+        summary = packed(summary)
+        scale = head_size**-0.5 if scale is None else scale
+        card, group = card_of(q.device), heads // kv_heads
+        arguments = {
+            "mask": _mask_argument(mask, k_len),
+            "summary": strided(summary),
+            "mask_fill": mask_fill,
+            "q_len": q_len,
+            "k_len": k_len,
+            **band_of(*banding)._asdict(),
+            "heads": heads,
+            "group": group,
+            "score_scale": (softcap or scale) * _LOG2_E,
+            "cap_scale": scale / softcap if softcap else None,
+            "HEAD_SIZE": head_size,
+            "VALUE_SIZE": value_size,
+            "PADDED_HEAD": _padded(head_size),
+            "PADDED_VALUE": _padded(value_size),
+            "PRECISION": dot_precision(q.dtype),
+        }
+        width = _padded(max(head_size, value_size))
+        problem = config.Problem(card, q.dtype, width, q_len, masked=mask is not None, capped=bool(softcap))
+        return _Call(problem, arguments, config.heads_per_section(card, _bytes_per_head(k, v), group), scale, sinks, summary)
+
+    def tiled(self, tiles: config.Tiles, by_query: dict[str, Tensor], by_key: dict[str, Tensor]) -> dict[str, Any]:
+        """The kernel arguments that depend on the tiles."""
+        tma = self.problem.card.has_tma and self.problem.dtype != torch.float32
+        tma = tma and tma_can_read(*by_query.values(), *by_key.values())
+        sources = {
+            name: tile_source(tensor, rows, _padded(tensor.shape[3]), tma)
+            for rows, tensors in ((tiles.queries, by_query), (tiles.keys, by_key))
+            for name, tensor in tensors.items()
+        }
+        return dict(sources, QUERIES=tiles.queries, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages)
+
+
+def _mask_argument(mask: Tensor | None, k_len: int) -> tuple[Any, ...] | None:
+    argument = strided(mask)
+    return argument and (*argument, k_len)
+
+
+def _padded(head_size: int) -> int:
+    return power_of_two_above(head_size, least=16)
+
+
+def _bytes_per_head(*tensors: Tensor) -> int:
+    return sum(tensor.shape[2] * tensor.shape[3] * tensor.element_size() for tensor in tensors)

@@ -1,0 +1,33 @@
+"""Registration and autograd of attention."""
+
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.attention import launchers, reference
+from opweld.custom_ops.runtime.registration import Op
+from opweld.fake_impls import attention as fake
+
+summarize_mask = Op(fake.summarize_mask, reference.summarize_mask, launchers.summarize_mask)
+flash_attention = Op(fake.flash_attention, reference.flash_attention, launchers.flash_attention)
+flash_attention_backward = Op(
+    fake.flash_attention_backward, reference.flash_attention_backward, launchers.flash_attention_backward
+)
+
+
+@flash_attention.gradient(
+    saves=("out", "shifted_lse", "q", "k", "v", "mask", "summary", "sinks"),
+    outputs=("out", "lse", "shifted_lse"),
+    constant_outputs=("shifted_lse",),
+)
+def _flash_attention_gradient(
+    call: SimpleNamespace, grad_out: Tensor | None, grad_lse: Tensor | None, _: None
+) -> dict[str, Tensor]:
+    grads = flash_attention_backward(
+        torch.zeros_like(call.out) if grad_out is None else grad_out,
+        grad_lse,
+        *(call.out, call.shifted_lse, call.q, call.k, call.v, call.mask, call.summary, call.sinks, call.scale),
+        *(call.causal, call.bottom_right, call.window_left, call.window_right, call.softcap, call.mask_fill),
+    )
+    return dict(zip(("q", "k", "v", "sinks"), grads, strict=True))

@@ -1,0 +1,139 @@
+"""Attention and the mask summary in plain torch."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opweld.custom_ops.attention.band import Band, band_of
+from opweld.custom_ops.runtime.registration import reference_gradients
+from opweld.fake_impls.attention import SUMMARY_BLOCK, summary_blocks
+from opweld.fake_impls.checks import accumulator_dtype
+
+# A key whose mask value lies this far below its row's best counts as hidden. Its weight is exactly 0 unless the scores
+# themselves differ by nearly as much. The gap is small enough that float16's minimum hides a key.
+HIDING_GAP = 60_000.0
+
+
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    summary: Tensor | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    bottom_right: bool = False,
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    mask_fill: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    batch, heads, q_len, head_size = q.shape
+    _, kv_heads, k_len, _ = k.shape
+    k, v = (x.repeat_interleave(heads // kv_heads, 1) for x in (k, v))
+    scores = (q @ k.mT).to(accumulator_dtype(q)) * (head_size**-0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    in_band = _in_band(band_of(q_len, k_len, causal, bottom_right, window_left, window_right), q_len, k_len, q.device)
+    shift = scores.new_zeros(())
+    if mask is not None:
+        values = _mask_values(mask, mask_fill, scores.dtype)
+        scores = torch.where(mask, scores, values) if mask.dtype == torch.bool else scores + values
+        shift = _shift(values.where(in_band, -math.inf))
+    # The last column is the sink: it takes part in the softmax, and has no value.
+    sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks.to(scores.dtype)
+    scores = torch.cat((scores.where(in_band, -math.inf), sink[:, None, None].expand(batch, heads, q_len, 1)), -1)
+
+    top = scores.detach().amax(-1, keepdim=True)
+    sees_nothing = top == -math.inf
+    weights = torch.exp(scores - top.masked_fill(sees_nothing, 0))
+    total = weights.sum(-1, keepdim=True).masked_fill(sees_nothing, 1)
+    out = (weights / total)[..., :-1].to(v.dtype) @ v
+    lse = (top + total.log()).masked_fill(sees_nothing, -math.inf)
+    shifted_lse = (top - shift + total.log()) * math.log2(math.e)
+    return out, lse.squeeze(-1), shifted_lse.squeeze(-1).detach()
+
+
+def flash_attention_backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    shifted_lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    summary: Tensor | None,
+    sinks: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    bottom_right: bool,
+    window_left: int,
+    window_right: int,
+    softcap: float,
+    mask_fill: float | None,
+) -> tuple[Tensor | None, ...]:
+    settings = (scale, causal, bottom_right, window_left, window_right, softcap, mask_fill)
+    return reference_gradients(
+        lambda q, k, v, sinks: flash_attention(q, k, v, mask, summary, sinks, *settings),
+        (q, k, v, sinks),
+        (grad_out, grad_lse),
+    )
+
+
+def summarize_mask(
+    mask: Tensor,
+    q_len: int,
+    k_len: int,
+    causal: bool = False,
+    bottom_right: bool = False,
+    window_left: int = -1,
+    window_right: int = -1,
+    mask_fill: float | None = None,
+) -> Tensor:
+    band = band_of(q_len, k_len, causal, bottom_right, window_left, window_right)
+    in_band = _in_band(band, q_len, k_len, mask.device)
+    values = _mask_values(mask, mask_fill, torch.float32).where(in_band, -math.inf)
+    shift = _shift(values)
+    untouched = (mask if mask.dtype == torch.bool else mask == 0) & in_band
+    q_blocks, k_blocks = summary_blocks(q_len), summary_blocks(k_len)
+
+    def in_blocks(flags: Tensor, past_queries: bool) -> Tensor:
+        flags = F.pad(flags, (0, k_blocks * SUMMARY_BLOCK - k_len), value=False)
+        flags = F.pad(flags, (0, 0, 0, q_blocks * SUMMARY_BLOCK - q_len), value=past_queries)
+        return flags.reshape(*mask.shape[:2], q_blocks, SUMMARY_BLOCK, k_blocks, SUMMARY_BLOCK)
+
+    needed = in_blocks(~(values - shift < -HIDING_GAP), past_queries=False).any((3, 5))
+    full = in_blocks(untouched, past_queries=True).all((3, 5))
+    sections = (_plans(needed, full), _plans(needed.mT, full.mT), shift.view(torch.int32))
+    return torch.cat([section.flatten(2) for section in sections], -1)
+
+
+def _in_band(band: Band, q_len: int, k_len: int, device: torch.device) -> Tensor:
+    diagonal = torch.arange(k_len, device=device) - torch.arange(q_len, device=device)[:, None]
+    return (diagonal >= band.lowest) & (diagonal <= band.highest)
+
+
+def _mask_values(mask: Tensor, mask_fill: float | None, dtype: torch.dtype) -> Tensor:
+    if mask.dtype != torch.bool:
+        return mask.to(dtype)
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -math.inf if mask_fill is None else mask_fill)
+
+
+def _shift(values: Tensor) -> Tensor:
+    best = F.pad(values, (0, 1), value=-math.inf).amax(-1, keepdim=True)
+    return best.where((best < 0) & (best > -math.inf), 0)
+
+
+def _plans(needed: Tensor, full: Tensor) -> Tensor:
+    blocks = needed.shape[-1]
+    index = torch.arange(blocks, device=needed.device)
+    run_lengths = index - torch.where(full, -1, index).cummax(-1).values
+    longest, end = F.pad(run_lengths, (1, 0)).max(-1, keepdim=True)
+    start = end - longest
+    listed = needed & ((index < start) | (index >= end))
+    order = torch.where(listed, index, 2 * blocks - index).argsort(-1)
+    return torch.cat((start, end, listed.sum(-1, keepdim=True), order), -1).int()

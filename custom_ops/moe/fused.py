@@ -1,0 +1,168 @@
+"""fused_moe as a sequence of launches, and the one kernel that is particular to its backward."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from opweld.custom_ops.glu.gating import gated, gated_gradients
+from opweld.custom_ops.moe import config
+from opweld.custom_ops.moe.combine import sum_pairs
+from opweld.custom_ops.moe.few_tokens import run_unsorted
+from opweld.custom_ops.moe.grouped_gemm import Gate, SortedRows
+from opweld.custom_ops.moe.sort import sort_pairs
+from opweld.custom_ops.moe.weight_grad import parameter_gradients
+from opweld.custom_ops.runtime.launch import launch, power_of_two_above, strided
+from opweld.custom_ops.runtime.tiles import address_2d, load_float
+from opweld.fake_impls.checks import empty
+
+
+def fused_moe_forward(
+    outputs: tuple[Tensor, Tensor],
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    b13: Tensor | None,
+    b2: Tensor | None,
+    *settings: Any,
+) -> None:
+    (out, projection), (*gating, keep_projection) = outputs, settings
+    (experts, hidden_size, width), top_k, pairs = w2.shape, topk_ids.shape[1], topk_ids.numel()
+    if not keep_projection and config.runs_unsorted(pairs, top_k, experts):
+        run_unsorted(out, x, w13, w2, topk_weights, topk_ids, b13, b2, Gate(*gating))
+        return
+    dst_src, sizes = sort_pairs(topk_ids, experts)
+    rows = SortedRows(sizes, pairs, dst_src, cover_leftovers=keep_projection)
+    hidden, results = empty(x, (pairs, width)), empty(x, (pairs, hidden_size))
+    kept = projection if keep_projection else None
+    rows.multiply(hidden, x, w13, b13, pairs_per_input=top_k, gate=Gate(*gating), projection=kept)
+    rows.multiply(results, hidden, w2, b2, scatter=True, pair_weights=topk_weights.contiguous())
+    sum_pairs(out, results, topk_ids, experts)
+
+
+def fused_moe_backward(
+    outputs: tuple[Tensor, ...],
+    grad: Tensor,
+    projection: Tensor,
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    b13: Tensor | None,
+    b2: Tensor | None,
+    *settings: Any,
+) -> None:
+    grad_x, grad_topk_weights, grad_w13, grad_w2, grad_b13, grad_b2 = outputs
+    gate, weight_grads = Gate(*settings[:-1]), settings[-1]
+    (experts, hidden_size, width), top_k, pairs = w2.shape, topk_ids.shape[1], topk_ids.numel()
+    pair_weights = topk_weights.contiguous()
+    dst_src, sizes = sort_pairs(topk_ids, experts)
+    rows = SortedRows(sizes, pairs, dst_src, cover_leftovers=False)
+
+    hidden, grad_projection = empty(x, (pairs, width)), empty(projection)
+    rows.multiply(hidden, grad, w2.mT, pairs_per_input=top_k)
+    launch(
+        _gate_backward,
+        pairs,
+        x.device,
+        grad_projection=grad_projection,
+        grad_pair_weights=grad_topk_weights,
+        hidden=hidden,
+        projection=projection.contiguous(),
+        grad=strided(grad),
+        b2=strided(b2),
+        pair_weights=pair_weights,
+        ids=topk_ids.contiguous(),
+        dst_src=dst_src,
+        **gate.arguments(),
+        INTERLEAVED=gate.interleaved,
+        EXPERTS=experts,
+        TOP_K=top_k,
+        HIDDEN=hidden_size,
+        WIDTH=width,
+        COLUMNS=min(power_of_two_above(width), 1024),
+    )
+    grad_pairs = empty(x, (pairs, hidden_size))
+    rows.multiply(grad_pairs, grad_projection, w13.mT, scatter=True)
+    sum_pairs(grad_x, grad_pairs, topk_ids, experts)
+
+    if weight_grads:
+        parameter_gradients(
+            grad_w2, None if b2 is None else grad_b2, grad, hidden, sizes, pairs,
+            dst_src=dst_src, pairs_per_grad=top_k, bias_weights=pair_weights,
+        )  # fmt: skip
+        parameter_gradients(
+            grad_w13, None if b13 is None else grad_b13, grad_projection, x, sizes, pairs,
+            dst_src=dst_src, pairs_per_input=top_k,
+        )  # fmt: skip
+
+
+@triton.jit
+def _gate_backward(
+    grad_projection: tl.tensor,
+    grad_pair_weights: tl.tensor,
+    hidden: tl.tensor,
+    projection: tl.tensor,
+    grad: tl.tuple,
+    b2: tl.tuple,
+    pair_weights: tl.tensor,
+    ids: tl.tensor,
+    dst_src: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    up_offset: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Backward through the routing weight and the gate, for one sorted row.
+
+    `hidden` comes in holding `grad @ w2`, and leaves holding the weighted activation that w2's gradient needs. The
+    routing weight's gradient is the dot product of the first with the activation, so forward need not keep the
+    experts' outputs, which are the layer's largest tensor.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    pair = tl.load(dst_src + row)
+    expert = tl.load(ids + pair)
+    known = (expert >= 0) & (expert < EXPERTS)
+    weight = load_float(pair_weights + pair, known)
+    hidden += row * WIDTH
+    projection += row * 2 * WIDTH
+    grad_projection += row * 2 * WIDTH
+
+    products = tl.zeros((COLUMNS,), tl.float32)
+    for first in range(0, WIDTH, COLUMNS):
+        columns, both = first + tl.arange(0, COLUMNS), 2 * first + tl.arange(0, 2 * COLUMNS)
+        inside, both_inside = known & (columns < WIDTH), known & (both < 2 * WIDTH)
+        if INTERLEAVED:
+            gate, up = load_float(projection + both, both_inside).reshape(COLUMNS, 2).split()
+        else:
+            gate, up = load_float(projection + columns, inside), load_float(projection + WIDTH + columns, inside)
+        grad_hidden = load_float(hidden + columns, inside)
+        activated = gated(gate, up, alpha, limit, up_offset, ACTIVATION)
+        products += grad_hidden * activated
+        grad_gate, grad_up = gated_gradients(grad_hidden * weight, gate, up, alpha, limit, up_offset, ACTIVATION)
+        if INTERLEAVED:
+            tl.store(grad_projection + both, tl.interleave(grad_gate, grad_up), both_inside)
+        else:
+            tl.store(grad_projection + columns, grad_gate, inside)
+            tl.store(grad_projection + WIDTH + columns, grad_up, inside)
+        # Where several threads hold one element, all must have read it before one overwrites it.
+        tl.debug_barrier()
+        tl.store(hidden + columns, activated * weight, inside)
+
+    if b2 is not None:
+        for first in range(0, HIDDEN, COLUMNS):
+            columns = first + tl.arange(0, COLUMNS)
+            inside = known & (columns < HIDDEN)
+            grads = load_float(address_2d(grad, pair // TOP_K, columns), inside)
+            products += grads * load_float(address_2d(b2, expert, columns), inside)
+    tl.store(grad_pair_weights + pair, tl.sum(products))

@@ -1,0 +1,32 @@
+"""Tiles of the norm kernels."""
+
+from dataclasses import dataclass
+
+from opweld.custom_ops.runtime.launch import power_of_two_above
+
+# Rows up to these widths are held in registers and read once. Wider ones are read again after a statistics pass.
+WIDEST_FORWARD_ROW = 16384
+WIDEST_BACKWARD_ROW = 8192
+WIDE_ROW_CHUNK = 4096
+
+
+@dataclass(frozen=True)
+class NormTiles:
+    rows: int
+    columns: int
+    warps: int
+    stages: int = 1
+    programs_per_multiprocessor: int = 1
+
+
+def forward_tiles(width: int) -> NormTiles:
+    columns = power_of_two_above(width) if width <= WIDEST_FORWARD_ROW else WIDE_ROW_CHUNK
+    rows = min(max(2048 // columns, 1), 64)
+    return NormTiles(rows, columns, warps=min(max(rows * columns // 512, 1), 16))
+
+
+def backward_tiles(width: int) -> NormTiles:
+    columns = power_of_two_above(width) if width <= WIDEST_BACKWARD_ROW else WIDE_ROW_CHUNK
+    rows = min(max(4096 // columns, 1), 64)
+    warps = min(max(rows * columns // 512, 1), 16)
+    return NormTiles(rows, columns, warps, stages=1, programs_per_multiprocessor=2 if warps <= 8 else 1)

@@ -1,0 +1,209 @@
+"""RMS norm and layer norm. CENTER subtracts the mean, which is all that tells the two apart.
+
+Nothing is saved for backward but the input: it has the row in registers anyway, so the statistics cost no traffic.
+"""
+
+import triton
+import triton.language as tl
+
+from opweld.custom_ops.runtime.tiles import address_2d, load_float
+
+# Of a row too wide for one tile: its mean, its inverse deviation, and backward's two means.
+STATISTICS = tl.constexpr(4)
+
+
+@triton.jit
+def _load_input(x: tl.tuple, residual: tl.tuple, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """The tile to normalise. A sum is rounded to its own dtype, as the unfused add would leave it."""
+    values = tl.load(address_2d(x, rows, columns), inside, 0.0)
+    if residual is not None:
+        addend = tl.load(address_2d(residual, rows, columns), inside, 0.0)
+        total = values.to(tl.float32) + addend.to(tl.float32)
+        values = total.to(values.dtype) if values.dtype == addend.dtype else total
+    return values
+
+
+@triton.jit
+def _gain(weight: tl.tensor, weight_offset: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
+    gain = 1.0
+    if weight is not None:
+        gain = load_float(weight + columns, columns < width) + weight_offset
+    return gain
+
+
+@triton.jit
+def _standardize(
+    values: tl.tensor,
+    statistics: tl.tensor,
+    rows: tl.tensor,
+    row_count: tl.tensor,
+    inside: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    CENTER: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The normalised tile and each row's inverse deviation, both 0 past the last row."""
+    values = values.to(tl.float32)
+    if statistics is not None:
+        values -= load_float(statistics + rows * STATISTICS, rows < row_count)
+        inverse = load_float(statistics + rows * STATISTICS + 1, rows < row_count)
+    else:
+        if CENTER:
+            values = tl.where(inside, values - _mean(tl.sum(values, 1, keep_dims=True), width), 0.0)
+        inverse = tl.rsqrt(_mean(tl.sum(values * values, 1, keep_dims=True), width) + eps)
+        inverse = tl.where(rows < row_count, inverse, 0.0)
+    return values * inverse, inverse
+
+
+@triton.jit
+def _mean(total: tl.tensor, width: tl.tensor) -> tl.tensor:
+    # Rounded exactly: the mean of a constant row must cancel it, or 1 / sqrt(eps) magnifies what is left.
+    return tl.div_rn(total, tl.cast(width, tl.float32))
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def norm_forward(
+    out: tl.tensor,
+    total: tl.tensor,
+    x: tl.tuple,
+    residual: tl.tuple,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    statistics: tl.tensor,
+    row_count: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    weight_offset: tl.tensor,
+    CENTER: tl.constexpr,
+    ROUND_BEFORE_WEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    chunks = 1 if statistics is None else tl.cdiv(width, COLUMNS)
+    rows = (tl.program_id(0) // chunks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % chunks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (rows < row_count) & (columns < width)
+
+    values = _load_input(x, residual, rows, columns, inside)
+    gain = _gain(weight, weight_offset, columns, width)
+    if residual is not None:
+        tl.store(total + rows * width + columns, values, inside)
+    normed, _ = _standardize(values, statistics, rows, row_count, inside, width, eps, CENTER)
+    if ROUND_BEFORE_WEIGHT:
+        normed = normed.to(values.dtype).to(tl.float32)
+    normed *= gain
+    if bias is not None:
+        normed += load_float(bias + columns, columns < width)
+    tl.store(out + rows * width + columns, normed, inside)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def norm_backward(
+    grad_x: tl.tensor,
+    weight_partials: tl.tensor,
+    bias_partials: tl.tensor,
+    grad: tl.tuple,
+    grad_sum: tl.tuple,
+    x: tl.tuple,
+    weight: tl.tensor,
+    statistics: tl.tensor,
+    row_count: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    weight_offset: tl.tensor,
+    CENTER: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Each program strides over the rows, and keeps its share of the parameters' gradients in registers."""
+    chunks = 1 if statistics is None else tl.cdiv(width, COLUMNS)
+    lane, lanes = (tl.program_id(0) // chunks).to(tl.int64), tl.num_programs(0) // chunks
+    columns = tl.program_id(0) % chunks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    gain = _gain(weight, weight_offset, columns, width)
+    weight_share = tl.zeros((ROWS, COLUMNS), tl.float32)
+    bias_share = tl.zeros((ROWS, COLUMNS), tl.float32)
+
+    for first_row in tl.range(lane * ROWS, row_count, lanes * ROWS, num_stages=STAGES):
+        rows = first_row + tl.arange(0, ROWS).to(tl.int64)[:, None]
+        inside = (rows < row_count) & (columns < width)
+        values = tl.load(address_2d(x, rows, columns), inside, 0.0)
+        grad_out = load_float(address_2d(grad, rows, columns), inside)
+        result = 0.0
+        if grad_sum is not None:
+            result = load_float(address_2d(grad_sum, rows, columns), inside)
+        normed, inverse = _standardize(values, statistics, rows, row_count, inside, width, eps, CENTER)
+        weight_share += grad_out * normed
+        bias_share += grad_out
+
+        grad_normed = grad_out * gain
+        if statistics is not None:
+            along = load_float(statistics + rows * STATISTICS + 2, rows < row_count)
+            grad_normed -= load_float(statistics + rows * STATISTICS + 3, rows < row_count)
+        else:
+            along = _mean(tl.sum(grad_normed * normed, 1, keep_dims=True), width)
+            if CENTER:
+                grad_normed -= _mean(tl.sum(grad_normed, 1, keep_dims=True), width)
+        tl.store(grad_x + rows * width + columns, result + (grad_normed - normed * along) * inverse, inside)
+
+    if weight_partials is not None:
+        tl.store(weight_partials + lane * width + columns, tl.sum(weight_share, 0, keep_dims=True), columns < width)
+    if bias_partials is not None:
+        tl.store(bias_partials + lane * width + columns, tl.sum(bias_share, 0, keep_dims=True), columns < width)
+
+
+@triton.jit
+def wide_row_statistics(
+    statistics: tl.tensor,
+    x: tl.tuple,
+    residual: tl.tuple,
+    grad: tl.tuple,
+    weight: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    weight_offset: tl.tensor,
+    CENTER: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    totals = tl.zeros((COLUMNS,), tl.float32)
+    if CENTER:
+        for first_column in range(0, width, COLUMNS):
+            columns = first_column + tl.arange(0, COLUMNS)
+            totals += _load_input(x, residual, row, columns, columns < width).to(tl.float32)
+    mean = _mean(tl.sum(totals), width)
+
+    squares = tl.zeros((COLUMNS,), tl.float32)
+    along = tl.zeros((COLUMNS,), tl.float32)
+    grad_totals = tl.zeros((COLUMNS,), tl.float32)
+    for first_column in range(0, width, COLUMNS):
+        columns = first_column + tl.arange(0, COLUMNS)
+        inside = columns < width
+        centered = tl.where(inside, _load_input(x, residual, row, columns, inside).to(tl.float32) - mean, 0.0)
+        squares += centered * centered
+        if grad is not None:
+            gain = _gain(weight, weight_offset, columns, width)
+            grad_normed = load_float(address_2d(grad, row, columns), inside) * gain
+            along += grad_normed * centered
+            if CENTER:
+                grad_totals += grad_normed
+
+    inverse = tl.rsqrt(_mean(tl.sum(squares), width) + eps)
+    statistics += row * STATISTICS
+    tl.store(statistics, mean)
+    tl.store(statistics + 1, inverse)
+    tl.store(statistics + 2, _mean(tl.sum(along), width) * inverse)
+    tl.store(statistics + 3, _mean(tl.sum(grad_totals), width))
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def sum_partials(
+    out: tl.tensor, partials: tl.tensor, row_count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    """Column sums in a fixed order, where atomics would make a gradient differ from run to run."""
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    totals = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first_row in range(0, row_count, ROWS):
+        rows = first_row + tl.arange(0, ROWS).to(tl.int64)[:, None]
+        totals += load_float(partials + rows * width + columns[None, :], (rows < row_count) & (columns[None, :] < width))
+    tl.store(out + columns, tl.sum(totals, 0), columns < width)

@@ -1,0 +1,92 @@
+"""The norms in plain torch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.runtime.registration import reference_gradients
+from opweld.fake_impls.checks import accumulator_dtype
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    normed = _standardize(x, 1, eps, center=False)
+    if round_before_weight:
+        normed = normed.to(x.dtype).to(normed.dtype)
+    return _affine(normed, weight, None, weight_offset).to(out_dtype or x.dtype)
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_norm(total, weight, eps, weight_offset, round_before_weight, out_dtype), total
+
+
+def layer_norm(
+    x: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    normed = _standardize(x, len(normalized_shape), eps, center=True)
+    return _affine(normed, weight, bias, 0.0).to(out_dtype or x.dtype)
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return layer_norm(total, normalized_shape, weight, bias, eps, out_dtype), total
+
+
+def norm_backward(
+    grad: Tensor,
+    grad_sum: Tensor | None,
+    x: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    center: bool,
+) -> tuple[Tensor | None, ...]:
+    def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        return _affine(_standardize(x, len(normalized_shape), eps, center), weight, bias, weight_offset), x
+
+    return reference_gradients(forward, (x, weight, bias), (grad, grad_sum))
+
+
+def _standardize(x: Tensor, trailing: int, eps: float, center: bool) -> Tensor:
+    dims = tuple(range(-trailing, 0))
+    x = x.to(accumulator_dtype(x))
+    if center:
+        x = x - x.mean(dims, keepdim=True)
+    return x * torch.rsqrt(x.square().mean(dims, keepdim=True) + eps)
+
+
+def _affine(normed: Tensor, weight: Tensor | None, bias: Tensor | None, weight_offset: float) -> Tensor:
+    if weight is not None:
+        normed = normed * (weight.to(accumulator_dtype(weight)) + weight_offset)
+    return normed if bias is None else normed + bias

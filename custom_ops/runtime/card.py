@@ -1,0 +1,46 @@
+"""The properties of a device that tiles are chosen from."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Card:
+    capability: int
+    multiprocessors: int
+    shared_memory: int
+    """Bytes that one program may use."""
+    l2_bytes: int
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
+
+
+A100 = Card(80, 108, 166_912, 40 << 20)
+RTX_3090 = Card(86, 82, 101_376, 6 << 20)
+H100 = Card(90, 132, 232_448, 50 << 20)
+
+# The card that the interpreter and offline compilation choose tiles for. Tests swap it to reach the other cards' paths.
+stand_in = H100
+
+
+def card_of(device: torch.device) -> Card:
+    return _read_card(device.index) if device.type == "cuda" else stand_in
+
+
+@functools.cache
+def _read_card(index: int) -> Card:
+    properties = torch.cuda.get_device_properties(index)
+    capability = 10 * properties.major + properties.minor
+    if capability < 80:
+        raise RuntimeError(f"opweld's kernels need sm_80 or newer, but {properties.name} is sm_{capability}")
+    return Card(
+        capability, properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.L2_cache_size
+    )

@@ -1,0 +1,82 @@
+"""An op's entry in the table of cases, from which its tests and benchmarks are generated."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.runtime.registration import Op
+from opweld.custom_ops.runtime.torch_internals import OpOverload
+
+Arguments = dict[str, Any]
+Option = TypeVar("Option")
+
+KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Draw(Protocol):
+    """The choices that a sample is built from. The tests answer them with hypothesis."""
+
+    def choice(self, *options: Option) -> Option: ...
+
+    def integer(self, lowest: int, highest: int) -> int: ...
+
+    def floats(self, shape: Sequence[int], dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+        """Normal values, in a drawn layout."""
+
+    def integers(self, shape: Sequence[int], lowest: int, highest: int) -> Tensor:
+        """Uniform int32 or int64 values, in a drawn layout."""
+
+    def lay_out(self, values: Tensor) -> Tensor:
+        """The same values on the device under test, with drawn strides and alignment."""
+
+
+class Cost(NamedTuple):
+    bytes_moved: int
+    """Each input read once and each output written once."""
+    operations: int
+    """Floating-point operations of the matrix products; 0 for an op that memory bounds."""
+
+
+@dataclass(frozen=True)
+class OpCase:
+    registered: Op
+    sample: Callable[[Draw], Arguments]
+    """Small arguments, by keyword, that reach every path of the kernels."""
+    workloads: Mapping[str, Callable[[torch.device], Arguments]]
+    """Arguments at the sizes that models have."""
+    differentiable: Sequence[str] = ()
+    measure: Callable[[Arguments], Cost] | None = None
+    """The forward cost, where it is more than moving every tensor once."""
+    private_outputs: Sequence[int] = field(default=())
+    """Positions of outputs that only the op's own backward reads."""
+
+    @property
+    def op(self) -> OpOverload:
+        return self.registered.overload
+
+    @property
+    def reference(self) -> Callable[..., Any]:
+        return self.registered.reference
+
+    @property
+    def summary(self) -> str:
+        return inspect.getdoc(self.registered.fake) or ""
+
+    def cost(self, arguments: Arguments) -> Cost:
+        if self.measure is not None:
+            return self.measure(arguments)
+        outputs = self.registered.fake(**arguments)
+        return Cost(bytes_of(*arguments.values(), *(outputs if isinstance(outputs, tuple) else [outputs])), 0)
+
+
+def bytes_of(*values: Any) -> int:
+    return sum(value.numel() * value.element_size() for value in values if isinstance(value, Tensor))
+
+
+def normal(device: torch.device, *shape: int, scale: float = 1.0) -> Tensor:
+    """Random bfloat16 data for a workload."""
+    return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(std=scale)

@@ -1,0 +1,118 @@
+"""Turn a fake implementation, a reference and a kernel launcher into one `torch.ops.opweld` op."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.runtime.torch_internals import OpOverload, autograd_inside_op
+from opweld.custom_ops.runtime.triton_internals import INTERPRETED
+
+Formula = Callable[..., Mapping[str, Tensor | None]]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_composites = torch.library.Library("opweld", "FRAGMENT")
+
+
+class Op:
+    """A registered op.
+
+    `fake` gives the name and the schema. On every call it checks the arguments and allocates the outputs, and then
+    `launcher(outputs, *arguments)` or `reference(*arguments)` fills them.
+    """
+
+    def __init__(self, fake: Callable[..., Any], reference: Callable[..., Any], launcher: Callable[..., None]) -> None:
+        self.name, self.fake, self.reference, self.launcher = fake.__name__, fake, reference, launcher
+        parameters = inspect.signature(fake).parameters
+        self._names = tuple(parameters)
+        self._defaults = tuple(parameter.default for parameter in parameters.values())
+        schema = torch.library.infer_schema(fake, mutates_args=())
+        self._definition = torch.library.custom_op(f"opweld::{self.name}", self._run, mutates_args=(), schema=schema)
+        self._definition.register_fake(fake)
+        self.overload: OpOverload = getattr(torch.ops.opweld, self.name).default
+        self.gradient()(lambda call, *grads: {})
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.overload(*arguments)
+
+    def _run(self, *arguments: Any) -> Any:
+        # The dispatcher drops trailing arguments that equal their defaults.
+        arguments += self._defaults[len(arguments) :]
+        outputs = self.fake(*arguments)
+        if _runs_kernel(arguments[0].device, (*arguments, *_as_tuple(outputs))):
+            self.launcher(outputs, *arguments)
+            return outputs
+        with torch.autocast(arguments[0].device.type, enabled=False):
+            results = self.reference(*arguments)
+        for output, result in zip(_as_tuple(outputs), _as_tuple(results), strict=True):
+            if result is not None:
+                output.copy_(result)
+        return outputs
+
+    def gradient(
+        self, saves: Sequence[str] = (), outputs: Sequence[str] = (), constant_outputs: Sequence[str] = ()
+    ) -> Callable[[Formula], Formula]:
+        """Register `formula(call, *output_gradients)`, which returns gradients by argument name.
+
+        `call` holds the arguments that are not tensors, the tensors named in `saves` (`outputs` names the results),
+        and `needs`, the arguments that need a gradient. An unused output's gradient is None. Asking for a gradient
+        that the formula leaves out is an error.
+        """
+
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            arguments = dict(zip(self._names, inputs, strict=True))
+            values = arguments | dict(zip(outputs, _as_tuple(output), strict=False))
+            ctx.settings = {name: value for name, value in arguments.items() if not isinstance(value, Tensor)}
+            ctx.save_for_backward(*(values[name] for name in saves))
+            ctx.mark_non_differentiable(*(values[name] for name in constant_outputs))
+            ctx.set_materialize_grads(False)
+
+        def register(formula: Formula) -> Formula:
+            def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+                passed = self._names[: len(ctx.needs_input_grad)]
+                if all(grad is None for grad in grads):
+                    return (None,) * len(passed)
+                needs = {name for name, needed in zip(passed, ctx.needs_input_grad, strict=True) if needed}
+                saved = dict(zip(saves, ctx.saved_tensors, strict=True))
+                gradients = formula(SimpleNamespace(**ctx.settings | saved, needs=needs), *grads)
+                if missing := sorted(needs - gradients.keys()):
+                    raise RuntimeError(f"opweld.{self.name} has no gradient for {' or '.join(missing)}")
+                return tuple(gradients[name] if name in needs else None for name in passed)
+
+            self._definition.register_autograd(backward, setup_context=setup_context)
+            return formula
+
+        return register
+
+
+def composite(function: Function) -> Function:
+    """Register a function of other ops as an op. Autograd and tracing see through it."""
+    _composites.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
+    _composites.impl(function.__name__, function, "CompositeImplicitAutograd")
+    return function
+
+
+def reference_gradients(
+    function: Callable[..., Any], inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...]:
+    """Differentiate a reference, so that each op is specified once. Inputs and gradients may be None."""
+    with autograd_inside_op():
+        leaves = [None if tensor is None else tensor.detach().clone().requires_grad_() for tensor in inputs]
+        results = zip(_as_tuple(function(*leaves)), grads, strict=False)
+        outputs, cotangents = zip(*((out, grad.to(out.dtype)) for out, grad in results if grad is not None), strict=True)
+        given = [leaf for leaf in leaves if leaf is not None]
+        found = iter(torch.autograd.grad(outputs, given, cotangents, materialize_grads=True))
+    return tuple(None if leaf is None else next(found) for leaf in leaves)
+
+
+def _runs_kernel(device: torch.device, values: Sequence[Any]) -> bool:
+    if device.type != "cuda" and not (INTERPRETED and device.type == "cpu"):
+        return False
+    return not any(isinstance(value, Tensor) and value.dtype == torch.float64 for value in values)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)

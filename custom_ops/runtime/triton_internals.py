@@ -1,0 +1,84 @@
+"""The private Triton APIs: repairs to its interpreter, and compiling for a card that is not there."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+@contextmanager
+def faithful_interpreter() -> Iterator[None]:
+    """Make the interpreter compute what a GPU does, for the length of one launch.
+
+    As shipped it multiplies bfloat16 tiles as integers, truncates when it casts to bfloat16, and on NumPy 2.4 cannot
+    loop to a run-time bound.
+    """
+    from unittest import mock
+
+    import numpy
+    from triton.runtime import interpreter
+
+    builder = interpreter.InterpreterBuilder
+    cast, dot, patch_tensor = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
+
+    def rounding_cast(self: Any, source: Any, target: Any) -> Any:
+        if source.dtype.scalar == tl.bfloat16:
+            source = interpreter.TensorHandle((source.data.astype(numpy.uint32) << 16).view(numpy.float32), tl.float32)
+        if target.scalar != tl.bfloat16:
+            return cast(self, source, target)
+        rounded = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(rounded, tl.bfloat16)
+
+    def widening_dot(self: Any, left: Any, right: Any, *rest: Any) -> Any:
+        return dot(self, rounding_cast(self, left, tl.float32), rounding_cast(self, right, tl.float32), *rest)
+
+    def patch_index_too(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    with (
+        mock.patch.multiple(builder, cast_impl=rounding_cast, create_dot=widening_dot),
+        mock.patch.object(interpreter, "_patch_lang_tensor", patch_index_too),
+        numpy.errstate(all="ignore"),
+    ):
+        yield
+
+
+class Resources(NamedTuple):
+    shared_memory: int
+    registers: int
+    spilled_bytes: int
+
+
+def compile_offline(kernel: Any, capability: int, arguments: Mapping[str, Any]) -> Any:
+    """Compile a kernel for `capability` (90 for sm_90), specialised just as a launch with these arguments would be."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    target = GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
+    bound = create_function_from_signature(kernel.signature, kernel.params, backend)(**arguments)
+    options, signature, constants, attributes = kernel._pack_args(backend, dict(arguments), *bound)
+    return triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
+
+
+def resources_of(compiled: Any) -> Resources:
+    """What one program of a compiled kernel occupies, by the assembler's own report."""
+    ptx = compiled.asm["ptx"]
+    architecture = re.findall(r"\.target (\w+)", ptx)[0]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={architecture}", "kernel.ptx"]
+        report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    registers, spilled = (int(re.findall(rf"(\d+) {what}", report)[0]) for what in ("registers", "bytes spill stores"))
+    return Resources(compiled.metadata.shared, registers, spilled)

@@ -1,0 +1,153 @@
+"""Flash attention, and the summary that lets it skip the hidden parts of a dense mask."""
+
+import torch
+from torch import Tensor
+
+from opweld.fake_impls.checks import FLOATS, Checks, absent, accumulator_dtype, empty, empty_heads
+
+MAX_HEAD_SIZE = 256
+# Positions and their differences are 32-bit inside the kernels.
+MAX_LENGTH = 2**29
+
+# A summary has one record for each batch and head of the mask. It cuts the mask into square blocks, and holds:
+#   1. a plan for each row of blocks;
+#   2. a plan for each column of blocks;
+#   3. each query's shift, as the bits of a float32: the largest mask value in its row if that is negative, else 0.
+# A plan is the start and end of the line's longest run of wholly visible blocks, the number of other blocks that must
+# be visited, then the line's block indices: those to visit first, in order, and the rest backwards.
+SUMMARY_BLOCK = 128
+PLAN_HEADER = 3
+
+
+def summary_blocks(length: int) -> int:
+    return (length + SUMMARY_BLOCK - 1) // SUMMARY_BLOCK
+
+
+def summary_sections(q_len: int, k_len: int) -> tuple[int, int, int]:
+    q_blocks, k_blocks = summary_blocks(q_len), summary_blocks(k_len)
+    return q_blocks * (PLAN_HEADER + k_blocks), k_blocks * (PLAN_HEADER + q_blocks), q_len
+
+
+def summarize_mask(
+    mask: Tensor,
+    q_len: int,
+    k_len: int,
+    causal: bool = False,
+    bottom_right: bool = False,
+    window_left: int = -1,
+    window_right: int = -1,
+    mask_fill: float | None = None,
+) -> Tensor:
+    """Find the blocks of a dense mask that attention must visit, once for all the layers that share it."""
+    checks = Checks("summarize_mask", mask.device)
+    _check_lengths_and_window(checks, q_len, k_len, window_left, window_right)
+    checks.tensor("mask", mask, (torch.bool, *FLOATS), ("batch", "heads", "queries", "keys"))
+    _check_mask(checks, mask, (*mask.shape[:2], q_len, k_len), mask_fill)
+    return empty(mask, _summary_shape(mask, q_len, k_len), torch.int32)
+
+
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    summary: Tensor | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    bottom_right: bool = False,
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    mask_fill: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Attention over [B, heads, S, D] tensors: the output, its log-sum-exp, and the row state that backward needs."""
+    _check("flash_attention", q, k, v, mask, summary, sinks, window_left, window_right, softcap, mask_fill)
+    lse = empty(q, q.shape[:3], accumulator_dtype(q))
+    return empty_heads(q, v.shape[3]), lse, empty(lse)
+
+
+def flash_attention_backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    shifted_lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    summary: Tensor | None,
+    sinks: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    bottom_right: bool,
+    window_left: int,
+    window_right: int,
+    softcap: float,
+    mask_fill: float | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gradients of flash_attention for q, k, v and the sinks."""
+    op = "flash_attention_backward"
+    checks = _check(op, q, k, v, mask, summary, sinks, window_left, window_right, softcap, mask_fill)
+    rows = q.shape[:3]
+    checks.tensor("out", out, (q.dtype,), (*rows, v.shape[3]))
+    checks.tensor("grad_out", grad_out, (q.dtype,), out.shape)
+    checks.tensor("shifted_lse", shifted_lse, (accumulator_dtype(q),), rows)
+    checks.tensor("grad_lse", grad_lse, shape=rows)
+    return empty_heads(q), empty_heads(k), empty_heads(v), absent(q) if sinks is None else empty(sinks)
+
+
+def _summary_shape(mask: Tensor, q_len: int, k_len: int) -> tuple[int, int, int]:
+    return mask.shape[0], mask.shape[1], sum(summary_sections(q_len, k_len))
+
+
+def _check(
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    summary: Tensor | None,
+    sinks: Tensor | None,
+    window_left: int,
+    window_right: int,
+    softcap: float,
+    mask_fill: float | None,
+) -> Checks:
+    checks = Checks(op, q.device)
+    checks.tensor("q", q, shape=("batch", "heads", "queries", "head size"))
+    batch, heads, q_len, head_size = q.shape
+    checks.tensor("k", k, (q.dtype,), (batch, "key heads", "keys", head_size))
+    _, kv_heads, k_len, _ = k.shape
+    checks.tensor("v", v, (q.dtype,), (batch, kv_heads, k_len, "value size"))
+    if kv_heads == 0 or heads % kv_heads:
+        raise checks.refuse("k's head count", kv_heads, f"a divisor of q's {heads}")
+    checks.between("q's head size", head_size, 1, MAX_HEAD_SIZE)
+    checks.between("v's head size", v.shape[3], 1, MAX_HEAD_SIZE)
+    _check_lengths_and_window(checks, q_len, k_len, window_left, window_right)
+    checks.tensor("sinks", sinks, shape=(heads,))
+    checks.not_negative("softcap", softcap)
+    if mask is not None:
+        _check_mask(checks, mask, (batch, heads, q_len, k_len), mask_fill)
+        checks.tensor("summary", summary, (torch.int32,), _summary_shape(mask, q_len, k_len))
+    elif summary is not None or mask_fill is not None:
+        raise checks.refuse("mask", None, "given along with a summary or a mask_fill")
+    return checks
+
+
+def _check_lengths_and_window(checks: Checks, q_len: int, k_len: int, window_left: int, window_right: int) -> None:
+    for name, length in (("the number of queries", q_len), ("the number of keys", k_len)):
+        # A symbolic length is left to the real call, which keeps the limit out of the graph's guards.
+        if isinstance(length, int):
+            checks.between(name, length, 0, MAX_LENGTH)
+    for name, reach in (("window_left", window_left), ("window_right", window_right)):
+        if reach < -1:
+            raise checks.refuse(name, reach, "0 or more, or -1 for no bound")
+
+
+def _check_mask(checks: Checks, mask: Tensor, scores: tuple[int, ...], mask_fill: float | None) -> None:
+    checks.tensor("mask", mask, (torch.bool, *FLOATS))
+    if mask.dim() != 4 or not all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True)):
+        raise checks.refuse("mask", f"of shape {list(mask.shape)}", f"4-D and broadcastable to {list(scores)}")
+    if mask_fill is not None and mask.dtype != torch.bool:
+        raise checks.refuse("mask_fill", mask_fill, "None with an additive mask")

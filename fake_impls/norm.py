@@ -1,0 +1,109 @@
+"""RMS norm and layer norm, alone and fused with the residual add."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from opweld.fake_impls.checks import Checks, absent, empty
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """RMS norm over the last dimension, with gain `weight_offset + weight`."""
+    _check("rms_norm", x, None, x.shape[-1:], weight, None, eps, out_dtype)
+    return empty(x, dtype=out_dtype)
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """RMS norm of `x + residual`, and that sum."""
+    _check("add_rms_norm", x, residual, x.shape[-1:], weight, None, eps, out_dtype)
+    return _normed_and_sum(x, residual, out_dtype)
+
+
+def layer_norm(
+    x: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Layer norm over the trailing dimensions."""
+    _check("layer_norm", x, None, normalized_shape, weight, bias, eps, out_dtype)
+    return empty(x, dtype=out_dtype)
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Layer norm of `x + residual`, and that sum."""
+    _check("add_layer_norm", x, residual, normalized_shape, weight, bias, eps, out_dtype)
+    return _normed_and_sum(x, residual, out_dtype)
+
+
+def norm_backward(
+    grad: Tensor,
+    grad_sum: Tensor | None,
+    x: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    center: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients of any norm for the tensor that was normalised, the weight and the bias."""
+    checks = _check("norm_backward", x, None, normalized_shape, weight, bias, eps, None)
+    checks.tensor("grad", grad, shape=x.shape)
+    checks.tensor("grad_sum", grad_sum, shape=x.shape)
+    return empty(x), absent(x) if weight is None else empty(weight), absent(x) if bias is None else empty(bias)
+
+
+def _normed_and_sum(x: Tensor, residual: Tensor, out_dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+    total = empty(x, dtype=torch.promote_types(x.dtype, residual.dtype))
+    return empty(total, dtype=out_dtype), total
+
+
+def _check(
+    op: str,
+    x: Tensor,
+    residual: Tensor | None,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    out_dtype: torch.dtype | None,
+) -> Checks:
+    checks = Checks(op, x.device)
+    checks.tensor("x", x)
+    if x.dim() == 0:
+        raise checks.refuse("x", "a scalar", "a tensor of one dimension or more")
+    if not normalized_shape or tuple(x.shape[-len(normalized_shape) :]) != tuple(normalized_shape):
+        raise checks.refuse("normalized_shape", list(normalized_shape), f"the end of x's shape {list(x.shape)}")
+    checks.tensor("residual", residual, shape=x.shape)
+    checks.tensor("weight", weight, shape=normalized_shape)
+    checks.tensor("bias", bias, shape=normalized_shape)
+    checks.not_negative("eps", eps)
+    checks.dtype("out_dtype", out_dtype)
+    return checks

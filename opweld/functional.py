@@ -1,0 +1,177 @@
+"""The ops as Python functions. Each is differentiable, and traces under `torch.compile(fullgraph=True)`."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from opweld import custom_ops  # noqa: F401  (registers the ops)
+from opweld.fake_impls.checks import INDICES, Checks
+
+_ops = torch.ops.opweld
+
+# These take the arguments of their schemas, by position or by keyword.
+rms_norm = _ops.rms_norm
+add_rms_norm = _ops.add_rms_norm
+gated_activation = _ops.gated_activation
+summarize_mask = _ops.summarize_mask
+moe_route = _ops.moe_route
+moe_sort = _ops.moe_sort
+group_gemm = _ops.group_gemm
+moe_combine = _ops.moe_combine
+fused_moe = _ops.fused_moe
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.layer_norm`. The parameters may have another dtype than the input."""
+    return _ops.layer_norm(input, _as_shape(normalized_shape), weight, bias, eps, out_dtype)
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Layer norm of `x + residual`, and that sum."""
+    return _ops.add_layer_norm(x, residual, _as_shape(normalized_shape), weight, bias, eps, out_dtype)
+
+
+def rope(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    layout: str = "half",
+    rotary_dim: int | None = None,
+    start: int = 0,
+) -> tuple[Tensor, Tensor | None]:
+    """Rotate `rotary_dim` channels from `start` of q and k, both [B, heads, S, D].
+
+    The tables are [S, W] or [B, S, W], with one entry for each pair or for each channel. `layout` pairs channels as
+    "half" (i with i + rotary_dim / 2), "interleaved" (neighbours) or "interleaved_to_half" (read as neighbours, written
+    as halves).
+    """
+    rotated_q, rotated_k = _ops.rope(q, k, cos, sin, layout, rotary_dim, start)
+    return rotated_q, None if k is None else rotated_k
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`."""
+    return _ops.gated_activation(gate, up)
+
+
+def geglu(gate: Tensor, up: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    """`gelu(gate, approximate) * up`."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"opweld.geglu: approximate is {approximate!r}, but must be 'none' or 'tanh'")
+    return _ops.gated_activation(gate, up, "gelu_tanh" if approximate == "tanh" else "gelu")
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    softcap: float | None = None,
+    window: int | tuple[int, int] | None = None,
+    sinks: Tensor | None = None,
+    bottom_right: bool = False,
+    mask_summary: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """As `torch.nn.functional.scaled_dot_product_attention`, with more variants by keyword.
+
+    softcap: scores become `softcap * tanh(scores / softcap)` before they are masked.
+    window: `(left, right)`, the keys seen on each side of a query's own, -1 being no bound. A single number is a
+        transformers `sliding_window`: it hides keys that are that many positions away or more.
+    sinks: one logit for each query head, which joins the softmax and has no value.
+    bottom_right: align the last query with the last key, as a KV cache needs, instead of the first with the first.
+    mask_summary: from `summarize_mask`, to share one summary between layers.
+    return_lse: also return each row's log-sum-exp, a natural logarithm in float32.
+    """
+    name = "opweld.scaled_dot_product_attention"
+    if dropout_p != 0:
+        raise ValueError(f"{name}: dropout_p is {dropout_p}, but must be 0, since the kernels have no dropout")
+    if isinstance(window, int) and window < 1:
+        raise ValueError(f"{name}: window is {window}, but must be 1 or more, or a pair (left, right)")
+    if min(query.dim(), key.dim(), value.dim()) < 2:
+        raise ValueError(f"{name}: query, key and value must have 2 dimensions or more")
+    left, right = (-1, -1) if window is None else (window - 1, window - 1) if isinstance(window, int) else window
+
+    rank = max(query.dim(), key.dim(), value.dim())
+    q, k, v = (_with_rank(_autocast(tensor), max(rank, 4)) for tensor in (query, key, value))
+    if not enable_gqa and k.shape[-3] not in (1, q.shape[-3]):
+        raise ValueError(f"{name}: key has {k.shape[-3]} heads and query {q.shape[-3]}, which needs enable_gqa=True")
+    batch = q.shape[:-3]
+    if k.shape[:-3] != batch or v.shape[:-3] != batch:
+        batch = torch.broadcast_shapes(batch, k.shape[:-3], v.shape[:-3])
+    mask = None if attn_mask is None else _with_rank(attn_mask, q.dim())
+    if mask is not None and mask.dim() > 4:
+        mask = _merge_batch(mask, batch)
+    q, k, v = (_merge_batch(tensor, batch) for tensor in (q, k, v))
+
+    out, lse, _ = _ops.flash_attention(
+        q, k, v, mask, mask_summary, sinks, scale, is_causal, bottom_right, left, right, softcap or 0.0
+    )
+    if rank != 4:
+        shape = (*batch, *out.shape[1:])[-rank:]
+        out, lse = out.reshape(shape), lse.reshape(shape[:-1])
+    return (out, lse) if return_lse else out
+
+
+def moe_topk_softmax(
+    gating_output: Tensor,
+    topk: int,
+    topk_weight: Tensor | None = None,
+    topk_ids: Tensor | None = None,
+    renormalize: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Each token's `topk` largest softmax probabilities in float32, descending, and their int32 ids.
+
+    The results are written to `topk_weight` and `topk_ids` where those are given.
+    """
+    weights, ids = _ops.moe_topk_softmax(gating_output, topk, renormalize=renormalize)
+    checks = Checks("moe_topk_softmax", gating_output.device)
+    checks.tensor("topk_weight", topk_weight, shape=weights.shape)
+    checks.tensor("topk_ids", topk_ids, INDICES, ids.shape)
+    return (
+        weights if topk_weight is None else topk_weight.copy_(weights),
+        ids if topk_ids is None else topk_ids.copy_(ids),
+    )
+
+
+def _as_shape(shape: int | Sequence[int]) -> Sequence[int]:
+    return shape if isinstance(shape, Sequence) else (shape,)
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    kind = tensor.device.type
+    lowered = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(kind)) if lowered else tensor
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() >= rank else tensor[(None,) * (rank - tensor.dim())]
+
+
+def _merge_batch(tensor: Tensor, batch: Sequence[int]) -> Tensor:
+    if tensor.dim() == 4 and tensor.shape[0] == batch[0]:
+        return tensor
+    return tensor.expand(*batch, -1, -1, -1).flatten(0, -4)
