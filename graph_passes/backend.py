@@ -1,0 +1,60 @@
+"""`torch.compile(model, backend="opweld")`: rewrite the Dynamo graph, then hand it to Inductor."""
+
+import functools
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+import opweld
+from opweld.graph_passes.driver import rewrite
+from opweld.graph_passes.options import Options
+from opweld.graph_passes.torch_internals import reset_cuda_graphs
+
+log = logging.getLogger("opweld")
+
+
+class Backend:
+    """Dynamo finds this through the `torch_dynamo_backends` entry point, and would reject a second registration."""
+
+    __name__ = "opweld"
+
+    def __call__(
+        self,
+        module: GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        name: str | None = None,  # newer releases pass on the label given to torch.compile
+    ) -> Callable[..., Any]:
+        parsed = Options.parse(mode, options)
+        report = rewrite(module, parsed)
+        log.info("rewrote %s:\n%s", name or "a graph", report)
+        # torch's caches key on the forward graph, which names our ops but not their backward formulas or layouts.
+        tag = f"{torch.compiler.config.cache_key_tag}+opweld.{source_hash()}"
+        with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+            return parsed.inductor.compile(module, example_inputs)
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`."""
+        reset_cuda_graphs()
+
+
+@functools.cache
+def source_hash() -> str:
+    """A digest of the package's source, the same wherever it is installed."""
+    root = Path(opweld.__file__).parent
+    folders = os.walk(root, followlinks=True)  # in a checkout, the source folders are links
+    digest = hashlib.sha256()
+    for path in sorted(Path(folder, name) for folder, _, names in folders for name in names if name.endswith(".py")):
+        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+backend = Backend()

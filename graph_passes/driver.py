@@ -1,0 +1,101 @@
+"""Runs every rewrite over a Dynamo graph and the graphs nested in it."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from opweld.graph_passes import policy
+from opweld.graph_passes.matching import safety
+from opweld.graph_passes.matching.calls import name_of
+from opweld.graph_passes.matching.editor import Editor
+from opweld.graph_passes.matching.effects import Effects
+from opweld.graph_passes.matching.layouts import restore_layouts
+from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.normalize import normalize
+from opweld.graph_passes.matching.values import source_line, tensor
+from opweld.graph_passes.options import Options
+from opweld.graph_passes.report import Report
+from opweld.graph_passes.rewrites import REWRITES
+
+# Higher-order ops that just run their graph. Others give theirs a meaning of its own: flex_attention's, for one,
+# is inlined into a kernel.
+_PLAIN_CALLERS = frozenset({"tag_activation_checkpoint", "wrap_activation_checkpoint", "invoke_subgraph", "wrap"})
+
+
+def rewrite(module: GraphModule, options: Options) -> Report:
+    """Fuses sites in place."""
+    report = Report()
+    _Pass(options, report, rehearsal=False).run(module)
+    return report
+
+
+def rehearse(module: GraphModule, options: Options, report: Report) -> None:
+    """Adds to `report` what `rewrite` would do, and leaves `module` as it is."""
+    _Pass(options, report, rehearsal=True).run(module)
+
+
+class _Pass:
+    def __init__(self, options: Options, report: Report, *, rehearsal: bool) -> None:
+        self.options, self.report, self.rehearsal = options, report, rehearsal
+
+    def run(self, module: GraphModule) -> None:
+        self.report.graphs += 1
+        autocast = frozenset(device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device))
+        self._visit(module, autocast, veto=None)
+
+    def _visit(self, module: GraphModule, autocast: frozenset[str], veto: str | None) -> None:
+        graph = copy.deepcopy(module.graph) if self.rehearsal else module.graph
+        effects = Effects(graph, autocast)
+        veto = veto or safety.graph_obstacle(graph)
+        for child, caller in _children(module, graph):
+            caller_name = getattr(caller.target, "__name__", caller.name)
+            child_veto = None if caller_name in _PLAIN_CALLERS else f"it is inside {caller_name}"
+            self._visit(child, effects.autocast_devices(caller), veto or child_veto)
+
+        editor = Editor(graph, effects)
+        normalize(editor)
+        for rule in REWRITES:
+            self._apply(rule, editor, veto)
+        restore_layouts(editor)
+        if not self.rehearsal:
+            graph.lint()
+            module.recompile()
+
+    def _apply(self, rule: Rewrite, editor: Editor, veto: str | None) -> None:
+        if rule.kind in self.options.disabled:
+            veto = "disabled by opweld.disable"
+        settled: set[Node] = set()
+        for anchor in [node for node in editor.graph.nodes if name_of(node) in rule.anchors]:
+            if anchor in settled or anchor not in editor.effects:
+                continue
+            try:
+                match = rule.match(anchor, editor.effects)
+                if match is None:
+                    continue
+                plan = safety.plan(match, editor.effects)
+                settled |= plan.span
+                if reason := veto or self._unprofitable(plan.match):
+                    raise Decline(reason)
+                editor.replace(plan)
+            except Decline as decline:
+                self.report.add_declined(rule.kind, source_line(anchor), str(decline))
+            else:
+                self.report.add_fused(rule.kind)
+
+    def _unprofitable(self, match: Match) -> str | None:
+        if self.options.policy == "always":
+            return None
+        setting = policy.Setting(
+            tensor(match.results[0]).device, match.dtype, match.trains, self.options.inductor.cuda_graphs
+        )
+        return policy.hardware(setting) or match.profit(setting)
+
+
+def _children(module: GraphModule, graph: Graph) -> Iterator[tuple[GraphModule, Node]]:
+    """Each nested graph once, with a node that calls it."""
+    callers = {node.target: user for node in graph.find_nodes(op="get_attr") for user in node.users}
+    for name, child in module.named_children():
+        if isinstance(child, GraphModule) and name in callers:
+            yield child, callers[name]

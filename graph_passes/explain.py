@@ -1,0 +1,73 @@
+"""`opweld.explain`: what the backend would do to a model, without generating code."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.overrides import TorchFunctionMode
+
+from opweld.graph_passes.driver import rehearse
+from opweld.graph_passes.options import Options
+from opweld.graph_passes.report import Report
+from opweld.graph_passes.torch_internals import scratch_compilation, uncompiled
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Report what `torch.compile(model, backend="opweld")` would fuse in the call `model(*args, **kwargs)`.
+
+    The model runs once, unfused, on copies of its buffers and of the arguments. The outcome depends on the device,
+    dtype, sizes and grad mode of the call, and on `OPWELD_POLICY`.
+    """
+    if not callable(model):
+        raise TypeError(f"explain needs a module or a function, got {type(model).__name__}")
+    model = uncompiled(model)
+    options, report = Options.parse(), Report()
+
+    def survey(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        rehearse(module, options, report)
+        return module.forward
+
+    # Dynamo caches by code object. Entering through one of ours keeps the entry off the model's own.
+    def call() -> None:
+        outputs.append(model(*args, **kwargs))
+
+    outputs: list[Any] = []
+    copies: dict[int, Any] = {}
+    args = tuple(_copy(value, copies) for value in args)
+    kwargs = {name: _copy(value, copies) for name, value in kwargs.items()}
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with _spare_buffers(model, copies), torch.random.fork_rng(gpus), scratch_compilation():
+        torch.compile(call, backend=survey, dynamic=False)()
+    return report
+
+
+class _CloneTensors(TorchFunctionMode):
+    """Lets `deepcopy` copy tensors that have a `grad_fn`, as those in a KV cache may."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            return args[0].detach().requires_grad_(args[0].requires_grad).clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    if isinstance(value, torch.nn.Module):
+        return value
+    with contextlib.suppress(TypeError, copy.Error), _CloneTensors():  # a lock, say, is passed as it is
+        return copy.deepcopy(value, copies)
+    return value
+
+
+@contextlib.contextmanager
+def _spare_buffers(model: object, copies: dict[int, Any]) -> Iterator[None]:
+    """Running statistics and built-in caches are buffers, which a forward pass updates."""
+    owner = getattr(model, "__self__", model)
+    with contextlib.ExitStack() as restore:
+        for module in owner.modules() if isinstance(owner, torch.nn.Module) else ():
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                restore.callback(setattr, module, name, buffer)
+                setattr(module, name, _copy(buffer, copies))
+        yield

@@ -1,0 +1,232 @@
+"""One name and one signature for all spellings of a torch call.
+
+`a * b`, `a *= b`, `a.mul(b)`, `a.mul_(b)`, `torch.multiply(a, other=b)` and `aten.mul.Tensor(a, b)` all parse to
+`mul(input=a, other=b)`. A call with an argument that its signature below lacks, such as `alpha=2` or `out=`, does not
+parse, so a matcher cannot overlook it.
+"""
+
+import ast
+import functools
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from opweld.graph_passes.torch_internals import registered_op
+
+# "name and other spellings": "parameters". A starred parameter takes all remaining arguments; `*_` stands for those
+# whose whole effect shows in the result's shape and dtype.
+_CALLS = {
+    "add": "input other",
+    "sub subtract": "input other",
+    "mul multiply": "input other",
+    "div truediv divide true_divide": "input other",
+    "floordiv floor_divide": "input other",
+    "pow": "input exponent",
+    "neg negative": "input",
+    "square": "input",
+    "sqrt": "input",
+    "rsqrt": "input",
+    "reciprocal": "input",
+    "tanh": "input",
+    "erf": "input",
+    "sigmoid expit": "input",
+    "silu": "input inplace=False",
+    "gelu": "input approximate='none'",
+    "softplus": "input beta=1 threshold=20",
+    "clamp clip": "input min=None max=None",
+    "clamp_max": "input max",
+    "eq": "input other",
+    "ne not_equal": "input other",
+    "ge greater_equal": "input other",
+    "invert bitwise_not": "input",
+    "logical_not": "input",
+    "where": "condition input other",
+    "masked_fill": "input mask value",
+    "dropout": "input p=0.5 training=True inplace=False",
+    "sum": "input dim=None keepdim=False dtype=None",
+    "mean": "input dim=None keepdim=False dtype=None",
+    "var": "input dim=None unbiased=True keepdim=False correction=None",
+    "max": "input dim=None keepdim=False",
+    "amax": "input dim=None keepdim=False",
+    "cumsum": "input dim dtype=None",
+    "histc": "input bins=100 min=0 max=0",
+    "sort": "input dim=-1 descending=False stable=False",
+    "argsort": "input dim=-1 descending=False stable=False",
+    "topk": "input k dim=-1 largest=True sorted=True",
+    "softmax _softmax": "input dim=None *_",
+    "layer_norm": "input normalized_shape weight=None bias=None eps=1e-5 cudnn_enable=True",
+    "rms_norm": "input normalized_shape weight=None eps=None",
+    "matmul bmm mm": "input other",
+    "baddbmm": "input batch1 batch2 beta=1 alpha=1",
+    "einsum": "equation *operands",
+    "linear": "input weight bias=None",
+    "addmm": "input mat1 other",
+    "grouped_mm _grouped_mm grouped_mm_fallback": "input other offs=None bias=None out_dtype=None",
+    "scaled_dot_product_attention": (
+        "query key value attn_mask=None dropout_p=0.0 is_causal=False scale=None enable_gqa=False"
+    ),
+    "cast to _to_copy type type_as float half bfloat16 double int long bool": "input *_",
+    "contiguous": "input *_",
+    "clone": "input *_",
+    "detach": "input",
+    "reshape view _unsafe_view reshape_as view_as flatten unflatten squeeze unsqueeze": "input *_",
+    "expand expand_as broadcast_to": "input *_",
+    "transpose swapaxes swapdims": "input dim0 dim1",
+    "permute": "input *dims",
+    "mT t": "input",
+    "getitem": "input index",
+    "narrow": "input dim start length",
+    "split chunk split_with_sizes": "input sizes dim=0",
+    "unbind": "input dim=0",
+    "cat concat concatenate": "input dim=0",
+    "stack": "input dim=0",
+    "repeat_interleave": "input repeats dim=None output_size=None",
+    "gather": "input dim index",
+    "index_select": "input dim index",
+    "scatter": "input dim index value",
+    "index_copy": "input dim index source",
+    "index_put": "input indices values",
+    "view_as_complex": "input",
+    "view_as_real": "input",
+    "size": "input dim=None",
+    "arange": "*bounds",
+    "tensor scalar_tensor": "data *_",
+    "full": "size fill_value *_",
+    "zeros": "*_",
+    "zeros_like new_zeros": "like *_",
+    "empty_like new_empty": "like *_",
+}
+_KEYWORD_SYNONYMS = {
+    "self": "input",
+    "tensors": "input",
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "mat2": "other",
+    "train": "training",
+    "src": "value",
+    "chunks": "sizes",
+    "split_size": "sizes",
+    "split_size_or_sections": "sizes",
+}
+_NEUTRAL_KEYWORDS = {"alpha": 1, "rounding_mode": None, "out": None}
+_FIELDS = {"values": 0, "indices": 1}
+_NAMESPACES = (torch, torch.Tensor, torch.nn.functional, torch.special, operator)
+_OP_LIBRARIES = ("aten", "transformers")
+
+AUGMENTED_OPERATORS = frozenset(
+    "i" + name
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    node: Node
+    name: str
+    arguments: dict[str, Any]
+
+    def __getitem__(self, parameter: str) -> Any:
+        return self.arguments[parameter]
+
+    @property
+    def input(self) -> Any:
+        return self.arguments["input"]
+
+
+@dataclass(frozen=True)
+class _Signature:
+    name: str
+    parameters: tuple[str, ...]
+    defaults: dict[str, Any]
+    rest: str | None
+
+    @classmethod
+    def read(cls, name: str, text: str) -> "_Signature":
+        fixed, _, rest = text.partition("*")
+        pairs = [parameter.partition("=") for parameter in fixed.split()]
+        defaults = {parameter: ast.literal_eval(default) for parameter, _, default in pairs if default}
+        return cls(name, tuple(pair[0] for pair in pairs), defaults, rest or None)
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+        bound = self.defaults | dict(zip(self.parameters, args, strict=False))
+        extra = args[len(self.parameters) :]
+        if self.rest:
+            # `permute(0, 2, 1)` and `permute((0, 2, 1))`
+            bound[self.rest] = tuple(extra[0]) if len(extra) == 1 and isinstance(extra[0], list | tuple) else extra
+        elif extra:
+            return None
+        for keyword, argument in kwargs.items():
+            parameter = keyword if keyword in self.parameters else _KEYWORD_SYNONYMS.get(keyword, keyword)
+            if parameter in self.parameters or (self.rest and keyword != "out"):
+                bound[parameter] = argument
+            elif (keyword, argument) not in _NEUTRAL_KEYWORDS.items():
+                return None
+        return bound if all(parameter in bound for parameter in self.parameters) else None
+
+
+_SIGNATURES = {
+    spelling: _Signature.read(spellings.split()[0], parameters)
+    for spellings, parameters in _CALLS.items()
+    for spelling in spellings.split()
+}
+
+
+def spelling_of(node: Node) -> str:
+    """The called method, function, operator or attribute as it is written, or "" if the node calls nothing."""
+    if node.op == "call_method":
+        return str(node.target)
+    if node.op != "call_function":
+        return ""
+    if node.target is getattr:
+        return str(node.args[1])
+    op = registered_op(node.target)
+    return op[1] if op else getattr(node.target, "__name__", "")
+
+
+def name_of(node: Node) -> str:
+    """The name that `parse` would give, without the cost of binding arguments."""
+    signature = _signature(node)
+    return signature.name if signature else ""
+
+
+def parse(argument: object) -> Call | None:
+    """The call that computes `argument`, or None if it is not one of those listed above."""
+    if not isinstance(argument, Node) or not (signature := _signature(argument)):
+        return None
+    args = argument.args
+    if argument.target is getattr:
+        args = (args[0], _FIELDS[str(args[1])]) if signature.name == "getitem" else args[:1]
+    elif signature.name == "where" and argument.target in ("where", torch.Tensor.where):
+        if len(args) < 2:
+            return None
+        args = (args[1], args[0], *args[2:])
+    arguments = signature.bind(args, argument.kwargs)
+    return None if arguments is None else Call(argument, signature.name, arguments)
+
+
+def _signature(node: Node) -> _Signature | None:
+    spelling = spelling_of(node)
+    if node.target is getattr:
+        return _SIGNATURES.get("getitem" if spelling in _FIELDS else spelling)
+    signature = _SIGNATURES.get(_out_of_place(spelling))
+    return signature if signature and (node.op == "call_method" or _is_torch(node.target, spelling)) else None
+
+
+@functools.cache
+def _out_of_place(spelling: str) -> str:
+    name = spelling.strip("_") if spelling.startswith("__") else spelling.removesuffix("_")
+    return name[1:] if name in AUGMENTED_OPERATORS else name
+
+
+def _is_torch(target: object, spelling: str) -> bool:
+    """A user's own function may well be called `softmax` too."""
+    if op := registered_op(target):
+        return op[0] in _OP_LIBRARIES
+    return any(
+        getattr(namespace, name, None) is target
+        for namespace in _NAMESPACES
+        for name in (spelling, spelling.removeprefix("special_"))
+    )

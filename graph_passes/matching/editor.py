@@ -1,0 +1,92 @@
+"""Every change to a graph goes through here, which keeps `Effects` true."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.fx import Graph, Node
+
+from opweld.graph_passes.matching.calls import parse
+from opweld.graph_passes.matching.effects import Effects
+from opweld.graph_passes.matching.emitter import Emitter
+from opweld.graph_passes.matching.match import Decline
+from opweld.graph_passes.matching.safety import Plan
+from opweld.graph_passes.matching.values import dtype, same, same_shape, shape, tensor
+from opweld.graph_passes.torch_internals import GuardOnDataDependentSymNode, fake_execution, guard_scalar
+
+
+class Editor:
+    def __init__(self, graph: Graph, effects: Effects) -> None:
+        self.graph, self.effects = graph, effects
+        self.replacements: dict[Node, bool] = {}  # whether each has the strides of the node that it replaced
+        self._memo: dict[Hashable, Node] = {}
+
+    @contextmanager
+    def emitting(self, before: Node, like: Node) -> Iterator[Emitter]:
+        """On leaving the block, whatever was emitted and has no user is erased."""
+        emit = Emitter(before, like, self.effects, self._memo)
+        try:
+            with fake_execution(tensor(like)), torch.set_grad_enabled(tensor(like).requires_grad):
+                yield emit
+        finally:
+            for node in reversed(emit.emitted):
+                if not node.users:
+                    self.erase(node)
+
+    def replace(self, plan: Plan) -> None:
+        """Swaps in the replacement, or raises Decline with the graph unchanged."""
+        results = plan.match.results
+        for constant in plan.constants:
+            guard_scalar(constant)
+        with self.emitting(plan.before, results[0]) as emit:
+            try:
+                built = [emit.cast(new, dtype(old)) for new, old in zip(plan.match.build(emit), results, strict=True)]
+            except (ValueError, TypeError) as refusal:  # how an op's fake implementation rejects its arguments
+                raise Decline(str(refusal)) from refusal
+            except GuardOnDataDependentSymNode as refusal:
+                raise Decline("one of its sizes depends on data") from refusal
+            if not all(map(same_shape, built, results)):
+                raise Decline("an operand broadcasts the result to a larger shape")
+            for new, old in zip(built, results, strict=True):
+                self.replacements[new] = _same_strides(new, old)
+                self.stand_in(new, old)
+            operands = {operand for node in plan.dead for operand in node.all_input_nodes} - plan.dead
+            for node in sorted(plan.dead, reverse=True):
+                self.erase(node)
+        self.prune(operands)
+
+    def stand_in(self, new: Node, old: Node) -> None:
+        """`new` takes over the later users of `old` and its example value, which the views among those users alias."""
+        self.effects.remove(new)
+        new.meta["example_value"] = tensor(old)
+        self.effects.add(new)
+        old.replace_all_uses_with(new, delete_user_cb=lambda user: user > new)
+
+    def erase(self, node: Node) -> None:
+        self.effects.remove(node)
+        self.replacements.pop(node, None)
+        self.graph.erase_node(node)
+
+    def prune(self, candidates: Iterable[Node]) -> None:
+        """Erases those of `candidates` that provably do nothing, and then their operands.
+
+        `Graph.eliminate_dead_code` is no substitute: it takes in-place methods for pure, and drops KV-cache writes.
+        """
+        pending = sorted(candidates)
+        while pending:
+            node = pending.pop()
+            if node in self.effects and self._is_idle(node):
+                pending += node.all_input_nodes
+                self.erase(node)
+
+    def _is_idle(self, node: Node) -> bool:
+        if node.users or not (call := parse(node)):
+            return False
+        if call.name in ("dropout", "scaled_dot_product_attention") or "unbacked_bindings" in node.meta:
+            return False  # it draws random numbers, or defines a size
+        return not (self.effects.writes(node) and self.effects.is_write_seen(node, lambda user: False))
+
+
+def _same_strides(a: Node, b: Node) -> bool:
+    strides = zip(shape(a), tensor(a).stride(), tensor(b).stride(), strict=True)
+    return all(same(size, 1) or same(ours, theirs) for size, ours, theirs in strides)

@@ -1,0 +1,57 @@
+"""Writes the nodes of a replacement, running each on fake tensors as it goes."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from opweld.graph_passes.matching.effects import Effects
+from opweld.graph_passes.matching.values import dtype, rank, shape, value
+
+
+class Emitter:
+    """Inserts calls ahead of `before`. `memo` lasts as long as the graph, for nodes that several sites share."""
+
+    def __init__(self, before: Node, origin: Node, effects: Effects, memo: dict[Hashable, Node]) -> None:
+        self.before, self.effects, self.memo = before, effects, memo
+        self.emitted: list[Node] = []
+        self._provenance = {key: origin.meta[key] for key in ("stack_trace", "nn_module_stack") if key in origin.meta}
+
+    def __call__(self, target: str | Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        """Calls a function, or the tensor method of that name."""
+        function = getattr(torch.Tensor, target) if isinstance(target, str) else target
+        example = function(*map_arg(args, value), **map_arg(kwargs, value))
+        graph = self.before.graph
+        with graph.inserting_before(self.before):
+            node = graph.create_node(
+                "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
+            )
+        node.meta.update(self._provenance, example_value=example)
+        self.effects.add(node)
+        self.emitted.append(node)
+        return node
+
+    def outputs(self, node: Node) -> list[Node]:
+        return [self(operator.getitem, node, index) for index in range(len(value(node)))]
+
+    def cast(self, node: Node, to: torch.dtype) -> Node:
+        return node if dtype(node) == to else self("to", node, to)
+
+    def size(self, node: Node, dim: int) -> Node | int:
+        size = shape(node)[dim]
+        return size if isinstance(size, int) else self("size", node, dim)
+
+    def permute(self, node: Node, order: Sequence[int]) -> Node:
+        return node if list(order) == sorted(order) else self("permute", node, tuple(order))
+
+    def pad_rank(self, node: Node, ndim: int) -> Node:
+        """Spells out the leading axes that broadcasting would add."""
+        missing = ndim - rank(node)
+        return self(operator.getitem, node, (None,) * missing) if missing > 0 else node
+
+    def vector(self, node: Node | None) -> Node | None:
+        """Drops the unit axes around a per-channel parameter."""
+        return node if node is None or rank(node) == 1 else self("reshape", node, -1)

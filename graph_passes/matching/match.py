@@ -1,0 +1,46 @@
+"""What a rewrite hands to the driver."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from opweld.graph_passes.matching.effects import Effects
+from opweld.graph_passes.matching.emitter import Emitter
+from opweld.graph_passes.matching.values import Size, tensor
+from opweld.graph_passes.policy import Rule
+
+
+class Decline(Exception):
+    """The site is of the rewrite's kind and stays as it is. The message is the reason that the user reads."""
+
+
+@dataclass(frozen=True)
+class Match:
+    """A claim that `build` computes `results` from `inputs`. The nodes in between are the match's span.
+
+    A matcher vouches for the arithmetic alone, reading the graph as if nothing were ever mutated and every cast
+    between floats were exact. `safety.plan` checks all that this leaves out.
+    """
+
+    results: Sequence[Node]
+    inputs: Sequence[Node | None]
+    build: Callable[[Emitter], Sequence[Node]]  # one node per result; the editor casts it to the result's dtype
+    dtype: torch.dtype  # the precision that the op works at
+    features: Sequence[Size]  # sizes that the matcher took for constants, such as the head size
+    profit: Rule
+    fallback: "Match | None" = None  # a smaller match, for when this one is unsafe
+
+    @property
+    def trains(self) -> bool:
+        return any(tensor(result).requires_grad for result in self.results)
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """`match` is tried at each call named in `anchors`. It returns None where there is no site, and never edits."""
+
+    kind: str
+    anchors: Collection[str]
+    match: Callable[[Node, Effects], Match | None]

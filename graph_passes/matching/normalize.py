@@ -1,0 +1,43 @@
+"""Edits that change no result and let matchers follow values through in-place code."""
+
+import operator
+
+import torch
+from torch.fx import Node
+
+from opweld.graph_passes.matching.calls import parse
+from opweld.graph_passes.matching.editor import Editor
+from opweld.graph_passes.matching.values import dtype, is_tensor, rank, same_shape, tensor
+
+
+def normalize(editor: Editor) -> None:
+    """Makes each in-place call the definition that later nodes use, and drops unused nodes.
+
+    Dynamo records `x.add_(y); f(x)` with `f` reading the node that first made `x`. `add_` returns `x` itself,
+    so `f` may as well read that, and then its operand says what it holds.
+    """
+    for node in list(editor.graph.nodes):
+        if node.target is operator.setitem:
+            node = _as_index_put(node, editor)
+        if editor.effects.writes(node) and (call := parse(node)) and is_tensor(call.input) and is_tensor(node):
+            editor.stand_in(node, call.input)
+    editor.prune(editor.graph.nodes)
+
+
+def _as_index_put(setitem: Node, editor: Editor) -> Node:
+    """`vector[indices] = values`, which is how a permutation gets inverted, as a call that returns `vector`."""
+    vector, indices, values = setitem.args
+    if not (is_tensor(vector) and is_tensor(indices) and is_tensor(values) and rank(vector) == 1):
+        return setitem
+    operands = (vector, indices, values)
+    if not all(
+        dtype(node) == torch.int64 and same_shape(node, vector) and tensor(node).device == tensor(vector).device
+        for node in operands
+    ):
+        return setitem
+    with editor.graph.inserting_before(setitem):
+        index_put = editor.graph.call_method("index_put_", (vector, (indices,), values))
+    index_put.meta.update(setitem.meta, example_value=tensor(vector))
+    editor.effects.add(index_put)
+    editor.erase(setitem)
+    return index_put

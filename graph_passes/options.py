@@ -1,0 +1,50 @@
+"""The `mode` and `options` of `torch.compile`, split into ours and Inductor's."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opweld.graph_passes.rewrites import KINDS
+from opweld.graph_passes.torch_internals import Inductor
+
+POLICIES = ("profitable", "always")
+_POLICY, _DISABLE = "opweld.policy", "opweld.disable"
+
+
+@dataclass(frozen=True)
+class Options:
+    policy: str
+    disabled: frozenset[str]
+    inductor: Inductor
+
+    @classmethod
+    def parse(cls, mode: str | None = None, options: Mapping[str, Any] | None = None) -> "Options":
+        rest = dict(options or {})
+        if _POLICY in rest:
+            policy = _policy(rest.pop(_POLICY), _POLICY)
+        else:
+            policy = _policy(os.environ.get("OPWELD_POLICY") or POLICIES[0], "OPWELD_POLICY")
+        disabled = _kinds(rest.pop(_DISABLE, ()))
+        for name in rest:
+            if name.startswith("opweld"):
+                raise ValueError(f"unknown option {name!r}: opweld's options are {_POLICY!r} and {_DISABLE!r}")
+        return cls(policy, disabled, Inductor(mode, rest))
+
+
+def _policy(value: object, origin: str) -> str:
+    if not isinstance(value, str) or value not in POLICIES:
+        raise ValueError(f"{origin} must be {' or '.join(map(repr, POLICIES))}, got {value!r}")
+    return value
+
+
+def _kinds(value: object) -> frozenset[str]:
+    if isinstance(value, str):
+        value = value.replace(",", " ").split()
+    if not isinstance(value, Iterable):
+        raise TypeError(f"{_DISABLE} must be a list of kinds, got {value!r}")
+    kinds = list(value)
+    for kind in kinds:
+        if kind not in KINDS:
+            raise ValueError(f"{_DISABLE} names the unknown kind {kind!r}: the kinds are {', '.join(KINDS)}")
+    return frozenset(kinds)

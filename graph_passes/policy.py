@@ -1,0 +1,83 @@
+"""When a fused op pays. Each rule returns the reason to leave a site to Inductor, or None to fuse it.
+
+Correctness is settled before a rule is asked. Under dynamic shapes, sizes are those of the call being compiled.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+MIN_CAPABILITY = (8, 0)
+TENSOR_CORE_DTYPES = (torch.float16, torch.bfloat16)
+
+# Inductor fuses these memory-bound steps with their neighbours. An opaque op prevents that and adds host time,
+# which only a large tensor earns back.
+MIN_NORM_ELEMENTS = 1 << 22
+MIN_ROPE_ELEMENTS = 1 << 22
+MIN_GLU_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What every site has, whatever its kind."""
+
+    device: torch.device
+    dtype: torch.dtype
+    trains: bool
+    cuda_graphs: bool
+
+
+Rule = Callable[[Setting], str | None]
+
+
+def hardware(setting: Setting) -> str | None:
+    """Asked for every site, ahead of its own rule."""
+    if setting.device.type != "cuda" or torch.version.hip:
+        return "not on an NVIDIA GPU (OPWELD_POLICY=always fuses it all the same)"
+    if torch.cuda.get_device_capability(setting.device) < MIN_CAPABILITY:
+        return "the GPU is older than sm_{}{}".format(*MIN_CAPABILITY)
+    return None
+
+
+def attention(
+    setting: Setting,
+    *,
+    batch: int,
+    heads: int,
+    kv_heads: int,
+    q_len: int,
+    k_len: int,
+    head_size: int,
+    by_hand: bool,
+    masked: bool,
+) -> str | None:
+    if setting.dtype not in TENSOR_CORE_DTYPES:
+        return "only float16 and bfloat16 attention gains"
+    if not by_hand and not masked:
+        return "SDPA without a mask tensor already runs a flash kernel"
+    return None
+
+
+def moe(setting: Setting, *, tokens: int, top_k: int, experts: int, hidden: int, width: int) -> str | None:
+    return None
+
+
+def router(setting: Setting, *, tokens: int, top_k: int, experts: int) -> str | None:
+    return None
+
+
+def norm(setting: Setting, *, rows: int, width: int, centered: bool, residual: bool) -> str | None:
+    return _too_small(rows * width, MIN_NORM_ELEMENTS)
+
+
+def rope(setting: Setting, *, elements: int, paired: bool) -> str | None:
+    return _too_small(elements, MIN_ROPE_ELEMENTS)
+
+
+def glu(setting: Setting, *, elements: int) -> str | None:
+    return _too_small(elements, MIN_GLU_ELEMENTS)
+
+
+def _too_small(elements: int, minimum: int) -> str | None:
+    return f"too small to gain: {elements:,} elements, below {minimum:,}" if elements < minimum else None

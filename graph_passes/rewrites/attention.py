@@ -1,0 +1,115 @@
+"""Attention, written out or through `scaled_dot_product_attention`, with repeated key and value heads undone."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch.fx import Node
+
+from opweld.graph_passes import policy
+from opweld.graph_passes.matching.calls import Call, parse
+from opweld.graph_passes.matching.effects import Effects
+from opweld.graph_passes.matching.emitter import Emitter
+from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.patterns import number, rounded
+from opweld.graph_passes.matching.values import dtype, hint, is_float, rank, same, scalar, tensor
+from opweld.graph_passes.matching.views import Permuted, unrepeated
+from opweld.graph_passes.rewrites.attention_masks import Mask, build_mask, check_masks, split_heads
+from opweld.graph_passes.rewrites.attention_steps import DROPOUT_IS_ACTIVE, Attention, read_written_out
+
+_SDPA = "scaled_dot_product_attention"
+
+
+def _read_sdpa(call: Call, effects: Effects) -> Attention:
+    if number(call["dropout_p"]) != 0:
+        raise Decline(DROPOUT_IS_ACTIVE)
+    q, k, v = (Permuted.of(call[name]) for name in ("query", "key", "value"))
+    scale = 1 / math.sqrt(max(hint(q.shape[-1]), 1)) if call["scale"] is None else number(call["scale"])
+    if scale is None:
+        raise Decline("its scale is not a constant")
+    masks = []
+    if (mask := call["attn_mask"]) is not None:
+        # Autocast rounds an additive mask too, which turns float32's minimum into -inf.
+        autocast = tensor(mask).device.type in effects.autocast_devices(call.node)
+        rounding = dtype(call.node) if autocast else None
+        additive = is_float(mask)
+        masks.append(
+            Mask.additive(mask, call.node, rounding) if additive else Mask.boolean(mask, call.node, keeps=True)
+        )
+    order = tuple(range(rank(call.node)))
+    return Attention(call.node, order, q, k, v, scale, masks, causal=bool(scalar(call["is_causal"])), by_hand=False)
+
+
+def _without_repeats(k: Permuted, v: Permuted) -> tuple[Permuted, Permuted]:
+    """The op maps query heads to shared key and value heads itself."""
+    distinct = []
+    for operand in (k, v):
+        original = unrepeated(operand.node, operand.order[1]) if len(operand.order) == 4 else None
+        distinct.append(Permuted.of(original, operand.order) if original else operand)
+    return (distinct[0], distinct[1]) if same(distinct[0].shape[1], distinct[1].shape[1]) else (k, v)
+
+
+def _check(site: Attention) -> None:
+    ranks = {len(operand.order) for operand in (site.q, site.k, site.v)}
+    if len(ranks) > 1 or not ranks <= {2, 3, 4}:
+        raise Decline("its query, key and value are not all 2-D, all 3-D or all 4-D")
+    if not 0 < site.scale < math.inf or site.softcap < 0:
+        raise Decline("its scale is not positive")
+    if not site.by_hand and ranks == {3} and not same(site.q.shape[0], site.k.shape[0]):
+        raise Decline("it shares key heads among 3-D queries")
+    check_masks(site.masks, trains=tensor(site.result).requires_grad)
+
+
+def _precision(site: Attention) -> tuple[Node, torch.dtype]:
+    """The node to replace and the dtype to work in. Operands that were upcast for accuracy need not be."""
+    stored = {dtype(operand.node) for operand in (site.q, site.k, site.v)}
+    result = rounded(site.result)
+    if stored == {dtype(result)}:
+        return result, dtype(result)
+    working = dtype(site.result)
+    if site.score_dtype not in (None, working) and {dtype(site.q.node), dtype(site.k.node)} != {working}:
+        raise Decline(f"its query and key are multiplied in {site.score_dtype}, and its value in {working}")
+    return site.result, working
+
+
+def _build(site: Attention, precision: torch.dtype, emit: Emitter) -> list[Node]:
+    ndim = len(site.q.order)
+    q, k, v = (split_heads(emit, x.build(emit, precision), site.folded_heads) for x in (site.q, site.k, site.v))
+    mask, summary, fill = build_mask(emit, site.masks, q, k, causal=site.causal, folded_heads=site.folded_heads)
+    fused = emit(
+        torch.ops.opweld.flash_attention.default,
+        *(q, k, v, mask, summary, emit.vector(site.sinks), site.scale, site.causal),
+        softcap=site.softcap,
+        mask_fill=fill,
+    )
+    out = emit.outputs(fused)[0]
+    if ndim < 4:
+        out = emit("flatten", out, 0, 4 - ndim)
+    return [emit.permute(out, site.result_order)]
+
+
+def _match(anchor: Node, effects: Effects) -> Match | None:
+    call = parse(anchor)
+    site = call and (_read_sdpa(call, effects) if call.name == _SDPA else read_written_out(call))
+    if not site:
+        return None
+    _check(site)
+    k, v = _without_repeats(site.k, site.v)
+    site = replace(site, k=k, v=v)
+    result, precision = _precision(site)
+
+    *_, batch, heads, q_len, head_size = map(hint, (1, 1, *site.q.shape))
+    *_, kv_heads, k_len, _ = map(hint, (1, *k.shape))
+    sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "q_len": q_len, "k_len": k_len}
+    return Match(
+        results=[result],
+        inputs=[site.q.node, k.node, v.node, site.sinks, *(mask.node for mask in site.masks)],
+        build=partial(_build, site, precision),
+        dtype=precision,
+        features=(site.q.shape[-1], v.shape[-1], site.folded_heads),
+        profit=partial(policy.attention, **sizes, head_size=head_size, by_hand=site.by_hand, masked=bool(site.masks)),
+    )
+
+
+REWRITE = Rewrite("attention", {_SDPA, "matmul", "einsum"}, _match)

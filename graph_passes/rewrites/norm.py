@@ -1,0 +1,182 @@
+"""RMS norm and layer norm, written out or called from `torch.nn.functional`, with the residual add before them."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from opweld.graph_passes import policy
+from opweld.graph_passes.matching.calls import Call, parse
+from opweld.graph_passes.matching.effects import Effects
+from opweld.graph_passes.matching.emitter import Emitter
+from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.patterns import (
+    either_order,
+    find,
+    find_reduction,
+    is_channel_vector,
+    next_call,
+    number,
+    rounded,
+    source,
+    split_constant,
+    strip,
+)
+from opweld.graph_passes.matching.values import Size, dtype, elements, hint, is_float, same_shape, shape, value
+
+
+@dataclass(frozen=True)
+class _Norm:
+    """A norm as far as it has been matched: `result` is `x`, normalised over its last `axes`, times weight, plus bias."""
+
+    x: Node
+    result: Node
+    eps: float
+    centered: bool
+    axes: int = 1
+    weight: Node | None = None
+    bias: Node | None = None
+    weight_offset: float = 0.0
+    round_before_weight: bool = False
+
+    @property
+    def normalized_shape(self) -> tuple[Size, ...]:
+        return shape(self.x)[-self.axes :]
+
+
+def _match(anchor: Node, effects: Effects) -> Match | None:
+    call = parse(anchor)
+    norm = call and (_functional(call) if call.name in ("rms_norm", "layer_norm") else _written_out(call))
+    if not norm:
+        return None
+    if norm.axes == 1 and norm.weight is None and norm.bias is None:
+        norm = _with_weight(norm)
+    if norm.axes == 1 and norm.centered and norm.bias is None:
+        norm = _with_bias(norm)
+    norm = replace(norm, result=rounded(norm.result))
+    alone = _as_match(norm, ())
+    addends = _residual_addends(norm.x)
+    return replace(_as_match(norm, addends), fallback=alone) if addends else alone
+
+
+def _functional(call: Call) -> _Norm:
+    centered, normalized_shape = call.name == "layer_norm", value(call["normalized_shape"])
+    axes = len(normalized_shape) if isinstance(normalized_shape, list | tuple) else 1
+    if axes > 1 and not centered:
+        raise Decline("it normalises over several axes")
+    # Without an eps, F.rms_norm takes that of the dtype that it computes in.
+    eps = torch.finfo(torch.float32).eps if call["eps"] is None else number(call["eps"])
+    if eps is None:
+        raise Decline("its eps is not a constant")
+    weight, bias = source(call["weight"]), source(call.arguments.get("bias"))
+    return _Norm(source(call.input), call.node, eps, centered, axes, weight, bias)
+
+
+def _written_out(root: Call) -> _Norm | None:
+    """`x * rsqrt(mean(x * x) + eps)`, found from its square root, and the same around a mean."""
+    exponent = number(root["exponent"]) if root.name == "pow" else {"rsqrt": -0.5, "sqrt": 0.5}[root.name]
+    if exponent not in (-0.5, 0.5):
+        return None
+    variance, eps = split_constant(root.input, "add") or (root.input, 0.0)
+    moment = _second_moment(variance)
+    if not moment:
+        return None
+    x, centered = moment
+
+    factor, inverted = root.node, exponent < 0
+    if reciprocal := next_call(factor, "reciprocal"):
+        factor, inverted = reciprocal.node, not inverted
+    scaled = next_call(factor, "mul" if inverted else "div")
+    if not scaled:
+        return None
+    numerator = scaled["other"] if inverted and strip(scaled.input) is factor else scaled.input
+    normalizes_x = (_uncentered(numerator) if centered else source(numerator)) is x
+    return _Norm(x, scaled.node, eps, centered) if normalizes_x else None
+
+
+def _second_moment(node: Any) -> tuple[Node, bool] | None:
+    """`x`, and whether `node` is its variance rather than its mean square."""
+    if variance := find_reduction(node, "var"):
+        correction = variance["unbiased"] if variance["correction"] is None else variance["correction"]
+        return (source(variance.input), True) if correction == 0 else None
+    mean = find_reduction(node, "mean")
+    square = mean and find(mean.input, "square", "pow", "mul")
+    if not square or not is_float(square.input):
+        return None
+    if square.name == "pow" and number(square["exponent"]) != 2:
+        return None
+    if square.name == "mul" and source(square["other"]) is not source(square.input):
+        return None
+    x = _uncentered(square.input)
+    return (x, True) if x else (source(square.input), False)
+
+
+def _uncentered(node: Any) -> Node | None:
+    """`x`, if `node` is `x - mean(x)`."""
+    difference = find(node, "sub")
+    mean = difference and find_reduction(difference["other"], "mean")
+    return source(mean.input) if difference and mean and source(mean.input) is source(difference.input) else None
+
+
+def _with_weight(norm: _Norm) -> _Norm:
+    product = next_call(norm.result, "mul")
+    for normalized, gain in either_order(product):
+        if not product or strip(normalized) is not norm.result or not is_channel_vector(gain, norm.x):
+            continue
+        if dtype(normalized) not in (torch.float32, dtype(norm.x), dtype(product.node)):
+            return norm
+        weight, offset = source(gain), 0.0
+        # In 16 bits `1 + w` loses much of `w`, so only a float32 sum is the same as the op's.
+        if not norm.centered and dtype(weight) == torch.float32 and (shifted := split_constant(weight, "add")):
+            weight, offset = source(shifted[0]), shifted[1]
+        rounds = dtype(normalized) == dtype(norm.x) != torch.float32
+        return replace(norm, result=product.node, weight=weight, weight_offset=offset, round_before_weight=rounds)
+    return norm
+
+
+def _with_bias(norm: _Norm) -> _Norm:
+    total = next_call(norm.result, "add")
+    for scaled, bias in either_order(total):
+        if total and strip(scaled) is norm.result and is_channel_vector(bias, norm.x):
+            return replace(norm, result=total.node, bias=source(bias))
+    return norm
+
+
+def _residual_addends(x: Node) -> tuple[Node, ...]:
+    total = parse(x)
+    addends = (total.input, total["other"]) if total and total.name == "add" else ()
+    if not addends or not all(is_float(addend) and same_shape(addend, x) for addend in addends):
+        return ()
+    return addends if dtype(x) == torch.promote_types(*map(dtype, addends)) else ()
+
+
+def _as_match(norm: _Norm, addends: tuple[Node, ...]) -> Match:
+    operands = addends or (norm.x,)
+    ops = torch.ops.opweld
+
+    def build(emit: Emitter) -> list[Node]:
+        weight, bias = (emit.vector(node) if norm.axes == 1 else node for node in (norm.weight, norm.bias))
+        if norm.centered:
+            op = ops.add_layer_norm if addends else ops.layer_norm
+            options: tuple[Any, ...] = (list(map(hint, norm.normalized_shape)), weight, bias, norm.eps)
+        else:
+            op = ops.add_rms_norm if addends else ops.rms_norm
+            options = (weight, norm.eps, norm.weight_offset, norm.round_before_weight)
+        fused = emit(op.default, *operands, *options, dtype(norm.result))
+        return emit.outputs(fused) if addends else [fused]
+
+    width = torch.Size(map(hint, norm.normalized_shape)).numel()
+    rows = elements(norm.x) // max(width, 1)
+    return Match(
+        results=[norm.result, norm.x] if addends else [norm.result],
+        inputs=[*operands, norm.weight, norm.bias],
+        build=build,
+        dtype=dtype(norm.x),
+        features=norm.normalized_shape,
+        profit=partial(policy.norm, rows=rows, width=width, centered=norm.centered, residual=bool(addends)),
+    )
+
+
+REWRITE = Rewrite("norm", {"rsqrt", "sqrt", "pow", "rms_norm", "layer_norm"}, _match)

@@ -1,0 +1,126 @@
+"""Every private or experimental torch API that the graph passes use, so that a new release touches one file."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import convert_frame, pgo
+from torch._dynamo.source import AttrSource, ChainedSource, LocalSource
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_scalar, statically_known_true
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+__all__ = ["GuardOnDataDependentSymNode", "HigherOrderOperator", "guard_scalar", "statically_known_true"]
+
+Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+
+
+class Inductor:
+    """Inductor as `torch.compile` sets it up for a mode and options. Raises RuntimeError for unknown ones."""
+
+    def __init__(self, mode: str | None, options: dict[str, Any]) -> None:
+        self._compiler = torch._TorchCompileInductorWrapper(mode, options, None)
+
+    @property
+    def cuda_graphs(self) -> bool:
+        from torch._inductor import config
+
+        return bool(self._compiler.config.get("triton.cudagraphs", config.triton.cudagraphs))
+
+    def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return self._compiler(module, inputs)
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+@contextmanager
+def scratch_compilation() -> Iterator[None]:
+    """Dynamo forgets the shapes it sees in this block, and the code it compiles for the first time."""
+    known_code = len(convert_frame.input_codes.seen)
+    known_shapes, pgo._CODE_STATE = pgo._CODE_STATE, None
+    try:
+        with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
+            yield
+    finally:
+        pgo._CODE_STATE = known_shapes
+        tracker = convert_frame.input_codes
+        for reference in tracker.seen[known_code:]:
+            if code := reference():
+                torch._dynamo.reset_code(code)
+                tracker.seen_ids.discard(id(code))
+        del tracker.seen[known_code:]
+
+
+def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
+    """What was given to `torch.compile`, if `model` came from there."""
+    if isinstance(model, torch._dynamo.OptimizedModule):
+        return model._orig_mod
+    return torch._dynamo.eval_frame.innermost_fn(model)
+
+
+def registered_op(target: object) -> tuple[str, str] | None:
+    """The namespace and name of a `torch.ops` operator, whichever overload it is."""
+    packet = target.overloadpacket if isinstance(target, OpOverload) else target
+    if not isinstance(packet, OpOverloadPacket):
+        return None
+    namespace, name = packet._qualified_op_name.split("::")
+    return namespace, name
+
+
+def declares_mutation(target: object) -> bool:
+    if isinstance(target, OpOverloadPacket):
+        return any(declares_mutation(getattr(target, overload)) for overload in target.overloads())
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def is_plain(value: torch.Tensor) -> bool:
+    """False for tensor subclasses, sparse and nested tensors, and the wrappers of `torch.func`."""
+    return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
+
+
+def storage_ids(value: torch.Tensor) -> set[int]:
+    """Fake tensors share a storage exactly where real ones would."""
+    if is_traceable_wrapper_subclass(value):
+        parts = (getattr(value, name) for name in value.__tensor_flatten__()[0])
+        return {key for part in parts if isinstance(part, torch.Tensor) for key in storage_ids(part)}
+    if torch._C._functorch.is_functorch_wrapped_tensor(value):
+        return storage_ids(torch._C._functorch.get_unwrapped(value))
+    return {value.untyped_storage()._cdata if value.layout == torch.strided else id(value)}
+
+
+@contextmanager
+def fake_execution(like: torch.Tensor) -> Iterator[None]:
+    assert isinstance(like, FakeTensor)
+    with like.fake_mode, enable_python_dispatcher():
+        yield
+
+
+def traced_value(value: Symbolic) -> Any:
+    """The value in the call being compiled, or None if it depends on data. Adds no guard."""
+    return value.node.hint
+
+
+def symbols(value: object) -> set[Any]:
+    return set(value.node.expr.free_symbols) if isinstance(value, Symbolic) else set()
+
+
+def is_setting(value: Symbolic, symbol: Any) -> bool:
+    """Whether a symbol of `value` is a float like `self.eps`, which is symbolic only because of `dynamic=True`.
+
+    Without `dynamic=True`, Dynamo makes a float symbolic only after seeing it change.
+    """
+    if symbol.is_integer or torch._dynamo.config.assume_static_by_default:
+        return False
+    source = value.node.shape_env.var_to_sources[symbol][0]
+    while isinstance(source, ChainedSource) and not isinstance(source, AttrSource):
+        source = source.base
+    return not (isinstance(source, LocalSource) and source.is_input)
