@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -20,11 +20,14 @@ KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 class Draw(Protocol):
     """The choices that a sample is built from. The tests answer them with hypothesis."""
 
+    dtype: torch.dtype
+    """The dtype under test."""
+
     def choice(self, *options: Option) -> Option: ...
 
     def integer(self, lowest: int, highest: int) -> int: ...
 
-    def floats(self, shape: Sequence[int], dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+    def floats(self, shape: Sequence[int], dtype: torch.dtype | None = None, scale: float = 1.0) -> Tensor:
         """Normal values, in a drawn layout."""
 
     def integers(self, shape: Sequence[int], lowest: int, highest: int) -> Tensor:
@@ -43,7 +46,9 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class OpCase:
-    registered: Op
+    op: OpOverload
+    reference: Callable[..., Any]
+    summary: str
     sample: Callable[[Draw], Arguments]
     """Small arguments, by keyword, that reach every path of the kernels."""
     workloads: Mapping[str, Callable[[torch.device], Arguments]]
@@ -51,25 +56,22 @@ class OpCase:
     differentiable: Sequence[str] = ()
     measure: Callable[[Arguments], Cost] | None = None
     """The forward cost, where it is more than moving every tensor once."""
-    private_outputs: Sequence[int] = field(default=())
+    private_outputs: Sequence[int] = ()
     """Positions of outputs that only the op's own backward reads."""
 
-    @property
-    def op(self) -> OpOverload:
-        return self.registered.overload
+    @staticmethod
+    def of(registered: Op, *fields: Any, **named: Any) -> "OpCase":
+        return OpCase(registered.overload, registered.reference, inspect.getdoc(registered.fake) or "", *fields, **named)
 
     @property
-    def reference(self) -> Callable[..., Any]:
-        return self.registered.reference
-
-    @property
-    def summary(self) -> str:
-        return inspect.getdoc(self.registered.fake) or ""
+    def name(self) -> str:
+        return self.op.name().removeprefix("opweld::")
 
     def cost(self, arguments: Arguments) -> Cost:
         if self.measure is not None:
             return self.measure(arguments)
-        outputs = self.registered.fake(**arguments)
+        meta = {name: value.to("meta") if isinstance(value, Tensor) else value for name, value in arguments.items()}
+        outputs = self.op(**meta)
         return Cost(bytes_of(*arguments.values(), *(outputs if isinstance(outputs, tuple) else [outputs])), 0)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.runtime.triton_internals import INTERPRETED, faithful_interpreter
+from opweld.custom_ops.runtime.triton_internals import interpret, interpreting
 
 
 class Launch(NamedTuple):
@@ -25,9 +25,11 @@ def launch(kernel: Any, programs: int, device: torch.device, /, **arguments: Any
         return
     if (recording := _recording.get()) is not None:
         recording.append(Launch(kernel, arguments))
-        return
-    with faithful_interpreter() if INTERPRETED else torch.cuda.device(device.index):
-        kernel[(programs,)](**arguments)
+    elif interpreting():
+        interpret(kernel, programs, arguments)
+    else:
+        with torch.cuda.device(device.index):
+            kernel[(programs,)](**arguments)
 
 
 @contextmanager

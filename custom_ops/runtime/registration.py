@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opweld.custom_ops.runtime.torch_internals import OpOverload, autograd_inside_op
-from opweld.custom_ops.runtime.triton_internals import INTERPRETED
+from opweld.custom_ops.runtime.triton_internals import interpreting
 
 Formula = Callable[..., Mapping[str, Tensor | None]]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -109,7 +109,7 @@ def reference_gradients(
 
 
 def _runs_kernel(device: torch.device, values: Sequence[Any]) -> bool:
-    if device.type != "cuda" and not (INTERPRETED and device.type == "cpu"):
+    if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
         return False
     return not any(isinstance(value, Tensor) and value.dtype == torch.float64 for value in values)
 

@@ -1,0 +1,111 @@
+"""Test and benchmark cases of attention."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.attention import ops
+from opweld.custom_ops.attention.band import band_of
+from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
+
+
+def _sample_lengths(draw: Draw) -> tuple[int, int]:
+    return draw.choice((70, 70), (257, 300), (1, 130), (128, 256), (140, 33), (5, 1), (16, 520), (0, 4), (3, 0))
+
+
+def _sample_band(draw: Draw) -> Arguments:
+    left, right = draw.choice((-1, -1), (-1, -1), (140, -1), (7, 3), (0, 0))
+    causal, bottom_right = draw.choice(False, True), draw.choice(False, True)
+    return {"causal": causal, "bottom_right": bottom_right, "window_left": left, "window_right": right}
+
+
+def _sample_mask(draw: Draw, batch: int, heads: int, q_len: int, k_len: int) -> Arguments:
+    shape = (draw.choice(batch, 1), draw.choice(1, heads), draw.choice(q_len, q_len, 1), k_len)
+    rows, columns = torch.arange(shape[2])[:, None], torch.arange(k_len)
+    padding = draw.integers((*shape[:2], 1, 1), 0, k_len).cpu()
+    visible = draw.choice(
+        (columns <= rows + k_len - shape[2]) & (columns >= padding // 2),
+        columns >= padding,
+        (rows // 128 + columns // 128) % 2 == 0,
+        draw.floats(shape).cpu() > 0,
+    ).expand(shape)
+    form = draw.choice("boolean", "minimum", "infinite", "bias", "fill")
+    if form in ("boolean", "fill"):
+        return {"mask": draw.lay_out(visible), "mask_fill": -1e30 if form == "fill" else None}
+    dtype = draw.choice(draw.dtype, torch.float32)
+    values = draw.floats(shape, dtype).cpu() if form == "bias" else torch.zeros(shape, dtype=dtype)
+    return {"mask": draw.lay_out(values.where(visible, torch.finfo(dtype).min if form == "minimum" else -torch.inf))}
+
+
+def _sample_summary(draw: Draw) -> Arguments:
+    q_len, k_len = draw.choice(_sample_lengths(draw), (400, 700), (2, 9000))
+    return {"q_len": q_len, "k_len": k_len, **_sample_band(draw), **_sample_mask(draw, 2, 2, q_len, k_len)}
+
+
+def _sample_attention(draw: Draw) -> Arguments:
+    q_len, k_len = _sample_lengths(draw)
+    head_size, value_size = draw.choice((64, 64), (128, 128), (24, 16), (192, 128), (256, 256), (5, 40))
+    # The interpreter takes a millisecond for each step, and float32 tiles are small.
+    few_heads = q_len * k_len > 10_000 and (draw.dtype == torch.float32 or head_size > 128)
+    batch, heads, kv_heads = (1, 2, 1) if few_heads else draw.choice((2, 2, 1), (1, 1, 1), (1, 4, 2), (0, 2, 2))
+    arguments = {
+        "q": draw.floats((batch, heads, q_len, head_size)),
+        "k": draw.floats((batch, kv_heads, k_len, head_size)),
+        "v": draw.floats((batch, kv_heads, k_len, value_size)),
+        "sinks": draw.choice(None, draw.floats((heads,))),
+        "scale": draw.choice(None, 0.05, -0.1),
+        "softcap": draw.choice(0.0, 0.0, 2.0),
+        **_sample_band(draw),
+    }
+    return arguments | (_sample_mask(draw, batch, heads, q_len, k_len) if draw.choice(True, False) else {})
+
+
+def _causal_mask(device: torch.device, batch: int, length: int) -> Tensor:
+    return torch.ones(batch, 1, length, length, dtype=torch.bool, device=device).tril()
+
+
+def _workload(device: torch.device, head_size: int = 128, dense_mask: bool = False, **variant: Any) -> Arguments:
+    batch, length = 2, 8192
+    q, k, v = (normal(device, batch, heads, length, head_size) for heads in (32, 8, 8))
+    masking = {"mask": _causal_mask(device, batch, length)} if dense_mask else {"causal": True}
+    return {"q": q, "k": k, "v": v, **masking, **variant}
+
+
+def _attention_cost(arguments: Arguments) -> Cost:
+    """Only the pairs that a query sees are counted."""
+    q, k, v, mask = (arguments.get(name) for name in ("q", "k", "v", "mask"))
+    assert q is not None and k is not None and v is not None
+    (batch, heads, q_len, head_size), (_, _, k_len, value_size) = q.shape, v.shape
+    defaults = {"causal": False, "bottom_right": False, "window_left": -1, "window_right": -1}
+    band = band_of(q_len, k_len, *(arguments.get(name, default) for name, default in defaults.items()))
+    visible = torch.ones(q_len, k_len, dtype=torch.bool, device=q.device).triu(band.lowest).tril(band.highest)
+    if mask is not None:
+        visible = visible & (mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min)
+    pairs = int(visible.sum()) * batch * heads * q_len * k_len // max(visible.numel(), 1)
+    written = batch * heads * q_len * value_size * q.element_size()
+    return Cost(bytes_of(q, k, v, mask) + written, 2 * pairs * (head_size + value_size))
+
+
+CASES = (
+    OpCase.of(
+        ops.flash_attention,
+        _sample_attention,
+        {
+            "causal": _workload,
+            "softcap": partial(_workload, softcap=50.0),
+            "dense-mask": partial(_workload, dense_mask=True),
+            "causal-d64": partial(_workload, head_size=64),
+            "causal-d256": partial(_workload, head_size=256),
+        },
+        differentiable=("q", "k", "v", "sinks"),
+        measure=_attention_cost,
+        private_outputs=(2,),
+    ),
+    OpCase.of(
+        ops.summarize_mask,
+        _sample_summary,
+        {"2x8192x8192": lambda device: {"mask": _causal_mask(device, 2, 8192), "q_len": 8192, "k_len": 8192}},
+    ),
+)

@@ -1,0 +1,54 @@
+"""Test and benchmark cases of the norms."""
+
+from functools import partial
+
+import torch
+
+from opweld.custom_ops.norm import ops
+from opweld.custom_ops.runtime.case import Arguments, Draw, OpCase, normal
+from opweld.custom_ops.runtime.registration import Op
+
+
+def _sample(draw: Draw, *, layer: bool, add: bool) -> Arguments:
+    width = draw.choice(64, 200, 1, 0, 7, 1024, 8200, 16400)
+    rows = draw.choice((3,), (2, 5), (), (0,), (2, 3, 7), (70,)) if width <= 1024 else draw.choice((3,), (1, 2))
+    normalized = (8, width // 8) if layer and width % 8 == 0 and draw.choice(False, True) else (width,)
+    parameter_dtype = draw.choice(draw.dtype, torch.float32)
+    arguments: Arguments = {
+        "x": draw.floats((*rows, *normalized), scale=draw.choice(1.0, 30.0)),
+        "weight": draw.choice(draw.floats(normalized, parameter_dtype), None),
+        "eps": draw.choice(1e-6, 1e-2),
+        "out_dtype": draw.choice(None, parameter_dtype),
+    }
+    if add:
+        arguments["residual"] = draw.floats((*rows, *normalized), draw.choice(draw.dtype, torch.float32))
+    if layer:
+        bias = draw.choice(draw.floats(normalized, parameter_dtype), None)
+        return arguments | {"normalized_shape": normalized, "bias": bias}
+    return arguments | {"weight_offset": draw.choice(0.0, 1.0), "round_before_weight": draw.choice(False, True)}
+
+
+def _workload(device: torch.device, *, rows: int, width: int, layer: bool, add: bool) -> Arguments:
+    arguments: Arguments = {"x": normal(device, rows, width), "weight": normal(device, width), "eps": 1e-6}
+    if add:
+        arguments["residual"] = normal(device, rows, width)
+    if layer:
+        arguments |= {"normalized_shape": (width,), "bias": normal(device, width)}
+    return arguments
+
+
+def _case(op: Op, *, layer: bool, add: bool) -> OpCase:
+    return OpCase.of(
+        op,
+        partial(_sample, layer=layer, add=add),
+        {"32768x4096": partial(_workload, rows=32768, width=4096, layer=layer, add=add)},
+        differentiable=("x", "weight", *["residual"] * add, *["bias"] * layer),
+    )
+
+
+CASES = (
+    _case(ops.rms_norm, layer=False, add=False),
+    _case(ops.add_rms_norm, layer=False, add=True),
+    _case(ops.layer_norm, layer=True, add=False),
+    _case(ops.add_layer_norm, layer=True, add=True),
+)
