@@ -90,6 +90,7 @@ def find_line(
 @triton.jit
 def tile_start(line: tl.tuple, step: tl.tensor, TILE: tl.constexpr, EDGE: tl.constexpr) -> tl.tensor:
     """The first position of the line's `step`th full or edge tile."""
+    step = tl.cast(step, tl.int32)
     if not EDGE:
         tile = line[2] + step
     elif line[3].dtype.is_ptr():

@@ -1,0 +1,91 @@
+"""The accuracy contract: against the reference in float64, at most twice eager's error, plus one rounding."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+
+@contextmanager
+def poisoned_allocations():
+    """Outputs and scratch start out as NaN (integers as a huge value), so that what a kernel fails to write shows."""
+
+    def poisoning(allocate):
+        def allocate_poisoned(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            return tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max // 2)
+
+        return allocate_poisoned
+
+    with mock.patch.multiple(torch, empty=poisoning(torch.empty), empty_strided=poisoning(torch.empty_strided)):
+        yield
+
+
+def as_tuple(outputs):
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def in_float64(arguments):
+    def widen(value):
+        if torch.is_tensor(value) and value.is_floating_point():
+            return value.double()
+        return torch.float64 if isinstance(value, torch.dtype) else value
+
+    return {name: widen(value) for name, value in arguments.items()}
+
+
+def with_gradients(case, arguments):
+    """Leaves with the same strides, for the arguments that have a gradient."""
+    return {
+        name: value.detach().requires_grad_() if name in case.differentiable and value is not None else value
+        for name, value in arguments.items()
+    }
+
+
+def results_of(function, case, arguments, differentiate):
+    """Outputs and gradients by name. The cotangents depend only on the shapes, and are exact in every dtype."""
+    arguments = with_gradients(case, arguments) if differentiate else arguments
+    outputs = dict(enumerate(as_tuple(function(**arguments))))
+    results = {
+        f"output {index}": output
+        for index, output in outputs.items()
+        if output is not None and output.numel() and index not in case.private_outputs
+    }
+    varying = [output for output in results.values() if output.requires_grad]
+    leaves = {name: value for name, value in arguments.items() if torch.is_tensor(value) and value.requires_grad}
+    if varying:
+        generator = torch.Generator().manual_seed(0)
+        cotangents = [(torch.randn(out.shape, generator=generator) * 16).round().div(16).to(out) for out in varying]
+        grads = torch.autograd.grad(varying, list(leaves.values()), cotangents, materialize_grads=True)
+        results |= {f"gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
+    return {name: result.detach() for name, result in results.items()}
+
+
+def assert_accurate(name, ours, eager, exact):
+    assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), name
+    if not ours.is_floating_point():
+        assert torch.equal(ours, eager), name
+        return
+    finite = exact.isfinite()
+    torch.testing.assert_close(ours[~finite].double(), exact[~finite], equal_nan=True, msg=f"{name}: non-finite values")
+    if not finite.any():
+        return
+
+    def size(values):
+        # Huge entries, such as the log-sum-exp of a row masked by a dtype's minimum, must not drown the others.
+        return (values / (exact.abs() / 1e3).clamp(min=1))[finite].square().mean().sqrt().item()
+
+    # Inputs are of order 1, so a result that cancels to nearly nothing still carries roundings of that order.
+    rounding = torch.finfo(ours.dtype).eps * max(size(exact), 1.0)
+    error, allowed = size(ours - exact), 2 * size(eager - exact) + rounding
+    assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
+
+
+def assert_meets_contract(case, arguments, differentiate=True):
+    with poisoned_allocations():
+        ours = results_of(case.op, case, arguments, differentiate)
+    eager = results_of(case.reference, case, arguments, differentiate)
+    exact = results_of(case.reference, case, in_float64(arguments), differentiate)
+    assert ours.keys() == exact.keys()
+    for name in ours:
+        assert_accurate(name, ours[name], eager[name], exact[name])

@@ -1,0 +1,75 @@
+"""What every op promises, checked from its entry in the table of cases."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from opweld.custom_ops.cases import CASES
+from opweld.custom_ops.runtime import card
+from opweld.custom_ops.runtime.case import KERNEL_DTYPES
+from tests.custom_ops.accuracy import as_tuple, assert_meets_contract, in_float64, results_of, with_gradients
+from tests.custom_ops.drawing import for_samples
+
+every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+# The ops with the most paths get the most batches of examples. Batches are separate tests so that they run in parallel.
+BATCHES = {"flash_attention": 5, "fused_moe": 3}
+# A card with two multiprocessors makes small inputs take the paths of large ones, such as persistent loops.
+STAND_INS = (card.H100, card.RTX_3090, card.Card(90, 2, card.H100.shared_memory, 1 << 16))
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+@pytest.mark.parametrize(("name", "batch"), [(name, batch) for name in CASES for batch in range(BATCHES.get(name, 1))])
+def test_kernel_meets_the_accuracy_contract(name, batch, dtype, device):
+    def check(arguments, draw):
+        with mock.patch.object(card, "stand_in", draw.choice(*STAND_INS)):
+            assert_meets_contract(CASES[name], arguments, differentiate=draw.choice(True, True, False))
+
+    for_samples(CASES[name], dtype, device, 16, check, salt=batch)
+
+
+@every_op
+def test_opcheck(case, device):
+    def check(arguments, draw):
+        torch.library.opcheck(case.op, (), with_gradients(case, arguments))
+
+    for_samples(case, torch.bfloat16, device, 3, check)
+
+
+@every_op
+def test_compiles_to_one_graph_with_the_same_bits(case, device):
+    def check(arguments, draw):
+        torch.compiler.reset()
+        compiled = torch.compile(lambda **arguments: case.op(**arguments), fullgraph=True)
+        torch.testing.assert_close(
+            results_of(compiled, case, arguments, True), results_of(case.op, case, arguments, True), rtol=0, atol=0
+        )
+
+    for_samples(case, torch.bfloat16, device, 2, check)
+
+
+@every_op
+def test_float64_runs_the_reference_and_its_backward_op(case, device):
+    def check(arguments, draw):
+        arguments = in_float64(arguments)
+        torch.testing.assert_close(
+            results_of(case.op, case, arguments, True), results_of(case.reference, case, arguments, True)
+        )
+
+    for_samples(case, torch.float32, device, 12, check)
+
+
+@pytest.mark.gpu
+@every_op
+def test_cuda_graph_captured_cold_replays_on_new_data(case):
+    def check(arguments, draw):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            captured = case.op(**arguments)
+        for value in arguments.values():
+            if torch.is_tensor(value) and value.numel():
+                value.copy_(value.flatten().roll(1).view(value.shape).clone())
+        graph.replay()
+        torch.testing.assert_close(as_tuple(captured), as_tuple(case.op(**arguments)), rtol=0, atol=0, equal_nan=True)
+
+    for_samples(case, torch.bfloat16, "cuda", 3, check, salt="graph")

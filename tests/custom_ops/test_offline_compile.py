@@ -1,0 +1,127 @@
+"""Every kernel compiles for sm_80, sm_86 and sm_90, and fits that card's shared memory. No GPU is needed."""
+
+import importlib
+import pkgutil
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+from opweld import custom_ops
+from opweld.custom_ops.cases import CASES
+from opweld.custom_ops.runtime import card
+from opweld.custom_ops.runtime.launch import recorded_launches
+from opweld.custom_ops.runtime.triton_internals import compile_offline, resources_of
+
+CARDS = {"sm_80": card.A100, "sm_86": card.RTX_3090, "sm_90": card.H100}
+
+
+def blank(*shape, dtype=torch.bfloat16):
+    """Never written or read, so its pages are never mapped."""
+    return torch.empty(shape, dtype=dtype)
+
+
+def attention(head_size, mask=None, dtype=torch.bfloat16, q_len=1024, **options):
+    q, k, v = (blank(1, heads, length, head_size, dtype=dtype) for heads, length in ((8, q_len), (2, 1024), (2, 1024)))
+    return {"q": q, "k": k, "v": v, "mask": mask and blank(1, 1, q_len, 1024, dtype=mask), **options}
+
+
+def experts(tokens, dtype=torch.bfloat16, gpt_oss=False):
+    floats = partial(blank, dtype=dtype)
+    arguments = {"x": floats(tokens, 512), "topk_weights": floats(tokens, 4), "topk_ids": blank(tokens, 4, dtype=torch.int32)}
+    if not gpt_oss:
+        return arguments | {"w13": floats(32, 768, 512), "w2": floats(32, 512, 384)}
+    weights = {"w13": floats(32, 512, 768).mT, "w2": floats(32, 384, 512).mT, "b13": floats(32, 768), "b2": floats(32, 512)}
+    return arguments | weights | {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0, "interleaved": True}
+
+
+def norm(width, **more):
+    return {"x": blank(64, width), "residual": blank(64, width), "weight": blank(width), "eps": 1e-6, **more}
+
+
+# One call for each rule in the families' config.py, with the options that take the most shared memory.
+# Each is (op, arguments, whether backward is compiled too).
+CALLS = {
+    "norm": ("add_rms_norm", lambda: norm(8192), True),
+    "norm-wide": ("add_layer_norm", lambda: norm(20000, normalized_shape=(20000,), bias=blank(20000)), True),
+    "rope": ("rope", lambda: {"q": blank(1, 8, 64, 128), "k": blank(1, 2, 64, 128), "cos": blank(64, 64),
+                              "sin": blank(64, 64), "layout": "interleaved_to_half", "rotary_dim": 64}, True),
+    "glu": ("gated_activation", lambda: {"gate": blank(8, 2048), "up": blank(8, 2048), "limit": 7.0}, True),
+    **{
+        f"attention-d{size}-{name}": ("flash_attention", partial(attention, size, **options), True)
+        for size in (64, 128, 256)
+        for name, options in {"causal": {"causal": True}, "mask": {"mask": torch.float32, "softcap": 30.0}}.items()
+    },
+    **{
+        f"attention-d{size}-float32": ("flash_attention", partial(attention, size, torch.bool, torch.float32), True)
+        for size in (64, 256)
+    },
+    **{
+        f"attention-d{size}-decode": ("flash_attention", partial(attention, size, torch.float32, q_len=1), False)
+        for size in (128, 256)
+    },
+    "route": ("moe_route", lambda: {"logits": blank(8, 256), "top_k": 8, "score": "sigmoid", "bias": blank(256),
+                                    "groups": 8, "top_groups": 4, "group_score": "top2_sum"}, True),
+    "combine": ("moe_combine", lambda: {"rows": blank(32, 2048), "topk_weights": blank(4, 8)}, True),
+    **{f"experts-t{tokens}": ("fused_moe", partial(experts, tokens), False) for tokens in (1, 32, 128, 512)},
+    "experts-train": ("fused_moe", partial(experts, 4096), True),
+    "experts-gpt-oss-t1": ("fused_moe", partial(experts, 1, gpt_oss=True), False),
+    "experts-gpt-oss-train": ("fused_moe", partial(experts, 4096, gpt_oss=True), True),
+    "experts-float32": ("fused_moe", partial(experts, 512, torch.float32), True),
+}  # fmt: skip
+
+
+@pytest.fixture
+def launches_of(monkeypatch):
+    def record(call, target):
+        name, make_arguments, with_backward = CALLS[call]
+        case, arguments = CASES[name], make_arguments()
+        leaves = [arguments[name] for name in case.differentiable if with_backward and arguments.get(name) is not None]
+        for leaf in leaves:
+            leaf.requires_grad_()
+        with monkeypatch.context() as patch, mock.patch.object(card, "stand_in", target), recorded_launches() as launches:
+            patch.setenv("TRITON_INTERPRET", "1")
+            outputs = case.op(**arguments)
+            if leaves:
+                out = outputs[0] if isinstance(outputs, tuple) else outputs
+                torch.autograd.grad(out, leaves, torch.empty_like(out), allow_unused=True)
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+        return launches
+
+    return record
+
+
+@pytest.mark.parametrize("target", CARDS)
+@pytest.mark.parametrize("call", CALLS)
+def test_kernels_fit_the_card(call, target, launches_of):
+    launches = launches_of(call, CARDS[target])
+    assert launches
+    for kernel, arguments in launches:
+        compiled = compile_offline(kernel, CARDS[target].capability, arguments)
+        assert compiled.metadata.shared <= CARDS[target].shared_memory, kernel.__name__
+
+
+@pytest.mark.parametrize("call", ["attention-d128-causal", "experts-train"])
+def test_hopper_uses_tma_and_warpgroup_products_without_spilling(call, launches_of):
+    products = [launch for launch in launches_of(call, card.H100) if launch.kernel.__name__ in ("attention_forward", "_grouped_gemm")]
+    assert products
+    for kernel, arguments in products:
+        compiled = compile_offline(kernel, 90, arguments)
+        assert "wgmma" in compiled.asm["ptx"] and "cp.async.bulk.tensor" in compiled.asm["ptx"]
+        assert resources_of(compiled).spilled_bytes == 0
+
+
+def test_the_calls_reach_every_kernel(launches_of):
+    """A device function is one that another names. Every other jitted function is a kernel."""
+    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(custom_ops.__path__, "opweld.custom_ops.")]
+    jitted = {
+        value
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, triton.JITFunction) and value.fn.__module__ == module.__name__
+    }
+    called = {function.fn.__globals__.get(name) for function in jitted for name in function.fn.__code__.co_names}
+    kernels = {function for function in jitted - called if "program_id" in function.src or "locate_program" in function.src}
+    assert kernels == {launch.kernel for call in CALLS for launch in launches_of(call, card.H100)}
