@@ -49,11 +49,11 @@ def attention_forward(
     rows = first + tl.arange(0, QUERIES)
     extent = (q_len, k_len, lowest, highest)
     line = find_line(summary, batch, head, first, extent, QUERIES, KEYS, False)
-    shifts = load_shifts(summary, batch, head, rows[:, None], extent)
 
+    shifts = load_shifts(summary, batch, head, rows, extent)
     queries = load_tile(q, batch, head, first, 0, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
-    top = tl.full((QUERIES, 1), -INFINITY, tl.float32)
-    total = tl.zeros((QUERIES, 1), tl.float32)
+    top = tl.full((QUERIES,), -INFINITY, tl.float32)
+    total = tl.zeros((QUERIES,), tl.float32)
     weighted = tl.zeros((QUERIES, PADDED_VALUE), tl.float32)
 
     for EDGE in tl.static_range(2):
@@ -65,20 +65,20 @@ def attention_forward(
             if EDGE:
                 columns = start + tl.arange(0, KEYS)[None, :]
                 scores, _ = apply_mask(
-                    scores * score_scale, mask, mask_fill, shifts, batch, head, rows[:, None], columns, extent
+                    scores * score_scale, mask, mask_fill, shifts[:, None], batch, head, rows[:, None], columns, extent
                 )
-                new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
+                new_top = tl.maximum(top, tl.max(scores, 1))
                 base = tl.where(new_top == -INFINITY, 0.0, new_top)
-                weights = tl.exp2(scores - base)
+                weights = tl.exp2(scores - base[:, None])
             else:
-                new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True) * score_scale)
+                new_top = tl.maximum(top, tl.max(scores, 1) * score_scale)
                 base = new_top
-                weights = tl.exp2(scores * score_scale - base)
+                weights = tl.exp2(scores * score_scale - base[:, None])
             decay = tl.exp2(top - base)
             top = new_top
-            total = total * decay + tl.sum(weights, 1, keep_dims=True)
+            total = total * decay + tl.sum(weights, 1)
             values = load_tile(v, batch, head // group, start, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
-            weighted = tl.dot(weights.to(values.dtype), values, weighted * decay, input_precision=PRECISION)
+            weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision=PRECISION)
             start = tile_start(line, step + 1, KEYS, EDGE)
 
     unshifted_top = top * LN_2 + shifts
@@ -94,8 +94,8 @@ def attention_forward(
         top = new_top
 
     total = tl.where(total == 0, 1.0, total)
-    store_tile(out, batch, head, first, q_len, VALUE_SIZE, weighted * (decay / total))
-    flat_rows = flat_head.to(tl.int64) * q_len + rows[:, None]
+    store_tile(out, batch, head, first, q_len, VALUE_SIZE, weighted * (decay / total)[:, None])
+    flat_rows = flat_head.to(tl.int64) * q_len + rows
     log_total = tl.log2(total)
-    tl.store(lse + flat_rows, unshifted_top + log_total * LN_2, rows[:, None] < q_len)
-    tl.store(shifted_lse + flat_rows, top + log_total, rows[:, None] < q_len)
+    tl.store(lse + flat_rows, unshifted_top + log_total * LN_2, rows < q_len)
+    tl.store(shifted_lse + flat_rows, top + log_total, rows < q_len)

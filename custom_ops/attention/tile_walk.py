@@ -38,7 +38,7 @@ def summary_offsets(q_len: tl.tensor, k_len: tl.tensor) -> tuple[tl.tensor, tl.t
 
 @triton.jit
 def load_shifts(summary: tl.tuple, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, extent: tl.tuple) -> tl.tensor:
-    shifts = 0.0
+    shifts = tl.zeros(rows.shape, tl.float32)
     if summary is not None:
         _, first = summary_offsets(extent[0], extent[1])
         bits = tl.load(address_3d(summary, batch, head, first + rows), rows < extent[0], 0)
