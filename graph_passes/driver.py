@@ -12,7 +12,7 @@ from opweld.graph_passes.matching.calls import name_of
 from opweld.graph_passes.matching.editor import Editor
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.layouts import restore_layouts
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Rewrite
 from opweld.graph_passes.matching.normalize import normalize
 from opweld.graph_passes.matching.values import source_line, tensor
 from opweld.graph_passes.options import Options
@@ -76,7 +76,7 @@ class _Pass:
                     continue
                 plan = safety.plan(match, editor.effects)
                 settled |= plan.span
-                if reason := veto or self._unprofitable(plan.match):
+                if reason := veto or self._unprofitable(plan, editor.effects):
                     raise Decline(reason)
                 editor.replace(plan)
             except Decline as decline:
@@ -84,13 +84,18 @@ class _Pass:
             else:
                 self.report.add_fused(rule.kind)
 
-    def _unprofitable(self, match: Match) -> str | None:
+    def _unprofitable(self, plan: safety.Plan, effects: Effects) -> str | None:
         if self.options.policy == "always":
             return None
+        result = tensor(plan.match.results[0])
         setting = policy.Setting(
-            tensor(match.results[0]).device, match.dtype, match.trains, self.options.inductor.cuda_graphs
+            device=result.device,
+            dtype=plan.match.dtype,
+            trains=result.requires_grad,
+            autocast=result.device.type in effects.autocast_devices(plan.before),
+            cuda_graphs=self.options.inductor.cuda_graphs,
         )
-        return policy.hardware(setting) or match.profit(setting)
+        return policy.hardware(setting) or plan.match.profit(setting)
 
 
 def _children(module: GraphModule, graph: Graph) -> Iterator[tuple[GraphModule, Node]]:

@@ -31,10 +31,9 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         return module.forward
 
     # Dynamo caches by code object. Entering through one of ours keeps the entry off the model's own.
-    def call() -> None:
-        outputs.append(model(*args, **kwargs))
+    def call() -> Any:
+        return model(*args, **kwargs)
 
-    outputs: list[Any] = []
     copies: dict[int, Any] = {}
     args = tuple(_copy(value, copies) for value in args)
     kwargs = {name: _copy(value, copies) for name, value in kwargs.items()}

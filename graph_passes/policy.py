@@ -17,6 +17,8 @@ MIN_NORM_ELEMENTS = 1 << 22
 MIN_ROPE_ELEMENTS = 1 << 22
 MIN_GLU_ELEMENTS = 1 << 22
 
+_UPCASTS = "its result is wider than its operands, which would first be copied to match"
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -25,6 +27,7 @@ class Setting:
     device: torch.device
     dtype: torch.dtype
     trains: bool
+    autocast: bool
     cuda_graphs: bool
 
 
@@ -68,15 +71,17 @@ def router(setting: Setting, *, tokens: int, top_k: int, experts: int) -> str | 
 
 
 def norm(setting: Setting, *, rows: int, width: int, centered: bool, residual: bool) -> str | None:
+    if setting.autocast and setting.dtype == torch.float32:
+        return "under autocast, Inductor folds the cast of its result into its own norm"
     return _too_small(rows * width, MIN_NORM_ELEMENTS)
 
 
-def rope(setting: Setting, *, elements: int, paired: bool) -> str | None:
-    return _too_small(elements, MIN_ROPE_ELEMENTS)
+def rope(setting: Setting, *, elements: int, paired: bool, upcasts: bool) -> str | None:
+    return _UPCASTS if upcasts else _too_small(elements, MIN_ROPE_ELEMENTS)
 
 
-def glu(setting: Setting, *, elements: int) -> str | None:
-    return _too_small(elements, MIN_GLU_ELEMENTS)
+def glu(setting: Setting, *, elements: int, upcasts: bool) -> str | None:
+    return _UPCASTS if upcasts else _too_small(elements, MIN_GLU_ELEMENTS)
 
 
 def _too_small(elements: int, minimum: int) -> str | None:

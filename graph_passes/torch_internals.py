@@ -9,7 +9,7 @@ import torch
 import torch._dynamo
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, pgo
-from torch._dynamo.source import AttrSource, ChainedSource, LocalSource
+from torch._dynamo.source import AttrSource, ChainedSource, LocalSource, TypeSource
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
@@ -121,6 +121,6 @@ def is_setting(value: Symbolic, symbol: Any) -> bool:
     if symbol.is_integer or torch._dynamo.config.assume_static_by_default:
         return False
     source = value.node.shape_env.var_to_sources[symbol][0]
-    while isinstance(source, ChainedSource) and not isinstance(source, AttrSource):
+    while isinstance(source, ChainedSource) and not isinstance(source, AttrSource | TypeSource):
         source = source.base
     return not (isinstance(source, LocalSource) and source.is_input)

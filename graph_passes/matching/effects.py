@@ -57,6 +57,12 @@ class Effects:
         """The nodes whose value shares memory with this one's, itself included."""
         return {alias for storage in self._storages[node] for alias in self._holders[storage]}
 
+    def overlap(self, a: Node, b: Node) -> bool:
+        return not self._storages[a].isdisjoint(self._storages[b])
+
+    def holds_tensors(self, node: Node) -> bool:
+        return bool(self._storages[node])
+
     def writers(self, node: Node) -> set[Node]:
         """The nodes that may write to this one's memory, through any alias and at any time."""
         return {writer for storage in self._storages[node] for writer in self._writers[storage]}

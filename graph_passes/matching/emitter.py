@@ -11,6 +11,8 @@ from torch.fx.node import map_arg
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.values import dtype, rank, shape, value
 
+_PROVENANCE = ("stack_trace", "nn_module_stack", "custom")
+
 
 class Emitter:
     """Inserts calls ahead of `before`. `memo` lasts as long as the graph, for nodes that several sites share."""
@@ -18,7 +20,7 @@ class Emitter:
     def __init__(self, before: Node, origin: Node, effects: Effects, memo: dict[Hashable, Node]) -> None:
         self.before, self.effects, self.memo = before, effects, memo
         self.emitted: list[Node] = []
-        self._provenance = {key: origin.meta[key] for key in ("stack_trace", "nn_module_stack") if key in origin.meta}
+        self._provenance = {key: origin.meta[key] for key in _PROVENANCE if key in origin.meta}
 
     def __call__(self, target: str | Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         """Calls a function, or the tensor method of that name."""

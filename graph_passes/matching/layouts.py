@@ -4,25 +4,25 @@ A fused op lays its output out to suit the usual next step, and pointwise ops an
 """
 
 from torch.fx import Node
+from torch.fx.node import Target
 
 from opweld.graph_passes.matching.calls import name_of, spelling_of
 from opweld.graph_passes.matching.editor import Editor
 from opweld.graph_passes.matching.effects import is_opaque
-from opweld.graph_passes.matching.values import dtype, hint, is_tensor, rank, tensor, value
-from opweld.graph_passes.matching.views import inverse
-from opweld.graph_passes.torch_internals import is_plain, registered_op
+from opweld.graph_passes.matching.values import hint, is_tensor, rank, tensor, value
+from opweld.graph_passes.matching.views import inverse, reshape_operand
+from opweld.graph_passes.torch_internals import registered_op
 
 # These allocate their result, with strides that do not depend on the operands'.
 _OWN_LAYOUT = frozenset({"matmul", "linear", "addmm", "baddbmm"})
 _STRIDE_READERS = frozenset(
     {"as_strided", "as_strided_scatter", "stride", "sym_stride", "storage_offset", "is_contiguous", "view_as_complex"}
 )
-_VIEW_TO_RESHAPE = {"view": "reshape", "view_as": "reshape_as"}
+_VIEW_TO_RESHAPE: dict[Target, Target] = {"view": "reshape", "view_as": "reshape_as"}
 
 
 def restore_layouts(editor: Editor) -> None:
-    if not editor.replacements:
-        return
+    """Restores a tensor where it is made, so all views of memory that is written or observed are as in eager."""
     effects = editor.effects
     observed = {operand for node in editor.graph.nodes if _observes_layout(node) for operand in node.all_input_nodes}
     relaid: set[Node] = set()  # nodes whose strides may differ from eager's
@@ -33,13 +33,17 @@ def restore_layouts(editor: Editor) -> None:
             differs = not editor.replacements[node]
         elif relaid.isdisjoint(node.all_input_nodes) or _has_own_layout(node) or effects.writes(node):
             continue
+        elif bases := [base for base in node.all_input_nodes if is_tensor(base) and effects.overlap(node, base)]:
+            if not relaid.isdisjoint(bases):
+                relaid.add(node)
+                node.target = _VIEW_TO_RESHAPE.get(node.target, node.target)
+            continue
         else:
             differs = spelling_of(node) != "contiguous"
-            if node.op == "call_method":
-                node.target = _VIEW_TO_RESHAPE.get(str(node.target), node.target)
 
-        if not is_tensor(node) or not is_plain(tensor(node)):
-            relaid.add(node)
+        if not is_tensor(node):
+            if effects.holds_tensors(node):
+                relaid.add(node)
         elif any(writer > node for writer in effects.writers(node)):
             # It may now be a view where eager copied, or be the very tensor that an op saved for its backward pass.
             _restride(node, editor, copy=True)
@@ -56,7 +60,7 @@ def _has_own_layout(node: Node) -> bool:
 def _observes_layout(node: Node) -> bool:
     spelling = spelling_of(node)
     if spelling in ("view", "view_as", "_unsafe_view"):  # those that `reshape` cannot stand in for
-        return node.op != "call_method" or dtype(node) != dtype(node.all_input_nodes[0])
+        return node.op != "call_method" or bool(node.kwargs) or reshape_operand(node) is None
     op = registered_op(node.target)
     foreign = op is not None and op[0] not in ("aten", "opweld")
     return node.op == "output" or spelling in _STRIDE_READERS or foreign or is_opaque(node)

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.values import Size, tensor
+from opweld.graph_passes.matching.values import Size
 from opweld.graph_passes.policy import Rule
 
 
@@ -31,10 +31,6 @@ class Match:
     features: Sequence[Size]  # sizes that the matcher took for constants, such as the head size
     profit: Rule
     fallback: "Match | None" = None  # a smaller match, for when this one is unsafe
-
-    @property
-    def trains(self) -> bool:
-        return any(tensor(result).requires_grad for result in self.results)
 
 
 @dataclass(frozen=True)

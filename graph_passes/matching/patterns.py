@@ -34,13 +34,8 @@ def _converted(node: object) -> Node | None:
         keeps = is_basic_index(call["index"])
     else:
         keeps = call.name in _COPIES and (call.name == "cast" or dtype(call.node) == dtype(operand))
-    return operand if keeps and same_shape(call.node, operand) and is_transparent(call.node, operand) else None
-
-
-def is_transparent(node: Node, operand: Node) -> bool:
-    """A move to another device is no mere copy, nor is one under `no_grad` that cuts off a gradient."""
-    ours, theirs = tensor(node), tensor(operand)
-    return ours.device == theirs.device and ours.requires_grad >= theirs.requires_grad
+    same_place = same_shape(call.node, operand) and tensor(call.node).device == tensor(operand).device
+    return operand if keeps and same_place else None
 
 
 def is_identity(node: Node) -> bool:
@@ -194,9 +189,14 @@ def fingerprint(argument: object, at: Node, effects: Effects, depth: int = _FING
         return repr(known) if isinstance(known, torch.SymInt) or not isinstance(argument, Node) else argument
     version = sum(writer < at for writer in effects.writers(argument))
     call = parse(argument)
-    if version or not depth or not call or call.name not in _REPEATABLE:
+    if not depth or not call or call.name not in _REPEATABLE or effects.writes(argument):
         return argument, version
+    # A view shows what its base holds now. Any other result shows what its operands held when it was computed.
+    if not (is_tensor(call.input) and effects.overlap(argument, call.input)):
+        if version:
+            return argument, version
+        at = argument
     if is_identity(argument):
-        return fingerprint(call.input, argument, effects, depth)
-    operands = fingerprint((argument.args, tuple(argument.kwargs.items())), argument, effects, depth - 1)
-    return spelling_of(argument), operands, tensor(argument).requires_grad
+        return fingerprint(call.input, at, effects, depth)
+    operands = fingerprint((argument.args, tuple(argument.kwargs.items())), at, effects, depth - 1)
+    return spelling_of(argument), operands

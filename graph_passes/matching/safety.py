@@ -121,7 +121,7 @@ def _dead_nodes(match: Match, span: set[Node], effects: Effects) -> set[Node]:
         return fates[node]
 
     for node in sorted(span, reverse=True):
-        if not dies(node) and (effects.writes(node) or not (name_of(node) in _CHEAP or is_identity(node))):
+        if not dies(node) and (effects.writes(node) or not _is_cheap(node)):
             raise Decline(f"the result of its `{spelling_of(node)}` is also used elsewhere")
     # Sizes of a result may have been read for the span alone.
     for result in match.results:
@@ -140,10 +140,20 @@ def _insertion_point(match: Match, dead: set[Node], inputs: set[Node]) -> Node:
 
 
 def _check_modes(span: set[Node], before: Node, effects: Effects) -> None:
+    """The op runs in one mode. Moving data is the same in all of them, unless it cuts off a gradient."""
     for node in span:
-        differentiable = any(tensor(operand).requires_grad for operand in filter(is_tensor, _data_operands(node)))
-        if effects.region(node) != effects.region(before) and (differentiable or name_of(node) not in _CHEAP):
+        if effects.region(node) != effects.region(before) and (not _is_cheap(node) or _cuts_gradient(node)):
             raise Decline("the grad, autocast or inference mode changes within it")
+
+
+def _is_cheap(node: Node) -> bool:
+    return name_of(node) in _CHEAP or is_identity(node)
+
+
+def _cuts_gradient(node: Node) -> bool:
+    operands = [tensor(operand) for operand in filter(is_tensor, _data_operands(node))]
+    sources = [operand for operand in operands if operand.requires_grad and operand is not value(node)]
+    return bool(sources) and (not is_tensor(node) or tensor(node).grad_fn is None)
 
 
 def _check_mutation(span: set[Node], dead: set[Node], inputs: set[Node], before: Node, effects: Effects) -> None:

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from opweld.graph_passes.matching.calls import parse
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.patterns import along_last_axis, find, is_basic_index, is_transparent, source, strip
+from opweld.graph_passes.matching.patterns import along_last_axis, find, is_basic_index, source, strip
 from opweld.graph_passes.matching.values import (
     Size,
     axis,
@@ -41,7 +41,7 @@ def reshape_operand(node: object) -> Node | None:
     else:
         keeps = call.name == "getitem" and is_basic_index(call["index"])
         keeps = keeps and same(tensor(call.node).numel(), tensor(operand).numel())
-    return operand if keeps and is_transparent(call.node, operand) else None
+    return operand if keeps else None
 
 
 def unreshaped(argument: Any) -> Any:
@@ -53,7 +53,7 @@ def unreshaped(argument: Any) -> Any:
 
 def unexpanded(node: Node) -> Node:
     """The smallest tensor that broadcasts to `node`."""
-    while (call := parse(node := source(node))) and call.name == "expand" and is_transparent(node, call.input):
+    while (call := parse(node := source(node))) and call.name == "expand":
         node = call.input
     return node
 
@@ -87,7 +87,7 @@ class Permuted:
 
 def _permutation(node: Node) -> tuple[Node, list[int]] | None:
     call = parse(node)
-    if not call or call.name not in ("transpose", "mT", "permute") or not is_transparent(node, call.input):
+    if not call or call.name not in ("transpose", "mT", "permute"):
         return None
     ndim = rank(node)
     if call.name == "permute":

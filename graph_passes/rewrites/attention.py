@@ -22,6 +22,8 @@ _SDPA = "scaled_dot_product_attention"
 
 
 def _read_sdpa(call: Call, effects: Effects) -> Attention:
+    if not is_float(call.node):
+        raise Decline("it works on nested tensors")
     if number(call["dropout_p"]) != 0:
         raise Decline(DROPOUT_IS_ACTIVE)
     q, k, v = (Permuted.of(call[name]) for name in ("query", "key", "value"))
@@ -56,8 +58,6 @@ def _check(site: Attention) -> None:
         raise Decline("its query, key and value are not all 2-D, all 3-D or all 4-D")
     if not 0 < site.scale < math.inf or site.softcap < 0:
         raise Decline("its scale is not positive")
-    if not site.by_hand and ranks == {3} and not same(site.q.shape[0], site.k.shape[0]):
-        raise Decline("it shares key heads among 3-D queries")
     check_masks(site.masks, trains=tensor(site.result).requires_grad)
 
 

@@ -85,7 +85,9 @@ def _merge(emit: Emitter, masks: list[Mask], folded_heads: Size) -> tuple[Node, 
             keeps.append(node if mask.keeps else emit("logical_not", node))
             continue
         node = emit.cast(node, mask.rounding or dtype(node))
-        biases.append(node if mask.scale == 1 else emit("mul", emit.cast(node, torch.float32), mask.scale))
+        if mask.scale != 1 or biases:  # arithmetic on a bias must not round it
+            node = emit.cast(node, torch.float32)
+        biases.append(node if mask.scale == 1 else emit("mul", node, mask.scale))
 
     keep = functools.reduce(functools.partial(emit, "logical_and"), keeps) if keeps else None
     if keep and not biases:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from opweld.graph_passes.matching.calls import Call, spelling_of
+from opweld.graph_passes.matching.effects import nodes_in
 from opweld.graph_passes.matching.match import Decline
 from opweld.graph_passes.matching.patterns import (
     along_last_axis,
@@ -81,9 +82,9 @@ class _Reader:
         if dropout := find(node, "dropout"):
             self.objections.append(DROPOUT_IS_ACTIVE)
             node = self._unfolded(dropout.input)
-        elif (step := find(node, "mul", "masked_fill")) and comes_from(step.node, ("softmax",), within=2):
-            if comes_from(step.node, _PRODUCTS, within=_STEPS_TO_PRODUCT) and rank(weights) > 2:
-                raise Decline(f"its weights go through `{spelling_of(step.node)}` after the softmax")
+        step = find(node, "mul", "div", "masked_fill", "where")
+        if step and comes_from(node, ("softmax",), within=2) and comes_from(node, _PRODUCTS, _STEPS_TO_PRODUCT):
+            raise Decline(f"its weights go through `{spelling_of(step.node)}` after the softmax")
 
         cut = find(node, "getitem")
         has_sinks = cut is not None and cut["index"] in ((..., slice(None, -1)), (*[slice(None)] * 3, slice(None, -1)))
@@ -142,7 +143,7 @@ class _Reader:
     def _without_sinks(self, node: Node) -> Node | None:
         """One more column of scores, constant for each head, that takes its share of the softmax and is dropped."""
         cat = find(node, "cat")
-        if not cat or not along_last_axis(cat) or len(cat.input) != 2 or rank(cat.node) != 4:
+        if not cat or not along_last_axis(cat) or len(nodes_in(cat.input)) != 2 or rank(cat.node) != 4:
             return None
         scores, column = cat.input
         self.sinks, heads = unexpanded(column), shape(scores)[1]

@@ -60,9 +60,10 @@ class _Reader:
         self.ids: Node | None = None
         self._expert_counts: list[Size | float | None] = []  # every statement of how many experts there are
 
-        rows = self._unsort(terms)
-        rows, self.weights = self._weighting(rows)
-        self.down = self._projection(self._unsort(rows))
+        rows, self.weights = self._weighting(self._unsort(terms))
+        rows = self._rows(self._unsort(rows))
+        self._zeroes_remote = find(rows, "masked_fill") is not None
+        self.down = self._projection(rows)
         self.gating = self._gating(self.down.rows)
         projected, self.interleaved = self._ungated(self.gating)
         self.gate_up = self._projection(projected)
@@ -154,10 +155,11 @@ class _Reader:
             if not lookup or rank(lookup[0]) != 3:
                 continue
             weight = Permuted.of(lookup[0]).transposed if transposed else Permuted.of(lookup[0])
-            width, rows = weight.shape[2], unreshaped(column)
-            if has_shape(column, self.pairs, *((1, width) if transposed else (width, 1))):
+            width = weight.shape[2]
+            rows = _with_shape(column, self.pairs, width)
+            if rows and has_shape(column, self.pairs, *((1, width) if transposed else (width, 1))):
                 self._check_row_ids(lookup[1])
-                return _with_shape(column, self.pairs, width) or rows, weight
+                return rows, weight
         raise _Mismatch("the operands of `bmm`")
 
     def _is_sorted_ids(self, node: Any) -> bool:
@@ -174,7 +176,8 @@ class _Reader:
             if source(node) is not self.ids or not has_shape(node, self.pairs):
                 raise _Mismatch("the ids that select the weights")
             return
-        if (clamp := find(node, "clamp")) and clamp["min"] is None:  # keeps the lookup for remote rows in bounds
+        clamp = find(node, "clamp")
+        if clamp and clamp["min"] is None and self._zeroes_remote:  # it keeps the lookup for those rows in bounds
             last = number(clamp["max"])
             self._expert_counts.append(None if last is None else last + 1)
             node = clamp.input
@@ -252,7 +255,8 @@ def _inverted(node: Any) -> Node | None:
     if not put:
         return _sorted_by(node)
     positions = find(put["values"], "arange")
-    counts_up = positions and len(positions["bounds"]) == 1 and has_shape(positions.node, *shape(put.node))
+    from_zero = positions and len(positions["bounds"]) == 1 and "end" not in positions.arguments
+    counts_up = positions and from_zero and has_shape(positions.node, *shape(put.node))
     return put["indices"][0] if counts_up and len(put["indices"]) == 1 else None
 
 

@@ -129,7 +129,7 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         operands = (emit.cast(operand, precision) for operand in (gate, up))
         return [emit(torch.ops.opweld.gated_activation.default, *operands, *gating.options)]
 
-    profit = partial(policy.glu, elements=elements(result))
+    profit = partial(policy.glu, elements=elements(result), upcasts=precision != dtype(gate))
     return Match([result], [gate, up], build, precision, features=(), profit=profit)
 
 

@@ -29,7 +29,7 @@ from opweld.graph_passes.matching.values import Size, dtype, elements, hint, is_
 
 @dataclass(frozen=True)
 class _Norm:
-    """A norm as far as it has been matched: `result` is `x`, normalised over its last `axes`, times weight, plus bias."""
+    """A norm as far as it is matched: `result` is `x` normalised over its last `axes`, times weight, plus bias."""
 
     x: Node
     result: Node
@@ -62,6 +62,8 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
 
 
 def _functional(call: Call) -> _Norm:
+    if not is_float(call.node):
+        raise Decline("it works on nested or complex tensors")
     centered, normalized_shape = call.name == "layer_norm", value(call["normalized_shape"])
     axes = len(normalized_shape) if isinstance(normalized_shape, list | tuple) else 1
     if axes > 1 and not centered:

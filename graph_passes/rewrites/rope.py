@@ -66,6 +66,7 @@ class _Rotation:
     cos: Node
     sin: Node | None  # None if `cos` is complex and holds both
     clockwise: bool = False
+    twins: tuple[Node, ...] = ()  # other nodes with the values of `cos` and `sin`, which the second half reads
 
     @property
     def tables(self) -> list[Node]:
@@ -156,9 +157,11 @@ def _split_form(node: Node, effects: Effects) -> _Rotation | None:
         base, picked = (a_sign != b_sign and common_channels(a, b, a_again, b_again)) or (None, [])
         split, rotated = (base and picked[:2] == picked[2:] and pairing(*picked[:2])) or (None, None)
         layout = _LAYOUTS.get((str(split), str(join)))
-        same_tables = fingerprint((cos, sin), node, effects) == fingerprint((cos_again, sin_again), node, effects)
-        if base and rotated and layout and same_tables and hint(shape(cos)[-1]) == len(picked[0]):
-            rotation = _Rotation(node, base, rotated, rotated, layout, cos, sin, clockwise=a_sign < 0)
+        if not base or not rotated or not layout or hint(shape(cos)[-1]) != len(picked[0]):
+            continue
+        if fingerprint((cos, sin), node, effects) == fingerprint((cos_again, sin_again), node, effects):
+            twins = (source(cos_again), source(sin_again))
+            rotation = _Rotation(node, base, rotated, rotated, layout, cos, sin, clockwise=a_sign < 0, twins=twins)
             return _with_unrotated(rotation, node, [], parts[2:])
     return None
 
@@ -231,8 +234,8 @@ def _signature(rotation: _Rotation, effects: Effects) -> Hashable:
     return form, extent, repr(sizes), fingerprint(rotation.tables, rotation.result, effects)
 
 
-def _find_partner(query: _Rotation, effects: Effects) -> _Rotation | None:
-    node = query.result
+def _find_partner(query: _Rotation, anchor: Node, effects: Effects) -> _Rotation | None:
+    node = anchor
     for _ in range(_PARTNER_DISTANCE):
         node = node.next
         if node.op == "output":
@@ -272,13 +275,14 @@ def _build(rotations: list[_Rotation], emit: Emitter) -> list[Node]:
 
 def _as_match(*rotations: _Rotation) -> Match:
     size = sum(elements(rotation.result) for rotation in rotations)
+    upcasts = any(rotation.precision != dtype(rotation.base) for rotation in rotations)
     return Match(
         results=[rotation.result for rotation in rotations],
-        inputs=[*(rotation.base for rotation in rotations), *rotations[0].tables],
+        inputs=[node for rotation in rotations for node in (rotation.base, *rotation.tables, *rotation.twins)],
         build=partial(_build, list(rotations)),
         dtype=dtype(rotations[0].base),
         features=[shape(node)[-1] for rotation in rotations for node in (rotation.base, *rotation.tables)],
-        profit=partial(policy.rope, elements=size, paired=len(rotations) > 1),
+        profit=partial(policy.rope, elements=size, paired=len(rotations) > 1, upcasts=upcasts),
     )
 
 
@@ -288,7 +292,7 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         return None
     if reason := _obstacle(query):
         raise Decline(reason)
-    key = _find_partner(query, effects)
+    key = _find_partner(query, anchor, effects)
     return replace(_as_match(query, key), fallback=_as_match(query)) if key else _as_match(query)
 
 

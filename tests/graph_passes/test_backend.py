@@ -1,0 +1,191 @@
+"""The backend as users reach it, through Inductor."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch._inductor.utils import run_and_get_code
+
+import opweld
+from opweld.graph_passes.options import Options
+from tests.graph_passes.harness import ALWAYS, assert_close, assert_same_behaviour, observe
+from tests.models import padded_batch, tiny_model
+
+
+def normalize_and_gate(x, weight):
+    return F.silu(F.rms_norm(x, (64,), weight, 1e-6)) * x
+
+
+def ops_run(function, *args, **kwargs):
+    """The opweld ops that one call dispatches."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(*args, **kwargs)
+    return {event.name.removeprefix("opweld::") for event in profile.events() if event.name.startswith("opweld::")}
+
+
+def test_a_model_trains(device):
+    model = tiny_model("qwen3_moe", device=device, num_hidden_layers=1)
+    compiled = torch.compile(model, backend="opweld", options=ALWAYS, fullgraph=True)
+    inputs = padded_batch(device=device) | {"use_cache": False}
+    assert_same_behaviour(compiled, model, kwargs=inputs)
+    assert {"flash_attention", "moe_route", "rope", "add_rms_norm"} <= ops_run(compiled, **inputs)
+
+
+def test_the_usual_reshape_after_attention_is_free(randn):
+    def program(q, k, v):
+        heads = (q @ k.mT / 4).softmax(-1) @ v
+        return heads.transpose(1, 2).contiguous().view(2, 9, 64)
+
+    qkv = [randn(2, 4, 9, 16, grad=False) for _ in range(3)]
+    result, (code,) = run_and_get_code(torch.compile(program, backend="opweld", options=ALWAYS), *qkv)
+    assert_close([result], [program(*qkv)])
+    assert "opweld.flash_attention" in code
+    assert "_fused_" not in code  # how Inductor names the kernels that it writes
+
+
+@pytest.mark.parametrize(
+    ("environment", "options", "expected"),
+    [
+        ("", {}, set()),
+        ("always", {}, {"rms_norm", "gated_activation"}),
+        ("always", {"opweld.policy": "profitable"}, set()),
+        ("", ALWAYS | {"opweld.disable": ["glu"]}, {"rms_norm"}),
+    ],
+)
+def test_options_choose_what_is_fused(environment, options, expected, randn, monkeypatch):
+    monkeypatch.setenv("OPWELD_POLICY", environment)
+    operands = randn(9, 64, grad=False), randn(64, grad=False)
+    compiled = torch.compile(normalize_and_gate, backend="opweld", options=options)
+    assert_same_behaviour(compiled, normalize_and_gate, operands)
+    assert ops_run(compiled, *operands) == expected
+
+
+def test_inductors_options_reach_it(randn):
+    seen = []
+    options = ALWAYS | {"post_grad_custom_post_pass": lambda graph: seen.extend(node.target for node in graph.nodes)}
+    torch.compile(normalize_and_gate, backend="opweld", options=options)(
+        randn(9, 64, grad=False), randn(64, grad=False)
+    )
+    assert torch.ops.opweld.rms_norm.default in seen
+
+
+def test_modes():
+    assert Options.parse("reduce-overhead").inductor.cuda_graphs
+    assert Options.parse(options={"triton.cudagraphs": True}).inductor.cuda_graphs
+    assert not Options.parse("max-autotune-no-cudagraphs").inductor.cuda_graphs
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"mode": "fastest"}, "Unrecognized mode=fastest"),
+        ({"options": {"max_autotuning": True}}, "Unexpected optimization option max_autotuning"),
+        ({"options": {"max_autotune": "yes"}}, "Unexpected type of attr max_autotune"),
+        ({"options": {"opweld.polcy": "always"}}, "unknown option 'opweld.polcy'"),
+        ({"options": {"opweld.policy": "never"}}, "opweld.policy must be 'profitable' or 'always', got 'never'"),
+        ({"options": {"opweld.disable": ["atention"]}}, "unknown kind 'atention': the kinds are attention, glu"),
+        ({"options": {"opweld.disable": True}}, "must be a list of kinds"),
+    ],
+)
+def test_bad_settings_are_named(arguments, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(lambda x: x + 1, backend="opweld", **arguments)(torch.ones(2))
+
+
+def test_a_bad_policy_in_the_environment_is_named(monkeypatch):
+    monkeypatch.setenv("OPWELD_POLICY", "1")
+    with pytest.raises(ValueError, match="OPWELD_POLICY must be"):
+        Options.parse()
+
+
+PROBE = """
+import torch
+
+@torch.library.custom_op("opweld::probe", mutates_args=())
+def probe(x: torch.Tensor, factor: float) -> torch.Tensor:
+    return x * factor
+
+probe.register_fake(lambda x, factor: torch.empty_like(x))
+probe.register_autograd(lambda ctx, grad: (probe(grad, {slope}), None))
+"""
+DIFFERENTIATE = """
+import torch
+from opweld.probe import probe
+
+x = torch.ones(1, requires_grad=True)
+torch.compile(lambda x: probe(x, 1.0), backend="opweld")(x).backward()
+print(x.grad.item(), torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+def test_an_edited_backward_formula_is_not_served_from_the_cache(tmp_path):
+    shutil.copytree(Path(opweld.__file__).parent, tmp_path / "opweld", ignore=shutil.ignore_patterns("__pycache__"))
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+
+    def gradient_and_cache_hits(slope):
+        (tmp_path / "opweld" / "probe.py").write_text(PROBE.format(slope=slope))
+        command = [sys.executable, "-c", DIFFERENTIATE]
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
+
+    assert gradient_and_cache_hits(2.0) == ["2.0", "0"]
+    assert gradient_and_cache_hits(30.0) == ["30.0", "0"]
+    assert gradient_and_cache_hits(2.0) == ["2.0", "1"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss"])
+def test_the_default_policy_fuses_attention_and_experts(family):
+    model = tiny_model(family, dtype=torch.bfloat16, device="cuda")
+    with torch.no_grad():
+        fused = opweld.explain(model, **padded_batch(length=512, device="cuda")).fused
+    assert fused["attention"] == 2
+    assert fused["moe"] == fused["router"] == (0 if family == "llama" else 2)
+
+
+def replaying(model):
+    torch._dynamo.utils.counters.clear()
+    return torch.compile(model, backend="opweld", mode="reduce-overhead", fullgraph=True)
+
+
+def assert_graphs_were_recorded():
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("trains", [False, True], ids=["prefill", "training"])
+def test_cuda_graphs_replay_on_new_data(trains, monkeypatch):
+    monkeypatch.setenv("OPWELD_POLICY", "always")
+    model = tiny_model("qwen3_moe", device="cuda")
+    compiled, inputs = replaying(model), padded_batch(device="cuda") | {"use_cache": False}
+    for step in range(4):
+        inputs["input_ids"] = inputs["input_ids"].roll(1)
+        inputs["attention_mask"][0, -1 - step] = 0
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch.set_grad_enabled(trains):
+            actual, expected = (observe(run, (), inputs, list(model.parameters())) for run in (compiled, model))
+        for ours, eagers in zip(actual, expected, strict=True):
+            assert_close(ours, eagers)
+    assert_graphs_were_recorded()
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_cuda_graphs_replay_static_cache_decoding(monkeypatch):
+    monkeypatch.setenv("OPWELD_POLICY", "always")
+    model = tiny_model("qwen3_moe", experts="batched_mm", device="cuda")
+    tokens = padded_batch(device="cuda")["input_ids"]
+
+    def decode(step):
+        cache = transformers.StaticCache(model.config, 32)
+        model(tokens[:, :13], past_key_values=cache)
+        return [step(token.clone(), past_key_values=cache).logits.clone() for token in tokens[:, 13:].split(1, dim=1)]
+
+    assert_close(decode(replaying(model)), decode(model))
+    assert_graphs_were_recorded()

@@ -1,0 +1,99 @@
+"""transformers' own spellings are covered, in whichever release is installed, by test_models.py."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.graph_passes.harness import cases, check
+
+T, E, K, H, WIDTH = 11, 4, 2, 64, 32
+ONE = {"moe": 1}
+
+
+@pytest.fixture
+def layer(randn, device):
+    def make(dtype=torch.float32, ids=range(E)):
+        shapes = [(T, H), (E, 2 * WIDTH, H), (E, H, WIDTH), (E, H), (T, K)]
+        tensors = [(randn(*shape, dtype=dtype, grad=False) / 4).requires_grad_() for shape in shapes]
+        return *tensors, torch.randint(ids.start, ids.stop, (T, K)).to(device)
+
+    return make
+
+
+def swiglu(projected):
+    gate, up = projected.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def batched(x, w13, w2, b2, weights, ids, gating=swiglu, select=lambda ids: ids, down_ids=lambda ids: ids, tiled=False):
+    ids = select(ids.reshape(-1))
+    rows = x.repeat(K, 1) if tiled else x.repeat_interleave(K, dim=0)
+    hidden = gating(torch.bmm(w13[ids], rows.unsqueeze(-1)).squeeze(-1))
+    out = torch.bmm(hidden[:, None], w2.mT[down_ids(ids)]).squeeze(1) + b2[ids]
+    return (out.view(T, K, H) * weights[..., None]).sum(1)
+
+
+def grouped(x, w13, w2, b2, weights, ids, token=lambda order: order // K, unsort=torch.argsort, sort_weights=True):
+    experts, order = ids.flatten().sort()
+    ends = torch.histc(experts.float(), bins=E, min=0, max=E - 1).cumsum(0, dtype=torch.int32)
+    hidden = swiglu(F.grouped_mm(x[token(order)], w13.mT, offs=ends))
+    out = F.grouped_mm(hidden, w2.mT, offs=ends) + b2[experts]
+    out = out * (weights.flatten()[order] if sort_weights else weights.flatten())[:, None]
+    return out[unsort(order)].view(T, K, H).sum(dim=1)
+
+
+BATCHED = {
+    "plain": (batched, range(E)),
+    "empty experts": (batched, range(1, 2)),
+    "negative ids count from the end": (batched, range(-E, E)),
+    "ids clamped into range": (partial(batched, select=lambda ids: ids.clamp(0, E - 1)), range(-2, E + 2)),
+    "interleaved": (partial(batched, gating=lambda y: F.gelu(y[:, ::2]) * y[:, 1::2]), range(E)),
+}
+
+
+@pytest.mark.parametrize(("program", "ids"), **cases(BATCHED))
+def test_batched(program, ids, layer):
+    check(program, *layer(ids=ids), fused=ONE)
+
+
+def test_grouped(layer):
+    check(grouped, *layer(torch.bfloat16), fused=ONE)
+
+
+def test_autocast(layer, device):
+    def program(*operands):
+        with torch.autocast(device, torch.bfloat16):
+            return batched(*operands)
+
+    recorder = check(program, *layer(), fused=ONE, precision=torch.bfloat16)
+    assert recorder.argument("fused_moe", "w13").dtype == torch.bfloat16
+
+
+def test_a_fused_router_feeds_the_experts_directly(layer):
+    def program(x, w13, w2, b2, *_):
+        weights, ids = x[:, :E].float().softmax(-1).topk(K)
+        return batched(x, w13, w2, b2, weights.to(x.dtype), ids, select=lambda ids: ids.clamp(0, E - 1))
+
+    recorder = check(program, *layer(torch.bfloat16), fused=ONE | {"router": 1})
+    (route,), (experts,) = recorder.calls("moe_route"), recorder.calls("fused_moe")
+    assert [operand.args for operand in experts.args[3:5]] == [(route, 0), (route, 1)]
+    assert not recorder.calls("to")
+
+
+# Where the experts stay, the activation inside them is still a site of its own.
+NEAR_MISSES = {
+    "tiled tokens": (partial(batched, tiled=True), None, 1),
+    "other experts on the way down": (partial(batched, down_ids=lambda ids: ids.flip(0)), None, 1),
+    "up first": (partial(batched, gating=lambda y: F.silu(y[:, WIDTH:]) * y[:, :WIDTH]), "gate first", 1),
+    "no gate": (partial(batched, gating=lambda y: y[:, :WIDTH].relu()), "activation", 0),
+    "other tokens": (partial(grouped, token=lambda order: order % T), "tokens are copied", 1),
+    "sorted twice": (partial(grouped, unsort=lambda order: order), "put back in order", 1),
+    "weights unsorted": (partial(grouped, sort_weights=False), "weighting", 1),
+}
+
+
+@pytest.mark.parametrize(("program", "reason", "activations"), **cases(NEAR_MISSES))
+def test_near_misses(program, reason, activations, layer):
+    check(program, *layer(torch.bfloat16), fused={"glu": activations}, declined=reason, functionalize=False)

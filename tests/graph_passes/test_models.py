@@ -1,0 +1,123 @@
+"""Unmodified transformers models."""
+
+import pytest
+import torch
+import transformers
+
+from tests.graph_passes.harness import Recorder, assert_close, assert_same_behaviour, check
+from tests.models import padded_batch, tiny_model
+
+DENSE = {"attention": 2, "rope": 2, "norm": 5, "glu": 2}
+SPARSE = {"attention": 2, "rope": 2, "norm": 5, "router": 2, "moe": 2}
+DEEPSEEK = {"attention": 2, "rope": 4, "norm": 9, "glu": 2, "router": 1, "moe": 1}
+SITES = {
+    "llama": DENSE,
+    "qwen3": DENSE | {"norm": 9},
+    "gemma2": DENSE | {"norm": 9},
+    "gpt_oss": SPARSE,
+    "mixtral": SPARSE,
+    "qwen3_moe": SPARSE | {"norm": 9},
+    "deepseek_v2": DEEPSEEK,
+    "deepseek_v3": DEEPSEEK,
+    "deepseek_v4": {"attention": 2, "rope": 10, "norm": 19, "glu": 2, "router": 2, "moe": 2},
+    "qwen3_5_text": {"attention": 1, "rope": 1, "norm": 8, "glu": 3},
+    "qwen3_next": {"attention": 1, "rope": 1, "norm": 8, "glu": 3, "router": 2, "moe": 2},
+    "gpt2": {"attention": 2, "norm": 5},
+    "gptj": {"attention": 2, "rope": 4, "norm": 3},
+    "gpt_neox": {"attention": 2, "rope": 2, "norm": 5},
+    "cohere": DENSE | {"norm": 3},
+    "bloom": {"attention": 2, "norm": 6},
+    "bert": {"attention": 2, "norm": 6},
+}
+# In 16 bits a near tie between experts may fall either way. With all four chosen, there is none to break.
+ALL_EXPERTS = {"num_experts_per_tok": 4}
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model, autocast=False):
+        super().__init__()
+        self.model, self.autocast = model, autocast
+
+    def forward(self, **inputs):
+        with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.autocast):
+            return self.model(**inputs, use_cache=False).logits
+
+
+@pytest.mark.parametrize("family", SITES)
+def test_families(family, device):
+    model = Logits(tiny_model(family, device=device))
+    check(model, **padded_batch(device=device), fused=SITES[family], functionalize=False)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "bert", "deepseek_v3"])
+def test_written_out_attention(family, device):
+    model = Logits(tiny_model(family, attention="eager", device=device))
+    check(model, **padded_batch(device=device), fused=SITES[family], functionalize=False)
+
+
+@pytest.mark.parametrize("experts", ["grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_experts_in_bfloat16_with_nothing_copied_between_ops(family, experts, device):
+    model = Logits(tiny_model(family, experts=experts, dtype=torch.bfloat16, device=device, **ALL_EXPERTS))
+    recorder = check(model, **padded_batch(device=device), fused=SITES[family], functionalize=False)
+    assert len(recorder.calls("summarize_mask")) == (2 if family == "gpt_oss" else 1)
+    for experts_call, route in zip(recorder.calls("fused_moe"), recorder.calls("moe_route"), strict=True):
+        assert [operand.args[0] for operand in experts_call.args[3:5]] == [route, route]
+    for attention, rope in zip(recorder.calls("flash_attention"), recorder.calls("rope"), strict=True):
+        assert [operand.args[0] for operand in attention.args[:2]] == [rope, rope]
+        (output,) = attention.users
+        assert [user.target for user in output.users] in (["transpose"], ["reshape"])
+
+
+@pytest.mark.parametrize(("family", "attention"), [("llama", "sdpa"), ("bert", "eager")])
+def test_autocast(family, attention, device):
+    model = Logits(tiny_model(family, attention=attention, device=device), autocast=True)
+    check(model, **padded_batch(device=device), fused=SITES[family], precision=torch.bfloat16)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_one_graph_serves_all_shapes(family, device):
+    model, recorder = Logits(tiny_model(family, device=device, num_hidden_layers=1)), Recorder()
+    compiled = torch.compile(model, backend=recorder, dynamic=True, fullgraph=True)
+    with torch.no_grad():
+        for batch, length in [(2, 19), (3, 140), (5, 33)]:
+            assert_same_behaviour(compiled, model, kwargs=padded_batch(batch, length, device))
+    assert len(recorder.graphs) == 1
+    assert recorder.fused.keys() == SITES[family].keys()
+
+
+def test_gradient_checkpointing(device):
+    model = tiny_model("qwen3_moe", device=device).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()
+    recorder = check(Logits(model), **padded_batch(device=device), fused=SITES["qwen3_moe"])
+    assert recorder.calls("fused_moe")[0].graph is not recorder.graphs[0].graph
+
+
+def test_returned_attention_weights_keep_attention_unfused(device):
+    model = tiny_model("llama", attention="eager", device=device)
+    recorder, inputs = Recorder(functionalize=False), padded_batch(device=device) | {"output_attentions": True}
+    with torch.no_grad():
+        actual = torch.compile(model, backend=recorder)(**inputs).attentions
+        assert_close(actual, model(**inputs).attentions)
+    assert recorder.reasons == ["the result of its `softmax` is also used elsewhere"] * 2
+
+
+@pytest.mark.parametrize("static", [True, False], ids=["static cache", "dynamic cache"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+@torch.no_grad()
+def test_decoding(family, static, device):
+    model, recorder = (
+        tiny_model(family, experts="batched_mm" if family == "gpt_oss" else None, device=device),
+        Recorder(),
+    )
+    tokens = padded_batch(length=7, device=device)["input_ids"]
+
+    def decode(step):
+        cache = transformers.StaticCache(model.config, 32) if static else transformers.DynamicCache(config=model.config)
+        model(tokens[:, :5], past_key_values=cache)
+        logits = [step(tokens[:, i : i + 1], past_key_values=cache).logits for i in range(5, 7 if static else 6)]
+        return logits + [layer.keys for layer in cache.layers]
+
+    assert_close(decode(torch.compile(model, backend=recorder, fullgraph=True)), decode(model))
+    assert recorder.fused == {kind: count * len(recorder.graphs) for kind, count in SITES[family].items()}
