@@ -1,0 +1,1 @@
+"""Ops and models timed beside their peers. docs/cli.md describes the method."""

@@ -1,0 +1,53 @@
+"""What the benchmarks need to know of the device they run on."""
+
+import importlib.metadata
+import os
+import platform
+import statistics
+
+import torch
+
+from opweld.benchmarks.results import Machine
+from opweld.benchmarks.timing import device_seconds
+
+_PACKAGES = ("opweld", "torch", "triton", "transformers")
+_COPY_BYTES = {"cuda": 2**31, "cpu": 2**26}
+
+
+def describe(device: torch.device) -> Machine:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
+    return Machine(name, {package: importlib.metadata.version(package) for package in _PACKAGES}, _copy_rate(device))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def cache_bytes(device: torch.device) -> int:
+    """The size of a GPU's L2 cache. On a CPU, where only the harness is being tried, caches are ignored."""
+    return torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 0
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most memory in use since `torch.cuda.reset_peak_memory_stats`."""
+    # A replayed CUDA graph allocates nothing: it works in a private pool, which the allocator counts as unused.
+    held_by_graphs = sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in torch.cuda.memory_snapshot()
+        if tuple(segment["segment_pool_id"]) != (0, 0)
+    )
+    return torch.cuda.max_memory_allocated(device) + held_by_graphs
+
+
+def _copy_rate(device: torch.device) -> float:
+    source = torch.randn(_COPY_BYTES[device.type] // 4, device=device)
+    target = source.clone()
+    seconds = statistics.median(device_seconds(lambda: target.copy_(source), 10, device) for _ in range(5))
+    return 2 * source.nbytes / seconds

@@ -1,0 +1,85 @@
+"""Peers of attention. The reference is none: it would hold every score in memory."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+from opweld.benchmarks.peers.entrants import OURS, Entrant, Function, Lineup, as_is
+from opweld.custom_ops.attention.band import band_of
+from opweld.custom_ops.runtime.case import Arguments
+
+
+def _ours(**arguments: Any) -> Tensor:
+    # Given a mask and no summary, the op summarises the mask in every call. A model would do so once for all layers.
+    return torch.ops.opweld.flash_attention(**arguments)[0]
+
+
+def _sdpa(*backends: SDPBackend) -> Entrant:
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+        with sdpa_kernel(list(backends)):
+            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)
+
+    return as_is(attend)
+
+
+def _flex(arguments: Arguments) -> Function:
+    return torch.compile(functools.partial(_flex_attention, **_flex_settings(**arguments)), dynamic=False)
+
+
+def _flex_settings(
+    q: Tensor,
+    k: Tensor,
+    causal: bool = False,
+    bottom_right: bool = False,
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    **_: Any,
+) -> dict[str, Any]:
+    q_len, k_len = q.shape[2], k.shape[2]
+    lowest, highest = band_of(q_len, k_len, causal, bottom_right, window_left, window_right)
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        reached = key <= query + highest
+        return reached if window_left < 0 else reached & (key >= query + lowest)
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return softcap * torch.tanh(score / softcap)
+
+    banded = window_left >= 0 or highest < k_len
+    block_mask = create_block_mask(visible, None, None, q_len, k_len, q.device) if banded else None
+    return {"block_mask": block_mask, "score_mod": capped if softcap else None}
+
+
+def _flex_attention(
+    q: Tensor, k: Tensor, v: Tensor, block_mask: Any, score_mod: Any, sinks: Tensor | None = None, **settings: Any
+) -> Tensor:
+    attend: Function = functools.partial(
+        flex_attention, q, k, v, score_mod, block_mask, settings.get("scale"), enable_gqa=True
+    )
+    if sinks is None:
+        return attend()
+    out, extras = attend(return_aux=AuxRequest(lse=True))
+    return (out * torch.sigmoid(extras.lse - sinks[:, None])[..., None]).to(out.dtype)
+
+
+_ANY_BAND: Lineup = {OURS: as_is(_ours), "FlexAttention": _flex}
+_PLAIN: Lineup = _ANY_BAND | {
+    "FlashAttention-2": _sdpa(SDPBackend.FLASH_ATTENTION),
+    "cuDNN": _sdpa(SDPBackend.CUDNN_ATTENTION),
+}
+# SDPA chooses as it does by default, except that it may not fall back on holding every score in memory.
+_ANY_FUSED_SDPA = _sdpa(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
+
+LINEUPS: dict[str, Lineup] = {
+    "flash_attention": _ANY_BAND,
+    "flash_attention:causal": _PLAIN,
+    "flash_attention:causal-d64": _PLAIN,
+    "flash_attention:causal-d256": _PLAIN,
+    "flash_attention:dense-mask": {OURS: as_is(_ours), "SDPA": _ANY_FUSED_SDPA},
+}

@@ -1,0 +1,127 @@
+"""What a benchmark records, and its JSON form."""
+
+import dataclasses
+import json
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    versions: dict[str, str]
+    copy_bytes_per_second: float
+    """The ceiling of memory-bound work: bytes read plus bytes written by a large copy."""
+
+    def __str__(self) -> str:
+        return f"{self.device}; " + ", ".join(f"{package} {version}" for package, version in self.versions.items())
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One line of a profile, averaged over calls."""
+
+    name: str
+    seconds: float
+    launches: float
+
+
+@dataclass
+class Measurement:
+    """One contender's result. A field that does not apply to the benchmark stays empty."""
+
+    contender: str
+    ours: bool
+    samples: list[float] = field(default_factory=list)
+    """Seconds per call, one for each round."""
+    failure: str | None = None
+    difference: float | None = None
+    """Relative distance of the results from opweld's (ops) or from eager's (models)."""
+    replayed: bool | None = None
+    compile_seconds: float | None = None
+    peak_bytes: int | None = None
+    fused: dict[str, int] = field(default_factory=dict)
+    kernels: list[Kernel] = field(default_factory=list)
+
+    @property
+    def timed(self) -> bool:
+        return bool(self.samples) and self.failure is None
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples)
+
+
+@dataclass
+class Row:
+    """One piece of work and its contenders, who all ran in the same run."""
+
+    kind: Literal["op", "model"]
+    name: str
+    machine: Machine
+    measurements: list[Measurement]
+    bytes_moved: int | None = None
+    operations: int | None = None
+
+    @property
+    def failed(self) -> bool:
+        return any(measurement.failure for measurement in self.measurements)
+
+    @property
+    def ours(self) -> list[Measurement]:
+        return [measurement for measurement in self.measurements if measurement.ours and measurement.timed]
+
+    @property
+    def peers(self) -> list[Measurement]:
+        """The peers that have a time, fastest first."""
+        timed = [measurement for measurement in self.measurements if not measurement.ours and measurement.timed]
+        return sorted(timed, key=lambda peer: peer.seconds)
+
+    def speedups(self, measurement: Measurement) -> dict[str, float]:
+        """How many times faster than each peer `measurement` is, fastest peer first. Below 1 is a loss."""
+        if not (measurement.ours and measurement.timed):
+            return {}
+        return {peer.contender: peer.seconds / measurement.seconds for peer in self.peers}
+
+
+def save(rows: Iterable[Row], path: Path) -> None:
+    """Write the rows by renaming a draft, so that an interrupted run leaves a whole file."""
+    draft = path.with_name(f"{path.name}.partial")
+    draft.write_text(json.dumps([_row_to_json(row) for row in rows], indent=1) + "\n")
+    draft.replace(path)
+
+
+def load(paths: Iterable[Path]) -> list[Row]:
+    """Merge saved runs. A later row replaces, as a whole, an earlier one for the same work on the same device."""
+    merged: dict[tuple[str, str], Row] = {}
+    for path in paths:
+        try:
+            rows = [_row_from_json(**row) for row in json.loads(path.read_bytes())]
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{path} does not hold results of `opweld bench`: {error}") from error
+        merged |= {(row.machine.device, row.name): row for row in rows}
+    return list(merged.values())
+
+
+def _row_to_json(row: Row) -> dict[str, Any]:
+    # The median and the ratios are derived, and written only for those who read the file.
+    measurements = [
+        dataclasses.asdict(each) | {"seconds": each.seconds if each.timed else None, "speedups": row.speedups(each)}
+        for each in row.measurements
+    ]
+    return dataclasses.asdict(row) | {"measurements": measurements}
+
+
+def _row_from_json(machine: dict[str, Any], measurements: list[dict[str, Any]], **fields: Any) -> Row:
+    return Row(
+        machine=Machine(**machine), measurements=[_measurement_from_json(**each) for each in measurements], **fields
+    )
+
+
+def _measurement_from_json(
+    kernels: list[dict[str, Any]], seconds: object, speedups: object, **fields: Any
+) -> Measurement:
+    return Measurement(kernels=[Kernel(**kernel) for kernel in kernels], **fields)

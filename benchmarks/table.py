@@ -1,0 +1,102 @@
+"""Results as Markdown tables, aligned so that they read well in a terminal too."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from opweld.benchmarks.results import Measurement, Row
+
+_KERNELS_SHOWN = 8
+
+
+def format_results(rows: Sequence[Row]) -> str:
+    """The tables of each machine, then the profiles and the failures."""
+    sections = []
+    for machine in dict.fromkeys(str(row.machine) for row in rows):
+        own = [row for row in rows if str(row.machine) == machine]
+        sections.append(f"{machine}. A large copy moves {own[-1].machine.copy_bytes_per_second / 1e9:,.0f} GB/s.")
+        if ops := [_op_line(row) for row in own if row.kind == "op"]:
+            sections.append(
+                _table(["Op", "opweld", "Rate", "Speed-up", "Peers (speed-up over each)", "Differ by"], ops)
+            )
+        if models := [line for row in own if row.kind == "model" for line in _model_lines(row)]:
+            header = ["Model", "Contender", "Time", "Speed-up", "Compile", "Peak memory", "From eager", "Fused"]
+            sections.append(_table(header, models))
+    sections += [_profile(row, each) for row in rows for each in row.measurements if each.kernels]
+    if failures := [(row, each) for row in rows for each in row.measurements if each.failure]:
+        sections.append("\n".join(f"- {row.name}, {each.contender} failed: {each.failure}" for row, each in failures))
+    return "\n\n".join(sections)
+
+
+def format_row(row: Row) -> str:
+    """One line, for progress."""
+    return f"{row.name}: " + ", ".join(f"{each.contender} {_time(each)}" for each in row.measurements)
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def _op_line(row: Row) -> list[str]:
+    ours, *peers = row.measurements
+    speedups = row.speedups(ours)
+    described = [
+        f"{peer.contender} {_time(peer)}"
+        + (f" ({speedups[peer.contender]:.2f}x)" if peer.contender in speedups else "")
+        for peer in peers
+    ]
+    differences = [peer.difference for peer in peers if peer.difference is not None]
+    difference = f"{max(differences):.1e}" if differences else ""
+    return [row.name, _time(ours), _rate(row, ours), _speedup(row, ours), ", ".join(described), difference]
+
+
+def _model_lines(row: Row) -> list[list[str]]:
+    return [
+        [
+            name,
+            each.contender,
+            _time(each),
+            _speedup(row, each),
+            "" if each.compile_seconds is None else f"{each.compile_seconds:.0f} s",
+            "" if each.peak_bytes is None else f"{each.peak_bytes / 2**30:.2f} GiB",
+            "" if each.difference is None else f"{each.difference:.1e}",
+            ", ".join(f"{count} {kind}" for kind, count in sorted(each.fused.items())),
+        ]
+        for name, each in zip(itertools.chain([row.name], itertools.repeat("")), row.measurements, strict=False)
+    ]
+
+
+def _time(measurement: Measurement) -> str:
+    return format_seconds(measurement.seconds) if measurement.timed else "failed"
+
+
+def _speedup(row: Row, measurement: Measurement) -> str:
+    speedups = row.speedups(measurement)
+    return f"{min(speedups.values()):.2f}x" if speedups else ""
+
+
+def _rate(row: Row, measurement: Measurement) -> str:
+    if not (measurement.timed and row.bytes_moved and row.operations is not None):
+        return ""
+    # Current cards do 100 to 300 operations in the time that they move a byte. Below that, memory is the limit.
+    if row.operations > 100 * row.bytes_moved:
+        return f"{row.operations / measurement.seconds / 1e12:,.0f} TFLOP/s"
+    rate = row.bytes_moved / measurement.seconds
+    return f"{rate / 1e9:,.0f} GB/s, {rate / row.machine.copy_bytes_per_second:.0%} of copy"
+
+
+def _profile(row: Row, measurement: Measurement) -> str:
+    kernels = measurement.kernels
+    seconds, launches = sum(kernel.seconds for kernel in kernels), sum(kernel.launches for kernel in kernels)
+    lines = [
+        [format_seconds(kernel.seconds), f"{kernel.launches:.0f}", kernel.name[:80]]
+        for kernel in kernels[:_KERNELS_SHOWN]
+    ]
+    title = f"{row.name}, {measurement.contender}: {format_seconds(seconds)} in {launches:.0f} launches per call"
+    return f"{title}\n\n{_table(['Time', 'Launches', 'Kernel'], lines)}"
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    cells = [header, *lines]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)

@@ -1,0 +1,128 @@
+"""What a model is asked to do in a benchmark."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel, StaticCache
+
+from opweld.models import prefill_arguments, random_tokens
+
+Forward = Callable[..., Any]
+
+
+class Task(ABC):
+    """The inputs and state of a sequence of calls. Two instances for one model make the same sequence."""
+
+    default_tokens: ClassVar[int]
+    calls_per_round: ClassVar[int]
+    needs_decoder: ClassVar[bool] = True
+    trains: ClassVar[bool] = False
+    mode: ClassVar[str] = "default"
+    """The mode of `torch.compile` in which this task is usually run."""
+
+    def __init__(self, model: PreTrainedModel, batch: int, tokens: int) -> None:
+        torch.manual_seed(0)
+        self.model = model.train(self.trains)
+        self.arguments = self._arguments(random_tokens(model, batch, tokens))
+
+    def step(self, forward: Forward) -> torch.Tensor:
+        """Make the next call through `forward`, which is the model itself or a compiled form of it."""
+        with torch.no_grad():
+            return forward(**self.arguments)[0]
+
+    def result(self, output: torch.Tensor) -> torch.Tensor:
+        """A copy of what the step that returned `output` computed, to compare between contenders."""
+        return output.to("cpu", torch.float32, copy=True)
+
+    @classmethod
+    def added_tokens(cls, calls: int) -> int:
+        """By how many tokens the sequence has grown after so many calls."""
+        return 0
+
+    @classmethod
+    def working_bytes(cls, config: PreTrainedConfig, batch: int, tokens: int) -> int:
+        """A rough bound on what eager needs for one layer at a time, beside the weights."""
+        # Attention written by hand holds about four 16-bit copies of the scores at once.
+        scores = 8 * config.num_attention_heads * tokens if config._attn_implementation == "eager" else 0
+        return batch * tokens * (100 * config.hidden_size + scores)
+
+    @abstractmethod
+    def _arguments(self, input_ids: torch.Tensor) -> dict[str, Any]:
+        """The keywords of each call."""
+
+
+class Prefill(Task):
+    """One pass over a prompt."""
+
+    default_tokens = 4096
+    calls_per_round = 5
+    needs_decoder = False
+
+    def _arguments(self, input_ids: torch.Tensor) -> dict[str, Any]:
+        return prefill_arguments(self.model, input_ids)
+
+
+class Decode(Task):
+    """One more token after a prompt.
+
+    As in `generate()`, each call moves on by one position. Rewinding the cache would hide what new lengths cost:
+    with sliding-window layers, torch records a CUDA graph for each.
+    """
+
+    default_tokens = 1024
+    calls_per_round = 20
+    mode = "reduce-overhead"
+    free_positions = 3072
+
+    @classmethod
+    def added_tokens(cls, calls: int) -> int:
+        if calls > cls.free_positions:
+            raise ValueError(f"{calls} decode steps would overrun the cache's {cls.free_positions}: use fewer rounds")
+        return calls
+
+    def _arguments(self, input_ids: torch.Tensor) -> dict[str, Any]:
+        batch, tokens = input_ids.shape
+        cache = StaticCache(self.model.config, max_cache_len=tokens + self.free_positions)
+        arguments = prefill_arguments(self.model, input_ids) | {"past_key_values": cache, "use_cache": True}
+        with torch.no_grad():
+            self.model(**arguments)
+        return arguments | {"input_ids": random_tokens(self.model, batch, 1)}
+
+
+class Train(Task):
+    """The loss and its gradients, without an optimiser."""
+
+    default_tokens = 2048
+    calls_per_round = 3
+    trains = True
+    # Comparing whole gradients would need memory for a second set.
+    _COMPARED_PER_PARAMETER = 2**16
+
+    def step(self, forward: Forward) -> torch.Tensor:
+        self.model.zero_grad()
+        loss = forward(**self.arguments).loss
+        loss.backward()
+        return loss.detach()
+
+    def result(self, output: torch.Tensor) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(0)
+        samples = []
+        for parameter in self.model.parameters():
+            count = min(parameter.numel(), self._COMPARED_PER_PARAMETER)
+            places = torch.randint(parameter.numel(), (count,), generator=generator).to(parameter.device)
+            samples.append(parameter.new_zeros(count) if parameter.grad is None else parameter.grad.take(places))
+        return super().result(torch.cat(samples))
+
+    @classmethod
+    def working_bytes(cls, config: PreTrainedConfig, batch: int, tokens: int) -> int:
+        # The loss holds the logits in 16 bits, and three times in 32.
+        logits = 14 * batch * tokens * config.vocab_size
+        return config.num_hidden_layers * super().working_bytes(config, batch, tokens) + logits
+
+    def _arguments(self, input_ids: torch.Tensor) -> dict[str, Any]:
+        return {"input_ids": input_ids, "labels": input_ids, "use_cache": False}
+
+
+TASKS: dict[str, type[Task]] = {"prefill": Prefill, "decode": Decode, "train": Train}

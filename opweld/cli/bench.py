@@ -1,0 +1,165 @@
+"""`opweld bench`: time ops and models beside their peers, or report saved results."""
+
+import argparse
+import importlib
+import json
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opweld.benchmarks import hardware, results
+from opweld.benchmarks.schedule import Race, Settings, run_races
+from opweld.benchmarks.table import format_results, format_row
+from opweld.cli.arguments import MODEL_HELP, Commands, output_file, positive_int
+
+# The rest is left for what the trials' estimates miss.
+_USABLE_MEMORY = 0.92
+
+
+def add_parser(commands: Commands) -> None:
+    chart = argparse.ArgumentParser(add_help=False)
+    chart.add_argument("--chart", type=_chart_file, metavar="FILE", help="draw the speed-ups as .png or .svg")
+    chart.add_argument("--json", type=output_file, metavar="FILE", help="save every figure, row by row as it comes")
+
+    run = argparse.ArgumentParser(add_help=False, parents=[chart])
+    run.add_argument("--profile", action="store_true", help="record each contender's kernels")
+    run.add_argument("--rounds", type=positive_int, default=5, metavar="N", help="samples per contender (default: 5)")
+    run.add_argument("--jobs", type=positive_int, metavar="N", help="processes compiling at once (default: one a core)")
+    run.add_argument(
+        "--timeout", type=positive_int, default=900, metavar="S", help="give up on a silent process (default: 900)"
+    )
+    run.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the harness out")
+
+    parser = commands.add_parser("bench", help="time ops and models beside their peers")
+    kinds = parser.add_subparsers(title="benchmarks", metavar="KIND", required=True)
+
+    ops = kinds.add_parser("ops", parents=[run], help="single ops, by device time")
+    ops.add_argument(
+        "selectors",
+        nargs="*",
+        metavar="OP[:WORKLOAD[:forward|backward]]",
+        help="each part may be a glob (default: all)",
+    )
+    ops.set_defaults(run=_run_ops)
+
+    models = kinds.add_parser("models", parents=[run], help="whole models against Inductor, by wall time")
+    models.add_argument(
+        "selectors", nargs="*", metavar="MODEL[:TASK]", help=f"TASK is prefill, decode or train; MODEL is {MODEL_HELP}"
+    )
+    models.add_argument("--tokens", type=positive_int, metavar="N", help="the prompt's length (default: by task)")
+    models.add_argument("--batch", type=positive_int, default=1, metavar="N", help="sequences per call (default: 1)")
+    models.add_argument("--eager", action="store_true", help="time the uncompiled model too")
+    models.add_argument(
+        "--variant",
+        type=_backend_options,
+        action="append",
+        default=[],
+        metavar="'KEY=VALUE ...'",
+        help="also time opweld with these options, such as opweld.disable=norm,rope; may be repeated",
+    )
+    models.set_defaults(run=_run_models)
+
+    report = kinds.add_parser("report", parents=[chart], help="merge saved results into one table and chart")
+    report.add_argument(
+        "files", nargs="+", type=Path, metavar="JSON", help="a later file's row replaces an earlier one"
+    )
+    report.set_defaults(run=_run_report)
+
+
+def _run_ops(arguments: argparse.Namespace) -> int:
+    from opweld.benchmarks.op_trials import op_races
+
+    device = _device(arguments)
+    return _measure(op_races(arguments.selectors, hardware.describe(device), device), device, arguments)
+
+
+def _run_models(arguments: argparse.Namespace) -> int:
+    from opweld.benchmarks.model_trials import EAGER, INDUCTOR, OPWELD, model_races, variant
+
+    device = _device(arguments)
+    contenders = [OPWELD, *map(variant, arguments.variant), INDUCTOR, *([EAGER] if arguments.eager else [])]
+    races = model_races(
+        arguments.selectors,
+        contenders,
+        hardware.describe(device),
+        device,
+        rounds=arguments.rounds,
+        batch=arguments.batch,
+        tokens=arguments.tokens,
+    )
+    return _measure(races, device, arguments)
+
+
+def _run_report(arguments: argparse.Namespace) -> int:
+    rows = results.load(arguments.files)
+    if not rows:
+        raise ValueError("the files hold no results")
+    _show(rows, arguments.chart)
+    if arguments.json:
+        results.save(rows, arguments.json)
+    return 0
+
+
+def _device(arguments: argparse.Namespace) -> torch.device:
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("benchmarks need a CUDA device, and torch finds none (`opweld bench report` needs none)")
+    return torch.device(arguments.device)
+
+
+def _measure(races: Sequence[Race], device: torch.device, arguments: argparse.Namespace) -> int:
+    if arguments.chart:
+        importlib.import_module("matplotlib")  # If it is missing, say so before the run and not after.
+    settings = Settings(
+        cores=hardware.cores(),
+        processes=arguments.jobs or hardware.cores(),
+        memory_bytes=int(_USABLE_MEMORY * hardware.free_bytes(device)),
+        rounds=arguments.rounds,
+        timeout=arguments.timeout,
+        profile=arguments.profile,
+    )
+    start = time.monotonic()
+
+    def progress(message: str) -> None:
+        print(f"[{time.monotonic() - start:4.0f} s] {message}", file=sys.stderr, flush=True)
+
+    order = [race[0].row.name for race in races]
+    rows: list[results.Row] = []
+    for row in run_races(races, settings, progress):
+        rows = sorted([*rows, row], key=lambda each: order.index(each.name))
+        progress(f"{len(rows)} of {len(races)} timed. {format_row(row)}")
+        if arguments.json:
+            results.save(rows, arguments.json)
+    _show(rows, arguments.chart)
+    return 1 if any(row.failed for row in rows) else 0
+
+
+def _show(rows: Sequence[results.Row], chart: Path | None) -> None:
+    print(format_results(rows))
+    if chart:
+        from opweld.benchmarks.chart import draw
+
+        draw(rows).savefig(chart, dpi=150)
+
+
+def _chart_file(text: str) -> Path:
+    path = output_file(text)
+    if path.suffix not in (".png", ".svg"):
+        raise argparse.ArgumentTypeError(f"{text!r} must end in .png or .svg")
+    return path
+
+
+def _backend_options(text: str) -> dict[str, Any]:
+    options = {}
+    for setting in text.split() or [text]:
+        key, _, value = setting.partition("=")
+        if not (key and value):
+            raise argparse.ArgumentTypeError(f"{setting!r} is not KEY=VALUE")
+        try:
+            options[key] = json.loads(value)  # Inductor's options are booleans and numbers.
+        except json.JSONDecodeError:
+            options[key] = value
+    return options

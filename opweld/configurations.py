@@ -1,0 +1,37 @@
+"""Models that every command can build with random weights and no download.
+
+Each has the widths of the published model; "8L" means that it keeps 8 layers, and "16E" 16 experts.
+Whatever is not given is transformers' default for the model type.
+"""
+
+from typing import Any
+
+
+def _llama3(rope_factor: float, **sizes: int) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500000.0,
+            "factor": rope_factor,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+        **sizes,
+    }
+
+
+CONFIGURATIONS: dict[str, dict[str, Any]] = {
+    "llama-1b": _llama3(32.0, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, tie_word_embeddings=True),
+    "llama-8b-8L": _llama3(8.0, hidden_size=4096, intermediate_size=14336, num_hidden_layers=8),
+    "qwen3-30b-a3b-4L": {"model_type": "qwen3_moe", "num_hidden_layers": 4, "head_dim": 128, "norm_topk_prob": True},
+    "gpt-oss-20b-4L": {"model_type": "gpt_oss", "num_hidden_layers": 4, "num_local_experts": 32},
+    "qwen3.5-9b-4L": {"model_type": "qwen3_5_text", "num_hidden_layers": 4},
+    "deepseek-v4-4L-16E": {"model_type": "deepseek_v4", "num_hidden_layers": 4, "n_routed_experts": 16},
+}

@@ -1,0 +1,29 @@
+import pytest
+
+from opweld.benchmarks import schedule, timing
+from opweld.benchmarks.trial import recording_failure
+from opweld.benchmarks.worker import Worker
+
+
+class LocalWorker(Worker):
+    """Runs its trial in the test's process, which sees the test's patches and has torch imported already."""
+
+    def __init__(self, trial, threads, timeout):
+        self.trial, self.row = trial, trial.row
+
+    def start(self, step):
+        if self.active:
+            with recording_failure(*self.row.measurements):
+                getattr(self.trial, step)()
+
+    def finish(self):
+        pass
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def local_workers(monkeypatch):
+    monkeypatch.setattr(schedule, "Worker", LocalWorker)
+    monkeypatch.setattr(timing, "SAMPLE_SECONDS", 1e-4)

@@ -1,0 +1,135 @@
+import dataclasses
+import functools
+import itertools
+import types
+
+import pytest
+import torch
+
+from opweld.benchmarks import peers, results, timing
+from opweld.benchmarks.op_trials import input_sets, op_races
+from opweld.benchmarks.peers.entrants import as_is
+from opweld.benchmarks.results import Machine
+from opweld.cli import main
+from opweld.custom_ops.cases import CASES
+from opweld.custom_ops.runtime.case import normal
+
+CPU, MACHINE = torch.device("cpu"), Machine("CPU", {}, 1.0)
+# The sizes of the real workloads, and what stands in for each.
+SMALLER = {32768: 8, 4096: 32, 14336: 48, 8192: 16, 65536: 128, 2048: 32, 1536: 32, 768: 16}
+
+
+def shrunk(workload):
+    """The workload's own keywords, dtypes and settings, at a size that a CPU gets through at once."""
+
+    def shrink(value, device):
+        if isinstance(value, tuple):
+            return tuple(shrink(size, device) for size in value)
+        if not isinstance(value, torch.Tensor):
+            return SMALLER.get(value, value) if type(value) is int else value
+        shape = shrink(tuple(value.shape), device)
+        if value.is_floating_point():
+            return normal(device, *shape, scale=0.5)
+        return torch.randint(1, 2 if value.dim() == 1 else 128, shape).to(value.dtype)
+
+    return lambda device: {name: shrink(value, device) for name, value in workload(torch.device("meta")).items()}
+
+
+@pytest.fixture
+def bench(local_workers, monkeypatch, tmp_path):
+    for name, case in CASES.items():
+        workloads = {key: shrunk(workload) for key, workload in case.workloads.items()}
+        monkeypatch.setitem(CASES, name, dataclasses.replace(case, workloads=workloads))
+    # Dynamo traces each peer as it would for Inductor, whose C++ is no part of a benchmark on a GPU.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+
+    def run(*arguments):
+        path = tmp_path / "ops.json"
+        status = main(["bench", "ops", *arguments, "--device=cpu", "--rounds=2", f"--json={path}"])
+        return status, {row.name: row for row in results.load([path])}
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected_peers"),
+    [
+        ("rms_norm", {"ATen", "Inductor"}),
+        ("layer_norm", {"ATen", "Inductor"}),
+        ("add_rms_norm", {"Inductor"}),
+        ("moe_sort", {"Inductor"}),
+        ("group_gemm", {"grouped_mm"}),
+        ("fused_moe:T1", {"grouped_mm"}),
+        ("flash_attention:dense-mask", {"SDPA"}),
+        ("flash_attention:softcap:forward", {"FlexAttention"}),
+        ("flash_attention:causal:forward", {"FlexAttention", "FlashAttention-2"}),
+        ("flash_attention:causal:backward", {"FlashAttention-2"}),
+    ],
+)
+def test_peers_that_run_on_a_cpu_do_the_same_work(selector, expected_peers, bench):
+    _, rows = bench(selector)
+    for row in rows.values():
+        assert set(row.speedups(row.measurements[0])) >= expected_peers
+        assert all(peer.difference < 0.03 and len(peer.samples) == 2 for peer in row.peers)
+        assert (row.bytes_moved is None) == row.name.endswith("with backward")
+
+
+def test_a_broken_peer_and_a_wrong_one_are_reported_beside_the_rest(bench, monkeypatch, capsys):
+    lineup = {"broken": as_is(lambda **_: 1 / 0), "wrong": as_is(lambda x, **_: torch.zeros_like(x))}
+    monkeypatch.setitem(peers.LINEUPS, "rms_norm", lineup)
+    status, rows = bench("rms_norm:*:forward", "--profile")
+    ours, broken, wrong = rows["rms_norm 32768x4096"].measurements
+    assert status == 1
+    assert broken.failure == "ZeroDivisionError: division by zero"
+    assert wrong.difference == 1.0
+    assert "opweld::rms_norm" in [kernel.name for kernel in ours.kernels]
+    assert "broken failed: ZeroDivisionError" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("seconds", "replayed"), [(1e-4, [True, False, True]), (1e-2, [False] * 3)])
+def test_short_calls_are_replayed_unless_they_wait_for_the_device(seconds, replayed, bench, monkeypatch):
+    ((trial,),) = op_races(["layer_norm:*:forward"], MACHINE, CPU)
+    trial.prepare()
+    trial.device = torch.device("cuda")
+    waits = iter([False, True, False])
+    monkeypatch.setattr(timing, "waits_for_device", lambda call: next(waits))
+    monkeypatch.setattr(timing, "capture", lambda call, repeats: types.SimpleNamespace(repeats=repeats))
+    monkeypatch.setattr(timing, "sample_device_seconds", lambda call, device: seconds * getattr(call, "repeats", 1))
+    trial.time_round()
+    trial.time_round()
+    assert [each.replayed for each in trial.row.measurements] == replayed
+    assert all(each.samples == pytest.approx([seconds] * 2) for each in trial.row.measurements)
+
+
+def test_input_sets_outgrow_the_cache_and_share_what_already_does():
+    counter = itertools.count()
+
+    def draw():
+        return {"weights": torch.empty(1000), "routing": torch.tensor(next(counter))}
+
+    sets = input_sets(draw(), draw, bytes_moved=150, cache_bytes=100)
+    assert [each["routing"] for each in sets] == [0, 1, 2]
+    assert all(each["weights"] is sets[0]["weights"] for each in sets)
+
+
+def test_every_named_lineup_has_its_workload():
+    known = {key for name, case in CASES.items() for each in case.workloads for key in (name, f"{name}:{each}")}
+    assert peers.LINEUPS.keys() <= known
+
+
+def test_selectors_choose_each_row_once():
+    races = op_races(["fused_moe:T?:forward", "moe_sort", "fused_moe:T1"], MACHINE, CPU)
+    assert [trial.row.name for (trial,) in races] == ["fused_moe T1", "moe_sort T8192", "fused_moe T1 with backward"]
+    with pytest.raises(ValueError, match="'T2' in 'fused_moe:T2' matches none of T1, T64, T8192"):
+        op_races(["fused_moe:T2"], MACHINE, CPU)
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_every_call_and_a_read_back_is_noticed():
+    count = torch.zeros((), device="cuda")
+    replay = timing.capture(lambda: count.add_(1), repeats=5)
+    count.zero_()
+    replay()
+    assert count.item() == 5
+    assert timing.waits_for_device(count.item)
+    assert not timing.waits_for_device(count.clone)

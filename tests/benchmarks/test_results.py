@@ -1,0 +1,96 @@
+import dataclasses
+import json
+
+import pytest
+
+from opweld.benchmarks import results
+from opweld.benchmarks.chart import draw
+from opweld.benchmarks.results import Kernel, Machine, Measurement, Row
+from opweld.benchmarks.table import format_results
+from opweld.cli import main
+
+CARD = Machine("Some card", {"torch": "2.11.0"}, copy_bytes_per_second=2e12)
+
+
+def op_row(name="norm wide", seconds=100e-6, machine=CARD):
+    measurements = [
+        Measurement("opweld", ours=True, samples=[seconds, 9.0, seconds]),
+        Measurement("slow", ours=False, samples=[300e-6], difference=1e-3),
+        Measurement("fast", ours=False, samples=[80e-6], difference=2e-3),
+        Measurement("broken", ours=False, samples=[1e-9], failure="RuntimeError: no kernel"),
+    ]
+    return Row("op", name, machine, measurements, bytes_moved=10**8, operations=10**8)
+
+
+def model_row():
+    kernels = [Kernel("gemm", 4e-3, 64.0), Kernel("attention", 1e-3, 16.0)]
+    measurements = [
+        Measurement("opweld", True, [0.01], compile_seconds=31.0, peak_bytes=2**31, fused={"moe": 4}, kernels=kernels),
+        Measurement("opweld[disable=moe]", True, failure="OutOfMemoryError: full"),
+        Measurement("Inductor", False, [0.015], difference=0.01),
+    ]
+    return Row("model", "llama prefill", CARD, measurements)
+
+
+def cells(text, first):
+    (line,) = (line for line in text.splitlines() if line.startswith(f"| {first} "))
+    return [cell.strip() for cell in line.split("|")[1:-1]]
+
+
+def test_json_keeps_everything_and_the_ratio_to_each_peer(tmp_path):
+    rows, path = [op_row(), model_row()], tmp_path / "run.json"
+    results.save(rows, path)
+    assert results.load([path]) == rows
+    assert json.loads(path.read_text())[0]["measurements"][0]["speedups"] == pytest.approx({"fast": 0.8, "slow": 3.0})
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_later_row_replaces_only_its_twin_on_the_same_device(tmp_path):
+    rerun, elsewhere = op_row(seconds=50e-6), op_row(machine=dataclasses.replace(CARD, device="Other card"))
+    results.save([op_row(), model_row()], tmp_path / "old.json")
+    results.save([elsewhere, rerun], tmp_path / "new.json")
+    assert results.load([tmp_path / "old.json", tmp_path / "new.json"]) == [rerun, model_row(), elsewhere]
+
+
+def test_table_reports_a_loss_against_the_fastest_peer_that_ran():
+    text = format_results([op_row()])
+    peers = "slow 300.0 us (3.00x), fast 80.0 us (0.80x), broken failed"
+    assert cells(text, "norm wide")[1:] == ["100.0 us", "1,000 GB/s, 50% of copy", "0.80x", peers, "2.0e-03"]
+    assert "Some card; torch 2.11.0" in text
+    assert "norm wide, broken failed: RuntimeError: no kernel" in text
+
+
+def test_table_rates_arithmetic_in_operations():
+    text = format_results([dataclasses.replace(op_row(), operations=5 * 10**10)])
+    assert cells(text, "norm wide")[2] == "500 TFLOP/s"
+
+
+def test_table_of_a_model_with_its_profile():
+    text = format_results([model_row()])
+    assert cells(text, "llama prefill")[1:] == ["opweld", "10.00 ms", "1.50x", "31 s", "2.00 GiB", "", "4 moe"]
+    assert "5.00 ms in 80 launches" in text
+
+
+def test_chart_has_a_bar_for_each_of_our_contenders():
+    models, ops = draw([op_row(), model_row()]).axes
+    assert [bar.get_width() for bar in models.patches + ops.patches] == pytest.approx([1.5, 0.0, 0.8])
+    assert [note.get_text() for note in models.texts + ops.texts] == ["1.50x Inductor", "failed", "0.80x fast"]
+
+
+@pytest.mark.parametrize(("chart", "signature"), [("chart.png", b"\x89PNG"), ("chart.svg", b"<?xml")])
+def test_report_redraws_saved_runs(chart, signature, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    results.save([op_row()], tmp_path / "ops.json")
+    results.save([model_row()], tmp_path / "models.json")
+    assert main(["bench", "report", "ops.json", "models.json", "--chart", chart, "--json", "all.json"]) == 0
+    assert capsys.readouterr().out == format_results([op_row(), model_row()]) + "\n"
+    assert (tmp_path / chart).read_bytes().startswith(signature)
+    assert results.load([tmp_path / "all.json"]) == [op_row(), model_row()]
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff\x00\xfe", b"3", b'{"rows": []}', b'[{"name": "x"}]'])
+def test_other_files_are_refused(content, tmp_path):
+    path = tmp_path / "other.json"
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=r"other\.json does not hold results"):
+        results.load([path])
