@@ -38,7 +38,9 @@ def summarize_mask(
     band = band_of(q_len, k_len, causal, bottom_right, window_left, window_right)
     reading = {"mask": _mask_argument(mask, k_len), "mask_fill": mask_fill, **band._asdict(), **shared}
     rows, device = 4, mask.device
-    launch(summary_kernels.find_shifts, batch * heads * ceil_div(q_len, rows), device, ROWS=rows, COLUMNS=1024, **reading)
+    launch(
+        summary_kernels.find_shifts, batch * heads * ceil_div(q_len, rows), device, ROWS=rows, COLUMNS=1024, **reading
+    )
     launch(summary_kernels.classify_blocks, kinds.numel(), device, kinds=kinds, num_warps=8, **reading)
     launch(summary_kernels.plan_lines, batch * heads * (q_blocks + k_blocks), device, kinds=kinds, BLOCKS=64, **shared)
 
@@ -191,7 +193,9 @@ class _Call:
         }
         width = _padded(max(head_size, value_size))
         problem = config.Problem(card, q.dtype, width, q_len, masked=mask is not None, capped=bool(softcap))
-        return _Call(problem, arguments, config.heads_per_section(card, _bytes_per_head(k, v), group), scale, sinks, summary)
+        return _Call(
+            problem, arguments, config.heads_per_section(card, _bytes_per_head(k, v), group), scale, sinks, summary
+        )
 
     def tiled(self, tiles: config.Tiles, by_query: dict[str, Tensor], by_key: dict[str, Tensor]) -> dict[str, Any]:
         """The kernel arguments that depend on the tiles."""

@@ -122,7 +122,9 @@ def plan_lines(
         needed = tl.load(kinds + index * stride, index < blocks, HIDDEN) != HIDDEN
         listed = (needed & ((index < run_end - longest) | (index >= run_end))).to(tl.int32)
         before = count + tl.cumsum(listed, 0) - listed
-        tl.store(plan + PLAN_HEADER + tl.where(listed == 1, before, blocks - 1 - (index - before)), index, index < blocks)
+        tl.store(
+            plan + PLAN_HEADER + tl.where(listed == 1, before, blocks - 1 - (index - before)), index, index < blocks
+        )
         count += tl.sum(listed)
     tl.store(plan, run_end - longest)
     tl.store(plan + 1, run_end)

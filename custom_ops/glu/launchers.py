@@ -13,7 +13,9 @@ def gated_activation(out: Tensor, gate: Tensor, up: Tensor, *gating: Any) -> Non
     _launch(out, None, None, gate, up, *gating)
 
 
-def gated_activation_backward(outputs: tuple[Tensor, Tensor], grad: Tensor, gate: Tensor, up: Tensor, *gating: Any) -> None:
+def gated_activation_backward(
+    outputs: tuple[Tensor, Tensor], grad: Tensor, gate: Tensor, up: Tensor, *gating: Any
+) -> None:
     _launch(*outputs, grad, gate, up, *gating)
 
 

@@ -78,7 +78,9 @@ def _sample_combine(draw: Draw) -> Arguments:
 
 
 def _sample_experts(draw: Draw) -> Arguments:
-    tokens, top_k, experts = draw.choice((9, 2, 4), (1, 3, 5), (2, 2, 16), (0, 2, 3), (30, 2, 3), (70, 2, 2), (150, 2, 2))
+    tokens, top_k, experts = draw.choice(
+        (9, 2, 4), (1, 3, 5), (2, 2, 16), (0, 2, 3), (30, 2, 3), (70, 2, 2), (150, 2, 2)
+    )
     hidden, width = draw.choice((64, 32), (144, 136), (1, 1), (33, 7))
     biased = draw.choice(False, True)
     return {

@@ -90,7 +90,9 @@ def _summed_gemv(
     for depth in tl.range(0, WIDTH, DEPTH, loop_unroll_factor=3):
         channels = depth + tl.arange(0, DEPTH)[None, None, :]
         weights = load_float(address_3d(w2, experts, outputs, channels), present & (channels < WIDTH))
-        products += weights * load_float(hidden + (token * TOP_K + slots) * WIDTH + channels, known & (channels < WIDTH))
+        products += weights * load_float(
+            hidden + (token * TOP_K + slots) * WIDTH + channels, known & (channels < WIDTH)
+        )
     rows = tl.sum(products, 2, keep_dims=True)
     if b2 is not None:
         rows += load_float(address_2d(b2, experts, outputs), present)

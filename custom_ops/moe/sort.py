@@ -33,7 +33,12 @@ def _count(ids: tl.tensor, begin: tl.tensor, end: tl.tensor, EXPERTS: tl.constex
 
 @triton.jit(do_not_specialize=["pair_count", "chunk"])
 def _count_chunks(
-    counts: tl.tensor, ids: tl.tensor, pair_count: tl.tensor, chunk: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr
+    counts: tl.tensor,
+    ids: tl.tensor,
+    pair_count: tl.tensor,
+    chunk: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BINS: tl.constexpr,
 ) -> None:
     begin = tl.program_id(0) * chunk
     chunk_counts = _count(ids, begin, tl.minimum(begin + chunk, pair_count), EXPERTS, BINS)
@@ -85,7 +90,13 @@ def moe_sort(outputs: tuple[Tensor, Tensor, Tensor], topk_ids: Tensor, num_exper
     pair_count, bins = topk_ids.numel(), power_of_two_above(num_experts + 1, least=32)
     chunk = BLOCK * max(ceil_div(pair_count, BLOCK * MOST_CHUNKS), 1)
     chunks = max(ceil_div(pair_count, chunk), 1)
-    shared = {"ids": topk_ids.contiguous(), "pair_count": pair_count, "chunk": chunk, "EXPERTS": num_experts, "BINS": bins}
+    shared = {
+        "ids": topk_ids.contiguous(),
+        "pair_count": pair_count,
+        "chunk": chunk,
+        "EXPERTS": num_experts,
+        "BINS": bins,
+    }
     counts = None
     if pair_count > MOST_PAIRS_IN_ONE_LAUNCH:
         counts = empty(sizes, (chunks, bins), torch.int32)

@@ -198,12 +198,19 @@ def wide_row_statistics(
 
 @triton.jit(do_not_specialize=["row_count"])
 def sum_partials(
-    out: tl.tensor, partials: tl.tensor, row_count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    out: tl.tensor,
+    partials: tl.tensor,
+    row_count: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """Column sums in a fixed order, where atomics would make a gradient differ from run to run."""
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     totals = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first_row in range(0, row_count, ROWS):
         rows = first_row + tl.arange(0, ROWS).to(tl.int64)[:, None]
-        totals += load_float(partials + rows * width + columns[None, :], (rows < row_count) & (columns[None, :] < width))
+        totals += load_float(
+            partials + rows * width + columns[None, :], (rows < row_count) & (columns[None, :] < width)
+        )
     tl.store(out + columns, tl.sum(totals, 0), columns < width)

@@ -61,7 +61,9 @@ class OpCase:
 
     @staticmethod
     def of(registered: Op, *fields: Any, **named: Any) -> "OpCase":
-        return OpCase(registered.overload, registered.reference, inspect.getdoc(registered.fake) or "", *fields, **named)
+        return OpCase(
+            registered.overload, registered.reference, inspect.getdoc(registered.fake) or "", *fields, **named
+        )
 
     @property
     def name(self) -> str:

@@ -102,7 +102,9 @@ def reference_gradients(
     with autograd_inside_op():
         leaves = [None if tensor is None else tensor.detach().clone().requires_grad_() for tensor in inputs]
         results = zip(_as_tuple(function(*leaves)), grads, strict=False)
-        outputs, cotangents = zip(*((out, grad.to(out.dtype)) for out, grad in results if grad is not None), strict=True)
+        outputs, cotangents = zip(
+            *((out, grad.to(out.dtype)) for out, grad in results if grad is not None), strict=True
+        )
         given = [leaf for leaf in leaves if leaf is not None]
         found = iter(torch.autograd.grad(outputs, given, cotangents, materialize_grads=True))
     return tuple(None if leaf is None else next(found) for leaf in leaves)

@@ -32,7 +32,9 @@ class HypothesisDraw:
         return self.lay_out(torch.randint(lowest, highest + 1, shape, generator=self.generator, dtype=dtype))
 
     def lay_out(self, values):
-        layouts = ("contiguous", "swapped") if self.regular else ("contiguous", "padded", "offset", "stepped", "reversed")
+        layouts = (
+            ("contiguous", "swapped") if self.regular else ("contiguous", "padded", "offset", "stepped", "reversed")
+        )
         return with_layout(values.to(self.device), self.choice(*layouts))
 
 
@@ -83,6 +85,8 @@ def for_samples(case, dtype, device, examples, check, salt=""):
 
 def describe(arguments):
     return ", ".join(
-        f"{name}={value.dtype}{list(value.shape)}/{list(value.stride())}" if torch.is_tensor(value) else f"{name}={value}"
+        f"{name}={value.dtype}{list(value.shape)}/{list(value.stride())}"
+        if torch.is_tensor(value)
+        else f"{name}={value}"
         for name, value in arguments.items()
     )

@@ -30,10 +30,19 @@ def attention(head_size, mask=None, dtype=torch.bfloat16, q_len=1024, **options)
 
 def experts(tokens, dtype=torch.bfloat16, gpt_oss=False):
     floats = partial(blank, dtype=dtype)
-    arguments = {"x": floats(tokens, 512), "topk_weights": floats(tokens, 4), "topk_ids": blank(tokens, 4, dtype=torch.int32)}
+    arguments = {
+        "x": floats(tokens, 512),
+        "topk_weights": floats(tokens, 4),
+        "topk_ids": blank(tokens, 4, dtype=torch.int32),
+    }
     if not gpt_oss:
         return arguments | {"w13": floats(32, 768, 512), "w2": floats(32, 512, 384)}
-    weights = {"w13": floats(32, 512, 768).mT, "w2": floats(32, 384, 512).mT, "b13": floats(32, 768), "b2": floats(32, 512)}
+    weights = {
+        "w13": floats(32, 512, 768).mT,
+        "w2": floats(32, 384, 512).mT,
+        "b13": floats(32, 768),
+        "b2": floats(32, 512),
+    }
     return arguments | weights | {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0, "interleaved": True}
 
 
@@ -81,7 +90,11 @@ def launches_of(monkeypatch):
         leaves = [arguments[name] for name in case.differentiable if with_backward and arguments.get(name) is not None]
         for leaf in leaves:
             leaf.requires_grad_()
-        with monkeypatch.context() as patch, mock.patch.object(card, "stand_in", target), recorded_launches() as launches:
+        with (
+            monkeypatch.context() as patch,
+            mock.patch.object(card, "stand_in", target),
+            recorded_launches() as launches,
+        ):
             patch.setenv("TRITON_INTERPRET", "1")
             outputs = case.op(**arguments)
             if leaves:
@@ -105,7 +118,11 @@ def test_kernels_fit_the_card(call, target, launches_of):
 
 @pytest.mark.parametrize("call", ["attention-d128-causal", "experts-train"])
 def test_hopper_uses_tma_and_warpgroup_products_without_spilling(call, launches_of):
-    products = [launch for launch in launches_of(call, card.H100) if launch.kernel.__name__ in ("attention_forward", "_grouped_gemm")]
+    products = [
+        launch
+        for launch in launches_of(call, card.H100)
+        if launch.kernel.__name__ in ("attention_forward", "_grouped_gemm")
+    ]
     assert products
     for kernel, arguments in products:
         compiled = compile_offline(kernel, 90, arguments)
@@ -115,7 +132,10 @@ def test_hopper_uses_tma_and_warpgroup_products_without_spilling(call, launches_
 
 def test_the_calls_reach_every_kernel(launches_of):
     """A device function is one that another names. Every other jitted function is a kernel."""
-    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(custom_ops.__path__, "opweld.custom_ops.")]
+    modules = [
+        importlib.import_module(found.name)
+        for found in pkgutil.walk_packages(custom_ops.__path__, "opweld.custom_ops.")
+    ]
     jitted = {
         value
         for module in modules
@@ -123,5 +143,7 @@ def test_the_calls_reach_every_kernel(launches_of):
         if isinstance(value, triton.JITFunction) and value.fn.__module__ == module.__name__
     }
     called = {function.fn.__globals__.get(name) for function in jitted for name in function.fn.__code__.co_names}
-    kernels = {function for function in jitted - called if "program_id" in function.src or "locate_program" in function.src}
+    kernels = {
+        function for function in jitted - called if "program_id" in function.src or "locate_program" in function.src
+    }
     assert kernels == {launch.kernel for call in CALLS for launch in launches_of(call, card.H100)}

@@ -1,0 +1,32 @@
+# Each target sets up its own environment in $(VENV), with only Python 3.11+ installed beforehand.
+PYTHON ?= python3
+VENV ?= .venv
+# Extra requirements, such as PINS="torch==2.11.* triton==3.6.*". Without them, the newest releases are installed.
+PINS ?=
+# What `make test` passes to pytest, such as TESTS="tests/cli -x".
+TESTS ?= tests
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python $(foreach pin,$(PINS),'$(pin)')
+
+.PHONY: demo test lint
+
+demo: $(BIN)/uv
+	$(INSTALL) --editable '.[hf]'
+	$(BIN)/opweld demo
+
+# The workers already fill the cores, so each keeps to one thread.
+test: $(BIN)/uv
+	$(INSTALL) --editable '.[test]'
+	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 $(TESTS)
+
+lint: $(BIN)/uv
+	$(INSTALL) --editable '.[lint]'
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy -p opweld
+
+# uv fetches and unpacks torch's gigabytes in parallel, which pip does not.
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
