@@ -7,6 +7,21 @@ def device():
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def randn(device):
+    """Makes tensors that need a gradient unless told otherwise, with the same values on every device."""
+
+    def make(*shape, dtype=torch.float32, grad=True):
+        return torch.randn(shape).to(device, dtype).requires_grad_(grad)
+
+    return make
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -16,8 +16,8 @@ class Problem:
     width: int
     """The larger head size, padded to a power of two."""
     q_len: int
-    masked: bool
-    capped: bool
+    mask_bytes: int
+    """Of each entry of the mask; 0 without one."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Tiles:
     keys: int
     warps: int
     stages: int
+    buffers_edges: bool = True
+    """Whether edge tiles are loaded ahead too. Their masks then take shared memory."""
 
 
 def forward_tiles(problem: Problem) -> Tiles:
@@ -36,8 +38,11 @@ def forward_tiles(problem: Problem) -> Tiles:
     if not problem.card.is_hopper:
         return Tiles(128, 64, 4, 2) if problem.width <= 64 else Tiles(64, 32, 4, 2)
     if problem.width > 128:
-        return Tiles(128, 64, 8, 2) if not problem.masked else Tiles(128, 32, 8, 2)
-    return Tiles(128, 64, 8, 3)
+        return Tiles(128, 64, 8, 2, buffers_edges=not problem.mask_bytes)
+    # Two programs or more share a multiprocessor, so that one's softmax runs beside another's products.
+    if problem.width > 64:
+        return Tiles(128, 64, 4, 2, buffers_edges=problem.mask_bytes <= 1)
+    return Tiles(64, 64, 4, 3) if problem.mask_bytes else Tiles(64, 128, 4, 2)
 
 
 def backward_query_tiles(problem: Problem) -> Tiles:
@@ -45,7 +50,9 @@ def backward_query_tiles(problem: Problem) -> Tiles:
         return _float32_tiles(problem)
     if problem.width > 128:
         return Tiles(64, 32, 4, 2) if problem.card.is_hopper else Tiles(32, 16, 4, 2)
-    return Tiles(128, 64, 8, 3) if problem.card.is_hopper else Tiles(64, 32, 4, 2)
+    if not problem.card.is_hopper:
+        return Tiles(64, 32, 4, 2)
+    return Tiles(128, 64, 8, 3 if problem.mask_bytes <= 2 else 2) if problem.width > 64 else Tiles(64, 64, 4, 3)
 
 
 def backward_key_tiles(problem: Problem) -> Tiles:
@@ -53,7 +60,9 @@ def backward_key_tiles(problem: Problem) -> Tiles:
         return _float32_tiles(problem)
     if problem.width > 128:
         return Tiles(32, 64, 8, 2) if problem.card.is_hopper else Tiles(16, 32, 4, 2)
-    return Tiles(64, 128, 8, 2) if problem.card.is_hopper else Tiles(32, 64, 4, 2)
+    if not problem.card.is_hopper:
+        return Tiles(32, 64, 4, 2)
+    return Tiles(32, 64, 4, 3) if problem.width > 64 else Tiles(64, 64, 4, 3)
 
 
 def heads_per_section(card: Card, bytes_per_key_head: int, group: int) -> int:

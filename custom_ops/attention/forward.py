@@ -41,6 +41,8 @@ def attention_forward(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
+    STAGES: tl.constexpr,
+    EDGE_STAGES: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(q_len, QUERIES)
     flat_head, rank = locate_program(tiles, section)
@@ -59,7 +61,7 @@ def attention_forward(
     for EDGE in tl.static_range(2):
         # Each step looks up the next tile, which keeps the plan's latency out of the way of the pipelined loads.
         start = tile_start(line, 0, KEYS, EDGE)
-        for step in range(line[EDGE]):
+        for step in tl.range(line[EDGE], num_stages=EDGE_STAGES if EDGE else STAGES):
             keys = load_tile(k, batch, head // group, start, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
             scores = squash(tl.dot(queries, keys.T, input_precision=PRECISION), cap_scale, queries.dtype)
             if EDGE:

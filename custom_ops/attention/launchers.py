@@ -17,6 +17,7 @@ from opweld.custom_ops.runtime.tiles import tile_source, tma_can_read
 from opweld.fake_impls import attention as fake
 from opweld.fake_impls.checks import empty
 
+CLASSIFY = (32, 4)
 _LOG2_E = math.log2(math.e)
 
 
@@ -41,7 +42,15 @@ def summarize_mask(
     launch(
         summary_kernels.find_shifts, batch * heads * ceil_div(q_len, rows), device, ROWS=rows, COLUMNS=1024, **reading
     )
-    launch(summary_kernels.classify_blocks, kinds.numel(), device, kinds=kinds, num_warps=8, **reading)
+    launch(
+        summary_kernels.classify_blocks,
+        kinds.numel(),
+        device,
+        kinds=kinds,
+        ROWS=CLASSIFY[0],
+        num_warps=CLASSIFY[1],
+        **reading,
+    )
     launch(summary_kernels.plan_lines, batch * heads * (q_blocks + k_blocks), device, kinds=kinds, BLOCKS=64, **shared)
 
 
@@ -64,6 +73,8 @@ def flash_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor
         shifted_lse=shifted_lse,
         sinks=packed(call.sinks),
         section=call.section,
+        EDGE_STAGES=tiles.stages if tiles.buffers_edges else 1,
+        STAGES=tiles.stages,
         **call.tiled(tiles, {"q": q}, {"k": k, "v": v}),
         **arguments,
     )
@@ -192,7 +203,7 @@ class _Call:
             "PRECISION": dot_precision(q.dtype),
         }
         width = _padded(max(head_size, value_size))
-        problem = config.Problem(card, q.dtype, width, q_len, masked=mask is not None, capped=bool(softcap))
+        problem = config.Problem(card, q.dtype, width, q_len, mask_bytes=0 if mask is None else mask.element_size())
         return _Call(
             problem, arguments, config.heads_per_section(card, _bytes_per_head(k, v), group), scale, sinks, summary
         )

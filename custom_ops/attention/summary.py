@@ -77,19 +77,23 @@ def classify_blocks(
     lowest: tl.tensor,
     highest: tl.tensor,
     heads: tl.tensor,
+    ROWS: tl.constexpr,
 ) -> None:
     q_blocks, k_blocks = tl.cdiv(q_len, SUMMARY_BLOCK), tl.cdiv(k_len, SUMMARY_BLOCK)
     block_row = tl.program_id(0) // k_blocks
     batch, head = block_row // q_blocks // heads, block_row // q_blocks % heads
-    rows = block_row % q_blocks * SUMMARY_BLOCK + tl.arange(0, SUMMARY_BLOCK)[:, None]
     columns = tl.program_id(0) % k_blocks * SUMMARY_BLOCK + tl.arange(0, SUMMARY_BLOCK)[None, :]
     extent = (q_len, k_len, lowest, highest)
-    values, untouched = _mask_values(mask, mask_fill, batch, head, rows, columns, extent)
-    # Written so that a NaN counts as needed, and reaches the output as it would in eager mode.
-    hidden = values - load_shifts(summary, batch, head, rows, extent) < -HIDING_GAP
-    all_hidden = tl.min((hidden | (rows >= q_len)).to(tl.int32))
-    all_untouched = tl.min((untouched | (rows >= q_len)).to(tl.int32))
-    tl.store(kinds + tl.program_id(0), tl.where(all_untouched == 1, FULL, tl.where(all_hidden == 1, HIDDEN, EDGE)))
+    least, most = tl.full((ROWS,), FULL, tl.int32), tl.full((ROWS,), HIDDEN, tl.int32)
+    for first in range(0, SUMMARY_BLOCK, ROWS):
+        # Rows past the end repeat the last one, which changes neither extreme.
+        rows = tl.minimum(block_row % q_blocks * SUMMARY_BLOCK + first + tl.arange(0, ROWS)[:, None], q_len - 1)
+        values, untouched = _mask_values(mask, mask_fill, batch, head, rows, columns, extent)
+        # Written so that a NaN counts as needed, and reaches the output as it would in eager mode.
+        hidden = values - load_shifts(summary, batch, head, rows, extent) < -HIDING_GAP
+        entries = tl.where(untouched, FULL, tl.where(hidden, HIDDEN, EDGE))
+        least, most = tl.minimum(least, tl.min(entries, 1)), tl.maximum(most, tl.max(entries, 1))
+    tl.store(kinds + tl.program_id(0), tl.where(tl.min(least) == tl.max(most), tl.max(most), EDGE))
 
 
 @triton.jit(do_not_specialize=["q_len", "k_len", "heads"])

@@ -39,13 +39,16 @@ def gemm_tiles(card: Card, dtype: torch.dtype, pairs: int, experts: int, gathers
         return GemmTiles(32, 128, 64, 4, 4)
     if load <= 96:
         return GemmTiles(64, 128, 64, 4, 4 if card.is_hopper else 3)
-    return GemmTiles(128, 256, 64, 8, 4) if card.is_hopper else GemmTiles(128, 128, 32, 4, 4)
+    if not card.is_hopper:
+        return GemmTiles(128, 128, 32, 4, 4)
+    # A flattened loop loads the next tile during this one's epilogue, which it cannot do through a gather.
+    return GemmTiles(128, 256, 64, 8, 4, programs_per_multiprocessor=1, flatten=not gathers)
 
 
 def weight_grad_tiles(card: Card, dtype: torch.dtype) -> GemmTiles:
     if dtype == torch.float32:
         return GemmTiles(64, 64, 16, 4, 2)
-    return GemmTiles(128, 128, 32, 4, 4)
+    return GemmTiles(128, 128, 32, 4, 5 if card.is_hopper else 4)
 
 
 def runs_unsorted(pairs: int, top_k: int, experts: int) -> bool:
@@ -54,9 +57,9 @@ def runs_unsorted(pairs: int, top_k: int, experts: int) -> bool:
 
 
 def first_gemv_tiles(transposed: bool) -> GemvTiles:
-    return GemvTiles(32, 128, 4) if transposed else GemvTiles(4, 1024, 4)
+    return GemvTiles(32, 128, 4) if transposed else GemvTiles(2, 2048, 4)
 
 
 def second_gemv_tiles(transposed: bool, top_k: int) -> GemvTiles:
     slots = power_of_two_above(top_k)
-    return GemvTiles(16, 1024 // slots, 8) if transposed else GemvTiles(4, 2048 // slots, 4)
+    return GemvTiles(16, 1024 // slots, 8) if transposed else GemvTiles(1, 2048 // slots, 4)

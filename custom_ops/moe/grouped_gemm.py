@@ -113,7 +113,7 @@ def _grouped_gemm(
             tokens = tl.load(dst_src + tl.minimum(first_row + tl.arange(0, ROWS), end - 1)) // PAIRS_PER_INPUT
 
         product = tl.zeros((ROWS, COLUMNS), tl.float32)
-        second_product = tl.zeros((ROWS, COLUMNS), tl.float32)
+        up = tl.zeros((ROWS, COLUMNS), tl.float32)
         for depth in range(0, INPUTS, DEPTH):
             if PAIRS_PER_INPUT is None:
                 inputs = load_tile(x, 0, 0, first_row, depth, row_count, INPUTS, ROWS, DEPTH)
@@ -125,15 +125,13 @@ def _grouped_gemm(
             product = tl.dot(inputs, weights, product, input_precision=PRECISION)
             if GATE == "halves":
                 weights = _load_weight(weight, owner, 1, first_column, depth, WIDTH, INPUTS, COLUMNS, DEPTH, TRANSPOSED)
-                second_product = tl.dot(inputs, weights, second_product, input_precision=PRECISION)
+                up = tl.dot(inputs, weights, up, input_precision=PRECISION)
 
         rows, columns = first_row + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
-        present, inside_width = rows < end, columns < WIDTH
-        product = _finish(product, projection, bias, expert, rows, columns, present, inside_width, EXPERTS, 2 * OUTPUTS)
+        present, in_width = rows < end, columns < WIDTH
+        product = _finish(product, projection, bias, expert, rows, columns, present, in_width, EXPERTS, 2 * OUTPUTS)
         if GATE == "halves":
-            up = _finish(
-                second_product, projection, bias, expert, rows, OUTPUTS + columns, present, inside_width, EXPERTS, 2 * OUTPUTS
-            )  # fmt: skip
+            up = _finish(up, projection, bias, expert, rows, OUTPUTS + columns, present, in_width, EXPERTS, 2 * OUTPUTS)
             result = gated(product, up, alpha, limit, up_offset, ACTIVATION)
         elif GATE == "interleaved":
             gate, up = product.reshape(ROWS, COLUMNS // 2, 2).split()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from opweld.custom_ops.runtime.card import Card
 from opweld.custom_ops.runtime.launch import power_of_two_above
 
 # Rows up to these widths are held in registers and read once. Wider ones are read again after a statistics pass.
@@ -16,7 +17,6 @@ class NormTiles:
     columns: int
     warps: int
     stages: int = 1
-    programs_per_multiprocessor: int = 1
 
 
 def forward_tiles(width: int) -> NormTiles:
@@ -25,8 +25,9 @@ def forward_tiles(width: int) -> NormTiles:
     return NormTiles(rows, columns, warps=min(max(rows * columns // 512, 1), 16))
 
 
-def backward_tiles(width: int) -> NormTiles:
+def backward_tiles(card: Card, width: int, bytes_per_column: int) -> NormTiles:
+    """One program on each multiprocessor, which loads as many tiles ahead as half its shared memory holds."""
     columns = power_of_two_above(width) if width <= WIDEST_BACKWARD_ROW else WIDE_ROW_CHUNK
     rows = min(max(4096 // columns, 1), 64)
-    warps = min(max(rows * columns // 512, 1), 16)
-    return NormTiles(rows, columns, warps, stages=1, programs_per_multiprocessor=2 if warps <= 8 else 1)
+    tiles_ahead = min(card.shared_memory // 2 // (rows * columns * bytes_per_column), 3)
+    return NormTiles(rows, columns, warps=min(max(rows * columns // 512, 1), 16), stages=tiles_ahead + 1)

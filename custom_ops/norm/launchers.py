@@ -100,10 +100,10 @@ def norm_backward(
         grad_bias.zero_()
         return
     width = math.prod(normalized_shape)
-    row_count, tiles = x.numel() // width, config.backward_tiles(width)
+    card, row_count = card_of(x.device), x.numel() // width
+    tiles = config.backward_tiles(card, width, sum(t.element_size() for t in (x, grad, grad_sum) if t is not None))
     chunks = ceil_div(width, tiles.columns)
-    resident = card_of(x.device).multiprocessors * tiles.programs_per_multiprocessor
-    lanes = min(ceil_div(row_count, tiles.rows), ceil_div(resident, chunks))
+    lanes = min(ceil_div(row_count, tiles.rows), ceil_div(card.multiprocessors, chunks))
     weight_partials, bias_partials = (
         None if parameter is None else empty(x, (lanes, width), torch.float32) for parameter in (weight, bias)
     )

@@ -41,6 +41,5 @@ def _read_card(index: int) -> Card:
     capability = 10 * properties.major + properties.minor
     if capability < 80:
         raise RuntimeError(f"opweld's kernels need sm_80 or newer, but {properties.name} is sm_{capability}")
-    return Card(
-        capability, properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.L2_cache_size
-    )
+    shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card(capability, properties.multi_processor_count, shared_memory, properties.L2_cache_size)

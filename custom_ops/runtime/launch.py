@@ -1,6 +1,6 @@
 """The one place where kernels are launched, and the forms in which tensors are handed to them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -8,39 +8,57 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.runtime.torch_internals import current_stream_handle
 from opweld.custom_ops.runtime.triton_internals import interpret, interpreting
 
 
 class Launch(NamedTuple):
     kernel: Any
+    programs: int
+    device: torch.device
     arguments: dict[str, Any]
 
+    def run(self) -> Callable[..., None]:
+        """Launch on the device's current stream.
 
-_recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
+        Returns a quicker way to launch again. It takes the kernel's arguments by position, and does not check that
+        they would specialise the kernel in the same way.
+        """
+        kernel, programs, index = self.kernel, self.programs, self.device.index
+        if interpreting():
+            interpret(kernel, programs, self.arguments)
+            return lambda *values: interpret(kernel, programs, dict(zip(kernel.arg_names, values, strict=True)))
+        with torch.cuda.device(index):
+            run_compiled = kernel[(programs,)](**self.arguments)[programs, 1, 1]
+
+        def relaunch(*values: Any) -> None:
+            with torch.cuda.device(index):
+                run_compiled(*values, stream=current_stream_handle(index))
+
+        return relaunch
+
+
+_interceptor: ContextVar[Callable[[Launch], object] | None] = ContextVar("interceptor", default=None)
 
 
 def launch(kernel: Any, programs: int, device: torch.device, /, **arguments: Any) -> None:
-    """Run `kernel` on `device`'s current stream. Grids are flat, since CUDA's other two axes stop at 65,535."""
-    if programs == 0:
-        return
-    if (recording := _recording.get()) is not None:
-        recording.append(Launch(kernel, arguments))
-    elif interpreting():
-        interpret(kernel, programs, arguments)
-    else:
-        with torch.cuda.device(device.index):
-            kernel[(programs,)](**arguments)
+    """Run `kernel`. Grids are flat, since CUDA's other two axes stop at 65,535."""
+    if programs:
+        (_interceptor.get() or Launch.run)(Launch(kernel, programs, device, arguments))
 
 
 @contextmanager
-def recorded_launches() -> Iterator[list[Launch]]:
-    """Collect launches instead of running them, to compile them offline."""
-    launches: list[Launch] = []
-    token = _recording.set(launches)
+def intercepted_launches(interceptor: Callable[[Launch], object]) -> Iterator[None]:
+    """Hand launches to `interceptor` instead of running them."""
+    token = _interceptor.set(interceptor)
     try:
-        yield launches
+        yield
     finally:
-        _recording.reset(token)
+        _interceptor.reset(token)
+
+
+def launches_are_intercepted() -> bool:
+    return _interceptor.get() is not None
 
 
 def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.runtime.launch import launches_are_intercepted
+from opweld.custom_ops.runtime.replay import Replays
 from opweld.custom_ops.runtime.torch_internals import OpOverload, autograd_inside_op
 from opweld.custom_ops.runtime.triton_internals import interpreting
 
@@ -20,8 +22,9 @@ _composites = torch.library.Library("opweld", "FRAGMENT")
 class Op:
     """A registered op.
 
-    `fake` gives the name and the schema. On every call it checks the arguments and allocates the outputs, and then
-    `launcher(outputs, *arguments)` or `reference(*arguments)` fills them.
+    `fake` gives the name and the schema. It checks the arguments and allocates the outputs, and then
+    `launcher(outputs, *arguments)` or `reference(*arguments)` fills them. What a launcher does may depend on nothing
+    but the call's signature, as `replay` defines it.
     """
 
     def __init__(self, fake: Callable[..., Any], reference: Callable[..., Any], launcher: Callable[..., None]) -> None:
@@ -29,6 +32,7 @@ class Op:
         parameters = inspect.signature(fake).parameters
         self._names = tuple(parameters)
         self._defaults = tuple(parameter.default for parameter in parameters.values())
+        self.replays = Replays(self._compute)
         schema = torch.library.infer_schema(fake, mutates_args=())
         self._definition = torch.library.custom_op(f"opweld::{self.name}", self._run, mutates_args=(), schema=schema)
         self._definition.register_fake(fake)
@@ -39,10 +43,15 @@ class Op:
         return self.overload(*arguments)
 
     def _run(self, *arguments: Any) -> Any:
+        if _has_kernels(arguments[0].device) and not launches_are_intercepted():
+            return self.replays(arguments)
+        return self._compute(arguments)
+
+    def _compute(self, arguments: Sequence[Any]) -> Any:
         # The dispatcher drops trailing arguments that equal their defaults.
-        arguments += self._defaults[len(arguments) :]
+        arguments = (*arguments, *self._defaults[len(arguments) :])
         outputs = self.fake(*arguments)
-        if _runs_kernel(arguments[0].device, (*arguments, *_as_tuple(outputs))):
+        if _has_kernels(arguments[0].device) and not any(map(_is_float64, (*arguments, *_as_tuple(outputs)))):
             self.launcher(outputs, *arguments)
             return outputs
         with torch.autocast(arguments[0].device.type, enabled=False):
@@ -110,10 +119,12 @@ def reference_gradients(
     return tuple(None if leaf is None else next(found) for leaf in leaves)
 
 
-def _runs_kernel(device: torch.device, values: Sequence[Any]) -> bool:
-    if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
-        return False
-    return not any(isinstance(value, Tensor) and value.dtype == torch.float64 for value in values)
+def _has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and interpreting())
+
+
+def _is_float64(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.float64
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

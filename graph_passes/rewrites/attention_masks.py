@@ -78,7 +78,8 @@ def build_mask(
 
 
 def _merge(emit: Emitter, masks: list[Mask], folded_heads: Size) -> tuple[Node, float | None]:
-    biases, keeps = [], []
+    biases: list[Node] = []
+    keeps: list[Node] = []
     for mask in masks:
         node = split_heads(emit, mask.node, folded_heads) if mask.folded else emit.pad_rank(mask.node, 4)
         if mask.fill is not None:

@@ -225,15 +225,12 @@ def _value_products(call: Call) -> list[tuple[Node, Permuted, tuple[int, ...]]]:
     readings = []
     inputs, output = _subscripts(call)
     for (weights, weight_axes), (v, v_axes) in (inputs, inputs[::-1]) if inputs else ():
-        *batch, query, key = weight_axes
+        *batch, query, key = list(weight_axes)
         channel = [axis for axis in v_axes if axis not in weight_axes]
         canonical = [*batch, query, *channel]
-        if (
-            len(channel) == 1
-            and sorted(output) == sorted(canonical)
-            and (v := _arranged(v, v_axes, [*batch, key, *channel]))
-        ):
-            readings.append((weights, v, tuple(canonical.index(axis) for axis in output)))
+        values = _arranged(v, v_axes, [*batch, key, *channel])
+        if values and len(channel) == 1 and sorted(output) == sorted(canonical):
+            readings.append((weights, values, tuple(canonical.index(axis) for axis in output)))
     return readings
 
 
@@ -244,7 +241,7 @@ def _score_operands(call: Call) -> tuple[Permuted, Permuted] | None:
         return (Permuted.of(q), Permuted.of(k).transposed) if min(rank(q), rank(k)) >= 2 else None
     inputs, output = _subscripts(call)
     for (q, q_axes), (k, k_axes) in (inputs, inputs[::-1]) if inputs else ():
-        *batch, query, key = output
+        *batch, query, key = list(output)
         channel = [axis for axis in q_axes if axis not in output]
         q_view, k_view = _arranged(q, q_axes, [*batch, query, *channel]), _arranged(k, k_axes, [*batch, key, *channel])
         if len(channel) == 1 and q_view and k_view:

@@ -151,7 +151,10 @@ def _whole_form(total: Node) -> _Rotation | None:
 
 def _split_form(node: Node, effects: Effects) -> _Rotation | None:
     """`join(a * cos - b * sin, b * cos + a * sin)`"""
-    join, parts = _joined(node) or (None, [None, None])
+    joined = _joined(node)
+    if not joined:
+        return None
+    join, parts = joined
     for first, second in itertools.product(_readings(_terms(parts[0])), _readings(_terms(parts[1]))):
         (a, cos, b_sign, b, sin), (b_again, cos_again, a_sign, a_again, sin_again) = first, second
         base, picked = (a_sign != b_sign and common_channels(a, b, a_again, b_again)) or (None, [])

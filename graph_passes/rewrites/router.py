@@ -143,7 +143,7 @@ def _ungrouped(node: Node) -> tuple[Node, _Groups]:
     """Takes off `choice.masked_fill(~in_best_groups, fill)`, if `node` is that."""
     masking = find(node, "masked_fill")
     dropped = masking and find(masking["mask"], "invert", "logical_not")
-    fill = masking and number(masking["value"])
+    fill = number(masking["value"]) if masking else None
     if not masking or not dropped or fill is None or rank(node) != 2 or not has_shape(dropped.node, *shape(node)):
         return node, _Groups()
     as_bool = find(dropped.input, "cast")

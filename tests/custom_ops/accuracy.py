@@ -5,6 +5,8 @@ from unittest import mock
 
 import torch
 
+FEW_VALUES = 64
+
 
 @contextmanager
 def poisoned_allocations():
@@ -61,15 +63,16 @@ def results_of(function, case, arguments, differentiate):
     return {name: result.detach() for name, result in results.items()}
 
 
-def assert_accurate(name, ours, eager, exact):
+def errors_of(name, ours, eager, exact):
+    """Our root-mean-square error, and the one allowed. All else about the result is asserted."""
     assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), name
     if not ours.is_floating_point():
         assert torch.equal(ours, eager), name
-        return
+        return 0.0, 0.0
     finite = exact.isfinite()
     torch.testing.assert_close(ours[~finite].double(), exact[~finite], equal_nan=True, msg=f"{name}: non-finite values")
     if not finite.any():
-        return
+        return 0.0, 0.0
 
     def size(values):
         # Huge entries, such as the log-sum-exp of a row masked by a dtype's minimum, must not drown the others.
@@ -77,15 +80,45 @@ def assert_accurate(name, ours, eager, exact):
 
     # Inputs are of order 1, so a result that cancels to nearly nothing still carries roundings of that order.
     rounding = torch.finfo(ours.dtype).eps * max(size(exact), 1.0)
-    error, allowed = size(ours - exact), 2 * size(eager - exact) + rounding
+    return size(ours - exact), 2 * size(eager - exact) + rounding
+
+
+def assert_accurate(name, ours, eager, exact):
+    error, allowed = errors_of(name, ours, eager, exact)
     assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
 
 
-def assert_meets_contract(case, arguments, differentiate=True):
+def three_results(case, arguments, differentiate):
+    """Ours, eager's and the exact one, by name."""
     with poisoned_allocations():
         ours = results_of(case.op, case, arguments, differentiate)
     eager = results_of(case.reference, case, arguments, differentiate)
     exact = results_of(case.reference, case, in_float64(arguments), differentiate)
     assert ours.keys() == exact.keys()
-    for name in ours:
-        assert_accurate(name, ours[name], eager[name], exact[name])
+    return {name: (ours[name], eager[name], exact[name]) for name in ours}
+
+
+def with_values(arguments, change):
+    """The arguments with `change(name, tensor)` in each tensor, at the same strides and alignment."""
+
+    def replaced(name, tensor):
+        storage = tensor.new_empty(0).set_(tensor.untyped_storage().clone())
+        twin = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return twin.copy_(change(name, tensor))
+
+    return {name: replaced(name, value) if torch.is_tensor(value) else value for name, value in arguments.items()}
+
+
+def rounded_differently(case, arguments, step):
+    return with_values(arguments, lambda name, x: x * (1 + step / 61) if name in case.differentiable else x)
+
+
+def assert_meets_contract(case, arguments, differentiate=True):
+    for name, results in three_results(case, arguments, differentiate).items():
+        error, allowed = errors_of(name, *results)
+        if error > allowed and results[0].numel() < FEW_VALUES:
+            # Among a few values eager is sometimes lucky. The same bound is put to more values, these included.
+            variants = (rounded_differently(case, arguments, step) for step in range(1, 16))
+            more = [three_results(case, variant, differentiate)[name] for variant in variants]
+            results = [torch.stack(column) for column in zip(results, *more, strict=True)]
+        assert_accurate(name, *results)

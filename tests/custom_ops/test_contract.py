@@ -8,7 +8,14 @@ import torch
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime import card
 from opweld.custom_ops.runtime.case import KERNEL_DTYPES
-from tests.custom_ops.accuracy import as_tuple, assert_meets_contract, in_float64, results_of, with_gradients
+from tests.custom_ops.accuracy import (
+    as_tuple,
+    assert_meets_contract,
+    in_float64,
+    results_of,
+    with_gradients,
+    with_values,
+)
 from tests.custom_ops.drawing import for_samples
 
 every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -16,6 +23,10 @@ every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 BATCHES = {"flash_attention": 5, "fused_moe": 3}
 # A card with two multiprocessors makes small inputs take the paths of large ones, such as persistent loops.
 STAND_INS = (card.H100, card.RTX_3090, card.Card(90, 2, card.H100.shared_memory, 1 << 16))
+
+
+def rolled(name, tensor):
+    return tensor.flatten().roll(1).view(tensor.shape)
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
@@ -59,6 +70,19 @@ def test_float64_runs_the_reference_and_its_backward_op(case, device):
     for_samples(case, torch.float32, device, 12, check)
 
 
+@every_op
+def test_a_repeated_signature_gives_the_same_bits(case, device):
+    """The first call is worked out, the second is watched, and the third is replayed if it can be."""
+
+    def check(arguments, draw):
+        first = results_of(case.op, case, arguments, True)
+        results_of(case.op, case, with_values(arguments, rolled), True)
+        third = results_of(case.op, case, arguments, True)
+        torch.testing.assert_close(third, first, rtol=0, atol=0, equal_nan=True)
+
+    for_samples(case, torch.bfloat16, device, 6, check, salt="replay")
+
+
 @pytest.mark.gpu
 @every_op
 def test_cuda_graph_captured_cold_replays_on_new_data(case):
@@ -66,9 +90,9 @@ def test_cuda_graph_captured_cold_replays_on_new_data(case):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             captured = case.op(**arguments)
-        for value in arguments.values():
-            if torch.is_tensor(value) and value.numel():
-                value.copy_(value.flatten().roll(1).view(value.shape).clone())
+        for name, value in arguments.items():
+            if torch.is_tensor(value):
+                value.copy_(rolled(name, value))
         graph.replay()
         torch.testing.assert_close(as_tuple(captured), as_tuple(case.op(**arguments)), rtol=0, atol=0, equal_nan=True)
 

@@ -1,0 +1,142 @@
+"""Attention against torch's own, and the masks that other kernels have got wrong."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opweld
+from opweld import scaled_dot_product_attention as attention
+from opweld.custom_ops.cases import CASES
+from tests.custom_ops.accuracy import assert_meets_contract
+from tests.graph_passes.harness import assert_same_behaviour
+
+
+@pytest.fixture
+def qkv(randn):
+    def make(q_len, k_len, heads=1, dtype=torch.float32, grad=False):
+        return [randn(1, heads, length, 16, dtype=dtype, grad=grad) for length in (q_len, k_len, k_len)]
+
+    return make
+
+
+def by_hand(q, k, v, visible=None, softcap=None, sinks=None):
+    scores = q @ k.mT / math.sqrt(q.shape[-1])
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    scores = scores if visible is None else scores.masked_fill(~visible, -math.inf)
+    if sinks is None:
+        return scores.softmax(-1) @ v
+    return torch.cat((scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)), -1).softmax(-1)[..., :-1] @ v
+
+
+TORCH_CALLS = {
+    "no batch": ((9, 8), (7, 8), None, {}),
+    "3-D": ((2, 9, 8), (2, 7, 8), (9, 7), {"scale": 0.7}),
+    "5-D": ((2, 2, 2, 9, 8), (2, 2, 2, 7, 8), (2, 1, 1, 9, 7), {}),
+    "shared keys": ((2, 2, 9, 8), (1, 1, 7, 8), (2, 1, 1, 7), {}),
+    "grouped": ((1, 4, 9, 8), (1, 2, 7, 8), None, {"enable_gqa": True, "is_causal": True}),
+}
+
+
+@pytest.mark.parametrize(("q_shape", "k_shape", "mask_shape", "options"), TORCH_CALLS.values(), ids=TORCH_CALLS)
+def test_takes_torchs_arguments(q_shape, k_shape, mask_shape, options, randn):
+    operands = (randn(*q_shape), randn(*k_shape), randn(*k_shape), mask_shape and randn(*mask_shape, grad=False))
+    assert_same_behaviour(
+        lambda *operands: attention(*operands, **options).flatten(),
+        lambda *operands: F.scaled_dot_product_attention(*operands, **options).flatten(),
+        operands,
+    )
+
+
+def test_follows_autocast(qkv, device):
+    with torch.autocast(device, torch.bfloat16):
+        assert attention(*qkv(4, 4)).dtype == torch.bfloat16
+
+
+def test_window_softcap_and_sinks_mean_what_transformers_means(qkv, randn, device):
+    distance = torch.arange(40, device=device)[:, None] - torch.arange(40, device=device)
+    visible = (distance >= 0) & (distance < 6)
+    assert_same_behaviour(
+        lambda q, k, v, sinks: attention(q, k, v, is_causal=True, window=6, softcap=1.5, sinks=sinks).flatten(),
+        lambda q, k, v, sinks: by_hand(q, k, v, visible, 1.5, sinks).flatten(),
+        (*qkv(40, 40, heads=2, grad=True), randn(2)),
+    )
+
+
+@pytest.mark.parametrize(("bottom_right", "seen_by_first"), [(False, 1), (True, 4)])
+def test_causal_alignment(bottom_right, seen_by_first, qkv):
+    q, k, v = qkv(2, 5)
+    expected = by_hand(q[:, :, :1], k[:, :, :seen_by_first], v[:, :, :seen_by_first])
+    torch.testing.assert_close(attention(q, k, v, is_causal=True, bottom_right=bottom_right)[:, :, :1], expected)
+
+
+def test_rows_that_see_nothing_are_zero_and_pass_no_gradient(qkv):
+    q, k, v = qkv(4, 2, grad=True)
+    out, lse = attention(q, k, v, is_causal=True, bottom_right=True, return_lse=True)
+    assert not out[:, :, :2].any() and (lse[:, :, :2] == -math.inf).all()
+    torch.testing.assert_close(lse[:, :, 3], (q[:, :, 3:] @ k.mT / 4).logsumexp(-1)[..., 0])
+    grads = torch.autograd.grad(out.sum(), (q, k, v))
+    assert all(grad.isfinite().all() for grad in grads) and not grads[0][:, :, :2].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_rows_masked_by_the_minimum_are_uniform_as_in_eager(dtype, qkv, device):
+    q, k, v = qkv(3, 200, dtype=dtype)
+    mask = torch.full((3, 200), torch.finfo(dtype).min, dtype=dtype, device=device)
+    torch.testing.assert_close(attention(q, k, v, mask), v.mean(2, keepdim=True).expand_as(q))
+
+
+@pytest.mark.parametrize("hide", [False, -math.inf, torch.finfo(torch.float16).min])
+def test_hidden_blocks_are_never_read(hide, qkv, device):
+    """NaN keys and values would poison any tile that touched them. The first tiles being hidden is the hard case."""
+    q, k, v = qkv(130, 640, dtype=torch.float16, grad=True)
+    visible = (torch.arange(640, device=device) // 128).remainder(2).bool()[None]
+    mask = visible if hide is False else torch.zeros(1, 640, dtype=q.dtype, device=device).masked_fill(~visible, hide)
+
+    def poisoned(q, k, v):
+        return attention(q, *(x.masked_fill(~visible.T, math.nan) for x in (k, v)), mask).flatten()
+
+    def without_them(q, k, v):
+        return by_hand(q.float(), *(x[:, :, visible[0]].float() for x in (k, v))).half().flatten()
+
+    assert_same_behaviour(poisoned, without_them, (q, k, v))
+
+
+def test_a_nan_in_the_mask_reaches_its_row_alone(qkv, device):
+    mask = torch.full((2, 300), -math.inf, device=device)
+    mask[:, :5], mask[1, 290] = 0, math.nan
+    assert attention(*qkv(2, 300, dtype=torch.float16), mask).isnan().all(-1).flatten().tolist() == [False, True]
+
+
+def test_a_shared_summary_gives_the_same_bits(qkv, device):
+    operands = qkv(140, 300, dtype=torch.float16)
+    mask = torch.ones(1, 1, 140, 300, dtype=torch.bool, device=device).tril(20)
+    summary = opweld.summarize_mask(mask, 140, 300)
+    assert torch.equal(attention(*operands, mask, mask_summary=summary), attention(*operands, mask))
+
+
+def test_a_corrupt_summary_stays_in_bounds(qkv, device):
+    operands = qkv(140, 300, dtype=torch.float16, grad=True)
+    mask = torch.ones(1, 1, 140, 300, dtype=torch.bool, device=device)
+    summary = torch.randint_like(opweld.summarize_mask(mask, 140, 300), -(2**30), 2**30)
+    out = attention(*operands, mask, mask_summary=summary)
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(out.sum(), operands))
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.3])
+def test_scales_that_are_not_positive(scale, qkv):
+    q, k, v = qkv(70, 200, dtype=torch.float16)
+    assert_meets_contract(CASES["flash_attention"], {"q": q, "k": k, "v": v, "scale": scale, "causal": True})
+
+
+@pytest.mark.gpu
+def test_lengths_do_not_multiply_compilations(qkv):
+    from triton import knobs
+
+    with mock.patch.object(knobs.runtime, "jit_post_compile_hook", mock.Mock(return_value=None)) as compiled:
+        for length in range(1000, 50_000, 997):
+            q, k, v = (x.transpose(1, 2) for x in torch.randn(3, 1, length, 2, 48, device="cuda").half())
+            attention(q, k, v, is_causal=True)
+    assert compiled.call_count == 1

@@ -1,0 +1,105 @@
+"""Sizes that only a GPU can run: models' own, offsets past 2^31, and grids past 65,535."""
+
+import pytest
+import torch
+
+import opweld
+from opweld import scaled_dot_product_attention as attention
+from opweld.custom_ops.cases import CASES
+from opweld.custom_ops.runtime.case import normal
+from tests.custom_ops.accuracy import assert_meets_contract
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda")
+
+
+@pytest.fixture(autouse=True)
+def _enough_memory():
+    if torch.cuda.mem_get_info()[1] < 32 << 30:
+        pytest.skip("needs a 32 GiB card")
+    yield
+    torch.cuda.empty_cache()
+
+
+def assert_tail_is_as_if_alone(function, *operands, tail):
+    """The last rows of the result and of the gradients equal those of the last rows by themselves."""
+
+    def results(*operands):
+        leaves = [operand.detach().requires_grad_() for operand in operands]
+        out = function(*leaves)
+        return [result[-tail:].clone() for result in (out, *torch.autograd.grad(out, leaves, out.detach()))]
+
+    torch.testing.assert_close(results(*operands), results(*(operand[-tail:] for operand in operands)))
+
+
+def test_rows_past_2_to_the_31():
+    x, table = normal(CUDA, 2**23 + 16, 256), normal(CUDA, 1, 256)
+    assert_tail_is_as_if_alone(lambda x: opweld.rms_norm(x, table[0], 1e-6), x, tail=32)
+    assert_tail_is_as_if_alone(lambda x: opweld.swiglu(*x.chunk(2, -1)), x, tail=32)
+    assert_tail_is_as_if_alone(lambda x: opweld.rope(x[:, None, None], None, table, table)[0], x, tail=32)
+
+
+@pytest.mark.parametrize("shape", [(10_923, 6, 32, 16), (2**15 + 2, 8, 64, 128)], ids=["grid", "offsets"])
+def test_attention_on_a_huge_batch(shape):
+    k = normal(CUDA, 1, *shape[1:])
+
+    def attend(q):
+        return attention(q, k, k, is_causal=True)
+
+    assert_tail_is_as_if_alone(attend, normal(CUDA, *shape), tail=2)
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_the_last_expert_of_a_huge_weight(tokens):
+    w13, w2 = normal(CUDA, 257, 2048, 4096, scale=1 / 64), normal(CUDA, 257, 4096, 1024, scale=1 / 32)
+    x, weights = normal(CUDA, tokens, 4096), torch.ones(tokens, 1, device=CUDA)
+    ids = torch.zeros(tokens, 1, dtype=torch.int32, device=CUDA)
+    alone = opweld.fused_moe(x, w13[-1:], w2[-1:], weights, ids)
+    torch.testing.assert_close(opweld.fused_moe(x, w13, w2, weights, ids + 256), alone, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("mask", [None, torch.bool, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_attention_with_deep_pipelines(head_size, mask):
+    q, k, v = (normal(CUDA, 2, 1500, heads, head_size).transpose(1, 2) for heads in (8, 2, 2))
+    arguments = {"q": q, "k": k, "v": v, "causal": mask is None}
+    if mask is not None:
+        visible = torch.ones(2, 1, 1500, 1504, dtype=torch.bool, device=CUDA).tril().triu(-700)[..., :1500]
+        visible[1, ..., :300] = False
+        bias = torch.zeros_like(visible, dtype=mask)
+        arguments["mask"] = visible if mask == torch.bool else bias.masked_fill(~visible, torch.finfo(mask).min)
+    assert_meets_contract(CASES["flash_attention"], arguments)
+
+
+@pytest.mark.parametrize("gpt_oss", [False, True], ids=["halves", "interleaved and transposed"])
+@pytest.mark.parametrize("tokens", [1, 24, 64, 300, 4000])
+def test_experts_with_deep_pipelines(tokens, gpt_oss):
+    experts, hidden, width = 16, 1088, 704
+    weights, ids = torch.rand(tokens, experts, device=CUDA).topk(4)
+    arguments = {"x": normal(CUDA, tokens, hidden), "topk_weights": weights, "topk_ids": ids}
+    for name, outputs, inputs in (("13", 2 * width, hidden), ("2", hidden, width)):
+        weight = normal(CUDA, experts, outputs, inputs, scale=inputs**-0.5)
+        arguments[f"w{name}"] = weight.mT.contiguous().mT if gpt_oss else weight
+        arguments[f"b{name}"] = normal(CUDA, experts, outputs) if gpt_oss else None
+    if gpt_oss:
+        arguments |= {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0, "interleaved": True}
+    assert_meets_contract(CASES["fused_moe"], arguments, differentiate=tokens > 1)
+
+
+@pytest.mark.parametrize("width", [128, 2880, 8192])
+@pytest.mark.parametrize("name", ["add_rms_norm", "add_layer_norm"])
+def test_norms_with_many_rows_for_each_program(name, width):
+    rows = 2**23 // width + 3
+    arguments = {"x": normal(CUDA, rows, width), "residual": normal(CUDA, rows, width), "weight": normal(CUDA, width)}
+    if name == "add_layer_norm":
+        arguments |= {"normalized_shape": (width,), "bias": normal(CUDA, width)}
+    assert_meets_contract(CASES[name], arguments | {"eps": 1e-5})
+
+
+def test_runs_on_the_tensors_device_and_not_the_current_one():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    x = normal(CUDA, 64, 256)
+    for _ in range(3):
+        assert torch.equal(opweld.rms_norm(x.to(1), None, 1e-6).to(0), opweld.rms_norm(x, None, 1e-6))
+    assert torch.cuda.current_device() == 0

@@ -1,0 +1,89 @@
+"""The experts against a loop over tokens, and routing at its edges."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opweld
+from tests.graph_passes.harness import assert_same_behaviour
+
+HIDDEN, WIDTH, EXPERTS = 24, 12, 16
+
+
+@pytest.fixture
+def layer(randn, device):
+    def make(tokens):
+        ids = torch.rand(tokens, EXPERTS).topk(2).indices.to(device)
+        return (
+            randn(tokens, HIDDEN),
+            randn(EXPERTS, 2 * WIDTH, HIDDEN),
+            randn(EXPERTS, HIDDEN, WIDTH),
+            randn(tokens, 2),
+            ids,
+        )
+
+    return make
+
+
+def token_by_token(x, w13, w2, weights, ids):
+    def expert(row, number):
+        gate, up = (w13[number] @ row).chunk(2)
+        return w2[number] @ (F.silu(gate) * up)
+
+    tokens = zip(x, weights, ids.tolist(), strict=True)
+    return torch.stack(
+        [sum(w * expert(row, e) for w, e in zip(ws, es, strict=True) if 0 <= e < EXPERTS) for row, ws, es in tokens]
+    )
+
+
+def from_the_parts(x, w13, w2, weights, ids):
+    dst_src, src_dst, sizes = opweld.moe_sort(ids, EXPERTS)
+    projection = opweld.group_gemm(x[dst_src // ids.shape[1]], w13, sizes)
+    return opweld.moe_combine(opweld.group_gemm(opweld.swiglu(*projection.chunk(2, -1)), w2, sizes), weights, src_dst)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize("tokens", [1, 11])
+@pytest.mark.parametrize("experts", [opweld.fused_moe, from_the_parts])
+def test_equals_a_loop_and_skips_ids_of_no_expert(experts, tokens, trains, layer):
+    operands = layer(tokens)
+    operands[-1][0, 0], operands[-1][-1, 0] = -1, 2**40
+    with torch.set_grad_enabled(trains):
+        assert_same_behaviour(experts, token_by_token, operands)
+
+
+def test_no_tokens(layer):
+    x, w13, *rest = layer(0)
+    out = opweld.fused_moe(x, w13, *rest)
+    assert out.shape == (0, HIDDEN) and not torch.autograd.grad(out.sum(), w13)[0].any()
+    assert_same_behaviour(opweld.fused_moe, token_by_token, layer(3))
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_topk_softmax_is_torchs(renormalize, randn, device):
+    logits = randn(7, 60, grad=False)
+    weights, ids = logits.softmax(-1).topk(4)
+    expected = (weights / weights.sum(-1, keepdim=True) if renormalize else weights, ids.int())
+    torch.testing.assert_close(opweld.moe_topk_softmax(logits, 4, renormalize=renormalize), expected)
+    given = tuple(map(torch.empty_like, expected))
+    opweld.moe_topk_softmax(logits, 4, *given, renormalize)
+    torch.testing.assert_close(given, expected)
+
+
+@pytest.mark.parametrize("padding", [math.nan, -math.inf, math.inf, 0.0])
+@pytest.mark.parametrize("options", [{}, {"score": "sigmoid", "groups": 4, "top_groups": 2}])
+def test_a_padding_row_gets_distinct_experts_and_disturbs_no_other(padding, options, randn):
+    logits = randn(8, 32, grad=False)
+    expected = opweld.moe_route(logits, 8, **options)
+    logits[3] = padding
+    weights, ids = opweld.moe_route(logits, 8, **options)
+    assert ids[3].tolist() == list(range(8)), "ties go to the lower id"
+    others = [0, 1, 2, 4, 5, 6, 7]
+    assert torch.equal(weights[others], expected[0][others]) and torch.equal(ids[others], expected[1][others])
+
+
+def test_sort_is_stable_and_puts_unknown_ids_last(device):
+    ids = torch.tensor([[2, 0], [-1, 2], [0, 9]], device=device)
+    assert [part.tolist() for part in opweld.moe_sort(ids, 3)] == [[1, 4, 0, 3, 2, 5], [2, 0, 4, 3, 1, 5], [2, 0, 2]]

@@ -1,0 +1,76 @@
+"""Calls that repeat a signature. That they give the same bits is checked for every op in test_contract.py."""
+
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+
+import opweld
+from opweld.custom_ops.attention.ops import flash_attention
+from opweld.custom_ops.glu.ops import gated_activation
+from opweld.custom_ops.moe.ops import fused_moe_forward
+from opweld.custom_ops.norm.ops import rms_norm
+from opweld.custom_ops.runtime import replay
+from tests.custom_ops.drawing import with_layout
+
+
+@pytest.fixture
+def half(randn):
+    return lambda *shape: randn(*shape, dtype=torch.float16, grad=False)
+
+
+def launcher_calls(op, calls):
+    op.replays.clear()
+    with mock.patch.object(op, "launcher", wraps=op.launcher) as launcher:
+        for arguments in calls:
+            op(*arguments)
+    return launcher.call_count
+
+
+def test_the_calls_of_a_model_are_replayed(half, device):
+    mask = torch.ones(1, 1, 32, 32, dtype=torch.bool, device=device).tril()
+    ids = torch.arange(16, device=device).view(8, 2) % 4
+    layers = {
+        rms_norm: lambda: (half(2, 5, 64), half(64), 1e-6),
+        flash_attention: lambda: (*half(1, 32, 3, 2, 16).permute(2, 0, 3, 1, 4), mask),
+        fused_moe_forward: lambda: (half(8, 32), half(4, 32, 32), half(4, 16, 32).mT, half(8, 2), ids),
+    }
+    for op, draw in layers.items():
+        assert launcher_calls(op, [draw() for _ in range(4)]) == 2, op.name
+
+
+def test_a_call_that_copies_an_argument_is_not_replayed(half):
+    assert launcher_calls(rms_norm, [(half(3, 64), half(128)[::2], 1e-6) for _ in range(4)]) == 4
+
+
+def test_arguments_that_were_one_tensor_need_not_stay_so(half):
+    gate, up = half(3, 64), half(3, 64)
+    gated_activation.replays.clear()
+    expected = opweld.swiglu(gate, up)
+    opweld.swiglu(gate, gate)
+    assert torch.equal(opweld.swiglu(gate, up), expected)
+
+
+def test_alignment_is_part_of_the_signature(half):
+    storage = half(2, 64 + 8)
+    calls = [(storage[:, :64], None, 1e-6)] * 3 + [(storage[:, 1:65], None, 1e-6)]
+    assert launcher_calls(rms_norm, calls) == 3
+
+
+def test_a_replay_keeps_no_tensor_alive(half):
+    flash_attention.replays.clear()
+    references = []
+    for _ in range(3):
+        q, k, v = (with_layout(half(1, 2, 20, 16), "swapped") for _ in range(3))
+        references += [weakref.ref(tensor.untyped_storage()) for tensor in (q, k, v, *flash_attention(q, k, v))]
+    del q, k, v
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
+
+
+def test_signatures_do_not_pile_up(half, monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_SIGNATURES", 4)
+    launcher_calls(rms_norm, [(half(rows, 8), None, 1e-6) for rows in range(1, 12)])
+    assert len(rms_norm.replays._known) <= 4
