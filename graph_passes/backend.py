@@ -12,9 +12,10 @@ import torch
 from torch.fx import GraphModule
 
 import opweld
+from opweld.custom_ops.runtime.registration import OPS
 from opweld.graph_passes.driver import rewrite
 from opweld.graph_passes.options import Options
-from opweld.graph_passes.torch_internals import reset_cuda_graphs
+from opweld.graph_passes.torch_internals import call_directly, reset_cuda_graphs
 
 log = logging.getLogger("opweld")
 
@@ -36,6 +37,7 @@ class Backend:
         parsed = Options.parse(mode, options)
         report = rewrite(module, parsed)
         log.info("rewrote %s:\n%s", name or "a graph", report)
+        call_directly(op.overload for op in OPS)
         # torch's caches key on the forward graph, which names our ops but not their backward formulas or layouts.
         tag = f"{torch.compiler.config.cache_key_tag}+opweld.{source_hash()}"
         with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]

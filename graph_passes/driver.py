@@ -87,14 +87,8 @@ class _Pass:
     def _unprofitable(self, plan: safety.Plan, effects: Effects) -> str | None:
         if self.options.policy == "always":
             return None
-        result = tensor(plan.match.results[0])
-        setting = policy.Setting(
-            device=result.device,
-            dtype=plan.match.dtype,
-            trains=result.requires_grad,
-            autocast=result.device.type in effects.autocast_devices(plan.before),
-            cuda_graphs=self.options.inductor.cuda_graphs,
-        )
+        device = tensor(plan.match.results[0]).device
+        setting = policy.Setting(device, plan.match.dtype, device.type in effects.autocast_devices(plan.before))
         return policy.hardware(setting) or plan.match.profit(setting)
 
 

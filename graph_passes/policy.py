@@ -1,6 +1,7 @@
 """When a fused op pays. Each rule returns the reason to leave a site to Inductor, or None to fuse it.
 
 Correctness is settled before a rule is asked. Under dynamic shapes, sizes are those of the call being compiled.
+The rules come from profiles of whole models with each kind fused and not; docs/passes.md has the method.
 """
 
 from collections.abc import Callable
@@ -13,9 +14,8 @@ TENSOR_CORE_DTYPES = (torch.float16, torch.bfloat16)
 
 # Inductor fuses these memory-bound steps with their neighbours. An opaque op prevents that and adds host time,
 # which only a large tensor earns back.
-MIN_NORM_ELEMENTS = 1 << 22
+MIN_NORM_ELEMENTS = 1 << 23
 MIN_ROPE_ELEMENTS = 1 << 22
-MIN_GLU_ELEMENTS = 1 << 22
 
 _UPCASTS = "its result is wider than its operands, which would first be copied to match"
 
@@ -26,9 +26,7 @@ class Setting:
 
     device: torch.device
     dtype: torch.dtype
-    trains: bool
     autocast: bool
-    cuda_graphs: bool
 
 
 Rule = Callable[[Setting], str | None]
@@ -43,18 +41,7 @@ def hardware(setting: Setting) -> str | None:
     return None
 
 
-def attention(
-    setting: Setting,
-    *,
-    batch: int,
-    heads: int,
-    kv_heads: int,
-    q_len: int,
-    k_len: int,
-    head_size: int,
-    by_hand: bool,
-    masked: bool,
-) -> str | None:
+def attention(setting: Setting, *, by_hand: bool, masked: bool) -> str | None:
     if setting.dtype not in TENSOR_CORE_DTYPES:
         return "only float16 and bfloat16 attention gains"
     if not by_hand and not masked:
@@ -62,26 +49,23 @@ def attention(
     return None
 
 
-def moe(setting: Setting, *, tokens: int, top_k: int, experts: int, hidden: int, width: int) -> str | None:
+def saves_launches(setting: Setting) -> str | None:
+    """Routers and experts replace many launches with few, so they pay at every size."""
     return None
 
 
-def router(setting: Setting, *, tokens: int, top_k: int, experts: int) -> str | None:
-    return None
-
-
-def norm(setting: Setting, *, rows: int, width: int, centered: bool, residual: bool) -> str | None:
+def norm(setting: Setting, *, elements: int) -> str | None:
     if setting.autocast and setting.dtype == torch.float32:
         return "under autocast, Inductor folds the cast of its result into its own norm"
-    return _too_small(rows * width, MIN_NORM_ELEMENTS)
+    return _too_small(elements, MIN_NORM_ELEMENTS)
 
 
-def rope(setting: Setting, *, elements: int, paired: bool, upcasts: bool) -> str | None:
+def rope(setting: Setting, *, elements: int, upcasts: bool) -> str | None:
     return _UPCASTS if upcasts else _too_small(elements, MIN_ROPE_ELEMENTS)
 
 
-def glu(setting: Setting, *, elements: int, upcasts: bool) -> str | None:
-    return _UPCASTS if upcasts else _too_small(elements, MIN_GLU_ELEMENTS)
+def glu(setting: Setting) -> str | None:
+    return "Inductor's own kernel already runs at the speed of memory"
 
 
 def _too_small(elements: int, minimum: int) -> str | None:

@@ -1,7 +1,7 @@
 """Every private or experimental torch API that the graph passes use, so that a new release touches one file."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, pgo
 from torch._dynamo.source import AttrSource, ChainedSource, LocalSource, TypeSource
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, fake_tensor_tls
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_scalar, statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -37,6 +37,22 @@ class Inductor:
         return self._compiler(module, inputs)
 
 
+def call_directly(ops: Iterable[OpOverload]) -> None:
+    """Have Inductor's code call `op.direct` in place of each op.
+
+    That code holds plain tensors and records no gradients, so the dispatcher has nothing to decide, and yet would take
+    longer than the launch.
+    """
+    from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+    from torch._inductor.virtualized import V
+
+    def write_call(node: Any, writeline: object) -> None:
+        node.python_kernel_name += ".direct"
+        V.graph.wrapper_code.generate_fallback_kernel(node)
+
+    CUSTOM_EXTERN_KERNEL_CODEGEN.update({f"torch.ops.{op}": CustomCodegen(python=write_call) for op in ops})
+
+
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()
@@ -47,11 +63,13 @@ def scratch_compilation() -> Iterator[None]:
     """Dynamo forgets the shapes it sees in this block, and the code it compiles for the first time."""
     known_code = len(convert_frame.input_codes.seen)
     known_shapes, pgo._CODE_STATE = pgo._CODE_STATE, None
+    # On the meta device, `torch.tensor(0.0)` comes out of tracing as a real tensor among the fake ones.
+    strictness, fake_tensor_tls.allow_non_fake_inputs_override = fake_tensor_tls.allow_non_fake_inputs_override, True
     try:
         with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
             yield
     finally:
-        pgo._CODE_STATE = known_shapes
+        pgo._CODE_STATE, fake_tensor_tls.allow_non_fake_inputs_override = known_shapes, strictness
         tracker = convert_frame.input_codes
         for reference in tracker.seen[known_code:]:
             if code := reference():

@@ -166,6 +166,27 @@ def attention_backward_keys(
     store_tile(grad_v, batch, first_head // share, first, k_len, VALUE_SIZE, grad_values)
 
 
+@triton.jit(do_not_specialize=["kv_heads", "k_len"])
+def sum_shares(
+    grad: tl.tuple,
+    shares: tl.tuple,
+    kv_heads: tl.tensor,
+    k_len: tl.tensor,
+    SHARES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Add up the gradients that several programs found for one key head."""
+    tiles = tl.cdiv(k_len, ROWS)
+    batch, head = tl.program_id(0) // tiles // kv_heads, tl.program_id(0) // tiles % kv_heads
+    first = tl.program_id(0) % tiles * ROWS
+    total = tl.zeros((ROWS, PADDED_WIDTH), tl.float32)
+    for share in tl.range(SHARES, loop_unroll_factor=4):
+        total += load_tile(shares, batch, head * SHARES + share, first, 0, k_len, WIDTH, ROWS, PADDED_WIDTH)
+    store_tile(grad, batch, head, first, k_len, WIDTH, total)
+
+
 @triton.jit
 def _softmax_backward(
     products: tl.tensor,

@@ -40,8 +40,9 @@ def _sample_mask(draw: Draw, batch: int, heads: int, q_len: int, k_len: int) -> 
 
 
 def _sample_summary(draw: Draw) -> Arguments:
-    q_len, k_len = draw.choice(_sample_lengths(draw), (400, 700), (2, 9000))
-    return {"q_len": q_len, "k_len": k_len, **_sample_band(draw), **_sample_mask(draw, 2, 2, q_len, k_len)}
+    q_len, k_len = draw.choice(_sample_lengths(draw), (270, 520), (2, 9000))
+    records = 2 if q_len * k_len < 10_000 else 1
+    return {"q_len": q_len, "k_len": k_len, **_sample_band(draw), **_sample_mask(draw, records, records, q_len, k_len)}
 
 
 def _sample_attention(draw: Draw) -> Arguments:

@@ -41,7 +41,8 @@ def forward_tiles(problem: Problem) -> Tiles:
         return Tiles(128, 64, 8, 2, buffers_edges=not problem.mask_bytes)
     # Two programs or more share a multiprocessor, so that one's softmax runs beside another's products.
     if problem.width > 64:
-        return Tiles(128, 64, 4, 2, buffers_edges=problem.mask_bytes <= 1)
+        # Three stages leave no room for a mask. An additive one may be a bias, which makes every tile an edge.
+        return Tiles(64, 64, 4, 2) if problem.mask_bytes > 1 else Tiles(64, 64, 4, 3, not problem.mask_bytes)
     return Tiles(64, 64, 4, 3) if problem.mask_bytes else Tiles(64, 128, 4, 2)
 
 

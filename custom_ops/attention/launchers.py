@@ -17,7 +17,6 @@ from opweld.custom_ops.runtime.tiles import tile_source, tma_can_read
 from opweld.fake_impls import attention as fake
 from opweld.fake_impls.checks import empty
 
-CLASSIFY = (32, 4)
 _LOG2_E = math.log2(math.e)
 
 
@@ -47,8 +46,7 @@ def summarize_mask(
         kinds.numel(),
         device,
         kinds=kinds,
-        ROWS=CLASSIFY[0],
-        num_warps=CLASSIFY[1],
+        ROWS=16,
         **reading,
     )
     launch(summary_kernels.plan_lines, batch * heads * (q_blocks + k_blocks), device, kinds=kinds, BLOCKS=64, **shared)
@@ -135,9 +133,26 @@ def flash_attention_backward(
     )
     if share != group:
         for grad, partial in ((grad_k, partial_k), (grad_v, partial_v)):
-            grad.copy_(partial.unflatten(1, (kv_heads, group // share)).sum(2))
+            _sum_shares(grad, partial)
     if call.sinks is not None:
         grad_sinks.copy_(_sink_gradient(call.sinks, call.summary, state[..., :q_len]))
+
+
+def _sum_shares(grad: Tensor, shares: Tensor) -> None:
+    (batch, kv_heads, k_len, width), rows = grad.shape, 16
+    launch(
+        backward.sum_shares,
+        batch * kv_heads * ceil_div(k_len, rows),
+        grad.device,
+        grad=strided(grad),
+        shares=strided(shares),
+        kv_heads=kv_heads,
+        k_len=k_len,
+        SHARES=shares.shape[1] // kv_heads,
+        WIDTH=width,
+        PADDED_WIDTH=_padded(width),
+        ROWS=rows,
+    )
 
 
 def _sink_gradient(sinks: Tensor, summary: Tensor | None, state: Tensor) -> Tensor:

@@ -85,9 +85,10 @@ def classify_blocks(
     columns = tl.program_id(0) % k_blocks * SUMMARY_BLOCK + tl.arange(0, SUMMARY_BLOCK)[None, :]
     extent = (q_len, k_len, lowest, highest)
     least, most = tl.full((ROWS,), FULL, tl.int32), tl.full((ROWS,), HIDDEN, tl.int32)
-    for first in range(0, SUMMARY_BLOCK, ROWS):
+    first_row = block_row % q_blocks * SUMMARY_BLOCK
+    for first in range(first_row, tl.minimum(first_row + SUMMARY_BLOCK, q_len), ROWS):
         # Rows past the end repeat the last one, which changes neither extreme.
-        rows = tl.minimum(block_row % q_blocks * SUMMARY_BLOCK + first + tl.arange(0, ROWS)[:, None], q_len - 1)
+        rows = tl.minimum(first + tl.arange(0, ROWS)[:, None], q_len - 1)
         values, untouched = _mask_values(mask, mask_fill, batch, head, rows, columns, extent)
         # Written so that a NaN counts as needed, and reaches the output as it would in eager mode.
         hidden = values - load_shifts(summary, batch, head, rows, extent) < -HIDING_GAP

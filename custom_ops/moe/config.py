@@ -57,9 +57,9 @@ def runs_unsorted(pairs: int, top_k: int, experts: int) -> bool:
 
 
 def first_gemv_tiles(transposed: bool) -> GemvTiles:
-    return GemvTiles(32, 128, 4) if transposed else GemvTiles(2, 2048, 4)
+    return GemvTiles(32, 128, 4) if transposed else GemvTiles(1, 2048, 4)
 
 
 def second_gemv_tiles(transposed: bool, top_k: int) -> GemvTiles:
     slots = power_of_two_above(top_k)
-    return GemvTiles(16, 1024 // slots, 8) if transposed else GemvTiles(1, 2048 // slots, 4)
+    return GemvTiles(16, 1024 // slots, 8) if transposed else GemvTiles(1, 2048 // slots, 2)

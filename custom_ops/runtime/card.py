@@ -1,13 +1,12 @@
 """The properties of a device that tiles are chosen from."""
 
 import functools
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(NamedTuple):
     capability: int
     multiprocessors: int
     shared_memory: int

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.runtime.torch_internals import current_stream_handle
-from opweld.custom_ops.runtime.triton_internals import interpret, interpreting
+from opweld.custom_ops.runtime.torch_internals import DeviceGuard
+from opweld.custom_ops.runtime.triton_internals import interpret, interpreting, relauncher
 
 
 class Launch(NamedTuple):
@@ -21,21 +21,15 @@ class Launch(NamedTuple):
     def run(self) -> Callable[..., None]:
         """Launch on the device's current stream.
 
-        Returns a quicker way to launch again. It takes the kernel's arguments by position, and does not check that
-        they would specialise the kernel in the same way.
+        Returns a quicker way to launch again while that device is current. It takes the kernel's arguments by position,
+        and does not check that they would specialise the kernel in the same way.
         """
         kernel, programs, index = self.kernel, self.programs, self.device.index
         if interpreting():
             interpret(kernel, programs, self.arguments)
             return lambda *values: interpret(kernel, programs, dict(zip(kernel.arg_names, values, strict=True)))
-        with torch.cuda.device(index):
-            run_compiled = kernel[(programs,)](**self.arguments)[programs, 1, 1]
-
-        def relaunch(*values: Any) -> None:
-            with torch.cuda.device(index):
-                run_compiled(*values, stream=current_stream_handle(index))
-
-        return relaunch
+        with DeviceGuard(index):
+            return relauncher(kernel[(programs,)](**self.arguments), programs, index)
 
 
 _interceptor: ContextVar[Callable[[Launch], object] | None] = ContextVar("interceptor", default=None)

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from opweld.custom_ops.runtime.launch import launches_are_intercepted
 from opweld.custom_ops.runtime.replay import Replays
-from opweld.custom_ops.runtime.torch_internals import OpOverload, autograd_inside_op
+from opweld.custom_ops.runtime.torch_internals import OpOverload, autograd_inside_op, dispatcher_is_observed
 from opweld.custom_ops.runtime.triton_internals import interpreting
 
 Formula = Callable[..., Mapping[str, Tensor | None]]
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+OPS: list["Op"] = []
 
 _composites = torch.library.Library("opweld", "FRAGMENT")
 
@@ -37,10 +39,19 @@ class Op:
         self._definition = torch.library.custom_op(f"opweld::{self.name}", self._run, mutates_args=(), schema=schema)
         self._definition.register_fake(fake)
         self.overload: OpOverload = getattr(torch.ops.opweld, self.name).default
+        # For generated code, which can reach the overload with no import. The name is in compile caches.
+        self.overload.direct = self._run_directly
         self.gradient()(lambda call, *grads: {})
+        OPS.append(self)
 
     def __call__(self, *arguments: Any) -> Any:
         return self.overload(*arguments)
+
+    def _run_directly(self, *arguments: Any, **named: Any) -> Any:
+        if named:
+            given = len(arguments)
+            arguments += tuple(map(named.get, self._names[given:], self._defaults[given:]))
+        return self.overload(*arguments) if dispatcher_is_observed() else self._run(*arguments)
 
     def _run(self, *arguments: Any) -> Any:
         if _has_kernels(arguments[0].device) and not launches_are_intercepted():

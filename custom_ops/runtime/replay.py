@@ -5,9 +5,10 @@ the arguments' signature alone. So one call with each signature is watched. If a
 later ones repeat just that, with their own tensors in its place.
 """
 
-import copy
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.launch import Launch, intercepted_launches
 from opweld.custom_ops.runtime.numerics import dot_precision
+from opweld.custom_ops.runtime.torch_internals import DeviceGuard, allocator_for
 from opweld.custom_ops.runtime.triton_internals import interpreting
 
 Run = Callable[[Sequence[Any]], Any]
@@ -25,6 +27,7 @@ Run = Callable[[Sequence[Any]], Any]
 _MOST_SIGNATURES = 1024
 # Triton specialises a kernel on whether each pointer is a multiple of this, and TMA needs it to be.
 _ALIGNMENT = 16
+_SCALARS = frozenset({type(None), bool, int, float, str})
 _ALLOCATORS = frozenset({"empty", "empty_strided"})
 _METADATA = frozenset({"__get__", "size", "stride", "dim", "numel", "element_size", "data_ptr", "promote_types"})
 _VIEWS = frozenset({"reshape", "contiguous", "unflatten", "__getitem__"})
@@ -57,9 +60,12 @@ class Replays:
 
 def _signature_of(arguments: Sequence[Any]) -> Hashable:
     """All that a launcher may look at: its settings, and the arguments but for the tensors' contents and places."""
-    signature: list[Hashable] = [card_of(arguments[0].device), dot_precision(torch.float32), interpreting()]
+    first = arguments[0]
+    signature: list[Hashable] = [card_of(first.device), dot_precision(first.dtype), interpreting()]
     for value in arguments:
-        if isinstance(value, Tensor):
+        if type(value) in _SCALARS:  # Asked first, since `isinstance` is slow to rule a tensor out.
+            signature.append(value)
+        elif isinstance(value, Tensor):
             signature.append((value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % _ALIGNMENT))
         else:
             signature.append(tuple(value) if isinstance(value, list) else value)
@@ -69,39 +75,42 @@ def _signature_of(arguments: Sequence[Any]) -> Hashable:
 class _Step(NamedTuple):
     relaunch: Callable[..., None]
     template: list[Any]
-    """The kernel's arguments in order, with None where each tensor was."""
-    tensors: list[tuple[int, int]]
-    """For each tensor, its position in the template and the buffer that it starts at."""
+    """The kernel's arguments in order, with None for each that holds a tensor."""
+    holes: list[tuple[int, int, Callable[[Tensor], Any]]]
+    """For each of those, its position, the buffer that it starts at, and how it is made from that buffer."""
 
 
-@dataclass(frozen=True)
 class _Replay:
     """Buffers are numbered as the op's arguments and then the allocations. A replay keeps no tensor alive."""
 
-    device: torch.device
-    allocations: list[tuple[Sequence[int], Sequence[int], torch.dtype]]
-    steps: list[_Step]
-    outputs: int | tuple[int, ...]
+    def __init__(
+        self, device: torch.device, allocated: Sequence[Tensor], steps: list[_Step], outputs: Sequence[int]
+    ) -> None:
+        self._device_index = device.index if device.type == "cuda" else -1
+        self._allocate = allocator_for(device)
+        self._layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in allocated]
+        self._steps = steps
+        self._outputs = operator.itemgetter(*outputs)
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
-        buffers = [*arguments]
-        for shape, strides, dtype in self.allocations:
-            buffers.append(torch.empty_strided(shape, strides, dtype=dtype, device=self.device))
-        for relaunch, template, tensors in self.steps:
-            values = template.copy()
-            for position, buffer in tensors:
-                values[position] = _with_tensor(values[position], buffers[buffer])
-            relaunch(*values)
-        return buffers[self.outputs] if isinstance(self.outputs, int) else tuple([buffers[i] for i in self.outputs])
+        with DeviceGuard(self._device_index):
+            buffers = [*arguments, *itertools.starmap(self._allocate, self._layouts)]
+            for relaunch, template, holes in self._steps:
+                values = template.copy()
+                for position, buffer, make in holes:
+                    values[position] = make(buffers[buffer])
+                relaunch(*values)
+        return self._outputs(buffers)
 
 
 def _watch(run: Run, arguments: Sequence[Any]) -> tuple[Any, _Replay | None]:
     """The result of `run(arguments)`, and its replay if it has one."""
     with _Watcher(arguments) as watcher, intercepted_launches(watcher.launch):
         result = run(arguments)
-    outputs = tuple(map(watcher.number_of, result)) if isinstance(result, tuple) else watcher.number_of(result)
-    allocations = [(made.shape, made.stride(), made.dtype) for made in watcher.buffers[len(arguments) :]]
-    return result, _Replay(arguments[0].device, allocations, watcher.steps, outputs) if watcher.repeatable else None
+    outputs = [watcher.number_of(output) for output in (result if isinstance(result, tuple) else [result])]
+    if not watcher.repeatable:
+        return result, None
+    return result, _Replay(arguments[0].device, watcher.buffers[len(arguments) :], watcher.steps, outputs)
 
 
 class _Watcher(TorchFunctionMode):
@@ -129,12 +138,12 @@ class _Watcher(TorchFunctionMode):
         self.repeatable = repeatable
         del self.buffers[known:]
 
-        template, tensors = [launch.arguments[name] for name in launch.kernel.arg_names], []
+        template, holes = [launch.arguments[name] for name in launch.kernel.arg_names], []
         for position, value in enumerate(template):
-            if (tensor := _tensor_in(value)) is not None:
-                template[position] = _with_tensor(value, None)
-                tensors.append((position, self._buffer_at(tensor)))
-        self.steps.append(_Step(relaunch, template, tensors))
+            if parts := _take_apart(value):
+                template[position] = None
+                holes.append((position, self._buffer_at(parts[0]), parts[1]))
+        self.steps.append(_Step(relaunch, template, holes))
 
     def number_of(self, output: Tensor) -> int:
         return self._only([number for number, buffer in enumerate(self.buffers) if buffer is output])
@@ -150,17 +159,21 @@ class _Watcher(TorchFunctionMode):
         return numbers[0] if numbers else 0
 
 
-def _tensor_in(argument: Any) -> Tensor | None:
-    """A kernel takes a tensor bare, at the head of a tuple of strides, or in a descriptor."""
+def _take_apart(argument: Any) -> tuple[Tensor, Callable[[Tensor], Any]] | None:
+    """The tensor in a kernel's argument, and how to make that argument for another tensor."""
+    # Given an address, Triton need not ask the driver about it. The interpreter needs the tensor.
+    pointer: Callable[[Tensor], Any] = (lambda tensor: tensor) if interpreting() else Tensor.data_ptr
+    if isinstance(argument, Tensor):
+        return argument, pointer
+    if isinstance(argument, tuple) and isinstance(argument[0], Tensor):
+        strides = argument[1:]
+        return argument[0], lambda tensor: (pointer(tensor), *strides)
     if isinstance(argument, TensorDescriptor):
-        return argument.base
-    head = argument[0] if isinstance(argument, tuple) else argument
-    return head if isinstance(head, Tensor) else None
+        return argument.base, functools.partial(_descriptor, vars(argument) | {"base": None})
+    return None
 
 
-def _with_tensor(argument: Any, tensor: Tensor | None) -> Any:
-    if isinstance(argument, TensorDescriptor):
-        argument = copy.copy(argument)
-        argument.base = tensor
-        return argument
-    return (tensor, *argument[1:]) if isinstance(argument, tuple) else tensor
+def _descriptor(fields: dict[str, Any], base: Tensor) -> TensorDescriptor:
+    descriptor = object.__new__(TensorDescriptor)  # The constructor would check the layout again.
+    descriptor.__dict__.update(fields, base=base)
+    return descriptor

@@ -1,16 +1,28 @@
 """The private torch APIs that the ops use."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
 OpOverload = torch._ops.OpOverload
 
+# What Inductor's own code uses, since the public forms take several microseconds each.
+DeviceGuard = torch.cuda._DeviceGuard
+
+
+def allocator_for(device: torch.device) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
+    """`torch.empty_strided` on the current device of that type."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+
 
 def current_stream_handle(device_index: int) -> int:
-    """`torch.cuda.current_stream(device_index).cuda_stream`, in a tenth of the time."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def dispatcher_is_observed() -> bool:
+    """Whether the profiler or a dispatch mode expects to see each op."""
+    return torch.autograd.profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack() > 0
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The private Triton APIs: repairs to its interpreter, and compiling for a card that is not there."""
+"""The private Triton APIs: repairs to its interpreter, relaunching, and compiling for a card that is not there."""
 
 import functools
 import re
@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import triton
 import triton.language as tl
+
+from opweld.custom_ops.runtime.torch_internals import current_stream_handle
 
 Kernel = TypeVar("Kernel")
 
@@ -78,6 +80,20 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
         # The launch swaps the builtins that the kernel's module sees. Triton's own library reaches them another way.
         repairs.callback(interpreter._patch_lang(tl.sum.fn).restore)
         interpreter.InterpretedFunction(kernel.fn)[(programs,)](**arguments)
+
+
+def relauncher(compiled: Any, programs: int, device_index: int) -> Callable[..., None]:
+    """Launches a compiled kernel on the current stream, given all its arguments by position."""
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    run_with_hooks, settings = compiled[programs, 1, 1], triton.knobs.runtime
+
+    def relaunch(*values: Any) -> None:
+        if getattr(settings.launch_enter_hook, "calls", True):  # A profiler is listening.
+            run_with_hooks(*values)
+        else:
+            run(programs, 1, 1, current_stream_handle(device_index), function, metadata, None, None, None, *values)
+
+    return relaunch
 
 
 class Resources(NamedTuple):

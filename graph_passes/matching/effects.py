@@ -16,7 +16,13 @@ from torch.fx.node import map_arg
 
 from opweld.graph_passes.matching.calls import AUGMENTED_OPERATORS, spelling_of
 from opweld.graph_passes.matching.values import value
-from opweld.graph_passes.torch_internals import HigherOrderOperator, declares_mutation, registered_op, storage_ids
+from opweld.graph_passes.torch_internals import (
+    HigherOrderOperator,
+    Symbolic,
+    declares_mutation,
+    registered_op,
+    storage_ids,
+)
 
 _TRUSTED_MODULES = frozenset({"torch", "_operator", "operator", "builtins", "math"})
 _NOT_IN_PLACE = frozenset({"and_", "or_", "not_", "is_"})
@@ -130,14 +136,21 @@ def _storages_of(example: object) -> set[int]:
 
 
 def _switches_mode(node: Node) -> bool:
-    """Any call that takes no tensor and gives no tensor or number can only be there to change global state."""
+    """Any call that takes no tensor and gives no tensor or answer can only be there to change global state."""
     return (
         node.op == "call_function"
-        and not isinstance(value(node), torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+        and not _is_answer(value(node))
         and not any(_storages_of(value(operand)) for operand in (node, *node.all_input_nodes))
         and spelling_of(node) != "getitem"
         and not spelling_of(node).startswith(_NO_EFFECT_ON_MODE)
     )
+
+
+def _is_answer(example: object) -> bool:
+    """What a query such as `torch.cuda.get_device_capability()` returns."""
+    if isinstance(example, tuple | list):
+        return bool(example) and all(map(_is_answer, example))
+    return isinstance(example, Symbolic | int | float | str | torch.dtype | torch.device)
 
 
 def _autocast_states(switches: list[Node], initial: frozenset[str]) -> Iterator[frozenset[str]]:

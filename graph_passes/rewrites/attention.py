@@ -98,17 +98,13 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     k, v = _without_repeats(site.k, site.v)
     site = replace(site, k=k, v=v)
     result, precision = _precision(site)
-
-    *_, batch, heads, q_len, head_size = map(hint, (1, 1, *site.q.shape))
-    *_, kv_heads, k_len, _ = map(hint, (1, *k.shape))
-    sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "q_len": q_len, "k_len": k_len}
     return Match(
         results=[result],
         inputs=[site.q.node, k.node, v.node, site.sinks, *(mask.node for mask in site.masks)],
         build=partial(_build, site, precision),
         dtype=precision,
         features=(site.q.shape[-1], v.shape[-1], site.folded_heads),
-        profit=partial(policy.attention, **sizes, head_size=head_size, by_hand=site.by_hand, masked=bool(site.masks)),
+        profit=partial(policy.attention, by_hand=site.by_hand, masked=bool(site.masks)),
     )
 
 

@@ -5,7 +5,6 @@ undoes the sort. The batched form gathers each row's weight matrices and runs `b
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -325,10 +324,9 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         return [fused]
 
     parameters = [node for projection in projections for node in (projection.weight.node, projection.bias)]
-    sizes = {"top_k": layer.top_k, "experts": experts, "hidden": layer.hidden, "width": width}
-    profit = partial(policy.moe, tokens=hint(layer.tokens), **{name: hint(size) for name, size in sizes.items()})
+    features = (layer.top_k, experts, layer.hidden, width)
     inputs = [layer.x, layer.weights, ids, *parameters]
-    return Match([rounded(anchor)], inputs, build, precision, list(sizes.values()), profit)
+    return Match([rounded(anchor)], inputs, build, precision, features, policy.saves_launches)
 
 
 REWRITE = Rewrite("moe", {"sum"}, _match)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from opweld.graph_passes.matching.patterns import (
     split_constant,
     split_scale,
 )
-from opweld.graph_passes.matching.values import dtype, elements, is_float, rank, same_shape
+from opweld.graph_passes.matching.values import dtype, is_float, rank, same_shape
 
 _GELU_TANH_SCALE = math.sqrt(2 / math.pi)
 _GELU_TANH_CUBIC = 0.044715
@@ -129,8 +128,7 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         operands = (emit.cast(operand, precision) for operand in (gate, up))
         return [emit(torch.ops.opweld.gated_activation.default, *operands, *gating.options)]
 
-    profit = partial(policy.glu, elements=elements(result), upcasts=precision != dtype(gate))
-    return Match([result], [gate, up], build, precision, features=(), profit=profit)
+    return Match([result], [gate, up], build, precision, features=(), profit=policy.glu)
 
 
 REWRITE = Rewrite("glu", {"mul"}, _match)

@@ -169,15 +169,13 @@ def _as_match(norm: _Norm, addends: tuple[Node, ...]) -> Match:
         fused = emit(op.default, *operands, *options, dtype(norm.result))
         return emit.outputs(fused) if addends else [fused]
 
-    width = torch.Size(map(hint, norm.normalized_shape)).numel()
-    rows = elements(norm.x) // max(width, 1)
     return Match(
         results=[norm.result, norm.x] if addends else [norm.result],
         inputs=[*operands, norm.weight, norm.bias],
         build=build,
         dtype=dtype(norm.x),
         features=norm.normalized_shape,
-        profit=partial(policy.norm, rows=rows, width=width, centered=norm.centered, residual=bool(addends)),
+        profit=partial(policy.norm, elements=elements(norm.x)),
     )
 
 

@@ -285,7 +285,7 @@ def _as_match(*rotations: _Rotation) -> Match:
         build=partial(_build, list(rotations)),
         dtype=dtype(rotations[0].base),
         features=[shape(node)[-1] for rotation in rotations for node in (rotation.base, *rotation.tables)],
-        profit=partial(policy.rope, elements=size, paired=len(rotations) > 1, upcasts=upcasts),
+        profit=partial(policy.rope, elements=size, upcasts=upcasts),
     )
 
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +28,6 @@ from opweld.graph_passes.matching.patterns import (
 )
 from opweld.graph_passes.matching.values import (
     dtype,
-    elements,
     has_shape,
     hint,
     is_float,
@@ -210,9 +208,7 @@ def _as_match(routing: _Routing) -> Match:
         leading = tuple(emit.size(logits, dim) for dim in range(rank(logits) - 1))
         return [emit("unflatten", output, 0, leading) for output in outputs]
 
-    tokens = elements(logits) // max(hint(experts), 1)
-    profit = partial(policy.router, tokens=tokens, top_k=hint(top_k), experts=hint(experts))
-    return Match(results, [logits, routing.bias, given], build, dtype(logits), (experts, top_k), profit)
+    return Match(results, [logits, routing.bias, given], build, dtype(logits), (experts, top_k), policy.saves_launches)
 
 
 REWRITE = Rewrite("router", {"topk", "gather"}, _match)

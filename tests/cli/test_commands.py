@@ -48,6 +48,7 @@ def test_explain_needs_no_memory_for_a_named_configuration(monkeypatch, capsys):
     ("config", "heading", "attention"),
     [
         (transformers.BertConfig(num_hidden_layers=1), "(BertModel): a prompt of 512 tokens", 1),
+        (transformers.GptOssConfig(num_hidden_layers=2), "(GptOssForCausalLM): a prompt of 4096 tokens", 2),
         (transformers.BartConfig(encoder_layers=1, decoder_layers=1), "(BartModel): a prompt of 1024 tokens", 3),
     ],
 )

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import hypothesis
 import pytest
 import torch
 
@@ -42,6 +43,8 @@ def test_kernel_meets_the_accuracy_contract(name, batch, dtype, device):
 @every_op
 def test_opcheck(case, device):
     def check(arguments, draw):
+        # opcheck cannot copy some empty tensors. The accuracy test has those.
+        hypothesis.assume(all(value.numel() for value in arguments.values() if torch.is_tensor(value)))
         torch.library.opcheck(case.op, (), with_gradients(case, arguments))
 
     for_samples(case, torch.bfloat16, device, 3, check)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import opweld
-from opweld.custom_ops.attention.ops import flash_attention
+from opweld.custom_ops.attention.ops import flash_attention, flash_attention_backward
 from opweld.custom_ops.glu.ops import gated_activation
 from opweld.custom_ops.moe.ops import fused_moe_forward
 from opweld.custom_ops.norm.ops import rms_norm
@@ -32,7 +32,14 @@ def launcher_calls(op, calls):
 def test_the_calls_of_a_model_are_replayed(half, device):
     mask = torch.ones(1, 1, 32, 32, dtype=torch.bool, device=device).tril()
     ids = torch.arange(16, device=device).view(8, 2) % 4
+
+    def attention_gradients():
+        q, k, v = half(1, 4, 32, 16), half(1, 1, 32, 16), half(1, 1, 32, 16)
+        out, _, state = flash_attention(q, k, v, mask)
+        return half(*out.shape), None, out, state, q, k, v, mask, None, None, None, False, False, -1, -1, 0.0, None
+
     layers = {
+        flash_attention_backward: attention_gradients,
         rms_norm: lambda: (half(2, 5, 64), half(64), 1e-6),
         flash_attention: lambda: (*half(1, 32, 3, 2, 16).permute(2, 0, 3, 1, 4), mask),
         fused_moe_forward: lambda: (half(8, 32), half(4, 32, 32), half(4, 16, 32).mT, half(8, 2), ids),

@@ -94,7 +94,7 @@ def check(program, *args, fused, declined=None, precision=None, dynamic=False, f
     recorder = Recorder(functionalize)
     compiled = torch.compile(program, backend=recorder, fullgraph=True, dynamic=dynamic)
     assert_same_behaviour(compiled, program, args, kwargs, precision)
-    assert recorder.fused == Counter(fused), recorder.reasons
+    assert recorder.fused == Counter(fused), (recorder.fused, recorder.reasons)
     assert bool(recorder.reasons) == bool(declined), recorder.reasons
     assert all(declined in reason for reason in recorder.reasons), recorder.reasons
     return recorder

@@ -45,7 +45,7 @@ def test_the_usual_reshape_after_attention_is_free(randn):
     qkv = [randn(2, 4, 9, 16, grad=False) for _ in range(3)]
     result, (code,) = run_and_get_code(torch.compile(program, backend="opweld", options=ALWAYS), *qkv)
     assert_close([result], [program(*qkv)])
-    assert "opweld.flash_attention" in code
+    assert "opweld.flash_attention.default.direct(" in code
     assert "_fused_" not in code  # how Inductor names the kernels that it writes
 
 

@@ -1,8 +1,11 @@
 """Unmodified transformers models."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
+from transformers.integrations import moe
 
 from tests.graph_passes.harness import Recorder, assert_close, assert_same_behaviour, check
 from tests.models import padded_batch, tiny_model
@@ -10,6 +13,8 @@ from tests.models import padded_batch, tiny_model
 DENSE = {"attention": 2, "rope": 2, "norm": 5, "glu": 2}
 SPARSE = {"attention": 2, "rope": 2, "norm": 5, "router": 2, "moe": 2}
 DEEPSEEK = {"attention": 2, "rope": 4, "norm": 9, "glu": 2, "router": 1, "moe": 1}
+# Newer releases rotate the query and the key next to each other, where they can share a call.
+V4_ROPES = 10 if transformers.__version__.startswith("5.17.") else 8
 SITES = {
     "llama": DENSE,
     "qwen3": DENSE | {"norm": 9},
@@ -19,7 +24,7 @@ SITES = {
     "qwen3_moe": SPARSE | {"norm": 9},
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
-    "deepseek_v4": {"attention": 2, "rope": 10, "norm": 19, "glu": 2, "router": 2, "moe": 2},
+    "deepseek_v4": {"attention": 2, "rope": V4_ROPES, "norm": 19, "glu": 2, "router": 2, "moe": 2},
     "qwen3_5_text": {"attention": 1, "rope": 1, "norm": 8, "glu": 3},
     "qwen3_next": {"attention": 1, "rope": 1, "norm": 8, "glu": 3, "router": 2, "moe": 2},
     "gpt2": {"attention": 2, "norm": 5},
@@ -69,6 +74,14 @@ def test_experts_in_bfloat16_with_nothing_copied_between_ops(family, experts, de
         assert [user.target for user in output.users] in (["transpose"], ["reshape"])
 
 
+def test_experts_that_ask_for_the_gpus_capability(device, monkeypatch):
+    """On a GPU, transformers does so between the sort and `grouped_mm`, and the query stays in the graph."""
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(major=9, minor=0))
+    monkeypatch.setattr(moe, "_can_use_grouped_mm", lambda x, *_: torch.cuda.get_device_capability(x.device) >= (8, 0))
+    model = Logits(tiny_model("qwen3_moe", dtype=torch.bfloat16, device=device, **ALL_EXPERTS))
+    check(model, **padded_batch(device=device), fused=SITES["qwen3_moe"], functionalize=False)
+
+
 @pytest.mark.parametrize(("family", "attention"), [("llama", "sdpa"), ("bert", "eager")])
 def test_autocast(family, attention, device):
     model = Logits(tiny_model(family, attention=attention, device=device), autocast=True)
@@ -86,6 +99,8 @@ def test_one_graph_serves_all_shapes(family, device):
     assert recorder.fused.keys() == SITES[family].keys()
 
 
+# Newer releases of transformers set a context variable in each layer, which Dynamo refuses under any backend.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_gradient_checkpointing(device):
     model = tiny_model("qwen3_moe", device=device).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})

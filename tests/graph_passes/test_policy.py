@@ -9,7 +9,7 @@ from opweld.graph_passes import policy
 
 
 def setting(device):
-    return policy.Setting(torch.device(device), torch.bfloat16, trains=False, autocast=False, cuda_graphs=False)
+    return policy.Setting(torch.device(device), torch.bfloat16, autocast=False)
 
 
 @pytest.fixture
