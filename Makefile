@@ -18,7 +18,7 @@ demo: $(BIN)/uv
 # The workers already fill the cores, so each keeps to one thread.
 test: $(BIN)/uv
 	$(INSTALL) --editable '.[test]'
-	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 $(TESTS)
+	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(TESTS)
 
 lint: $(BIN)/uv
 	$(INSTALL) --editable '.[lint]'

@@ -27,12 +27,6 @@ class Inductor:
     def __init__(self, mode: str | None, options: dict[str, Any]) -> None:
         self._compiler = torch._TorchCompileInductorWrapper(mode, options, None)
 
-    @property
-    def cuda_graphs(self) -> bool:
-        from torch._inductor import config
-
-        return bool(self._compiler.config.get("triton.cudagraphs", config.triton.cudagraphs))
-
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return self._compiler(module, inputs)
 

@@ -168,6 +168,26 @@ def attention_backward_keys(
 
 @triton.jit(do_not_specialize=["kv_heads", "k_len"])
 def sum_shares(
+    grad_k: tl.tuple,
+    grad_v: tl.tuple,
+    shares_k: tl.tuple,
+    shares_v: tl.tuple,
+    kv_heads: tl.tensor,
+    k_len: tl.tensor,
+    SHARES: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    PADDED_VALUE: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Add up the gradients that several programs found for one key head."""
+    _sum_tile(grad_k, shares_k, kv_heads, k_len, SHARES, HEAD_SIZE, PADDED_HEAD, ROWS)
+    _sum_tile(grad_v, shares_v, kv_heads, k_len, SHARES, VALUE_SIZE, PADDED_VALUE, ROWS)
+
+
+@triton.jit
+def _sum_tile(
     grad: tl.tuple,
     shares: tl.tuple,
     kv_heads: tl.tensor,
@@ -177,7 +197,6 @@ def sum_shares(
     PADDED_WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Add up the gradients that several programs found for one key head."""
     tiles = tl.cdiv(k_len, ROWS)
     batch, head = tl.program_id(0) // tiles // kv_heads, tl.program_id(0) // tiles % kv_heads
     first = tl.program_id(0) % tiles * ROWS

@@ -132,26 +132,26 @@ def flash_attention_backward(
         **shared,
     )
     if share != group:
-        for grad, partial in ((grad_k, partial_k), (grad_v, partial_v)):
-            _sum_shares(grad, partial)
+        _sum_shares(grad_k, grad_v, partial_k, partial_v)
     if call.sinks is not None:
         grad_sinks.copy_(_sink_gradient(call.sinks, call.summary, state[..., :q_len]))
 
 
-def _sum_shares(grad: Tensor, shares: Tensor) -> None:
-    (batch, kv_heads, k_len, width), rows = grad.shape, 16
+def _sum_shares(grad_k: Tensor, grad_v: Tensor, shares_k: Tensor, shares_v: Tensor) -> None:
+    (batch, kv_heads, k_len, head_size), value_size, rows = grad_k.shape, grad_v.shape[3], 16
     launch(
         backward.sum_shares,
         batch * kv_heads * ceil_div(k_len, rows),
-        grad.device,
-        grad=strided(grad),
-        shares=strided(shares),
+        grad_k.device,
+        grad_k=strided(grad_k),
+        grad_v=strided(grad_v),
+        shares_k=strided(shares_k),
+        shares_v=strided(shares_v),
         kv_heads=kv_heads,
         k_len=k_len,
-        SHARES=shares.shape[1] // kv_heads,
-        WIDTH=width,
-        PADDED_WIDTH=_padded(width),
+        SHARES=shares_k.shape[1] // kv_heads,
         ROWS=rows,
+        **_widths(head_size, value_size),
     )
 
 
@@ -211,10 +211,7 @@ class _Call:
             "group": group,
             "score_scale": (softcap or scale) * _LOG2_E,
             "cap_scale": scale / softcap if softcap else None,
-            "HEAD_SIZE": head_size,
-            "VALUE_SIZE": value_size,
-            "PADDED_HEAD": _padded(head_size),
-            "PADDED_VALUE": _padded(value_size),
+            **_widths(head_size, value_size),
             "PRECISION": dot_precision(q.dtype),
         }
         width = _padded(max(head_size, value_size))
@@ -238,6 +235,15 @@ class _Call:
 def _mask_argument(mask: Tensor | None, k_len: int) -> tuple[Any, ...] | None:
     argument = strided(mask)
     return argument and (*argument, k_len)
+
+
+def _widths(head_size: int, value_size: int) -> dict[str, int]:
+    return {
+        "HEAD_SIZE": head_size,
+        "VALUE_SIZE": value_size,
+        "PADDED_HEAD": _padded(head_size),
+        "PADDED_VALUE": _padded(value_size),
+    }
 
 
 def _padded(head_size: int) -> int:

@@ -56,7 +56,7 @@ def results_of(function, case, arguments, differentiate):
     varying = [output for output in results.values() if output.requires_grad]
     leaves = {name: value for name, value in arguments.items() if torch.is_tensor(value) and value.requires_grad}
     if varying:
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(1 << 20)  # No input has this seed.
         cotangents = [(torch.randn(out.shape, generator=generator) * 16).round().div(16).to(out) for out in varying]
         grads = torch.autograd.grad(varying, list(leaves.values()), cotangents, materialize_grads=True)
         results |= {f"gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)}

@@ -52,7 +52,8 @@ def observe(program, args=(), kwargs=None, parameters=()):
     leaves = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs or {}))
     outputs = [leaf for leaf in tree_leaves(program(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
-    generator = torch.Generator().manual_seed(0)
+    # Not the inputs' seed: along its own input, a norm's gradient is all rounding.
+    generator = torch.Generator().manual_seed(1)
     roots = [output for output in outputs if output.requires_grad]
     cotangents = [torch.randn(root.shape, generator=generator).to(root) for root in roots]
     sources = [tensor for tensor in (*leaves, *parameters) if tensor.requires_grad]
@@ -71,7 +72,7 @@ def assert_close(actual, expected, precision=None):
             assert torch.equal(a, e)
         elif not torch.equal(a, e):
             error = (a.detach().double() - e.detach().double()).norm() / max(e.detach().double().norm(), floor)
-            assert error <= max(_TOLERANCES[e.dtype], _TOLERANCES[precision or e.dtype])
+            assert error <= max(_TOLERANCES[e.dtype], _TOLERANCES[precision or e.dtype]), f"relative error {error:.1e}"
 
 
 def assert_same_behaviour(compiled, program, args=(), kwargs=None, precision=None):

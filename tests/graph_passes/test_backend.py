@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -75,10 +76,11 @@ def test_inductors_options_reach_it(randn):
     assert torch.ops.opweld.rms_norm.default in seen
 
 
-def test_modes():
-    assert Options.parse("reduce-overhead").inductor.cuda_graphs
-    assert Options.parse(options={"triton.cudagraphs": True}).inductor.cuda_graphs
-    assert not Options.parse("max-autotune-no-cudagraphs").inductor.cuda_graphs
+@pytest.mark.parametrize(("mode", "cuda_graphs"), [("reduce-overhead", True), ("max-autotune-no-cudagraphs", False)])
+def test_the_mode_reaches_inductor(mode, cuda_graphs):
+    with mock.patch("torch._inductor.compile_fx.compile_fx", side_effect=lambda module, *_, **__: module) as inductor:
+        torch.compile(lambda x: x + 1, backend="opweld", mode=mode)(torch.ones(2))
+    assert inductor.call_args.kwargs["config_patches"].get("triton.cudagraphs", False) == cuda_graphs
 
 
 @pytest.mark.parametrize(
