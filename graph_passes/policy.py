@@ -1,7 +1,7 @@
 """When a fused op pays. Each rule returns the reason to leave a site to Inductor, or None to fuse it.
 
 Correctness is settled before a rule is asked. Under dynamic shapes, sizes are those of the call being compiled.
-The rules come from profiles of whole models with each kind fused and not; docs/passes.md has the method.
+The rules come from profiles of whole models with each kind fused and not; docs/backend.md has the method.
 """
 
 from collections.abc import Callable

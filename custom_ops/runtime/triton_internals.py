@@ -117,11 +117,13 @@ def compile_offline(kernel: Any, capability: int, arguments: Mapping[str, Any]) 
 
 def resources_of(compiled: Any) -> Resources:
     """What one program of a compiled kernel occupies, by the assembler's own report."""
-    ptx = compiled.asm["ptx"]
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    ptx, assembler = compiled.asm["ptx"], get_ptxas(compiled.metadata.target.arch)
     architecture = re.findall(r"\.target (\w+)", ptx)[0]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={architecture}", "kernel.ptx"]
+        command = [assembler.path, "-v", f"--gpu-name={architecture}", "kernel.ptx"]
         report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     registers, spilled = (int(re.findall(rf"(\d+) {what}", report)[0]) for what in ("registers", "bytes spill stores"))
     return Resources(compiled.metadata.shared, registers, spilled)
