@@ -133,7 +133,7 @@ def test_hopper_uses_tma_and_warpgroup_products(call, launches_of):
 
 
 def test_the_calls_reach_every_kernel(launches_of):
-    """A device function is one that another names. Every other jitted function is a kernel."""
+    """A kernel is a jitted function that returns nothing and that no other one names."""
     modules = [
         importlib.import_module(found.name)
         for found in pkgutil.walk_packages(custom_ops.__path__, "opweld.custom_ops.")
@@ -145,7 +145,5 @@ def test_the_calls_reach_every_kernel(launches_of):
         if isinstance(value, triton.JITFunction) and value.fn.__module__ == module.__name__
     }
     called = {function.fn.__globals__.get(name) for function in jitted for name in function.fn.__code__.co_names}
-    kernels = {
-        function for function in jitted - called if "program_id" in function.src or "locate_program" in function.src
-    }
+    kernels = {function for function in jitted - called if function.fn.__annotations__["return"] is None}
     assert kernels == {launch.kernel for call in CALLS for launch in launches_of(call, card.H100)}
