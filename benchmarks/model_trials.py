@@ -13,6 +13,7 @@ from opweld.benchmarks.tasks import TASKS, Forward, Task
 from opweld.benchmarks.timing import PROFILED_CALLS, profile_kernels, wall_seconds
 from opweld.benchmarks.trial import Trial, relative_difference
 from opweld.graph_passes.options import Options
+from opweld.graph_passes.torch_internals import options_of_mode
 from opweld.models import is_decoder, load_config, load_model, prompt_length, random_model
 from opweld.recording import recorded_rewrites
 
@@ -97,8 +98,7 @@ class ModelTrial(Trial):
     def _compile(self) -> Forward:
         if self.contender.backend is None:
             return self._model
-        # torch.compile takes a mode or options but not both, so the mode is spelt out as options.
-        options = {**torch._inductor.list_mode_options(self._task.mode), **self.contender.options}
+        options = {**options_of_mode(self._task.mode), **self.contender.options}
         return torch.compile(self._model, backend=self.contender.backend, options=options)
 
     def _eager_result(self, calls: int) -> torch.Tensor:

@@ -31,6 +31,11 @@ class Inductor:
         return self._compiler(module, inputs)
 
 
+def options_of_mode(mode: str) -> dict[str, Any]:
+    """`torch.compile` takes a mode or options but not both. This spells a mode out as options."""
+    return dict(torch._inductor.list_mode_options(mode))
+
+
 def call_directly(ops: Iterable[OpOverload]) -> None:
     """Have Inductor's code call `op.direct` in place of each op.
 
