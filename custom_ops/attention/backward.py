@@ -7,7 +7,7 @@ is the same on every run, and no float32 copy of the queries' gradient is held.
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.forward import RUN_TIME_SIZES
+from opweld.custom_ops.attention.forward import RUN_TIME_SIZES, shift_sink
 from opweld.custom_ops.attention.scores import apply_mask, squash
 from opweld.custom_ops.attention.tile_walk import SUMMARY_BLOCK, find_line, load_shifts, locate_program, tile_start
 from opweld.custom_ops.runtime.numerics import INFINITY
@@ -35,6 +35,7 @@ def attention_backward_queries(
     v: tl.tuple,
     mask: tl.tuple,
     summary: tl.tuple,
+    sinks: tl.tensor,
     q_len: tl.tensor,
     k_len: tl.tensor,
     lowest: tl.tensor,
@@ -54,7 +55,12 @@ def attention_backward_queries(
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """The queries' gradient. It runs first, and also leaves the row state for the keys' kernel."""
+    """The queries' gradient. It runs first, and also leaves the row state for the keys' kernel.
+
+    A row's mean of the probabilities' gradient is `out . grad_out`. Where one key has nearly all the weight, the mean
+    must cancel that key's gradient, and float32 shows that the two sums round differently. So there a first sweep takes
+    the mean from the very values that it is subtracted from.
+    """
     tiles = tl.cdiv(q_len, SUMMARY_BLOCK) * (SUMMARY_BLOCK // QUERIES)
     flat_head, rank = locate_program(tiles, section)
     batch, head = flat_head // heads, flat_head % heads
@@ -66,8 +72,8 @@ def attention_backward_queries(
     outputs = load_tile(out, batch, head, first, 0, q_len, VALUE_SIZE, QUERIES, PADDED_VALUE)
     flat_rows = flat_head.to(tl.int64) * q_len + rows
     mean_grad = tl.sum(outputs.to(tl.float32) * grad_outputs.to(tl.float32), 1, keep_dims=True)
-    if grad_lse is not None:
-        mean_grad -= load_float(grad_lse + flat_rows, rows < q_len)
+    lse_grads = 0.0 if grad_lse is None else load_float(grad_lse + flat_rows, rows < q_len)
+    mean_grad -= lse_grads
     # An infinite log-sum-exp makes every probability 0, in rows that see nothing and in the padding.
     lse = tl.load(shifted_lse + flat_rows, rows < q_len, INFINITY)
     lse = tl.where(lse == -INFINITY, INFINITY, lse)
@@ -81,19 +87,32 @@ def attention_backward_queries(
     shifts = load_shifts(summary, batch, head, rows, extent)
     queries = load_tile(q, batch, head, first, 0, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
     grad_queries = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
-    for EDGE in tl.static_range(2):
-        start = tile_start(line, 0, KEYS, EDGE)
-        for step in range(line[EDGE]):
-            keys = load_tile(k, batch, head // group, start, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
-            values = load_tile(v, batch, head // group, start, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
-            products = tl.dot(queries, keys.T, input_precision=PRECISION)
-            grad_weights = tl.dot(grad_outputs, values.T, input_precision=PRECISION)
-            _, grad_products = _softmax_backward(
-                products, grad_weights, lse, mean_grad, score_scale, cap_scale, mask, mask_fill, shifts,
-                batch, head, rows, start + tl.arange(0, KEYS)[None, :], extent, keys.dtype, EDGE,
-            )  # fmt: skip
-            grad_queries = tl.dot(grad_products, keys, grad_queries, input_precision=PRECISION)
-            start = tile_start(line, step + 1, KEYS, EDGE)
+    weighted, total = tl.zeros((QUERIES, 1), tl.float32), tl.zeros((QUERIES, 1), tl.float32)
+    for SWEEP in tl.static_range(0 if queries.dtype == tl.float32 else 1, 2):
+        for EDGE in tl.static_range(2):
+            start = tile_start(line, 0, KEYS, EDGE)
+            for step in range(line[EDGE]):
+                keys = load_tile(k, batch, head // group, start, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
+                values = load_tile(v, batch, head // group, start, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
+                products = tl.dot(queries, keys.T, input_precision=PRECISION)
+                grad_weights = tl.dot(grad_outputs, values.T, input_precision=PRECISION)
+                weights, grad_products = _softmax_backward(
+                    products, grad_weights, lse, mean_grad, score_scale, cap_scale, mask, mask_fill, shifts,
+                    batch, head, rows, start + tl.arange(0, KEYS)[None, :], extent, keys.dtype, EDGE,
+                )  # fmt: skip
+                if SWEEP == 0:
+                    weighted += tl.sum(weights * grad_weights, 1, keep_dims=True)
+                    total += tl.sum(weights, 1, keep_dims=True)
+                else:
+                    grad_queries = tl.dot(grad_products, keys, grad_queries, input_precision=PRECISION)
+                start = tile_start(line, step + 1, KEYS, EDGE)
+        if SWEEP == 0:
+            if sinks is not None:
+                total += tl.exp2(shift_sink(tl.load(sinks + head).to(tl.float32), shifts) - lse)
+            # The total is 1 but for the rounding of the log-sum-exp, which the division takes out again.
+            mean_grad = tl.div_rn(weighted, tl.where(total == 0, 1.0, total)) - lse_grads
+            tl.debug_barrier()  # Another thread may have made the first store.
+            tl.store(mean_state + rows, mean_grad)
     store_tile(grad_q, batch, head, first, q_len, HEAD_SIZE, grad_queries * scale)
 
 

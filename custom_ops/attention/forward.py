@@ -13,6 +13,11 @@ RUN_TIME_SIZES = ["q_len", "k_len", "lowest", "highest", "heads", "group", "sect
 LARGEST_SINK = tl.constexpr(1e30)
 
 
+@triton.jit
+def shift_sink(sink: tl.tensor, shifts: tl.tensor) -> tl.tensor:
+    return tl.minimum((sink - shifts) * LOG2_E, LARGEST_SINK, propagate_nan=tl.PropagateNan.ALL)
+
+
 @triton.jit(do_not_specialize=RUN_TIME_SIZES)
 def attention_forward(
     out: tl.tuple,
@@ -87,7 +92,7 @@ def attention_forward(
     decay = 1.0
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32)
-        shifted_sink = tl.minimum((sink - shifts) * LOG2_E, LARGEST_SINK, propagate_nan=tl.PropagateNan.ALL)
+        shifted_sink = shift_sink(sink, shifts)
         unshifted_top = tl.where(shifted_sink > top, sink, unshifted_top)
         new_top = tl.maximum(top, shifted_sink)
         base = tl.where(new_top == -INFINITY, 0.0, new_top)

@@ -36,7 +36,7 @@ def summarize_mask(
     kinds = empty(mask, (batch * heads * q_blocks * k_blocks,), torch.int8)
     shared = {"summary": strided(summary), "q_len": q_len, "k_len": k_len, "heads": heads}
     band = band_of(q_len, k_len, causal, bottom_right, window_left, window_right)
-    reading = {"mask": _mask_argument(mask, k_len), "mask_fill": mask_fill, **band._asdict(), **shared}
+    reading = {"mask": mask_argument(mask, k_len), "mask_fill": mask_fill, **band._asdict(), **shared}
     rows, device = 4, mask.device
     launch(
         summary_kernels.find_shifts, batch * heads * ceil_div(q_len, rows), device, ROWS=rows, COLUMNS=1024, **reading
@@ -108,6 +108,7 @@ def flash_attention_backward(
         grad_q=strided(grad_q),
         grad_lse=packed(grad_lse),
         shifted_lse=packed(shifted_lse),
+        sinks=packed(call.sinks),
         section=call.section,
         **call.tiled(tiles, {"q": q, "grad_out": grad_out, "out": out}, {"k": k, "v": v}),
         **shared,
@@ -151,7 +152,7 @@ def _sum_shares(grad_k: Tensor, grad_v: Tensor, shares_k: Tensor, shares_v: Tens
         k_len=k_len,
         SHARES=shares_k.shape[1] // kv_heads,
         ROWS=rows,
-        **_widths(head_size, value_size),
+        **head_widths(head_size, value_size),
     )
 
 
@@ -201,7 +202,7 @@ class _Call:
         scale = head_size**-0.5 if scale is None else scale
         card, group = card_of(q.device), heads // kv_heads
         arguments = {
-            "mask": _mask_argument(mask, k_len),
+            "mask": mask_argument(mask, k_len),
             "summary": strided(summary),
             "mask_fill": mask_fill,
             "q_len": q_len,
@@ -211,10 +212,10 @@ class _Call:
             "group": group,
             "score_scale": (softcap or scale) * _LOG2_E,
             "cap_scale": scale / softcap if softcap else None,
-            **_widths(head_size, value_size),
+            **head_widths(head_size, value_size),
             "PRECISION": dot_precision(q.dtype),
         }
-        width = _padded(max(head_size, value_size))
+        width = padded_width(max(head_size, value_size))
         problem = config.Problem(card, q.dtype, width, q_len, mask_bytes=0 if mask is None else mask.element_size())
         return _Call(
             problem, arguments, config.heads_per_section(card, _bytes_per_head(k, v), group), scale, sinks, summary
@@ -225,28 +226,28 @@ class _Call:
         tma = self.problem.card.has_tma and self.problem.dtype != torch.float32
         tma = tma and tma_can_read(*by_query.values(), *by_key.values())
         sources = {
-            name: tile_source(tensor, rows, _padded(tensor.shape[3]), tma)
+            name: tile_source(tensor, rows, padded_width(tensor.shape[3]), tma)
             for rows, tensors in ((tiles.queries, by_query), (tiles.keys, by_key))
             for name, tensor in tensors.items()
         }
         return dict(sources, QUERIES=tiles.queries, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages)
 
 
-def _mask_argument(mask: Tensor | None, k_len: int) -> tuple[Any, ...] | None:
+def mask_argument(mask: Tensor | None, k_len: int) -> tuple[Any, ...] | None:
     argument = strided(mask)
     return argument and (*argument, k_len)
 
 
-def _widths(head_size: int, value_size: int) -> dict[str, int]:
+def head_widths(head_size: int, value_size: int) -> dict[str, int]:
     return {
         "HEAD_SIZE": head_size,
         "VALUE_SIZE": value_size,
-        "PADDED_HEAD": _padded(head_size),
-        "PADDED_VALUE": _padded(value_size),
+        "PADDED_HEAD": padded_width(head_size),
+        "PADDED_VALUE": padded_width(value_size),
     }
 
 
-def _padded(head_size: int) -> int:
+def padded_width(head_size: int) -> int:
     return power_of_two_above(head_size, least=16)
 
 

@@ -31,6 +31,13 @@ def by_hand(q, k, v, visible=None, softcap=None, sinks=None):
     return torch.cat((scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)), -1).softmax(-1)[..., :-1] @ v
 
 
+def test_a_float32_row_with_one_key_gives_its_query_no_gradient(randn):
+    q, k, v = (randn(1, 1, 20, 256) for _ in "qkv")
+    out = attention(q, k, v, window=1)
+    (grad,) = torch.autograd.grad(out, q, randn(*out.shape, grad=False))
+    assert grad.square().mean().sqrt() <= torch.finfo(torch.float32).eps
+
+
 TORCH_CALLS = {
     "no batch": ((9, 8), (7, 8), None, {}),
     "3-D": ((2, 9, 8), (2, 7, 8), (9, 7), {"scale": 0.7}),
