@@ -40,9 +40,9 @@ def summarize_mask(
 ) -> Tensor:
     """Find the blocks of a dense mask that attention must visit, once for all the layers that share it."""
     checks = Checks("summarize_mask", mask.device)
-    _check_lengths_and_window(checks, q_len, k_len, window_left, window_right)
+    check_window(checks, q_len, k_len, window_left, window_right)
     checks.tensor("mask", mask, (torch.bool, *FLOATS), ("batch", "heads", "queries", "keys"))
-    _check_mask(checks, mask, (*mask.shape[:2], q_len, k_len), mask_fill)
+    check_mask(checks, mask, (*mask.shape[:2], q_len, k_len), mask_fill)
     return empty(mask, _summary_shape(mask, q_len, k_len), torch.int32)
 
 
@@ -124,18 +124,18 @@ def _check(
         raise checks.refuse("k's head count", kv_heads, f"a divisor of q's {heads}")
     checks.between("q's head size", head_size, 1, MAX_HEAD_SIZE)
     checks.between("v's head size", v.shape[3], 1, MAX_HEAD_SIZE)
-    _check_lengths_and_window(checks, q_len, k_len, window_left, window_right)
+    check_window(checks, q_len, k_len, window_left, window_right)
     checks.tensor("sinks", sinks, shape=(heads,))
     checks.not_negative("softcap", softcap)
     if mask is not None:
-        _check_mask(checks, mask, (batch, heads, q_len, k_len), mask_fill)
+        check_mask(checks, mask, (batch, heads, q_len, k_len), mask_fill)
         checks.tensor("summary", summary, (torch.int32,), _summary_shape(mask, q_len, k_len))
     elif summary is not None or mask_fill is not None:
         raise checks.refuse("mask", None, "given along with a summary or a mask_fill")
     return checks
 
 
-def _check_lengths_and_window(checks: Checks, q_len: int, k_len: int, window_left: int, window_right: int) -> None:
+def check_window(checks: Checks, q_len: int, k_len: int, window_left: int, window_right: int) -> None:
     for name, length in (("the number of queries", q_len), ("the number of keys", k_len)):
         # A symbolic length is left to the real call, which keeps the limit out of the graph's guards.
         if isinstance(length, int):
@@ -145,7 +145,7 @@ def _check_lengths_and_window(checks: Checks, q_len: int, k_len: int, window_lef
             raise checks.refuse(name, reach, "0 or more, or -1 for no bound")
 
 
-def _check_mask(checks: Checks, mask: Tensor, scores: tuple[int, ...], mask_fill: float | None) -> None:
+def check_mask(checks: Checks, mask: Tensor, scores: tuple[int, ...], mask_fill: float | None) -> None:
     checks.tensor("mask", mask, (torch.bool, *FLOATS))
     if mask.dim() != 4 or not all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True)):
         raise checks.refuse("mask", f"of shape {list(mask.shape)}", f"4-D and broadcastable to {list(scores)}")

@@ -40,6 +40,12 @@ def _rotated(
     batch, _, length, head_size = q.shape
     checks.tensor("k", k, (q.dtype,), (batch, "heads", length, head_size))
     checks.choice("layout", layout, LAYOUTS)
+    check_tables(checks, q, cos, sin, rotary_dim, start)
+    return empty_heads(q), absent(q) if k is None else empty_heads(k)
+
+
+def check_tables(checks: Checks, q: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, start: int) -> None:
+    batch, _, length, head_size = q.shape
     checks.between("q's head size", head_size, 2, MAX_HEAD_SIZE)
     checks.between("start", start, 0, head_size - 2)
     channels = rotated_channels(q, rotary_dim, start)
@@ -56,4 +62,3 @@ def _rotated(
         needed = f"of shape [{length}, W] or [{batch} or 1, {length}, W], W being {channels // 2} or {channels}"
         raise checks.refuse("cos", f"of shape {list(cos.shape)}", needed)
     checks.tensor("sin", sin, shape=cos.shape)
-    return empty_heads(q), absent(q) if k is None else empty_heads(k)

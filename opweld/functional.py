@@ -1,7 +1,7 @@
 """The ops as Python functions. Each is differentiable, and traces under `torch.compile(fullgraph=True)`."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ moe_sort = _ops.moe_sort
 group_gemm = _ops.group_gemm
 moe_combine = _ops.moe_combine
 fused_moe = _ops.fused_moe
+cache_attention = _ops.cache_attention
+merge_attention_states = _ops.merge_attention_states
 
 
 def layer_norm(
@@ -134,6 +136,50 @@ def scaled_dot_product_attention(
         shape = (*batch, *out.shape[1:])[-rank:]
         out, lse = out.reshape(shape), lse.reshape(shape[:-1])
     return (out, lse) if return_lse else out
+
+
+def kv_cache_append(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor,
+    block_table: Tensor | None = None,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
+    format: str = "16-bit",
+    counts: Tensor | None = None,
+) -> None:
+    """Write [B, heads, T, D] keys and values into a cache. A token whose place is not in the cache is left out.
+
+    positions: [B, T], of each token; or [B] or a scalar, of the first of T consecutive ones.
+    counts: [B], to write only so many of each sequence's tokens.
+    """
+    _ops.kv_cache_append(k, v, k_cache, v_cache, positions, block_table, k_scales, v_scales, format, counts)
+
+
+def rope_cache_append(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor,
+    block_table: Tensor | None = None,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
+    format: str = "16-bit",
+    **options: Any,
+) -> Tensor:
+    """`rope` of q and k, and `kv_cache_append` of k and v, in one launch. Returns the rotated q.
+
+    The options are `counts`, `layout` and `rotary_dim`, as in those two; and for an RMS norm of each head before it is
+    rotated, `q_norm_weight`, `k_norm_weight`, `eps` and `weight_offset`.
+    """
+    cache = (k_cache, v_cache, positions, block_table, k_scales, v_scales, format)
+    return _ops.rope_cache_append(q, k, v, cos, sin, *cache, **options)
 
 
 def moe_topk_softmax(

@@ -18,6 +18,10 @@ class Card(NamedTuple):
         return self.capability >= 90
 
     @property
+    def chains_launches(self) -> bool:
+        return self.capability >= 90
+
+    @property
     def is_hopper(self) -> bool:
         return self.capability == 90
 

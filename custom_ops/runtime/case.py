@@ -58,11 +58,15 @@ class OpCase:
     """The forward cost, where it is more than moving every tensor once."""
     private_outputs: Sequence[int] = ()
     """Positions of outputs that only the op's own backward reads."""
+    stored: Sequence[str] = ()
+    """Floating-point arguments whose dtype is that of a storage format, whatever the dtype under test."""
+    mutates: Sequence[str] = ()
 
     @staticmethod
     def of(registered: Op, *fields: Any, **named: Any) -> "OpCase":
+        summary = inspect.getdoc(registered.fake) or ""
         return OpCase(
-            registered.overload, registered.reference, inspect.getdoc(registered.fake) or "", *fields, **named
+            registered.overload, registered.reference, summary, *fields, **named | {"mutates": registered.mutates}
         )
 
     @property

@@ -55,15 +55,16 @@ def launches_are_intercepted() -> bool:
     return _interceptor.get() is not None
 
 
-def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
+def strided(tensor: Tensor | None, rank: int = 0) -> tuple[Any, ...] | None:
     """A tensor as one kernel argument: its pointer, then its strides.
 
     The stride of a dimension of size 1 becomes 0. That broadcasts it, and spares Triton a compilation for each of the
-    arbitrary values that such a stride takes.
+    arbitrary values that such a stride takes. Leading dimensions up to `rank` are broadcast too.
     """
     if tensor is None:
         return None
-    return (tensor, *(0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)))
+    strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return (tensor, *[0] * (rank - len(strides)), *strides)
 
 
 def strided_rows(tensor: Tensor | None, width: int) -> tuple[Any, ...] | None:

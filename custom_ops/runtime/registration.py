@@ -26,22 +26,32 @@ class Op:
 
     `fake` gives the name and the schema. It checks the arguments and allocates the outputs, and then
     `launcher(outputs, *arguments)` or `reference(*arguments)` fills them. What a launcher does may depend on nothing
-    but the call's signature, as `replay` defines it.
+    but the call's signature, as `replay` defines it. Both write to the arguments named in `mutates` themselves.
     """
 
-    def __init__(self, fake: Callable[..., Any], reference: Callable[..., Any], launcher: Callable[..., None]) -> None:
+    def __init__(
+        self,
+        fake: Callable[..., Any],
+        reference: Callable[..., Any],
+        launcher: Callable[..., None],
+        mutates: Sequence[str] = (),
+    ) -> None:
         self.name, self.fake, self.reference, self.launcher = fake.__name__, fake, reference, launcher
+        self.mutates = mutates
         parameters = inspect.signature(fake).parameters
         self._names = tuple(parameters)
         self._defaults = tuple(parameter.default for parameter in parameters.values())
         self.replays = Replays(self._compute)
-        schema = torch.library.infer_schema(fake, mutates_args=())
-        self._definition = torch.library.custom_op(f"opweld::{self.name}", self._run, mutates_args=(), schema=schema)
+        schema = torch.library.infer_schema(fake, mutates_args=mutates)
+        self._definition = torch.library.custom_op(
+            f"opweld::{self.name}", self._run, mutates_args=mutates, schema=schema
+        )
         self._definition.register_fake(fake)
         self.overload: OpOverload = getattr(torch.ops.opweld, self.name).default
         # For generated code, which can reach the overload with no import. The name is in compile caches.
         self.overload.direct = self._run_directly
-        self.gradient()(lambda call, *grads: {})
+        if not mutates:  # torch allows no formula on an op that mutates, and raises by itself.
+            self.gradient()(lambda call, *grads: {})
         OPS.append(self)
 
     def __call__(self, *arguments: Any) -> Any:

@@ -5,7 +5,6 @@ the arguments' signature alone. So one call with each signature is watched. If a
 later ones repeat just that, with their own tensors in its place.
 """
 
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -23,6 +22,8 @@ from opweld.custom_ops.runtime.torch_internals import DeviceGuard, allocator_for
 from opweld.custom_ops.runtime.triton_internals import interpreting
 
 Run = Callable[[Sequence[Any]], Any]
+Make = Callable[[Sequence[Any]], Any]
+"""Makes a kernel's argument from a call's buffers."""
 
 _MOST_SIGNATURES = 1024
 # Triton specialises a kernel on whether each pointer is a multiple of this, and TMA needs it to be.
@@ -76,8 +77,8 @@ class _Step(NamedTuple):
     relaunch: Callable[..., None]
     template: list[Any]
     """The kernel's arguments in order, with None for each that holds a tensor."""
-    holes: list[tuple[int, int, Callable[[Tensor], Any]]]
-    """For each of those, its position, the buffer that it starts at, and how it is made from that buffer."""
+    holes: list[tuple[int, Make]]
+    """For each of those, its position and how it is made."""
 
 
 class _Replay:
@@ -90,15 +91,15 @@ class _Replay:
         self._allocate = allocator_for(device)
         self._layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in allocated]
         self._steps = steps
-        self._outputs = operator.itemgetter(*outputs)
+        self._outputs = operator.itemgetter(*outputs) if outputs else lambda buffers: None
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
         with DeviceGuard(self._device_index):
             buffers = [*arguments, *itertools.starmap(self._allocate, self._layouts)]
             for relaunch, template, holes in self._steps:
                 values = template.copy()
-                for position, buffer, make in holes:
-                    values[position] = make(buffers[buffer])
+                for position, make in holes:
+                    values[position] = make(buffers)
                 relaunch(*values)
         return self._outputs(buffers)
 
@@ -107,7 +108,8 @@ def _watch(run: Run, arguments: Sequence[Any]) -> tuple[Any, _Replay | None]:
     """The result of `run(arguments)`, and its replay if it has one."""
     with _Watcher(arguments) as watcher, intercepted_launches(watcher.launch):
         result = run(arguments)
-    outputs = [watcher.number_of(output) for output in (result if isinstance(result, tuple) else [result])]
+    results = result if isinstance(result, tuple) else [result]
+    outputs = [watcher.number_of(output) for output in results if output is not None]
     if not watcher.repeatable:
         return result, None
     return result, _Replay(arguments[0].device, watcher.buffers[len(arguments) :], watcher.steps, outputs)
@@ -140,10 +142,29 @@ class _Watcher(TorchFunctionMode):
 
         template, holes = [launch.arguments[name] for name in launch.kernel.arg_names], []
         for position, value in enumerate(template):
-            if parts := _take_apart(value):
+            if make := self._maker_of(value):
                 template[position] = None
-                holes.append((position, self._buffer_at(parts[0]), parts[1]))
+                holes.append((position, make))
         self.steps.append(_Step(relaunch, template, holes))
+
+    def _maker_of(self, argument: Any) -> Make | None:
+        """None for an argument that holds no tensor."""
+        # Given an address, Triton need not ask the driver about it. The interpreter needs the tensor.
+        pointer: Callable[[Tensor], Any] = (lambda tensor: tensor) if interpreting() else Tensor.data_ptr
+        if isinstance(argument, Tensor):
+            buffer = self._buffer_at(argument)
+            return lambda buffers: pointer(buffers[buffer])
+        if isinstance(argument, TensorDescriptor):
+            buffer, fields = self._buffer_at(argument.base), vars(argument) | {"base": None}
+            return lambda buffers: _descriptor(fields, buffers[buffer])
+        if not isinstance(argument, tuple):
+            return None
+        if isinstance(argument[0], Tensor) and _SCALARS.issuperset(map(type, argument[1:])):
+            buffer, strides = self._buffer_at(argument[0]), argument[1:]
+            return lambda buffers: (pointer(buffers[buffer]), *strides)
+        makers = [self._maker_of(item) for item in argument]
+        parts = [(make, None if make else item) for make, item in zip(makers, argument, strict=True)]
+        return lambda buffers: tuple(make(buffers) if make else item for make, item in parts)
 
     def number_of(self, output: Tensor) -> int:
         return self._only([number for number, buffer in enumerate(self.buffers) if buffer is output])
@@ -157,20 +178,6 @@ class _Watcher(TorchFunctionMode):
         """Arguments that are one tensor in this call need not be in the next, so there must be no doubt."""
         self.repeatable &= len(numbers) == 1
         return numbers[0] if numbers else 0
-
-
-def _take_apart(argument: Any) -> tuple[Tensor, Callable[[Tensor], Any]] | None:
-    """The tensor in a kernel's argument, and how to make that argument for another tensor."""
-    # Given an address, Triton need not ask the driver about it. The interpreter needs the tensor.
-    pointer: Callable[[Tensor], Any] = (lambda tensor: tensor) if interpreting() else Tensor.data_ptr
-    if isinstance(argument, Tensor):
-        return argument, pointer
-    if isinstance(argument, tuple) and isinstance(argument[0], Tensor):
-        strides = argument[1:]
-        return argument[0], lambda tensor: (pointer(tensor), *strides)
-    if isinstance(argument, TensorDescriptor):
-        return argument.base, functools.partial(_descriptor, vars(argument) | {"base": None})
-    return None
 
 
 def _descriptor(fields: dict[str, Any], base: Tensor) -> TensorDescriptor:

@@ -1,6 +1,7 @@
 """The accuracy contract: against the reference in float64, at most twice eager's error, plus one rounding."""
 
 from contextlib import contextmanager
+from inspect import signature
 from unittest import mock
 
 import torch
@@ -27,13 +28,13 @@ def as_tuple(outputs):
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
-def in_float64(arguments):
+def in_float64(arguments, stored=()):
     def widen(value):
         if torch.is_tensor(value) and value.is_floating_point():
             return value.double()
         return torch.float64 if isinstance(value, torch.dtype) else value
 
-    return {name: widen(value) for name, value in arguments.items()}
+    return {name: value if name in stored else widen(value) for name, value in arguments.items()}
 
 
 def with_gradients(case, arguments):
@@ -45,9 +46,13 @@ def with_gradients(case, arguments):
 
 
 def results_of(function, case, arguments, differentiate):
-    """Outputs and gradients by name. The cotangents depend only on the shapes, and are exact in every dtype."""
+    """Outputs and gradients by name. What the op mutates is copied first, and counts among the outputs.
+
+    The cotangents depend only on the shapes, and are exact in every dtype.
+    """
     arguments = with_gradients(case, arguments) if differentiate else arguments
-    outputs = dict(enumerate(as_tuple(function(**arguments))))
+    written = with_values({name: arguments.get(name) for name in case.mutates}, lambda name, tensor: tensor)
+    outputs = dict(enumerate((*as_tuple(function(**arguments | written)), *written.values())))
     results = {
         f"output {index}": output
         for index, output in outputs.items()
@@ -70,7 +75,9 @@ def errors_of(name, ours, eager, exact):
         assert torch.equal(ours, eager), name
         return 0.0, 0.0
     finite = exact.isfinite()
-    torch.testing.assert_close(ours[~finite].double(), exact[~finite], equal_nan=True, msg=f"{name}: non-finite values")
+    torch.testing.assert_close(
+        ours[~finite].double(), exact[~finite].double(), equal_nan=True, msg=f"{name}: non-finite values"
+    )
     if not finite.any():
         return 0.0, 0.0
 
@@ -93,7 +100,7 @@ def three_results(case, arguments, differentiate):
     with poisoned_allocations():
         ours = results_of(case.op, case, arguments, differentiate)
     eager = results_of(case.reference, case, arguments, differentiate)
-    exact = results_of(case.reference, case, in_float64(arguments), differentiate)
+    exact = results_of(case.reference, case, in_float64(arguments, case.stored), differentiate)
     assert ours.keys() == exact.keys()
     return {name: (ours[name], eager[name], exact[name]) for name in ours}
 
@@ -110,7 +117,15 @@ def with_values(arguments, change):
 
 
 def rounded_differently(case, arguments, step):
-    return with_values(arguments, lambda name, x: x * (1 + step / 61) if name in case.differentiable else x)
+    def rescaled(name, x):
+        varies = (
+            name in case.differentiable
+            if case.differentiable
+            else name == next(iter(signature(case.reference).parameters))
+        )
+        return x * (1 + step / 61) if varies and x.is_floating_point() else x
+
+    return with_values(arguments, rescaled)
 
 
 def assert_meets_contract(case, arguments, differentiate=True):

@@ -21,7 +21,7 @@ from tests.custom_ops.drawing import for_samples
 
 every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 # The ops with the most paths get the most batches of examples. Batches are separate tests so that they run in parallel.
-BATCHES = {"flash_attention": 5, "fused_moe": 3}
+BATCHES = {"flash_attention": 5, "fused_moe": 3, "cache_attention": 3}
 # A card with two multiprocessors makes small inputs take the paths of large ones, such as persistent loops.
 STAND_INS = (card.H100, card.RTX_3090, card.Card(90, 2, card.H100.shared_memory, 1 << 16))
 
@@ -65,7 +65,7 @@ def test_compiles_to_one_graph_with_the_same_bits(case, device):
 @every_op
 def test_float64_runs_the_reference_and_its_backward_op(case, device):
     def check(arguments, draw):
-        arguments = in_float64(arguments)
+        arguments = in_float64(arguments, case.stored)
         torch.testing.assert_close(
             results_of(case.op, case, arguments, True), results_of(case.reference, case, arguments, True)
         )
@@ -96,7 +96,11 @@ def test_cuda_graph_captured_cold_replays_on_new_data(case):
         for name, value in arguments.items():
             if torch.is_tensor(value):
                 value.copy_(rolled(name, value))
+        expected = results_of(case.op, case, arguments, False)
         graph.replay()
-        torch.testing.assert_close(as_tuple(captured), as_tuple(case.op(**arguments)), rtol=0, atol=0, equal_nan=True)
+        outputs = (*as_tuple(captured), *map(arguments.get, case.mutates))
+        for index, output in enumerate(outputs):
+            if f"output {index}" in expected:
+                torch.testing.assert_close(output, expected[f"output {index}"], rtol=0, atol=0, equal_nan=True)
 
     for_samples(case, torch.bfloat16, "cuda", 3, check, salt="graph")

@@ -1,0 +1,1 @@
+"""KV caches, contiguous or paged, plain or quantised."""

@@ -1,0 +1,131 @@
+"""The cache formats on tiles, to the bit as `codec_reference` has them.
+
+Codes are converted by bit operations. The instruction that turns an integer into a float runs at an eighth of the rate
+of the others, which is less than memory delivers, and cards before sm_89 have none for fp8.
+
+A `side` is the keys or the values of a cache: the pair of its rows and its scales, both strided.
+"""
+
+import triton
+import triton.language as tl
+
+from opweld.custom_ops.cache import codec_reference as reference
+from opweld.custom_ops.runtime.numerics import INFINITY
+from opweld.custom_ops.runtime.tiles import address_4d, load_float
+
+_LARGEST_INT8, _LARGEST_INT4, _LARGEST_FP8 = (tl.constexpr(reference.LARGEST_CODE[k]) for k in ("int8", "int4", "fp8"))
+_LARGEST_SCALE = tl.constexpr(reference.LARGEST_SCALE)
+_SMALLEST_FP8_SCALE = tl.constexpr(reference.SMALLEST_FP8_SCALE)
+# Floats near 1.5 * 2^23 are one apart, so their low bits are an integer in two's complement.
+_UNIT_SPACING, _UNIT_SPACING_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
+# An e4m3 code shifted into a float32's fields is its value over this, the difference between the exponents' biases.
+_FP8_REBIAS, _FP8_SHIFT = tl.constexpr(2.0**120), tl.constexpr(20)
+
+
+@triton.jit
+def hadamard(x: tl.tensor) -> tl.tensor:
+    ROWS: tl.constexpr = x.shape[0]
+    CHANNELS: tl.constexpr = x.shape[1]
+    for stage in tl.static_range(8):
+        if (1 << stage) < CHANNELS:
+            even, odd = x.reshape(ROWS, CHANNELS // 2, 2).split()
+            x = tl.join(even + odd, even - odd).permute(0, 2, 1).reshape(ROWS, CHANNELS)
+    return x * CHANNELS**-0.5
+
+
+@triton.jit
+def store_rows(
+    side: tl.tuple,
+    pages: tl.tensor,
+    head: tl.tensor,
+    slots: tl.tensor,
+    written: tl.tensor,
+    x: tl.tensor,
+    SIZE: tl.constexpr,
+    KIND: tl.constexpr,
+    GROUPS: tl.constexpr,
+    ROTATE: tl.constexpr,
+) -> None:
+    """Encode and store a tile of rows. `pages`, `slots` and `written` are columns."""
+    rows, scales = side
+    columns = tl.arange(0, x.shape[1] // (2 if KIND == "int4" else 1))[None, :]
+    if KIND == "plain":
+        tl.store(address_4d(rows, pages, head, slots, columns), x, written & (columns < SIZE))
+    else:
+        x = x.to(tl.float32)
+        if ROTATE:
+            x = hadamard(x)
+        codes, group_scales = _encode(x, KIND, GROUPS)
+        tl.store(address_4d(rows, pages, head, slots, columns), codes, written)
+        tl.store(address_4d(scales, pages, head, slots, tl.arange(0, GROUPS)[None, :]), group_scales, written)
+
+
+@triton.jit
+def load_rows(
+    side: tl.tuple,
+    pages: tl.tensor,
+    head: tl.tensor,
+    slots: tl.tensor,
+    filled: tl.tensor,
+    dtype: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    KIND: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> tl.tensor:
+    """A decoded tile of rows, with zeros for those that are not `filled`."""
+    rows, scales = side
+    columns = tl.arange(0, PADDED // (2 if KIND == "int4" else 1))[None, :]
+    inside = filled if SIZE == PADDED else filled & (columns < SIZE)
+    tile = tl.load(address_4d(rows, pages, head, slots, columns), inside, 0)
+    if KIND != "plain":
+        group_scales = load_float(address_4d(scales, pages, head, slots, tl.arange(0, GROUPS)[None, :]), filled)
+        groups = _code_values(tile, KIND).reshape(tile.shape[0], GROUPS, SIZE // GROUPS)
+        tile = (groups * group_scales[:, :, None]).reshape(tile.shape[0], SIZE).to(dtype)
+    return tile
+
+
+@triton.jit
+def _encode(x: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    LARGEST: tl.constexpr = _LARGEST_FP8 if KIND == "fp8" else _LARGEST_INT8 if KIND == "int8" else _LARGEST_INT4
+    groups = x.reshape(x.shape[0], GROUPS, x.shape[1] // GROUPS)
+    peaks = tl.max(tl.where(groups == groups, tl.abs(groups), INFINITY), 2)
+    scales = tl.minimum(tl.div_rn(peaks, LARGEST), _LARGEST_SCALE)
+    if KIND == "fp8":
+        scales = tl.where(peaks == 0, 0.0, tl.maximum(scales, _SMALLEST_FP8_SCALE))
+    scales = tl.where(peaks < INFINITY, scales, float("nan")).to(tl.float16)
+    rounded = scales.to(tl.float32)[:, :, None]
+    scaled = tl.clamp(tl.where(rounded > 0, groups * tl.div_rn(1.0, rounded), 0.0), -LARGEST, LARGEST).reshape(x.shape)
+    if KIND == "fp8":
+        codes = _fp8_codes(scaled)
+    else:
+        codes = (scaled + _UNIT_SPACING).to(tl.int32, bitcast=True)
+    if KIND == "int4":
+        even, odd = (codes & 15).reshape(x.shape[0], x.shape[1] // 2, 2).split()
+        codes = even | odd << 4
+    return codes, scales
+
+
+@triton.jit
+def _fp8_codes(x: tl.tensor) -> tl.tensor:
+    # Adding a power of two that is 2^20 times as large rounds to e4m3's three bits. Its subnormals start at 2^-6.
+    magnitude = tl.abs(x)
+    exponent = tl.maximum(magnitude, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000
+    absorber = (exponent + (_FP8_SHIFT << 23)).to(tl.float32, bitcast=True)
+    rebiased = ((magnitude + absorber) - absorber) * (1 / _FP8_REBIAS)
+    return rebiased.to(tl.int32, bitcast=True) >> _FP8_SHIFT | (x.to(tl.int32, bitcast=True) >> 24 & 0x80)
+
+
+@triton.jit
+def _code_values(codes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "fp8":
+        # Extending the sign puts it in the top bit, and also in four bits of the exponent that must be 0.
+        bits = codes.to(tl.int8, bitcast=True).to(tl.int32) << _FP8_SHIFT & ~0x78000000
+        values = bits.to(tl.float32, bitcast=True) * _FP8_REBIAS
+    elif KIND == "int8":
+        values = (codes.to(tl.int32) + _UNIT_SPACING_BITS).to(tl.float32, bitcast=True) - _UNIT_SPACING
+    else:
+        # Flipping a nibble's sign bit adds 8 to its value.
+        nibbles = tl.interleave(codes.to(tl.int32), codes.to(tl.int32) >> 4) & 15
+        values = (nibbles ^ (_UNIT_SPACING_BITS + 8)).to(tl.float32, bitcast=True) - (_UNIT_SPACING + 8)
+    return values

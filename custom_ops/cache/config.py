@@ -1,0 +1,42 @@
+"""Tiles of the cache kernels."""
+
+from dataclasses import dataclass
+
+import torch
+
+from opweld.custom_ops.runtime.card import Card
+from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
+
+MOST_SPLITS = 128
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    programs_per_multiprocessor: int = 2
+
+
+def attention_tiles(card: Card, dtype: torch.dtype, rows: int, width: int, quantized: bool) -> Tiles:
+    """`rows` counts the tokens times the query heads of a key head, and `width` is the larger padded head size."""
+    if dtype == torch.float32:
+        return Tiles(16, 32 if width <= 64 else 16, 4, 1)
+    if width > 256:
+        return Tiles(16, 32 if card.is_hopper else 16, 4, 2, 1)
+    tile_rows = min(power_of_two_above(rows, least=16), 64)
+    if width > 128:
+        return Tiles(min(tile_rows, 32), 32, 4, 3 if card.is_hopper else 2)
+    return Tiles(tile_rows, 64, 4, 3 if card.is_hopper else 2, 4 if quantized else 2)
+
+
+def splits_of(card: Card, tiles: Tiles, programs: int, reachable_keys: int) -> int:
+    """As many as fill the card in one wave. A second wave would leave most of it idle."""
+    slots = card.multiprocessors * tiles.programs_per_multiprocessor
+    return max(min(slots // programs, ceil_div(reachable_keys, tiles.keys), MOST_SPLITS), 1)
+
+
+def tokens_per_program(length: int, width: int) -> int:
+    """A decode step has one size of tile and every prompt another, so that new lengths compile nothing."""
+    return 1 if length <= 16 else max(2048 // width, 1)
