@@ -5,6 +5,7 @@ from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, absent, accumulator_dtype, empty
 from opweld.fake_impls.glu import check_activation
+from opweld.fake_impls.norm import check_input_norm
 
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 GROUP_SCORES = ("max", "top2_sum")
@@ -122,6 +123,31 @@ def fused_moe_forward(
     """fused_moe's output and, if `keep_projection`, the sorted pairs' first projection, which backward needs."""
     _check_experts("fused_moe", x, w13, w2, topk_weights, topk_ids, b13, b2, activation, alpha, limit)
     return empty(x), empty(x, (topk_ids.numel(), w13.shape[1])) if keep_projection else absent(x)
+
+
+def fused_moe_step(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+    activation: str = "silu",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float | None = None,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    """`fused_moe(rms_norm(x)) + residual` for a decode step. The norm and the residual are optional."""
+    checks = _check_experts("fused_moe_step", x, w13, w2, topk_weights, topk_ids, b13, b2, activation, alpha, limit)
+    checks.tensor("residual", residual, (x.dtype,), x.shape)
+    check_input_norm(checks, x, norm_weight, eps)
+    return empty(x)
 
 
 def fused_moe_backward(

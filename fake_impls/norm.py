@@ -80,6 +80,14 @@ def norm_backward(
     return empty(x), absent(x) if weight is None else empty(weight), absent(x) if bias is None else empty(bias)
 
 
+def check_input_norm(checks: Checks, x: Tensor, norm_weight: Tensor | None, eps: float | None) -> None:
+    """The RMS norm that another op applies to its input, if it is given an `eps`."""
+    if norm_weight is not None and eps is None:
+        raise checks.refuse("eps", None, "given along with norm_weight")
+    checks.tensor("norm_weight", norm_weight, shape=x.shape[-1:])
+    checks.not_negative("eps", eps)
+
+
 def _normed_and_sum(x: Tensor, residual: Tensor, out_dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
     total = empty(x, dtype=torch.promote_types(x.dtype, residual.dtype))
     return empty(total, dtype=out_dtype), total

@@ -21,6 +21,10 @@ moe_sort = _ops.moe_sort
 group_gemm = _ops.group_gemm
 moe_combine = _ops.moe_combine
 fused_moe = _ops.fused_moe
+fused_moe_step = _ops.fused_moe_step
+fused_linear = _ops.fused_linear
+fused_qkv = _ops.fused_qkv
+fused_gate_up = _ops.fused_gate_up
 cache_attention = _ops.cache_attention
 merge_attention_states = _ops.merge_attention_states
 

@@ -112,7 +112,7 @@ def _sample_attention(draw: Draw) -> Arguments:
 
 def _sample_merge(draw: Draw) -> Arguments:
     shape = draw.choice((2, 3, 1, 64), (1, 2, 45, 40), (1, 1, 3, 512), (0, 2, 3, 8))
-    arguments = {}
+    arguments: Arguments = {}
     for side in "ab":
         lse = draw.floats(shape[:3], torch.float32, scale=4)
         arguments |= {f"out_{side}": draw.floats(shape), f"lse_{side}": lse.masked_fill_(lse < -2, -torch.inf)}

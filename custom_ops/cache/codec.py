@@ -96,10 +96,7 @@ def _encode(x: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.
     scales = tl.where(peaks < INFINITY, scales, float("nan")).to(tl.float16)
     rounded = scales.to(tl.float32)[:, :, None]
     scaled = tl.clamp(tl.where(rounded > 0, groups * tl.div_rn(1.0, rounded), 0.0), -LARGEST, LARGEST).reshape(x.shape)
-    if KIND == "fp8":
-        codes = _fp8_codes(scaled)
-    else:
-        codes = (scaled + _UNIT_SPACING).to(tl.int32, bitcast=True)
+    codes = _fp8_codes(scaled) if KIND == "fp8" else (scaled + _UNIT_SPACING).to(tl.int32, bitcast=True)
     if KIND == "int4":
         even, odd = (codes & 15).reshape(x.shape[0], x.shape[1] // 2, 2).split()
         codes = even | odd << 4

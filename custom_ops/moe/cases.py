@@ -1,6 +1,7 @@
 """Test and benchmark cases of the mixture-of-experts ops. The workloads have Qwen3-30B-A3B's sizes."""
 
 import inspect
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,13 @@ from torch import Tensor
 
 from opweld.custom_ops.glu.cases import sample_gating
 from opweld.custom_ops.moe import ops, reference
+from opweld.custom_ops.norm.cases import sample_input_norm
 from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
 from opweld.fake_impls.moe import GROUP_SCORES, SCORES
 
 EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS = 128, 8, 2048, 768, 8192
+# Tokens, experts chosen by each, and experts.
+_EXPERT_SIZES = ((9, 2, 4), (1, 3, 5), (2, 2, 16), (0, 2, 3), (30, 2, 3), (70, 2, 2), (150, 2, 2))
 
 
 def _sample_ids(draw: Draw, tokens: int, top_k: int, experts: int) -> Tensor:
@@ -77,10 +81,8 @@ def _sample_combine(draw: Draw) -> Arguments:
     }
 
 
-def _sample_experts(draw: Draw) -> Arguments:
-    tokens, top_k, experts = draw.choice(
-        (9, 2, 4), (1, 3, 5), (2, 2, 16), (0, 2, 3), (30, 2, 3), (70, 2, 2), (150, 2, 2)
-    )
+def _sample_experts(draw: Draw, sizes: Sequence[tuple[int, int, int]] = _EXPERT_SIZES) -> Arguments:
+    tokens, top_k, experts = draw.choice(*sizes)
     hidden, width = draw.choice((64, 32), (144, 136), (1, 1), (33, 7))
     biased = draw.choice(False, True)
     return {
@@ -94,6 +96,12 @@ def _sample_experts(draw: Draw) -> Arguments:
         "interleaved": draw.choice(False, True),
         **sample_gating(draw),
     }
+
+
+def _sample_step(draw: Draw) -> Arguments:
+    arguments = _sample_experts(draw, sizes=((1, 3, 5), (2, 2, 16), (9, 2, 4), (0, 2, 3)))
+    shape = arguments["x"].shape
+    return arguments | sample_input_norm(draw, shape[1]) | {"residual": draw.choice(draw.floats(shape), None)}
 
 
 def _routing(device: torch.device, tokens: int) -> tuple[Tensor, Tensor]:
@@ -122,6 +130,11 @@ def _experts_workload(device: torch.device, tokens: int) -> Arguments:
         "topk_weights": weights,
         "topk_ids": ids,
     }
+
+
+def _step_workload(device: torch.device) -> Arguments:
+    around = {"residual": normal(device, 1, HIDDEN), "norm_weight": normal(device, HIDDEN), "eps": 1e-6}
+    return _experts_workload(device, tokens=1) | around
 
 
 def _group_gemm_cost(arguments: Arguments) -> Cost:
@@ -175,4 +188,5 @@ CASES = (
         differentiable=("x", "w13", "w2", "topk_weights", "b13", "b2"),
         measure=_experts_cost,
     ),
+    OpCase.of(ops.fused_moe_step, _sample_step, {"T1": _step_workload}, measure=_experts_cost),
 )

@@ -96,9 +96,9 @@ def moe_combine(
     _launch_combine(out, rows, topk_weights.shape[1], topk_weights, src_dst, mask, residual, scale)
 
 
-def sum_pairs(out: Tensor, rows: Tensor, topk_ids: Tensor, experts: int) -> None:
+def sum_pairs(out: Tensor, rows: Tensor, topk_ids: Tensor, experts: int, residual: Tensor | None = None) -> None:
     """Sum rows that are in pair order and already weighted. Those of no expert were never written, and are skipped."""
-    _launch_combine(out, rows, topk_ids.shape[1], ids=topk_ids, experts=experts)
+    _launch_combine(out, rows, topk_ids.shape[1], residual=residual, ids=topk_ids, experts=experts)
 
 
 def _launch_combine(

@@ -11,6 +11,9 @@ from torch import Tensor
 from opweld.custom_ops.glu.gating import gated
 from opweld.custom_ops.moe import config
 from opweld.custom_ops.moe.grouped_gemm import Gate
+from opweld.custom_ops.norm.prologue import NO_NORM, Norm, inverse_deviation, load_gained
+from opweld.custom_ops.runtime.card import card_of
+from opweld.custom_ops.runtime.chain import chained, follow
 from opweld.custom_ops.runtime.launch import ceil_div, launch, power_of_two_above, strided
 from opweld.custom_ops.runtime.tiles import address_2d, address_3d, load_float
 from opweld.fake_impls.checks import empty
@@ -21,6 +24,7 @@ from opweld.fake_impls.moe import is_transposed
 def _gated_gemv(
     hidden: tl.tensor,
     x: tl.tuple,
+    norm: tl.tuple,
     w13: tl.tuple,
     b13: tl.tuple,
     ids: tl.tuple,
@@ -35,7 +39,9 @@ def _gated_gemv(
     WIDTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    follow(CHAINED)
     TILES: tl.constexpr = (WIDTH + OUTPUTS - 1) // OUTPUTS
     pair, first = tl.program_id(0) // TILES, tl.program_id(0) % TILES * OUTPUTS
     expert = tl.load(address_2d(ids, pair // TOP_K, pair % TOP_K))
@@ -49,12 +55,14 @@ def _gated_gemv(
         rows = lanes // OUTPUTS * WIDTH + first + lanes % OUTPUTS
         present = first + lanes % OUTPUTS < WIDTH
 
-    products = tl.zeros((2 * OUTPUTS, DEPTH), tl.float32)
+    products, squares = tl.zeros((2 * OUTPUTS, DEPTH), tl.float32), tl.zeros((1, DEPTH), tl.float32)
     for depth in tl.range(0, HIDDEN, DEPTH, loop_unroll_factor=2):
         channels = depth + tl.arange(0, DEPTH)[None, :]
         weights = load_float(address_3d(w13, expert, rows[:, None], channels), present[:, None] & (channels < HIDDEN))
-        products += weights * load_float(address_2d(x, pair // TOP_K, channels), channels < HIDDEN)
-    projection = tl.sum(products, 1)
+        values, new_squares = load_gained(x, norm, pair // TOP_K, channels, HIDDEN)
+        products += weights * values
+        squares += new_squares
+    projection = tl.sum(products, 1) * inverse_deviation(squares, norm, HIDDEN)
     if b13 is not None:
         projection += load_float(address_2d(b13, expert, rows), present)
     gate, up = (projection.reshape(OUTPUTS, 2) if INTERLEAVED else projection.reshape(2, OUTPUTS).trans()).split()
@@ -69,6 +77,7 @@ def _summed_gemv(
     w2: tl.tuple,
     b2: tl.tuple,
     pair_weights: tl.tuple,
+    residual: tl.tuple,
     ids: tl.tuple,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -77,8 +86,10 @@ def _summed_gemv(
     WIDTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Tiles are [slots, outputs, depth]: a program reads the same rows of all its token's experts."""
+    follow(CHAINED)
     TILES: tl.constexpr = (HIDDEN + OUTPUTS - 1) // OUTPUTS
     token, slots = tl.program_id(0) // TILES, tl.arange(0, SLOTS)[:, None, None]
     outputs = tl.program_id(0) % TILES * OUTPUTS + tl.arange(0, OUTPUTS)[None, :, None]
@@ -97,7 +108,10 @@ def _summed_gemv(
     if b2 is not None:
         rows += load_float(address_2d(b2, experts, outputs), present)
     rows *= load_float(address_2d(pair_weights, token, slots), known)
-    tl.store(out + token * HIDDEN + outputs, tl.sum(rows, 0, keep_dims=True), outputs < HIDDEN)
+    result = tl.sum(rows, 0, keep_dims=True)
+    if residual is not None:
+        result += load_float(address_2d(residual, token, outputs), outputs < HIDDEN)
+    tl.store(out + token * HIDDEN + outputs, result, outputs < HIDDEN)
 
 
 def run_unsorted(
@@ -110,6 +124,8 @@ def run_unsorted(
     b13: Tensor | None,
     b2: Tensor | None,
     gate: Gate,
+    norm: Norm = NO_NORM,
+    residual: Tensor | None = None,
 ) -> None:
     (experts, hidden_size, width), (tokens, top_k) = w2.shape, topk_ids.shape
     shared = {
@@ -119,6 +135,7 @@ def run_unsorted(
         "TOP_K": top_k,
         "HIDDEN": hidden_size,
         "WIDTH": width,
+        **chained(card_of(x.device)),
     }
     tiles = config.first_gemv_tiles(is_transposed(w13))
     launch(
@@ -126,6 +143,7 @@ def run_unsorted(
         tokens * top_k * ceil_div(width, tiles.outputs),
         x.device,
         x=strided(x),
+        norm=norm,
         w13=strided(w13),
         b13=strided(b13),
         **gate.arguments(),
@@ -143,6 +161,7 @@ def run_unsorted(
         out=out,
         w2=strided(w2),
         b2=strided(b2),
+        residual=strided(residual),
         pair_weights=strided(topk_weights),
         SLOTS=power_of_two_above(top_k),
         OUTPUTS=tiles.outputs,

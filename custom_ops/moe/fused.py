@@ -13,9 +13,10 @@ from opweld.custom_ops.moe.few_tokens import run_unsorted
 from opweld.custom_ops.moe.grouped_gemm import Gate, SortedRows
 from opweld.custom_ops.moe.sort import sort_pairs
 from opweld.custom_ops.moe.weight_grad import parameter_gradients
+from opweld.custom_ops.norm.prologue import norm_argument, normed_apart
 from opweld.custom_ops.runtime.launch import launch, power_of_two_above, strided
 from opweld.custom_ops.runtime.tiles import address_2d, load_float
-from opweld.fake_impls.checks import empty
+from opweld.fake_impls.checks import absent, empty
 
 
 def fused_moe_forward(
@@ -28,6 +29,7 @@ def fused_moe_forward(
     b13: Tensor | None,
     b2: Tensor | None,
     *settings: Any,
+    residual: Tensor | None = None,
 ) -> None:
     (out, projection), (*gating, keep_projection) = outputs, settings
     (experts, hidden_size, width), top_k, pairs = w2.shape, topk_ids.shape[1], topk_ids.numel()
@@ -40,7 +42,26 @@ def fused_moe_forward(
     kept = projection if keep_projection else None
     rows.multiply(hidden, x, w13, b13, pairs_per_input=top_k, gate=Gate(*gating), projection=kept)
     rows.multiply(results, hidden, w2, b2, scatter=True, pair_weights=topk_weights.contiguous())
-    sum_pairs(out, results, topk_ids, experts)
+    sum_pairs(out, results, topk_ids, experts, residual)
+
+
+def fused_moe_step(
+    out: Tensor,
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    b13: Tensor | None,
+    b2: Tensor | None,
+    *settings: Any,
+) -> None:
+    experts, gate = (w13, w2, topk_weights, topk_ids, b13, b2), Gate(*settings[:5])
+    residual, norm = settings[5], norm_argument(*settings[6:])
+    if config.runs_unsorted(topk_ids.numel(), topk_ids.shape[1], w2.shape[0]):
+        run_unsorted(out, x, *experts, gate, norm, residual)
+    else:
+        fused_moe_forward((out, absent(x)), normed_apart(x, norm), *experts, *gate, False, residual=residual)
 
 
 def fused_moe_backward(

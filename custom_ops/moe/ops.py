@@ -17,6 +17,7 @@ group_gemm_backward = Op(fake.group_gemm_backward, reference.group_gemm_backward
 moe_combine = Op(fake.moe_combine, reference.moe_combine, combine.moe_combine)
 moe_combine_backward = Op(fake.moe_combine_backward, reference.moe_combine_backward, combine.moe_combine_backward)
 fused_moe_forward = Op(fake.fused_moe_forward, reference.fused_moe_forward, fused.fused_moe_forward)
+fused_moe_step = Op(fake.fused_moe_step, reference.fused_moe_step, fused.fused_moe_step)
 fused_moe_backward = Op(fake.fused_moe_backward, reference.fused_moe_backward, fused.fused_moe_backward)
 
 _EXPERT_PARAMETERS = ("w13", "w2", "b13", "b2")

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opweld.custom_ops.glu.reference import gated_activation
+from opweld.custom_ops.norm.reference import input_norm
 from opweld.custom_ops.runtime.registration import reference_gradients
 from opweld.fake_impls.checks import accumulator_dtype
 
@@ -126,6 +127,29 @@ def fused_moe_forward(
     rows = group_gemm(gated_activation(gate, up, activation, alpha, limit, up_offset), w2, sizes, b2)
     out = moe_combine(rows, topk_weights, src_dst, mask=(topk_ids < 0) | (topk_ids >= experts))
     return out, projection.detach() if keep_projection else None
+
+
+def fused_moe_step(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+    activation: str = "silu",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float | None = None,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    normed, gating = input_norm(x, norm_weight, eps, weight_offset), (activation, alpha, limit, up_offset, interleaved)
+    out, _ = fused_moe_forward(normed, w13, w2, topk_weights, topk_ids, b13, b2, *gating)
+    return out if residual is None else out + residual
 
 
 def fused_moe_backward(

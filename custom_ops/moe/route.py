@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opweld.custom_ops.runtime.card import card_of
+from opweld.custom_ops.runtime.chain import chained, follow
 from opweld.custom_ops.runtime.launch import launch, packed, power_of_two_above, strided
 from opweld.custom_ops.runtime.numerics import INFINITY, softplus
 from opweld.custom_ops.runtime.tiles import address_2d, load_float
@@ -72,7 +74,9 @@ def _route(
     GROUP_SCORE: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
     PADDED_MEMBERS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    follow(CHAINED)
     token, slots = tl.program_id(0).to(tl.int64), tl.arange(0, SLOTS)
     groups, members = tl.arange(0, PADDED_GROUPS)[:, None], tl.arange(0, PADDED_MEMBERS)[None, :]
     experts, present = groups * (EXPERTS // GROUPS) + members, (groups < GROUPS) & (members < EXPERTS // GROUPS)
@@ -184,6 +188,7 @@ def moe_route(
         GROUP_SCORE=group_score,
         PADDED_GROUPS=power_of_two_above(groups),
         PADDED_MEMBERS=power_of_two_above(experts // groups),
+        **chained(card_of(logits.device)),
         num_warps=_warps(experts),
     )
 

@@ -46,6 +46,12 @@ def _case(op: Op, *, layer: bool, add: bool) -> OpCase:
     )
 
 
+def sample_input_norm(draw: Draw, width: int) -> Arguments:
+    """The arguments of an op that may normalise its input."""
+    gain = {"norm_weight": draw.floats((width,), draw.choice(draw.dtype, torch.float32)), "eps": 1e-5}
+    return draw.choice(gain, {}, {"eps": 0.1}, gain | {"weight_offset": 1.0})
+
+
 CASES = (
     _case(ops.rms_norm, layer=False, add=False),
     _case(ops.add_rms_norm, layer=False, add=True),

@@ -6,6 +6,7 @@ Nothing is saved for backward but the input: it has the row in registers anyway,
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.runtime.chain import follow
 from opweld.custom_ops.runtime.tiles import address_2d, load_float
 
 # Of a row too wide for one tile: its mean, its inverse deviation, and backward's two means.
@@ -78,7 +79,9 @@ def norm_forward(
     ROUND_BEFORE_WEIGHT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    follow(CHAINED)
     chunks = 1 if statistics is None else tl.cdiv(width, COLUMNS)
     rows = (tl.program_id(0) // chunks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(0) % chunks * COLUMNS + tl.arange(0, COLUMNS)[None, :]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from opweld.custom_ops.norm import config, kernels
 from opweld.custom_ops.runtime.card import card_of
+from opweld.custom_ops.runtime.chain import chained
 from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, strided_rows
 from opweld.fake_impls.checks import empty
 
@@ -72,6 +73,7 @@ def _forward(
         out=out,
         total=total,
         bias=packed(bias),
+        **chained(card_of(x.device)),
         statistics=_statistics(x, row_count, grad=None, **operands) if chunks > 1 else None,
         row_count=row_count,
         ROUND_BEFORE_WEIGHT=round_before_weight,

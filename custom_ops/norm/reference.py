@@ -23,6 +23,11 @@ def rms_norm(
     return _affine(normed, weight, None, weight_offset).to(out_dtype or x.dtype)
 
 
+def input_norm(x: Tensor, weight: Tensor | None, eps: float | None, weight_offset: float) -> Tensor:
+    """The RMS norm that another op applies to its input, if it is given an `eps`."""
+    return x if eps is None else rms_norm(x, weight, eps, weight_offset)
+
+
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,

@@ -65,9 +65,8 @@ class OpCase:
     @staticmethod
     def of(registered: Op, *fields: Any, **named: Any) -> "OpCase":
         summary = inspect.getdoc(registered.fake) or ""
-        return OpCase(
-            registered.overload, registered.reference, summary, *fields, **named | {"mutates": registered.mutates}
-        )
+        named["mutates"] = registered.mutates
+        return OpCase(registered.overload, registered.reference, summary, *fields, **named)
 
     @property
     def name(self) -> str:

@@ -9,9 +9,9 @@ import pytest
 import torch
 import triton
 
-from opweld import custom_ops
+from opweld import KVCache, custom_ops
 from opweld.custom_ops.cases import CASES
-from opweld.custom_ops.runtime import card
+from opweld.custom_ops.runtime import card, triton_internals
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline, resources_of
 
@@ -50,6 +50,37 @@ def norm(width, **more):
     return {"x": blank(64, width), "residual": blank(64, width), "weight": blank(width), "eps": 1e-6, **more}
 
 
+def cache(size, format="16-bit", dtype=torch.bfloat16, page_size=64):
+    table = blank(1, 4096 // page_size, dtype=torch.int32)
+    made = KVCache.allocate(4, 2, page_size, size, format, dtype=dtype)
+    return {"k_cache": made.k, "v_cache": made.v, "k_scales": made.k_scales, "v_scales": made.v_scales} | {
+        "block_table": table,
+        "format": format,
+    }
+
+
+def cached_attention(size, q_len, format="16-bit", dtype=torch.bfloat16, page_size=64, rope=0):
+    q, mask = blank(1, 8, q_len, size, dtype=dtype), blank(1, 1, q_len, 4096, dtype=torch.float32)
+    ropes = {"q_rope": blank(1, 8, q_len, rope), "k_rope_cache": blank(4, 2, page_size, rope)} if rope else {}
+    return {"q": q, "mask": mask, **ropes, **cache(size, format, dtype, page_size)}
+
+
+def append(tokens, format):
+    heads = {"q": blank(1, 8, tokens, 256), "k": blank(1, 2, tokens, 256), "v": blank(1, 2, tokens, 256)}
+    rotation = {"cos": blank(tokens, 128), "sin": blank(tokens, 128), "k_norm_weight": blank(256)}
+    return heads | rotation | cache(256, format) | {"positions": blank(1, dtype=torch.int64)}
+
+
+def gate_up(rows, outputs, dtype=torch.bfloat16):
+    weights = {name: blank(outputs, 2048, dtype=dtype) for name in ("gate_weight", "up_weight")}
+    return {"x": blank(rows, 2048, dtype=dtype), **weights, "norm_weight": blank(2048), "eps": 1e-6}
+
+
+def qkv(rows):
+    weights = {f"{name}_weight": blank(outputs, 2048) for name, outputs in zip("qkv", (2048, 512, 512), strict=True)}
+    return {"x": blank(rows, 2048), **weights, "k_bias": blank(512), "eps": 1e-6}
+
+
 # One call for each rule in the families' config.py, with the options that take the most shared memory.
 # Each is (op, arguments, whether backward is compiled too).
 CALLS = {
@@ -71,6 +102,20 @@ CALLS = {
         f"attention-d{size}-decode": ("flash_attention", partial(attention, size, torch.float32, q_len=1), False)
         for size in (128, 256)
     },
+    "cache-d128": ("cache_attention", partial(cached_attention, 128, 16, page_size=16), False),
+    "cache-d128-rk8v4": ("cache_attention", partial(cached_attention, 128, 1, "rk8v4"), False),
+    "cache-d256": ("cache_attention", partial(cached_attention, 256, 16, rope=128), False),
+    "cache-d256-fp8": ("cache_attention", partial(cached_attention, 256, 16, "fp8"), False),
+    "cache-d512": ("cache_attention", partial(cached_attention, 512, 16, rope=128), False),
+    "cache-float32": ("cache_attention", partial(cached_attention, 512, 1, dtype=torch.float32), False),
+    "append-fp8": ("rope_cache_append", partial(append, 1, "fp8"), False),
+    "append-rk8v4": ("rope_cache_append", partial(append, 64, "rk8v4"), False),
+    "merge": ("merge_attention_states", lambda: {"out_a": blank(1, 2, 64, 128), "lse_a": blank(1, 2, 64),
+                                                 "out_b": blank(1, 2, 64, 128), "lse_b": blank(1, 2, 64)}, False),
+    **{f"linear-{rows}x{outputs}": ("fused_gate_up", partial(gate_up, rows, outputs), False)
+       for rows, outputs in ((1, 2048), (32, 2048), (32, 8192))},
+    **{f"qkv-{rows}": ("fused_qkv", partial(qkv, rows), False) for rows in (1, 8)},
+    "linear-float32": ("fused_gate_up", partial(gate_up, 32, 2048, torch.float32), False),
     "route": ("moe_route", lambda: {"logits": blank(8, 256), "top_k": 8, "score": "sigmoid", "bias": blank(256),
                                     "groups": 8, "top_groups": 4, "group_score": "top2_sum"}, True),
     "combine": ("moe_combine", lambda: {"rows": blank(32, 2048), "topk_weights": blank(4, 8)}, True),
@@ -146,4 +191,5 @@ def test_the_calls_reach_every_kernel(launches_of):
     }
     called = {function.fn.__globals__.get(name) for function in jitted for name in function.fn.__code__.co_names}
     kernels = {function for function in jitted - called if function.fn.__annotations__["return"] is None}
+    kernels = {function for function in kernels if function.fn not in triton_internals._stand_ins.values()}
     assert kernels == {launch.kernel for call in CALLS for launch in launches_of(call, card.H100)}

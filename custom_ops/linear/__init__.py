@@ -1,0 +1,1 @@
+"""Linear layers for few rows, whose time is that of reading their weights."""

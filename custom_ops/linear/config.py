@@ -1,0 +1,34 @@
+"""Tiles of the linear kernel."""
+
+from dataclasses import dataclass
+
+import torch
+
+from opweld.custom_ops.runtime.card import Card
+from opweld.custom_ops.runtime.launch import power_of_two_above
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int = 1
+    prefetched_bytes: int = 4096
+    """Of each of a program's rows of weights."""
+    prefetch_step_bytes: int = 64
+
+
+def tiles_of(card: Card, dtype: torch.dtype, rows: int, inputs: int, outputs: int, gated: bool) -> Tiles:
+    """`outputs` counts those of all the layers in the launch, and a gate and its up layer once."""
+    if rows == 1:
+        depth = min(power_of_two_above(inputs, least=256), 2048)
+        return Tiles(1, 4 if gated else 8, depth, depth // 256)
+    tile_rows = min(power_of_two_above(rows, least=8), 32)
+    if dtype == torch.float32:
+        return Tiles(tile_rows, 16, 64, 4, 2)
+    wide = outputs >= 48 * card.multiprocessors
+    return Tiles(
+        tile_rows, 32 if wide else 16, 256 if wide or not card.is_hopper else 512, 4, 3 if card.is_hopper else 2
+    )

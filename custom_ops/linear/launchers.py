@@ -1,0 +1,91 @@
+"""Launches of the linear kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from opweld.custom_ops.glu.gating import gating_arguments
+from opweld.custom_ops.linear import config, kernels
+from opweld.custom_ops.norm.prologue import NO_NORM, Norm, norm_argument, normed_apart
+from opweld.custom_ops.runtime.card import card_of
+from opweld.custom_ops.runtime.chain import chained
+from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, power_of_two_above, strided, strided_rows
+from opweld.custom_ops.runtime.numerics import dot_precision
+
+Layer = tuple[Tensor, Tensor | None]
+
+_NO_GATE = dict.fromkeys(gating_arguments("silu", 1.0, None, 0.0))
+
+
+def fused_linear(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *norm: Any
+) -> None:
+    _project([out], [(weight, bias)], x, norm_argument(*norm), residual=residual)
+
+
+def fused_qkv(outs: tuple[Tensor, Tensor, Tensor], x: Tensor, *rest: Any) -> None:
+    layers = [(weight, bias) for weight, bias in zip(rest[:3], rest[3:6], strict=True) if weight is not None]
+    _project(outs[: len(layers)], layers, x, norm_argument(*rest[6:]))
+
+
+def fused_gate_up(
+    out: Tensor,
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    *rest: Any,
+) -> None:
+    gating, norm = gating_arguments(*rest[:4]), norm_argument(*rest[4:])
+    _project([out], [(gate_weight, gate_bias)], x, norm, up=(up_weight, up_bias), gating=gating)
+
+
+def _project(
+    outs: Sequence[Tensor],
+    layers: Sequence[Layer],
+    x: Tensor,
+    norm: Norm,
+    residual: Tensor | None = None,
+    up: Layer | None = None,
+    gating: dict[str, Any] = _NO_GATE,
+) -> None:
+    if not any(out.numel() for out in outs):
+        return
+    card, inputs, widths = card_of(x.device), x.shape[-1], [weight.shape[0] for weight, _ in layers]
+    rows = x.numel() // inputs
+    tiles = config.tiles_of(card, x.dtype, rows, inputs, sum(widths), gated=up is not None)
+    if tiles.rows > 1:
+        x, norm = normed_apart(x, norm), NO_NORM
+    prefetched = min(tiles.prefetched_bytes, inputs * x.element_size())
+    launch(
+        kernels.project,
+        ceil_div(rows, tiles.rows) * sum(ceil_div(width, tiles.outputs) for width in widths),
+        x.device,
+        outs=tuple(outs),
+        layers=tuple(map(_layer_argument, layers)),
+        up=up and _layer_argument(up),
+        x=strided_rows(x, inputs),
+        norm=norm,
+        residual=strided_rows(residual, widths[0]),
+        row_count=rows,
+        **gating,
+        LAYERS=len(layers),
+        INPUTS=inputs,
+        ROWS=tiles.rows,
+        OUTPUTS=tiles.outputs,
+        DEPTH=tiles.depth,
+        SLICES=tiles.warps,
+        PREFETCHES=power_of_two_above(ceil_div(prefetched, tiles.prefetch_step_bytes)),
+        PREFETCH_STEP=tiles.prefetch_step_bytes // x.element_size(),
+        PRECISION=dot_precision(x.dtype),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **chained(card),
+    )
+
+
+def _layer_argument(layer: Layer) -> tuple[Any, ...]:
+    weight, bias = layer
+    return strided(weight), packed(bias), weight.shape[0]

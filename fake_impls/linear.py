@@ -1,0 +1,84 @@
+"""Linear layers for few rows, with what surrounds them fused in.
+
+Where `eps` is given, the input is RMS-normalised first, with gain `weight_offset + norm_weight`.
+"""
+
+from torch import Tensor
+
+from opweld.fake_impls.checks import Checks, absent, empty
+from opweld.fake_impls.glu import check_activation
+from opweld.fake_impls.norm import check_input_norm
+
+
+def fused_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float | None = None,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    """`linear(rms_norm(x)) + residual` for few rows. The norm and the residual are optional."""
+    checks = _check_input("fused_linear", x, norm_weight, eps)
+    out = _projected(checks, x, "", weight, bias)
+    checks.tensor("residual", residual, (x.dtype,), out.shape)
+    return out
+
+
+def fused_qkv(
+    x: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    v_weight: Tensor | None = None,
+    q_bias: Tensor | None = None,
+    k_bias: Tensor | None = None,
+    v_bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float | None = None,
+    weight_offset: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Two or three linear layers on `rms_norm(x)` in one launch, for few rows."""
+    checks = _check_input("fused_qkv", x, norm_weight, eps)
+    if v_weight is None and v_bias is not None:
+        raise checks.refuse("v_weight", None, "given along with v_bias")
+    q, k = _projected(checks, x, "q_", q_weight, q_bias), _projected(checks, x, "k_", k_weight, k_bias)
+    return q, k, absent(x) if v_weight is None else _projected(checks, x, "v_", v_weight, v_bias)
+
+
+def fused_gate_up(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    activation: str = "silu",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    norm_weight: Tensor | None = None,
+    eps: float | None = None,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    """The gated activation of two linear layers on `rms_norm(x)`, for few rows."""
+    checks = _check_input("fused_gate_up", x, norm_weight, eps)
+    out = _projected(checks, x, "gate_", gate_weight, gate_bias)
+    checks.tensor("up_weight", up_weight, (x.dtype,), gate_weight.shape)
+    checks.tensor("up_bias", up_bias, shape=gate_weight.shape[:1])
+    check_activation(checks, activation, alpha, limit)
+    return out
+
+
+def _check_input(op: str, x: Tensor, norm_weight: Tensor | None, eps: float | None) -> Checks:
+    checks = Checks(op, x.device)
+    checks.tensor("x", x)
+    if x.dim() == 0 or x.shape[-1] == 0:
+        raise checks.refuse("x", f"of shape {list(x.shape)}", "of shape [..., inputs], with 1 input or more")
+    check_input_norm(checks, x, norm_weight, eps)
+    return checks
+
+
+def _projected(checks: Checks, x: Tensor, prefix: str, weight: Tensor, bias: Tensor | None) -> Tensor:
+    checks.tensor(f"{prefix}weight", weight, (x.dtype,), ("outputs", x.shape[-1]))
+    checks.tensor(f"{prefix}bias", bias, shape=weight.shape[:1])
+    return empty(x, (*x.shape[:-1], weight.shape[0]))
