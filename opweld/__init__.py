@@ -25,6 +25,7 @@ from opweld.functional import (
     scaled_dot_product_attention,
     summarize_mask,
     swiglu,
+    visible_range,
 )
 from opweld.graph_passes.explain import explain
 from opweld.graph_passes.report import Report
@@ -58,4 +59,5 @@ __all__ = [
     "scaled_dot_product_attention",
     "summarize_mask",
     "swiglu",
+    "visible_range",
 ]

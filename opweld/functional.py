@@ -26,6 +26,7 @@ fused_linear = _ops.fused_linear
 fused_qkv = _ops.fused_qkv
 fused_gate_up = _ops.fused_gate_up
 cache_attention = _ops.cache_attention
+visible_range = _ops.visible_range
 merge_attention_states = _ops.merge_attention_states
 
 

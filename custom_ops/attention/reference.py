@@ -106,10 +106,15 @@ def summarize_mask(
         flags = F.pad(flags, (0, 0, 0, q_blocks * SUMMARY_BLOCK - q_len), value=past_queries)
         return flags.reshape(*mask.shape[:2], q_blocks, SUMMARY_BLOCK, k_blocks, SUMMARY_BLOCK)
 
-    needed = in_blocks(~(values - shift < -HIDING_GAP), past_queries=False).any((3, 5))
+    needed = in_blocks(needed_keys(values), past_queries=False).any((3, 5))
     full = in_blocks(untouched, past_queries=True).all((3, 5))
     sections = (_plans(needed, full), _plans(needed.mT, full.mT), shift.view(torch.int32))
     return torch.cat([section.flatten(2) for section in sections], -1)
+
+
+def needed_keys(values: Tensor) -> Tensor:
+    """Where an additive mask leaves a key any weight."""
+    return ~(values - _shift(values) < -HIDING_GAP)
 
 
 def _in_band(band: Band, q_len: int, k_len: int, device: torch.device) -> Tensor:

@@ -1,6 +1,6 @@
 """Registration of the cache ops. They are for inference, and have no gradients."""
 
-from opweld.custom_ops.cache import launchers, reference
+from opweld.custom_ops.cache import launchers, reference, visible  # noqa: F401  (visible registers an op)
 from opweld.custom_ops.runtime.registration import Op
 from opweld.fake_impls import cache as fake
 

@@ -1,0 +1,28 @@
+"""From a dense mask to the part of a cache that attention has to read."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opweld.custom_ops.attention.reference import needed_keys
+from opweld.custom_ops.runtime.registration import composite
+from opweld.fake_impls.attention import check_mask
+from opweld.fake_impls.checks import FLOATS, Checks
+
+
+@composite
+def visible_range(mask: Tensor, k_len: int) -> tuple[Tensor, Tensor]:
+    """The `starts` and `lengths` for `cache_attention` that enclose the keys which a 4-D mask shows."""
+    checks = Checks("visible_range", mask.device)
+    checks.tensor("mask", mask, (torch.bool, *FLOATS), ("batch", "heads", "queries", "keys"))
+    check_mask(checks, mask, (*mask.shape[:3], k_len), None)
+    needed = mask if mask.dtype == torch.bool else needed_keys(mask.float())
+    keys = torch.arange(k_len, dtype=torch.int32, device=mask.device)
+    # Both are maxima, which Inductor takes in one launch along with the making of the mask.
+    from_end, lengths = (_largest(counts.where(needed, 0)) for counts in (k_len - keys, keys + 1))
+    return k_len - from_end, lengths
+
+
+def _largest(counts: Tensor) -> Tensor:
+    flat = counts.flatten(1)
+    return (flat if flat.shape[1] else F.pad(flat, (0, 1))).amax(1)
