@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 import opweld
 from opweld.custom_ops.runtime.registration import OPS
 from opweld.graph_passes.driver import rewrite
+from opweld.graph_passes.lifting import compile_with_lifted_integers
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.torch_internals import call_directly, reset_cuda_graphs
 
@@ -41,6 +42,8 @@ class Backend:
         # torch's caches key on the forward graph, which names our ops but not their backward formulas or layouts.
         tag = f"{torch.compiler.config.cache_key_tag}+opweld.{source_hash()}"
         with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+            if parsed.inductor.records_cuda_graphs and "cache" not in parsed.disabled:
+                return compile_with_lifted_integers(module, example_inputs, parsed.inductor.compile)
             return parsed.inductor.compile(module, example_inputs)
 
     def reset(self) -> None:

@@ -83,6 +83,8 @@ class _Pass:
                 self.report.add_declined(rule.kind, source_line(anchor), str(decline))
             else:
                 self.report.add_fused(rule.kind)
+        if rule.finish:
+            rule.finish(editor)
 
     def _unprofitable(self, plan: safety.Plan, effects: Effects) -> str | None:
         if self.options.policy == "always":

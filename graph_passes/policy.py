@@ -17,6 +17,10 @@ TENSOR_CORE_DTYPES = (torch.float16, torch.bfloat16)
 MIN_NORM_ELEMENTS = 1 << 23
 MIN_ROPE_ELEMENTS = 1 << 22
 
+# The most rows of a product, and the most queries of a sequence, that count as a decode step.
+FEW_ROWS = 32
+FEW_QUERIES = 16
+
 _UPCASTS = "its result is wider than its operands, which would first be copied to match"
 
 
@@ -50,7 +54,15 @@ def attention(setting: Setting, *, by_hand: bool, masked: bool) -> str | None:
 
 
 def saves_launches(setting: Setting) -> str | None:
-    """Routers and experts replace many launches with few, so they pay at every size."""
+    """Routers, experts and cache writes replace many launches with few, so they pay at every size."""
+    return None
+
+
+def linear(setting: Setting, *, streams: bool, inputs: int) -> str | None:
+    if setting.dtype not in TENSOR_CORE_DTYPES:
+        return "only float16 and bfloat16 linear layers gain"
+    if not streams or inputs % 16:
+        return "the rows of its weight are not contiguous and aligned, and cannot be read in vectors"
     return None
 
 

@@ -1,8 +1,10 @@
 """Every private or experimental torch API that the graph passes use, so that a new release touches one file."""
 
 import sys
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -16,9 +18,16 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_scalar, statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-__all__ = ["GuardOnDataDependentSymNode", "HigherOrderOperator", "guard_scalar", "statically_known_true"]
+__all__ = ["GuardOnDataDependentSymNode", "HigherOrderOperator", "OpOverload", "guard_scalar", "statically_known_true"]
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+
+assert_on_device = torch._assert_async
+add_to_each = torch._foreach_add_
+mark_static_address = torch._dynamo.mark_static_address
+maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
+
+_CUDA_GRAPH_STATE: dict[str, Any] = {"tree_manager_containers": {}, "tree_manager_locks": defaultdict(threading.Lock)}
 
 
 class Inductor:
@@ -27,8 +36,21 @@ class Inductor:
     def __init__(self, mode: str | None, options: dict[str, Any]) -> None:
         self._compiler = torch._TorchCompileInductorWrapper(mode, options, None)
 
+    @property
+    def records_cuda_graphs(self) -> bool:
+        from torch._inductor import config
+
+        return self._compiler.config.get("triton.cudagraphs", config.triton.cudagraphs)
+
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return self._compiler(module, inputs)
+
+
+def storing_op() -> OpOverload:
+    """`op(tensor, strides)` has the tensor's values, which Inductor has to write to memory."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return force_stride_order
 
 
 def options_of_mode(mode: str) -> dict[str, Any]:
@@ -57,6 +79,18 @@ def reset_cuda_graphs() -> None:
         trees.reset_cudagraph_trees()
 
 
+def cuda_graphs_in_this_thread() -> None:
+    """Inductor sets its CUDA graphs up only for the thread that first imports them. The callers must take turns."""
+    from torch._inductor.cudagraph_trees import local
+
+    for name, state in _CUDA_GRAPH_STATE.items():
+        _CUDA_GRAPH_STATE[name] = vars(local).setdefault(name, state)
+
+
+def without_recompile_limit() -> AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit)
+
+
 @contextmanager
 def scratch_compilation() -> Iterator[None]:
     """Dynamo forgets the shapes it sees in this block, and the code it compiles for the first time."""
@@ -65,7 +99,7 @@ def scratch_compilation() -> Iterator[None]:
     # On the meta device, `torch.tensor(0.0)` comes out of tracing as a real tensor among the fake ones.
     strictness, fake_tensor_tls.allow_non_fake_inputs_override = fake_tensor_tls.allow_non_fake_inputs_override, True
     try:
-        with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
+        with without_recompile_limit():
             yield
     finally:
         pgo._CODE_STATE, fake_tensor_tls.allow_non_fake_inputs_override = known_shapes, strictness
@@ -99,9 +133,22 @@ def declares_mutation(target: object) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
+def parameters_of(op: Any) -> list[str]:
+    return [parameter.name for parameter in op._schema.arguments]
+
+
+def mutated_parameters(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write]
+
+
 def is_plain(value: torch.Tensor) -> bool:
     """False for tensor subclasses, sparse and nested tensors, and the wrappers of `torch.func`."""
     return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
+
+
+def is_contiguous(value: torch.Tensor) -> bool:
+    """False where that depends on data."""
+    return torch._prims_common.is_contiguous_or_false(value)
 
 
 def storage_ids(value: torch.Tensor) -> set[int]:

@@ -18,11 +18,9 @@ def visible_range(mask: Tensor, k_len: int) -> tuple[Tensor, Tensor]:
     check_mask(checks, mask, (*mask.shape[:3], k_len), None)
     needed = mask if mask.dtype == torch.bool else needed_keys(mask.float())
     keys = torch.arange(k_len, dtype=torch.int32, device=mask.device)
-    # Both are maxima, which Inductor takes in one launch along with the making of the mask.
-    from_end, lengths = (_largest(counts.where(needed, 0)) for counts in (k_len - keys, keys + 1))
-    return k_len - from_end, lengths
+    return _by_sequence(keys, needed, k_len).amin(1), _by_sequence(keys + 1, needed, 0).amax(1)
 
 
-def _largest(counts: Tensor) -> Tensor:
-    flat = counts.flatten(1)
-    return (flat if flat.shape[1] else F.pad(flat, (0, 1))).amax(1)
+def _by_sequence(values: Tensor, needed: Tensor, neutral: int) -> Tensor:
+    flat = values.where(needed, neutral).flatten(1)
+    return flat if flat.shape[1] else F.pad(flat, (0, 1), value=neutral)

@@ -23,14 +23,17 @@ class Editor:
 
     @contextmanager
     def emitting(self, before: Node, like: Node) -> Iterator[Emitter]:
-        """On leaving the block, whatever was emitted and has no user is erased."""
+        """On leaving the block, whatever was emitted and has no user is erased, unless it is to be kept."""
         emit = Emitter(before, like, self.effects, self._memo)
         try:
             with fake_execution(tensor(like)), torch.set_grad_enabled(tensor(like).requires_grad):
                 yield emit
+        except Exception:
+            emit.kept.clear()
+            raise
         finally:
             for node in reversed(emit.emitted):
-                if not node.users:
+                if not node.users and node not in emit.kept:
                     self.erase(node)
 
     def replace(self, plan: Plan) -> None:
@@ -48,7 +51,8 @@ class Editor:
             if not all(map(same_shape, built, results)):
                 raise Decline("an operand broadcasts the result to a larger shape")
             for new, old in zip(built, results, strict=True):
-                self.replacements[new] = _same_strides(new, old)
+                if old not in plan.match.updates:
+                    self.replacements[new] = _same_strides(new, old)
                 self.stand_in(new, old)
             operands = {operand for node in plan.dead for operand in node.all_input_nodes} - plan.dead
             for node in sorted(plan.dead, reverse=True):

@@ -18,8 +18,11 @@ from opweld.graph_passes.matching.calls import AUGMENTED_OPERATORS, spelling_of
 from opweld.graph_passes.matching.values import value
 from opweld.graph_passes.torch_internals import (
     HigherOrderOperator,
+    OpOverload,
     Symbolic,
     declares_mutation,
+    mutated_parameters,
+    parameters_of,
     registered_op,
     storage_ids,
 )
@@ -90,6 +93,11 @@ class Effects:
         """Nodes of one region run under the same grad, autocast and inference modes."""
         return bisect.bisect_left(self._switches, node)
 
+    def end_of_region(self, node: Node) -> Node:
+        """The first node past this one's region."""
+        following = self._switches[self.region(node) :]
+        return following[0] if following else node.graph.find_nodes(op="output")[0]
+
     def autocast_devices(self, node: Node) -> frozenset[str]:
         return self._autocast[self.region(node)]
 
@@ -104,11 +112,19 @@ def is_opaque(node: Node) -> bool:
 
 def written_operands(node: Node) -> list[Node]:
     op = registered_op(node.target)
+    if op and op[0] == "opweld" and isinstance(node.target, OpOverload):
+        arguments = named_arguments(node)
+        return nodes_in([arguments.get(name) for name in mutated_parameters(node.target)])
     if is_opaque(node) or (op and op[0] != "aten" and declares_mutation(node.target)):
         return node.all_input_nodes
     if _is_in_place(node):
         return nodes_in(node.args[0]) if node.args else node.all_input_nodes
     return nodes_in(node.kwargs.get("out"))
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """What a call of a registered op's overload passes, by parameter."""
+    return dict(zip(parameters_of(node.target), node.args, strict=False)) | node.kwargs
 
 
 def nodes_in(argument: Any) -> list[Node]:

@@ -9,7 +9,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opweld.graph_passes.matching.effects import Effects
-from opweld.graph_passes.matching.values import dtype, rank, shape, value
+from opweld.graph_passes.matching.values import dtype, rank, same_shape, shape, value
+from opweld.graph_passes.torch_internals import guard_scalar
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "custom")
 
@@ -20,6 +21,7 @@ class Emitter:
     def __init__(self, before: Node, origin: Node, effects: Effects, memo: dict[Hashable, Node]) -> None:
         self.before, self.effects, self.memo = before, effects, memo
         self.emitted: list[Node] = []
+        self.kept: set[Node] = set()
         self._provenance = {key: origin.meta[key] for key in _PROVENANCE if key in origin.meta}
 
     def __call__(self, target: str | Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
@@ -36,6 +38,11 @@ class Emitter:
         self.emitted.append(node)
         return node
 
+    def keep(self, node: Node) -> Node:
+        """Keeps a node that has no user yet, or is there for its effect."""
+        self.kept.add(node)
+        return node
+
     def outputs(self, node: Node) -> list[Node]:
         return [self(operator.getitem, node, index) for index in range(len(value(node)))]
 
@@ -48,6 +55,13 @@ class Emitter:
 
     def permute(self, node: Node, order: Sequence[int]) -> Node:
         return node if list(order) == sorted(order) else self("permute", node, tuple(order))
+
+    def reshape(self, node: Node, like: Node) -> Node:
+        """To the shape of `like`, whose sizes become constants."""
+        return node if same_shape(node, like) else self("reshape", node, (*map(guard_scalar, shape(like)),))
+
+    def slice(self, node: Node, rows: range) -> Node:
+        return self(operator.getitem, node, slice(rows.start, rows.stop, rows.step))
 
     def pad_rank(self, node: Node, ndim: int) -> Node:
         """Spells out the leading axes that broadcasting would add."""

@@ -1,7 +1,8 @@
 """What a rewrite hands to the driver."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch.fx import Node
@@ -10,6 +11,9 @@ from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.values import Size
 from opweld.graph_passes.policy import Rule
+
+if TYPE_CHECKING:
+    from opweld.graph_passes.matching.editor import Editor
 
 
 class Decline(Exception):
@@ -31,6 +35,12 @@ class Match:
     features: Sequence[Size]  # sizes that the matcher took for constants, such as the head size
     profit: Rule
     fallback: "Match | None" = None  # a smaller match, for when this one is unsafe
+    updates: Sequence[Node] = ()  # results that write in place; for each, `build` writes and returns the same tensor
+    recomputed: Sequence[Node] = ()  # nodes of the span that may stay, with their operands, for other users
+
+    def or_else(self, fallback: "Match") -> "Match":
+        """With `fallback` after its own."""
+        return replace(self, fallback=self.fallback.or_else(fallback) if self.fallback else fallback)
 
 
 @dataclass(frozen=True)
@@ -40,3 +50,4 @@ class Rewrite:
     kind: str
     anchors: Collection[str]
     match: Callable[[Node, Effects], Match | None]
+    finish: "Callable[[Editor], None] | None" = None  # work across a graph's sites, once all are replaced

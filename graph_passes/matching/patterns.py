@@ -1,13 +1,13 @@
 """The vocabulary of matchers: find a call behind the no-ops and casts around it, and read its operands."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from opweld.graph_passes.matching.calls import Call, parse, spelling_of
+from opweld.graph_passes.matching.calls import Call, name_of, parse, spelling_of
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.values import axis, dtype, is_float, is_tensor, rank, same, same_shape, scalar, tensor
 from opweld.graph_passes.matching.values import value as example
@@ -173,6 +173,34 @@ def comes_from(argument: object, names: tuple[str, ...], within: int) -> bool:
     if find(argument, *names):
         return True
     return within > 0 and any(comes_from(operand, names, within - 1) for operand in strip(argument).all_input_nodes)
+
+
+def upstream(node: Node, within: int) -> list[Node]:
+    """The node and those at most `within` steps before it, the latest first."""
+    return sorted(_reachable(node, within, lambda node: node.all_input_nodes), reverse=True)
+
+
+def downstream(node: Node, within: int, stop: Collection[str]) -> list[Node]:
+    """The node and those at most `within` steps after it, in order, short of the calls named in `stop`."""
+    return sorted(_reachable(node, within, lambda node: [user for user in node.users if name_of(user) not in stop]))
+
+
+def _reachable(node: Node, within: int, steps: Callable[[Node], list[Node]]) -> set[Node]:
+    found, frontier = {node}, {node}
+    for _ in range(within):
+        frontier = {step for reached in frontier for step in steps(reached)} - found
+        found |= frontier
+    return found
+
+
+def neighbours(node: Node, distance: int) -> Iterator[Node]:
+    """The nodes that stand within `distance` of this one, the nearest first. The bound keeps matching linear."""
+    earlier = later = node
+    for _ in range(distance):
+        if earlier.prev.op != "root":
+            yield (earlier := earlier.prev)
+        if later.op != "output":
+            yield (later := later.next)
 
 
 def fingerprint(argument: object, at: Node, effects: Effects, depth: int = _FINGERPRINT_DEPTH) -> Hashable:

@@ -1,6 +1,6 @@
 """The one check that every match passes before the graph changes. No rewrite has guards of its own for these."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -46,14 +46,15 @@ def graph_obstacle(graph: Graph) -> str | None:
 def plan(match: Match, effects: Effects) -> Plan:
     """Plans the replacement of `match` or else of its fallback. Raises Decline if neither would be faithful."""
     inputs = {node for node in match.inputs if node is not None}
-    span = _span(match, inputs)
+    span = _span(match.results, inputs)
     try:
         _check_tensors(match, span, inputs, effects)
         _check_precision(match, span, inputs)
-        dead = _dead_nodes(match, span, effects)
+        dead = _dead_nodes(match, span, _span(match.recomputed, inputs), effects)
         before = _insertion_point(match, dead, inputs)
         _check_modes(span, before, effects)
-        _check_mutation(span, dead, inputs, before, effects)
+        _check_mutation(match, span, dead, inputs, before, effects)
+        _check_updates(match, dead, inputs, before, effects)
         return Plan(match, span, dead, before, _constants(match, span))
     except Decline:
         if match.fallback is None:
@@ -61,9 +62,9 @@ def plan(match: Match, effects: Effects) -> Plan:
         return plan(match.fallback, effects)
 
 
-def _span(match: Match, inputs: set[Node]) -> set[Node]:
+def _span(results: Sequence[Node], inputs: set[Node]) -> set[Node]:
     span: set[Node] = set()
-    pending = list(match.results)
+    pending = list(results)
     while pending:
         if (node := pending.pop()) not in span:
             span.add(node)
@@ -110,7 +111,7 @@ def _check_precision(match: Match, span: set[Node], inputs: set[Node]) -> None:
             raise Decline(f"it rounds to {dtype(node)} midway, at {source_line(node)}")
 
 
-def _dead_nodes(match: Match, span: set[Node], effects: Effects) -> set[Node]:
+def _dead_nodes(match: Match, span: set[Node], recomputed: set[Node], effects: Effects) -> set[Node]:
     """The nodes that lose their last user: most of the span, and the sizes that were read for it."""
     fates = dict.fromkeys(match.results, True)
 
@@ -121,7 +122,7 @@ def _dead_nodes(match: Match, span: set[Node], effects: Effects) -> set[Node]:
         return fates[node]
 
     for node in sorted(span, reverse=True):
-        if not dies(node) and (effects.writes(node) or not _is_cheap(node)):
+        if not dies(node) and (effects.writes(node) or not (_is_cheap(node) or node in recomputed)):
             raise Decline(f"the result of its `{spelling_of(node)}` is also used elsewhere")
     # Sizes of a result may have been read for the span alone.
     for result in match.results:
@@ -156,10 +157,12 @@ def _cuts_gradient(node: Node) -> bool:
     return bool(sources) and (not is_tensor(node) or tensor(node).grad_fn is None)
 
 
-def _check_mutation(span: set[Node], dead: set[Node], inputs: set[Node], before: Node, effects: Effects) -> None:
+def _check_mutation(
+    match: Match, span: set[Node], dead: set[Node], inputs: set[Node], before: Node, effects: Effects
+) -> None:
     """Each operand must hold what its node computed when the span reads it, and inputs also when the op does."""
     for node in sorted(span):
-        if effects.writes(node) and effects.is_write_seen(node, dead.__contains__):
+        if effects.writes(node) and node not in match.updates and effects.is_write_seen(node, dead.__contains__):
             raise Decline(f"its `{spelling_of(node)}` updates a tensor that is used elsewhere")
         for operand in _data_operands(node):
             for writer in effects.writers(operand):
@@ -169,6 +172,16 @@ def _check_mutation(span: set[Node], dead: set[Node], inputs: set[Node], before:
                     interferes = node < writer < before or before <= writer < node
                 if interferes:
                     raise Decline(f"one of its tensors is modified midway, at {source_line(writer)}")
+
+
+def _check_updates(match: Match, dead: set[Node], inputs: set[Node], before: Node, effects: Effects) -> None:
+    """The op makes these writes where it stands, while it reads its other inputs."""
+    for update in match.updates:
+        if sum(effects.overlap(update, node) for node in inputs) > 1:
+            raise Decline("it reads the tensor that it writes")
+        for user in {user for alias in effects.aliases(update) for user in alias.users} - dead:
+            if (update < user < before or before <= user < update) and not _is_scalar(user):
+                raise Decline(f"the tensor that it writes is used midway, at {source_line(user)}")
 
 
 def _constants(match: Match, span: set[Node]) -> list[Symbolic]:

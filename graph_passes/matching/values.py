@@ -54,6 +54,10 @@ def same(a: Size, b: Size) -> bool:
     return statically_known_true(a == b)
 
 
+def at_most(size: Size, most: int) -> bool:
+    return statically_known_true(size <= most)
+
+
 def same_sizes(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(same, a, b))
 

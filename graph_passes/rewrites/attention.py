@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -13,9 +14,10 @@ from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match, Rewrite
 from opweld.graph_passes.matching.patterns import number, rounded
-from opweld.graph_passes.matching.values import dtype, hint, is_float, rank, same, scalar, tensor
+from opweld.graph_passes.matching.sharing import shared, shared_call
+from opweld.graph_passes.matching.values import at_most, dtype, hint, is_float, rank, same, scalar, tensor
 from opweld.graph_passes.matching.views import Permuted, unrepeated
-from opweld.graph_passes.rewrites.attention_masks import Mask, build_mask, check_masks, split_heads
+from opweld.graph_passes.rewrites.attention_masks import Mask, check_masks, merge, split_heads
 from opweld.graph_passes.rewrites.attention_steps import DROPOUT_IS_ACTIVE, Attention, read_written_out
 
 _SDPA = "scaled_dot_product_attention"
@@ -73,17 +75,38 @@ def _precision(site: Attention) -> tuple[Node, torch.dtype]:
     return site.result, working
 
 
+def _splits_keys(site: Attention) -> bool:
+    """Few queries leave most of the card idle unless the keys are split among programs."""
+    fills = any(mask.fill not in (None, -math.inf) for mask in site.masks)
+    return at_most(site.q.shape[-2], policy.FEW_QUERIES) and not tensor(site.result).requires_grad and not fills
+
+
+def _over_cache(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> Node:
+    options: dict[str, Any] = {"scale": site.scale, "causal": site.causal, "bottom_right": False}
+    if site.masks:
+        options["mask"] = shared(emit, merge(emit, site.masks, site.folded_heads)[0])
+    if site.masks and not site.causal:
+        bounds = shared_call(emit, torch.ops.opweld.visible_range.default, options["mask"], emit.size(k, 2))
+        options["starts"], options["lengths"] = emit.outputs(bounds)
+    op = torch.ops.opweld.cache_attention.default
+    return emit(op, q, k, v, softcap=site.softcap, sinks=emit.vector(site.sinks), **options)
+
+
+def _over_tiles(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> Node:
+    mask = summary = fill = None
+    if site.masks:
+        mask, fill = merge(emit, site.masks, site.folded_heads)
+        band = (emit.size(q, 2), emit.size(k, 2), site.causal)
+        mask = shared(emit, mask)
+        summary = shared_call(emit, torch.ops.opweld.summarize_mask.default, mask, *band, mask_fill=fill)
+    operands = (q, k, v, mask, summary, emit.vector(site.sinks), site.scale, site.causal)
+    return emit(torch.ops.opweld.flash_attention.default, *operands, softcap=site.softcap, mask_fill=fill)
+
+
 def _build(site: Attention, precision: torch.dtype, emit: Emitter) -> list[Node]:
     ndim = len(site.q.order)
     q, k, v = (split_heads(emit, x.build(emit, precision), site.folded_heads) for x in (site.q, site.k, site.v))
-    mask, summary, fill = build_mask(emit, site.masks, q, k, causal=site.causal, folded_heads=site.folded_heads)
-    fused = emit(
-        torch.ops.opweld.flash_attention.default,
-        *(q, k, v, mask, summary, emit.vector(site.sinks), site.scale, site.causal),
-        softcap=site.softcap,
-        mask_fill=fill,
-    )
-    out = emit.outputs(fused)[0]
+    out = emit.outputs((_over_cache if _splits_keys(site) else _over_tiles)(site, q, k, v, emit))[0]
     if ndim < 4:
         out = emit("flatten", out, 0, 4 - ndim)
     return [emit.permute(out, site.result_order)]

@@ -1,4 +1,4 @@
-"""Turns the masking steps of an attention site into the op's one mask, summarised once for all layers."""
+"""Turns the masking steps of an attention site into the op's one mask."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline
-from opweld.graph_passes.matching.patterns import find, fingerprint
+from opweld.graph_passes.matching.patterns import find
 from opweld.graph_passes.matching.values import Size, dtype, hint, rank, same, shape, tensor
 from opweld.graph_passes.matching.views import unexpanded
 
@@ -58,26 +58,8 @@ def split_heads(emit: Emitter, node: Node, folded_heads: Size) -> Node:
     return emit("unflatten", node, 0, (-1, hint(folded_heads)))
 
 
-def build_mask(
-    emit: Emitter, masks: list[Mask], q: Node, k: Node, *, causal: bool, folded_heads: Size
-) -> tuple[Node | None, Node | None, float | None]:
-    """The op's `mask`, `summary` and `mask_fill`."""
-    if not masks:
-        return None, None, None
-    mask, fill = _merge(emit, masks, folded_heads)
-    contents = fingerprint(mask, emit.before, emit.effects)
-    key = ("mask summary", contents, repr((shape(q)[2], shape(k)[2])), causal, fill)
-    summary = emit.memo.get(key)
-    if summary and summary.users and summary < emit.before:
-        shared = summary.all_input_nodes[0]
-        if fingerprint(shared, emit.before, emit.effects) == contents:
-            return shared, summary, fill
-    lengths = (emit.size(q, 2), emit.size(k, 2))
-    emit.memo[key] = emit(torch.ops.opweld.summarize_mask.default, mask, *lengths, causal, mask_fill=fill)
-    return mask, emit.memo[key], fill
-
-
-def _merge(emit: Emitter, masks: list[Mask], folded_heads: Size) -> tuple[Node, float | None]:
+def merge(emit: Emitter, masks: list[Mask], folded_heads: Size) -> tuple[Node, float | None]:
+    """The op's `mask` and `mask_fill`."""
     biases: list[Node] = []
     keeps: list[Node] = []
     for mask in masks:

@@ -5,6 +5,7 @@ undoes the sort. The batched form gathers each row's weight matrices and runs `b
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from opweld.graph_passes.matching.values import (
 )
 from opweld.graph_passes.matching.views import Permuted, common_channels, pairing, unrepeated, unreshaped
 from opweld.graph_passes.rewrites.glu import Gating, find_gating
+from opweld.graph_passes.rewrites.surroundings import Surroundings, is_decode_step, with_surroundings
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -306,27 +308,41 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         raise Decline("its two projections differ in dtype")
     projections = (layer.gate_up, layer.down)
 
-    def build(emit: Emitter) -> list[Node]:
+    def operands(emit: Emitter) -> tuple[Any, ...]:
         def by_token(node: Node) -> Node:
             return node if has_shape(node, layer.tokens, layer.top_k) else emit("reshape", node, -1, hint(layer.top_k))
 
-        chosen = emit("remainder", ids, hint(experts)) if wraps else ids
-        fused = emit(
-            torch.ops.opweld.fused_moe.default,
-            emit.cast(layer.x, precision),
+        return (
             *(projection.weight.build(emit, precision) for projection in projections),
             by_token(layer.weights),
-            by_token(chosen),
+            by_token(emit("remainder", ids, hint(experts)) if wraps else ids),
             *(projection.bias and emit.cast(projection.bias, precision) for projection in projections),
             *layer.gating.options,
             layer.interleaved,
         )
-        return [fused]
 
-    parameters = [node for projection in projections for node in (projection.weight.node, projection.bias)]
-    features = (layer.top_k, experts, layer.hidden, width)
-    inputs = [layer.x, layer.weights, ids, *parameters]
-    return Match([rounded(anchor)], inputs, build, precision, features, policy.saves_launches)
+    def build(around: Surroundings, emit: Emitter) -> list[Node]:
+        if not around.norm and not around.residual:
+            return [emit(torch.ops.opweld.fused_moe.default, emit.cast(layer.x, precision), *operands(emit))]
+        step = (around.rows(emit), *operands(emit), around.residual and emit.reshape(around.residual, layer.x))
+        out = emit(torch.ops.opweld.fused_moe_step.default, *step, **around.norm_options(emit))
+        return [emit.reshape(out, around.result)]
+
+    def match(around: Surroundings) -> Match:
+        parameters = [node for projection in projections for node in (projection.weight.node, projection.bias)]
+        inputs, features = (
+            [*around.inputs, layer.weights, ids, *parameters],
+            (layer.top_k, experts, layer.hidden, width),
+        )
+        rule = policy.saves_launches
+        return Match(
+            [around.result], inputs, partial(build, around), precision, features, rule, recomputed=around.recomputed
+        )
+
+    result = rounded(anchor)
+    if is_decode_step(layer.x, result) and dtype(layer.x) == dtype(result) == precision:
+        return with_surroundings(layer.x, result, match, adds=True)
+    return match(Surroundings(layer.x, result))
 
 
 REWRITE = Rewrite("moe", {"sum"}, _match)

@@ -1,5 +1,6 @@
 """RMS norm and layer norm, written out or called from `torch.nn.functional`, with the residual add before them."""
 
+import contextlib
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from opweld.graph_passes import policy
-from opweld.graph_passes.matching.calls import Call, parse
+from opweld.graph_passes.matching.calls import Call, name_of, parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match, Rewrite
@@ -23,12 +24,16 @@ from opweld.graph_passes.matching.patterns import (
     source,
     split_constant,
     strip,
+    upstream,
 )
 from opweld.graph_passes.matching.values import Size, dtype, elements, hint, is_float, same_shape, shape, value
 
+_ANCHORS = frozenset({"rsqrt", "sqrt", "pow", "rms_norm", "layer_norm"})
+_STEPS_FROM_ANCHOR = 6
+
 
 @dataclass(frozen=True)
-class _Norm:
+class Norm:
     """A norm as far as it is matched: `result` is `x` normalised over its last `axes`, times weight, plus bias."""
 
     x: Node
@@ -46,7 +51,27 @@ class _Norm:
         return shape(self.x)[-self.axes :]
 
 
+def find_rms_norm(node: Node) -> Norm | None:
+    """The RMS norm over the last axis that computes `node`, for an op that can apply it to its own input."""
+    for anchor in upstream(strip(node), _STEPS_FROM_ANCHOR):
+        if name_of(anchor) in _ANCHORS:
+            with contextlib.suppress(Decline):
+                norm = _read(anchor)
+                if norm and strip(norm.result) is strip(node):
+                    return None if norm.centered else norm
+    return None
+
+
 def _match(anchor: Node, effects: Effects) -> Match | None:
+    norm = _read(anchor)
+    if not norm:
+        return None
+    alone = _as_match(norm, ())
+    addends = _residual_addends(norm.x)
+    return _as_match(norm, addends).or_else(alone) if addends else alone
+
+
+def _read(anchor: Node) -> Norm | None:
     call = parse(anchor)
     norm = call and (_functional(call) if call.name in ("rms_norm", "layer_norm") else _written_out(call))
     if not norm:
@@ -55,13 +80,10 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         norm = _with_weight(norm)
     if norm.axes == 1 and norm.centered and norm.bias is None:
         norm = _with_bias(norm)
-    norm = replace(norm, result=rounded(norm.result))
-    alone = _as_match(norm, ())
-    addends = _residual_addends(norm.x)
-    return replace(_as_match(norm, addends), fallback=alone) if addends else alone
+    return replace(norm, result=rounded(norm.result))
 
 
-def _functional(call: Call) -> _Norm:
+def _functional(call: Call) -> Norm:
     if not is_float(call.node):
         raise Decline("it works on nested or complex tensors")
     centered, normalized_shape = call.name == "layer_norm", value(call["normalized_shape"])
@@ -73,10 +95,10 @@ def _functional(call: Call) -> _Norm:
     if eps is None:
         raise Decline("its eps is not a constant")
     weight, bias = source(call["weight"]), source(call.arguments.get("bias"))
-    return _Norm(source(call.input), call.node, eps, centered, axes, weight, bias)
+    return Norm(source(call.input), call.node, eps, centered, axes, weight, bias)
 
 
-def _written_out(root: Call) -> _Norm | None:
+def _written_out(root: Call) -> Norm | None:
     """`x * rsqrt(mean(x * x) + eps)`, found from its square root, and the same around a mean."""
     exponent = number(root["exponent"]) if root.name == "pow" else {"rsqrt": -0.5, "sqrt": 0.5}[root.name]
     if exponent not in (-0.5, 0.5):
@@ -95,7 +117,7 @@ def _written_out(root: Call) -> _Norm | None:
         return None
     numerator = scaled["other"] if inverted and strip(scaled.input) is factor else scaled.input
     normalizes_x = (_uncentered(numerator) if centered else source(numerator)) is x
-    return _Norm(x, scaled.node, eps, centered) if normalizes_x else None
+    return Norm(x, scaled.node, eps, centered) if normalizes_x else None
 
 
 def _second_moment(node: Any) -> tuple[Node, bool] | None:
@@ -122,7 +144,7 @@ def _uncentered(node: Any) -> Node | None:
     return source(mean.input) if difference and mean and source(mean.input) is source(difference.input) else None
 
 
-def _with_weight(norm: _Norm) -> _Norm:
+def _with_weight(norm: Norm) -> Norm:
     product = next_call(norm.result, "mul")
     for normalized, gain in either_order(product):
         if not product or strip(normalized) is not norm.result or not is_channel_vector(gain, norm.x):
@@ -138,7 +160,7 @@ def _with_weight(norm: _Norm) -> _Norm:
     return norm
 
 
-def _with_bias(norm: _Norm) -> _Norm:
+def _with_bias(norm: Norm) -> Norm:
     total = next_call(norm.result, "add")
     for scaled, bias in either_order(total):
         if total and strip(scaled) is norm.result and is_channel_vector(bias, norm.x):
@@ -154,7 +176,7 @@ def _residual_addends(x: Node) -> tuple[Node, ...]:
     return addends if dtype(x) == torch.promote_types(*map(dtype, addends)) else ()
 
 
-def _as_match(norm: _Norm, addends: tuple[Node, ...]) -> Match:
+def _as_match(norm: Norm, addends: tuple[Node, ...]) -> Match:
     operands = addends or (norm.x,)
     ops = torch.ops.opweld
 
@@ -179,4 +201,4 @@ def _as_match(norm: _Norm, addends: tuple[Node, ...]) -> Match:
     )
 
 
-REWRITE = Rewrite("norm", {"rsqrt", "sqrt", "pow", "rms_norm", "layer_norm"}, _match)
+REWRITE = Rewrite("norm", _ANCHORS, _match)

@@ -5,7 +5,7 @@ in where the results go, and in whether they work on a whole tensor, on its two 
 """
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,12 +23,16 @@ from opweld.graph_passes.matching.patterns import (
     either_order,
     find,
     fingerprint,
+    neighbours,
     next_call,
     rounded,
     source,
     strip,
+    upstream,
 )
+from opweld.graph_passes.matching.sharing import shared
 from opweld.graph_passes.matching.values import (
+    Size,
     dtype,
     elements,
     hint,
@@ -50,12 +54,13 @@ _LAYOUTS = {
     ("interleaved", "interleaved"): "interleaved",
     ("interleaved", "half"): "interleaved_to_half",
 }
-# How many nodes after the query's rotation to look for the key's. Bounded, so that matching stays linear.
+# How many nodes may stand between the query's rotation and the key's.
 _PARTNER_DISTANCE = 96
+_STEPS_FROM_ANCHOR = 4
 
 
 @dataclass(frozen=True)
-class _Rotation:
+class Rotation:
     """`result` is the channels `window` of `base`, of which those in `rotated` turn."""
 
     result: Node
@@ -88,6 +93,29 @@ class _Rotation:
         if same(over_first, first) and same(over_second, 1):
             return 2
         return 0 if same(batch, 1) and same(over_first, first) and same(over_second, second) else None
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The permutation that puts the heads second. It is its own inverse."""
+        return {0: (1, 0, 2, 3), 1: (0, 1, 2, 3), 2: (0, 2, 1, 3)}[self.head_axis or 0]
+
+    @property
+    def features(self) -> list[Size]:
+        return [shape(node)[-1] for node in (self.base, *self.tables)]
+
+    def operand(self, emit: Emitter) -> Node:
+        x = self.base
+        if len(self.window) < hint(shape(x)[-1]):
+            x = emit("narrow", x, -1, self.window.start, len(self.window))
+        return emit.permute(emit.pad_rank(emit.cast(x, self.precision), 4), self.order)
+
+    def cos_and_sin(self, emit: Emitter) -> list[Node]:
+        if self.sin is None:
+            parts = emit(torch.view_as_real, emit("resolve_conj", self.cos))
+            tables = [emit("select", parts, -1, index) for index in (0, 1)]
+        else:
+            tables = [self.cos, emit("neg", self.sin) if self.clockwise else self.sin]
+        return [shared(emit, emit("squeeze", emit.pad_rank(table, 4), self.head_axis)) for table in tables]
 
 
 @dataclass(frozen=True)
@@ -136,7 +164,7 @@ def _joined(node: Any) -> tuple[str, list[Node]] | None:
     return ("interleaved", list(stack.input)) if len(stack.input) == 2 and merges_last_two else None
 
 
-def _whole_form(total: Node) -> _Rotation | None:
+def _whole_form(total: Node) -> Rotation | None:
     """`x * cos + join(-b, a) * sin`"""
     for x, cos, sign, swapped, sin in _readings(_terms(total)):
         join, parts = _joined(swapped) or (None, [])
@@ -145,11 +173,11 @@ def _whole_form(total: Node) -> _Rotation | None:
         (b_sign, b), (a_sign, a) = map(_signed, parts)
         base, picked = (a_sign != b_sign and common_channels(x, a, b)) or (None, [])
         if base and pairing(*picked[1:]) == (join, picked[0]):
-            return _Rotation(total, base, picked[0], picked[0], str(join), cos, sin, clockwise=sign * a_sign < 0)
+            return Rotation(total, base, picked[0], picked[0], str(join), cos, sin, clockwise=sign * a_sign < 0)
     return None
 
 
-def _split_form(node: Node, effects: Effects) -> _Rotation | None:
+def _split_form(node: Node, effects: Effects) -> Rotation | None:
     """`join(a * cos - b * sin, b * cos + a * sin)`"""
     joined = _joined(node)
     if not joined:
@@ -164,12 +192,12 @@ def _split_form(node: Node, effects: Effects) -> _Rotation | None:
             continue
         if fingerprint((cos, sin), node, effects) == fingerprint((cos_again, sin_again), node, effects):
             twins = (source(cos_again), source(sin_again))
-            rotation = _Rotation(node, base, rotated, rotated, layout, cos, sin, clockwise=a_sign < 0, twins=twins)
+            rotation = Rotation(node, base, rotated, rotated, layout, cos, sin, clockwise=a_sign < 0, twins=twins)
             return _with_unrotated(rotation, node, [], parts[2:])
     return None
 
 
-def _complex_form(real: Call) -> _Rotation | None:
+def _complex_form(real: Call) -> Rotation | None:
     """`view_as_real(view_as_complex(pairs) * turns).flatten(-2)`"""
     flat = next_call(real.node, "reshape")
     for operand, turns in either_order(find(real.input, "mul")):
@@ -178,11 +206,11 @@ def _complex_form(real: Call) -> _Rotation | None:
         if flat and x and is_tensor(turns) and dtype(turns) == torch.complex64 and same_shape(flat.node, x):
             base, picked = next(iter(channels(x).items()))
             if rank(turns) and hint(shape(turns)[-1]) * 2 == len(picked):
-                return _Rotation(flat.node, base, picked, picked, "interleaved", turns, None)
+                return Rotation(flat.node, base, picked, picked, "interleaved", turns, None)
     return None
 
 
-def _with_unrotated(rotation: _Rotation, result: Node, before: list[Node], after: list[Node]) -> _Rotation | None:
+def _with_unrotated(rotation: Rotation, result: Node, before: list[Node], after: list[Node]) -> Rotation | None:
     """Extends the rotation to `result`, which has the operand's other channels before and after it."""
     found = common_channels(rotation.base, *before, *after) if all(map(is_float, before + after)) else None
     if not found:
@@ -196,7 +224,7 @@ def _with_unrotated(rotation: _Rotation, result: Node, before: list[Node], after
     return replace(rotation, result=result, base=base, window=range(pieces[0].start, pieces[-1].stop), rotated=rotated)
 
 
-def _find_rotation(anchor: Node, effects: Effects) -> _Rotation | None:
+def _find_rotation(anchor: Node, effects: Effects) -> Rotation | None:
     call = parse(anchor)
     if not call or not is_float(anchor):
         return None
@@ -218,7 +246,7 @@ def _find_rotation(anchor: Node, effects: Effects) -> _Rotation | None:
     return replace(rotation, result=rounded(rotation.result), **tables)
 
 
-def _obstacle(rotation: _Rotation) -> str | None:
+def _obstacle(rotation: Rotation) -> str | None:
     if any(tensor(table).requires_grad for table in rotation.tables) and tensor(rotation.result).requires_grad:
         return "its angles need a gradient"
     if not all(same_shape(table, rotation.cos) for table in rotation.tables):
@@ -228,7 +256,7 @@ def _obstacle(rotation: _Rotation) -> str | None:
     return None
 
 
-def _signature(rotation: _Rotation, effects: Effects) -> Hashable:
+def _signature(rotation: Rotation, effects: Effects) -> Hashable:
     """Equal for rotations that one call can do."""
     sizes = list((1, 1, 1, *shape(rotation.base)[:-1])[-3:])
     del sizes[rotation.head_axis or 0]
@@ -237,46 +265,37 @@ def _signature(rotation: _Rotation, effects: Effects) -> Hashable:
     return form, extent, repr(sizes), fingerprint(rotation.tables, rotation.result, effects)
 
 
-def _find_partner(query: _Rotation, anchor: Node, effects: Effects) -> _Rotation | None:
-    node = anchor
-    for _ in range(_PARTNER_DISTANCE):
-        node = node.next
-        if node.op == "output":
-            break
-        if name_of(node) in _ANCHORS and (key := _find_rotation(node, effects)):
-            fits = not _obstacle(key) and _signature(key, effects) == _signature(query, effects)
-            return key if fits else None
+def _partner(rotation: Rotation, candidates: Iterable[Node], effects: Effects) -> Rotation | None:
+    """The first other rotation among the candidates, if one call can do both."""
+    for node in candidates:
+        other = _find_rotation(node, effects) if name_of(node) in _ANCHORS else None
+        if other and other.result is not rotation.result:
+            fits = not _obstacle(other) and _signature(other, effects) == _signature(rotation, effects)
+            return other if fits else None
     return None
 
 
-def _build(rotations: list[_Rotation], emit: Emitter) -> list[Node]:
+def find_query_and_key(key: Node, effects: Effects) -> tuple[Rotation, Rotation] | None:
+    """The rotation that computes `key`, after that of the query which goes with it."""
+    for anchor in upstream(strip(key), _STEPS_FROM_ANCHOR):
+        rotation = _find_rotation(anchor, effects) if name_of(anchor) in _ANCHORS else None
+        if rotation and strip(rotation.result) is strip(key) and not _obstacle(rotation):
+            query = _partner(rotation, neighbours(anchor, _PARTNER_DISTANCE), effects)
+            return (query, rotation) if query else None
+    return None
+
+
+def _build(rotations: list[Rotation], emit: Emitter) -> list[Node]:
     first = rotations[0]
-    head_axis = first.head_axis
-    order = {0: (1, 0, 2, 3), 1: (0, 1, 2, 3), 2: (0, 2, 1, 3)}[head_axis or 0]  # each is its own inverse
-
-    def operand(rotation: _Rotation) -> Node:
-        x, window = rotation.base, rotation.window
-        if len(window) < hint(shape(x)[-1]):
-            x = emit("narrow", x, -1, window.start, len(window))
-        return emit.permute(emit.pad_rank(emit.cast(x, rotation.precision), 4), order)
-
-    def table(node: Node) -> Node:
-        return emit("squeeze", emit.pad_rank(node, 4), head_axis)
-
-    if first.sin is None:
-        parts = emit(torch.view_as_real, emit("resolve_conj", first.cos))
-        cos, sin = (emit("select", parts, -1, index) for index in (0, 1))
-    else:
-        cos, sin = first.cos, emit("neg", first.sin) if first.clockwise else first.sin
-    q, k, *_ = (*map(operand, rotations), None)
+    q, k, *_ = (*(rotation.operand(emit) for rotation in rotations), None)
     extent = (len(first.rotated), first.rotated.start - first.window.start)
-    fused = emit(torch.ops.opweld.rope.default, q, k, table(cos), table(sin), first.layout, *extent)
-    outputs = [emit.permute(output, order) for output in emit.outputs(fused)[: len(rotations)]]
+    fused = emit(torch.ops.opweld.rope.default, q, k, *first.cos_and_sin(emit), first.layout, *extent)
+    outputs = [emit.permute(output, first.order) for output in emit.outputs(fused)[: len(rotations)]]
     padding = tuple(range(4 - rank(first.base)))
     return [emit("squeeze", output, padding) if padding else output for output in outputs]
 
 
-def _as_match(*rotations: _Rotation) -> Match:
+def _as_match(*rotations: Rotation) -> Match:
     size = sum(elements(rotation.result) for rotation in rotations)
     upcasts = any(rotation.precision != dtype(rotation.base) for rotation in rotations)
     return Match(
@@ -284,7 +303,7 @@ def _as_match(*rotations: _Rotation) -> Match:
         inputs=[node for rotation in rotations for node in (rotation.base, *rotation.tables, *rotation.twins)],
         build=partial(_build, list(rotations)),
         dtype=dtype(rotations[0].base),
-        features=[shape(node)[-1] for rotation in rotations for node in (rotation.base, *rotation.tables)],
+        features=[size for rotation in rotations for size in rotation.features],
         profit=partial(policy.rope, elements=size, upcasts=upcasts),
     )
 
@@ -295,8 +314,8 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         return None
     if reason := _obstacle(query):
         raise Decline(reason)
-    key = _find_partner(query, anchor, effects)
-    return replace(_as_match(query, key), fallback=_as_match(query)) if key else _as_match(query)
+    key = _partner(query, (node for node in neighbours(anchor, _PARTNER_DISTANCE) if node > anchor), effects)
+    return _as_match(query, key).or_else(_as_match(query)) if key else _as_match(query)
 
 
 REWRITE = Rewrite("rope", _ANCHORS, _match)

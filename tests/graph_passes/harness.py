@@ -101,6 +101,23 @@ def check(program, *args, fused, declined=None, precision=None, dynamic=False, f
     return recorder
 
 
+def ops_run(function, *args, **kwargs):
+    """The opweld ops that one call dispatches."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(*args, **kwargs)
+    return {event.name.removeprefix("opweld::") for event in profile.events() if event.name.startswith("opweld::")}
+
+
+def replaying(model):
+    torch._dynamo.utils.counters.clear()
+    return torch.compile(model, backend="opweld", mode="reduce-overhead", fullgraph=True)
+
+
+def assert_graphs_were_recorded():
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
+
+
 def cases(table):
     """Arguments for `pytest.mark.parametrize`, from a dict of cases by name."""
     return {"argvalues": table.values(), "ids": table.keys()}

@@ -10,24 +10,24 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch._inductor.utils import run_and_get_code
 
 import opweld
 from opweld.graph_passes.options import Options
-from tests.graph_passes.harness import ALWAYS, assert_close, assert_same_behaviour, observe
+from tests.graph_passes.harness import (
+    ALWAYS,
+    assert_close,
+    assert_graphs_were_recorded,
+    assert_same_behaviour,
+    observe,
+    ops_run,
+    replaying,
+)
 from tests.models import padded_batch, tiny_model
 
 
 def normalize_and_gate(x, weight):
     return F.silu(F.rms_norm(x, (64,), weight, 1e-6)) * x
-
-
-def ops_run(function, *args, **kwargs):
-    """The opweld ops that one call dispatches."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        function(*args, **kwargs)
-    return {event.name.removeprefix("opweld::") for event in profile.events() if event.name.startswith("opweld::")}
 
 
 def test_a_model_trains(device):
@@ -41,9 +41,9 @@ def test_a_model_trains(device):
 def test_the_usual_reshape_after_attention_is_free(randn):
     def program(q, k, v):
         heads = (q @ k.mT / 4).softmax(-1) @ v
-        return heads.transpose(1, 2).contiguous().view(2, 9, 64)
+        return heads.transpose(1, 2).contiguous().view(2, 19, 64)
 
-    qkv = [randn(2, 4, 9, 16, grad=False) for _ in range(3)]
+    qkv = [randn(2, 4, 19, 16, grad=False) for _ in range(3)]
     result, (code,) = run_and_get_code(torch.compile(program, backend="opweld", options=ALWAYS), *qkv)
     assert_close([result], [program(*qkv)])
     assert "opweld.flash_attention.default.direct(" in code
@@ -91,7 +91,7 @@ def test_the_mode_reaches_inductor(mode, cuda_graphs):
         ({"options": {"max_autotune": "yes"}}, "Unexpected type of attr max_autotune"),
         ({"options": {"opweld.polcy": "always"}}, "unknown option 'opweld.polcy'"),
         ({"options": {"opweld.policy": "never"}}, "opweld.policy must be 'profitable' or 'always', got 'never'"),
-        ({"options": {"opweld.disable": ["atention"]}}, "unknown kind 'atention': the kinds are attention, glu"),
+        ({"options": {"opweld.disable": ["atention"]}}, "unknown kind 'atention': the kinds are attention, cache, glu"),
         ({"options": {"opweld.disable": True}}, "must be a list of kinds"),
     ],
 )
@@ -150,16 +150,6 @@ def test_the_default_policy_fuses_attention_and_experts(family):
     assert fused["moe"] == fused["router"] == (0 if family == "llama" else 2)
 
 
-def replaying(model):
-    torch._dynamo.utils.counters.clear()
-    return torch.compile(model, backend="opweld", mode="reduce-overhead", fullgraph=True)
-
-
-def assert_graphs_were_recorded():
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("trains", [False, True], ids=["prefill", "training"])
 def test_cuda_graphs_replay_on_new_data(trains, monkeypatch):
@@ -174,20 +164,4 @@ def test_cuda_graphs_replay_on_new_data(trains, monkeypatch):
             actual, expected = (observe(run, (), inputs, list(model.parameters())) for run in (compiled, model))
         for ours, eagers in zip(actual, expected, strict=True):
             assert_close(ours, eagers)
-    assert_graphs_were_recorded()
-
-
-@pytest.mark.gpu
-@torch.no_grad()
-def test_cuda_graphs_replay_static_cache_decoding(monkeypatch):
-    monkeypatch.setenv("OPWELD_POLICY", "always")
-    model = tiny_model("qwen3_moe", experts="batched_mm", device="cuda")
-    tokens = padded_batch(device="cuda")["input_ids"]
-
-    def decode(step):
-        cache = transformers.StaticCache(model.config, 32)
-        model(tokens[:, :13], past_key_values=cache)
-        return [step(token.clone(), past_key_values=cache).logits.clone() for token in tokens[:, 13:].split(1, dim=1)]
-
-    assert_close(decode(replaying(model)), decode(model))
     assert_graphs_were_recorded()

@@ -28,4 +28,4 @@ def test_gpt_fast_style_decoding(randn, device):
     for position in torch.arange(3, device=device)[:, None]:
         x = randn(2, 1, WIDTH)
         assert_close([compiled(x, position), twin.keys], [block(x, position), block.keys])
-    assert recorder.fused == FAST_SITES
+    assert recorder.fused == {"attention": 1, "rope": 1, "linear": 4}

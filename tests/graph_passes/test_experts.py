@@ -82,6 +82,16 @@ def test_a_fused_router_feeds_the_experts_directly(layer):
     assert not recorder.calls("to")
 
 
+@torch.no_grad()
+def test_a_decode_step_takes_in_its_norm_and_its_residual(layer):
+    def program(x, *rest):
+        return x + batched(F.rms_norm(x, (H,), eps=0.1), *rest)
+
+    recorder = check(program, *layer(), fused=ONE)
+    assert recorder.argument("fused_moe_step", "eps") == 0.1
+    assert recorder.argument("fused_moe_step", "residual") is not None
+
+
 # Where the experts stay, the activation inside them is still a site of its own.
 NEAR_MISSES = {
     "tiled tokens": (partial(batched, tiled=True), None, 1),

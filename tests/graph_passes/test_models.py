@@ -116,23 +116,3 @@ def test_returned_attention_weights_keep_attention_unfused(device):
         actual = torch.compile(model, backend=recorder)(**inputs).attentions
         assert_close(actual, model(**inputs).attentions)
     assert recorder.reasons == ["the result of its `softmax` is also used elsewhere"] * 2
-
-
-@pytest.mark.parametrize("static", [True, False], ids=["static cache", "dynamic cache"])
-@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
-@torch.no_grad()
-def test_decoding(family, static, device):
-    model, recorder = (
-        tiny_model(family, experts="batched_mm" if family == "gpt_oss" else None, device=device),
-        Recorder(),
-    )
-    tokens = padded_batch(length=7, device=device)["input_ids"]
-
-    def decode(step):
-        cache = transformers.StaticCache(model.config, 32) if static else transformers.DynamicCache(config=model.config)
-        model(tokens[:, :5], past_key_values=cache)
-        logits = [step(tokens[:, i : i + 1], past_key_values=cache).logits for i in range(5, 7 if static else 6)]
-        return logits + [layer.keys for layer in cache.layers]
-
-    assert_close(decode(torch.compile(model, backend=recorder, fullgraph=True)), decode(model))
-    assert recorder.fused == {kind: count * len(recorder.graphs) for kind, count in SITES[family].items()}

@@ -1,0 +1,44 @@
+"""One node for the masks and tables that models derive again in every layer.
+
+Inductor takes a cheap operand of an op for one to recompute, which is a launch and a copy for each layer.
+"""
+
+from typing import Any, TypeGuard
+
+from torch.fx import Node
+
+from opweld.graph_passes.matching.emitter import Emitter
+from opweld.graph_passes.matching.patterns import fingerprint
+from opweld.graph_passes.matching.values import tensor
+from opweld.graph_passes.torch_internals import OpOverload, is_contiguous, storing_op
+
+
+def shared(emit: Emitter, node: Node) -> Node:
+    """A node with the values of this one, which is an earlier site's where that had the same."""
+    contents = fingerprint(node, emit.before, emit.effects)
+    known = emit.memo.get(contents)
+    if not _is_available(emit, known) or fingerprint(known, emit.before, emit.effects) != contents:
+        emit.memo[contents] = node
+    return _stored(emit, emit.memo[contents])
+
+
+def shared_call(emit: Emitter, op: OpOverload, *args: Any, **kwargs: Any) -> Node:
+    """A call whose result nothing writes to, which is an earlier site's where that had the same operands."""
+    key = (op, fingerprint((args, tuple(kwargs.items())), emit.before, emit.effects))
+    if not _is_available(emit, emit.memo.get(key)):
+        emit.memo[key] = emit(op, *args, **kwargs)
+    return emit.memo[key]
+
+
+def _stored(emit: Emitter, node: Node) -> Node:
+    is_input = any(alias.op == "placeholder" for alias in emit.effects.aliases(node))
+    if is_input or emit.effects.writers(node) or not is_contiguous(tensor(node)):
+        return node
+    key = (storing_op(), node)
+    if not _is_available(emit, emit.memo.get(key)):
+        emit.memo[key] = emit(storing_op(), node, emit("stride", node))
+    return emit.memo[key]
+
+
+def _is_available(emit: Emitter, node: Node | None) -> TypeGuard[Node]:
+    return node is not None and bool(node.users) and node < emit.before

@@ -1,0 +1,95 @@
+"""The bookkeeping around fused cache writes, gathered from all layers into a launch or two at the graph's end.
+
+Each layer of a static cache has a counter, makes its positions from it and advances it. Left in place, that is a tiny
+launch for each layer in the middle of the chain. And the op drops a token past the cache's end where eager raises, so
+the bounds are asserted here.
+"""
+
+import functools
+import itertools
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from opweld.graph_passes.matching.calls import parse
+from opweld.graph_passes.matching.editor import Editor
+from opweld.graph_passes.matching.effects import Effects, named_arguments
+from opweld.graph_passes.matching.emitter import Emitter
+from opweld.graph_passes.matching.patterns import either_order, find
+from opweld.graph_passes.matching.values import dtype, is_tensor, rank, value
+from opweld.graph_passes.matching.views import unreshaped
+from opweld.graph_passes.torch_internals import add_to_each, assert_on_device
+
+OVERFLOW = "index out of bounds: a position is outside the KV cache"
+
+_REWRITTEN = "opweld_cache_write"
+
+
+@dataclass(frozen=True)
+class _Counter:
+    tensor: Node
+    advance: Node
+    """`tensor.add_(step)`"""
+    step: int
+
+
+def note(emit: Emitter, append: Node) -> None:
+    """Marks a call as one of the rewrite's. The user's own calls of the op are left as they are."""
+    append.meta[_REWRITTEN] = True
+    emit.keep(append)
+
+
+def finish(editor: Editor) -> None:
+    appends = [node for node in editor.graph.nodes if node.meta.pop(_REWRITTEN, False)]
+    places = itertools.groupby(appends, lambda node: (editor.effects.region(node), value(node.args[0]).device))
+    for group in [list(group) for _, group in places]:
+        _gather(group, editor)
+
+
+def _gather(appends: list[Node], editor: Editor) -> None:
+    end, checks, counters = editor.effects.end_of_region(appends[0]), [], {}
+    for append in appends:
+        arguments = named_arguments(append)
+        positions = arguments["positions"]
+        counter = _counter_behind(positions, append, editor.effects)
+        with editor.emitting(append, positions) as emit:
+            last = emit.size(arguments["k_cache"], 2)
+            if counter:
+                counters[counter.advance] = counter
+                append.replace_input_with(positions, counter.tensor)
+                last = emit(operator.sub, last, emit.size(positions, 1))
+            first = counter.tensor if counter else positions
+            inside = emit("logical_and", emit("ge", first, 0), emit("le" if counter else "lt", first, last))
+            checks.append(emit.keep(inside if counter else emit("all", inside)))
+        editor.prune([positions])
+
+    with editor.emitting(end, checks[0]) as emit:
+        emit.keep(emit(assert_on_device, functools.reduce(functools.partial(emit, "logical_and"), checks), OVERFLOW))
+        if counters:
+            tensors, steps = zip(*((counter.tensor, counter.step) for counter in counters.values()), strict=True)
+            emit.keep(emit(add_to_each, list(tensors), list(steps)))
+    for advance in counters:
+        editor.erase(advance)
+
+
+def _counter_behind(positions: Node, append: Node, effects: Effects) -> _Counter | None:
+    """The counter in `arange(tokens) + counter`, if it is then advanced once and not looked at again."""
+    total = find(unreshaped(positions), "add")
+    for offsets, counter in either_order(total):
+        steps = find(offsets, "arange")
+        if not total or not steps or len(steps["bounds"]) != 1 or "end" in steps.arguments:
+            continue
+        if not is_tensor(counter) or counter.op != "placeholder" or rank(counter) or dtype(counter) != torch.int64:
+            continue
+        if value(counter).device != value(positions).device or effects.writers(positions) or effects.writers(offsets):
+            return None
+        writers = list(effects.writers(counter))
+        advance = parse(writers[0]) if len(writers) == 1 else None
+        if not advance or advance.name != "add" or advance.input is not counter or type(advance["other"]) is not int:
+            return None
+        reads_later = any(user > advance.node for alias in effects.aliases(counter) for user in alias.users)
+        in_order = total.node < advance.node and effects.region(advance.node) == effects.region(append)
+        return _Counter(counter, advance.node, advance["other"]) if in_order and not reads_later else None
+    return None

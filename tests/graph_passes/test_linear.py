@@ -1,0 +1,128 @@
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from opweld.graph_passes import policy
+from tests.graph_passes.harness import cases, check
+
+WIDTH = 32
+OPS = ("fused_linear", "fused_qkv", "fused_gate_up")
+
+
+@pytest.fixture
+def operands(randn):
+    """Rows, a weight that leaves them as wide, one that doubles them, a bias and a gain."""
+
+    def make(rows=(2, 1), dtype=torch.float32):
+        shapes = [(*rows, WIDTH), (WIDTH, WIDTH), (2 * WIDTH, WIDTH), (WIDTH,), (WIDTH,)]
+        return [randn(*shape, dtype=dtype, grad=False) / 2 for shape in shapes]
+
+    return make
+
+
+def norm(x, gain):
+    return F.rms_norm(x, (WIDTH,), gain, 0.1)
+
+
+def shared_input(x, w, wide, b, gain):
+    x = norm(x, gain)
+    return F.linear(x, w, b), F.linear(x, wide), F.linear(x, w), F.linear(x, wide[1:])
+
+
+def gated(x, w, wide, b, gain):
+    x = norm(x, gain)
+    return F.gelu(F.linear(x, w, b)) * F.linear(x, wide[WIDTH:])
+
+
+def one_weight_for_gate_and_up(x, w, wide, b, gain):
+    gate, up = F.linear(x, wide).chunk(2, -1)
+    return F.linear(F.silu(gate) * up, w) + x
+
+
+def gate_used_elsewhere(x, w, wide, b, gain):
+    gate = F.linear(x, w)
+    return F.silu(gate) * F.linear(x, wide[WIDTH:]), gate
+
+
+def norm_used_elsewhere(x, w, wide, b, gain):
+    x = norm(x, gain)
+    return F.linear(x, w) + x
+
+
+def added_in_place(x, w, wide, b, gain):
+    x += F.linear(x, w)
+    return x * 2
+
+
+def input_changes_between(x, w, wide, b, gain):
+    first = F.linear(x, w)
+    x.mul_(2)
+    return first, F.linear(x, wide)
+
+
+def weight_from_the_first(x, w, wide, b, gain):
+    first = F.linear(x, w)
+    return F.linear(x, first.flatten(0, 1))
+
+
+ALONE, TWO = {"fused_linear": 1}, {"fused_linear": 2}
+PROGRAMS = {
+    "norm and residual": (lambda x, w, wide, b, gain: x + F.linear(norm(x, gain), w, b), ALONE, {}),
+    "shared input": (shared_input, ALONE | {"fused_qkv": 1}, {}),
+    "gated": (gated, {"fused_gate_up": 1}, {}),
+    "one weight for gate and up": (one_weight_for_gate_and_up, ALONE | {"fused_gate_up": 1}, {}),
+    "gate used elsewhere": (gate_used_elsewhere, TWO, {"glu": 1}),
+    "norm used elsewhere": (norm_used_elsewhere, ALONE, {"norm": 1}),
+    "addend broadcasts": (lambda x, w, wide, b, gain: F.linear(x, w) + gain, ALONE, {}),
+    "addend is scaled": (lambda x, w, wide, b, gain: torch.add(F.linear(x, w), x, alpha=2), ALONE, {}),
+    "added in place": (added_in_place, ALONE, {}),
+    "layer norm": (lambda x, w, wide, b, gain: F.linear(F.layer_norm(x, (WIDTH,)), w), ALONE, {"norm": 1}),
+    "norm over parts": (
+        lambda x, w, wide, b, gain: F.linear(F.rms_norm(x.view(2, 2, -1), (WIDTH // 2,)).view(2, WIDTH), w),
+        ALONE,
+        {"norm": 1},
+    ),
+    "input changes between": (input_changes_between, TWO, {}),
+    "weight from the first": (weight_from_the_first, TWO, {}),
+}
+
+
+@pytest.mark.parametrize(("program", "ops", "others"), **cases(PROGRAMS))
+def test_what_is_taken_in(program, ops, others, operands):
+    recorder = check(program, *operands(), fused={"linear": sum(ops.values())} | others)
+    assert Counter({op: len(recorder.calls(op)) for op in OPS}) == Counter(ops)
+
+
+def test_the_weights_are_read_in_place(operands):
+    recorder = check(one_weight_for_gate_and_up, *operands(dtype=torch.bfloat16), fused={"linear": 2})
+    gate, up = (recorder.argument("fused_gate_up", name) for name in ("gate_weight", "up_weight"))
+    assert gate.untyped_storage()._cdata == up.untyped_storage()._cdata
+    assert recorder.argument("fused_linear", "residual") is not None
+
+
+def project(x, w, *_):
+    return F.linear(x, w)
+
+
+@pytest.mark.parametrize(("rows", "fused"), [((), 1), ((policy.FEW_ROWS,), 1), ((policy.FEW_ROWS + 1,), 0)])
+def test_only_few_rows_are_a_site(rows, fused, operands):
+    check(project, *operands(rows), fused={"linear": fused})
+
+
+def test_rows_that_may_grow_are_no_site(operands):
+    check(project, *operands(), fused={}, dynamic=True)
+
+
+def test_training_is_no_site(operands):
+    x, w, *_ = operands()
+    check(project, x, w.requires_grad_(), fused={})
+
+
+def test_autocast_would_copy_the_weight(operands, device):
+    def program(x, w, *_):
+        with torch.autocast(device, torch.bfloat16):
+            return F.linear(x, w)
+
+    check(program, *operands(), fused={}, declined="autocast")
