@@ -9,16 +9,15 @@ import torch
 
 from opweld.benchmarks import hardware
 from opweld.benchmarks.results import Machine, Measurement, Row
-from opweld.benchmarks.tasks import TASKS, Forward, Task
+from opweld.benchmarks.tasks import TASKS, Task
 from opweld.benchmarks.timing import PROFILED_CALLS, profile_kernels, wall_seconds
 from opweld.benchmarks.trial import Trial, relative_difference
 from opweld.graph_passes.options import Options
-from opweld.graph_passes.torch_internals import options_of_mode
 from opweld.models import is_decoder, load_config, load_model, prompt_length, random_model
 from opweld.recording import recorded_rewrites
 
 DEFAULT_TASKS = {
-    "llama-1b": ("prefill", "decode", "train"),
+    "llama-1b": ("prefill", "decode", "generate", "train"),
     "llama-8b-8L": ("prefill", "decode"),
     "qwen3-30b-a3b-4L": ("prefill", "decode", "train"),
     "gpt-oss-20b-4L": ("prefill", "decode"),
@@ -64,8 +63,8 @@ class ModelTrial(Trial):
         (measurement,) = self.row.measurements
         torch.manual_seed(0)
         self._model = load_model(self.model_name, self.device, DTYPE)
-        self._task = self._new_task()
-        self._forward = self._compile()
+        self._task = self.task_class(self._model, self.batch, self.tokens)
+        self._forward = self._task.compile(self.contender.backend, self.contender.options)
         with recorded_rewrites() as report:  # Later calls may compile the same sites again.
             warm_up_seconds = wall_seconds(self._step, 1, self.device)
         measurement.fused = dict(report.fused)
@@ -80,7 +79,7 @@ class ModelTrial(Trial):
             measurement.compile_seconds = warm_up_seconds
             # Eager runs only now, so that it neither adds to the peak nor warms anything up for the compiler.
             actual = self._task.result(output)
-            measurement.difference = relative_difference(actual, self._eager_result(WARM_UP_CALLS + 1))
+            measurement.difference = relative_difference(actual, self._task.eager_result(WARM_UP_CALLS + 1))
 
     def time_round(self) -> None:
         self._step()  # Another process has had the device, and the allocator may have to grow again.
@@ -89,23 +88,8 @@ class ModelTrial(Trial):
     def profile(self) -> None:
         self.row.measurements[0].kernels = profile_kernels(self._step, self.device)
 
-    def _new_task(self) -> Task:
-        return self.task_class(self._model, self.batch, self.tokens)
-
     def _step(self) -> torch.Tensor:
         return self._task.step(self._forward)
-
-    def _compile(self) -> Forward:
-        if self.contender.backend is None:
-            return self._model
-        options = {**options_of_mode(self._task.mode), **self.contender.options}
-        return torch.compile(self._model, backend=self.contender.backend, options=options)
-
-    def _eager_result(self, calls: int) -> torch.Tensor:
-        task = self._new_task()
-        for _ in range(calls):
-            output = task.step(self._model)
-        return task.result(output)
 
 
 def model_races(

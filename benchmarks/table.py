@@ -16,11 +16,11 @@ def format_results(rows: Sequence[Row]) -> str:
         sections.append(f"{machine}. A large copy moves {own[-1].machine.copy_bytes_per_second / 1e9:,.0f} GB/s.")
         if ops := [_op_line(row) for row in own if row.kind == "op"]:
             sections.append(
-                _table(["Op", "opweld", "Rate", "Speed-up", "Peers (speed-up over each)", "Differ by"], ops)
+                markdown_table(["Op", "opweld", "Rate", "Speed-up", "Peers (speed-up over each)", "Differ by"], ops)
             )
         if models := [line for row in own if row.kind == "model" for line in _model_lines(row)]:
             header = ["Model", "Contender", "Time", "Speed-up", "Compile", "Peak memory", "From eager", "Fused"]
-            sections.append(_table(header, models))
+            sections.append(markdown_table(header, models))
     sections += [_profile(row, each) for row in rows for each in row.measurements if each.kernels]
     if failures := [(row, each) for row in rows for each in row.measurements if each.failure]:
         sections.append("\n".join(f"- {row.name}, {each.contender} failed: {each.failure}" for row, each in failures))
@@ -92,10 +92,10 @@ def _profile(row: Row, measurement: Measurement) -> str:
         for kernel in kernels[:_KERNELS_SHOWN]
     ]
     title = f"{row.name}, {measurement.contender}: {format_seconds(seconds)} in {launches:.0f} launches per call"
-    return f"{title}\n\n{_table(['Time', 'Launches', 'Kernel'], lines)}"
+    return f"{title}\n\n{markdown_table(['Time', 'Launches', 'Kernel'], lines)}"
 
 
-def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+def markdown_table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     cells = [header, *lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])

@@ -1,12 +1,15 @@
 """What a model is asked to do in a benchmark."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, StaticCache
 
+from opweld.graph_passes.torch_internals import options_of_mode
+from opweld.hf import accelerate
 from opweld.models import prefill_arguments, random_tokens
 
 Forward = Callable[..., Any]
@@ -24,17 +27,30 @@ class Task(ABC):
 
     def __init__(self, model: PreTrainedModel, batch: int, tokens: int) -> None:
         torch.manual_seed(0)
-        self.model = model.train(self.trains)
+        self.model, self.shape = model.train(self.trains), (batch, tokens)
         self.arguments = self._arguments(random_tokens(model, batch, tokens))
 
+    def compile(self, backend: str | None, options: Mapping[str, Any]) -> Forward:
+        """What to make the calls through. Without a backend, that is the model as it is."""
+        if backend is None:
+            return self.model
+        return torch.compile(self.model, backend=backend, options={**options_of_mode(self.mode), **options})
+
     def step(self, forward: Forward) -> torch.Tensor:
-        """Make the next call through `forward`, which is the model itself or a compiled form of it."""
+        """Make the next call."""
         with torch.no_grad():
             return forward(**self.arguments)[0]
 
     def result(self, output: torch.Tensor) -> torch.Tensor:
         """A copy of what the step that returned `output` computed, to compare between contenders."""
         return output.to("cpu", torch.float32, copy=True)
+
+    def eager_result(self, calls: int) -> torch.Tensor:
+        """What eager computes in the last of so many calls."""
+        task = type(self)(self.model, *self.shape)
+        for _ in range(calls):
+            output = task.step(self.model)
+        return task.result(output)
 
     @classmethod
     def added_tokens(cls, calls: int) -> int:
@@ -67,8 +83,7 @@ class Prefill(Task):
 class Decode(Task):
     """One more token after a prompt.
 
-    As in `generate()`, each call moves on by one position. Rewinding the cache would hide what new lengths cost:
-    with sliding-window layers, torch records a CUDA graph for each.
+    As in `generate()`, each call moves on by one position. Rewinding the cache would hide what new lengths cost.
     """
 
     default_tokens = 1024
@@ -89,6 +104,39 @@ class Decode(Task):
         with torch.no_grad():
             self.model(**arguments)
         return arguments | {"input_ids": random_tokens(self.model, batch, 1)}
+
+
+class Generate(Task):
+    """A whole greedy `generate()`: after `opweld.accelerate`, or with the static cache that transformers compiles."""
+
+    default_tokens = 1024
+    calls_per_round = 1
+    new_tokens = 256
+
+    def compile(self, backend: str | None, options: Mapping[str, Any]) -> Forward:
+        model: Any = accelerate(self.model, options=options) if backend == "opweld" else self.model
+        return partial(model.generate, cache_implementation="static" if backend == "inductor" else None)
+
+    def step(self, forward: Forward) -> torch.Tensor:
+        self._sequences = forward(**self.arguments, logits_processor=[self._keep_scores])
+        return self._scores
+
+    def eager_result(self, calls: int) -> torch.Tensor:
+        """The last logits for the contender's own tokens, since one near tie would change all that follow."""
+        with torch.no_grad():
+            return self.result(self.model(**prefill_arguments(self.model, self._sequences[:, :-1])).logits[:, -1])
+
+    @classmethod
+    def added_tokens(cls, calls: int) -> int:
+        return cls.new_tokens
+
+    def _keep_scores(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self._scores = scores
+        return scores
+
+    def _arguments(self, input_ids: torch.Tensor) -> dict[str, Any]:
+        settings = {"max_new_tokens": self.new_tokens, "do_sample": False, "eos_token_id": None}
+        return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), **settings}
 
 
 class Train(Task):
@@ -125,4 +173,4 @@ class Train(Task):
         return {"input_ids": input_ids, "labels": input_ids, "use_cache": False}
 
 
-TASKS: dict[str, type[Task]] = {"prefill": Prefill, "decode": Decode, "train": Train}
+TASKS: dict[str, type[Task]] = {"prefill": Prefill, "decode": Decode, "generate": Generate, "train": Train}

@@ -134,11 +134,15 @@ def declares_mutation(target: object) -> bool:
 
 
 def parameters_of(op: Any) -> list[str]:
-    return [parameter.name for parameter in op._schema.arguments]
+    return [parameter.name for parameter in _parameters(op)]
 
 
-def mutated_parameters(op: OpOverload) -> list[str]:
-    return [argument.name for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write]
+def mutated_parameters(op: Any) -> list[str]:
+    return [parameter.name for parameter in _parameters(op) if parameter.alias_info and parameter.alias_info.is_write]
+
+
+def _parameters(op: OpOverload | OpOverloadPacket) -> list[Any]:
+    return (op.default if isinstance(op, OpOverloadPacket) else op)._schema.arguments
 
 
 def is_plain(value: torch.Tensor) -> bool:

@@ -29,11 +29,13 @@ from opweld.functional import (
 )
 from opweld.graph_passes.explain import explain
 from opweld.graph_passes.report import Report
+from opweld.hf import accelerate, hook
 from opweld.kv_cache import KVCache
 
 __all__ = [
     "KVCache",
     "Report",
+    "accelerate",
     "add_layer_norm",
     "add_rms_norm",
     "cache_attention",
@@ -61,3 +63,5 @@ __all__ = [
     "swiglu",
     "visible_range",
 ]
+
+hook.register_with_transformers()

@@ -60,6 +60,17 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> PreTraine
     return _auto_class(config).from_pretrained(name, config=config, dtype=dtype).to(device)
 
 
+def load_text_generator(name: str) -> tuple[Any, Any]:
+    """A pretrained decoder and its tokenizer: in bfloat16 on the GPU, or in float32 if there is none."""
+    if name in CONFIGURATIONS:
+        raise ValueError(f"{name!r} has random weights and no tokenizer: give a hub name or a folder")
+    if not is_decoder(load_config(name)):
+        raise ValueError(f"this needs a causal language model, and {name!r} is not one")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    return load_model(name, torch.device(device), dtype), tokenizer
+
+
 def prompt_length(config: PreTrainedConfig, requested: int | None, default: int, spare: int = 0) -> int:
     """The requested length, or the default halved until the model has a position for each token and `spare` more."""
     config = config.get_text_config()

@@ -18,7 +18,6 @@ from opweld.graph_passes.matching.calls import AUGMENTED_OPERATORS, spelling_of
 from opweld.graph_passes.matching.values import value
 from opweld.graph_passes.torch_internals import (
     HigherOrderOperator,
-    OpOverload,
     Symbolic,
     declares_mutation,
     mutated_parameters,
@@ -112,7 +111,7 @@ def is_opaque(node: Node) -> bool:
 
 def written_operands(node: Node) -> list[Node]:
     op = registered_op(node.target)
-    if op and op[0] == "opweld" and isinstance(node.target, OpOverload):
+    if op and op[0] == "opweld":
         arguments = named_arguments(node)
         return nodes_in([arguments.get(name) for name in mutated_parameters(node.target)])
     if is_opaque(node) or (op and op[0] != "aten" and declares_mutation(node.target)):
@@ -123,7 +122,7 @@ def written_operands(node: Node) -> list[Node]:
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
-    """What a call of a registered op's overload passes, by parameter."""
+    """What a call of an opweld op passes, by parameter."""
     return dict(zip(parameters_of(node.target), node.args, strict=False)) | node.kwargs
 
 

@@ -17,7 +17,7 @@ def shared(emit: Emitter, node: Node) -> Node:
     """A node with the values of this one, which is an earlier site's where that had the same."""
     contents = fingerprint(node, emit.before, emit.effects)
     known = emit.memo.get(contents)
-    if not _is_available(emit, known) or fingerprint(known, emit.before, emit.effects) != contents:
+    if not _is_available(known, emit) or fingerprint(known, emit.before, emit.effects) != contents:
         emit.memo[contents] = node
     return _stored(emit, emit.memo[contents])
 
@@ -25,7 +25,7 @@ def shared(emit: Emitter, node: Node) -> Node:
 def shared_call(emit: Emitter, op: OpOverload, *args: Any, **kwargs: Any) -> Node:
     """A call whose result nothing writes to, which is an earlier site's where that had the same operands."""
     key = (op, fingerprint((args, tuple(kwargs.items())), emit.before, emit.effects))
-    if not _is_available(emit, emit.memo.get(key)):
+    if not _is_available(emit.memo.get(key), emit):
         emit.memo[key] = emit(op, *args, **kwargs)
     return emit.memo[key]
 
@@ -35,10 +35,10 @@ def _stored(emit: Emitter, node: Node) -> Node:
     if is_input or emit.effects.writers(node) or not is_contiguous(tensor(node)):
         return node
     key = (storing_op(), node)
-    if not _is_available(emit, emit.memo.get(key)):
+    if not _is_available(emit.memo.get(key), emit):
         emit.memo[key] = emit(storing_op(), node, emit("stride", node))
     return emit.memo[key]
 
 
-def _is_available(emit: Emitter, node: Node | None) -> TypeGuard[Node]:
+def _is_available(node: Node | None, emit: Emitter) -> TypeGuard[Node]:
     return node is not None and bool(node.users) and node < emit.before

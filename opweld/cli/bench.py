@@ -48,7 +48,10 @@ def add_parser(commands: Commands) -> None:
 
     models = kinds.add_parser("models", parents=[run], help="whole models against Inductor, by wall time")
     models.add_argument(
-        "selectors", nargs="*", metavar="MODEL[:TASK]", help=f"TASK is prefill, decode or train; MODEL is {MODEL_HELP}"
+        "selectors",
+        nargs="*",
+        metavar="MODEL[:TASK]",
+        help=f"TASK is prefill, decode, generate or train; MODEL is {MODEL_HELP}",
     )
     models.add_argument("--tokens", type=positive_int, metavar="N", help="the prompt's length (default: by task)")
     models.add_argument("--batch", type=positive_int, default=1, metavar="N", help="sequences per call (default: 1)")
@@ -62,6 +65,13 @@ def add_parser(commands: Commands) -> None:
         help="also time opweld with these options, such as opweld.disable=norm,rope; may be repeated",
     )
     models.set_defaults(run=_run_models)
+
+    caches = kinds.add_parser("caches", help="each KV cache format's size, and the perplexity of a model with it")
+    caches.add_argument("model", metavar="MODEL", help="a hub name, or a folder with a model and its tokenizer")
+    caches.add_argument("--text", type=Path, required=True, metavar="FILE", help="the text to predict, in UTF-8")
+    caches.add_argument("--tokens", type=positive_int, default=2048, metavar="N", help="per window (default: 2048)")
+    caches.add_argument("--windows", type=positive_int, metavar="N", help="use only the first so many")
+    caches.set_defaults(run=_run_caches)
 
     report = kinds.add_parser("report", parents=[chart], help="merge saved results into one table and chart")
     report.add_argument(
@@ -92,6 +102,20 @@ def _run_models(arguments: argparse.Namespace) -> int:
         tokens=arguments.tokens,
     )
     return _measure(races, device, arguments)
+
+
+def _run_caches(arguments: argparse.Namespace) -> int:
+    from opweld.benchmarks.cache_quality import format_qualities, measure_formats, windows_of
+    from opweld.models import load_text_generator
+
+    text = arguments.text.read_text(encoding="utf-8")
+    model, tokenizer = load_text_generator(arguments.model)
+    windows = windows_of(model, tokenizer(text, verbose=False).input_ids, arguments.tokens)[: arguments.windows]
+    print(
+        f"{arguments.model} in {model.dtype} on {model.device}: {len(windows)} windows of {arguments.tokens} tokens\n"
+    )
+    print(format_qualities(measure_formats(model, windows)))
+    return 0
 
 
 def _run_report(arguments: argparse.Namespace) -> int:

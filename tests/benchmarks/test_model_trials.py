@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from opweld.benchmarks import results
-from opweld.benchmarks.tasks import Decode, Train
+from opweld.benchmarks.tasks import Decode, Generate, Train
 from opweld.cli import main
 from opweld.configurations import CONFIGURATIONS
 from opweld.models import load_model
@@ -53,14 +53,27 @@ def test_both_compilers_are_measured_and_checked_against_eager(bench):
     assert eager.compile_seconds is None
 
 
-@pytest.mark.parametrize(("task", "mode"), [("decode", {"triton.cudagraphs": True}), ("train", {})])
-def test_variants_add_their_options_to_the_mode_of_the_task(task, mode, bench, compilations):
-    status, (row,) = bench(f"decoder:{task}", "--tokens=8", "--variant=opweld.disable=norm,rope max_autotune=false")
+@pytest.mark.parametrize(
+    ("task", "mode", "kinds"),
+    [("decode", {"triton.cudagraphs": True}, {"linear", "cache"}), ("train", {}, {"norm", "rope"})],
+)
+def test_variants_add_their_options_to_the_mode_of_the_task(task, mode, kinds, bench, compilations):
+    variant = f"--variant=opweld.disable={','.join(kinds)} max_autotune=false"
+    status, (row,) = bench(f"decoder:{task}", "--tokens=8", variant)
     assert status == 0
     assert compilations == [mode, mode | {"max_autotune": False}, mode]
     assert all(each.difference < 0.03 for each in row.measurements)
     ours, ablated, _ = (set(each.fused) for each in row.measurements)
-    assert ours - ablated == {"norm", "rope"}
+    assert ours - ablated == kinds
+
+
+def test_generation_is_checked_on_its_own_tokens(bench, monkeypatch):
+    monkeypatch.setattr(Generate, "new_tokens", 3)
+    status, (row,) = bench("decoder:generate", "--tokens=8")
+    ours, static = row.measurements
+    assert status == 0
+    assert ours.fused["cache"] == 2  # in the prefill, and in the decode step
+    assert max(ours.difference, static.difference) < 0.03
 
 
 def test_default_length_fits_a_table_of_positions(bench):

@@ -8,8 +8,10 @@ import transformers
 from opweld.cli import demo, main
 from opweld.configurations import CONFIGURATIONS
 from opweld.custom_ops.cases import CASES
+from opweld.models import load_text_generator
 
-LLAMA = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 8}
+LLAMA = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+LLAMA |= {"head_dim": 64, "vocab_size": 8, "eos_token_id": None}
 
 
 def fused(kind, output):
@@ -23,7 +25,9 @@ def no_gpu(monkeypatch):
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA)).save_pretrained(tmp_path)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA))
+    model.generation_config.suppress_tokens = list(range(5))  # those that are not printed
+    model.save_pretrained(tmp_path)
     words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "a", "the", "and"]
     transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(tmp_path)
     return str(tmp_path)
@@ -66,6 +70,41 @@ def test_demo_fuses_and_then_times_or_says_that_it_cannot(checkpoint, device, ca
     assert fused("attention", output) == 1
     assert float(re.search(r"^  opweld +(\S+)$", output, re.MULTILINE)[1]) < (2e-2 if device == "cuda" else 1e-5)
     assert ("opweld's speed-up" if device == "cuda" else "the timing were skipped") in output
+
+
+def test_generate_streams_the_models_text_and_reports_its_speed(checkpoint, monkeypatch, capsys):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda module, *_, **__: module.forward)
+    assert main(["generate", checkpoint, "--prompt=the a", "--max-new-tokens=6", "--greedy"]) == 0
+    output = capsys.readouterr()
+    model, tokenizer = load_text_generator(checkpoint)
+    prompt = tokenizer("the a", return_tensors="pt").input_ids.to(model.device)
+    expected = model.generate(prompt, max_new_tokens=6)[0, prompt.shape[1] :]
+    assert output.out.split() == tokenizer.decode(expected, skip_special_tokens=True).split() != []
+    assert re.search(rf"4 tokens in, {len(expected)} out; the first after \d+ ms, then [\d.]+ tokens/s", output.err)
+
+
+@pytest.mark.parametrize("command", [["generate", "--prompt=a"], ["bench", "caches", f"--text={__file__}"]])
+def test_text_needs_a_tokenizer(command, capsys):
+    assert main([*command, "llama-1b"]) == 2
+    assert "has random weights and no tokenizer" in capsys.readouterr().err
+
+
+def test_cache_formats_are_compared_by_size_and_perplexity(checkpoint, tmp_path, capsys):
+    (text := tmp_path / "text.txt").write_text("the a and a the and " * 4)
+    assert main(["bench", "caches", checkpoint, f"--text={text}", "--tokens=12"]) == 0
+    output = capsys.readouterr().out
+    rows = {name: cells for name, *cells in re.findall(r"^\| (\S+) +\| (\d+) +\| ([\d.]+) ", output, re.MULTILINE)}
+    assert {name: int(size) for name, (size, _) in rows.items()} == {
+        "16-bit": 512,
+        "int8-group64": 264,
+        "fp8": 264,
+        "rk8v4": 204,
+    }
+    model, tokenizer = load_text_generator(checkpoint)
+    windows = tokenizer(text.read_text(), return_tensors="pt").input_ids[0, :24].view(2, 12).to(model.device)
+    assert float(rows["16-bit"][1]) == pytest.approx(model(windows, labels=windows).loss.exp().item(), rel=5e-3)
+    assert main(["bench", "caches", checkpoint, f"--text={text}"]) == 2
+    assert "the text has 26 tokens, fewer than one window of 2048" in capsys.readouterr().err
 
 
 def test_demo_reports_a_loss_as_it_does_a_win(monkeypatch, capsys):

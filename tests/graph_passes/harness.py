@@ -35,9 +35,10 @@ class Recorder:
 
     def calls(self, name):
         """The nodes that call `torch.ops.opweld.<name>`, or the tensor method of that name."""
-        target = getattr(torch.ops.opweld, name).default if hasattr(torch.ops.opweld, name) else name
+        op = getattr(torch.ops.opweld, name, None)
+        targets = (op, op.default) if op else (name,)
         modules = [module for graph in self.graphs for module in graph.modules()]
-        return [node for module in modules for node in module.graph.nodes if node.target == target]
+        return [node for module in modules for node in module.graph.nodes if node.target in targets]
 
     def argument(self, op, name):
         """What the one call of an opweld op passes for a parameter."""

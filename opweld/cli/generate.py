@@ -1,0 +1,60 @@
+"""`opweld generate`: stream a model's continuation of a prompt, and report its speed."""
+
+import argparse
+import sys
+from typing import Any
+
+import torch
+
+import opweld
+from opweld.cli.arguments import Commands, positive_int
+from opweld.fake_impls.cache import FORMATS
+
+# The prefill, the decode step's trial run, the recording of its CUDA graph and a replay.
+_WARM_UP_TOKENS = 4
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser("generate", help="stream text from a model, and report tokens per second")
+    parser.add_argument("model", metavar="MODEL", help="a hub name, or a folder with a model and its tokenizer")
+    parser.add_argument("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message, by the chat template")
+    parser.add_argument(
+        "--max-new-tokens", type=positive_int, default=256, metavar="N", help="stop after so many (default: 256)"
+    )
+    parser.add_argument("--cache", choices=FORMATS, default="16-bit", help="the KV cache's format (default: 16-bit)")
+    parser.add_argument("--greedy", action="store_true", help="never sample, whatever the model's own settings say")
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from opweld.hf.streaming import TimedStreamer
+    from opweld.models import load_text_generator, prompt_length
+
+    model, tokenizer = load_text_generator(arguments.model)
+    prompt = _encode(tokenizer, arguments.prompt, arguments.chat).to(model.device)
+    tokens = prompt_length(model.config, prompt.shape[1], prompt.shape[1], spare=arguments.max_new_tokens)
+    opweld.accelerate(model, cache=arguments.cache)
+    settings: dict[str, Any] = {"input_ids": prompt, "max_cache_len": tokens + arguments.max_new_tokens}
+    settings["attention_mask"] = torch.ones_like(settings["input_ids"])
+    if arguments.greedy:
+        settings["do_sample"] = False
+
+    print("Compiling...", file=sys.stderr)
+    warm_up = min(_WARM_UP_TOKENS, arguments.max_new_tokens)
+    model.generate(**settings, min_new_tokens=warm_up, max_new_tokens=warm_up)
+    streamer = TimedStreamer(tokenizer)
+    model.generate(**settings, max_new_tokens=arguments.max_new_tokens, streamer=streamer)
+    print(streamer.summary(tokens), file=sys.stderr)
+    return 0
+
+
+def _encode(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:
+    if chat:
+        messages = [{"role": "user", "content": prompt}]
+        encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    else:
+        encoded = tokenizer(prompt, return_tensors="pt")
+    if not encoded["input_ids"].numel():
+        raise ValueError("the prompt has no tokens")
+    return encoded["input_ids"]

@@ -1,0 +1,203 @@
+"""`generate()` with compiled steps. The loop stays transformers' own, with its sampling, stopping and streaming."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import DynamicCache, GenerationConfig, StaticCache
+from transformers.generation.configuration_utils import GenerationMode
+from transformers.masking_utils import create_masks_for_generate
+
+from opweld.fake_impls.cache import FORMATS
+from opweld.fake_impls.checks import Checks
+from opweld.graph_passes.backend import backend
+from opweld.graph_passes.options import Options
+from opweld.graph_passes.torch_internals import (
+    cuda_graphs_in_this_thread,
+    maybe_mark_dynamic,
+    options_of_mode,
+    without_recompile_limit,
+)
+from opweld.hf import attention
+from opweld.hf.cache import GenerationCache, capacity_for
+
+_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
+_DENSE_MASK_IMPLEMENTATIONS = ("sdpa", "eager", attention.NAME)
+# Newer releases have renamed the argument.
+_CACHE = "cache" if "cache" in inspect.signature(create_masks_for_generate).parameters else "past_key_values"
+_TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "token_type_ids": 1}
+
+# A device's CUDA graphs share their memory, so one call at a time may replay them.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+class Generation:
+    """Stands in for some of a model's methods, which act as before outside the calls that it takes on."""
+
+    def __init__(self, model: Any, format: str, options: Mapping[str, Any]) -> None:
+        Checks("accelerate", torch.device("cpu")).choice("cache", format, FORMATS)
+        Options.parse(options=options)
+        _check_model(model, format)
+        self.model, self.format, self.options = model, format, dict(options)
+        self.stand_ins: dict[str, Callable[..., Any]] = {
+            "generate": self._generate,
+            "forward": self._forward,
+            "_prepare_cache_for_generation": self._prepare_cache,
+        }
+        earlier = getattr(model, "_opweld_generation", None)
+        self.originals = earlier.originals if earlier else {name: getattr(model, name) for name in self.stand_ins}
+        self.spare: tuple[tuple[Any, ...], GenerationCache] | None = None
+        """The last call's cache, and what it was made for. New addresses would need a new CUDA graph."""
+        self.steps: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+        self.active: GenerationCache | None = None
+        self.reusable_for: tuple[Any, ...] | None = None
+
+    def install(self) -> None:
+        self._try_the_cache()
+        for name, stand_in in self.stand_ins.items():
+            method: Any = functools.partial(stand_in)
+            method.__wrapped__ = self.originals[name]  # transformers reads the signatures
+            setattr(self.model, name, method)
+        if not _makes_own_masks(self.model):
+            self.model.create_masks_for_generate = self._padding_mask
+        self.model._opweld_generation = self
+
+    def _try_the_cache(self) -> None:
+        if self.format == "16-bit":
+            self._new_cache(batch=1, capacity=1)
+            return
+        previous = self.model.config._attn_implementation
+        self.model.set_attn_implementation(attention.NAME)
+        try:
+            self._new_cache(batch=1, capacity=1)
+        except Exception as error:
+            self.model.set_attn_implementation(previous)
+            if not isinstance(error, AttributeError | TypeError):
+                raise
+            raise ValueError(
+                f"opweld.accelerate: {type(self.model).__name__} works on its cached keys and values itself, so its"
+                ' cache must be "16-bit"'
+            ) from error
+
+    @torch.no_grad()
+    def _new_cache(self, batch: int, capacity: int) -> GenerationCache:
+        """One token goes through it first, which tells each layer its shapes and its device."""
+        cache = GenerationCache(self.model.config, capacity, self.format)
+        tokens = torch.zeros(batch, 1, dtype=torch.int64, device=self.model.device)
+        self.originals["forward"](input_ids=tokens, use_cache=True, **{_CACHE: cache})
+        return cache
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        with _ONE_AT_A_TIME, without_recompile_limit():
+            cuda_graphs_in_this_thread()
+            outer, self.active, self.reusable_for = (self.active, self.reusable_for), None, None
+            try:
+                return self.originals["generate"](*args, **kwargs)
+            finally:
+                if self.active is not None and self.reusable_for:
+                    self.spare = (self.reusable_for, self.active)
+                self.active, self.reusable_for = outer
+
+    def _prepare_cache(
+        self,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        generation_mode: GenerationMode,
+        batch_size: int,
+        max_cache_length: int,
+    ) -> None:
+        config, given = generation_config, model_kwargs.get(_CACHE)
+        prepare = self.originals["_prepare_cache_for_generation"]
+        prepare(config, model_kwargs, generation_mode, batch_size, max_cache_length)
+        cache = model_kwargs.get(_CACHE)
+        if isinstance(cache, GenerationCache):
+            cache.make_room(max_cache_length)
+        if not _is_plain_call(config, generation_mode):
+            return
+        if given is None and isinstance(cache, DynamicCache | StaticCache) and not cache.offloading:
+            batch = batch_size * max(config.num_beams or 1, config.num_return_sequences or 1)
+            purpose = (batch, self.model.device, self.model.dtype, torch.is_inference_mode_enabled())
+            cache = model_kwargs[_CACHE] = self._take_cache(purpose, max(max_cache_length, config.max_cache_len or 0))
+            self.reusable_for = None if config.return_dict_in_generate else purpose
+        if isinstance(cache, GenerationCache):
+            self.active, config.disable_compile = cache, True
+
+    def _take_cache(self, purpose: tuple[Any, ...], tokens: int) -> GenerationCache:
+        spare, self.spare = self.spare, None
+        cache = spare[1] if spare and spare[0] == purpose and spare[1].capacity >= tokens else None
+        del spare  # before another is allocated
+        if cache is None:
+            cache = self._new_cache(purpose[0], capacity_for(tokens))
+        cache.reset()
+        return cache
+
+    def _padding_mask(self, **arguments: Any) -> Any:
+        """Leaves the making of the causal masks to the compiled step, and gives it a mask of a fixed length."""
+        mask, active = arguments["attention_mask"], self.active
+        if active is None or not self._is_active(arguments):
+            return create_masks_for_generate(**arguments)
+        return mask if mask is None else F.pad(mask, (0, active.capacity - mask.shape[1]))
+
+    def _forward(self, *args: Any, **inputs: Any) -> Any:
+        forward = self.originals["forward"]
+        if args or not self._is_active(inputs):
+            return forward(*args, **inputs)
+        tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
+        prefill, decode = self._compiled_steps()
+        if tokens.shape[1] == 1:
+            return decode(forward, inputs)
+        for name, axis in _TOKEN_AXES.items():
+            if isinstance(tensor := inputs.get(name), Tensor):
+                inputs[name] = tensor.clone()  # the mark must not stay on the caller's tensor
+                maybe_mark_dynamic(inputs[name], axis % tensor.dim())
+        return prefill(forward, inputs)
+
+    def _is_active(self, arguments: dict[str, Any]) -> bool:
+        return self.active is not None and arguments.get(_CACHE) is self.active
+
+    def _compiled_steps(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        if self.steps is None:
+            replayed = options_of_mode("reduce-overhead") | self.options
+            self.steps = (
+                torch.compile(_prefill, backend=backend, options=self.options | {"triton.cudagraphs": False}),
+                torch.compile(_decode, backend=backend, options=replayed, dynamic=False),
+            )
+        return self.steps
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model compiles and allocates for itself."""
+        return vars(self) | {"steps": None, "spare": None}
+
+
+# Two functions, since Dynamo keeps what it has learnt about shapes by function.
+def _prefill(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    return forward(**inputs)
+
+
+def _decode(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    return forward(**inputs)
+
+
+def _check_model(model: Any, format: str) -> None:
+    if not hasattr(model, "_prepare_cache_for_generation") or model.config.is_encoder_decoder:
+        raise ValueError(f"opweld.accelerate: {type(model).__name__} is not a decoder-only model with generate()")
+    if (implementation := model.config._attn_implementation) not in _DENSE_MASK_IMPLEMENTATIONS:
+        allowed = " or ".join(map(repr, _DENSE_MASK_IMPLEMENTATIONS))
+        raise ValueError(f"opweld.accelerate: attn_implementation is {implementation!r}, but must be {allowed}")
+    if format != "16-bit" and (_makes_own_masks(model) or not getattr(model.config, "is_causal", True)):
+        raise ValueError(f'opweld.accelerate: {type(model).__name__} may look ahead, so its cache must be "16-bit"')
+
+
+def _makes_own_masks(model: Any) -> bool:
+    return hasattr(type(model), "create_masks_for_generate")
+
+
+def _is_plain_call(config: GenerationConfig, mode: GenerationMode) -> bool:
+    """Others take tokens back out of the cache, or keep outputs that the next replay would overwrite."""
+    keeps_more = config.output_attentions or config.output_hidden_states
+    return mode in _MODES and not (keeps_more or config.is_assistant or config.disable_compile)

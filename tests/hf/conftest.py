@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+from tests.graph_passes.harness import Recorder
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    """Takes the backend's place in `accelerate`, which spares the time of generating code."""
+    recorder = Recorder()
+    monkeypatch.setattr("opweld.hf.generation.backend", lambda module, inputs, **_: recorder(module, inputs))
+    return recorder

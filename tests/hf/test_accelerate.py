@@ -1,0 +1,170 @@
+import copy
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import opweld
+from opweld.hf.cache import capacity_for
+from tests.graph_passes.harness import ALWAYS, assert_close, assert_graphs_were_recorded, ops_run
+from tests.models import padded_batch, tiny_model
+
+DETAILS = {"return_dict_in_generate": True, "output_logits": True}
+QUANTIZABLE = {"head_dim": 64, "num_hidden_layers": 1}
+
+
+def prompt(length, device, batch=2, new=4):
+    inputs = padded_batch(batch, length, device)
+    inputs["attention_mask"] = inputs["attention_mask"].flip(1)
+    return inputs | {"min_new_tokens": new, "max_new_tokens": new}
+
+
+def twins(family, device, cache="16-bit", options=None, **overrides):
+    plain = tiny_model(family, device=device, **overrides)
+    return opweld.accelerate(copy.deepcopy(plain), cache, options), plain
+
+
+def assert_generates_alike(ours, plain, **settings):
+    actual, expected = (model.generate(**settings, **DETAILS) for model in (ours, plain))
+    assert_close([actual.sequences, *actual.logits], [expected.sequences, *expected.logits])
+    return actual, expected
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "gpt2", "bloom"])
+def test_the_same_tokens_and_logits(family, recorder, device):
+    assert_generates_alike(*twins(family, device), **prompt(19, device))
+    assert len(recorder.graphs) == 2
+    assert recorder.fused["attention"] == 4
+    assert recorder.fused["cache"] == 4
+    assert len(recorder.calls("flash_attention")) == len(recorder.calls("cache_attention")) == 2
+
+
+def test_new_lengths_compile_nothing_and_reuse_the_cache(recorder, device):
+    ours, plain = twins("llama", device, num_hidden_layers=1)
+    addresses = set()
+    for length in (19, 140, 5, 2, 16):
+        assert torch.equal(ours.generate(**prompt(length, device)), plain.generate(**prompt(length, device)))
+        addresses.add(ours._opweld_generation.spare[1].layers[0].keys.data_ptr())
+    assert len(recorder.graphs) == 2
+    assert len(addresses) == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"do_sample": True, "num_return_sequences": 2}, {"num_beams": 3}, {"prefill_chunk_size": 8}],
+    ids=["sampling", "beams", "chunks"],
+)
+def test_other_ways_to_generate(settings, recorder, device):
+    results = []
+    for model in twins("llama", device, num_hidden_layers=1):
+        torch.manual_seed(0)
+        results.append(model.generate(**prompt(19, device), **settings))
+    assert torch.equal(*results)
+    assert recorder.fused["linear"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"use_cache": False}, {"prompt_lookup_num_tokens": 2}, {"output_hidden_states": True}]
+)
+def test_calls_that_need_more_of_a_cache_run_as_before(settings, recorder, device):
+    ours, plain = twins("llama", device, num_hidden_layers=1)
+    assert_generates_alike(ours, plain, **prompt(9, device, batch=1), **settings)
+    assert_close([ours(**padded_batch(device=device)).logits], [plain(**padded_batch(device=device)).logits])
+    assert not recorder.graphs
+
+
+def test_a_returned_cache_is_the_callers_and_grows(recorder, device, monkeypatch):
+    monkeypatch.setattr("opweld.hf.cache._LEAST_CAPACITY", 16)
+    models = twins("llama", device, num_hidden_layers=1)
+    turns = assert_generates_alike(*models, **prompt(9, device, batch=1))
+    models[0].generate(**prompt(7, device, batch=1))
+    reply = padded_batch(1, 12, device)["input_ids"]
+    results = []
+    for model, turn in zip(models, turns, strict=True):
+        history = torch.cat((turn.sequences, reply), 1)
+        settings = {"attention_mask": torch.ones_like(history), "past_key_values": turn.past_key_values}
+        results.append(model.generate(history, **settings, max_new_tokens=3, **DETAILS).logits)
+    assert_close(*results)
+    assert turns[0].past_key_values.capacity == 32
+
+
+@pytest.mark.parametrize(("format", "error"), [("int8-group64", 0.03), ("fp8", 0.1), ("rk8v4", 0.25)])
+def test_quantized_caches(format, error, recorder, device):
+    ours, plain = twins("gpt_oss", device, format, **QUANTIZABLE)
+    actual, expected = (model.generate(**prompt(19, device, new=2), **DETAILS) for model in (ours, plain))
+    assert 1e-4 < (actual.logits[0] - expected.logits[0]).norm() / expected.logits[0].norm() < error
+    assert actual.past_key_values.layers[0].keys.element_size() == 1
+    assert len(recorder.calls("cache_attention")) == len(recorder.graphs) == 2
+
+    # A decode step reads from the cache what a prefill of the same tokens does.
+    longer = prompt(19, device, new=1) | {"input_ids": actual.sequences[:, :-1]}
+    longer["attention_mask"] = torch.nn.functional.pad(longer["attention_mask"], (0, 1), value=1)
+    assert_close(ours.generate(**longer, **DETAILS).logits, actual.logits[1:])
+
+
+def test_copies_and_saved_models_stand_alone(recorder, device):
+    ours, plain = twins("llama", device, num_hidden_layers=1)
+    ours.generate(**prompt(9, device))
+    torch.save(ours, saved := io.BytesIO())
+    copies = copy.deepcopy(ours), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+    ours.lm_head.weight.data.zero_()
+    for model in copies:
+        assert_generates_alike(model, plain, **prompt(9, device))
+    assert ours.state_dict().keys() == plain.state_dict().keys()
+
+
+def test_threads_inference_mode_and_a_second_call(recorder, device):
+    ours, plain = twins("llama", device, num_hidden_layers=1)
+    opweld.accelerate(ours)
+    prompts = [prompt(length, device) for length in (9, 12, 15)]
+    with torch.inference_mode():
+        ours.generate(**prompts[0])
+    with ThreadPoolExecutor(3) as threads:
+        results = list(threads.map(lambda inputs: ours.generate(**inputs), prompts))
+    assert_close(results, [plain.generate(**inputs) for inputs in prompts])
+
+
+@pytest.mark.parametrize(
+    ("family", "cache", "message"),
+    [
+        ("llama", "int4", "cache is 'int4', but must be '16-bit' or"),
+        ("llama", "fp8", "head_size is 16, but must be 64 or 128 or 256"),
+        ("bert", "16-bit", "not a decoder-only model"),
+        ("qwen3_next", "16-bit", "has a LinearAttentionLayer"),
+    ],
+)
+def test_a_refused_model_is_left_as_it_was(family, cache, message):
+    model = tiny_model(family)
+    before = vars(model).copy(), model.config._attn_implementation
+    with pytest.raises(ValueError, match=message):
+        opweld.accelerate(model, cache)
+    assert (vars(model), model.config._attn_implementation) == before
+
+
+def test_a_model_that_reads_its_cache_itself_cannot_have_it_quantized():
+    with pytest.raises(ValueError, match="works on its cached keys and values itself"):
+        opweld.accelerate(tiny_model("bloom", n_head=1), "fp8")
+
+
+def test_capacities():
+    assert [capacity_for(tokens) for tokens in (1, 1024, 1025, 16385, 70_000)] == [1024, 1024, 2048, 32768, 81920]
+
+
+def test_through_inductor(device):
+    ours, plain = twins("qwen3_moe", device, options=ALWAYS, num_hidden_layers=1)
+    assert_generates_alike(ours, plain, **prompt(19, device))
+    assert {"flash_attention", "rope_cache_append"} <= ops_run(ours.generate, **prompt(21, device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", ["16-bit", "int8-group64"])
+def test_cuda_graphs_in_any_thread(cache):
+    torch._dynamo.utils.counters.clear()
+    ours, _ = twins("llama", "cuda", cache, ALWAYS, **QUANTIZABLE)
+    uncaptured, _ = twins("llama", "cuda", cache, ALWAYS | {"triton.cudagraphs": False}, **QUANTIZABLE)
+    for length in (19, 40):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(assert_generates_alike, ours, uncaptured, **prompt(length, "cuda", new=8)).result()
+    assert_generates_alike(ours, uncaptured, **prompt(9, "cuda", new=8))
+    assert_graphs_were_recorded()
