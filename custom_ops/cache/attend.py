@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.attention.scores import squash
-from opweld.custom_ops.cache.codec import hadamard, load_rows
+from opweld.custom_ops.cache.codec import hadamard
 from opweld.custom_ops.cache.merge import normalize, shifted_exp
 from opweld.custom_ops.cache.paging import load_bound, locate, pages_of
+from opweld.custom_ops.cache.planes import join_planes, load_planes, plane_count, split_planes
 from opweld.custom_ops.runtime.chain import follow
 from opweld.custom_ops.runtime.numerics import INFINITY
 from opweld.custom_ops.runtime.tiles import address_2d, address_4d, load_float
@@ -58,6 +59,7 @@ def attend_to_split(
     KEY_GROUPS: tl.constexpr,
     VALUE_GROUPS: tl.constexpr,
     PAGE: tl.constexpr,
+    ALIGNED: tl.constexpr,
     BOTTOM_RIGHT: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -77,6 +79,7 @@ def attend_to_split(
     queries = _load_queries(q, sequence, heads, tokens, q_len, HEAD_SIZE, PADDED_HEAD)
     if KEY_KIND != "plain":
         queries = hadamard(queries.to(tl.float32)).to(queries.dtype)
+    query_planes = split_planes(queries, KEY_KIND)
     if q_rope is not None:
         rope_queries = _load_queries(q_rope, sequence, heads, tokens, q_len, ROPE_SIZE, PADDED_ROPE)
     if slopes is not None:
@@ -96,25 +99,31 @@ def attend_to_split(
 
     top = tl.full((ROWS, 1), -INFINITY, tl.float32)
     total = tl.zeros((ROWS, 1), tl.float32)
-    weighted = tl.zeros((ROWS, PADDED_VALUE), tl.float32)
-    next_pages = _tile_pages(table, sequence, begin, end, KEYS, PAGE)
+    PLANES: tl.constexpr = plane_count(VALUE_KIND)
+    sums = (tl.zeros((ROWS, PADDED_VALUE // PLANES), tl.float32),) * PLANES
+    # The tensor cores give 16 x 8 results at a time, so eight rows go on the narrow side and the products are taken
+    # transposed. Tiles are loaded as the product with the values takes them, or Triton would not pipeline that load.
+    KEY_AXIS: tl.constexpr = 1 if ROWS < 16 else 0
+    next_pages = _tile_pages(table, sequence, begin, end, KEYS, PAGE, KEY_AXIS)
     for start in range(begin, end, KEYS):
         # Each step looks up the next tile's pages, which keeps the table's latency out of the way of the loads.
-        pages, next_pages = next_pages, _tile_pages(table, sequence, start + KEYS, end, KEYS, PAGE)
-        positions = start + tl.arange(0, KEYS)[:, None]
-        slots, filled = locate(pages, positions, (positions >= lowest) & (positions < end), page_count, PAGE)
-        place = (pages, key_head, slots, filled)
-        key_tile = load_rows(keys, *place, queries.dtype, HEAD_SIZE, PADDED_HEAD, KEY_KIND, KEY_GROUPS)
-        products = tl.dot(queries, key_tile.T, input_precision=PRECISION)
+        pages, next_pages = next_pages, _tile_pages(table, sequence, start + KEYS, end, KEYS, PAGE, KEY_AXIS)
+        place = _place(pages, key_head, start, lowest, end, page_count, KEYS, PAGE, KEY_AXIS)
+        key_planes = load_planes(
+            keys, place, queries.dtype, HEAD_SIZE, PADDED_HEAD, KEY_KIND, KEY_GROUPS, ALIGNED, WHOLE_SCALE=True
+        )
+        products = tl.zeros((ROWS, KEYS), tl.float32)
+        for PLANE in tl.static_range(len(key_planes)):
+            products = _score(query_planes[PLANE], key_planes[PLANE], products, KEY_AXIS, PRECISION)
         if q_rope is not None:
-            rope_tile = load_rows(rope_keys, *place, queries.dtype, ROPE_SIZE, PADDED_ROPE, "plain", 1)
-            products = tl.dot(rope_queries, rope_tile.T, products, input_precision=PRECISION)
+            rope_planes = load_planes(rope_keys, place, queries.dtype, ROPE_SIZE, PADDED_ROPE, "plain", 1, ALIGNED)
+            products = _score(rope_queries, rope_planes[0], products, KEY_AXIS, PRECISION)
         scores = squash(products, cap_scale, queries.dtype) * score_scale
 
         columns = start + tl.arange(0, KEYS)[None, :]
         visible = (columns >= first_visible) & (columns <= last_visible)
         if table is not None:
-            visible &= (pages >= 0) & (pages < page_count) if PAGE % KEYS == 0 else filled.T
+            visible &= place[4] if PAGE % KEYS == 0 or KEY_AXIS == 1 else place[4].T
         if slopes is not None:
             scores -= slope * tl.abs(columns - own_keys)
         if mask is not None:
@@ -129,9 +138,12 @@ def attend_to_split(
         new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
         weights, decay, top = shifted_exp(scores, new_top), shifted_exp(top, new_top), new_top
         total = total * decay + tl.sum(weights, 1, keep_dims=True)
-        value_tile = load_rows(values, *place, queries.dtype, VALUE_SIZE, PADDED_VALUE, VALUE_KIND, VALUE_GROUPS)
-        weighted = tl.dot(weights.to(queries.dtype), value_tile, weighted * decay, input_precision=PRECISION)
+        planes = load_planes(values, place, queries.dtype, VALUE_SIZE, PADDED_VALUE, VALUE_KIND, VALUE_GROUPS, ALIGNED)
+        earlier, sums = sums, ()
+        for PLANE in tl.static_range(PLANES):
+            sums += (_weigh(weights.to(queries.dtype), planes[PLANE], earlier[PLANE] * decay, KEY_AXIS, PRECISION),)
 
+    weighted = join_planes(sums)
     channels = tl.arange(0, PADDED_VALUE)[None, :]
     flat_rows, stored = (
         (sequence.to(tl.int64) * HEADS + heads) * q_len + tokens,
@@ -145,6 +157,28 @@ def attend_to_split(
         tl.store(partial_sums + (flat_rows * splits + split) * VALUE_SIZE + channels, weighted, stored)
         tl.store(partial_states + 2 * flat_rows * splits + split, top, tokens < q_len)
         tl.store(partial_states + (2 * flat_rows + 1) * splits + split, total, tokens < q_len)
+
+
+@triton.jit
+def _score(
+    queries: tl.tensor, plane: tl.tensor, addend: tl.tensor, KEY_AXIS: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    if KEY_AXIS == 0:
+        result = tl.dot(queries, plane.T, addend, input_precision=PRECISION)
+    else:
+        result = tl.dot(plane.T, queries.T, addend.T, input_precision=PRECISION).T
+    return result
+
+
+@triton.jit
+def _weigh(
+    weights: tl.tensor, plane: tl.tensor, addend: tl.tensor, KEY_AXIS: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    if KEY_AXIS == 0:
+        result = tl.dot(weights, plane, addend, input_precision=PRECISION)
+    else:
+        result = tl.dot(plane, weights.T, addend.T, input_precision=PRECISION).T
+    return result
 
 
 @triton.jit
@@ -173,10 +207,41 @@ def _share(
 
 @triton.jit
 def _tile_pages(
-    table: tl.tuple, sequence: tl.tensor, start: tl.tensor, end: tl.tensor, KEYS: tl.constexpr, PAGE: tl.constexpr
+    table: tl.tuple,
+    sequence: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    KEYS: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEY_AXIS: tl.constexpr,
 ) -> tl.tensor:
-    """One page for the whole tile where it cannot straddle two, and else a column of them."""
+    """One page for the whole tile where it cannot straddle two, and else one for each key."""
     positions = start
     if PAGE is not None and PAGE % KEYS != 0:
-        positions = start + tl.arange(0, KEYS)[:, None]
+        positions = start + tl.arange(0, KEYS).expand_dims(1 - KEY_AXIS)
     return pages_of(table, sequence, positions, positions < end, PAGE)
+
+
+@triton.jit
+def _place(
+    pages: tl.tensor,
+    head: tl.tensor,
+    start: tl.tensor,
+    lowest: tl.tensor,
+    end: tl.tensor,
+    page_count: tl.tensor,
+    KEYS: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEY_AXIS: tl.constexpr,
+) -> tl.tuple:
+    """Where a tile's keys are, which of them are filled, and which lie in the cache whether filled or not."""
+    steps = tl.arange(0, KEYS).expand_dims(1 - KEY_AXIS)
+    slots, filled = locate(pages, start + steps, (start + steps >= lowest) & (start + steps < end), page_count, PAGE)
+    readable = filled
+    if PAGE is not None and PAGE % KEYS == 0:
+        # Within one page a thread's addresses differ by constants, and one test keeps them all in bounds.
+        slots = tl.cast(start % PAGE, tl.int64) + steps
+        readable = (pages >= 0) & (pages < page_count)
+    elif PAGE is None:
+        slots = tl.cast(start, tl.int64) + steps
+    return pages, head, slots, filled, readable

@@ -1,7 +1,6 @@
-"""The cache formats on tiles, to the bit as `codec_reference` has them.
+"""Writing tiles in the cache formats, to the bit as `codec_reference` has them.
 
-Codes are converted by bit operations. The instruction that turns an integer into a float runs at an eighth of the rate
-of the others, which is less than memory delivers, and cards before sm_89 have none for fp8.
+Codes are made by bit operations, since cards before sm_89 have no conversion to fp8.
 
 A `side` is the keys or the values of a cache: the pair of its rows and its scales, both strided.
 """
@@ -11,13 +10,13 @@ import triton.language as tl
 
 from opweld.custom_ops.cache import codec_reference as reference
 from opweld.custom_ops.runtime.numerics import INFINITY
-from opweld.custom_ops.runtime.tiles import address_4d, load_float
+from opweld.custom_ops.runtime.tiles import address_4d
 
 _LARGEST_INT8, _LARGEST_INT4, _LARGEST_FP8 = (tl.constexpr(reference.LARGEST_CODE[k]) for k in ("int8", "int4", "fp8"))
 _LARGEST_SCALE = tl.constexpr(reference.LARGEST_SCALE)
 _SMALLEST_FP8_SCALE = tl.constexpr(reference.SMALLEST_FP8_SCALE)
 # Floats near 1.5 * 2^23 are one apart, so their low bits are an integer in two's complement.
-_UNIT_SPACING, _UNIT_SPACING_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
+_UNIT_SPACING = tl.constexpr(1.5 * 2**23)
 # An e4m3 code shifted into a float32's fields is its value over this, the difference between the exponents' biases.
 _FP8_REBIAS, _FP8_SHIFT = tl.constexpr(2.0**120), tl.constexpr(20)
 
@@ -61,31 +60,6 @@ def store_rows(
 
 
 @triton.jit
-def load_rows(
-    side: tl.tuple,
-    pages: tl.tensor,
-    head: tl.tensor,
-    slots: tl.tensor,
-    filled: tl.tensor,
-    dtype: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
-    KIND: tl.constexpr,
-    GROUPS: tl.constexpr,
-) -> tl.tensor:
-    """A decoded tile of rows, with zeros for those that are not `filled`."""
-    rows, scales = side
-    columns = tl.arange(0, PADDED // (2 if KIND == "int4" else 1))[None, :]
-    inside = filled if SIZE == PADDED else filled & (columns < SIZE)
-    tile = tl.load(address_4d(rows, pages, head, slots, columns), inside, 0)
-    if KIND != "plain":
-        group_scales = load_float(address_4d(scales, pages, head, slots, tl.arange(0, GROUPS)[None, :]), filled)
-        groups = _code_values(tile, KIND).reshape(tile.shape[0], GROUPS, SIZE // GROUPS)
-        tile = (groups * group_scales[:, :, None]).reshape(tile.shape[0], SIZE).to(dtype)
-    return tile
-
-
-@triton.jit
 def _encode(x: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     LARGEST: tl.constexpr = _LARGEST_FP8 if KIND == "fp8" else _LARGEST_INT8 if KIND == "int8" else _LARGEST_INT4
     groups = x.reshape(x.shape[0], GROUPS, x.shape[1] // GROUPS)
@@ -111,18 +85,3 @@ def _fp8_codes(x: tl.tensor) -> tl.tensor:
     absorber = (exponent + (_FP8_SHIFT << 23)).to(tl.float32, bitcast=True)
     rebiased = ((magnitude + absorber) - absorber) * (1 / _FP8_REBIAS)
     return rebiased.to(tl.int32, bitcast=True) >> _FP8_SHIFT | (x.to(tl.int32, bitcast=True) >> 24 & 0x80)
-
-
-@triton.jit
-def _code_values(codes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    if KIND == "fp8":
-        # Extending the sign puts it in the top bit, and also in four bits of the exponent that must be 0.
-        bits = codes.to(tl.int8, bitcast=True).to(tl.int32) << _FP8_SHIFT & ~0x78000000
-        values = bits.to(tl.float32, bitcast=True) * _FP8_REBIAS
-    elif KIND == "int8":
-        values = (codes.to(tl.int32) + _UNIT_SPACING_BITS).to(tl.float32, bitcast=True) - _UNIT_SPACING
-    else:
-        # Flipping a nibble's sign bit adds 8 to its value.
-        nibbles = tl.interleave(codes.to(tl.int32), codes.to(tl.int32) >> 4) & 15
-        values = (nibbles ^ (_UNIT_SPACING_BITS + 8)).to(tl.float32, bitcast=True) - (_UNIT_SPACING + 8)
-    return values

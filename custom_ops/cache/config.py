@@ -7,7 +7,8 @@ import torch
 from opweld.custom_ops.runtime.card import Card
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 
-MOST_SPLITS = 128
+MOST_SPLITS = 256
+_REGISTERS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,12 @@ class Tiles:
     stages: int
     programs_per_multiprocessor: int = 2
 
+    @property
+    def most_registers(self) -> int | None:
+        """What a thread may use if that many programs are to be resident, where that is a limit. It comes in eights."""
+        registers = _REGISTERS // (32 * self.warps * self.programs_per_multiprocessor) // 8 * 8
+        return registers if registers < 256 else None
+
 
 def attention_tiles(card: Card, dtype: torch.dtype, rows: int, width: int, quantized: bool) -> Tiles:
     """`rows` counts the tokens times the query heads of a key head, and `width` is the larger padded head size."""
@@ -25,10 +32,14 @@ def attention_tiles(card: Card, dtype: torch.dtype, rows: int, width: int, quant
         return Tiles(16, 32 if width <= 64 else 16, 4, 1)
     if width > 256:
         return Tiles(16, 32 if card.is_hopper else 16, 4, 2, 1)
+    if quantized and rows <= 8:
+        # Instructions bound these formats, and warps that share a tile spend many on exchanging its scores.
+        resident = 12 if card.is_hopper and width <= 128 else 8
+        return Tiles(8, 32 if width <= 128 else 16, 1, 3 if card.is_hopper else 2, resident)
     tile_rows = min(power_of_two_above(rows, least=16), 64)
     if width > 128:
         return Tiles(min(tile_rows, 32), 32, 4, 3 if card.is_hopper else 2)
-    return Tiles(tile_rows, 64, 4, 3 if card.is_hopper else 2, 4 if quantized else 2)
+    return Tiles(tile_rows, 64, 4, 3 if card.is_hopper else 2, 3 if quantized and tile_rows == 16 else 2)
 
 
 def splits_of(card: Card, tiles: Tiles, programs: int, reachable_keys: int) -> int:

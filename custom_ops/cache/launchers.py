@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from opweld.custom_ops.attention.launchers import head_widths, mask_argument, padded_width
@@ -129,7 +130,7 @@ def cache_attention(
         q.device,
         q=strided(q),
         q_rope=strided(q_rope),
-        rope_keys=None if k_rope_cache is None else (strided(k_rope_cache), None),
+        rope_keys=None if k_rope_cache is None else (_paged(k_rope_cache), None),
         lengths=strided(lengths, rank=1),
         starts=strided(starts, rank=1),
         q_lengths=strided(q_lengths, rank=1),
@@ -141,12 +142,14 @@ def cache_attention(
         cap_scale=scale / softcap if softcap else None,
         ROPE_SIZE=rope_size,
         PADDED_ROPE=padded_width(rope_size),
+        ALIGNED=k_scales is not None and _holds_words(k_cache) and _holds_words(v_cache),
         BOTTOM_RIGHT=bottom_right,
         ROWS=tiles.rows,
         KEYS=tiles.keys,
         PRECISION=dot_precision(q.dtype),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
+        maxnreg=tiles.most_registers,
         **shared,
         **cache,
     )
@@ -200,8 +203,8 @@ def _cache_arguments(
     (page_count, key_heads, page_size, head_size), (key_codec, value_codec) = k_cache.shape, FORMATS[format]
     value_size = v_cache.shape[3] * value_codec.codes_per_element
     return {
-        "keys": (strided(k_cache), strided(k_scales)),
-        "values": (strided(v_cache), strided(v_scales)),
+        "keys": (_paged(k_cache), _paged(k_scales)),
+        "values": (_paged(v_cache), _paged(v_scales)),
         "table": strided(block_table),
         "capacity": capacity_of(k_cache, block_table),
         "page_count": page_count,
@@ -214,6 +217,18 @@ def _cache_arguments(
         **head_widths(head_size, value_size),
         **chained(card_of(k_cache.device)),
     }
+
+
+def _paged(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """A strided tensor whose step from slot to slot is compiled in. A model has one such step, at any length."""
+    parts = strided(tensor)
+    return parts and (*parts[:3], tl.constexpr(parts[3]), parts[4])
+
+
+def _holds_words(codes: Tensor) -> bool:
+    """Whether rows of bytes can be read as 16-bit words."""
+    *outer, inner = codes.stride()
+    return inner == 1 and not any(offset % 2 for offset in (codes.data_ptr(), *outer))
 
 
 def _reach(window: int) -> int:
