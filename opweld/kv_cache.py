@@ -11,7 +11,7 @@ from opweld.fake_impls.cache import FORMATS, PLAIN, SCALE_DTYPE, Codec, check_he
 from opweld.fake_impls.checks import Checks
 
 
-@dataclass
+@dataclass(eq=False)
 class KVCache:
     """Tensors of [pages, key heads, page size, row]. The caller keeps each sequence's length.
 
@@ -42,6 +42,7 @@ class KVCache:
         """A cache of zeros. The format "16-bit" holds keys and values as they come, in `dtype`."""
         checks = Checks("KVCache.allocate", torch.device("cpu"))
         checks.choice("format", format, FORMATS)
+        checks.dtype("dtype", dtype)
 
         def side(codec: Codec, name: str, channels: int) -> tuple[Tensor, Tensor | None]:
             check_head_size(checks, name, channels, format)
