@@ -11,7 +11,7 @@ import torch
 
 from opweld.benchmarks import hardware, timing
 from opweld.benchmarks.peers import lineup_of
-from opweld.benchmarks.peers.entrants import OURS, Function
+from opweld.benchmarks.peers.entrants import OURS, Function, OnOwnInputs
 from opweld.benchmarks.results import Machine, Measurement, Row
 from opweld.benchmarks.trial import Trial, recording_failure, relative_difference
 from opweld.custom_ops.cases import CASES
@@ -50,8 +50,14 @@ class OpTrial(Trial):
         ours: Sequence[torch.Tensor] = ()
         for measurement in self._remaining():
             with recording_failure(measurement):
-                step = self._steps[measurement.contender] = self._make_step(lineup[measurement.contender](first))
-                results = step()
+                entrant, inputs = lineup[measurement.contender], self._inputs
+                if isinstance(entrant, OnOwnInputs):
+                    inputs = [entrant.convert(arguments) for arguments in inputs]
+                # What is compared is written to copies, or a contender that wrote nothing would agree with the last.
+                copies = {name: inputs[0][name].clone() for name in case.mutates if inputs[0].get(name) is not None}
+                step = self._make_step(entrant(inputs[0]), [inputs[0] | copies, *inputs[1:]])
+                self._steps[measurement.contender] = step
+                results = [*step(), *copies.values()]
                 if measurement.ours:
                     ours = results
                 elif ours:
@@ -94,14 +100,14 @@ class OpTrial(Trial):
                 if not timing.waits_for_device(step):
                     self._graphs[measurement.contender] = timing.capture(step, self._calls_per_graph)
 
-    def _make_step(self, function: Function) -> Step:
+    def _make_step(self, function: Function, sets: Sequence[Arguments]) -> Step:
         """A call of `function` on the next input set, which returns its outputs or else its inputs' gradients."""
-        case, inputs = CASES[self.op_name], itertools.cycle(self._inputs)
+        case, inputs = CASES[self.op_name], itertools.cycle(sets)
         output_gradients: list[torch.Tensor] = []
 
         def call(arguments: Arguments) -> list[torch.Tensor]:
             result = function(**arguments)
-            outputs = [result] if isinstance(result, torch.Tensor) else result
+            outputs = [result] if isinstance(result, torch.Tensor) else result or []
             return [output for position, output in enumerate(outputs) if position not in case.private_outputs]
 
         def forward() -> Sequence[torch.Tensor]:

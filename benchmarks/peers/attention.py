@@ -19,7 +19,7 @@ def _ours(**arguments: Any) -> Tensor:
     return torch.ops.opweld.flash_attention(**arguments)[0]
 
 
-def _sdpa(*backends: SDPBackend) -> Entrant:
+def sdpa(*backends: SDPBackend) -> Entrant:
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
         with sdpa_kernel(list(backends)):
             return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)
@@ -70,11 +70,11 @@ def _flex_attention(
 
 _ANY_BAND: Lineup = {OURS: as_is(_ours), "FlexAttention": _flex}
 _PLAIN: Lineup = _ANY_BAND | {
-    "FlashAttention-2": _sdpa(SDPBackend.FLASH_ATTENTION),
-    "cuDNN": _sdpa(SDPBackend.CUDNN_ATTENTION),
+    "FlashAttention-2": sdpa(SDPBackend.FLASH_ATTENTION),
+    "cuDNN": sdpa(SDPBackend.CUDNN_ATTENTION),
 }
 # SDPA chooses as it does by default, except that it may not fall back on holding every score in memory.
-_ANY_FUSED_SDPA = _sdpa(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
+_ANY_FUSED_SDPA = sdpa(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 
 LINEUPS: dict[str, Lineup] = {
     "flash_attention": _ANY_BAND,

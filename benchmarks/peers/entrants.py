@@ -1,6 +1,7 @@
 """The form in which a contender enters an op's benchmark."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,6 +18,17 @@ Lineup = dict[str, Entrant]
 """Entrants by name. One named `OURS` replaces the plain call of the op."""
 
 OURS = "opweld"
+
+
+@dataclass(frozen=True)
+class OnOwnInputs:
+    """An entrant that takes the same data in another form. Every set of arguments is converted beforehand, untimed."""
+
+    convert: Callable[[Arguments], Arguments]
+    entrant: Entrant
+
+    def __call__(self, arguments: Arguments) -> Function:
+        return self.entrant(arguments)
 
 
 def as_is(function: Function) -> Entrant:

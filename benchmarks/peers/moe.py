@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opweld.benchmarks.peers.entrants import Function, Lineup, under_inductor
+from opweld.benchmarks.peers.entrants import Entrant, Function, Lineup, under_inductor
 from opweld.custom_ops.runtime.case import Arguments
 
 
 def _transformers_experts(arguments: Arguments) -> Function:
-    """Qwen3's own experts module, as transformers runs it by default, under Inductor."""
+    """Qwen3's own experts module, as transformers runs it by default."""
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
 
     experts, hidden, width = arguments["w2"].shape
@@ -21,7 +21,20 @@ def _transformers_experts(arguments: Arguments) -> Function:
     def forward(x: Tensor, w13: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         return torch.func.functional_call(module, {"gate_up_proj": w13, "down_proj": w2}, (x, topk_ids, topk_weights))
 
-    return torch.compile(forward, dynamic=False, fullgraph=True)
+    return forward
+
+
+def _transformers_step(arguments: Arguments) -> Function:
+    experts = _transformers_experts(arguments)
+
+    def step(x: Tensor, residual: Tensor, norm_weight: Tensor, eps: float, **routed: Tensor) -> Tensor:
+        return residual + experts(F.rms_norm(x, x.shape[-1:], norm_weight, eps), **routed)
+
+    return step
+
+
+def _compiled(entrant: Entrant) -> Entrant:
+    return lambda arguments: torch.compile(entrant(arguments), dynamic=False, fullgraph=True)
 
 
 def _grouped_mm(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
@@ -29,6 +42,7 @@ def _grouped_mm(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
 
 
 LINEUPS: dict[str, Lineup] = {
-    "fused_moe": {"grouped_mm": _transformers_experts},
+    "fused_moe": {"grouped_mm": _compiled(_transformers_experts)},
+    "fused_moe_step": {"eager grouped_mm": _transformers_step, "grouped_mm": _compiled(_transformers_step)},
     "group_gemm": {"grouped_mm": under_inductor(_grouped_mm)},
 }

@@ -6,9 +6,9 @@ import types
 import pytest
 import torch
 
-from opweld.benchmarks import peers, results, timing
+from opweld.benchmarks import hardware, peers, results, timing
 from opweld.benchmarks.op_trials import input_sets, op_races
-from opweld.benchmarks.peers.entrants import as_is
+from opweld.benchmarks.peers.entrants import OnOwnInputs, as_is
 from opweld.benchmarks.results import Machine
 from opweld.cli import main
 from opweld.custom_ops.cases import CASES
@@ -17,6 +17,8 @@ from opweld.custom_ops.runtime.case import normal
 CPU, MACHINE = torch.device("cpu"), Machine("CPU", {}, 1.0)
 # The sizes of the real workloads, and what stands in for each.
 SMALLER = {32768: 8, 4096: 32, 14336: 48, 8192: 16, 65536: 128, 2048: 32, 1536: 32, 768: 16}
+# A cache's tensors depend on one another, so its workloads are made at a smaller size instead.
+SHORTER = {"cache_attention": {"length": 100}, "kv_cache_append": {"tokens": 70}, "rope_cache_append": {"tokens": 70}}
 
 
 def shrunk(workload):
@@ -38,7 +40,10 @@ def shrunk(workload):
 @pytest.fixture
 def bench(local_workers, monkeypatch, tmp_path):
     for name, case in CASES.items():
-        workloads = {key: shrunk(workload) for key, workload in case.workloads.items()}
+        workloads = {
+            key: functools.partial(workload, **SHORTER[name]) if name in SHORTER else shrunk(workload)
+            for key, workload in case.workloads.items()
+        }
         monkeypatch.setitem(CASES, name, dataclasses.replace(case, workloads=workloads))
     # Dynamo traces each peer as it would for Inductor, whose C++ is no part of a benchmark on a GPU.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
@@ -60,6 +65,13 @@ def bench(local_workers, monkeypatch, tmp_path):
         ("moe_sort", {"Inductor"}),
         ("group_gemm", {"grouped_mm"}),
         ("fused_moe:T1", {"grouped_mm"}),
+        ("fused_moe_step", {"eager grouped_mm", "grouped_mm"}),
+        *((f"fused_{name}:M1", {"cuBLAS", "Inductor"}) for name in ("linear", "qkv", "gate_up")),
+        ("cache_attention:1x4096", {"FlashAttention-2"}),
+        ("cache_attention:*rk8v4", {"FlashAttention-2", "16-bit cache"}),
+        ("kv_cache_append:*rk8v4", {"Inductor"}),
+        ("rope_cache_append", {"Inductor"}),
+        ("merge_attention_states", {"Inductor"}),
         ("flash_attention:dense-mask", {"SDPA"}),
         ("flash_attention:softcap:forward", {"FlexAttention"}),
         ("flash_attention:causal:forward", {"FlexAttention", "FlashAttention-2"}),
@@ -84,6 +96,32 @@ def test_a_broken_peer_and_a_wrong_one_are_reported_beside_the_rest(bench, monke
     assert wrong.difference == 1.0
     assert "opweld::rms_norm" in [kernel.name for kernel in ours.kernels]
     assert "broken failed: ZeroDivisionError" in capsys.readouterr().out
+
+
+def test_a_peer_that_leaves_the_cache_unwritten_differs(bench, monkeypatch):
+    monkeypatch.setitem(peers.LINEUPS, "kv_cache_append", {"idle": as_is(lambda **_: None)})
+    _, rows = bench("kv_cache_append:*16-bit")
+    (idle,) = rows["kv_cache_append 8192-16-bit"].peers
+    assert idle.difference > 0.5
+
+
+def test_a_peers_own_inputs_are_converted_beforehand_and_taken_in_turn(bench, monkeypatch):
+    converted, taken = [], []
+
+    def convert(arguments):
+        converted.append(arguments)
+        return {"x": arguments["x"], "number": len(converted) - 1}
+
+    peer = OnOwnInputs(convert, as_is(lambda x, number: taken.append(number) or x))
+    monkeypatch.setitem(peers.LINEUPS, "rms_norm", {"peer": peer})
+    monkeypatch.setattr(hardware, "cache_bytes", lambda device: 800)
+    monkeypatch.setattr(timing, "sample_device_seconds", lambda call, device: call() and 1.0)
+    ((trial,),) = op_races(["rms_norm:*:forward"], MACHINE, CPU)
+    trial.prepare()
+    assert len(converted) == 3
+    for _ in range(3):
+        trial.time_round()
+    assert (len(converted), taken) == (3, [0, 1, 2, 0])
 
 
 @pytest.mark.parametrize(("seconds", "replayed"), [(1e-4, [True, False, True]), (1e-2, [False] * 3)])
