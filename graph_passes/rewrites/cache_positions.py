@@ -67,9 +67,9 @@ def _gather(appends: list[Node], editor: Editor) -> None:
 
     with editor.emitting(end, checks[0]) as emit:
         emit.keep(emit(assert_on_device, functools.reduce(functools.partial(emit, "logical_and"), checks), OVERFLOW))
-        if counters:
-            tensors, steps = zip(*((counter.tensor, counter.step) for counter in counters.values()), strict=True)
-            emit.keep(emit(add_to_each, list(tensors), list(steps)))
+        # Inductor updates the tensors in place, and in one launch, only if they all take the same step.
+        for step in sorted({counter.step for counter in counters.values()}):
+            emit.keep(emit(add_to_each, [each.tensor for each in counters.values() if each.step == step], step))
     for advance in counters:
         editor.erase(advance)
 

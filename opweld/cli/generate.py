@@ -37,6 +37,7 @@ def _run(arguments: argparse.Namespace) -> int:
     opweld.accelerate(model, cache=arguments.cache)
     settings: dict[str, Any] = {"input_ids": prompt, "max_cache_len": tokens + arguments.max_new_tokens}
     settings["attention_mask"] = torch.ones_like(settings["input_ids"])
+    settings["cache_implementation"] = "static"
     if arguments.greedy:
         settings["do_sample"] = False
 
