@@ -141,7 +141,10 @@ class Generation:
         mask, active = arguments["attention_mask"], self.active
         if active is None or not self._is_active(arguments):
             return create_masks_for_generate(**arguments)
-        return mask if mask is None else F.pad(mask, (0, active.capacity - mask.shape[1]))
+        if mask is None:  # a batch without padding must not compile anew
+            embeddings = arguments["inputs_embeds"]
+            return embeddings.new_ones(len(embeddings), active.capacity, dtype=torch.int64)
+        return F.pad(mask.long(), (0, active.capacity - mask.shape[1]))
 
     def _forward(self, *args: Any, **inputs: Any) -> Any:
         forward = self.originals["forward"]
@@ -186,6 +189,8 @@ def _decode(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
 def _check_model(model: Any, format: str) -> None:
     if not hasattr(model, "_prepare_cache_for_generation") or model.config.is_encoder_decoder:
         raise ValueError(f"opweld.accelerate: {type(model).__name__} is not a decoder-only model with generate()")
+    if not model._can_compile_fullgraph:  # GPT-Neo, for one, would take the whole cache for filled
+        raise ValueError(f"opweld.accelerate: transformers does not support a static cache for {type(model).__name__}")
     if (implementation := model.config._attn_implementation) not in _DENSE_MASK_IMPLEMENTATIONS:
         allowed = " or ".join(map(repr, _DENSE_MASK_IMPLEMENTATIONS))
         raise ValueError(f"opweld.accelerate: attn_implementation is {implementation!r}, but must be {allowed}")

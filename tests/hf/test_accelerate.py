@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 
 import opweld
 from opweld.hf.cache import capacity_for
@@ -144,7 +145,13 @@ def test_a_refused_model_is_left_as_it_was(family, cache, message):
 
 def test_a_model_that_reads_its_cache_itself_cannot_have_it_quantized():
     with pytest.raises(ValueError, match="works on its cached keys and values itself"):
-        opweld.accelerate(tiny_model("bloom", n_head=1), "fp8")
+        opweld.accelerate(tiny_model("gptj", n_head=1), "fp8")
+
+
+def test_a_model_that_would_misread_a_static_cache_is_refused():
+    sizes = {"vocab_size": 8, "hidden_size": 16, "num_layers": 1, "num_heads": 1, "attention_types": [[["global"], 1]]}
+    with pytest.raises(ValueError, match="does not support a static cache for GPTNeoForCausalLM"):
+        opweld.accelerate(transformers.GPTNeoForCausalLM(transformers.GPTNeoConfig(**sizes)))
 
 
 def test_capacities():
