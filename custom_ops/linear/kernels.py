@@ -1,7 +1,7 @@
 """Products of a few rows with up to three weights, each read in place. A program owns some outputs of one weight.
 
-A `layer` is (strided weight, bias, number of outputs). One row is multiplied and summed. More rows go to the tensor
-cores, with each warp on its own slice of the inputs, so that a narrow layer fills the card without a second launch.
+One row is multiplied and summed. More rows go to the tensor cores, with each warp on its own slice of the inputs, so
+that a narrow layer fills the card without a second launch.
 """
 
 import triton
@@ -11,6 +11,9 @@ from opweld.custom_ops.glu.gating import gated
 from opweld.custom_ops.norm.prologue import inverse_deviation, load_gained
 from opweld.custom_ops.runtime.chain import follow, prefetch
 from opweld.custom_ops.runtime.tiles import address_2d, load_float
+
+# A layer is a strided weight, and then these two. Triton 3.6 loses the constants of a tuple that stands beside a value.
+_BIAS, _COUNT = tl.constexpr(3), tl.constexpr(4)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -43,17 +46,17 @@ def project(
     first_row, tile = tl.program_id(0) % row_tiles * ROWS, tl.program_id(0) // row_tiles
     for LAYER in tl.static_range(LAYERS):
         layer = layers[LAYER]
-        tiles = tl.cdiv(layer[2], OUTPUTS)
+        tiles = tl.cdiv(layer[_COUNT], OUTPUTS)
         if (tile >= 0) & (tile < tiles):
             outputs = tile * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
             ahead = tl.minimum(tl.arange(0, PREFETCHES)[None, :] * PREFETCH_STEP, INPUTS - 1)
-            prefetch(address_2d(layer[0], tl.minimum(outputs, layer[2] - 1), ahead), CHAINED)
+            prefetch(address_2d(layer, tl.minimum(outputs, layer[_COUNT] - 1), ahead), CHAINED)
             if GATED:
-                prefetch(address_2d(up[0], tl.minimum(outputs, layer[2] - 1), ahead), CHAINED)
+                prefetch(address_2d(up, tl.minimum(outputs, layer[_COUNT] - 1), ahead), CHAINED)
             follow(CHAINED)
 
             rows = first_row + tl.arange(0, ROWS)[None, :]
-            inside = (outputs < layer[2]) & (rows < row_count)
+            inside = (outputs < layer[_COUNT]) & (rows < row_count)
             if residual is not None:
                 addend = load_float(address_2d(residual, rows, outputs), inside)
             if ROWS == 1:
@@ -67,7 +70,7 @@ def project(
                 result = gated(result, _biased(up_result, up, outputs), alpha, limit, up_offset, ACTIVATION)
             if residual is not None:
                 result += addend
-            tl.store(outs[LAYER] + rows.to(tl.int64) * layer[2] + outputs, result, inside)
+            tl.store(outs[LAYER] + rows.to(tl.int64) * layer[_COUNT] + outputs, result, inside)
         tile -= tiles
 
 
@@ -131,12 +134,12 @@ def _multiply_slices(
 @triton.jit
 def _load_weights(layer: tl.tuple, outputs: tl.tensor, channels: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
     # A weight is read once, and must not push the activations out of the caches.
-    inside = (outputs < layer[2]) & (channels < INPUTS)
-    return tl.load(address_2d(layer[0], outputs, channels), inside, 0.0, eviction_policy="evict_first")
+    inside = (outputs < layer[_COUNT]) & (channels < INPUTS)
+    return tl.load(address_2d(layer, outputs, channels), inside, 0.0, eviction_policy="evict_first")
 
 
 @triton.jit
 def _biased(result: tl.tensor, layer: tl.tuple, outputs: tl.tensor) -> tl.tensor:
-    if layer[1] is not None:
-        result += load_float(layer[1] + outputs, outputs < layer[2])
+    if layer[_BIAS] is not None:
+        result += load_float(layer[_BIAS] + outputs, outputs < layer[_COUNT])
     return result

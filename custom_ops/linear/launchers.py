@@ -88,4 +88,4 @@ def _project(
 
 def _layer_argument(layer: Layer) -> tuple[Any, ...]:
     weight, bias = layer
-    return strided(weight), packed(bias), weight.shape[0]
+    return *(strided(weight) or ()), packed(bias), weight.shape[0]
