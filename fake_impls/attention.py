@@ -1,13 +1,15 @@
-"""Flash attention, and the summary that lets it skip the hidden parts of a dense mask."""
+"""Flash attention over a batch or packed sequences, and the summary that lets it skip the hidden parts of a mask."""
 
 import torch
 from torch import Tensor
 
-from opweld.fake_impls.checks import FLOATS, Checks, absent, accumulator_dtype, empty, empty_heads
+from opweld.fake_impls.checks import FLOATS, INDICES, Checks, absent, accumulator_dtype, empty, empty_heads
 
 MAX_HEAD_SIZE = 256
 # Positions and their differences are 32-bit inside the kernels.
 MAX_LENGTH = 2**29
+# So are the positions of packed sequences after each is padded by up to a summary's block.
+MAX_SEQUENCES = 2**22
 
 # A summary has one record for each batch and head of the mask. It cuts the mask into square blocks, and holds:
 #   1. a plan for each row of blocks;
@@ -60,9 +62,11 @@ def flash_attention(
     window_right: int = -1,
     softcap: float = 0.0,
     mask_fill: float | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attention over [B, heads, S, D] tensors: the output, its log-sum-exp, and the row state that backward needs."""
-    _check("flash_attention", q, k, v, mask, summary, sinks, window_left, window_right, softcap, mask_fill)
+    op = "flash_attention"
+    _check(op, q, k, v, mask, summary, sinks, window_left, window_right, softcap, mask_fill, alibi_slopes)
     lse = empty(q, q.shape[:3], accumulator_dtype(q))
     return empty_heads(q, v.shape[3]), lse, empty(lse)
 
@@ -85,16 +89,65 @@ def flash_attention_backward(
     window_right: int,
     softcap: float,
     mask_fill: float | None,
+    alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Gradients of flash_attention for q, k, v and the sinks."""
     op = "flash_attention_backward"
-    checks = _check(op, q, k, v, mask, summary, sinks, window_left, window_right, softcap, mask_fill)
-    rows = q.shape[:3]
-    checks.tensor("out", out, (q.dtype,), (*rows, v.shape[3]))
-    checks.tensor("grad_out", grad_out, (q.dtype,), out.shape)
-    checks.tensor("shifted_lse", shifted_lse, (accumulator_dtype(q),), rows)
-    checks.tensor("grad_lse", grad_lse, shape=rows)
+    checks = _check(op, q, k, v, mask, summary, sinks, window_left, window_right, softcap, mask_fill, alibi_slopes)
+    _check_results(checks, grad_out, grad_lse, out, shifted_lse, q, v)
     return empty_heads(q), empty_heads(k), empty_heads(v), absent(q) if sinks is None else empty(sinks)
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    bottom_right: bool = False,
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """flash_attention within each of the sequences that are packed end to end in [heads, tokens, D] tensors."""
+    op = "varlen_attention"
+    _check_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, window_left, window_right, softcap, alibi_slopes)
+    lse = empty(q, q.shape[:2], accumulator_dtype(q))
+    return _empty_packed(q, v.shape[2]), lse, empty(lse)
+
+
+def varlen_attention_backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    shifted_lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    bottom_right: bool,
+    window_left: int,
+    window_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients of varlen_attention for q, k and v."""
+    op = "varlen_attention_backward"
+    checks = _check_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, window_left, window_right, softcap, alibi_slopes)
+    _check_results(checks, grad_out, grad_lse, out, shifted_lse, q, v)
+    return _empty_packed(q, q.shape[2]), _empty_packed(k, k.shape[2]), _empty_packed(v, v.shape[2])
+
+
+def _empty_packed(like: Tensor, width: int) -> Tensor:
+    """A [heads, tokens, width] tensor stored as [tokens, heads, width]."""
+    heads, tokens, _ = like.shape
+    return torch.empty_strided((heads, tokens, width), (width, heads * width, 1), dtype=like.dtype, device=like.device)
 
 
 def _summary_shape(mask: Tensor, q_len: int, k_len: int) -> tuple[int, int, int]:
@@ -113,26 +166,77 @@ def _check(
     window_right: int,
     softcap: float,
     mask_fill: float | None,
+    alibi_slopes: Tensor | None,
 ) -> Checks:
     checks = Checks(op, q.device)
     checks.tensor("q", q, shape=("batch", "heads", "queries", "head size"))
-    batch, heads, q_len, head_size = q.shape
-    checks.tensor("k", k, (q.dtype,), (batch, "key heads", "keys", head_size))
-    _, kv_heads, k_len, _ = k.shape
-    checks.tensor("v", v, (q.dtype,), (batch, kv_heads, k_len, "value size"))
-    if kv_heads == 0 or heads % kv_heads:
-        raise checks.refuse("k's head count", kv_heads, f"a divisor of q's {heads}")
-    checks.between("q's head size", head_size, 1, MAX_HEAD_SIZE)
-    checks.between("v's head size", v.shape[3], 1, MAX_HEAD_SIZE)
-    check_window(checks, q_len, k_len, window_left, window_right)
+    _check_operands(checks, q, k, v, window_left, window_right, softcap)
+    (batch, heads, q_len, _), k_len = q.shape, k.shape[2]
     checks.tensor("sinks", sinks, shape=(heads,))
-    checks.not_negative("softcap", softcap)
+    check_slopes(checks, alibi_slopes, batch, heads)
     if mask is not None:
         check_mask(checks, mask, (batch, heads, q_len, k_len), mask_fill)
         checks.tensor("summary", summary, (torch.int32,), _summary_shape(mask, q_len, k_len))
     elif summary is not None or mask_fill is not None:
         raise checks.refuse("mask", None, "given along with a summary or a mask_fill")
     return checks
+
+
+def _check_packed(
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    window_left: int,
+    window_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+) -> Checks:
+    checks = Checks(op, q.device)
+    checks.tensor("q", q, shape=("heads", "tokens", "head size"))
+    _check_operands(checks, q, k, v, window_left, window_right, softcap)
+    check_running_totals(checks, cu_seqlens_q, cu_seqlens_k)
+    check_slopes(checks, alibi_slopes, cu_seqlens_q.shape[0] - 1, q.shape[0])
+    return checks
+
+
+def _check_operands(
+    checks: Checks, q: Tensor, k: Tensor, v: Tensor, window_left: int, window_right: int, softcap: float
+) -> None:
+    *batch, heads, q_len, head_size = q.shape
+    checks.tensor("k", k, (q.dtype,), (*batch, "key heads", "keys", head_size))
+    *_, kv_heads, k_len, _ = k.shape
+    checks.tensor("v", v, (q.dtype,), (*batch, kv_heads, k_len, "value size"))
+    if kv_heads == 0 or heads % kv_heads:
+        raise checks.refuse("k's head count", kv_heads, f"a divisor of q's {heads}")
+    checks.between("q's head size", head_size, 1, MAX_HEAD_SIZE)
+    checks.between("v's head size", v.shape[-1], 1, MAX_HEAD_SIZE)
+    check_window(checks, q_len, k_len, window_left, window_right)
+    checks.not_negative("softcap", softcap)
+
+
+def _check_results(
+    checks: Checks, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, shifted_lse: Tensor, q: Tensor, v: Tensor
+) -> None:
+    rows = q.shape[:-1]
+    checks.tensor("out", out, (q.dtype,), (*rows, v.shape[-1]))
+    checks.tensor("grad_out", grad_out, (q.dtype,), out.shape)
+    checks.tensor("shifted_lse", shifted_lse, (accumulator_dtype(q),), rows)
+    checks.tensor("grad_lse", grad_lse, shape=rows)
+
+
+def check_running_totals(checks: Checks, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None) -> None:
+    checks.tensor("cu_seqlens_q", cu_seqlens_q, INDICES, ("sequences + 1",))
+    if isinstance(count := cu_seqlens_q.shape[0], int):
+        checks.between("cu_seqlens_q's length", count, 1, MAX_SEQUENCES + 1)
+    checks.tensor("cu_seqlens_k", cu_seqlens_k, INDICES, cu_seqlens_q.shape)
+
+
+def check_slopes(checks: Checks, alibi_slopes: Tensor | None, batch: int, heads: int) -> None:
+    if alibi_slopes is not None:
+        checks.tensor("alibi_slopes", alibi_slopes, shape=(heads,) if alibi_slopes.dim() == 1 else (batch, heads))
 
 
 def check_window(checks: Checks, q_len: int, k_len: int, window_left: int, window_right: int) -> None:

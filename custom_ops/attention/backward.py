@@ -8,16 +8,19 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.attention.forward import RUN_TIME_SIZES, shift_sink
-from opweld.custom_ops.attention.scores import apply_mask, squash
+from opweld.custom_ops.attention.packing import count_tiles, enter_sequence, load_rows, padded_start
+from opweld.custom_ops.attention.scores import add_alibi, apply_mask, load_alibi, squash
 from opweld.custom_ops.attention.tile_walk import SUMMARY_BLOCK, find_line, load_shifts, locate_program, tile_start
 from opweld.custom_ops.runtime.numerics import INFINITY
 from opweld.custom_ops.runtime.tiles import load_float, load_tile, store_tile
 
 
 @triton.jit
-def _row_state(state: tl.tensor, flat_head: tl.tensor, q_len: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _row_state(
+    state: tl.tensor, flat_head: tl.tensor, q_total: tl.tensor, segments: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """A head's log-sum-exps and its row means of the probabilities' gradient, padded so that no load needs a mask."""
-    padded = tl.cdiv(q_len, SUMMARY_BLOCK) * SUMMARY_BLOCK
+    padded = count_tiles(q_total, segments, SUMMARY_BLOCK) * SUMMARY_BLOCK
     lse = state + flat_head.to(tl.int64) * 2 * padded
     return lse, lse + padded
 
@@ -36,6 +39,9 @@ def attention_backward_queries(
     mask: tl.tuple,
     summary: tl.tuple,
     sinks: tl.tensor,
+    slopes: tl.tuple,
+    bounds: tl.tensor,
+    segments: tl.tensor,
     q_len: tl.tensor,
     k_len: tl.tensor,
     lowest: tl.tensor,
@@ -53,6 +59,7 @@ def attention_backward_queries(
     PADDED_VALUE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    BOTTOM_RIGHT: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """The queries' gradient. It runs first, and also leaves the row state for the keys' kernel.
@@ -61,23 +68,33 @@ def attention_backward_queries(
     must cancel that key's gradient, and float32 shows that the two sums round differently. So there a first sweep takes
     the mean from the very values that it is subtracted from.
     """
-    tiles = tl.cdiv(q_len, SUMMARY_BLOCK) * (SUMMARY_BLOCK // QUERIES)
+    tiles = count_tiles(q_len, segments, SUMMARY_BLOCK) * (SUMMARY_BLOCK // QUERIES)
     flat_head, rank = locate_program(tiles, section)
     batch, head = flat_head // heads, flat_head % heads
     first = (tiles - 1 - rank) * QUERIES
+    q_origin, k_origin, q_total, extent = batch, batch, q_len, (q_len, k_len, lowest, highest)
+    if bounds is not None:
+        batch, first, q_origin, k_origin, extent = enter_sequence(
+            bounds, segments, first, extent, SUMMARY_BLOCK, False, BOTTOM_RIGHT
+        )
+        q_len, k_len = extent[0], extent[1]
+        state += padded_start(q_origin, batch + 1, SUMMARY_BLOCK)
+        if first // SUMMARY_BLOCK * SUMMARY_BLOCK >= q_len:
+            return
     rows = first + tl.arange(0, QUERIES)[:, None]
-    extent = (q_len, k_len, lowest, highest)
 
-    grad_outputs = load_tile(grad_out, batch, head, first, 0, q_len, VALUE_SIZE, QUERIES, PADDED_VALUE)
-    outputs = load_tile(out, batch, head, first, 0, q_len, VALUE_SIZE, QUERIES, PADDED_VALUE)
-    flat_rows = flat_head.to(tl.int64) * q_len + rows
+    grad_outputs = load_rows(grad_out, q_origin, head, first, q_len, VALUE_SIZE, QUERIES, PADDED_VALUE)
+    outputs = load_rows(out, q_origin, head, first, q_len, VALUE_SIZE, QUERIES, PADDED_VALUE)
+    flat_rows = flat_head.to(tl.int64) * q_total + rows
+    if bounds is not None:
+        flat_rows += q_origin
     mean_grad = tl.sum(outputs.to(tl.float32) * grad_outputs.to(tl.float32), 1, keep_dims=True)
     lse_grads = 0.0 if grad_lse is None else load_float(grad_lse + flat_rows, rows < q_len)
     mean_grad -= lse_grads
     # An infinite log-sum-exp makes every probability 0, in rows that see nothing and in the padding.
     lse = tl.load(shifted_lse + flat_rows, rows < q_len, INFINITY)
     lse = tl.where(lse == -INFINITY, INFINITY, lse)
-    lse_state, mean_state = _row_state(state, flat_head, q_len)
+    lse_state, mean_state = _row_state(state, flat_head, q_total, segments)
     tl.store(lse_state + rows, lse)
     tl.store(mean_state + rows, mean_grad)
     if first >= q_len:
@@ -85,19 +102,20 @@ def attention_backward_queries(
 
     line = find_line(summary, batch, head, first, extent, QUERIES, KEYS, False)
     shifts = load_shifts(summary, batch, head, rows, extent)
-    queries = load_tile(q, batch, head, first, 0, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
+    alibi = None if slopes is None else load_alibi(slopes, batch, head, first, extent, False, BOTTOM_RIGHT)
+    queries = load_rows(q, q_origin, head, first, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
     grad_queries = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
     weighted, total = tl.zeros((QUERIES, 1), tl.float32), tl.zeros((QUERIES, 1), tl.float32)
     for SWEEP in tl.static_range(0 if queries.dtype == tl.float32 else 1, 2):
         for EDGE in tl.static_range(2):
             start = tile_start(line, 0, KEYS, EDGE)
             for step in range(line[EDGE]):
-                keys = load_tile(k, batch, head // group, start, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
-                values = load_tile(v, batch, head // group, start, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
+                keys = load_rows(k, k_origin, head // group, start, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
+                values = load_rows(v, k_origin, head // group, start, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
                 products = tl.dot(queries, keys.T, input_precision=PRECISION)
                 grad_weights = tl.dot(grad_outputs, values.T, input_precision=PRECISION)
                 weights, grad_products = _softmax_backward(
-                    products, grad_weights, lse, mean_grad, score_scale, cap_scale, mask, mask_fill, shifts,
+                    products, grad_weights, lse, mean_grad, score_scale, cap_scale, alibi, mask, mask_fill, shifts,
                     batch, head, rows, start + tl.arange(0, KEYS)[None, :], extent, keys.dtype, EDGE,
                 )  # fmt: skip
                 if SWEEP == 0:
@@ -113,7 +131,7 @@ def attention_backward_queries(
             mean_grad = tl.div_rn(weighted, tl.where(total == 0, 1.0, total)) - lse_grads
             tl.debug_barrier()  # Another thread may have made the first store.
             tl.store(mean_state + rows, mean_grad)
-    store_tile(grad_q, batch, head, first, q_len, HEAD_SIZE, grad_queries * scale)
+    store_tile(grad_q, q_origin, head, first, q_len, HEAD_SIZE, grad_queries * scale)
 
 
 @triton.jit(do_not_specialize=[*RUN_TIME_SIZES, "share"])
@@ -127,6 +145,9 @@ def attention_backward_keys(
     v: tl.tuple,
     mask: tl.tuple,
     summary: tl.tuple,
+    slopes: tl.tuple,
+    bounds: tl.tensor,
+    segments: tl.tensor,
     q_len: tl.tensor,
     k_len: tl.tensor,
     lowest: tl.tensor,
@@ -145,44 +166,54 @@ def attention_backward_keys(
     PADDED_VALUE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    BOTTOM_RIGHT: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """The gradients of one tile of keys and values, summed over `share` of the query heads that read them.
 
     Tiles are transposed, keys by queries, so that each product's left operand is the last one's result in registers.
     """
-    flat_share, rank = locate_program(tl.cdiv(k_len, KEYS), section)
+    flat_share, rank = locate_program(count_tiles(k_len, segments, KEYS), section)
     batch, first_head = flat_share * share // heads, flat_share * share % heads
     first = rank * KEYS
+    sequence, q_origin, k_origin, q_total, extent = batch, batch, batch, q_len, (q_len, k_len, lowest, highest)
+    if bounds is not None:
+        sequence, first, q_origin, k_origin, extent = enter_sequence(
+            bounds, segments, first, extent, KEYS, True, BOTTOM_RIGHT
+        )
+        q_len, k_len = extent[0], extent[1]
+        state += padded_start(q_origin, sequence + 1, SUMMARY_BLOCK)
+        if first >= k_len:
+            return
     columns = first + tl.arange(0, KEYS)[:, None]
-    extent = (q_len, k_len, lowest, highest)
-    keys = load_tile(k, batch, first_head // group, first, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
-    values = load_tile(v, batch, first_head // group, first, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
+    keys = load_rows(k, k_origin, first_head // group, first, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
+    values = load_rows(v, k_origin, first_head // group, first, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
     grad_keys = tl.zeros((KEYS, PADDED_HEAD), tl.float32)
     grad_values = tl.zeros((KEYS, PADDED_VALUE), tl.float32)
 
     for head in range(first_head, first_head + share):
         line = find_line(summary, batch, head, first, extent, KEYS, QUERIES, True)
-        lse_state, mean_state = _row_state(state, batch * heads + head, q_len)
+        lse_state, mean_state = _row_state(state, batch * heads + head, q_total, segments)
+        alibi = None if slopes is None else load_alibi(slopes, sequence, head, first, extent, True, BOTTOM_RIGHT)
         for EDGE in tl.static_range(2):
             start = tile_start(line, 0, QUERIES, EDGE)
             for step in range(line[EDGE]):
                 rows = start + tl.arange(0, QUERIES)
-                queries = load_tile(q, batch, head, start, 0, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
-                grad_outputs = load_tile(grad_out, batch, head, start, 0, q_len, VALUE_SIZE, QUERIES, PADDED_VALUE)
+                queries = load_rows(q, q_origin, head, start, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
+                grad_outputs = load_rows(grad_out, q_origin, head, start, q_len, VALUE_SIZE, QUERIES, PADDED_VALUE)
                 lse, mean_grad = tl.load(lse_state + rows)[None, :], tl.load(mean_state + rows)[None, :]
                 shifts = load_shifts(summary, batch, head, rows[None, :], extent)
                 products = tl.dot(keys, queries.T, input_precision=PRECISION)
                 grad_weights = tl.dot(values, grad_outputs.T, input_precision=PRECISION)
                 weights, grad_products = _softmax_backward(
-                    products, grad_weights, lse, mean_grad, score_scale, cap_scale, mask, mask_fill, shifts,
+                    products, grad_weights, lse, mean_grad, score_scale, cap_scale, alibi, mask, mask_fill, shifts,
                     batch, head, rows[None, :], columns, extent, keys.dtype, EDGE,
                 )  # fmt: skip
                 grad_values = tl.dot(weights, grad_outputs, grad_values, input_precision=PRECISION)
                 grad_keys = tl.dot(grad_products, queries, grad_keys, input_precision=PRECISION)
                 start = tile_start(line, step + 1, QUERIES, EDGE)
-    store_tile(grad_k, batch, first_head // share, first, k_len, HEAD_SIZE, grad_keys * scale)
-    store_tile(grad_v, batch, first_head // share, first, k_len, VALUE_SIZE, grad_values)
+    store_tile(grad_k, k_origin, first_head // share, first, k_len, HEAD_SIZE, grad_keys * scale)
+    store_tile(grad_v, k_origin, first_head // share, first, k_len, VALUE_SIZE, grad_values)
 
 
 @triton.jit(do_not_specialize=["kv_heads", "k_len"])
@@ -233,6 +264,7 @@ def _softmax_backward(
     mean_grad: tl.tensor,
     score_scale: tl.tensor,
     cap_scale: tl.tensor,
+    alibi: tl.tuple,
     mask: tl.tuple,
     mask_fill: tl.tensor,
     shifts: tl.tensor,
@@ -246,7 +278,7 @@ def _softmax_backward(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile's probabilities, and the gradient of its products short of the factor `scale`."""
     squashed = squash(products, cap_scale, dtype)
-    scores = squashed * score_scale
+    scores = add_alibi(squashed * score_scale, alibi, rows, columns)
     if EDGE:
         scores, live = apply_mask(scores, mask, mask_fill, shifts, batch, head, rows, columns, extent)
     weights = tl.exp2(scores - lse)

@@ -1,5 +1,6 @@
 """Test and benchmark cases of attention."""
 
+import itertools
 from functools import partial
 from typing import Any
 
@@ -60,7 +61,41 @@ def _sample_attention(draw: Draw) -> Arguments:
         "softcap": draw.choice(0.0, 0.0, 2.0),
         **_sample_band(draw),
     }
-    return arguments | (_sample_mask(draw, batch, heads, q_len, k_len) if draw.choice(True, False) else {})
+    masking = _sample_mask(draw, batch, heads, q_len, k_len) if draw.choice(True, False) else {}
+    return arguments | masking | {"alibi_slopes": _sample_slopes(draw, batch, heads)}
+
+
+def _sample_slopes(draw: Draw, batch: int, heads: int) -> Tensor | None:
+    shape = draw.choice(None, None, (heads,), (batch, heads))
+    return shape and draw.lay_out(draw.floats(shape, torch.float32, scale=0.1).abs())
+
+
+def _sample_packed(draw: Draw) -> Arguments:
+    # Tokens, and the running totals. Some leave tokens out, and some are out of order or out of range.
+    (q_len, q_totals), (k_len, k_totals) = draw.choice(
+        ((20, [0, 3, 20]), (20, None)),
+        ((9, [2, 8]), (70, [1, 67])),
+        ((2, [0, 1, 2]), (30, [0, 30, 30])),
+        ((20, [12, -5, 99]), (6, [0, 2, 6])),
+        ((3, [0]), (0, [0])),
+        ((0, [0, 0]), (4, [0, 4])),
+    )
+    (heads, kv_heads), (head_size, value_size) = (
+        draw.choice((1, 1), (1, 1), (2, 1)),
+        draw.choice((64, 64), (24, 16), (5, 40)),
+    )
+    index_dtype = draw.choice(torch.int32, torch.int64)
+    return {
+        "q": draw.floats((heads, q_len, head_size)),
+        "k": draw.floats((kv_heads, k_len, head_size)),
+        "v": draw.floats((kv_heads, k_len, value_size)),
+        "cu_seqlens_q": draw.lay_out(torch.tensor(q_totals, dtype=index_dtype)),
+        "cu_seqlens_k": k_totals and draw.lay_out(torch.tensor(k_totals, dtype=index_dtype)),
+        "scale": draw.choice(None, -0.1),
+        "softcap": draw.choice(0.0, 0.0, 2.0),
+        "alibi_slopes": _sample_slopes(draw, len(q_totals) - 1, heads),
+        **_sample_band(draw),
+    }
 
 
 def _causal_mask(device: torch.device, batch: int, length: int) -> Tensor:
@@ -72,6 +107,25 @@ def _workload(device: torch.device, head_size: int = 128, dense_mask: bool = Fal
     q, k, v = (normal(device, batch, heads, length, head_size) for heads in (32, 8, 8))
     masking = {"mask": _causal_mask(device, batch, length)} if dense_mask else {"causal": True}
     return {"q": q, "k": k, "v": v, **masking, **variant}
+
+
+def _packed_workload(device: torch.device) -> Arguments:
+    totals = [0, *itertools.accumulate((6000, 300, 4100, 77, 2500, 1024, 1900, 483))]
+    q, k, v = (normal(device, totals[-1], heads, 128).transpose(0, 1) for heads in (32, 8, 8))
+    cu_seqlens = torch.tensor(totals, dtype=torch.int32, device=device)
+    return {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens, "causal": True}
+
+
+def _packed_cost(arguments: Arguments) -> Cost:
+    q_totals, k_totals = arguments["cu_seqlens_q"], arguments.get("cu_seqlens_k")
+    q_spans, k_spans = (itertools.pairwise(x.tolist()) for x in (q_totals, q_totals if k_totals is None else k_totals))
+    costs = [
+        _attention_cost(
+            arguments | {name: arguments[name][None, :, slice(*queries if name == "q" else keys)] for name in "qkv"}
+        )
+        for queries, keys in zip(q_spans, k_spans, strict=True)
+    ]
+    return Cost(sum(cost.bytes_moved for cost in costs), sum(cost.operations for cost in costs))
 
 
 def _attention_cost(arguments: Arguments) -> Cost:
@@ -102,6 +156,14 @@ CASES = (
         },
         differentiable=("q", "k", "v", "sinks"),
         measure=_attention_cost,
+        private_outputs=(2,),
+    ),
+    OpCase.of(
+        ops.varlen_attention,
+        _sample_packed,
+        {"causal": _packed_workload},
+        differentiable=("q", "k", "v"),
+        measure=_packed_cost,
         private_outputs=(2,),
     ),
     OpCase.of(

@@ -80,5 +80,10 @@ def heads_per_key_program(card: Card, group: int, programs: int) -> int:
     return next((share for share in shares if programs * (group // share) >= 3 * card.multiprocessors), 1)
 
 
+def bounds_per_step(count: int) -> int:
+    """Two sizes only, so that new numbers of sequences compile nothing."""
+    return 32 if count <= 64 else 1024
+
+
 def _float32_tiles(problem: Problem) -> Tiles:
     return Tiles(32, 32, 4, 2) if problem.width <= 64 else Tiles(16, 16, 4, 1)

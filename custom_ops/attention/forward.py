@@ -3,12 +3,13 @@
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.scores import apply_mask, squash
+from opweld.custom_ops.attention.packing import count_tiles, enter_sequence, load_rows
+from opweld.custom_ops.attention.scores import add_alibi, apply_mask, load_alibi, squash
 from opweld.custom_ops.attention.tile_walk import find_line, load_shifts, locate_program, tile_start
 from opweld.custom_ops.runtime.numerics import INFINITY, LN_2, LOG2_E
-from opweld.custom_ops.runtime.tiles import load_tile, store_tile
+from opweld.custom_ops.runtime.tiles import store_tile
 
-RUN_TIME_SIZES = ["q_len", "k_len", "lowest", "highest", "heads", "group", "section"]
+RUN_TIME_SIZES = ["segments", "q_len", "k_len", "lowest", "highest", "heads", "group", "section"]
 # Shifted against a row masked by a dtype's minimum, a sink would overflow. Any huge value wins just as surely.
 LARGEST_SINK = tl.constexpr(1e30)
 
@@ -29,6 +30,9 @@ def attention_forward(
     mask: tl.tuple,
     summary: tl.tuple,
     sinks: tl.tensor,
+    slopes: tl.tuple,
+    bounds: tl.tensor,
+    segments: tl.tensor,
     q_len: tl.tensor,
     k_len: tl.tensor,
     lowest: tl.tensor,
@@ -45,20 +49,29 @@ def attention_forward(
     PADDED_VALUE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    BOTTOM_RIGHT: tl.constexpr,
     PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
     EDGE_STAGES: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(q_len, QUERIES)
+    tiles = count_tiles(q_len, segments, QUERIES)
     flat_head, rank = locate_program(tiles, section)
     batch, head = flat_head // heads, flat_head % heads
     first = (tiles - 1 - rank) * QUERIES
+    q_origin, k_origin, q_total, extent = batch, batch, q_len, (q_len, k_len, lowest, highest)
+    if bounds is not None:
+        batch, first, q_origin, k_origin, extent = enter_sequence(
+            bounds, segments, first, extent, QUERIES, False, BOTTOM_RIGHT
+        )
+        q_len, k_len = extent[0], extent[1]
+        if first >= q_len:
+            return
     rows = first + tl.arange(0, QUERIES)
-    extent = (q_len, k_len, lowest, highest)
+    alibi = None if slopes is None else load_alibi(slopes, batch, head, first, extent, False, BOTTOM_RIGHT)
     line = find_line(summary, batch, head, first, extent, QUERIES, KEYS, False)
 
     shifts = load_shifts(summary, batch, head, rows, extent)
-    queries = load_tile(q, batch, head, first, 0, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
+    queries = load_rows(q, q_origin, head, first, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
     top = tl.full((QUERIES,), -INFINITY, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
     weighted = tl.zeros((QUERIES, PADDED_VALUE), tl.float32)
@@ -67,13 +80,15 @@ def attention_forward(
         # Each step looks up the next tile, which keeps the plan's latency out of the way of the pipelined loads.
         start = tile_start(line, 0, KEYS, EDGE)
         for step in tl.range(line[EDGE], num_stages=EDGE_STAGES if EDGE else STAGES):
-            keys = load_tile(k, batch, head // group, start, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
+            keys = load_rows(k, k_origin, head // group, start, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
             scores = squash(tl.dot(queries, keys.T, input_precision=PRECISION), cap_scale, queries.dtype)
-            if EDGE:
+            if EDGE or slopes is not None:
                 columns = start + tl.arange(0, KEYS)[None, :]
-                scores, _ = apply_mask(
-                    scores * score_scale, mask, mask_fill, shifts[:, None], batch, head, rows[:, None], columns, extent
-                )
+                scores = add_alibi(scores * score_scale, alibi, rows[:, None], columns)
+                if EDGE:
+                    scores, _ = apply_mask(
+                        scores, mask, mask_fill, shifts[:, None], batch, head, rows[:, None], columns, extent
+                    )
                 new_top = tl.maximum(top, tl.max(scores, 1))
                 base = tl.where(new_top == -INFINITY, 0.0, new_top)
                 weights = tl.exp2(scores - base[:, None])
@@ -84,7 +99,7 @@ def attention_forward(
             decay = tl.exp2(top - base)
             top = new_top
             total = total * decay + tl.sum(weights, 1)
-            values = load_tile(v, batch, head // group, start, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
+            values = load_rows(v, k_origin, head // group, start, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
             weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision=PRECISION)
             start = tile_start(line, step + 1, KEYS, EDGE)
 
@@ -101,8 +116,10 @@ def attention_forward(
         top = new_top
 
     total = tl.where(total == 0, 1.0, total)
-    store_tile(out, batch, head, first, q_len, VALUE_SIZE, weighted * (decay / total)[:, None])
-    flat_rows = flat_head.to(tl.int64) * q_len + rows
+    store_tile(out, q_origin, head, first, q_len, VALUE_SIZE, weighted * (decay / total)[:, None])
+    flat_rows = flat_head.to(tl.int64) * q_total + rows
+    if bounds is not None:
+        flat_rows += q_origin
     log_total = tl.log2(total)
     tl.store(lse + flat_rows, unshifted_top + log_total * LN_2, rows < q_len)
     tl.store(shifted_lse + flat_rows, top + log_total, rows < q_len)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.attention import backward, config, forward
+from opweld.custom_ops.attention import backward, config, forward, packing
 from opweld.custom_ops.attention import summary as summary_kernels
 from opweld.custom_ops.attention.band import band_of
 from opweld.custom_ops.runtime.card import card_of
@@ -15,7 +15,7 @@ from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, power_of_
 from opweld.custom_ops.runtime.numerics import dot_precision
 from opweld.custom_ops.runtime.tiles import tile_source, tma_can_read
 from opweld.fake_impls import attention as fake
-from opweld.fake_impls.checks import empty
+from opweld.fake_impls.checks import absent, empty
 
 _LOG2_E = math.log2(math.e)
 
@@ -64,9 +64,9 @@ def flash_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor
     tiles = config.forward_tiles(call.problem)
     launch(
         forward.attention_forward,
-        q.shape[0] * q.shape[1] * ceil_div(q.shape[2], tiles.queries),
+        q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], tiles.queries),
         q.device,
-        out=strided(out),
+        out=call.target(out),
         lse=lse,
         shifted_lse=shifted_lse,
         sinks=packed(call.sinks),
@@ -96,7 +96,7 @@ def flash_attention_backward(
         return
     call = _Call.of(q, k, v, *rest)
     (batch, heads, q_len, _), (_, kv_heads, k_len, _) = q.shape, k.shape
-    padded_len = fake.summary_blocks(q_len) * fake.SUMMARY_BLOCK
+    padded_len = call.count_tiles(q_len, fake.SUMMARY_BLOCK) * fake.SUMMARY_BLOCK
     state = empty(q, (batch, heads, 2, padded_len), torch.float32)
     shared = {"state": state, "scale": call.scale, **call.arguments}
 
@@ -105,7 +105,7 @@ def flash_attention_backward(
         backward.attention_backward_queries,
         batch * heads * padded_len // tiles.queries,
         q.device,
-        grad_q=strided(grad_q),
+        grad_q=call.target(grad_q),
         grad_lse=packed(grad_lse),
         shifted_lse=packed(shifted_lse),
         sinks=packed(call.sinks),
@@ -115,7 +115,7 @@ def flash_attention_backward(
     )
 
     tiles = config.backward_key_tiles(call.problem)
-    card, group, key_tiles = call.problem.card, heads // kv_heads, ceil_div(k_len, tiles.keys)
+    card, group, key_tiles = call.problem.card, heads // kv_heads, call.count_tiles(k_len, tiles.keys)
     share = config.heads_per_key_program(card, group, batch * kv_heads * key_tiles)
     partial_k, partial_v = (
         grad if share == group else empty(grad, (batch, heads // share, *grad.shape[2:]), torch.float32)
@@ -125,8 +125,8 @@ def flash_attention_backward(
         backward.attention_backward_keys,
         batch * heads // share * key_tiles,
         q.device,
-        grad_k=strided(partial_k),
-        grad_v=strided(partial_v),
+        grad_k=call.target(partial_k),
+        grad_v=call.target(partial_v),
         share=share,
         section=config.heads_per_section(card, _bytes_per_head(q, out), 1),
         **call.tiled(tiles, {"q": q, "grad_out": grad_out}, {"k": k, "v": v}),
@@ -136,6 +136,56 @@ def flash_attention_backward(
         _sum_shares(grad_k, grad_v, partial_k, partial_v)
     if call.sinks is not None:
         grad_sinks.copy_(_sink_gradient(call.sinks, call.summary, state[..., :q_len]))
+
+
+def varlen_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
+    flash_attention((outputs[0][None], *outputs[1:]), *_as_one_batch(q, k, v, *rest))
+
+
+def varlen_attention_backward(
+    outputs: tuple[Tensor, Tensor, Tensor],
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    shifted_lse: Tensor,
+    *rest: Any,
+) -> None:
+    grad_q, grad_k, grad_v = outputs
+    grads = (grad_q[None], grad_k[None], grad_v[None], absent(out))
+    flash_attention_backward(grads, grad_out[None], grad_lse, out[None], shifted_lse, *_as_one_batch(*rest))
+
+
+def _as_one_batch(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    bottom_right: bool,
+    window_left: int,
+    window_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+) -> tuple[Any, ...]:
+    """The arguments of `_Call.of` for packed sequences."""
+    segments = cu_seqlens_q.shape[0] - 1 + packing.OUTER_SEGMENTS
+    bounds = empty(q, (2, segments + 1), torch.int32)
+    launch(
+        packing.find_bounds,
+        bounds.shape[0],
+        q.device,
+        bounds=bounds,
+        cu_seqlens_q=strided(cu_seqlens_q),
+        cu_seqlens_k=strided(cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k),
+        q_len=q.shape[1],
+        k_len=k.shape[1],
+        segments=segments,
+        BLOCK=config.bounds_per_step(segments + 1),
+    )
+    banding = (causal, bottom_right, window_left, window_right)
+    return q[None], k[None], v[None], None, None, None, scale, *banding, softcap, None, alibi_slopes, bounds
 
 
 def _sum_shares(grad_k: Tensor, grad_v: Tensor, shares_k: Tensor, shares_v: Tensor) -> None:
@@ -176,6 +226,8 @@ class _Call:
     scale: float
     sinks: Tensor | None
     summary: Tensor | None
+    segments: int | None
+    """Of packed sequences; None for a dense batch."""
 
     @staticmethod
     def of(
@@ -192,19 +244,29 @@ class _Call:
         window_right: int,
         softcap: float,
         mask_fill: float | None,
+        alibi_slopes: Tensor | None,
+        bounds: Tensor | None = None,
     ) -> "_Call":
         (_, heads, q_len, head_size), (_, kv_heads, k_len, value_size) = q.shape, v.shape
         banding = (q_len, k_len, causal, bottom_right, window_left, window_right)
         if mask is not None and summary is None:
             summary = fake.summarize_mask(mask, *banding, mask_fill)
             summarize_mask(summary, mask, *banding, mask_fill)
-        summary = packed(summary)
+        summary, segments, longest_q = packed(summary), None, q_len
+        if bounds is not None:
+            segments, tokens = bounds.shape[1] - 1, max(q_len, k_len)
+            banding = (tokens, tokens, causal, False, window_left, window_right)
+            # Only a choice of tiles rests on this bound, which holds if no sequence is empty.
+            longest_q = q_len - (segments - packing.OUTER_SEGMENTS - 1)
         scale = head_size**-0.5 if scale is None else scale
         card, group = card_of(q.device), heads // kv_heads
         arguments = {
             "mask": mask_argument(mask, k_len),
             "summary": strided(summary),
             "mask_fill": mask_fill,
+            "slopes": strided(alibi_slopes, rank=2),
+            "bounds": bounds,
+            "segments": segments,
             "q_len": q_len,
             "k_len": k_len,
             **band_of(*banding)._asdict(),
@@ -213,20 +275,31 @@ class _Call:
             "score_scale": (softcap or scale) * _LOG2_E,
             "cap_scale": scale / softcap if softcap else None,
             **head_widths(head_size, value_size),
+            # Where the band says it all, the two alignments share a compilation.
+            "BOTTOM_RIGHT": bottom_right and (alibi_slopes is not None or bounds is not None),
             "PRECISION": dot_precision(q.dtype),
         }
         width = padded_width(max(head_size, value_size))
-        problem = config.Problem(card, q.dtype, width, q_len, mask_bytes=0 if mask is None else mask.element_size())
-        return _Call(
-            problem, arguments, config.heads_per_section(card, _bytes_per_head(k, v), group), scale, sinks, summary
-        )
+        problem = config.Problem(card, q.dtype, width, longest_q, mask_bytes=0 if mask is None else mask.element_size())
+        section = config.heads_per_section(card, _bytes_per_head(k, v), group)
+        return _Call(problem, arguments, section, scale, sinks, summary, segments)
+
+    def count_tiles(self, length: int, tile: int) -> int:
+        """As `packing.count_tiles`."""
+        return ceil_div(length, tile) if self.segments is None else length // tile + self.segments
+
+    def target(self, tensor: Tensor) -> tuple[Any, ...] | None:
+        return strided(tensor) if self.segments is None else packing.strided_by_token(tensor)
 
     def tiled(self, tiles: config.Tiles, by_query: dict[str, Tensor], by_key: dict[str, Tensor]) -> dict[str, Any]:
         """The kernel arguments that depend on the tiles."""
         tma = self.problem.card.has_tma and self.problem.dtype != torch.float32
-        tma = tma and tma_can_read(*by_query.values(), *by_key.values())
+        operands, source = (*by_query.values(), *by_key.values()), tile_source
+        tma = tma and tma_can_read(*operands)
+        if self.segments is not None:
+            source, tma = packing.packed_source, tma and all(map(packing.has_ragged_descriptor, operands))
         sources = {
-            name: tile_source(tensor, rows, padded_width(tensor.shape[3]), tma)
+            name: source(tensor, rows, padded_width(tensor.shape[3]), tma)
             for rows, tensors in ((tiles.queries, by_query), (tiles.keys, by_key))
             for name, tensor in tensors.items()
         }

@@ -14,10 +14,14 @@ flash_attention = Op(fake.flash_attention, reference.flash_attention, launchers.
 flash_attention_backward = Op(
     fake.flash_attention_backward, reference.flash_attention_backward, launchers.flash_attention_backward
 )
+varlen_attention = Op(fake.varlen_attention, reference.varlen_attention, launchers.varlen_attention)
+varlen_attention_backward = Op(
+    fake.varlen_attention_backward, reference.varlen_attention_backward, launchers.varlen_attention_backward
+)
 
 
 @flash_attention.gradient(
-    saves=("out", "shifted_lse", "q", "k", "v", "mask", "summary", "sinks"),
+    saves=("out", "shifted_lse", "q", "k", "v", "mask", "summary", "sinks", "alibi_slopes"),
     outputs=("out", "lse", "shifted_lse"),
     constant_outputs=("shifted_lse",),
 )
@@ -29,5 +33,23 @@ def _flash_attention_gradient(
         grad_lse,
         *(call.out, call.shifted_lse, call.q, call.k, call.v, call.mask, call.summary, call.sinks, call.scale),
         *(call.causal, call.bottom_right, call.window_left, call.window_right, call.softcap, call.mask_fill),
+        call.alibi_slopes,
     )
     return dict(zip(("q", "k", "v", "sinks"), grads, strict=True))
+
+
+@varlen_attention.gradient(
+    saves=("out", "shifted_lse", "q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes"),
+    outputs=("out", "lse", "shifted_lse"),
+    constant_outputs=("shifted_lse",),
+)
+def _varlen_attention_gradient(
+    call: SimpleNamespace, grad_out: Tensor | None, grad_lse: Tensor | None, _: None
+) -> dict[str, Tensor]:
+    grads = varlen_attention_backward(
+        torch.zeros_like(call.out) if grad_out is None else grad_out,
+        grad_lse,
+        *(call.out, call.shifted_lse, call.q, call.k, call.v, call.cu_seqlens_q, call.cu_seqlens_k, call.scale),
+        *(call.causal, call.bottom_right, call.window_left, call.window_right, call.softcap, call.alibi_slopes),
+    )
+    return dict(zip(("q", "k", "v"), grads, strict=True))

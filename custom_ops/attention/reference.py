@@ -1,5 +1,6 @@
 """Attention and the mask summary in plain torch."""
 
+import itertools
 import math
 
 import torch
@@ -30,6 +31,7 @@ def flash_attention(
     window_right: int = -1,
     softcap: float = 0.0,
     mask_fill: float | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, heads, q_len, head_size = q.shape
     _, kv_heads, k_len, _ = k.shape
@@ -37,6 +39,9 @@ def flash_attention(
     scores = (q @ k.mT).to(accumulator_dtype(q)) * (head_size**-0.5 if scale is None else scale)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        distances = (_diagonals(q_len, k_len, q.device) - (k_len - q_len if bottom_right else 0)).abs()
+        scores = scores - alibi_slopes.to(scores.dtype)[..., None, None] * distances
     in_band = _in_band(band_of(q_len, k_len, causal, bottom_right, window_left, window_right), q_len, k_len, q.device)
     shift = scores.new_zeros(())
     if mask is not None:
@@ -75,11 +80,65 @@ def flash_attention_backward(
     window_right: int,
     softcap: float,
     mask_fill: float | None,
+    alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
-    settings = (scale, causal, bottom_right, window_left, window_right, softcap, mask_fill)
+    settings = (scale, causal, bottom_right, window_left, window_right, softcap, mask_fill, alibi_slopes)
     return reference_gradients(
         lambda q, k, v, sinks: flash_attention(q, k, v, mask, summary, sinks, *settings),
         (q, k, v, sinks),
+        (grad_out, grad_lse),
+    )
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    bottom_right: bool = False,
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    before, *q_spans, after = _segments(cu_seqlens_q, q.shape[1])
+    _, *k_spans, _ = _segments(cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, k.shape[1])
+    slopes = [None] * len(q_spans) if alibi_slopes is None else alibi_slopes.expand(len(q_spans), -1)
+    settings = (None, None, None, scale, causal, bottom_right, window_left, window_right, softcap, None)
+    segments = [(before, slice(0), None), *zip(q_spans, k_spans, slopes, strict=True), (after, slice(0), None)]
+    results = [
+        flash_attention(q[None, :, queries], k[None, :, keys], v[None, :, keys], *settings, slope)
+        for queries, keys, slope in segments
+    ]
+    out, lse, shifted_lse = (torch.cat(parts, 2)[0] for parts in zip(*results, strict=True))
+    return out, lse, shifted_lse
+
+
+def varlen_attention_backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    shifted_lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    bottom_right: bool,
+    window_left: int,
+    window_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    settings = (scale, causal, bottom_right, window_left, window_right, softcap, alibi_slopes)
+    return reference_gradients(
+        lambda q, k, v: varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, *settings),
+        (q, k, v),
         (grad_out, grad_lse),
     )
 
@@ -117,8 +176,18 @@ def needed_keys(values: Tensor) -> Tensor:
     return ~(values - _shift(values) < -HIDING_GAP)
 
 
+def _segments(cu_seqlens: Tensor, tokens: int) -> list[slice]:
+    """What comes before the first sequence, each sequence, and what comes after the last."""
+    bounds = cu_seqlens.clamp(0, tokens).cummax(0).values.tolist()
+    return [slice(*ends) for ends in itertools.pairwise([0, *bounds, tokens])]
+
+
+def _diagonals(q_len: int, k_len: int, device: torch.device) -> Tensor:
+    return torch.arange(k_len, device=device) - torch.arange(q_len, device=device)[:, None]
+
+
 def _in_band(band: Band, q_len: int, k_len: int, device: torch.device) -> Tensor:
-    diagonal = torch.arange(k_len, device=device) - torch.arange(q_len, device=device)[:, None]
+    diagonal = _diagonals(q_len, k_len, device)
     return (diagonal >= band.lowest) & (diagonal <= band.highest)
 
 

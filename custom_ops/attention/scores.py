@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.runtime.numerics import INFINITY, LN_2, LOG2_E, tanh
-from opweld.custom_ops.runtime.tiles import address_4d
+from opweld.custom_ops.runtime.tiles import address_2d, address_4d, load_float
 
 
 @triton.jit
@@ -17,6 +17,33 @@ def squash(products: tl.tensor, cap_scale: tl.tensor, dtype: tl.constexpr) -> tl
     if cap_scale is not None:
         products = tanh(products * cap_scale, dtype != tl.float32)
     return products
+
+
+@triton.jit
+def load_alibi(
+    slopes: tl.tuple,
+    sequence: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    extent: tl.tuple,
+    OWNS_KEYS: tl.constexpr,
+    BOTTOM_RIGHT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The bias for each position of distance, and the row and the column of a point on the diagonal near `first`."""
+    q_len, k_len, _, _ = extent
+    slope = load_float(address_2d(slopes, sequence, head), (q_len > 0) & (k_len > 0))
+    diagonal = k_len - q_len if BOTTOM_RIGHT else 0
+    row = first - diagonal if OWNS_KEYS else first
+    return slope * -LOG2_E, row, row + diagonal
+
+
+@triton.jit
+def add_alibi(scores: tl.tensor, alibi: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """A row and a column are converted to float32 rather than a tile. Counted from nearby, they stay exact."""
+    if alibi is not None:
+        step, row, column = alibi
+        scores = tl.fma(tl.abs((columns - column).to(tl.float32) - (rows - row).to(tl.float32)), step, scores)
+    return scores
 
 
 @triton.jit

@@ -28,6 +28,11 @@ def attention(head_size, mask=None, dtype=torch.bfloat16, q_len=1024, **options)
     return {"q": q, "k": k, "v": v, "mask": mask and blank(1, 1, q_len, 1024, dtype=mask), **options}
 
 
+def packed(head_size, dtype=torch.bfloat16, **options):
+    q, k, v = (blank(1024, heads, head_size, dtype=dtype).transpose(0, 1) for heads in (8, 2, 2))
+    return {"q": q, "k": k, "v": v, "cu_seqlens_q": blank(5, dtype=torch.int32), "bottom_right": True, **options}
+
+
 def experts(tokens, dtype=torch.bfloat16, gpt_oss=False):
     floats = partial(blank, dtype=dtype)
     arguments = {
@@ -102,6 +107,7 @@ CALLS = {
         f"attention-d{size}-decode": ("flash_attention", partial(attention, size, torch.float32, q_len=1), False)
         for size in (128, 256)
     },
+    "varlen-alibi": ("varlen_attention", partial(packed, 128, alibi_slopes=blank(4, 8, dtype=torch.float32)), True),
     "cache-d128": ("cache_attention", partial(cached_attention, 128, 16, page_size=16), False),
     "cache-d128-rk8v4": ("cache_attention", partial(cached_attention, 128, 1, "rk8v4"), False),
     "cache-d256": ("cache_attention", partial(cached_attention, 256, 16, rope=128), False),
