@@ -1,5 +1,6 @@
 """Triton kernels, and a torch.compile backend that swaps them into unmodified models."""
 
+from opweld import flash_attn
 from opweld.functional import (
     add_layer_norm,
     add_rms_norm,
@@ -30,6 +31,7 @@ from opweld.functional import (
 from opweld.graph_passes.explain import explain
 from opweld.graph_passes.report import Report
 from opweld.hf import accelerate, hook
+from opweld.infer_attention import fused_infer_attention_score
 from opweld.kv_cache import KVCache
 
 __all__ = [
@@ -40,7 +42,9 @@ __all__ = [
     "add_rms_norm",
     "cache_attention",
     "explain",
+    "flash_attn",
     "fused_gate_up",
+    "fused_infer_attention_score",
     "fused_linear",
     "fused_moe",
     "fused_moe_step",
