@@ -32,6 +32,13 @@ class Layer(StaticLayer):
     def tensors(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.tensor_names]
 
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self.batch_size, self.device = len(key_states), key_states.device
+        self._hold(self._allocate(key_states, value_states))
+        self.cumulative_length = self.cumulative_length.to(self.device)
+        mark_static_address(self.cumulative_length)
+        self.is_initialized = True
+
     def reorder_cache(self, beam_idx: Any) -> None:
         for tensor in self.tensors:
             tensor.copy_(tensor[beam_idx.to(tensor.device)])
@@ -40,6 +47,10 @@ class Layer(StaticLayer):
         grown = [F.pad(tensor, (0, 0, 0, capacity - self.max_cache_len)) for tensor in self.tensors]
         self._hold(grown)
         self.max_cache_len = capacity
+
+    def _allocate(self, keys: Tensor, values: Tensor) -> list[Tensor]:
+        """Under autocast, the two differ in dtype."""
+        return [rows.new_zeros(*rows.shape[:2], self.max_cache_len, rows.shape[3]) for rows in (keys, values)]
 
     def _hold(self, tensors: list[Tensor]) -> None:
         for name, tensor in zip(self.tensor_names, tensors, strict=True):
@@ -56,13 +67,10 @@ class QuantizedLayer(Layer):
         super().__init__(max_cache_len)
         self.format = format
 
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        (self.batch_size, heads, _, head_size), self.device = key_states.shape, key_states.device
-        sizes = (self.batch_size, heads, self.max_cache_len, head_size)
-        self._hold(KVCache.allocate(*sizes, self.format, value_size=value_states.shape[3], device=self.device).tensors)
-        self.cumulative_length = self.cumulative_length.to(self.device)
-        mark_static_address(self.cumulative_length)
-        self.is_initialized = True
+    def _allocate(self, keys: Tensor, values: Tensor) -> list[Tensor]:
+        batch, heads, _, head_size = keys.shape
+        sizes = (batch, heads, self.max_cache_len, head_size)
+        return KVCache.allocate(*sizes, self.format, value_size=values.shape[3], device=keys.device).tensors
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self.is_initialized:

@@ -121,7 +121,7 @@ class Generation:
             return
         if given is None and isinstance(cache, DynamicCache | StaticCache) and not cache.offloading:
             batch = batch_size * max(config.num_beams or 1, config.num_return_sequences or 1)
-            purpose = (batch, self.model.device, self.model.dtype, torch.is_inference_mode_enabled())
+            purpose = (batch, *_circumstances(self.model))
             cache = model_kwargs[_CACHE] = self._take_cache(purpose, max(max_cache_length, config.max_cache_len or 0))
             self.reusable_for = None if config.return_dict_in_generate else purpose
         if isinstance(cache, GenerationCache):
@@ -200,6 +200,13 @@ def _check_model(model: Any, format: str) -> None:
 
 def _makes_own_masks(model: Any) -> bool:
     return hasattr(type(model), "create_masks_for_generate")
+
+
+def _circumstances(model: Any) -> tuple[Any, ...]:
+    """What decides the device, the dtype and the kind of a cache's tensors."""
+    kind = model.device.type
+    autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    return model.device, model.dtype, autocast, torch.is_inference_mode_enabled()
 
 
 def _is_plain_call(config: GenerationConfig, mode: GenerationMode) -> bool:

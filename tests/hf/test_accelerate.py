@@ -104,6 +104,15 @@ def test_quantized_caches(format, error, recorder, device):
     assert_close(ours.generate(**longer, **DETAILS).logits, actual.logits[1:])
 
 
+def test_autocast_gets_a_cache_of_its_own(recorder, device):
+    ours, plain = twins("llama", device, num_hidden_layers=1)
+    with torch.autocast(device, torch.bfloat16):
+        actual, expected = (model.generate(**prompt(9, device, new=1), **DETAILS).logits for model in (ours, plain))
+        ours.generate(**prompt(9, device, new=1))
+    assert_close(actual, expected, precision=torch.bfloat16)
+    assert_generates_alike(ours, plain, **prompt(9, device, new=1))
+
+
 def test_copies_and_saved_models_stand_alone(recorder, device):
     ours, plain = twins("llama", device, num_hidden_layers=1)
     ours.generate(**prompt(9, device))
