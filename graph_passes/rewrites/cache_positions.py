@@ -49,29 +49,37 @@ def finish(editor: Editor) -> None:
 
 
 def _gather(appends: list[Node], editor: Editor) -> None:
-    end, checks, counters = editor.effects.end_of_region(appends[0]), [], {}
+    counters, checks = {}, []
     for append in appends:
-        arguments = named_arguments(append)
-        positions = arguments["positions"]
-        counter = _counter_behind(positions, append, editor.effects)
-        with editor.emitting(append, positions) as emit:
-            last = emit.size(arguments["k_cache"], 2)
-            if counter:
-                counters[counter.advance] = counter
-                append.replace_input_with(positions, counter.tensor)
-                last = emit(operator.sub, last, emit.size(positions, 1))
-            first = counter.tensor if counter else positions
-            inside = emit("logical_and", emit("ge", first, 0), emit("le" if counter else "lt", first, last))
-            checks.append(emit.keep(inside if counter else emit("all", inside)))
-        editor.prune([positions])
+        positions = named_arguments(append)["positions"]
+        if counter := _counter_behind(positions, append, editor.effects):
+            counters[append] = counter
+            append.replace_input_with(positions, counter.tensor)
+            editor.prune([positions])
+        else:
+            with editor.emitting(append, positions) as emit:
+                checks.append(emit.keep(emit("all", _is_within(emit, positions, _last_start(emit, append, 1)))))
 
-    with editor.emitting(end, checks[0]) as emit:
-        emit.keep(emit(assert_on_device, functools.reduce(functools.partial(emit, "logical_and"), checks), OVERFLOW))
+    distinct = list(dict.fromkeys(counters.values()))
+    with editor.emitting(editor.effects.end_of_region(appends[0]), named_arguments(appends[0])["k"]) as emit:
         # Inductor updates the tensors in place, and in one launch, only if they all take the same step.
-        for step in sorted({counter.step for counter in counters.values()}):
-            emit.keep(emit(add_to_each, [each.tensor for each in counters.values() if each.step == step], step))
-    for advance in counters:
-        editor.erase(advance)
+        for step in sorted({counter.step for counter in distinct}):
+            emit.keep(emit(add_to_each, [counter.tensor for counter in distinct if counter.step == step], step))
+        # After the update: a read before it could be fused with one counter's, and race with the others'.
+        for append, counter in counters.items():
+            last = _last_start(emit, append, emit.size(named_arguments(append)["k"], 2))
+            checks.append(_is_within(emit, emit("sub", counter.tensor, counter.step), last))
+        emit.keep(emit(assert_on_device, functools.reduce(functools.partial(emit, "logical_and"), checks), OVERFLOW))
+    for counter in distinct:
+        editor.erase(counter.advance)
+
+
+def _last_start(emit: Emitter, append: Node, tokens: Node | int) -> Node:
+    return emit(operator.sub, emit.size(named_arguments(append)["k_cache"], 2), tokens)
+
+
+def _is_within(emit: Emitter, positions: Node, last: Node) -> Node:
+    return emit("logical_and", emit("ge", positions, 0), emit("le", positions, last))
 
 
 def _counter_behind(positions: Node, append: Node, effects: Effects) -> _Counter | None:
