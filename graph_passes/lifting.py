@@ -45,21 +45,23 @@ def compile_with_lifted_integers(module: GraphModule, inputs: Sequence[Any], com
     found = (_follow(position, node, sizes) for position, node in enumerate(graph.find_nodes(op="placeholder")))
     integers = [integer for integer in found if integer]
     (output,) = graph.find_nodes(op="output")
-    if not integers or not isinstance(output.args[0], tuple | list) or not any(map(is_tensor, graph.nodes)):
+    tensors = sorted(map(tensor, filter(is_tensor, graph.nodes)), key=lambda example: example.is_cpu)
+    if not integers or not tensors or not isinstance(output.args[0], tuple | list):
         return compiler(module, inputs)
 
     derived = {node for integer in integers for node in integer.derived}
     on_host = [position for position, result in enumerate(output.args[0]) if nodes_in(result) and result in derived]
     host_part = _host_part(integers, [output.args[0][position] for position in on_host])
     output.args = (tuple(result for position, result in enumerate(output.args[0]) if position not in on_host),)
-    devices = {integer.position: _lift(integer, graph) for integer in integers}
+    devices = {integer.position: _lift(integer, tensors[0]) for integer in integers}
+    # Dynamo has fixed the inputs, so one that is no longer read stays. As a plain number it would rule CUDA graphs out.
+    unread = torch.zeros((), dtype=torch.int64, device=tensors[0].device)
     module.recompile()
 
     def lifted(arguments: Sequence[Any]) -> list[Any]:
         converted = list(arguments)
         for position, device in devices.items():
-            # Dynamo fixes the inputs, so one that is no longer read stays, and always gets the same value.
-            converted[position] = torch.full((), hint(arguments[position]), device=device) if device else 0
+            converted[position] = torch.full((), hint(arguments[position]), device=device) if device else unread
         return converted
 
     compiled = compiler(module, lifted(inputs))
@@ -121,19 +123,18 @@ def _host_part(integers: list[_Integer], results: list[Node]) -> Callable[..., A
     return GraphModule(torch.nn.Module(), graph).forward
 
 
-def _lift(integer: _Integer, graph: Graph) -> torch.device | None:
-    """Turns the integer's nodes into tensors on the device that it returns, if any tensor needs them."""
-    for node in reversed(integer.derived[1:]):
+def _lift(integer: _Integer, any_tensor: torch.Tensor) -> torch.device | None:
+    """Turns the integer's nodes into tensors. Returns the device on which they are read, if they are."""
+    placeholder, *computed = integer.derived
+    for node in reversed(computed):
         if not node.users:
-            graph.erase_node(node)
-    if not integer.readers:
-        return None
-    like = tensor(integer.readers[0])
-    for node in (node for node in integer.derived if node.users):
+            node.graph.erase_node(node)
+    like = tensor(integer.readers[0]) if integer.readers else any_tensor
+    for node in (placeholder, *(node for node in computed if node.users)):
         with fake_execution(like):
             node.meta["example_value"] = like.new_empty((), dtype=torch.int64)
         node.type = None
         if node.target in (torch.sym_max, torch.sym_min):
             node.args = tuple(sorted(node.args, key=lambda operand: not isinstance(operand, Node)))
         node.target = _ARITHMETIC.get(node.target, node.target)
-    return like.device
+    return like.device if integer.readers else None

@@ -39,6 +39,9 @@ def attention_tiles(card: Card, dtype: torch.dtype, rows: int, width: int, quant
     tile_rows = min(power_of_two_above(rows, least=16), 64)
     if width > 128:
         return Tiles(min(tile_rows, 32), 32, 4, 3 if card.is_hopper else 2)
+    if card.is_hopper and tile_rows == 16 and width == 128 and not quantized:
+        # The fourth stage speeds 32 sequences of 4,096 tokens up by 30%, and costs a single long one 3%.
+        return Tiles(16, 64, 4, 4)
     return Tiles(tile_rows, 64, 4, 3 if card.is_hopper else 2, 3 if quantized and tile_rows == 16 else 2)
 
 

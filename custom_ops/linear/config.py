@@ -24,11 +24,14 @@ def tiles_of(card: Card, dtype: torch.dtype, rows: int, inputs: int, outputs: in
     """`outputs` counts those of all the layers in the launch, and a gate and its up layer once."""
     if rows == 1:
         depth = min(power_of_two_above(inputs, least=256), 2048)
+        if inputs <= 2048:
+            # A program reads its rows in one step, so only many small programs keep loads in flight.
+            return Tiles(1, 2, depth, max(depth // 512, 1))
         return Tiles(1, 4 if gated else 8, depth, depth // 256)
     tile_rows = min(power_of_two_above(rows, least=8), 32)
     if dtype == torch.float32:
         return Tiles(tile_rows, 16, 64, 4, 2)
     wide = outputs >= 48 * card.multiprocessors
-    return Tiles(
-        tile_rows, 32 if wide else 16, 256 if wide or not card.is_hopper else 512, 4, 3 if card.is_hopper else 2
-    )
+    if not card.is_hopper:
+        return Tiles(tile_rows, 32 if wide else 16, 256, 4, 2)
+    return Tiles(tile_rows, 32, 256, 4, 4 if tile_rows == 8 else 3) if wide else Tiles(tile_rows, 16, 512, 4, 3)

@@ -59,6 +59,7 @@ class Generation:
 
     def install(self) -> None:
         self._try_the_cache()
+        cuda_graphs_in_this_thread()  # Other threads then share this one's, which `torch.compiler.reset()` can reach.
         for name, stand_in in self.stand_ins.items():
             method: Any = functools.partial(stand_in)
             method.__wrapped__ = self.originals[name]  # transformers reads the signatures

@@ -110,6 +110,9 @@ CALLS = {
     "varlen-alibi": ("varlen_attention", partial(packed, 128, alibi_slopes=blank(4, 8, dtype=torch.float32)), True),
     "cache-d128": ("cache_attention", partial(cached_attention, 128, 16, page_size=16), False),
     "cache-d128-rk8v4": ("cache_attention", partial(cached_attention, 128, 1, "rk8v4"), False),
+    "cache-d128-decode": ("cache_attention", partial(cached_attention, 128, 1, rope=128), False),
+    "cache-d128-int8": ("cache_attention", partial(cached_attention, 128, 4, "int8-group64"), False),
+    "cache-d256-int8": ("cache_attention", partial(cached_attention, 256, 1, "int8-group64"), False),
     "cache-d256": ("cache_attention", partial(cached_attention, 256, 16, rope=128), False),
     "cache-d256-fp8": ("cache_attention", partial(cached_attention, 256, 16, "fp8"), False),
     "cache-d512": ("cache_attention", partial(cached_attention, 512, 16, rope=128), False),
@@ -119,7 +122,7 @@ CALLS = {
     "merge": ("merge_attention_states", lambda: {"out_a": blank(1, 2, 64, 128), "lse_a": blank(1, 2, 64),
                                                  "out_b": blank(1, 2, 64, 128), "lse_b": blank(1, 2, 64)}, False),
     **{f"linear-{rows}x{outputs}": ("fused_gate_up", partial(gate_up, rows, outputs), False)
-       for rows, outputs in ((1, 2048), (32, 2048), (32, 8192))},
+       for rows, outputs in ((1, 2048), (8, 8192), (32, 2048), (32, 8192))},
     **{f"qkv-{rows}": ("fused_qkv", partial(qkv, rows), False) for rows in (1, 8)},
     "linear-float32": ("fused_gate_up", partial(gate_up, 32, 2048, torch.float32), False),
     "route": ("moe_route", lambda: {"logits": blank(8, 256), "top_k": 8, "score": "sigmoid", "bias": blank(256),

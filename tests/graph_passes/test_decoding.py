@@ -12,6 +12,8 @@ DENSE = {"attention": 2, "cache": 2, "linear": 9}
 SPARSE = {"attention": 2, "cache": 2, "linear": 7, "router": 2, "moe": 2}
 # Past its window of 8, a sliding layer shifts its cache instead of writing to a position.
 SHIFTING = {"cache": 1, "rope": 1}
+# Only the first window's length is read, for the mask. The second's is just counted up.
+TWO_WINDOWS = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
 STEPS = {
     "llama": DENSE,
     "qwen3": DENSE,
@@ -85,17 +87,17 @@ def test_a_sliding_window_passes_its_length_as_a_tensor(device, monkeypatch):
         return torch._dynamo.lookup_backend("aot_eager")(module, example_inputs)
 
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", inductor)
-    model = small_model("gpt_oss", device)
+    model = small_model("gpt_oss", device, **TWO_WINDOWS)
     assert_decodes_alike(model, replaying(model), prompt=4, steps=8)
     assert len(inputs) == 3  # the first length, any within the window, and any past it
     assert all(isinstance(example, torch.Tensor) for examples in inputs for example in examples)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_one_cuda_graph_is_replayed(family, monkeypatch):
+@pytest.mark.parametrize(("family", "layers"), [("qwen3_moe", {}), ("gpt_oss", TWO_WINDOWS)])
+def test_one_cuda_graph_is_replayed(family, layers, monkeypatch):
     monkeypatch.setenv("OPWELD_POLICY", "always")
-    model, recordings = small_model(family, "cuda"), []
+    model, recordings = small_model(family, "cuda", **layers), []
     compiled = replaying(model)
 
     def step(*args, **kwargs):

@@ -23,7 +23,7 @@ def test_integers(program, lifted, device):
     seen = []
 
     def compiler(module, inputs):
-        seen.append(not any(isinstance(example, torch.SymInt) for example in inputs))
+        seen.append(all(isinstance(example, torch.Tensor) for example in inputs))
         return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
 
     compiled = torch.compile(program, backend=lambda *given: compile_with_lifted_integers(*given, compiler))
