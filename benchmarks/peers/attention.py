@@ -27,6 +27,21 @@ def sdpa(*backends: SDPBackend) -> Entrant:
     return as_is(attend)
 
 
+def _sequence_by_sequence(backend: SDPBackend) -> Entrant:
+    """A call for each packed sequence, with the lengths known on the host."""
+
+    def prepare(arguments: Arguments) -> Function:
+        lengths, attend = arguments["cu_seqlens_q"].diff().tolist(), sdpa(backend)(arguments)
+
+        def attend_to_each(q: Tensor, k: Tensor, v: Tensor, causal: bool, **_: Any) -> Tensor:
+            sequences = zip(*(x[None].split(lengths, 2) for x in (q, k, v)), strict=True)
+            return torch.cat([attend(*sequence, causal=causal) for sequence in sequences], 2)[0]
+
+        return attend_to_each
+
+    return prepare
+
+
 def _flex(arguments: Arguments) -> Function:
     return torch.compile(functools.partial(_flex_attention, **_flex_settings(**arguments)), dynamic=False)
 
@@ -82,4 +97,9 @@ LINEUPS: dict[str, Lineup] = {
     "flash_attention:causal-d64": _PLAIN,
     "flash_attention:causal-d256": _PLAIN,
     "flash_attention:dense-mask": {OURS: as_is(_ours), "SDPA": _ANY_FUSED_SDPA},
+    "varlen_attention": {
+        OURS: as_is(lambda **arguments: torch.ops.opweld.varlen_attention(**arguments)[0]),
+        "FlashAttention-2": _sequence_by_sequence(SDPBackend.FLASH_ATTENTION),
+        "cuDNN": _sequence_by_sequence(SDPBackend.CUDNN_ATTENTION),
+    },
 }
