@@ -7,7 +7,7 @@ float takes the time of eight. So a code's bits are put in the mantissa of a con
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.runtime.triton_internals import interpreted_as
+from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 
 # Truth tables of lop3.
 _AND_OR, _AND_XOR = "0xEA", "0x6A"

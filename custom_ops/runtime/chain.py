@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from opweld.custom_ops.runtime.card import Card
-from opweld.custom_ops.runtime.triton_internals import interpreted_as
+from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 
 
 def chained(card: Card) -> dict[str, Any]:

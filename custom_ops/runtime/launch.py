@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.runtime.interpreter_internals import interpret, interpreting
 from opweld.custom_ops.runtime.torch_internals import DeviceGuard
-from opweld.custom_ops.runtime.triton_internals import interpret, interpreting, relauncher
+from opweld.custom_ops.runtime.triton_internals import relauncher
 
 
 class Launch(NamedTuple):

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from opweld.custom_ops.runtime.triton_internals import interpreted_as
+from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))

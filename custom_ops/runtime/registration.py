@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.runtime.interpreter_internals import interpreting
 from opweld.custom_ops.runtime.launch import launches_are_intercepted
 from opweld.custom_ops.runtime.replay import Replays
 from opweld.custom_ops.runtime.torch_internals import OpOverload, autograd_inside_op, dispatcher_is_observed
-from opweld.custom_ops.runtime.triton_internals import interpreting
 
 Formula = Callable[..., Mapping[str, Tensor | None]]
 Function = TypeVar("Function", bound=Callable[..., Any])

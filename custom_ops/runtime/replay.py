@@ -16,10 +16,10 @@ from torch.overrides import TorchFunctionMode
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opweld.custom_ops.runtime.card import card_of
+from opweld.custom_ops.runtime.interpreter_internals import interpreting
 from opweld.custom_ops.runtime.launch import Launch, intercepted_launches
 from opweld.custom_ops.runtime.numerics import dot_precision
 from opweld.custom_ops.runtime.torch_internals import DeviceGuard, allocator_for
-from opweld.custom_ops.runtime.triton_internals import interpreting
 
 Run = Callable[[Sequence[Any]], Any]
 Make = Callable[[Sequence[Any]], Any]

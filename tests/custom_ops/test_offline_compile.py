@@ -11,7 +11,7 @@ import triton
 
 from opweld import KVCache, custom_ops
 from opweld.custom_ops.cases import CASES
-from opweld.custom_ops.runtime import card, triton_internals
+from opweld.custom_ops.runtime import card, interpreter_internals
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline, resources_of
 
@@ -200,5 +200,5 @@ def test_the_calls_reach_every_kernel(launches_of):
     }
     called = {function.fn.__globals__.get(name) for function in jitted for name in function.fn.__code__.co_names}
     kernels = {function for function in jitted - called if function.fn.__annotations__["return"] is None}
-    kernels = {function for function in kernels if function.fn not in triton_internals._stand_ins.values()}
+    kernels = {function for function in kernels if function.fn not in interpreter_internals._stand_ins.values()}
     assert kernels == {launch.kernel for call in CALLS for launch in launches_of(call, card.H100)}

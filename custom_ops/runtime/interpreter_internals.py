@@ -1,0 +1,97 @@
+"""Triton's interpreter, with repairs to its private parts."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import torch
+import triton
+import triton.language as tl
+
+Kernel = TypeVar("Kernel")
+
+_stand_ins: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def interpreting() -> bool:
+    """Whether TRITON_INTERPRET is set now. Unlike Triton's own, opweld's kernels follow it after import too."""
+    return triton.knobs.runtime.interpret
+
+
+def interpreted_as(stand_in: Any) -> Callable[[Kernel], Kernel]:
+    """Give a device function that the interpreter cannot run, such as inline assembly, a plain equivalent."""
+
+    def register(function: Any) -> Any:
+        _stand_ins[function.fn] = stand_in.fn
+        return function
+
+    return register
+
+
+def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
+    """Run a kernel in the interpreter, repaired for the length of this launch so that it computes what a GPU does.
+
+    As shipped it multiplies bfloat16 tiles as integers, truncates when it casts to bfloat16, and on NumPy 2.4 cannot
+    loop to a run-time bound.
+    """
+    from unittest import mock
+
+    import numpy
+    from triton.runtime import interpreter
+
+    builder = interpreter.InterpreterBuilder
+    cast, dot, patch_tensor = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
+
+    def rounding_cast(self: Any, source: Any, target: Any) -> Any:
+        if source.dtype.scalar == tl.bfloat16:
+            source = interpreter.TensorHandle((source.data.astype(numpy.uint32) << 16).view(numpy.float32), tl.float32)
+        if target.scalar != tl.bfloat16:
+            return cast(self, source, target)
+        rounded = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(rounded, tl.bfloat16)
+
+    def widening_dot(self: Any, left: Any, right: Any, *rest: Any) -> Any:
+        return dot(self, rounding_cast(self, left, tl.float32), rounding_cast(self, right, tl.float32), *rest)
+
+    def patch_index_too(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    @functools.cache
+    def as_python(function: Callable[..., Any]) -> Callable[..., Any]:
+        return interpreter.InterpretedFunction(_stand_ins.get(function, function)).rewrite()
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return as_python(self.fn)(*args, **kwargs)
+
+    with ExitStack() as repairs:
+        _spare_needless_work(repairs)
+        repairs.enter_context(numpy.errstate(all="ignore"))
+        repairs.enter_context(mock.patch.multiple(builder, cast_impl=rounding_cast, create_dot=widening_dot))
+        repairs.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", patch_index_too))
+        for function_type in (triton.JITFunction, interpreter.InterpretedFunction):
+            repairs.enter_context(mock.patch.object(function_type, "__call__", call))
+        # The launch swaps the builtins that the kernel's module sees. Triton's own library reaches them another way.
+        repairs.callback(interpreter._patch_lang(tl.sum.fn).restore)
+        interpreter.InterpretedFunction(kernel.fn)[(programs,)](**arguments)
+
+
+def _spare_needless_work(patches: ExitStack) -> None:
+    """The interpreter builds its table of dtypes anew for each operation, and tests each integer result for overflow
+    only to drop the answer."""
+    from unittest import mock
+
+    from triton.runtime import interpreter
+
+    builder, look_up, dtypes = interpreter.interpreter_builder, interpreter._get_np_dtype, {}
+
+    def numpy_dtype(dtype: Any) -> Any:
+        if (name := dtype.scalar.name) not in dtypes:
+            dtypes[name] = look_up(dtype)
+        return dtypes[name]
+
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    patches.enter_context(mock.patch.object(builder, "options", options))
+    patches.enter_context(mock.patch.object(interpreter, "_get_np_dtype", numpy_dtype))
