@@ -2,10 +2,12 @@
 
 import os
 import zlib
+from unittest import mock
 
 import hypothesis
 import torch
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 # Multiplies the number of examples, for a longer hunt than CI has time for.
 EFFORT = float(os.environ.get("OPWELD_TEST_EFFORT", 1))
@@ -80,7 +82,9 @@ def for_samples(case, dtype, device, examples, check, salt=""):
             error.add_note(f"{case.name}({describe(arguments)})")
             raise
 
-    run()
+    # Hypothesis also draws the literals of whichever local modules are loaded, so a seed alone fixes nothing.
+    with mock.patch.object(providers, "_get_local_constants", providers.Constants):
+        run()
 
 
 def describe(arguments):

@@ -1,0 +1,21 @@
+import importlib
+from types import SimpleNamespace
+
+import torch
+
+from tests.custom_ops.drawing import for_samples
+
+
+def test_examples_do_not_depend_on_the_loaded_modules(tmp_path, monkeypatch):
+    case = SimpleNamespace(name="numbers", sample=lambda draw: {"drawn": [draw.integer(0, 10**6) for _ in range(50)]})
+
+    def examples():
+        seen = []
+        for_samples(case, torch.float32, "cpu", 20, lambda arguments, draw: seen.append(arguments))
+        return seen
+
+    before = examples()
+    (tmp_path / "many_literals.py").write_text(f"NUMBERS = {list(range(500_000, 500_200))}")
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("many_literals")
+    assert examples() == before
