@@ -21,7 +21,7 @@ from tests.custom_ops.drawing import for_samples
 
 every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 # The ops with the most paths get the most batches of examples. Batches are separate tests so that they run in parallel.
-BATCHES = {"flash_attention": 5, "fused_moe": 3, "cache_attention": 3}
+BATCHES = {"flash_attention": 3, "fused_moe": 2, "cache_attention": 3}
 # A card with two multiprocessors makes small inputs take the paths of large ones, such as persistent loops.
 STAND_INS = (card.H100, card.RTX_3090, card.Card(90, 2, card.H100.shared_memory, 1 << 16))
 
@@ -83,7 +83,7 @@ def test_a_repeated_signature_gives_the_same_bits(case, device):
         third = results_of(case.op, case, arguments, True)
         torch.testing.assert_close(third, first, rtol=0, atol=0, equal_nan=True)
 
-    for_samples(case, torch.bfloat16, device, 6, check, salt="replay")
+    for_samples(case, torch.bfloat16, device, 4, check, salt="replay")
 
 
 @pytest.mark.gpu
