@@ -153,8 +153,20 @@ def test_a_refused_model_is_left_as_it_was(family, cache, message):
 
 
 def test_a_model_that_reads_its_cache_itself_cannot_have_it_quantized():
+    """Which of transformers' own families do so changes from release to release."""
+
+    def attend(hidden_states, past_key_values, **_):
+        heads = hidden_states[:, None]
+        keys, values = past_key_values.update(heads, heads, 0)
+        return (heads @ keys.mT).softmax(-1).matmul(values)[:, 0], None
+
+    model = tiny_model("llama", **QUANTIZABLE)
+    model.model.layers[0].self_attn.forward = attend
+    implementation = model.config._attn_implementation
     with pytest.raises(ValueError, match="works on its cached keys and values itself"):
-        opweld.accelerate(tiny_model("gptj", n_head=1), "fp8")
+        opweld.accelerate(model, "fp8")
+    assert model.config._attn_implementation == implementation
+    assert opweld.accelerate(model) is model
 
 
 def test_a_model_that_would_misread_a_static_cache_is_refused():
