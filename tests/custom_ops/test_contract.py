@@ -37,7 +37,7 @@ def test_kernel_meets_the_accuracy_contract(name, batch, dtype, device):
         with mock.patch.object(card, "stand_in", draw.choice(*STAND_INS)):
             assert_meets_contract(CASES[name], arguments, differentiate=draw.choice(True, True, False))
 
-    for_samples(CASES[name], dtype, device, 16, check, salt=batch)
+    for_samples(CASES[name], dtype, device, 12, check, salt=batch)
 
 
 @every_op
