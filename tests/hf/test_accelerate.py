@@ -155,9 +155,10 @@ def test_a_refused_model_is_left_as_it_was(family, cache, message):
 def test_a_model_that_reads_its_cache_itself_cannot_have_it_quantized():
     """Which of transformers' own families do so changes from release to release."""
 
-    def attend(hidden_states, past_key_values, **_):
+    def attend(hidden_states, **arguments):
+        (cache,) = (value for value in arguments.values() if isinstance(value, transformers.Cache))
         heads = hidden_states[:, None]
-        keys, values = past_key_values.update(heads, heads, 0)
+        keys, values = cache.update(heads, heads, 0)
         return (heads @ keys.mT).softmax(-1).matmul(values)[:, 0], None
 
     model = tiny_model("llama", **QUANTIZABLE)
