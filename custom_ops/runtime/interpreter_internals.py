@@ -33,8 +33,8 @@ def interpreted_as(stand_in: Any) -> Callable[[Kernel], Kernel]:
 def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
     """Run a kernel in the interpreter, repaired for the length of this launch so that it computes what a GPU does.
 
-    As shipped it multiplies bfloat16 tiles as integers, truncates when it casts to bfloat16, and on NumPy 2.4 cannot
-    loop to a run-time bound.
+    As shipped it multiplies bfloat16 tiles as integers, truncates when it casts to bfloat16, broadcasts a comparison
+    of scalars in their dtype, raises for the argmax of NaNs, and on NumPy 2.4 cannot loop to a run-time bound.
     """
     from unittest import mock
 
@@ -42,7 +42,8 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
     from triton.runtime import interpreter
 
     builder = interpreter.InterpreterBuilder
-    cast, dot, patch_tensor = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
+    cast, dot, splat = builder.cast_impl, builder.create_dot, builder.create_splat
+    patch_tensor = interpreter._patch_lang_tensor
 
     def rounding_cast(self: Any, source: Any, target: Any) -> Any:
         if source.dtype.scalar == tl.bfloat16:
@@ -54,6 +55,13 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
 
     def widening_dot(self: Any, left: Any, right: Any, *rest: Any) -> Any:
         return dot(self, rounding_cast(self, left, tl.float32), rounding_cast(self, right, tl.float32), *rest)
+
+    def boolean_splat(self: Any, target: Any, scalar: Any) -> Any:
+        is_boolean = scalar.data.dtype == numpy.bool_
+        return splat(self, target, interpreter.TensorHandle(scalar.data, tl.int1) if is_boolean else scalar)
+
+    def argmax(values: Any, **axes: Any) -> Any:
+        return numpy.nan_to_num(values, nan=-numpy.inf, posinf=numpy.inf, neginf=-numpy.inf).argmax(**axes)
 
     def patch_index_too(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
@@ -69,7 +77,10 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
     with ExitStack() as repairs:
         _spare_needless_work(repairs)
         repairs.enter_context(numpy.errstate(all="ignore"))
-        repairs.enter_context(mock.patch.multiple(builder, cast_impl=rounding_cast, create_dot=widening_dot))
+        repairs.enter_context(
+            mock.patch.multiple(builder, cast_impl=rounding_cast, create_dot=widening_dot, create_splat=boolean_splat)
+        )
+        repairs.enter_context(mock.patch.object(numpy, "nanargmax", argmax))
         repairs.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", patch_index_too))
         for function_type in (triton.JITFunction, interpreter.InterpretedFunction):
             repairs.enter_context(mock.patch.object(function_type, "__call__", call))
