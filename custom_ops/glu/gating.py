@@ -6,16 +6,26 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.runtime.torch_internals import clamp_passes_gradient_at_bound
+
 _INVERSE_SQRT_2 = tl.constexpr(math.sqrt(0.5))
 _NORMAL_DENSITY = tl.constexpr(1 / math.sqrt(2 * math.pi))
 # (1 + tanh(y)) / 2 is sigmoid(2y), so GELU's tanh form is a sigmoid of this cubic.
 _GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 _GELU_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
 
+# A 16-bit value often equals the limit exactly, so its gradient must follow the installed torch.
+_LIMIT_IS_WITHIN = tl.constexpr(clamp_passes_gradient_at_bound())
+
 
 def gating_arguments(activation: str, alpha: float, limit: float | None, up_offset: float) -> dict[str, Any]:
     """The kernel arguments that select a gate function."""
     return {"alpha": alpha, "limit": limit, "up_offset": up_offset, "ACTIVATION": activation}
+
+
+@triton.jit
+def _is_within(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    return x <= limit if _LIMIT_IS_WITHIN else x < limit
 
 
 @triton.jit
@@ -65,6 +75,6 @@ def gated_gradients(
     grad_gate = grad * (clamped_up + up_offset) * (openness + clamped_gate * slope)
     grad_up = grad * clamped_gate * openness
     if limit is not None:
-        grad_gate = tl.where(gate <= limit, grad_gate, 0.0)
-        grad_up = tl.where(tl.abs(up) <= limit, grad_up, 0.0)
+        grad_gate = tl.where(_is_within(gate, limit), grad_gate, 0.0)
+        grad_up = tl.where(_is_within(tl.abs(up), limit), grad_up, 0.0)
     return grad_gate, grad_up

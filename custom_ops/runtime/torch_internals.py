@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -36,3 +37,12 @@ def autograd_inside_op() -> Iterator[None]:
         torch.enable_grad(),
     ):
         yield
+
+
+def clamp_passes_gradient_at_bound() -> bool:
+    """It does in torch 2.11, and does not in 2.16."""
+    with torch.utils._python_dispatch._disable_current_modes(), autograd_inside_op():
+        bound = torch.ones((), device="cpu", requires_grad=True)
+        # Called directly, since a process that has started autograd's engine cannot use it in a forked child.
+        backward: Any = bound.clamp(max=1).grad_fn
+        return bool(backward(bound))

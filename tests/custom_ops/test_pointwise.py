@@ -76,3 +76,11 @@ def test_gates_are_torchs_out_to_the_tails(fused, unfused, randn, device):
     tails = torch.tensor([-1e4, -90.0, -0.0, 90.0], device=device)
     assert_same_behaviour(fused, unfused, (torch.cat((randn(60), tails)), randn(64)))
     assert fused(tails * torch.nan, tails).isnan().all()
+
+
+def test_gradients_at_exactly_the_limit_are_eagers(device):
+    values = torch.tensor([-7.0, 1.0, 7.0, 8.0], device=device)
+    gate, up = (x.clone().requires_grad_() for x in torch.meshgrid(values, values, indexing="ij"))
+    ours = opweld.gated_activation(gate, up, limit=7.0)
+    eager = torch.nn.functional.silu(gate.clamp(max=7)) * up.clamp(-7, 7)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), (gate, up)) for out in (ours, eager)))
