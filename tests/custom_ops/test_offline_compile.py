@@ -76,9 +76,9 @@ def append(tokens, format):
     return heads | rotation | cache(256, format) | {"positions": blank(1, dtype=torch.int64)}
 
 
-def gate_up(rows, outputs, dtype=torch.bfloat16):
-    weights = {name: blank(outputs, 2048, dtype=dtype) for name in ("gate_weight", "up_weight")}
-    return {"x": blank(rows, 2048, dtype=dtype), **weights, "norm_weight": blank(2048), "eps": 1e-6}
+def gate_up(rows, outputs, dtype=torch.bfloat16, inputs=2048):
+    weights = {name: blank(outputs, inputs, dtype=dtype) for name in ("gate_weight", "up_weight")}
+    return {"x": blank(rows, inputs, dtype=dtype), **weights, "norm_weight": blank(inputs), "eps": 1e-6}
 
 
 def qkv(rows):
@@ -124,6 +124,7 @@ CALLS = {
     **{f"linear-{rows}x{outputs}": ("fused_gate_up", partial(gate_up, rows, outputs), False)
        for rows, outputs in ((1, 2048), (8, 8192), (32, 2048), (32, 8192))},
     **{f"qkv-{rows}": ("fused_qkv", partial(qkv, rows), False) for rows in (1, 8)},
+    "linear-1-deep": ("fused_gate_up", partial(gate_up, 1, 2048, inputs=4096), False),
     "linear-float32": ("fused_gate_up", partial(gate_up, 32, 2048, torch.float32), False),
     "route": ("moe_route", lambda: {"logits": blank(8, 256), "top_k": 8, "score": "sigmoid", "bias": blank(256),
                                     "groups": 8, "top_groups": 4, "group_score": "top2_sum"}, True),
