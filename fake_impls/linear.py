@@ -20,7 +20,7 @@ def fused_linear(
     weight_offset: float = 0.0,
 ) -> Tensor:
     """`linear(rms_norm(x)) + residual` for few rows. The norm and the residual are optional."""
-    checks = _check_input("fused_linear", x, norm_weight, eps)
+    checks = check_input("fused_linear", x, norm_weight, eps)
     out = _projected(checks, x, "", weight, bias)
     checks.tensor("residual", residual, (x.dtype,), out.shape)
     return out
@@ -39,7 +39,7 @@ def fused_qkv(
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Two or three linear layers on `rms_norm(x)` in one launch, for few rows."""
-    checks = _check_input("fused_qkv", x, norm_weight, eps)
+    checks = check_input("fused_qkv", x, norm_weight, eps)
     if v_weight is None and v_bias is not None:
         raise checks.refuse("v_weight", None, "given along with v_bias")
     q, k = _projected(checks, x, "q_", q_weight, q_bias), _projected(checks, x, "k_", k_weight, k_bias)
@@ -61,7 +61,7 @@ def fused_gate_up(
     weight_offset: float = 0.0,
 ) -> Tensor:
     """The gated activation of two linear layers on `rms_norm(x)`, for few rows."""
-    checks = _check_input("fused_gate_up", x, norm_weight, eps)
+    checks = check_input("fused_gate_up", x, norm_weight, eps)
     out = _projected(checks, x, "gate_", gate_weight, gate_bias)
     checks.tensor("up_weight", up_weight, (x.dtype,), gate_weight.shape)
     checks.tensor("up_bias", up_bias, shape=gate_weight.shape[:1])
@@ -69,7 +69,16 @@ def fused_gate_up(
     return out
 
 
-def _check_input(op: str, x: Tensor, norm_weight: Tensor | None, eps: float | None) -> Checks:
+def linear_swiglu(x: Tensor, weight: Tensor) -> Tensor:
+    """`silu(gate) * up`, which are the two halves of `linear(x, weight)`, for any number of rows."""
+    checks = check_input("linear_swiglu", x, None, None)
+    checks.tensor("weight", weight, (x.dtype,), ("2 * outputs", x.shape[-1]))
+    if weight.shape[0] % 2:
+        raise checks.refuse("weight", f"of shape {list(weight.shape)}", "of even height")
+    return empty(x, (*x.shape[:-1], weight.shape[0] // 2))
+
+
+def check_input(op: str, x: Tensor, norm_weight: Tensor | None, eps: float | None) -> Checks:
     checks = Checks(op, x.device)
     checks.tensor("x", x)
     if x.dim() == 0 or x.shape[-1] == 0:

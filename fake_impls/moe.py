@@ -61,7 +61,7 @@ def moe_sort(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor
     checks = Checks("moe_sort", topk_ids.device)
     checks.tensor("topk_ids", topk_ids, INDICES, ("tokens", "top k"))
     checks.between("num_experts", num_experts, 1, MAX_EXPERTS)
-    _check_pair_count(checks, topk_ids.numel())
+    check_pair_count(checks, topk_ids.numel())
     dst_src = empty(topk_ids, (topk_ids.numel(),), torch.int32)
     return dst_src, empty(dst_src), empty(dst_src, (num_experts,))
 
@@ -190,7 +190,7 @@ def _parameter_grad(x: Tensor, parameter: Tensor | None, wanted: bool) -> Tensor
     return empty(parameter)
 
 
-def _check_pair_count(checks: Checks, pairs: int) -> None:
+def check_pair_count(checks: Checks, pairs: int) -> None:
     if isinstance(pairs, int):
         checks.between("the number of token-expert pairs", pairs, 0, MAX_PAIRS)
 
@@ -210,7 +210,7 @@ def _check_group_gemm(op: str, x: Tensor, weight: Tensor, sizes: Tensor, bias: T
     checks.between("the number of experts", weight.shape[0], 1, MAX_EXPERTS)
     checks.tensor("sizes", sizes, INDICES, weight.shape[:1])
     checks.tensor("bias", bias, shape=weight.shape[:2])
-    _check_pair_count(checks, x.shape[0])
+    check_pair_count(checks, x.shape[0])
     return checks
 
 
@@ -220,7 +220,7 @@ def _check_combine(op: str, rows: Tensor, topk_weights: Tensor, src_dst: Tensor 
     checks.tensor("rows", rows, shape=(topk_weights.numel(), "width"))
     checks.tensor("src_dst", src_dst, INDICES, rows.shape[:1])
     checks.tensor("mask", mask, (torch.bool,), topk_weights.shape)
-    _check_pair_count(checks, rows.shape[0])
+    check_pair_count(checks, rows.shape[0])
     return checks
 
 
@@ -249,5 +249,5 @@ def _check_experts(
     checks.tensor("b13", b13, shape=(experts, 2 * width))
     checks.tensor("b2", b2, shape=(experts, hidden))
     check_activation(checks, activation, alpha, limit)
-    _check_pair_count(checks, topk_ids.numel())
+    check_pair_count(checks, topk_ids.numel())
     return checks

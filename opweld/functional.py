@@ -18,9 +18,7 @@ gated_activation = _ops.gated_activation
 summarize_mask = _ops.summarize_mask
 moe_route = _ops.moe_route
 moe_sort = _ops.moe_sort
-group_gemm = _ops.group_gemm
 moe_combine = _ops.moe_combine
-fused_moe = _ops.fused_moe
 fused_moe_step = _ops.fused_moe_step
 fused_linear = _ops.fused_linear
 fused_qkv = _ops.fused_qkv
@@ -123,7 +121,7 @@ def scaled_dot_product_attention(
     left, right = (-1, -1) if window is None else (window - 1, window - 1) if isinstance(window, int) else window
 
     rank = max(query.dim(), key.dim(), value.dim())
-    q, k, v = (_with_rank(_autocast(tensor), max(rank, 4)) for tensor in (query, key, value))
+    q, k, v = (_with_rank(autocast(tensor), max(rank, 4)) for tensor in (query, key, value))
     if not enable_gqa and k.shape[-3] not in (1, q.shape[-3]):
         raise ValueError(f"{name}: key has {k.shape[-3]} heads and query {q.shape[-3]}, which needs enable_gqa=True")
     batch = q.shape[:-3]
@@ -212,7 +210,7 @@ def _as_shape(shape: int | Sequence[int]) -> Sequence[int]:
     return shape if isinstance(shape, Sequence) else (shape,)
 
 
-def _autocast(tensor: Tensor) -> Tensor:
+def autocast(tensor: Tensor) -> Tensor:
     kind = tensor.device.type
     lowered = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
     return tensor.to(torch.get_autocast_dtype(kind)) if lowered else tensor

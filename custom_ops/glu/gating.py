@@ -23,6 +23,9 @@ def gating_arguments(activation: str, alpha: float, limit: float | None, up_offs
     return {"alpha": alpha, "limit": limit, "up_offset": up_offset, "ACTIVATION": activation}
 
 
+NO_GATING = dict.fromkeys(gating_arguments("silu", 1.0, None, 0.0))
+
+
 @triton.jit
 def _is_within(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
     return x <= limit if _LIMIT_IS_WITHIN else x < limit

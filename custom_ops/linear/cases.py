@@ -12,6 +12,7 @@ from opweld.custom_ops.norm.cases import sample_input_norm
 from opweld.custom_ops.runtime.case import Arguments, Draw, OpCase, normal
 
 HIDDEN, KEYS, WIDTH = 4096, 1024, 14336
+SWIGLU_OUTPUTS, SWIGLU_INPUTS = 17408, 5120
 
 
 def _sample_input(draw: Draw) -> Arguments:
@@ -44,6 +45,19 @@ def _sample_gate_up(draw: Draw) -> Arguments:
     return arguments | sample_gating(draw)
 
 
+def _sample_swiglu(draw: Draw) -> Arguments:
+    rows, (outputs, inputs) = (
+        draw.choice((3,), (), (2, 35), (150,), (0,)),
+        draw.choice((32, 64), (1, 1), (75, 136), (0, 8)),
+    )
+    return {"x": draw.floats((*rows, inputs)), "weight": draw.floats((2 * outputs, inputs), scale=inputs**-0.5)}
+
+
+def _swiglu(device: torch.device, rows: int) -> Arguments:
+    weight = normal(device, 2 * SWIGLU_OUTPUTS, SWIGLU_INPUTS, scale=SWIGLU_INPUTS**-0.5)
+    return {"x": normal(device, rows, SWIGLU_INPUTS), "weight": weight}
+
+
 def _down(device: torch.device, rows: int) -> Arguments:
     weight = normal(device, HIDDEN, WIDTH, scale=WIDTH**-0.5)
     return {"x": normal(device, rows, WIDTH), "weight": weight, "residual": normal(device, rows, HIDDEN)}
@@ -62,4 +76,10 @@ CASES = (
     OpCase.of(ops.fused_linear, _sample_linear, _workloads(_down)),
     OpCase.of(ops.fused_qkv, _sample_qkv, _workloads(_after_norm, q_weight=HIDDEN, k_weight=KEYS, v_weight=KEYS)),
     OpCase.of(ops.fused_gate_up, _sample_gate_up, _workloads(_after_norm, gate_weight=WIDTH, up_weight=WIDTH)),
+    OpCase.of(
+        ops.linear_swiglu,
+        _sample_swiglu,
+        {f"T{rows}": partial(_swiglu, rows=rows) for rows in (1, 16, 64, 256, 4096)},
+        differentiable=("x", "weight"),
+    ),
 )

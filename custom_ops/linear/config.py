@@ -7,6 +7,8 @@ import torch
 from opweld.custom_ops.runtime.card import Card
 from opweld.custom_ops.runtime.launch import power_of_two_above
 
+MOST_ROWS = 32
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -28,7 +30,7 @@ def tiles_of(card: Card, dtype: torch.dtype, rows: int, inputs: int, outputs: in
             # A program reads its rows in one step, so only many small programs keep loads in flight.
             return Tiles(1, 2, depth, max(depth // 512, 1))
         return Tiles(1, 4 if gated else 8, depth, depth // 256)
-    tile_rows = min(power_of_two_above(rows, least=8), 32)
+    tile_rows = min(power_of_two_above(rows, least=8), MOST_ROWS)
     if dtype == torch.float32:
         return Tiles(tile_rows, 16, 64, 4, 2)
     wide = outputs >= 48 * card.multiprocessors

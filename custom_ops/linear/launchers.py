@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from opweld.custom_ops.glu.gating import gating_arguments
+from opweld.custom_ops.glu.gating import NO_GATING, gating_arguments
 from opweld.custom_ops.linear import config, kernels
+from opweld.custom_ops.moe.grouped_gemm import Gate, SortedRows
 from opweld.custom_ops.norm.prologue import NO_NORM, Norm, norm_argument, normed_apart
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.chain import chained
@@ -14,8 +16,6 @@ from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, power_of_
 from opweld.custom_ops.runtime.numerics import dot_precision
 
 Layer = tuple[Tensor, Tensor | None]
-
-_NO_GATE = dict.fromkeys(gating_arguments("silu", 1.0, None, 0.0))
 
 
 def fused_linear(
@@ -42,6 +42,15 @@ def fused_gate_up(
     _project([out], [(gate_weight, gate_bias)], x, norm, up=(up_weight, up_bias), gating=gating)
 
 
+def linear_swiglu(out: Tensor, x: Tensor, weight: Tensor) -> None:
+    rows, gating = x.reshape(-1, x.shape[-1]), ("silu", 1.0, None, 0.0)
+    if len(rows) <= config.MOST_ROWS or out.numel() == 0:
+        fused_gate_up(out, x, *weight.tensor_split(2), None, None, *gating, *NO_NORM)
+        return
+    one_expert = SortedRows(x.new_full((1,), len(rows), dtype=torch.int32), len(rows), None, cover_leftovers=False)
+    one_expert.multiply(out.view(len(rows), -1), rows, weight[None], gate=Gate(*gating, interleaved=False))
+
+
 def _project(
     outs: Sequence[Tensor],
     layers: Sequence[Layer],
@@ -49,7 +58,7 @@ def _project(
     norm: Norm,
     residual: Tensor | None = None,
     up: Layer | None = None,
-    gating: dict[str, Any] = _NO_GATE,
+    gating: dict[str, Any] = NO_GATING,
 ) -> None:
     if not any(out.numel() for out in outs):
         return

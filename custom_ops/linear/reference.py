@@ -56,5 +56,9 @@ def fused_gate_up(
     return gated_activation(gate, up, activation, alpha, limit, up_offset)
 
 
+def linear_swiglu(x: Tensor, weight: Tensor) -> Tensor:
+    return gated_activation(*F.linear(x, weight).tensor_split(2, -1))
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, None if bias is None else bias.to(x.dtype))

@@ -19,7 +19,7 @@ EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS = 128, 8, 2048, 768, 8192
 _EXPERT_SIZES = ((9, 2, 4), (1, 3, 5), (2, 2, 16), (0, 2, 3), (30, 2, 3), (70, 2, 2), (150, 2, 2))
 
 
-def _sample_ids(draw: Draw, tokens: int, top_k: int, experts: int) -> Tensor:
+def sample_ids(draw: Draw, tokens: int, top_k: int, experts: int) -> Tensor:
     """Evenly spread, crowded into two experts, or with ids that name none."""
     return draw.integers((tokens, top_k), *draw.choice((0, experts - 1), (0, min(1, experts - 1)), (-1, experts + 1)))
 
@@ -47,14 +47,14 @@ def _sample_route(draw: Draw) -> Arguments:
         "group_fill": draw.choice(None, 0.0),
         "scale": draw.choice(1.0, 2.5),
         "eps": draw.choice(1e-20, 0.01),
-        "ids": draw.choice(None, None, _sample_ids(draw, tokens, top_k, experts)),
+        "ids": draw.choice(None, None, sample_ids(draw, tokens, top_k, experts)),
     }
 
 
 def _sample_sort(draw: Draw) -> Arguments:
     experts = draw.choice(8, 1, 32, 300)
     tokens, top_k = draw.choice((9, 2), (0, 2), (1, 1), (100, 8), (400, 3), (2100, 8))
-    return {"topk_ids": _sample_ids(draw, tokens, top_k, experts), "num_experts": experts}
+    return {"topk_ids": sample_ids(draw, tokens, top_k, experts), "num_experts": experts}
 
 
 def _sample_group_gemm(draw: Draw) -> Arguments:
@@ -90,7 +90,7 @@ def _sample_experts(draw: Draw, sizes: Sequence[tuple[int, int, int]] = _EXPERT_
         "w13": _sample_weight(draw, experts, 2 * width, hidden),
         "w2": _sample_weight(draw, experts, hidden, width),
         "topk_weights": draw.floats((tokens, top_k), draw.choice(torch.float32, draw.dtype)),
-        "topk_ids": _sample_ids(draw, tokens, top_k, experts),
+        "topk_ids": sample_ids(draw, tokens, top_k, experts),
         "b13": draw.floats((experts, 2 * width)) if biased else None,
         "b2": draw.floats((experts, hidden)) if biased else None,
         "interleaved": draw.choice(False, True),
@@ -109,10 +109,10 @@ def _routing(device: torch.device, tokens: int) -> tuple[Tensor, Tensor]:
     return logits.softmax(-1).bfloat16(), ids
 
 
-def _group_gemm_workload(device: torch.device) -> Arguments:
-    sizes = reference.moe_sort(_routing(device, TOKENS)[1], EXPERTS)[2]
+def group_gemm_workload(device: torch.device, tokens: int = TOKENS) -> Arguments:
+    sizes = reference.moe_sort(_routing(device, tokens)[1], EXPERTS)[2]
     weight = normal(device, EXPERTS, 2 * WIDTH, HIDDEN, scale=HIDDEN**-0.5)
-    return {"x": normal(device, TOKENS * TOP_K, HIDDEN), "weight": weight, "sizes": sizes}
+    return {"x": normal(device, tokens * TOP_K, HIDDEN), "weight": weight, "sizes": sizes}
 
 
 def _combine_workload(device: torch.device) -> Arguments:
@@ -121,7 +121,7 @@ def _combine_workload(device: torch.device) -> Arguments:
     return {"rows": normal(device, TOKENS * TOP_K, HIDDEN), "topk_weights": weights, "src_dst": src_dst}
 
 
-def _experts_workload(device: torch.device, tokens: int) -> Arguments:
+def experts_workload(device: torch.device, tokens: int) -> Arguments:
     weights, ids = _routing(device, tokens)
     return {
         "x": normal(device, tokens, HIDDEN),
@@ -134,7 +134,7 @@ def _experts_workload(device: torch.device, tokens: int) -> Arguments:
 
 def _step_workload(device: torch.device) -> Arguments:
     around = {"residual": normal(device, 1, HIDDEN), "norm_weight": normal(device, HIDDEN), "eps": 1e-6}
-    return _experts_workload(device, tokens=1) | around
+    return experts_workload(device, tokens=1) | around
 
 
 def _group_gemm_cost(arguments: Arguments) -> Cost:
@@ -169,7 +169,7 @@ CASES = (
     OpCase.of(
         ops.group_gemm,
         _sample_group_gemm,
-        {"T8192": _group_gemm_workload},
+        {"T8192": group_gemm_workload},
         differentiable=("x", "weight", "bias"),
         measure=_group_gemm_cost,
     ),
@@ -184,7 +184,7 @@ CASES = (
         _fused_moe_reference,
         inspect.getdoc(ops.fused_moe) or "",
         _sample_experts,
-        {f"T{tokens}": partial(_experts_workload, tokens=tokens) for tokens in (1, 64, TOKENS)},
+        {f"T{tokens}": partial(experts_workload, tokens=tokens) for tokens in (1, 64, TOKENS)},
         differentiable=("x", "w13", "w2", "topk_weights", "b13", "b2"),
         measure=_experts_cost,
     ),

@@ -61,6 +61,8 @@ class OpCase:
     stored: Sequence[str] = ()
     """Floating-point arguments whose dtype is that of a storage format, whatever the dtype under test."""
     mutates: Sequence[str] = ()
+    frozen_by: Sequence[str] = ()
+    """Arguments that make a call one for inference, with no gradients."""
 
     @staticmethod
     def of(registered: Op, *fields: Any, **named: Any) -> "OpCase":

@@ -33,8 +33,9 @@ def interpreted_as(stand_in: Any) -> Callable[[Kernel], Kernel]:
 def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
     """Run a kernel in the interpreter, repaired for the length of this launch so that it computes what a GPU does.
 
-    As shipped it multiplies bfloat16 tiles as integers, truncates when it casts to bfloat16, broadcasts a comparison
-    of scalars in their dtype, raises for the argmax of NaNs, and on NumPy 2.4 cannot loop to a run-time bound.
+    As shipped it computes on bfloat16 as on integers, has no constants of it and truncates when it casts to it. It
+    broadcasts a comparison of scalars in their dtype, raises for the argmax of NaNs, and on NumPy 2.4 cannot loop to a
+    run-time bound.
     """
     from unittest import mock
 
@@ -55,6 +56,18 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
 
     def widening_dot(self: Any, left: Any, right: Any, *rest: Any) -> Any:
         return dot(self, rounding_cast(self, left, tl.float32), rounding_cast(self, right, tl.float32), *rest)
+
+    def widening(operation: Callable[..., Any]) -> Callable[..., Any]:
+        def operate(self: Any, left: Any, right: Any) -> Any:
+            if left.dtype.scalar != tl.bfloat16:
+                return operation(self, left, right)
+            exact = operation(self, rounding_cast(self, left, tl.float32), rounding_cast(self, right, tl.float32))
+            return rounding_cast(self, exact, tl.bfloat16)
+
+        return operate
+
+    def bfloat16_constant(self: Any, value: float) -> Any:
+        return rounding_cast(self, self.get_fp32(value), tl.bfloat16)
 
     def boolean_splat(self: Any, target: Any, scalar: Any) -> Any:
         is_boolean = scalar.data.dtype == numpy.bool_
@@ -77,9 +90,9 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
     with ExitStack() as repairs:
         _spare_needless_work(repairs)
         repairs.enter_context(numpy.errstate(all="ignore"))
-        repairs.enter_context(
-            mock.patch.multiple(builder, cast_impl=rounding_cast, create_dot=widening_dot, create_splat=boolean_splat)
-        )
+        methods = {name: widening(getattr(builder, name)) for name in ("create_fadd", "create_fsub", "create_fmul")}
+        methods |= {"cast_impl": rounding_cast, "create_dot": widening_dot, "create_splat": boolean_splat}
+        repairs.enter_context(mock.patch.multiple(builder, create=True, get_bf16=bfloat16_constant, **methods))
         repairs.enter_context(mock.patch.object(numpy, "nanargmax", argmax))
         repairs.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", patch_index_too))
         for function_type in (triton.JITFunction, interpreter.InterpretedFunction):

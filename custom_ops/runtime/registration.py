@@ -83,19 +83,24 @@ class Op:
         return outputs
 
     def gradient(
-        self, saves: Sequence[str] = (), outputs: Sequence[str] = (), constant_outputs: Sequence[str] = ()
+        self,
+        saves: Sequence[str] = (),
+        outputs: Sequence[str] = (),
+        constant_outputs: Sequence[str] = (),
+        shapes: Sequence[str] = (),
     ) -> Callable[[Formula], Formula]:
         """Register `formula(call, *output_gradients)`, which returns gradients by argument name.
 
         `call` holds the arguments that are not tensors, the tensors named in `saves` (`outputs` names the results),
-        and `needs`, the arguments that need a gradient. An unused output's gradient is None. Asking for a gradient
-        that the formula leaves out is an error.
+        `x_shape` for each `x` in `shapes`, and `needs`, the arguments that need a gradient. An unused output's
+        gradient is None. Asking for a gradient that the formula leaves out is an error.
         """
 
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             arguments = dict(zip(self._names, inputs, strict=True))
             values = arguments | dict(zip(outputs, _as_tuple(output), strict=False))
             ctx.settings = {name: value for name, value in arguments.items() if not isinstance(value, Tensor)}
+            ctx.settings |= {f"{name}_shape": arguments[name].shape for name in shapes}
             ctx.save_for_backward(*(values[name] for name in saves))
             ctx.mark_non_differentiable(*(values[name] for name in constant_outputs))
             ctx.set_materialize_grads(False)

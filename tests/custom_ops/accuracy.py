@@ -39,6 +39,8 @@ def in_float64(arguments, stored=()):
 
 def with_gradients(case, arguments):
     """Leaves with the same strides, for the arguments that have a gradient."""
+    if any(arguments.get(name) is not None for name in case.frozen_by):
+        return arguments
     return {
         name: value.detach().requires_grad_() if name in case.differentiable and value is not None else value
         for name, value in arguments.items()

@@ -1,0 +1,1 @@
+"""The marlin call contract, on the kernels of the quantised products."""
