@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -43,7 +44,12 @@ class Inductor:
         return self._compiler.config.get("triton.cudagraphs", config.triton.cudagraphs)
 
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return self._compiler(module, inputs)
+        from torch._inductor.exc import OperatorIssue
+
+        # On first meeting a custom op, torch 2.11 prints its operands for a log that is off, and theirs in turn. After
+        # a chain of ops with no kernel of Inductor's between them, that takes time exponential in the number of layers.
+        with mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: f"  target: {target}")):
+            return self._compiler(module, inputs)
 
 
 def storing_op() -> OpOverload:

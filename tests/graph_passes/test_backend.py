@@ -38,6 +38,25 @@ def test_a_model_trains(device):
     assert {"flash_attention", "moe_route", "rope", "add_rms_norm"} <= ops_run(compiled, **inputs)
 
 
+def test_an_op_that_first_comes_after_a_long_chain_compiles(randn, monkeypatch):
+    """Printing the chain for Inductor's log would take 2^40 steps."""
+
+    @torch.library.custom_op("opweld_tests::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    def program(x, weight):
+        for _ in range(40):
+            x = x + F.linear(x, weight)
+        return doubled(x)
+
+    doubled.register_fake(torch.empty_like)
+    monkeypatch.setattr("torch._inductor.ir.ExternKernel.__str__", lambda _: pytest.fail("the chain was printed"))
+    operands = randn(1, 16, grad=False), randn(16, 16, grad=False) / 40
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert_close([torch.compile(program, backend="opweld", options=ALWAYS)(*operands)], [program(*operands)])
+
+
 def test_the_usual_reshape_after_attention_is_free(randn):
     def program(q, k, v):
         heads = (q @ k.mT / 4).softmax(-1) @ v
