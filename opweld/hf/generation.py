@@ -25,6 +25,7 @@ from opweld.graph_passes.torch_internals import (
 )
 from opweld.hf import attention
 from opweld.hf.cache import GenerationCache, capacity_for
+from opweld.hf.stopping import deferred_stop_checks
 
 _MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 _DENSE_MASK_IMPLEMENTATIONS = ("sdpa", "eager", attention.NAME)
@@ -94,7 +95,7 @@ class Generation:
         return cache
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        with _ONE_AT_A_TIME, without_recompile_limit():
+        with _ONE_AT_A_TIME, without_recompile_limit(), deferred_stop_checks(self._is_active_cache):
             cuda_graphs_in_this_thread()
             outer, self.active, self.reusable_for = (self.active, self.reusable_for), None, None
             try:
@@ -162,7 +163,10 @@ class Generation:
         return prefill(forward, inputs)
 
     def _is_active(self, arguments: dict[str, Any]) -> bool:
-        return self.active is not None and arguments.get(_CACHE) is self.active
+        return self._is_active_cache(arguments.get(_CACHE))
+
+    def _is_active_cache(self, cache: Any) -> bool:
+        return self.active is not None and cache is self.active
 
     def _compiled_steps(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
         if self.steps is None:

@@ -1,6 +1,7 @@
 import copy
 import io
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -184,6 +185,18 @@ def test_through_inductor(device):
     ours, plain = twins("qwen3_moe", device, options=ALWAYS, num_hidden_layers=1)
     assert_generates_alike(ours, plain, **prompt(19, device))
     assert {"flash_attention", "rope_cache_append"} <= ops_run(ours.generate, **prompt(21, device))
+
+
+@pytest.mark.gpu
+def test_stopping_a_step_late_leaves_no_trace(recorder):
+    ours, plain = twins("llama", "cuda", num_hidden_layers=1)
+    inputs = prompt(9, "cuda", batch=1, new=12) | {"min_new_tokens": 0}
+    inputs["eos_token_id"] = int(plain.generate(**inputs | {"eos_token_id": None})[0, 9 + 5])
+    expected, steps, streamer = plain.generate(**inputs), [], mock.Mock()
+    actual = ours.generate(**inputs, streamer=streamer, logits_processor=[lambda _, scores: steps.append(1) or scores])
+    assert torch.equal(actual, expected)
+    assert torch.cat([call.args[0].flatten() for call in streamer.put.mock_calls]).tolist() == expected[0].tolist()
+    assert len(steps) == expected.shape[1] - 9 + 1
 
 
 @pytest.mark.gpu
