@@ -133,12 +133,9 @@ def quantized_moe(
     up_offset: float = 0.0,
     interleaved: bool = False,
     residual: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    eps: float | None = None,
-    weight_offset: float = 0.0,
 ) -> Tensor:
-    """`fused_moe(rms_norm(x)) + residual` with quantised experts. The norm and the residual are optional."""
-    checks = check_input("quantized_moe", x, norm_weight, eps)
+    """fused_moe with quantised experts, plus an optional residual."""
+    checks = Checks("quantized_moe", x.device)
     checks.tensor("x", x, shape=("tokens", "hidden"))
     tokens, hidden = x.shape
     experts = _check_experts(checks, "w2", w2, w2_layout, hidden, width, "experts")

@@ -10,6 +10,7 @@ import triton.language as tl
 from opweld.custom_ops.glu.gating import gated
 from opweld.custom_ops.norm.prologue import inverse_deviation, load_gained
 from opweld.custom_ops.runtime.chain import follow, prefetch
+from opweld.custom_ops.runtime.tensor_cores import sum_slices
 from opweld.custom_ops.runtime.tiles import address_2d, load_float
 
 # A layer is a strided weight, and then these two. Triton 3.6 loses the constants of a tuple that stands beside a value.
@@ -128,7 +129,7 @@ def _multiply_slices(
         sums = tl.dot(_load_weights(layer, outputs, channels, INPUTS), values, sums, input_precision=PRECISION)
         if GATED:
             up_sums = tl.dot(_load_weights(up, outputs, channels, INPUTS), values, up_sums, input_precision=PRECISION)
-    return tl.sum(sums, 0), tl.sum(up_sums, 0)
+    return sum_slices(sums), sum_slices(up_sums)
 
 
 @triton.jit

@@ -119,7 +119,6 @@ def _sample_experts(draw: Draw) -> Arguments:
         "interleaved": draw.choice(False, False, True),
         "residual": draw.choice(None, draw.floats((tokens, hidden))),
         **sample_gating(draw),
-        **draw.choice({}, sample_input_norm(draw, hidden)),
     }
 
 
@@ -219,7 +218,6 @@ CASES = (
         _sample_experts,
         _workloads(_experts_workload, _EXPERT_FORMATS, (1, 64, moe.TOKENS), "T"),
         differentiable=("x", "topk_weights", "residual"),
-        frozen_by=("eps",),
         measure=_experts_cost,
     ),
 )

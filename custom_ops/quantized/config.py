@@ -22,11 +22,15 @@ class Tiles:
     splits: int = 1
     prefetched_tiles: int = 0
     tma: bool = False
+    parts: int = 1
+    """Products in a step of the loop. Each is decoded while the tensor cores work on the one before."""
 
 
 def linear_tiles(card: Card, dtype: torch.dtype, format: Format, rows: int, outputs: int, gated: bool) -> Tiles:
     if dtype == torch.float32:
         return Tiles(16, 64, 1, 32, 4, 2)
+    if rows <= 16 and outputs < 8000 and not gated:
+        return Tiles(power_of_two_above(rows, least=8), 32, 8, 128, 8, 3, prefetched_tiles=64)
     if rows <= 16:
         return Tiles(power_of_two_above(rows, least=8), 64, 4, 128 * format.in_word // 4, 4, 3, prefetched_tiles=64)
     return Tiles(

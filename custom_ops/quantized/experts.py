@@ -13,7 +13,6 @@ from opweld.custom_ops.moe.combine import sum_pairs
 from opweld.custom_ops.moe.config import runs_unsorted
 from opweld.custom_ops.moe.schedule import Schedule, read_tile, schedule_tiles
 from opweld.custom_ops.moe.sort import sort_pairs
-from opweld.custom_ops.norm.prologue import norm_argument, normed_apart
 from opweld.custom_ops.quantized import config
 from opweld.custom_ops.quantized.product import gate_halves, multiply, strips_of
 from opweld.custom_ops.quantized.source import Source, source_of
@@ -47,6 +46,7 @@ def _quantized_grouped_gemm(
     OUTPUTS: tl.constexpr,
     SLICES: tl.constexpr,
     DEPTH: tl.constexpr,
+    PARTS: tl.constexpr,
     PRECISION: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -72,7 +72,9 @@ def _quantized_grouped_gemm(
     strips, is_up = strips_of(tile, WIDTH, F, OUTPUTS, GATED)
     strips += tl.where(is_up, WIDTH // F.strip, 0)
     rows = address_2d(x, pairs // PAIRS_PER_INPUT, 0)
-    result = multiply(weight, F, owner, strips, rows, (present, x[2]), 0, ROWS, F.inputs, SLICES, DEPTH, PRECISION)
+    result = multiply(
+        weight, F, owner, strips, rows, (present, x[2]), 0, ROWS, F.inputs, SLICES, DEPTH, PARTS, PRECISION
+    )
     if bias is not None:
         places = tl.arange(0, OUTPUTS)[:, None]
         columns = tile * EACH + places % EACH
@@ -130,6 +132,7 @@ class _Pairs:
             OUTPUTS=tiles.outputs,
             SLICES=tiles.slices,
             DEPTH=tiles.depth,
+            PARTS=tiles.parts,
             PRECISION=dot_precision(x.dtype),
             num_warps=tiles.warps,
             num_stages=tiles.stages,
@@ -158,7 +161,7 @@ def quantized_moe(
     b2: Tensor | None,
     *rest: Any,
 ) -> None:
-    gating, interleaved, residual, norm = rest[:4], rest[4], rest[5], norm_argument(*rest[6:])
+    gating, (interleaved, residual) = rest[:4], rest[4:]
     experts, hidden_size, top_k, count = w2.shape[0], x.shape[1], topk_ids.shape[1], topk_ids.numel()
     hidden, results = empty(x, (count, width)), empty(x, (count, hidden_size))
     if count:
@@ -167,7 +170,7 @@ def quantized_moe(
         else:
             dst_src, sizes = sort_pairs(topk_ids, experts)
             pairs = _Pairs(count, None, sizes, dst_src)
-        x, first = normed_apart(x, norm), source_of(w13, w13_layout, hidden_size)
+        first = source_of(w13, w13_layout, hidden_size)
         if interleaved or width % first.format.strip:
             # A tile takes whole strips of the gate and of the up layer, and these weights have none.
             both = empty(x, (count, 2 * width), torch.float32)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.quantized.product import gate_halves, multiply, prefetch_codes, strips_of
-from opweld.custom_ops.quantized.weights import in_output_order, load_weights
+from opweld.custom_ops.quantized.weights import in_output_order, load_channel_scales, load_weights
 from opweld.custom_ops.runtime.chain import follow
 from opweld.custom_ops.runtime.tiles import address_2d, address_3d, address_4d, load_float
 
@@ -32,6 +32,7 @@ def quantized_project(
     OUTPUTS: tl.constexpr,
     SLICES: tl.constexpr,
     DEPTH: tl.constexpr,
+    PARTS: tl.constexpr,
     SPLITS: tl.constexpr,
     FINISHES: tl.constexpr,
     PREFETCHES: tl.constexpr,
@@ -78,7 +79,9 @@ def quantized_project(
             source, where = x, (batch, first_row)
         else:
             source, where = address_4d(x, 0, batch, rows, 0), (rows < row_count, x[4])
-        result = multiply(weight, F, batch, strips, source, where, split * SHARE, ROWS, SHARE, SLICES, DEPTH, PRECISION)
+        result = multiply(
+            weight, F, batch, strips, source, where, split * SHARE, ROWS, SHARE, SLICES, DEPTH, PARTS, PRECISION
+        )
 
     if not FINISHES:
         tl.store(partial_sums + split * (ROWS * OUTPUTS), result, rows[None, :] < row_count)
@@ -122,7 +125,8 @@ def write_dense(
     first, rest = tl.program_id(0) % STEPS * DEPTH, tl.program_id(0) // STEPS
     tile, expert = rest % tl.cdiv(outputs, OUTPUTS), rest // tl.cdiv(outputs, OUTPUTS)
     strips, _ = strips_of(tile, outputs, F, OUTPUTS, False)
-    values = load_weights(weight, F, expert, strips, first, tl.float32, 1, DEPTH).reshape(OUTPUTS, DEPTH)
+    values = load_weights(weight, F, expert, strips, first, tl.float32, 1, DEPTH, False).reshape(OUTPUTS, DEPTH)
     rows, columns = tile * OUTPUTS + tl.arange(0, OUTPUTS)[:, None], first + tl.arange(0, DEPTH)[None, :]
     pointers = out + (expert.to(tl.int64) * outputs + rows) * F.inputs + columns
-    tl.store(pointers, in_output_order(values, weight, F, expert, strips), (rows < outputs) & (columns < F.inputs))
+    values = in_output_order(values, F) * load_channel_scales(weight, F, expert, strips)
+    tl.store(pointers, values, (rows < outputs) & (columns < F.inputs))

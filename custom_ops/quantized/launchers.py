@@ -137,6 +137,7 @@ def project(
         "OUTPUTS": tiles.outputs,
         "SLICES": tiles.slices,
         "DEPTH": tiles.depth,
+        "PARTS": tiles.parts,
         "SPLITS": tiles.splits,
         "PREFETCHES": tiles.prefetched_tiles,
         "PRECISION": dot_precision(x.dtype),

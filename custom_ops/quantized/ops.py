@@ -61,8 +61,6 @@ def _group_gemm_gradient(call: SimpleNamespace, grad: Tensor) -> Gradients:
 
 @quantized_moe.gradient(saves=("x", "w13", "w2", "topk_weights", "topk_ids", "b13", "b2"))
 def _moe_gradient(call: SimpleNamespace, grad: Tensor) -> Gradients:
-    if call.eps is not None:
-        return {"residual": grad}
     x, hidden = call.x, call.x.shape[1]
     w13 = dequantize(call.w13, call.w13_layout, 2 * call.width, hidden, x.dtype)
     w2 = dequantize(call.w2, call.w2_layout, hidden, call.width, x.dtype)

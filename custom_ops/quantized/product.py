@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.glu.gating import gated
-from opweld.custom_ops.quantized.weights import address, in_output_order, load_weights
+from opweld.custom_ops.quantized.weights import address, in_output_order, load_channel_scales, load_weights
 from opweld.custom_ops.runtime.chain import prefetch
+from opweld.custom_ops.runtime.tensor_cores import awaited, sum_slices
 
 
 @triton.jit
@@ -52,6 +53,7 @@ def multiply(
     INPUTS: tl.constexpr,
     SLICES: tl.constexpr,
     DEPTH: tl.constexpr,
+    PARTS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """[outputs, ROWS] in float32, summed over INPUTS inputs.
@@ -60,25 +62,50 @@ def multiply(
     them are there and the stride along one.
     """
     OUTPUTS: tl.constexpr = strips.shape[1] * F.strip
-    WHOLE: tl.constexpr = F.inputs % (SLICES * DEPTH) == 0
+    WHOLE: tl.constexpr = F.inputs % (SLICES * DEPTH * PARTS) == 0
+    channel_scales = load_channel_scales(weight, F, expert, strips)
     sums = tl.zeros((OUTPUTS, ROWS) if SLICES == 1 else (SLICES, OUTPUTS, ROWS), tl.float32)
-    for step in range(0, INPUTS, SLICES * DEPTH):
-        first = first_input + step
-        if isinstance(x, tl.tensor_descriptor):
-            values = x.load([0, rows[0], rows[1], first]).reshape(ROWS, DEPTH).T
-        elif SLICES == 1:
-            channels = first + tl.arange(0, DEPTH)[None, :]
-            inside = rows[0][:, None] if WHOLE else rows[0][:, None] & (channels < F.inputs)
-            values = tl.load(x[:, None] + channels.to(tl.int64) * rows[1], inside, 0.0).T
-        else:
-            channels = first + tl.arange(0, SLICES)[:, None, None] * DEPTH + tl.arange(0, DEPTH)[None, None, :]
-            inside = rows[0][None, :, None] if WHOLE else rows[0][None, :, None] & (channels < F.inputs)
-            values = tl.load(x[None, :, None] + channels.to(tl.int64) * rows[1], inside, 0.0).permute(0, 2, 1)
-        weights = load_weights(weight, F, expert, strips, first, values.dtype, SLICES, DEPTH)
-        if SLICES == 1:
-            weights = weights.reshape(OUTPUTS, DEPTH)
-        sums = tl.dot(weights, values, sums, input_precision=PRECISION)
-    return in_output_order(sums if SLICES == 1 else tl.sum(sums, 0), weight, F, expert, strips)
+    early_sums = sums
+    for step in range(0, INPUTS, SLICES * DEPTH * PARTS):
+        for PART in tl.static_range(PARTS):
+            first = first_input + step + PART * SLICES * DEPTH
+            values = _load_rows(x, rows, first, F.inputs, WHOLE, ROWS, SLICES, DEPTH)
+            weights = load_weights(weight, F, expert, strips, first, values.dtype, SLICES, DEPTH, WHOLE)
+            if SLICES > 1:
+                sums = tl.dot(weights, values, sums, PRECISION)
+            elif PART < PARTS - 1:
+                # Triton lets a product run on while the next is decoded only if it has sums of its own.
+                early_sums = tl.dot(weights.reshape(OUTPUTS, DEPTH), values, early_sums, PRECISION)
+            else:
+                sums = awaited(tl.dot(weights.reshape(OUTPUTS, DEPTH), values, sums, PRECISION))
+    if PARTS > 1:
+        sums += early_sums
+    return in_output_order(sums if SLICES == 1 else sum_slices(sums), F) * channel_scales
+
+
+@triton.jit
+def _load_rows(
+    x: tl.tensor,
+    rows: tl.tuple,
+    first: tl.tensor,
+    INPUTS: tl.constexpr,
+    WHOLE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLICES: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[DEPTH, ROWS], or that for each slice."""
+    if isinstance(x, tl.tensor_descriptor):
+        values = x.load([0, rows[0], rows[1], first]).reshape(ROWS, DEPTH).T
+    elif SLICES == 1:
+        channels = first + tl.arange(0, DEPTH)[None, :]
+        inside = rows[0][:, None] if WHOLE else rows[0][:, None] & (channels < INPUTS)
+        values = tl.load(x[:, None] + channels.to(tl.int64) * rows[1], inside, 0.0).T
+    else:
+        channels = first + tl.arange(0, SLICES)[:, None, None] * DEPTH + tl.arange(0, DEPTH)[None, None, :]
+        inside = rows[0][None, :, None] if WHOLE else rows[0][None, :, None] & (channels < INPUTS)
+        values = tl.load(x[None, :, None] + channels.to(tl.int64) * rows[1], inside, 0.0).permute(0, 2, 1)
+    return values
 
 
 @triton.jit

@@ -99,13 +99,10 @@ def quantized_moe(
     up_offset: float = 0.0,
     interleaved: bool = False,
     residual: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    eps: float | None = None,
-    weight_offset: float = 0.0,
 ) -> Tensor:
     experts = _dense(x, w13, w13_layout, 2 * width), dequantize(w2, w2_layout, x.shape[1], width, x.dtype)
-    gating, norm = (activation, alpha, limit, up_offset, interleaved), (norm_weight, eps, weight_offset)
-    return moe.fused_moe_step(x, *experts, topk_weights, topk_ids, b13, b2, *gating, residual, *norm)
+    gating = (activation, alpha, limit, up_offset, interleaved)
+    return moe.fused_moe_step(x, *experts, topk_weights, topk_ids, b13, b2, *gating, residual)
 
 
 def _dense(x: Tensor, weight: Tensor, layout: str, outputs: int) -> Tensor:

@@ -55,10 +55,12 @@ def load_weights(
     dtype: tl.constexpr,
     SLICES: tl.constexpr,
     DEPTH: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> tl.tensor:
     """[SLICES, outputs, DEPTH] of `strips`, without their channel scales. Past the last input the values are finite.
 
-    `strips` is [1, n, 1, 1], and each of the weight's three pointers is that or a scalar.
+    `strips` is [1, n, 1, 1], and each of the weight's three pointers is that or a scalar. WHOLE says that no
+    input is past the last.
     """
     KIND: tl.constexpr = F.kind
     IN_WORD: tl.constexpr = F.in_word
@@ -71,7 +73,7 @@ def load_weights(
     tiles = firsts // 16 + tl.arange(0, DEPTH // 16)[None, None, :, None]
     pointers = address(weight[0], F, "codes", expert, strips, tiles, tl.int16) + tl.arange(0, 128)[None, None, None, :]
     # A weight is read once, and must not push the activations out of the caches.
-    if F.inputs % (SLICES * DEPTH) == 0:
+    if WHOLE:
         words = tl.load(pointers, eviction_policy="evict_first")
     else:
         words = tl.load(pointers, tiles * 16 < F.inputs, 0, eviction_policy="evict_first")
@@ -106,17 +108,21 @@ def load_weights(
 
 
 @triton.jit
-def in_output_order(
-    tile: tl.tensor, weight: tl.tuple, F: tl.constexpr, expert: tl.tensor, strips: tl.tensor
-) -> tl.tensor:
-    """A float32 matrix whose rows are those of `load_weights`, with them in order and times their channel scales."""
+def in_output_order(tile: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """A matrix whose rows are those of `load_weights`, with them in order."""
+    split = tile.reshape(F.in_word // 2, tile.shape[0] // F.strip, 2, 8, tile.shape[1])
+    return split.permute(1, 3, 0, 2, 4).reshape(tile.shape)
+
+
+@triton.jit
+def load_channel_scales(weight: tl.tuple, F: tl.constexpr, expert: tl.tensor, strips: tl.tensor) -> tl.tensor:
+    """A column, in the outputs' order."""
     STRIP: tl.constexpr = F.strip
-    split = tile.reshape(F.in_word // 2, strips.shape[1], 2, 8, tile.shape[1])
-    ordered = split.permute(1, 3, 0, 2, 4).reshape(1, strips.shape[1], STRIP, tile.shape[1])
+    scales = 1.0
     if F.channel_scales is not None:
         start = address(weight[1], F, "channel_scales", expert, strips, 0, tl.float32)
-        ordered *= tl.load(start + tl.arange(0, STRIP)[None, None, :, None])
-    return ordered.reshape(tile.shape)
+        scales = tl.load(start + tl.arange(0, STRIP)[None, None, :, None]).reshape(strips.shape[1] * STRIP, 1)
+    return scales
 
 
 @triton.jit

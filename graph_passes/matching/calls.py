@@ -63,6 +63,11 @@ _CALLS = {
     "baddbmm": "input batch1 batch2 beta=1 alpha=1",
     "einsum": "equation *operands",
     "linear": "input weight bias=None",
+    "quantized_linear": "input weight layout outputs bias=None",
+    "quantized_moe": (
+        "input w13 w2 w13_layout w2_layout width topk_weights topk_ids b13=None b2=None activation='silu' alpha=1.0"
+        " limit=None up_offset=0.0 interleaved=False"
+    ),
     "addmm": "input mat1 other",
     "grouped_mm _grouped_mm grouped_mm_fallback": "input other offs=None bias=None out_dtype=None",
     "scaled_dot_product_attention": (
@@ -224,7 +229,7 @@ def _out_of_place(spelling: str) -> str:
 def _is_torch(target: object, spelling: str) -> bool:
     """A user's own function may well be called `softmax` too."""
     if op := registered_op(target):
-        return op[0] in _OP_LIBRARIES
+        return op[0] in _OP_LIBRARIES or (op[0] == "opweld" and spelling.startswith("quantized_"))
     return any(
         getattr(namespace, name, None) is target
         for namespace in _NAMESPACES

@@ -1,7 +1,11 @@
-"""Linear layers on few rows: one launch for those that share an input, or for a gate, its up layer and the gating."""
+"""Linear layers: one launch for those that share an input, or for a gate, its up layer and the gating.
+
+A dense layer is a site only on few rows, since cuBLAS is as fast on more. A quantised one runs our kernel in any case.
+"""
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -12,13 +16,16 @@ from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match, Rewrite
 from opweld.graph_passes.matching.patterns import downstream
-from opweld.graph_passes.matching.values import dtype, hint, is_float, rank, same, shape, tensor
+from opweld.graph_passes.matching.values import axis, dtype, hint, is_float, rank, same, scalar, shape, tensor
 from opweld.graph_passes.matching.views import channels
 from opweld.graph_passes.rewrites.glu import Gating, find_gating
 from opweld.graph_passes.rewrites.surroundings import Surroundings, is_decode_step, with_surroundings
 
 # A GELU that is written out takes this many steps from the gate to the product.
 _STEPS_TO_GATING = 9
+_LINEARS = frozenset({"linear", "quantized_linear"})
+
+_ops = torch.ops.opweld
 
 
 @dataclass(frozen=True)
@@ -27,23 +34,51 @@ class _Layer:
     x: Node
     weight: Node
     bias: Node | None
+    layout: str | None = None  # of a quantised weight
     outputs: range | None = None  # where only some are wanted, as when one weight holds both gate and up
 
     @classmethod
     def of(cls, node: Node) -> "_Layer | None":
         call = parse(node)
-        if not call or call.name != "linear" or not all(map(is_float, (node, call.input, call["weight"]))):
+        if not call or call.name not in _LINEARS or not all(map(is_float, (node, call.input))):
             return None
-        bias = call["bias"]
-        if rank(call["weight"]) != 2 or (bias is not None and shape(bias) != shape(call["weight"])[:1]):
+        weight, bias = call["weight"], call["bias"]
+        if call.name == "quantized_linear":
+            return None if tensor(node).requires_grad else cls(node, call.input, weight, bias, call["layout"])
+        if not is_float(weight) or rank(weight) != 2 or (bias is not None and shape(bias) != shape(weight)[:1]):
             return None
-        return cls(node, call.input, call["weight"], bias) if is_decode_step(call.input, node) else None
+        return cls(node, call.input, weight, bias) if is_decode_step(call.input, node) else None
+
+    @property
+    def width(self) -> int:
+        return scalar(shape(self.node)[-1])
+
+    @property
+    def gather(self) -> tuple[Node, ...]:
+        """The rows and the order from which `x` is made, as for a weight whose inputs were sorted by group."""
+        call = parse(self.x)
+        if self.layout and call and call.name == "index_select" and axis(call["dim"], rank(self.x)) == rank(self.x) - 1:
+            return call.input, call["index"]
+        return ()
+
+    @property
+    def keeps_its_dtype(self) -> bool:
+        return dtype(self.x) == dtype(self.node) and (bool(self.layout) or dtype(self.weight) == dtype(self.node))
+
+    def can_join(self, other: "_Layer") -> bool:
+        same_input = self.x is other.x or (bool(self.gather) and self.gather == other.gather)
+        return same_input and self.layout == other.layout and other.keeps_its_dtype
 
     def operands(self, emit: Emitter) -> list[Node | None]:
-        """The weight and the bias, as views."""
+        """The weight and the bias, as views. A quantised weight stays whole."""
         if self.outputs is None:
             return [self.weight, self.bias]
-        return [node and emit.slice(node, self.outputs) for node in (self.weight, self.bias)]
+        weight = self.weight if self.layout else emit.slice(self.weight, self.outputs)
+        return [weight, self.bias and emit.slice(self.bias, self.outputs)]
+
+    def packing(self, outputs: Any) -> tuple[Any, ...]:
+        """What an op on quantised weights takes after them."""
+        return (self.layout, outputs) if self.layout else ()
 
 
 @dataclass(frozen=True)
@@ -62,33 +97,43 @@ def _part_of_layer(node: Node) -> _Layer | None:
 
 
 def _find_gated(layer: _Layer) -> _Gated | None:
-    for product in downstream(layer.node, within=_STEPS_TO_GATING, stop={"linear"}):
+    for product in downstream(layer.node, within=_STEPS_TO_GATING, stop=_LINEARS):
         if name_of(product) == "mul" and (gating := find_gating(product)):
             gate, up = _part_of_layer(gating.gate), _part_of_layer(gating.up)
-            if gate and up and gate.x is up.x and layer.node in (gate.node, up.node):
+            if gate and up and gate.can_join(up) and layer.node in (gate.node, up.node) and _are_whole(gate, up):
                 return _Gated(product, gating, gate, up)
     return None
 
 
+def _are_whole(gate: _Layer, up: _Layer) -> bool:
+    """Quantised weights cannot be cut: the op takes two, or one with the gate's half first."""
+    if not gate.layout or (gate.outputs is None and up.outputs is None):
+        return True
+    half = gate.width // 2
+    return gate.node is up.node and (gate.outputs, up.outputs) == (range(half), range(half, gate.width))
+
+
 def _as_match(layers: list[_Layer], around: Surroundings, results: list[Node], build: partial[list[Node]]) -> Match:
+    first = layers[0]
     streams = all(same(tensor(layer.weight).stride(1), 1) for layer in layers)
+    dense_profit = partial(policy.linear, streams=streams, inputs=hint(shape(first.x)[-1]))
     return Match(
         results=results,
-        inputs=[*around.inputs, *(node for layer in layers for node in (layer.weight, layer.bias))],
+        inputs=[*around.inputs, *first.gather, *(node for layer in layers for node in (layer.weight, layer.bias))],
         build=build,
-        dtype=dtype(layers[0].node),
-        features=[size for layer in layers for size in shape(layer.weight)],
-        profit=partial(policy.linear, streams=streams, inputs=hint(shape(layers[0].weight)[1])),
+        dtype=dtype(first.node),
+        features=[size for layer in layers for size in (shape(layer.node)[-1], shape(layer.x)[-1])],
+        profit=policy.saves_launches if first.layout else dense_profit,
         recomputed=around.recomputed,
     )
 
 
 def _alone(layer: _Layer) -> Match:
     def build(around: Surroundings, emit: Emitter) -> list[Node]:
-        residual = around.residual and emit.reshape(around.residual, layer.node)
-        operands = (around.rows(emit), *layer.operands(emit), residual)
-        out = emit(torch.ops.opweld.fused_linear.default, *operands, **around.norm_options(emit))
-        return [emit.reshape(out, around.result)]
+        residual, (weight, bias) = around.residual and emit.reshape(around.residual, layer.node), layer.operands(emit)
+        op = _ops.quantized_linear if layer.layout else _ops.fused_linear
+        operands = (around.rows(emit), weight, *layer.packing(layer.width), bias, residual)
+        return [emit.reshape(emit(op.default, *operands, **around.norm_options(emit)), around.result)]
 
     def match(around: Surroundings) -> Match:
         return _as_match([layer], around, [around.result], partial(build, around))
@@ -99,9 +144,9 @@ def _alone(layer: _Layer) -> Match:
 def _together(layers: list[_Layer]) -> Match:
     def build(around: Surroundings, emit: Emitter) -> list[Node]:
         weights, biases = zip(*[*(layer.operands(emit) for layer in layers), (None, None)][:3], strict=True)
-        operands = (around.rows(emit), *weights, *biases)
-        fused = emit(torch.ops.opweld.fused_qkv.default, *operands, **around.norm_options(emit))
-        return emit.outputs(fused)[: len(layers)]
+        op = _ops.quantized_qkv if layers[0].layout else _ops.fused_qkv
+        operands = (around.rows(emit), *weights, *layers[0].packing([layer.width for layer in layers]), *biases)
+        return emit.outputs(emit(op.default, *operands, **around.norm_options(emit)))[: len(layers)]
 
     def match(around: Surroundings) -> Match:
         return _as_match(layers, around, [layer.node for layer in layers], partial(build, around))
@@ -110,30 +155,39 @@ def _together(layers: list[_Layer]) -> Match:
 
 
 def _with_gating(site: _Gated) -> Match:
+    gate, up = site.gate, site.up
+
     def build(around: Surroundings, emit: Emitter) -> list[Node]:
-        weights, biases = zip(site.gate.operands(emit), site.up.operands(emit), strict=True)
-        operands = (around.rows(emit), *weights, *biases, *site.gating.options)
-        return [emit(torch.ops.opweld.fused_gate_up.default, *operands, **around.norm_options(emit))]
+        (gate_weight, up_weight), biases = zip(gate.operands(emit), up.operands(emit), strict=True)
+        weights = (gate_weight, None if gate.layout and gate.outputs else up_weight)
+        op = _ops.quantized_gate_up if gate.layout else _ops.fused_gate_up
+        operands = (around.rows(emit), *weights, *gate.packing(len(gate.outputs or range(gate.width))), *biases)
+        return [emit(op.default, *operands, *site.gating.options, **around.norm_options(emit))]
 
     def match(around: Surroundings) -> Match:
-        return _as_match([site.gate, site.up], around, [site.result], partial(build, around))
+        return _as_match([gate, up], around, [site.result], partial(build, around))
 
-    return with_surroundings(site.gate.x, site.result, match, adds=False)
+    return with_surroundings(gate.x, site.result, match, adds=False)
+
+
+def _siblings(layer: _Layer) -> list[_Layer]:
+    """The later layers on the same input that are not gated."""
+    inputs = layer.gather[0].users if layer.gather else [layer.x]
+    later = (_Layer.of(user) for user in sorted({user for x in inputs for user in x.users}) if user > layer.node)
+    return [other for other in later if other and layer.can_join(other) and not _find_gated(other)]
 
 
 def _match(anchor: Node, effects: Effects) -> Match | None:
     layer = _Layer.of(anchor)
     if not layer:
         return None
-    if {dtype(layer.x), dtype(layer.weight)} != {dtype(anchor)}:
+    if not layer.keeps_its_dtype:
         raise Decline("autocast converts its operands")
     alone = _alone(layer)
     if (gated := _find_gated(layer)) and dtype(gated.result) == dtype(anchor):
         return _with_gating(gated).or_else(alone)
-    later = (_Layer.of(user) for user in sorted(layer.x.users) if user > anchor)
-    siblings = [other for other in later if other and other.x is layer.x and not _find_gated(other)]
-    siblings = [other for other in siblings if dtype(other.node) == dtype(other.weight) == dtype(anchor)]
+    siblings = _siblings(layer)
     return _together([layer, *siblings[:2]]).or_else(alone) if siblings else alone
 
 
-REWRITE = Rewrite("linear", {"linear"}, _match)
+REWRITE = Rewrite("linear", _LINEARS, _match)

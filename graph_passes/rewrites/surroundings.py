@@ -62,15 +62,18 @@ def with_surroundings(x: Node, result: Node, match: Callable[[Surroundings], Mat
 
 def _least_first(bare: Surroundings, adds: bool) -> Iterator[Surroundings]:
     options = [bare]
+    if not is_decode_step(bare.x, bare.result):  # On many rows the norm after it takes a residual in at no cost.
+        yield bare
+        return
     norm = find_rms_norm(unreshaped(bare.x))
     if norm and dtype(norm.x) == dtype(bare.x) and same(shape(norm.x)[-1], shape(bare.x)[-1]):
         options.append(replace(bare, norm=norm))
     yield from options
-    if adds and (addition := _residual_addition(bare.result)):
+    if adds and (addition := residual_addition(bare.result)):
         yield from (replace(option, result=addition[0], residual=addition[1]) for option in options)
 
 
-def _residual_addition(node: Node) -> tuple[Node, Node] | None:
+def residual_addition(node: Node) -> tuple[Node, Node] | None:
     """The sum that is all that consumes `node`, past reshapes, and its other addend."""
     while len(users := consumers(node)) == 1 and (is_identity(users[0]) or reshape_operand(users[0]) is node):
         node = users[0]

@@ -1,0 +1,37 @@
+"""Steps after a product on the tensor cores, where what Triton does by itself is slow or wrong."""
+
+import triton
+import triton.language as tl
+
+from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
+
+
+@triton.jit
+def sum_slices(sums: tl.tensor) -> tl.tensor:
+    """The sum of [slices, m, n], where each warp holds a slice.
+
+    `tl.sum` would have every warp add up every element by shuffles, which takes microseconds. Splitting makes Triton
+    share the elements out among the threads first.
+    """
+    sums = sums.permute(1, 2, 0)
+    for _ in tl.static_range(5):
+        if sums.shape[2] > 1:
+            even, odd = sums.reshape(sums.shape[0], sums.shape[1], sums.shape[2] // 2, 2).split()
+            sums = even + odd
+    return sums.reshape(sums.shape[0], sums.shape[1])
+
+
+@triton.jit
+def _as_it_is(sums: tl.tensor) -> tl.tensor:
+    return sums
+
+
+@interpreted_as(_as_it_is)
+@triton.jit
+def awaited(sums: tl.tensor) -> tl.tensor:
+    """Makes a step of a loop wait for its products. It costs no instruction.
+
+    Triton 3.6 leaves Hopper's products running into the next step even when their left operand is in registers, and
+    that step then overwrites them (triton-lang/triton#9433).
+    """
+    return tl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [sums], tl.float32, is_pure=True, pack=1)
