@@ -1,12 +1,20 @@
 """Tiles of the quantised products."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from opweld.custom_ops.quantized.source import Format
 from opweld.custom_ops.runtime.card import Card
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
+
+FINISHED_ROWS = 8
+"""Of a program that adds partial sums up."""
+
+_FEW_ROWS, _MOST_SPLITS, _MOST_STAGES = 16, 8, 8
+# A second launch takes as long as so many inputs of a tile.
+_LEAST_SHARE = 1024
+_RESERVED_PER_PROGRAM = 1024
 
 
 @dataclass(frozen=True)
@@ -20,37 +28,93 @@ class Tiles:
     warps: int
     stages: int
     splits: int = 1
+    """Of the inputs, among programs."""
     prefetched_tiles: int = 0
     tma: bool = False
-    parts: int = 1
-    """Products in a step of the loop. Each is decoded while the tensor cores work on the one before."""
+
+    def share(self, inputs: int) -> int:
+        """The inputs of each split, in whole steps."""
+        step = self.slices * self.depth
+        return ceil_div(inputs, self.splits * step) * step
 
 
-def linear_tiles(card: Card, dtype: torch.dtype, format: Format, rows: int, outputs: int, gated: bool) -> Tiles:
+_FLOAT32 = Tiles(16, 64, 1, 32, 4, 2)
+
+
+def linear_tiles(card: Card, dtype: torch.dtype, format: Format, rows: int, outputs: int) -> Tiles:
+    """`outputs` counts those of all the weights in the launch."""
     if dtype == torch.float32:
-        return Tiles(16, 64, 1, 32, 4, 2)
-    if rows <= 16 and outputs < 8000 and not gated:
-        return Tiles(power_of_two_above(rows, least=8), 32, 8, 128, 8, 3, prefetched_tiles=64)
-    if rows <= 16:
-        return Tiles(power_of_two_above(rows, least=8), 64, 4, 128 * format.in_word // 4, 4, 3, prefetched_tiles=64)
-    return Tiles(
-        min(power_of_two_above(rows), 128),
-        128,
-        1,
-        64,
-        4,
-        3,
-        tma=card.has_tma,
-        splits=2 if format.inputs % 256 == 0 and rows < 64 else 1,
-    )
+        return _FLOAT32
+    if rows <= _FEW_ROWS:
+        return _few_rows(card, format, rows, outputs)
+    tiles = _many_rows(card, format, rows if rows > 128 else min(rows, 64))
+    programs = ceil_div(rows, tiles.rows) * ceil_div(outputs, tiles.outputs)
+    if card.is_hopper and tiles.rows <= 64 and programs <= 2 * card.multiprocessors and not format.across:
+        tiles = replace(tiles, depth=128, prefetched_tiles=16)
+    return _split(card, replace(tiles, tma=card.has_tma), programs, format.inputs)
 
 
-def expert_tiles(
-    card: Card, dtype: torch.dtype, format: Format, pairs: int, experts: int, outputs: int, gated: bool
-) -> Tiles:
+def expert_tiles(card: Card, dtype: torch.dtype, format: Format, pairs: int, experts: int) -> Tiles:
+    """They grow with an expert's mean load, since each expert pads its last tile."""
     if dtype == torch.float32:
-        return Tiles(16, 64, 1, 32, 4, 2)
+        return _FLOAT32
     load = ceil_div(pairs, experts)
-    if load <= 8:
-        return Tiles(8 if load <= 4 else 16, 64, 4, 64, 4, 3)
-    return Tiles(min(power_of_two_above(load, least=32), 128), 128, 1, 64, 4, 3)
+    if load <= _FEW_ROWS // 2:
+        return _sliced(format, 2 * load, slices=4 if format.inputs > 1024 else 2)
+    return _many_rows(card, format, 3 * load // 2)
+
+
+def stage_bytes(format: Format, tiles: Tiles) -> int:
+    """The shared memory of each stage of a sliced product but the first."""
+    inputs = tiles.slices * tiles.depth
+    factors = (format.scales is not None) * format.scale_bits // 8 * tiles.outputs
+    factors += (format.zeros is not None) * 32 * tiles.outputs // format.strip
+    spans = inputs // format.span(tiles.depth)
+    return inputs * 2 * (tiles.outputs // format.in_word + tiles.rows) + spans * factors
+
+
+def _sliced(format: Format, rows: int, slices: int) -> Tiles:
+    # int4 pays for its zero points and scales once for each slice, so that one should be a whole group.
+    depth = 128 if format.kind == "int4" and not format.across else 64
+    return Tiles(power_of_two_above(rows, least=8), 64, slices, depth, slices, 3)
+
+
+def _few_rows(card: Card, format: Format, rows: int, outputs: int) -> Tiles:
+    tiles, programs = replace(_sliced(format, rows, slices=4), prefetched_tiles=32), ceil_div(outputs, 64)
+    if not card.is_hopper or format.across:
+        return _split(card, tiles, programs, format.inputs)
+    fills_once = 1.5 * card.multiprocessors < programs <= 2 * card.multiprocessors
+    if fills_once and tiles.rows > 8 and format.kind == "int4" and format.group >= tiles.depth:
+        # At 16 rows a tile of 64 outputs reads as many bytes of them as of its weights.
+        return replace(tiles, outputs=128, slices=8, warps=8)
+    if programs <= card.multiprocessors and format.inputs <= 4 * _LEAST_SHARE:
+        tiles = replace(tiles, slices=8, warps=8)
+    else:
+        tiles = _split(card, tiles, programs, format.inputs)
+    return _spread_evenly(card, format, tiles, programs * tiles.splits)
+
+
+def _many_rows(card: Card, format: Format, rows: int) -> Tiles:
+    """Two programs to a multiprocessor take turns: one decodes while the tensor cores work for the other."""
+    tile_rows = min(power_of_two_above(rows, least=32), 128 if card.is_hopper else 64)
+    return Tiles(tile_rows, 4 * format.strip if tile_rows <= 64 else 128, 1, 64, 4, 4 if card.is_hopper else 3)
+
+
+def _split(card: Card, tiles: Tiles, programs: int, inputs: int) -> Tiles:
+    splits = max(min(2 * card.multiprocessors // programs, inputs // _LEAST_SHARE, _MOST_SPLITS), 1)
+    return replace(tiles, splits=ceil_div(inputs, replace(tiles, splits=splits).share(inputs)))
+
+
+def _spread_evenly(card: Card, format: Format, tiles: Tiles, programs: int) -> Tiles:
+    """With as many stages as leave a multiprocessor no room for more than its share of the programs.
+
+    A chained launch starts wherever the one before it leaves room, and would crowd onto the multiprocessors that are
+    free first: a narrow layer then takes twice as long. Room for two whole launches of a wide 4-bit layer is better yet.
+    """
+    share = ceil_div(programs, card.multiprocessors)
+    allowed = (share, 2 * share) if share > 1 and tiles.splits == 1 and format.in_word == 4 else (share,)
+    for stages in range(tiles.stages, _MOST_STAGES + 1):
+        taken = (stages - 1) * stage_bytes(format, tiles) + _RESERVED_PER_PROGRAM
+        if (card.shared_memory + _RESERVED_PER_PROGRAM) // taken in allowed:
+            return replace(tiles, stages=stages)
+    return tiles

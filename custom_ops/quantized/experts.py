@@ -46,7 +46,7 @@ def _quantized_grouped_gemm(
     OUTPUTS: tl.constexpr,
     SLICES: tl.constexpr,
     DEPTH: tl.constexpr,
-    PARTS: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -73,7 +73,7 @@ def _quantized_grouped_gemm(
     strips += tl.where(is_up, WIDTH // F.strip, 0)
     rows = address_2d(x, pairs // PAIRS_PER_INPUT, 0)
     result = multiply(
-        weight, F, owner, strips, rows, (present, x[2]), 0, ROWS, F.inputs, SLICES, DEPTH, PARTS, PRECISION
+        weight, F, owner, strips, rows, (present, x[2]), 0, ROWS, F.inputs, SLICES, DEPTH, STAGES, PRECISION
     )
     if bias is not None:
         places = tl.arange(0, OUTPUTS)[:, None]
@@ -108,7 +108,7 @@ class _Pairs:
     ) -> None:
         card, experts, width = card_of(x.device), weight.tensors[0].shape[0], out.shape[1]
         outputs = 2 * width if gating else width
-        tiles = config.expert_tiles(card, x.dtype, weight.format, self.count, experts, outputs, gated=bool(gating))
+        tiles = config.expert_tiles(card, x.dtype, weight.format, self.count, experts)
         if self.sizes is not None and (self._schedule is None or self._schedule.rows_per_tile != tiles.rows):
             self._schedule = schedule_tiles(self.sizes, self.count, tiles.rows, cover_leftovers=self.dst_src is None)
         launch(
@@ -132,7 +132,7 @@ class _Pairs:
             OUTPUTS=tiles.outputs,
             SLICES=tiles.slices,
             DEPTH=tiles.depth,
-            PARTS=tiles.parts,
+            STAGES=tiles.stages,
             PRECISION=dot_precision(x.dtype),
             num_warps=tiles.warps,
             num_stages=tiles.stages,

@@ -16,7 +16,13 @@ _AND_OR = "0xEA"
 @triton.constexpr_function
 def excess(kind: str, bfloat: bool) -> float:
     """What `decode` adds to an integer code."""
-    return {"int4": 128.0 if bfloat else 1024.0, "int8": -128.0 if bfloat else 1024.0}[kind]
+    return {"int4": 128.0 if bfloat else 64.0, "int8": -128.0 if bfloat else 1024.0}[kind]
+
+
+@triton.constexpr_function
+def middle(kind: str, bfloat: bool) -> float:
+    """What `decode` makes of the zero point of an integer code that has none of its own."""
+    return excess(kind, bfloat) + {"int4": 8, "int8": 128}[kind]
 
 
 @triton.constexpr_function
@@ -65,10 +71,10 @@ def assembly(kind: str, bfloat: bool, index: int) -> str:
         steps += [f"lop3.b32 b, b, {both(0x80)}, {both(0xC380)}, 0x6A", f"mov.b32 c, {both(0x3F80)}"]
         steps += ["fma.rn.bf16x2 $0, a, c, b"]
     else:
-        # From 128 in bfloat16 and 1024 in float16, floats are one apart.
-        bits = 4 if kind == "int4" else 8
-        steps = [shifted("a", -bits * index)]
-        steps += [f"lop3.b32 $0, a, {both(2**bits - 1)}, {both(0x4300 if bfloat else 0x6400)}, {_AND_OR}"]
+        # From 128 in bfloat16 and 1024 in float16, floats are one apart; from 64 in float16, a sixteenth.
+        bits, place, base = (4, 0, 0x4300) if bfloat else (4, 4, 0x5400) if kind == "int4" else (8, 0, 0x6400)
+        steps = [shifted("a", place - bits * index)]
+        steps += [f"lop3.b32 $0, a, {both(2**bits - 1 << place)}, {both(base)}, {_AND_OR}"]
     return f"{{ .reg .b32 a, b, c; {'; '.join(steps)}; }}"
 
 
@@ -103,7 +109,7 @@ def zero_values(word: tl.tensor, F: tl.constexpr, dtype: tl.constexpr) -> tl.tup
     else:
         for INDEX in tl.static_range(4):
             if dtype == tl.float16:
-                values += (_low_half(word >> 4 * INDEX & 15 | 0x6400, tl.float16),)
+                values += (_low_half(word >> 4 * INDEX << 4 & 0xF0 | 0x5400, tl.float16),)
             else:
                 values += (_low_half(word >> 4 * INDEX & 15 | 0x4300, tl.bfloat16).to(dtype),)
     return values
@@ -111,7 +117,7 @@ def zero_values(word: tl.tensor, F: tl.constexpr, dtype: tl.constexpr) -> tl.tup
 
 @triton.jit
 def scale_values(words: tl.tuple, F: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
-    """The scales in some int32, times their gain."""
+    """The scales in some int32, times their gain. Each kind is in a dtype that holds it exactly."""
     BFLOAT: tl.constexpr = dtype != tl.float16
     if F.scale_kind == "float32":
         values = [word.to(tl.float32, bitcast=True) * scale_gain(F, BFLOAT) for word in words]
@@ -123,7 +129,7 @@ def scale_values(words: tl.tuple, F: tl.constexpr, dtype: tl.constexpr) -> tl.tu
     else:
         even, odd = _widen(words[0], F, BFLOAT), _widen(words[0] >> 8, F, BFLOAT)
         values = [_low_half(pair, tl.bfloat16) for pair in (even, odd, even >> 16, odd >> 16)]
-    return [value.to(dtype) for value in values]
+    return values
 
 
 @triton.constexpr_function

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.quantized.product import gate_halves, multiply, prefetch_codes, strips_of
-from opweld.custom_ops.quantized.weights import in_output_order, load_channel_scales, load_weights
+from opweld.custom_ops.quantized.weights import in_output_order, load_channel_scales, load_tile
 from opweld.custom_ops.runtime.chain import follow
 from opweld.custom_ops.runtime.tiles import address_2d, address_3d, address_4d, load_float
 
@@ -32,8 +32,9 @@ def quantized_project(
     OUTPUTS: tl.constexpr,
     SLICES: tl.constexpr,
     DEPTH: tl.constexpr,
-    PARTS: tl.constexpr,
+    STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
+    SHARE: tl.constexpr,
     FINISHES: tl.constexpr,
     PREFETCHES: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -48,10 +49,10 @@ def quantized_project(
     program, split = tl.program_id(0), 0
     if not FINISHES:
         program, split = program // SPLITS, program % SPLITS
-    batch, first_row, tile = _place(program, tl.cdiv(row_count, ROWS), L.tiles)
+    batch, first_row, slot = _place(program, tl.cdiv(row_count, ROWS), L.tiles)
     first_row *= ROWS
 
-    layer, weight, out, outputs = 0, weights[0], outs[0], L.outputs[0]
+    tile, layer, weight, out, outputs = slot, 0, weights[0], outs[0], L.outputs[0]
     for LAYER in tl.static_range(1, 1 if GATED else COUNT):
         later = (layer == LAYER - 1) & (tile >= tl.cdiv(L.outputs[LAYER - 1], OUTPUTS))
         tile -= tl.where(later, tl.cdiv(L.outputs[LAYER - 1], OUTPUTS), 0)
@@ -63,16 +64,14 @@ def quantized_project(
 
     rows, places = first_row + tl.arange(0, ROWS), tl.arange(0, OUTPUTS)[:, None]
     if SPLITS > 1:
-        partial_sums += (
-            program.to(tl.int64) * (SPLITS * ROWS * OUTPUTS) + tl.arange(0, ROWS)[None, :] * OUTPUTS + places
-        )
+        slots = (batch.to(tl.int64) * row_count + rows[None, :]) * L.tiles + slot
+        partial_sums += slots * (SPLITS * OUTPUTS) + places
     if SPLITS > 1 and FINISHES:
         follow(CHAINED)
         result = tl.zeros((OUTPUTS, ROWS), tl.float32)
         for SPLIT in tl.static_range(SPLITS):
-            result += tl.load(partial_sums + SPLIT * ROWS * OUTPUTS, rows[None, :] < row_count, 0.0)
+            result += tl.load(partial_sums + SPLIT * OUTPUTS, rows[None, :] < row_count, 0.0)
     else:
-        SHARE: tl.constexpr = (F.inputs + SPLITS - 1) // SPLITS
         prefetch_codes(weight, F, batch, strips, split * SHARE, PREFETCHES, CHAINED)
         follow(CHAINED)
         if isinstance(x, tl.tensor_descriptor):
@@ -80,11 +79,11 @@ def quantized_project(
         else:
             source, where = address_4d(x, 0, batch, rows, 0), (rows < row_count, x[4])
         result = multiply(
-            weight, F, batch, strips, source, where, split * SHARE, ROWS, SHARE, SLICES, DEPTH, PARTS, PRECISION
+            weight, F, batch, strips, source, where, split * SHARE, ROWS, SHARE, SLICES, DEPTH, STAGES, PRECISION
         )
 
     if not FINISHES:
-        tl.store(partial_sums + split * (ROWS * OUTPUTS), result, rows[None, :] < row_count)
+        tl.store(partial_sums + split * OUTPUTS, result, rows[None, :] < row_count)
     else:
         EACH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
         columns, owners = tile * EACH + places % EACH, places // EACH if GATED else layer
@@ -125,7 +124,7 @@ def write_dense(
     first, rest = tl.program_id(0) % STEPS * DEPTH, tl.program_id(0) // STEPS
     tile, expert = rest % tl.cdiv(outputs, OUTPUTS), rest // tl.cdiv(outputs, OUTPUTS)
     strips, _ = strips_of(tile, outputs, F, OUTPUTS, False)
-    values = load_weights(weight, F, expert, strips, first, tl.float32, 1, DEPTH, False).reshape(OUTPUTS, DEPTH)
+    values = load_tile(weight, F, expert, strips, first, tl.float32, DEPTH, False)
     rows, columns = tile * OUTPUTS + tl.arange(0, OUTPUTS)[:, None], first + tl.arange(0, DEPTH)[None, :]
     pointers = out + (expert.to(tl.int64) * outputs + rows) * F.inputs + columns
     values = in_output_order(values, F) * load_channel_scales(weight, F, expert, strips)

@@ -116,10 +116,9 @@ def project(
     if batch * rows == 0:
         return
     widths, halves = tuple(out.shape[-1] for out in outs), 2 if gating else 1
-    tiles = config.linear_tiles(card, x.dtype, format, rows, batch * halves * sum(widths), gated=bool(gating))
+    tiles = config.linear_tiles(card, x.dtype, format, rows, batch * halves * sum(widths))
     output_tiles = sum(ceil_div(halves * width, tiles.outputs) for width in widths)
-    programs, x = batch * ceil_div(rows, tiles.rows) * output_tiles, x[None]
-    biased = tuple(bias is not None for bias in biases)
+    x, biased = x[None], tuple(bias is not None for bias in biases)
     arguments = {
         "outs": tuple(outs),
         "out_strides": out_strides,
@@ -133,19 +132,27 @@ def project(
         **(gating_arguments(*gating) if gating else NO_GATING),
         "F": format,
         "L": Layers(len(sources), widths, biased, output_tiles, first_up_strip),
-        "ROWS": tiles.rows,
         "OUTPUTS": tiles.outputs,
         "SLICES": tiles.slices,
         "DEPTH": tiles.depth,
-        "PARTS": tiles.parts,
+        "STAGES": tiles.stages,
         "SPLITS": tiles.splits,
+        "SHARE": tiles.share(format.inputs),
         "PREFETCHES": tiles.prefetched_tiles,
         "PRECISION": dot_precision(x.dtype),
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
         **chained(card),
     }
-    if tiles.splits > 1:
-        arguments["partial_sums"] = empty(x, (programs, tiles.splits, tiles.rows, tiles.outputs), torch.float32)
-        launch(kernels.quantized_project, programs * tiles.splits, x.device, FINISHES=False, **arguments)
-    launch(kernels.quantized_project, programs, x.device, FINISHES=True, **arguments)
+
+    def run(tile_rows: int, copies: int, finishes: bool) -> None:
+        programs = batch * ceil_div(rows, tile_rows) * output_tiles * copies
+        launch(kernels.quantized_project, programs, x.device, ROWS=tile_rows, FINISHES=finishes, **arguments)
+
+    if tiles.splits == 1:
+        run(tiles.rows, 1, finishes=True)
+        return
+    arguments["partial_sums"] = empty(x, (batch, rows, output_tiles, tiles.splits, tiles.outputs), torch.float32)
+    run(tiles.rows, tiles.splits, finishes=False)
+    arguments["x"] = None
+    run(config.FINISHED_ROWS, 1, finishes=True)

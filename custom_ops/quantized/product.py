@@ -8,7 +8,17 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.glu.gating import gated
-from opweld.custom_ops.quantized.weights import address, in_output_order, load_channel_scales, load_weights
+from opweld.custom_ops.quantized.fields import middle
+from opweld.custom_ops.quantized.weights import (
+    address,
+    in_output_order,
+    joined,
+    load_channel_scales,
+    load_codes,
+    load_tile,
+    scaled,
+    span,
+)
 from opweld.custom_ops.runtime.chain import prefetch
 from opweld.custom_ops.runtime.tensor_cores import awaited, sum_slices
 
@@ -53,7 +63,7 @@ def multiply(
     INPUTS: tl.constexpr,
     SLICES: tl.constexpr,
     DEPTH: tl.constexpr,
-    PARTS: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """[outputs, ROWS] in float32, summed over INPUTS inputs.
@@ -61,51 +71,89 @@ def multiply(
     If `x` is a descriptor, `rows` is the batch and the first row. If it is the pointers of the rows, `rows` is which of
     them are there and the stride along one.
     """
-    OUTPUTS: tl.constexpr = strips.shape[1] * F.strip
-    WHOLE: tl.constexpr = F.inputs % (SLICES * DEPTH * PARTS) == 0
+    WHOLE: tl.constexpr = F.inputs % INPUTS == 0 and INPUTS % (SLICES * DEPTH) == 0
     channel_scales = load_channel_scales(weight, F, expert, strips)
-    sums = tl.zeros((OUTPUTS, ROWS) if SLICES == 1 else (SLICES, OUTPUTS, ROWS), tl.float32)
-    early_sums = sums
-    for step in range(0, INPUTS, SLICES * DEPTH * PARTS):
-        for PART in tl.static_range(PARTS):
-            first = first_input + step + PART * SLICES * DEPTH
-            values = _load_rows(x, rows, first, F.inputs, WHOLE, ROWS, SLICES, DEPTH)
-            weights = load_weights(weight, F, expert, strips, first, values.dtype, SLICES, DEPTH, WHOLE)
-            if SLICES > 1:
-                sums = tl.dot(weights, values, sums, PRECISION)
-            elif PART < PARTS - 1:
-                # Triton lets a product run on while the next is decoded only if it has sums of its own.
-                early_sums = tl.dot(weights.reshape(OUTPUTS, DEPTH), values, early_sums, PRECISION)
+    if SLICES > 1:
+        sums = _multiply_slices(weight, F, expert, strips, x, rows, first_input, INPUTS, SLICES, DEPTH, STAGES, WHOLE)
+    else:
+        sums = tl.zeros((strips.shape[1] * F.strip, ROWS), tl.float32)
+        for step in range(0, INPUTS, DEPTH):
+            if isinstance(x, tl.tensor_descriptor):
+                values = x.load([0, rows[0], rows[1], first_input + step]).reshape(ROWS, DEPTH)
             else:
-                sums = awaited(tl.dot(weights.reshape(OUTPUTS, DEPTH), values, sums, PRECISION))
-    if PARTS > 1:
-        sums += early_sums
-    return in_output_order(sums if SLICES == 1 else sum_slices(sums), F) * channel_scales
+                channels = tl.arange(0, DEPTH)[None, :]
+                values = _load_rows(x[:, None], rows[0][:, None], rows[1], first_input + step, channels, F, WHOLE)
+            weights = load_tile(weight, F, expert, strips, first_input + step, values.dtype, DEPTH, WHOLE)
+            sums = awaited(tl.dot(weights, values.T, sums, PRECISION))
+        sums = in_output_order(sums, F)
+    return sums * channel_scales
+
+
+@triton.jit
+def _multiply_slices(
+    weight: tl.tuple,
+    F: tl.constexpr,
+    expert: tl.tensor,
+    strips: tl.tensor,
+    x: tl.tensor,
+    rows: tl.tuple,
+    first_input: tl.tensor,
+    INPUTS: tl.constexpr,
+    SLICES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> tl.tensor:
+    """Instructions bound this, not memory. So each plane is a product of its own, which spares reordering registers.
+
+    Where a slice of int4 codes lies in one group, they are multiplied as they are decoded, and the zero point and the
+    scale are applied to the few sums: sum((code - zero) * x) is sum(code * x) - zero * sum(x).
+    """
+    KIND: tl.constexpr = F.kind
+    IN_WORD: tl.constexpr = F.in_word
+    HEIGHT: tl.constexpr = strips.shape[1] * 8
+    LATE: tl.constexpr = KIND == "int4" and span(F, DEPTH) == DEPTH
+    sums = (tl.zeros((SLICES, HEIGHT, x.shape[0]), tl.float32),) * IN_WORD
+    # Unless it is told the stages here, Triton pipelines only the loads of a product's operands.
+    for step in tl.range(0, INPUTS, SLICES * DEPTH, num_stages=STAGES):
+        first = first_input + step
+        channels = tl.arange(0, SLICES)[:, None, None] * DEPTH + tl.arange(0, DEPTH)[None, None, :]
+        values = _load_rows(x[None, :, None], rows[0][None, :, None], rows[1], first, channels, F, WHOLE)
+        values = values.permute(0, 2, 1)
+        planes, scales, zeros = load_codes(weight, F, expert, strips, first, values.dtype, SLICES, DEPTH, WHOLE)
+        if LATE:
+            totals = tl.dot(tl.full((SLICES, HEIGHT, DEPTH), 1, values.dtype), values)
+        else:
+            planes = scaled(planes, scales, zeros, F)
+        earlier, sums = sums, ()
+        for INDEX in tl.static_range(IN_WORD):
+            plane = planes[INDEX].permute(0, 1, 4, 2, 3, 5).reshape(SLICES, HEIGHT, DEPTH)
+            if LATE:
+                zero = middle(KIND, values.dtype != tl.float16) if F.zeros is None else _column(zeros[INDEX])
+                scale = 1.0 if F.scales is None else _column(scales[INDEX])
+                sums += (earlier[INDEX] + (tl.dot(plane, values) - zero * totals) * scale,)
+            else:
+                sums += (tl.dot(plane, values, earlier[INDEX]),)
+    return sum_slices(joined(sums).permute(0, 1, 4, 3, 2).reshape(SLICES, HEIGHT * IN_WORD, x.shape[0]))
+
+
+@triton.jit
+def _column(factors: tl.tensor) -> tl.tensor:
+    return factors.reshape(factors.shape[0], factors.shape[1] * 8, 1).to(tl.float32)
 
 
 @triton.jit
 def _load_rows(
-    x: tl.tensor,
-    rows: tl.tuple,
+    starts: tl.tensor,
+    present: tl.tensor,
+    stride: tl.tensor,
     first: tl.tensor,
-    INPUTS: tl.constexpr,
+    channels: tl.tensor,
+    F: tl.constexpr,
     WHOLE: tl.constexpr,
-    ROWS: tl.constexpr,
-    SLICES: tl.constexpr,
-    DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """[DEPTH, ROWS], or that for each slice."""
-    if isinstance(x, tl.tensor_descriptor):
-        values = x.load([0, rows[0], rows[1], first]).reshape(ROWS, DEPTH).T
-    elif SLICES == 1:
-        channels = first + tl.arange(0, DEPTH)[None, :]
-        inside = rows[0][:, None] if WHOLE else rows[0][:, None] & (channels < INPUTS)
-        values = tl.load(x[:, None] + channels.to(tl.int64) * rows[1], inside, 0.0).T
-    else:
-        channels = first + tl.arange(0, SLICES)[:, None, None] * DEPTH + tl.arange(0, DEPTH)[None, None, :]
-        inside = rows[0][None, :, None] if WHOLE else rows[0][None, :, None] & (channels < INPUTS)
-        values = tl.load(x[None, :, None] + channels.to(tl.int64) * rows[1], inside, 0.0).permute(0, 2, 1)
-    return values
+    pointers = starts + channels.to(tl.int64) * stride + tl.cast(first, tl.int64) * stride
+    return tl.load(pointers, present if WHOLE else present & (first + channels < F.inputs), 0.0)
 
 
 @triton.jit

@@ -1,11 +1,12 @@
 """A weight as the kernels read it: where its planes are, whether in one packed tensor or in the marlin ops' several."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
-from opweld.fake_impls.weight_layout import SCALE_BYTES, TILE_WORDS, WORDS_ACROSS, Layout, parse_layout
+from opweld.fake_impls.weight_layout import SCALE_BYTES, TILE_INPUTS, TILE_WORDS, WORDS_ACROSS, Layout, parse_layout
 
 _ALIGNMENT = 16
 
@@ -47,6 +48,10 @@ class Format:
     @property
     def scale_bits(self) -> int:
         return 8 * SCALE_BYTES[self.scale_kind or "float32"]
+
+    def span(self, depth: int) -> int:
+        """How many inputs of a slice are sure to share a scale."""
+        return TILE_INPUTS if self.across else math.gcd(self.group, depth)
 
 
 class Source(NamedTuple):

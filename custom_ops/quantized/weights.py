@@ -7,19 +7,16 @@ Triton carries the tensor cores' layout back to the loads only if nothing but lo
 `tl.arange` among the values would send every decoded weight through shared memory.
 """
 
-import math
-
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.quantized.fields import decode, excess, scale_gain, scale_values, shortfall, zero_values
+from opweld.custom_ops.quantized.fields import decode, middle, scale_gain, scale_values, shortfall, zero_values
 from opweld.custom_ops.quantized.source import Format, Plane
 
 
 @triton.constexpr_function
-def _span(format: Format, depth: int) -> int:
-    """How many inputs of a slice are sure to share a scale."""
-    return 16 if format.across else math.gcd(format.group, depth)
+def span(format: Format, depth: int) -> int:
+    return format.span(depth)
 
 
 @triton.constexpr_function
@@ -46,7 +43,7 @@ def address(
 
 
 @triton.jit
-def load_weights(
+def load_codes(
     weight: tl.tuple,
     F: tl.constexpr,
     expert: tl.tensor,
@@ -56,60 +53,95 @@ def load_weights(
     SLICES: tl.constexpr,
     DEPTH: tl.constexpr,
     WHOLE: tl.constexpr,
-) -> tl.tensor:
-    """[SLICES, outputs, DEPTH] of `strips`, without their channel scales. Past the last input the values are finite.
+) -> tuple[tl.tuple, tl.tuple, tl.tuple]:
+    """The codes of SLICES x DEPTH inputs, and their scales and zero points: a plane of each for each output of a word.
 
-    `strips` is [1, n, 1, 1], and each of the weight's three pointers is that or a scalar. WHOLE says that no
-    input is past the last.
+    Planes are [slices, strips, spans, tiles of a span, 8, 16]. `strips` is [1, n, 1, 1], and each of the weight's three
+    pointers is that or a scalar. WHOLE says that no input is past the last; those that are get finite values.
     """
     KIND: tl.constexpr = F.kind
     IN_WORD: tl.constexpr = F.in_word
-    STRIPS: tl.constexpr = strips.shape[1]
-    SPAN: tl.constexpr = _span(F, DEPTH)
-    BFLOAT: tl.constexpr = dtype != tl.float16
-    INTEGERS: tl.constexpr = KIND == "int4" or KIND == "int8"
-
-    firsts = first_input + tl.arange(0, SLICES)[:, None, None, None] * DEPTH
-    tiles = firsts // 16 + tl.arange(0, DEPTH // 16)[None, None, :, None]
+    SPAN: tl.constexpr = span(F, DEPTH)
+    # A thread's pointers differ by constants, and move by one scalar from step to step.
+    offsets = tl.arange(0, SLICES)[:, None, None, None] * DEPTH
+    tiles = offsets // 16 + tl.arange(0, DEPTH // 16)[None, None, :, None]
     pointers = address(weight[0], F, "codes", expert, strips, tiles, tl.int16) + tl.arange(0, 128)[None, None, None, :]
+    pointers += tl.cast(first_input // 16, tl.int64) * (F.codes.step // 2)
     # A weight is read once, and must not push the activations out of the caches.
     if WHOLE:
         words = tl.load(pointers, eviction_policy="evict_first")
     else:
-        words = tl.load(pointers, tiles * 16 < F.inputs, 0, eviction_policy="evict_first")
-    words = words.reshape(SLICES, STRIPS, DEPTH // SPAN, SPAN // 16, 8, 16)
+        words = tl.load(pointers, first_input + tiles * 16 < F.inputs, 0, eviction_policy="evict_first")
+    words = words.reshape(SLICES, strips.shape[1], DEPTH // SPAN, SPAN // 16, 8, 16)
 
-    spans = tl.minimum(firsts + tl.arange(0, DEPTH // SPAN)[None, None, :, None] * SPAN, (F.inputs - 1) // 16 * 16)
+    spans = first_input + offsets + tl.arange(0, DEPTH // SPAN)[None, None, :, None] * SPAN
+    if not WHOLE:
+        spans = tl.minimum(spans, (F.inputs - 1) // 16 * 16)
     if F.across:
         scales, zeros = _factors_across(weight, F, expert, strips, spans, dtype)
     else:
         scales, zeros = _factors(weight, F, expert, strips, spans // F.group, dtype)
-
-    planes = ()
+    codes = ()
     for INDEX in tl.static_range(IN_WORD):
-        values = decode(words, INDEX, KIND, BFLOAT).to(dtype)
+        codes += (decode(words, INDEX, KIND, dtype != tl.float16).to(dtype),)
+    return codes, scales, zeros
+
+
+@triton.jit
+def scaled(codes: tl.tuple, scales: tl.tuple, zeros: tl.tuple, F: tl.constexpr) -> tl.tuple:
+    """The planes of the weights, but for their channel scales."""
+    KIND: tl.constexpr = F.kind
+    INTEGERS: tl.constexpr = KIND == "int4" or KIND == "int8"
+    dtype: tl.constexpr = codes[0].dtype
+    BFLOAT: tl.constexpr = dtype != tl.float16
+    planes = ()
+    for INDEX in tl.static_range(len(codes)):
+        values = codes[INDEX]
         if F.zeros is not None:
             values -= zeros[INDEX]
-        elif KIND == "int4" or (KIND == "int8" and not BFLOAT):
-            values -= tl.full((), excess(KIND, BFLOAT) + (8 if KIND == "int4" else 128), dtype)
+        elif INTEGERS and middle(KIND, BFLOAT) != 0:
+            values -= tl.full((), middle(KIND, BFLOAT), dtype)
         if F.scales is not None:
             if INTEGERS and scale_gain(F, BFLOAT) != 1:
                 values *= tl.full((), 1 / scale_gain(F, BFLOAT), dtype)
-            values *= scales[INDEX]
+            values *= scales[INDEX].to(dtype)
         elif not INTEGERS:
             values *= tl.full((), 2.0 ** shortfall(KIND, BFLOAT), dtype)
         planes += (values,)
+    return planes
 
+
+@triton.jit
+def joined(planes: tl.tuple) -> tl.tensor:
+    """With two more dimensions: the low and the high bit of the plane's number."""
     pairs = tl.join(planes[0], planes[1])
-    if IN_WORD == 4:
+    if len(planes) == 4:
         pairs = tl.join(pairs, tl.join(planes[2], planes[3]))
-    tile = pairs.reshape(SLICES, STRIPS, DEPTH // 16, 8, 16, 2, IN_WORD // 2).permute(0, 6, 1, 5, 3, 2, 4)
-    return tile.reshape(SLICES, STRIPS * F.strip, DEPTH)
+    else:
+        pairs = pairs.reshape(pairs.shape + [1])  # noqa: RUF005  (Triton cannot unpack)
+    return pairs
+
+
+@triton.jit
+def load_tile(
+    weight: tl.tuple,
+    F: tl.constexpr,
+    expert: tl.tensor,
+    strips: tl.tensor,
+    first_input: tl.tensor,
+    dtype: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> tl.tensor:
+    """[outputs, DEPTH], but for the channel scales. Each of a group of four warps gets rows of its own strip."""
+    codes, scales, zeros = load_codes(weight, F, expert, strips, first_input, dtype, 1, DEPTH, WHOLE)
+    tile = joined(scaled(codes, scales, zeros, F)).reshape(strips.shape[1], DEPTH // 16, 8, 16, 2, F.in_word // 2)
+    return tile.permute(5, 0, 4, 2, 1, 3).reshape(strips.shape[1] * F.strip, DEPTH)
 
 
 @triton.jit
 def in_output_order(tile: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """A matrix whose rows are those of `load_weights`, with them in order."""
+    """A matrix whose rows are those of `load_tile`, with them in order."""
     split = tile.reshape(F.in_word // 2, tile.shape[0] // F.strip, 2, 8, tile.shape[1])
     return split.permute(1, 3, 0, 2, 4).reshape(tile.shape)
 
@@ -132,26 +164,43 @@ def _factors(
     """The scales and the zero points of each of a word's outputs, shaped to broadcast against the words."""
     scales, zeros = (), ()
     if F.scales is not None:
-        start = address(weight[1], F, "scales", expert, strips, groups, tl.int32)
-        scales = scale_values(_load_fields(start, F.scale_bits * F.in_word), F, dtype)
+        scales = scale_values(_load_fields(weight[1], F, "scales", expert, strips, groups, F.scale_bits), F, dtype)
     if F.zeros is not None:
-        start = address(weight[2], F, "zeros", expert, strips, groups, tl.int32)
-        zeros = zero_values(_load_fields(start, 16)[0], F, dtype)
+        zeros = zero_values(_load_fields(weight[2], F, "zeros", expert, strips, groups, 16 // F.in_word)[0], F, dtype)
     return scales, zeros
 
 
 @triton.jit
-def _load_fields(start: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
-    """The BITS that belong to each of a strip's 8 words, as int32. Triton does not pipeline narrower loads."""
+def _load_fields(
+    tensor: tl.tensor,
+    F: tl.constexpr,
+    NAME: tl.constexpr,
+    expert: tl.tensor,
+    strips: tl.tensor,
+    groups: tl.tensor,
+    FIELD_BITS: tl.constexpr,
+) -> tl.tuple:
+    """The fields of the outputs in each of a strip's 8 words, as int32. Triton does not pipeline narrower loads."""
+    BITS: tl.constexpr = FIELD_BITS * F.in_word
+    start = address(tensor, F, NAME, expert, strips, groups, tl.int64 if BITS >= 64 else tl.int32)
     places = tl.arange(0, 8)[None, None, None, :]
     if BITS == 16:
-        start += places // 2
-        words = (tl.load(start, places % 2 == 0, 0) | tl.load(start, places % 2 == 1, 0) >> 16,)
+        anywhere = address(tensor, F, NAME, expert, strips, 0, tl.int32)
+        words = (tl.load(start + places // 2) >> _as_if_loaded(places % 2 * 16, anywhere, strips),)
+    elif BITS == 32:
+        words = (tl.load(start + places),)
     else:
         words = ()
-        for INDEX in tl.static_range(BITS // 32):
-            words += (tl.load(start + places * (BITS // 32) + INDEX),)
+        for INDEX in tl.static_range(BITS // 64):
+            pair = tl.load(start + places * (BITS // 64) + INDEX)
+            words += (pair.to(tl.int32), (pair >> 32).to(tl.int32))
     return [word[:, :, :, None, :, None] for word in words]
+
+
+@triton.jit
+def _as_if_loaded(values: tl.tensor, pointers: tl.tensor, strips: tl.tensor) -> tl.tensor:
+    """The values, as what a load gives where it reads nothing."""
+    return tl.load(pointers + values, strips < 0, values)
 
 
 @triton.jit
@@ -167,5 +216,10 @@ def _factors_across(
     zeros = ()
     if F.zeros is not None:
         words = tl.load(address(weight[2], F, "zeros", expert, 0, groups, tl.int32) + inputs // 8)
-        zeros = (zero_values(words >> inputs % 8 * 4, F, dtype)[0][:, :, :, None, None, :],) * IN_WORD
-    return (scale.to(dtype)[:, :, :, None, None, :],) * IN_WORD, zeros
+        anywhere = address(weight[2], F, "zeros", expert, 0, groups, tl.int32)
+        zeros = (
+            zero_values(
+                words >> _as_if_loaded(tl.arange(0, 16)[None, None, None, :] % 8 * 4, anywhere, strips), F, dtype
+            )[0][:, :, :, None, None, :],
+        ) * IN_WORD
+    return (scale[:, :, :, None, None, :],) * IN_WORD, zeros
