@@ -1,43 +1,65 @@
-"""`experts_implementation="opweld"`."""
+"""`experts_implementation="opweld"`, which is also what runs quantised experts."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
-from opweld import functional
+from opweld import functional, products
 from opweld.hf.gating import gating_of
+from opweld.weight_slots import PACKED_NAMES
+
+
+class _Projection(NamedTuple):
+    weight: products.Weight
+    bias: Tensor | None
+    order: Tensor | None = None
+    """[experts, inputs]: act-order gives each expert its own."""
+
+    def apply(self, rows: Tensor, sizes: Tensor, owners: Tensor) -> Tensor:
+        if self.order is not None:
+            rows = rows.gather(1, self.order[owners])
+        return products.group_gemm(rows, self.weight, sizes, self.bias)
 
 
 def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """The forward pass of any module of experts by transformers' interface."""
     device = hidden_states.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden_states.dtype
-    x, (w13, b13), (w2, b2) = (
-        hidden_states.to(dtype),
-        _projection(module, "gate_up_proj" if module.has_gate else "up_proj", dtype),
-        _projection(module, "down_proj", dtype),
-    )
+    x = hidden_states.to(dtype)
+    up = _projection(module, "gate_up_proj" if module.has_gate else "up_proj", dtype)
+    down = _projection(module, "down_proj", dtype)
+    experts, _, width = down.weight.shape
     has_norm = getattr(module, "has_post_expert_norm", False)
-    if module.has_gate and not has_norm and (gating := gating_of(module, w2.shape[2])):
-        return functional.fused_moe(x, w13, w2, top_k_weights, top_k_index, b13, b2, *gating).to(hidden_states.dtype)
+    # Packing puts the gate's rows first.
+    regrouped = not (isinstance(up.weight, Tensor) or module.is_concatenated)
+    alike = isinstance(up.weight, Tensor) == isinstance(down.weight, Tensor) and up.order is None and down.order is None
+    if module.has_gate and alike and not has_norm and (gating := gating_of(module, width)):
+        options = (*gating[:-1], gating[-1] and not regrouped)
+        out = products.fused_moe(x, up.weight, down.weight, top_k_weights, top_k_index, up.bias, down.bias, *options)
+        return out.to(hidden_states.dtype)
 
-    pairs, rows_of_pairs, sizes = functional.moe_sort(top_k_index, len(w2))
-    projected = functional.group_gemm(x[pairs // top_k_index.shape[1]], w13, sizes, b13)
+    pairs, rows_of_pairs, sizes = functional.moe_sort(top_k_index, experts)
+    owners = top_k_index.flatten()[pairs].clamp(max=experts - 1)
+    projected = up.apply(x[pairs // top_k_index.shape[1]], sizes, owners)
+    if regrouped:
+        projected = projected.unflatten(1, (2, -1)).mT.flatten(1)
     activated = module._apply_gate(projected) if module.has_gate else module.act_fn(projected)
-    rows = functional.group_gemm(activated.to(dtype), w2, sizes, b2)
+    rows = down.apply(activated.to(dtype), sizes, owners)
     if has_norm:
-        rows = module._apply_post_expert_norm(rows, top_k_index.flatten()[pairs].clamp(max=len(w2) - 1))
+        rows = module._apply_post_expert_norm(rows, owners)
     # Under expert parallelism, an id past the last marks a pair that another rank computes.
-    weights = top_k_weights.where(top_k_index < len(w2), 0)
+    weights = top_k_weights.where(top_k_index < experts, 0)
     return functional.moe_combine(rows, weights, rows_of_pairs).to(hidden_states.dtype)
 
 
-def _projection(module: Any, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def _projection(module: Any, name: str, dtype: torch.dtype) -> _Projection:
+    if (packed := getattr(module, PACKED_NAMES[name], None)) is not None:
+        return _Projection(packed.quantized, packed.bias.to(dtype) if module.has_bias else None, packed.order)
     weight = getattr(module, name).to(dtype)
     bias = getattr(module, f"{name}_bias").to(dtype) if module.has_bias else None
-    return weight.mT if module.is_transposed else weight, bias
+    return _Projection(weight.mT if module.is_transposed else weight, bias)
 
 
 ExpertsInterface.register("opweld", run_experts)
