@@ -1,0 +1,100 @@
+"""Puts a model together. transformers loads all that is dense, with stand-ins where the packed weights go."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from opweld.checkpoints.files import Files
+from opweld.checkpoints.outline import Outline, Packed
+from opweld.checkpoints.refusals import listed, naming
+from opweld.checkpoints.repacking import Repacker
+from opweld.checkpoints.saved import is_saved, take_saved
+from opweld.checkpoints.schemes import find_settings, reader_for
+from opweld.quantized_modules import share_orders
+from opweld.weight_slots import find_slots, note_packed_weights
+
+
+def load(files: Files, device: torch.device, dtype: torch.dtype | None, attention: str | None) -> Any:
+    config = transformers.AutoConfig.from_pretrained(files.name, revision=files.revision, trust_remote_code=False)
+    settings = find_settings(files, config)
+    if settings is None:
+        raise ValueError("it is not quantised; load it with transformers, and round it with opweld.quantize")
+    read = None if is_saved(settings) else reader_for(settings)
+    for holder in (config, config.get_text_config(decoder=True)):  # or transformers would call the format's library
+        for key in ("quantization_config", "compression_config"):
+            vars(holder).pop(key, None)
+
+    outline = Outline(_model_class(config), config)
+    tensors = files.tensors(settings.get("model_file_base_name"))
+    packed = Repacker(tensors, read, outline, device).run() if read else take_saved(tensors, outline, device)
+    _check_dense(tensors, packed, outline)
+    dtype = dtype or config.dtype or torch.bfloat16
+    model = _load_dense(files, config, tensors | _stand_ins(packed, outline, dtype), outline, dtype, attention)
+
+    slots = find_slots(model)
+    for key, (weight, order, bias) in packed.items():
+        slot = slots[key]
+        if slot.bias is not None:
+            slot.bias.data = slot.bias.to(device)
+        with naming(key):
+            layer = slot.fill(weight, order)
+        if bias is not None:
+            layer.bias.data = bias.to(layer.bias.dtype)
+    share_orders(model)
+    note_packed_weights(model)
+    return model.to(device).eval()
+
+
+def _model_class(config: Any) -> Any:
+    """The class that was saved, so that no head is dropped or drawn at random."""
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return (causal if type(config) in causal else transformers.MODEL_MAPPING)[type(config)]
+
+
+def _check_dense(tensors: dict[str, Tensor], packed: dict[str, Packed], outline: Outline) -> None:
+    """transformers would cast stray codes to floats, and choose silently between two tensors for one place."""
+    for key, tensor in tensors.items():
+        if target := outline.target(key):
+            if target.key in packed:
+                raise ValueError(f"{key} is unexpected beside the quantised weights of {target.key}")
+            are_codes = tensor.itemsize == 1 or not tensor.is_floating_point()
+            if are_codes and outline.tensors[target.key].is_floating_point():
+                raise ValueError(f"{key} is {tensor.dtype}, but comes with nothing that says how to decode it")
+
+
+def _stand_ins(packed: dict[str, Packed], outline: Outline, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Each weight is one zero with strides of 0, so the dense model takes no memory for it."""
+    stand_ins = {key: torch.zeros((), dtype=dtype).expand(outline.tensors[key].shape) for key in packed}
+    for key, (_, _, bias) in packed.items():
+        if bias is not None:
+            stand_ins[f"{key}_bias"] = torch.zeros(bias.shape, dtype=dtype)
+    return stand_ins
+
+
+def _load_dense(
+    files: Files, config: Any, tensors: dict[str, Tensor], outline: Outline, dtype: torch.dtype, attention: str | None
+) -> Any:
+    generation = files.json("generation_config.json")
+    model, report = type(outline.model).from_pretrained(
+        None,
+        config=config,
+        state_dict=tensors,
+        dtype=dtype,
+        attn_implementation=attention,
+        generation_config=generation and transformers.GenerationConfig.from_dict(generation),
+        use_kernels=False,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    for key, came, needed in sorted(report["mismatched_keys"]):
+        raise ValueError(f"{key} is of shape {list(came)}, but must be of shape {list(needed)}")
+    faults = [f"{listed(keys)} {fault}" for fault in ("unexpected", "missing") if (keys := report[f"{fault}_keys"])]
+    if faults:
+        raise ValueError("; ".join(faults))
+    model.name_or_path = model.config.name_or_path = files.name
+    return model
