@@ -11,6 +11,9 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from opweld.checkpoints import load_quantized
+from opweld.checkpoints.files import Files
+from opweld.checkpoints.schemes import find_settings
 from opweld.configurations import CONFIGURATIONS
 
 
@@ -40,6 +43,10 @@ def is_decoder(config: PreTrainedConfig) -> bool:
     return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder and not config.is_encoder_decoder
 
 
+def is_quantized(name: str, config: PreTrainedConfig) -> bool:
+    return name not in CONFIGURATIONS and find_settings(Files(name), config) is not None
+
+
 def random_model(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
     """Build the model with weights drawn directly on `device`; on the meta device they take no memory."""
     with device:
@@ -53,10 +60,12 @@ def random_model(config: PreTrainedConfig, device: torch.device, dtype: torch.dt
 
 
 def load_model(name: str, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
-    """Load a checkpoint, or draw random weights for a named configuration."""
+    """Load a checkpoint, dense or quantised, or draw random weights for a named configuration."""
     config = load_config(name)
     if name in CONFIGURATIONS:
         return random_model(config, device, dtype)
+    if is_quantized(name, config):
+        return load_quantized(name, device, dtype)
     return _auto_class(config).from_pretrained(name, config=config, dtype=dtype).to(device)
 
 

@@ -5,7 +5,7 @@ import importlib
 import json
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,12 +66,14 @@ def add_parser(commands: Commands) -> None:
     )
     models.set_defaults(run=_run_models)
 
-    caches = kinds.add_parser("caches", help="each KV cache format's size, and the perplexity of a model with it")
-    caches.add_argument("model", metavar="MODEL", help="a hub name, or a folder with a model and its tokenizer")
-    caches.add_argument("--text", type=Path, required=True, metavar="FILE", help="the text to predict, in UTF-8")
-    caches.add_argument("--tokens", type=positive_int, default=2048, metavar="N", help="per window (default: 2048)")
-    caches.add_argument("--windows", type=positive_int, metavar="N", help="use only the first so many")
-    caches.set_defaults(run=_run_caches)
+    text = argparse.ArgumentParser(add_help=False)
+    text.add_argument("model", metavar="MODEL", help="a hub name, or a folder with a model and its tokenizer")
+    text.add_argument("--text", type=Path, required=True, metavar="FILE", help="the text to predict, in UTF-8")
+    text.add_argument("--tokens", type=positive_int, default=2048, metavar="N", help="per window (default: 2048)")
+    text.add_argument("--windows", type=positive_int, metavar="N", help="use only the first so many")
+    for name, what, run_it in (("caches", "KV cache", _run_caches), ("weights", "weight", _run_weights)):
+        summary = f"each {what} format's size, and the perplexity of a model with it"
+        kinds.add_parser(name, parents=[text], help=summary).set_defaults(run=run_it)
 
     report = kinds.add_parser("report", parents=[chart], help="merge saved results into one table and chart")
     report.add_argument(
@@ -105,7 +107,19 @@ def _run_models(arguments: argparse.Namespace) -> int:
 
 
 def _run_caches(arguments: argparse.Namespace) -> int:
-    from opweld.benchmarks.cache_quality import format_qualities, measure_formats, windows_of
+    from opweld.benchmarks.cache_quality import measure_formats
+
+    return _compare_formats(measure_formats, arguments)
+
+
+def _run_weights(arguments: argparse.Namespace) -> int:
+    from opweld.benchmarks.weight_quality import measure_formats
+
+    return _compare_formats(measure_formats, arguments)
+
+
+def _compare_formats(measure_formats: Callable[..., Any], arguments: argparse.Namespace) -> int:
+    from opweld.benchmarks.quality import format_qualities, windows_of
     from opweld.models import load_text_generator
 
     text = arguments.text.read_text(encoding="utf-8")

@@ -22,7 +22,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from opweld.models import load_config, prefill_arguments, prompt_length, random_model, random_tokens
+    from opweld.models import is_quantized, load_config, prefill_arguments, prompt_length, random_model, random_tokens
 
     if arguments.gpu and not torch.cuda.is_available():
         raise ValueError("--gpu needs a CUDA device, and torch finds none")
@@ -30,8 +30,11 @@ def _run(arguments: argparse.Namespace) -> int:
         os.environ["OPWELD_POLICY"] = "always"  # Off a GPU, the default policy would decline every site.
     config = load_config(arguments.model)
     tokens = prompt_length(config, arguments.tokens, default=_TOKENS)
-    # Only shapes matter, so a checkpoint's weights are never read.
-    model = random_model(config, torch.device("cuda" if arguments.gpu else "meta"), torch.bfloat16)
+    device = torch.device("cuda" if arguments.gpu else "meta")
+    if is_quantized(arguments.model, config):  # Its tensors decide the layouts, and which layers can be joined.
+        model = opweld.load_quantized(arguments.model, "cuda" if arguments.gpu else "cpu", torch.bfloat16).to(device)
+    else:  # Only shapes matter, so the weights are never read.
+        model = random_model(config, device, torch.bfloat16)
     with torch.no_grad():
         report = opweld.explain(model, **prefill_arguments(model, random_tokens(model, 1, tokens)))
     print(f"{arguments.model} ({type(model).__name__}): a prompt of {tokens} tokens, in {model.dtype}\n\n{report}")

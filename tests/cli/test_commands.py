@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+import opweld
 from opweld.cli import demo, main
 from opweld.configurations import CONFIGURATIONS
 from opweld.custom_ops.cases import CASES
@@ -143,3 +144,31 @@ def test_bad_options_are_refused_before_a_run(option, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", "models", option])
     assert message in capsys.readouterr().err
+
+
+def test_weight_formats_are_compared_by_size_and_perplexity(checkpoint, tmp_path, capsys):
+    (text := tmp_path / "text.txt").write_text("the a and a the and " * 4)
+    assert main(["bench", "weights", checkpoint, f"--text={text}", "--tokens=12", "--windows=1"]) == 0
+    lines = [line.strip("| ").replace(" ", "").split("|") for line in capsys.readouterr().out.splitlines()[4:]]
+    rows = {name: [float(cell.rstrip("%")) for cell in cells] for name, *cells in lines}
+    assert list(rows) == ["dense", "int4", "int8", "fp8", "fp8-block128", "nvfp4", "mxfp4"]
+    bits, divergences = ({name: row[column] for name, row in rows.items()} for column in (1, 4))
+    assert 4 < bits["nvfp4"] < 8 < bits["int8"] < bits["dense"] == 16
+    assert divergences["dense"] == 0 < divergences["mxfp4"]
+    model, tokenizer = load_text_generator(checkpoint)
+    window = tokenizer(text.read_text(), return_tensors="pt").input_ids[:, :12].to(model.device)
+    loss = opweld.quantize(model, "mxfp4")(window, labels=window).loss
+    assert rows["mxfp4"][2] == pytest.approx(loss.exp().item(), abs=1e-3)
+
+
+def test_a_quantised_checkpoint_is_a_model_like_any_other(checkpoint, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda module, *_, **__: module.forward)
+    opweld.quantize(load_text_generator(checkpoint)[0], "int4").save_pretrained(checkpoint)
+    assert isinstance(load_text_generator(checkpoint)[0].model.layers[0].mlp.up_proj, opweld.QuantizedLinear)
+    (text := tmp_path / "text.txt").write_text("the a and a the and " * 2)
+    assert main(["generate", checkpoint, "--prompt=the a", "--max-new-tokens=2"]) == 0
+    assert main(["bench", "caches", checkpoint, f"--text={text}", "--tokens=12"]) == 0
+    assert main(["explain", checkpoint]) == 0
+    assert fused("attention", capsys.readouterr().out) == 1
+    assert main(["bench", "weights", checkpoint, f"--text={text}", "--tokens=12"]) == 2
+    assert "is quantised already" in capsys.readouterr().err
