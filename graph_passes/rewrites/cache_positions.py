@@ -32,7 +32,7 @@ class _Counter:
     tensor: Node
     advance: Node
     """`tensor.add_(step)`"""
-    step: int
+    step: Node | int
 
 
 def note(emit: Emitter, append: Node) -> None:
@@ -49,7 +49,7 @@ def finish(editor: Editor) -> None:
 
 
 def _gather(appends: list[Node], editor: Editor) -> None:
-    counters, checks = {}, []
+    counters, checks, unknown = {}, [], []
     for append in appends:
         positions = named_arguments(append)["positions"]
         if counter := _counter_behind(positions, append, editor.effects):
@@ -58,13 +58,18 @@ def _gather(appends: list[Node], editor: Editor) -> None:
             editor.prune([positions])
         else:
             with editor.emitting(append, positions) as emit:
-                checks.append(emit.keep(emit("all", _is_within(emit, positions, _last_start(emit, append, 1)))))
+                unknown.append(emit.keep(emit("flatten", _is_within(emit, positions, _last_start(emit, append, 1)))))
 
     distinct = list(dict.fromkeys(counters.values()))
     with editor.emitting(editor.effects.end_of_region(appends[0]), named_arguments(appends[0])["k"]) as emit:
         # Inductor updates the tensors in place, and in one launch, only if they all take the same step.
-        for step in sorted({counter.step for counter in distinct}):
-            emit.keep(emit(add_to_each, [counter.tensor for counter in distinct if counter.step == step], step))
+        by_step: dict[str, list[_Counter]] = {}
+        for counter in distinct:
+            by_step.setdefault(str(value(counter.step)), []).append(counter)
+        for alike in by_step.values():
+            emit.keep(emit(add_to_each, [counter.tensor for counter in alike], alike[0].step))
+        if unknown:  # One reduction: Inductor would put one for each layer in a kernel that takes minutes to compile.
+            checks.append(emit("all", emit(torch.cat, unknown)))
         # After the update: a read before it could be fused with one counter's, and race with the others'.
         for append, counter in counters.items():
             last = _last_start(emit, append, emit.size(named_arguments(append)["k"], 2))
@@ -95,7 +100,9 @@ def _counter_behind(positions: Node, append: Node, effects: Effects) -> _Counter
             return None
         writers = list(effects.writers(counter))
         advance = parse(writers[0]) if len(writers) == 1 else None
-        if not advance or advance.name != "add" or advance.input is not counter or type(advance["other"]) is not int:
+        if not advance or advance.name != "add" or advance.input is not counter:
+            return None
+        if type(value(advance["other"])) not in (int, torch.SymInt):
             return None
         reads_later = any(user > advance.node for alias in effects.aliases(counter) for user in alias.users)
         in_order = total.node < advance.node and effects.region(advance.node) == effects.region(append)

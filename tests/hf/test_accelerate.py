@@ -50,6 +50,8 @@ def test_new_lengths_compile_nothing_and_reuse_the_cache(recorder, device):
         addresses.add(ours._opweld_generation.spare[1].layers[0].keys.data_ptr())
     assert len(recorder.graphs) == 2
     assert len(addresses) == 1
+    # A reduction over each layer's positions would take Triton minutes to compile.
+    assert not recorder.calls("all")
 
 
 @pytest.mark.parametrize(
