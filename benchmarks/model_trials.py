@@ -12,7 +12,9 @@ from opweld.benchmarks.results import Machine, Measurement, Row
 from opweld.benchmarks.tasks import TASKS, Task
 from opweld.benchmarks.timing import PROFILED_CALLS, profile_kernels, wall_seconds
 from opweld.benchmarks.trial import Trial, relative_difference
+from opweld.custom_ops.quantized.rounding import check_format
 from opweld.graph_passes.options import Options
+from opweld.model_rounding import quantize
 from opweld.models import is_decoder, load_config, load_model, prompt_length, random_model
 from opweld.recording import recorded_rewrites
 
@@ -34,6 +36,8 @@ class Contender:
     backend: str | None
     """The backend of `torch.compile`; None runs the model as it is."""
     options: Mapping[str, Any] = field(default_factory=dict)
+    weights: str | None = None
+    """The format that `opweld.quantize` rounds the model to first."""
 
 
 OPWELD, INDUCTOR, EAGER = Contender("opweld", "opweld"), Contender("Inductor", "inductor"), Contender("eager", None)
@@ -47,6 +51,11 @@ def variant(options: Mapping[str, Any]) -> Contender:
         raise ValueError(f"bad variant: {str(error).partition(', known options')[0]}") from error
     settings = " ".join(f"{key.removeprefix('opweld.')}={value}" for key, value in options.items())
     return Contender(f"opweld[{settings}]", "opweld", options)
+
+
+def quantized(format: str) -> Contender:
+    check_format(format)
+    return Contender(f"opweld[{format}]", "opweld", weights=format)
 
 
 @dataclass
@@ -63,6 +72,8 @@ class ModelTrial(Trial):
         (measurement,) = self.row.measurements
         torch.manual_seed(0)
         self._model = load_model(self.model_name, self.device, DTYPE)
+        if self.contender.weights:
+            quantize(self._model, self.contender.weights)
         self._task = self.task_class(self._model, self.batch, self.tokens)
         self._forward = self._task.compile(self.contender.backend, self.contender.options)
         with recorded_rewrites() as report:  # Later calls may compile the same sites again.

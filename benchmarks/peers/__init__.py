@@ -1,11 +1,15 @@
 """Who each op is timed against: its reference under Inductor, unless its family's module names better peers."""
 
-from opweld.benchmarks.peers import attention, cache, linear, moe, norm
+from opweld.benchmarks.peers import attention, cache, linear, moe, norm, quantized
 from opweld.benchmarks.peers.entrants import OURS, Lineup, as_is, under_inductor
 from opweld.custom_ops.cases import CASES
 
 # By "op:workload", or else by "op".
-LINEUPS: dict[str, Lineup] = attention.LINEUPS | cache.LINEUPS | linear.LINEUPS | moe.LINEUPS | norm.LINEUPS
+LINEUPS: dict[str, Lineup] = {
+    name: lineup
+    for family in (attention, cache, linear, moe, norm, quantized)
+    for name, lineup in family.LINEUPS.items()
+}
 
 
 def lineup_of(op_name: str, workload: str) -> Lineup:

@@ -26,4 +26,5 @@ LINEUPS: dict[str, Lineup] = {
     "fused_linear": {"cuBLAS": as_is(_linear), "Inductor": under_inductor(reference.fused_linear)},
     "fused_qkv": {"cuBLAS": as_is(_after_norm), "Inductor": under_inductor(reference.fused_qkv)},
     "fused_gate_up": {"cuBLAS": as_is(_gate_up), "Inductor": under_inductor(reference.fused_gate_up)},
+    "linear_swiglu": {"Inductor": under_inductor(reference.linear_swiglu)},
 }

@@ -57,7 +57,8 @@ def fused_gate_up(
 
 
 def linear_swiglu(x: Tensor, weight: Tensor) -> Tensor:
-    return gated_activation(*F.linear(x, weight).tensor_split(2, -1))
+    gate, up = F.linear(x, weight).tensor_split(2, -1)
+    return gated_activation(gate, up)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

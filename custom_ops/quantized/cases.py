@@ -156,7 +156,7 @@ def _group_gemm_workload(device: torch.device, format: str, rows: int) -> Argume
 
 
 def _experts_workload(device: torch.device, format: str, rows: int) -> Arguments:
-    arguments = moe.experts_workload(device, rows) | {"width": moe.WIDTH}
+    arguments: Arguments = moe.experts_workload(device, rows) | {"width": moe.WIDTH}
     for name in ("w13", "w2"):
         arguments[name], arguments[f"{name}_layout"] = quantized(arguments[name], format)
     return arguments

@@ -109,7 +109,7 @@ def _spread_evenly(card: Card, format: Format, tiles: Tiles, programs: int) -> T
     """With as many stages as leave a multiprocessor no room for more than its share of the programs.
 
     A chained launch starts wherever the one before it leaves room, and would crowd onto the multiprocessors that are
-    free first: a narrow layer then takes twice as long. Room for two whole launches of a wide 4-bit layer is better yet.
+    free first: a narrow layer then takes twice as long. A wide 4-bit layer gains from room for two whole launches.
     """
     share = ceil_div(programs, card.multiprocessors)
     allowed = (share, 2 * share) if share > 1 and tiles.splits == 1 and format.in_word == 4 else (share,)

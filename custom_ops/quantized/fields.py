@@ -102,7 +102,7 @@ def decode(words: tl.tensor, INDEX: tl.constexpr, KIND: tl.constexpr, BFLOAT: tl
 @triton.jit
 def zero_values(word: tl.tensor, F: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
     """The zero points in the low half of an int32, with the excess that the codes have."""
-    values = ()
+    values: tl.tuple = ()
     if F.kind == "int8":
         for INDEX in tl.static_range(2):
             values += (((word >> 8 * INDEX & 255).to(tl.float32) + excess("int8", dtype != tl.float16)).to(dtype),)
@@ -119,11 +119,11 @@ def zero_values(word: tl.tensor, F: tl.constexpr, dtype: tl.constexpr) -> tl.tup
 def scale_values(words: tl.tuple, F: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
     """The scales in some int32, times their gain. Each kind is in a dtype that holds it exactly."""
     BFLOAT: tl.constexpr = dtype != tl.float16
+    values: tl.tuple = ()
     if F.scale_kind == "float32":
         values = [word.to(tl.float32, bitcast=True) * scale_gain(F, BFLOAT) for word in words]
     elif F.scale_bits == 16:
         STORED: tl.constexpr = tl.float16 if F.scale_kind == "float16" else tl.bfloat16
-        values = ()
         for INDEX in tl.static_range(len(words)):
             values += (_low_half(words[INDEX], STORED), _low_half(words[INDEX] >> 16, STORED))
     else:

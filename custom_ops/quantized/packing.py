@@ -90,26 +90,34 @@ def _pack(layout: Layout, codes: Tensor, scales: Tensor | None, zeros: Tensor | 
     return F.pad(data, (0, size - data.shape[1]))
 
 
-def unpack(data: Tensor, layout: Layout, outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
-    """The weight [..., outputs, inputs], rounded once to `dtype`."""
-    planes, exact = layout.planes(inputs), torch.promote_types(dtype, torch.float32)
+def factors_of(
+    data: Tensor, layout: Layout, outputs: int, inputs: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The codes, each group's scale times the channel's in `dtype`, and the zero points."""
+    planes = layout.planes(inputs)
 
     def by_output(values: Tensor) -> Tensor:
         return values.unflatten(-1, (-1, layout.strip)).mT.flatten(-3, -2)[..., :outputs, :]
 
+    codes = codes_of(data[..., : planes.scales].unflatten(-1, (-1, 2 * TILE_WORDS)), layout.bits)
+    scales = by_output(reinterpret(data[..., planes.channel_scales : planes.end], torch.float32)).to(dtype)
+    if layout.group:
+        scales = scales * by_output(_scale_values(data[..., planes.scales : planes.zeros], layout))
+    zeros = data[..., planes.zeros : planes.channel_scales]
+    return codes[..., :outputs, :inputs], scales, by_output(split_fields(zeros, layout.bits)) if layout.zeros else None
+
+
+def unpack(data: Tensor, layout: Layout, outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
+    """The weight [..., outputs, inputs], rounded once to `dtype`."""
+    codes, scales, zeros = factors_of(data, layout, outputs, inputs, torch.promote_types(dtype, torch.float32))
+
     def by_input(values: Tensor) -> Tensor:
         return values.repeat_interleave(layout.group, -1)[..., :inputs] if layout.group else values
 
-    tiles = data[..., : planes.scales].unflatten(-1, (-1, 2 * TILE_WORDS))
-    values = code_values(codes_of(tiles, layout.bits)[..., :outputs, :inputs], layout.codes).to(exact)
-    if layout.zeros:
-        values -= by_input(by_output(split_fields(data[..., planes.zeros : planes.channel_scales], layout.bits)))
-    elif layout.codes.startswith("int"):
-        values -= 2 ** (layout.bits - 1)
-    scales = by_output(reinterpret(data[..., planes.channel_scales : planes.end], torch.float32)).to(exact)
-    if layout.group:
-        scales = by_input(scales * by_output(_scale_values(data[..., planes.scales : planes.zeros], layout)))
-    return (values * scales).to(dtype)
+    values = code_values(codes, layout.codes)
+    if layout.codes.startswith("int"):
+        values -= 2 ** (layout.bits - 1) if zeros is None else by_input(zeros)
+    return (values * by_input(scales)).to(dtype)
 
 
 def code_values(codes: Tensor, kind: str) -> Tensor:

@@ -134,7 +134,8 @@ def _multiply_slices(
                 sums += (earlier[INDEX] + (tl.dot(plane, values) - zero * totals) * scale,)
             else:
                 sums += (tl.dot(plane, values, earlier[INDEX]),)
-    return sum_slices(joined(sums).permute(0, 1, 4, 3, 2).reshape(SLICES, HEIGHT * IN_WORD, x.shape[0]))
+    by_output = joined(sums).reshape(SLICES, HEIGHT, x.shape[0], 2, IN_WORD // 2).permute(0, 1, 4, 3, 2)
+    return sum_slices(by_output.reshape(SLICES, HEIGHT * IN_WORD, x.shape[0]))
 
 
 @triton.jit

@@ -101,8 +101,8 @@ def quantized_moe(
     residual: Tensor | None = None,
 ) -> Tensor:
     experts = _dense(x, w13, w13_layout, 2 * width), dequantize(w2, w2_layout, x.shape[1], width, x.dtype)
-    gating = (activation, alpha, limit, up_offset, interleaved)
-    return moe.fused_moe_step(x, *experts, topk_weights, topk_ids, b13, b2, *gating, residual)
+    operands = (x, *experts, topk_weights, topk_ids, b13, b2)
+    return moe.fused_moe_step(*operands, activation, alpha, limit, up_offset, interleaved, residual)
 
 
 def _dense(x: Tensor, weight: Tensor, layout: str, outputs: int) -> Tensor:

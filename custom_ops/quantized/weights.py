@@ -81,7 +81,7 @@ def load_codes(
         scales, zeros = _factors_across(weight, F, expert, strips, spans, dtype)
     else:
         scales, zeros = _factors(weight, F, expert, strips, spans // F.group, dtype)
-    codes = ()
+    codes: tl.tuple = ()
     for INDEX in tl.static_range(IN_WORD):
         codes += (decode(words, INDEX, KIND, dtype != tl.float16).to(dtype),)
     return codes, scales, zeros
@@ -94,7 +94,7 @@ def scaled(codes: tl.tuple, scales: tl.tuple, zeros: tl.tuple, F: tl.constexpr) 
     INTEGERS: tl.constexpr = KIND == "int4" or KIND == "int8"
     dtype: tl.constexpr = codes[0].dtype
     BFLOAT: tl.constexpr = dtype != tl.float16
-    planes = ()
+    planes: tl.tuple = ()
     for INDEX in tl.static_range(len(codes)):
         values = codes[INDEX]
         if F.zeros is not None:
@@ -113,13 +113,9 @@ def scaled(codes: tl.tuple, scales: tl.tuple, zeros: tl.tuple, F: tl.constexpr) 
 
 @triton.jit
 def joined(planes: tl.tuple) -> tl.tensor:
-    """With two more dimensions: the low and the high bit of the plane's number."""
+    """With a dimension for the low bit of the plane's number, and then one for its high bit if it has one."""
     pairs = tl.join(planes[0], planes[1])
-    if len(planes) == 4:
-        pairs = tl.join(pairs, tl.join(planes[2], planes[3]))
-    else:
-        pairs = pairs.reshape(pairs.shape + [1])  # noqa: RUF005  (Triton cannot unpack)
-    return pairs
+    return tl.join(pairs, tl.join(planes[2], planes[3])) if len(planes) == 4 else pairs
 
 
 @triton.jit
@@ -184,13 +180,13 @@ def _load_fields(
     BITS: tl.constexpr = FIELD_BITS * F.in_word
     start = address(tensor, F, NAME, expert, strips, groups, tl.int64 if BITS >= 64 else tl.int32)
     places = tl.arange(0, 8)[None, None, None, :]
+    words: tl.tuple = ()
     if BITS == 16:
         anywhere = address(tensor, F, NAME, expert, strips, 0, tl.int32)
         words = (tl.load(start + places // 2) >> _as_if_loaded(places % 2 * 16, anywhere, strips),)
     elif BITS == 32:
         words = (tl.load(start + places),)
     else:
-        words = ()
         for INDEX in tl.static_range(BITS // 64):
             pair = tl.load(start + places * (BITS // 64) + INDEX)
             words += (pair.to(tl.int32), (pair >> 32).to(tl.int32))

@@ -90,7 +90,8 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
     with ExitStack() as repairs:
         _spare_needless_work(repairs)
         repairs.enter_context(numpy.errstate(all="ignore"))
-        methods = {name: widening(getattr(builder, name)) for name in ("create_fadd", "create_fsub", "create_fmul")}
+        arithmetic = ("create_fadd", "create_fsub", "create_fmul")
+        methods: dict[str, Any] = {name: widening(getattr(builder, name)) for name in arithmetic}
         methods |= {"cast_impl": rounding_cast, "create_dot": widening_dot, "create_splat": boolean_splat}
         repairs.enter_context(mock.patch.multiple(builder, create=True, get_bf16=bfloat16_constant, **methods))
         repairs.enter_context(mock.patch.object(numpy, "nanargmax", argmax))

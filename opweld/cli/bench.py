@@ -64,6 +64,13 @@ def add_parser(commands: Commands) -> None:
         metavar="'KEY=VALUE ...'",
         help="also time opweld with these options, such as opweld.disable=norm,rope; may be repeated",
     )
+    models.add_argument(
+        "--weights",
+        action="append",
+        default=[],
+        metavar="FORMAT",
+        help="also time opweld with the layers rounded to this format, such as int4; may be repeated",
+    )
     models.set_defaults(run=_run_models)
 
     text = argparse.ArgumentParser(add_help=False)
@@ -90,10 +97,11 @@ def _run_ops(arguments: argparse.Namespace) -> int:
 
 
 def _run_models(arguments: argparse.Namespace) -> int:
-    from opweld.benchmarks.model_trials import EAGER, INDUCTOR, OPWELD, model_races, variant
+    from opweld.benchmarks.model_trials import EAGER, INDUCTOR, OPWELD, model_races, quantized, variant
 
     device = _device(arguments)
-    contenders = [OPWELD, *map(variant, arguments.variant), INDUCTOR, *([EAGER] if arguments.eager else [])]
+    ours = [OPWELD, *map(variant, arguments.variant), *map(quantized, arguments.weights)]
+    contenders = [*ours, INDUCTOR, *([EAGER] if arguments.eager else [])]
     races = model_races(
         arguments.selectors,
         contenders,

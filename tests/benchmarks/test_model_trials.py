@@ -53,6 +53,13 @@ def test_both_compilers_are_measured_and_checked_against_eager(bench):
     assert eager.compile_seconds is None
 
 
+def test_quantized_weights_are_one_more_contender(bench):
+    status, (row,) = bench("decoder", "--tokens=8", "--weights=int8")
+    assert (status, [each.contender for each in row.ours]) == (0, ["opweld", "opweld[int8]"])
+    assert row.ours[1].difference < 0.03
+    assert bench("decoder", "--weights=int3")[0] != 0
+
+
 @pytest.mark.parametrize(
     ("task", "mode", "kinds"),
     [("decode", {"triton.cudagraphs": True}, {"linear", "cache"}), ("train", {}, {"norm", "rope"})],

@@ -86,6 +86,29 @@ def test_peers_that_run_on_a_cpu_do_the_same_work(selector, expected_peers, benc
         assert (row.bytes_moved is None) == row.name.endswith("with backward")
 
 
+@pytest.mark.parametrize(
+    ("op", "workload"),
+    [
+        ("quantized_linear", "nvfp4-M4"),
+        ("quantized_gate_up", "fp8-T4"),
+        ("quantized_qkv", "int4-M1"),
+        ("quantized_moe", "mxfp4-T1"),
+        ("marlin_w4a16", "M1"),
+        ("marlin_w8a16", "M1"),
+    ],
+)
+def test_peers_of_quantized_ops_do_the_same_work(op, workload, monkeypatch):
+    sizes = {"INPUTS": 128, "OUTPUTS": 64, "KEYS": 32, "SWIGLU_INPUTS": 64, "SWIGLU_OUTPUTS": 32}
+    for family in ("quantized", "marlin", "moe"):
+        for name, size in (sizes | {"EXPERTS": 8, "HIDDEN": 64, "WIDTH": 32}).items():
+            monkeypatch.setattr(f"opweld.custom_ops.{family}.cases.{name}", size, raising=False)
+    smaller = {"outputs": 64, "inputs": 128} if op == "quantized_linear" else {}
+    arguments = CASES[op].workloads[workload](CPU, **smaller)
+    (peer,) = list(peers.lineup_of(op, workload).values())[1:]
+    own = peer.convert(arguments)
+    torch.testing.assert_close(peer(own)(**own), CASES[op].op(**arguments))
+
+
 def test_a_broken_peer_and_a_wrong_one_are_reported_beside_the_rest(bench, monkeypatch, capsys):
     lineup = {"broken": as_is(lambda **_: 1 / 0), "wrong": as_is(lambda x, **_: torch.zeros_like(x))}
     monkeypatch.setitem(peers.LINEUPS, "rms_norm", lineup)

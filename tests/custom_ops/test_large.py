@@ -103,3 +103,27 @@ def test_runs_on_the_tensors_device_and_not_the_current_one():
     for _ in range(3):
         assert torch.equal(opweld.rms_norm(x.to(1), None, 1e-6).to(0), opweld.rms_norm(x, None, 1e-6))
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("format", ["int4", "nvfp4", "fp8-block128"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(14336, 4096), (4096, 11008)])
+def test_quantized_layers_of_a_model_at_any_number_of_rows(outputs, inputs, format):
+    """Two programs share a multiprocessor only at these sizes, and only then does a missing wait show."""
+    weight = opweld.QuantizedWeight.quantize(normal(CUDA, outputs, inputs, scale=inputs**-0.5), format)
+    layer = {"weight": weight.data, "layout": weight.layout, "outputs": outputs}
+    for rows in (1, 16, 24, 64, 1000):
+        assert_meets_contract(CASES["quantized_linear"], {"x": normal(CUDA, rows, inputs), **layer}, False)
+
+
+def test_quantized_weights_past_2_to_the_31():
+    one = opweld.QuantizedWeight.quantize(normal(CUDA, 1, 4096, 2048, scale=0.02), "fp8")
+    many = opweld.QuantizedWeight(one.data.repeat(257, 1, 1), one.layout, one.outputs, one.inputs)
+    many.data[:-1] = 0
+    x, sizes = normal(CUDA, 3, 2048), torch.tensor([0] * 256 + [3], device=CUDA)
+    assert torch.equal(opweld.group_gemm(x, many, sizes), opweld.group_gemm(x, one, sizes[-1:]))
+    assert torch.equal(many.dequantize(torch.bfloat16)[-1:], one.dequantize(torch.bfloat16))
+
+
+def test_quantized_rows_past_2_to_the_31():
+    weight = opweld.QuantizedWeight.quantize(normal(CUDA, 256, 256, scale=1 / 16), "int4")
+    assert_tail_is_as_if_alone(lambda x: opweld.linear(x, weight), normal(CUDA, 2**23 + 256, 256), tail=256)

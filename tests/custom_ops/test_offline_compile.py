@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from functools import partial
 from unittest import mock
 
@@ -11,11 +12,15 @@ import triton
 
 from opweld import KVCache, custom_ops
 from opweld.custom_ops.cases import CASES
+from opweld.custom_ops.quantized import config as quantized_config
 from opweld.custom_ops.runtime import card, interpreter_internals
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline, resources_of
+from opweld.fake_impls.weight_layout import parse_layout
 
 CARDS = {"sm_80": card.A100, "sm_86": card.RTX_3090, "sm_90": card.H100}
+# A product that reads its left operand from registers, and is not waited for. The next step would overwrite them.
+LEFT_RUNNING = re.compile(r"warp_group_dot .*\} : tensor<.*\n.*warp_group_dot_wait .*pendings = [1-9]")
 
 
 def blank(*shape, dtype=torch.bfloat16):
@@ -86,6 +91,39 @@ def qkv(rows):
     return {"x": blank(rows, 2048), **weights, "k_bias": blank(512), "eps": 1e-6}
 
 
+INT4, NVFP4, FP8 = "v1:int4:group128:bfloat16:zeros", "v1:fp4:group16:e5m3", "v1:fp8:group128:float32"
+
+
+def packed_weight(layout, outputs, inputs, *experts):
+    return blank(*experts, *parse_layout(layout).shape(outputs, inputs), dtype=torch.uint8)
+
+
+def quantized(layout, rows, outputs=14336, inputs=4096, dtype=torch.bfloat16):
+    weight = packed_weight(layout, outputs, inputs)
+    return {"x": blank(rows, inputs, dtype=dtype), "weight": weight, "layout": layout, "outputs": outputs}
+
+
+def quantized_experts(tokens, layout):
+    routing = {name: value for name, value in experts(tokens).items() if name not in ("w13", "w2")}
+    weights = {"w13": packed_weight(layout, 768, 512, 32), "w2": packed_weight(layout, 512, 384, 32)}
+    return routing | weights | {"w13_layout": layout, "w2_layout": layout, "width": 384}
+
+
+def marlin_across(rows):
+    words = partial(blank, dtype=torch.int32)
+    weight = {"weights": words(8, 32, 4, 64), "scales": blank(8, 1, 512), "zeros": words(8, 1, 64)}
+    return {"inputs": blank(8, rows, 512), **weight, "group_size": 128, "format": "k16n32_grouped_n"}
+
+
+QUANTIZED = {
+    "int4-m1": partial(quantized, INT4, 1),
+    "int4-m16": partial(quantized, INT4, 16),
+    "int4-m16-split": partial(quantized, INT4, 16, 4096, 14336, torch.float16),
+    "fp8-m16-narrow": partial(quantized, FP8, 16, 1024),
+    "fp8-m64": partial(quantized, FP8, 64),
+    "nvfp4-m2048": partial(quantized, NVFP4, 2048),
+}
+
 # One call for each rule in the families' config.py, with the options that take the most shared memory.
 # Each is (op, arguments, whether backward is compiled too).
 CALLS = {
@@ -134,6 +172,10 @@ CALLS = {
     "experts-gpt-oss-t1": ("fused_moe", partial(experts, 1, gpt_oss=True), False),
     "experts-gpt-oss-train": ("fused_moe", partial(experts, 4096, gpt_oss=True), True),
     "experts-float32": ("fused_moe", partial(experts, 512, torch.float32), True),
+    **{call: ("quantized_linear", make, call == "int4-m1") for call, make in QUANTIZED.items()},
+    "int4-float32": ("quantized_linear", partial(quantized, INT4, 16, dtype=torch.float32), False),
+    "mxfp4-experts-t1": ("quantized_moe", partial(quantized_experts, 1, "v1:fp4:group32:e8m0"), False),
+    "marlin-across": ("marlin_w4a16", partial(marlin_across, 16), False),
 }  # fmt: skip
 
 
@@ -170,6 +212,22 @@ def test_kernels_fit_the_card(call, target, launches_of):
     for kernel, _, _, arguments in launches:
         compiled = compile_offline(kernel, CARDS[target].capability, arguments)
         assert compiled.metadata.shared <= CARDS[target].shared_memory, kernel.__name__
+        assert not LEFT_RUNNING.search(compiled.asm["ttgir"]), kernel.__name__
+
+
+@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+@pytest.mark.parametrize("call", QUANTIZED)
+def test_quantized_weights_are_decoded_in_registers(call, target, launches_of):
+    """Triton carries the tensor cores' layout back to the loads only while nothing in the kernel stops it."""
+    kernel, _, _, arguments = launches_of(call, CARDS[target])[0]
+    compiled = compile_offline(kernel, CARDS[target].capability, arguments)
+    loop = compiled.asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
+    assert "async_copy_global_to_local" in loop
+    assert not re.search(r"tt\.load|local_alloc|local_store", loop)
+    if arguments["SLICES"] > 1:  # The number of stages is chosen from this estimate.
+        sizes = [arguments[name] for name in ("ROWS", "OUTPUTS", "SLICES", "DEPTH", "num_warps", "STAGES")]
+        stage = quantized_config.stage_bytes(arguments["F"], quantized_config.Tiles(*sizes))
+        assert compiled.metadata.shared == stage * (arguments["STAGES"] - 1)
 
 
 @pytest.mark.parametrize("call", ["attention-d128-causal", "experts-train"])
