@@ -66,7 +66,7 @@ class Layout(NamedTuple):
         groups = self.groups(inputs)
         scales = -(-inputs // TILE_INPUTS) * TILE_WORDS * 2
         zeros = scales + groups * self.strip * SCALE_BYTES.get(self.scales or "", 0)
-        channel_scales = zeros + self.zeros * (groups if self.group else 1) * WORDS_ACROSS * 2
+        channel_scales = zeros + (groups if self.group else 1) * (WORDS_ACROSS * 2 if self.zeros else 0)
         return Planes(scales, zeros, channel_scales, channel_scales + self.strip * 4)
 
     def shape(self, outputs: int, inputs: int) -> tuple[int, int]:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import opweld
 from opweld import QuantizedWeight, linear
-from tests.graph_passes.harness import Recorder, assert_close, cases, check
+from tests.graph_passes.harness import Recorder, assert_close, assert_same_behaviour, cases, check
 from tests.models import padded_batch, tiny_model
 
 WIDTH = 32
@@ -99,3 +99,10 @@ def test_the_decode_step_of_a_model(family, expected, device):
     assert recorder.argument("quantized_qkv", "eps") == model.config.rms_norm_eps
     if family == "qwen3_moe":
         assert recorder.argument("quantized_moe", "residual") is not None
+
+
+def test_a_model_trains_with_dynamic_shapes(device):
+    model = opweld.quantize(tiny_model("qwen3_moe", device=device, num_hidden_layers=1), "int4-group16")
+    recorder, inputs = Recorder(), padded_batch(device=device) | {"use_cache": False}
+    assert_same_behaviour(torch.compile(model, backend=recorder, fullgraph=True, dynamic=True), model, kwargs=inputs)
+    assert (recorder.fused["attention"], len(recorder.calls("quantized_moe"))) == (1, 1)
