@@ -106,6 +106,14 @@ class Decode(Task):
         return arguments | {"input_ids": random_tokens(self.model, batch, 1)}
 
 
+class _LastScores:
+    """A class, since transformers reads the signature of `__call__` for every token, which is slow for a function."""
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self.scores = scores
+        return scores
+
+
 class Generate(Task):
     """A whole greedy `generate()`: after `opweld.accelerate`, or with the static cache that transformers compiles."""
 
@@ -118,8 +126,9 @@ class Generate(Task):
         return partial(model.generate, cache_implementation="static" if backend == "inductor" else None)
 
     def step(self, forward: Forward) -> torch.Tensor:
-        self._sequences = forward(**self.arguments, logits_processor=[self._keep_scores])
-        return self._scores
+        last = _LastScores()
+        self._sequences = forward(**self.arguments, logits_processor=[last])
+        return last.scores
 
     def eager_result(self, calls: int) -> torch.Tensor:
         """The last logits for the contender's own tokens, since one near tie would change all that follow."""
@@ -129,10 +138,6 @@ class Generate(Task):
     @classmethod
     def added_tokens(cls, calls: int) -> int:
         return cls.new_tokens
-
-    def _keep_scores(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        self._scores = scores
-        return scores
 
     def _arguments(self, input_ids: torch.Tensor) -> dict[str, Any]:
         settings = {"max_new_tokens": self.new_tokens, "do_sample": False, "eos_token_id": None}

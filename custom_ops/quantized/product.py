@@ -84,7 +84,10 @@ def multiply(
                 channels = tl.arange(0, DEPTH)[None, :]
                 values = _load_rows(x[:, None], rows[0][:, None], rows[1], first_input + step, channels, F, WHOLE)
             weights = load_tile(weight, F, expert, strips, first_input + step, values.dtype, DEPTH, WHOLE)
-            sums = awaited(tl.dot(weights, values.T, sums, PRECISION))
+            if values.dtype == tl.float32:  # One chain of additions would round several times as much as cuBLAS.
+                sums += awaited(tl.dot(weights, values.T, None, PRECISION))
+            else:
+                sums = awaited(tl.dot(weights, values.T, sums, PRECISION))
         sums = in_output_order(sums, F)
     return sums * channel_scales
 
