@@ -49,8 +49,12 @@ def linear_tiles(card: Card, dtype: torch.dtype, format: Format, rows: int, outp
         return _few_rows(card, format, rows, outputs)
     tiles = _many_rows(card, format, rows if rows > 128 else min(rows, 64))
     programs = ceil_div(rows, tiles.rows) * ceil_div(outputs, tiles.outputs)
-    if card.is_hopper and tiles.rows <= 64 and programs <= 2 * card.multiprocessors and not format.across:
-        tiles = replace(tiles, depth=128, prefetched_tiles=16)
+    if card.is_hopper and tiles.rows <= 64 and not format.across:
+        # Deeper steps are faster, as long as all the programs are still resident at once.
+        if programs <= 2 * card.multiprocessors:
+            tiles = replace(tiles, depth=128, prefetched_tiles=16)
+        elif tiles.rows == 32:
+            tiles = replace(tiles, depth=128, stages=3)
     return _split(card, replace(tiles, tma=card.has_tma), programs, format.inputs)
 
 
@@ -60,7 +64,7 @@ def expert_tiles(card: Card, dtype: torch.dtype, format: Format, pairs: int, exp
         return _FLOAT32
     load = ceil_div(pairs, experts)
     if load <= _FEW_ROWS // 2:
-        return _sliced(format, 2 * load, slices=4 if format.inputs > 1024 else 2)
+        return _sliced(format, 2 * load, slices=8 // format.in_word)
     return _many_rows(card, format, 3 * load // 2)
 
 
