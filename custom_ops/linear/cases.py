@@ -9,7 +9,7 @@ from torch import Tensor
 from opweld.custom_ops.glu.cases import sample_gating
 from opweld.custom_ops.linear import ops
 from opweld.custom_ops.norm.cases import sample_input_norm
-from opweld.custom_ops.runtime.case import Arguments, Draw, OpCase, normal
+from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
 
 HIDDEN, KEYS, WIDTH = 4096, 1024, 14336
 SWIGLU_OUTPUTS, SWIGLU_INPUTS = 17408, 5120
@@ -58,6 +58,11 @@ def _swiglu(device: torch.device, rows: int) -> Arguments:
     return {"x": normal(device, rows, SWIGLU_INPUTS), "weight": weight}
 
 
+def _swiglu_cost(arguments: Arguments) -> Cost:
+    x, weight = arguments["x"], arguments["weight"]
+    return Cost(bytes_of(x, weight) + len(x) * len(weight), 2 * len(x) * weight.numel())
+
+
 def _down(device: torch.device, rows: int) -> Arguments:
     weight = normal(device, HIDDEN, WIDTH, scale=WIDTH**-0.5)
     return {"x": normal(device, rows, WIDTH), "weight": weight, "residual": normal(device, rows, HIDDEN)}
@@ -81,5 +86,6 @@ CASES = (
         _sample_swiglu,
         {f"T{rows}": partial(_swiglu, rows=rows) for rows in (1, 16, 64, 256, 4096)},
         differentiable=("x", "weight"),
+        measure=_swiglu_cost,
     ),
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from opweld.custom_ops.marlin import ops
 from opweld.custom_ops.quantized.cases import INPUTS, OUTPUTS
 from opweld.custom_ops.quantized.packing import reinterpret
-from opweld.custom_ops.runtime.case import Arguments, Draw, OpCase, normal
+from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
 from opweld.fake_impls.marlin import ACROSS, FORMATS, SCALE_DTYPES, TILE_INTS, strip_of
 
 
@@ -52,12 +52,18 @@ def _workload(device: torch.device, bits: int, rows: int) -> Arguments:
     return arguments | {"scales": scales, "zeros": words(1, groups, OUTPUTS // 8), "group_size": 128}
 
 
+def _cost(arguments: Arguments) -> Cost:
+    rows = arguments["inputs"].shape[1]
+    return Cost(bytes_of(*arguments.values()) + 2 * rows * OUTPUTS, 2 * rows * INPUTS * OUTPUTS)
+
+
 CASES = tuple(
     OpCase.of(
         op,
         partial(_sample, bits=bits),
         {f"M{rows}": partial(_workload, bits=bits, rows=rows) for rows in (1, 16, 64, 2048)},
         differentiable=("inputs", "bias"),
+        measure=_cost,
         stored=("scales",),
     )
     for op, bits in ((ops.marlin_w4a16, 4), (ops.marlin_w8a16, 8))
