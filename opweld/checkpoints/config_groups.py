@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from opweld.checkpoints import floats
-from opweld.checkpoints.matrix import Codes, Reader, Stored, ceil_div, fields_of, group_size_of
+from opweld.checkpoints.matrix import Codes, Reader, Stored, fields_of, group_size_of
 from opweld.checkpoints.refusals import check_choice, unsupported
+from opweld.custom_ops.runtime.launch import ceil_div
 
 Block = tuple[int | None, int | None]
 

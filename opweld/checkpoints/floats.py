@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.checkpoints.matrix import E4M3, E8M0, Codes, Reader, Stored, ceil_div, fields_of
+from opweld.checkpoints.matrix import E4M3, E8M0, Codes, Reader, Stored, fields_of
 from opweld.checkpoints.refusals import check_choice, unsupported
+from opweld.custom_ops.runtime.launch import ceil_div
 from opweld.fake_impls.checks import FLOATS
 
 NVFP4_GROUP, MXFP4_GROUP = 16, 32

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.checkpoints.matrix import Codes, Reader, Stored, ceil_div, fields_of, group_size_of
+from opweld.checkpoints.matrix import Codes, Reader, Stored, fields_of, group_size_of
 from opweld.checkpoints.refusals import check_choice, unsupported
+from opweld.custom_ops.runtime.launch import ceil_div
 from opweld.fake_impls.checks import FLOATS
 
 Settings = Mapping[str, Any]

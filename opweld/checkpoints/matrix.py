@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opweld.checkpoints.refusals import unsupported
 from opweld.custom_ops.quantized.packing import reinterpret, split_fields
+from opweld.custom_ops.runtime.launch import ceil_div
 from opweld.fake_impls.checks import FLOATS
 from opweld.quantized_weight import QuantizedWeight
 
@@ -94,10 +95,6 @@ class Stored:
 
 
 Reader = Callable[[Stored], Codes]
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def fields_of(words: Tensor, bits: int, count: int) -> Tensor:
