@@ -45,7 +45,7 @@ def fused_gate_up(
 def linear_swiglu(out: Tensor, x: Tensor, weight: Tensor) -> None:
     rows, gating = x.reshape(-1, x.shape[-1]), ("silu", 1.0, None, 0.0)
     if len(rows) <= config.MOST_ROWS or out.numel() == 0:
-        fused_gate_up(out, x, *weight.tensor_split(2), None, None, *gating, *NO_NORM)
+        fused_gate_up(out, rows, *weight.tensor_split(2), None, None, *gating, *NO_NORM)
         return
     one_expert = SortedRows(x.new_full((1,), len(rows), dtype=torch.int32), len(rows), None, cover_leftovers=False)
     one_expert.multiply(out.view(len(rows), -1), rows, weight[None], gate=Gate(*gating, interleaved=False))
