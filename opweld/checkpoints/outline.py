@@ -26,7 +26,6 @@ class Target(NamedTuple):
     operations: tuple[str, ...] = ()
     """What transformers would do to a dense tensor on its way there."""
     part: int = 0
-    parts: int = 1
     """Of those that it would join."""
 
 
@@ -49,5 +48,5 @@ class Outline:
         for converter in self._converters:
             if pattern in (sources := converter.source_patterns):
                 operations = tuple(type(operation).__name__ for operation in converter.operations)
-                return Target(renamed, operations, sources.index(pattern), len(sources))
+                return Target(renamed, operations, sources.index(pattern))
         return Target(renamed)
