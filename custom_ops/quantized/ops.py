@@ -1,4 +1,4 @@
-"""Registration and autograd of the quantised products. The weights are frozen; all else that trains has a gradient."""
+"""Registration and autograd of the quantised products. The weights are frozen, as are the biases of experts."""
 
 from types import SimpleNamespace
 
