@@ -53,6 +53,10 @@ class Checks:
         if isinstance(value, int | float) and not value >= 0:
             raise self.refuse(name, value, "0 or more")
 
+    def share(self, name: str, value: float) -> None:
+        if isinstance(value, int | float) and not 0 <= value <= 1:
+            raise self.refuse(name, value, "from 0 to 1")
+
 
 def _fits(shape: Sequence[int], needed: Sequence[int | str]) -> bool:
     return len(shape) == len(needed) and all(

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from opweld.graph_passes import stepping
+
 
 @pytest.fixture(scope="session")
 def device():
@@ -25,3 +27,16 @@ def randn(device):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """The CUDA graphs that the backend records itself."""
+    made, record = [], stepping._Recording
+
+    def note(*fields):
+        made.append(record(*fields))
+        return made[-1]
+
+    monkeypatch.setattr(stepping, "_Recording", note)
+    return made

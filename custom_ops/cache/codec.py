@@ -16,7 +16,7 @@ _LARGEST_INT8, _LARGEST_INT4, _LARGEST_FP8 = (tl.constexpr(reference.LARGEST_COD
 _LARGEST_SCALE = tl.constexpr(reference.LARGEST_SCALE)
 _SMALLEST_FP8_SCALE = tl.constexpr(reference.SMALLEST_FP8_SCALE)
 # Floats near 1.5 * 2^23 are one apart, so their low bits are an integer in two's complement.
-_UNIT_SPACING = tl.constexpr(1.5 * 2**23)
+UNIT_SPACING = tl.constexpr(1.5 * 2**23)
 # An e4m3 code shifted into a float32's fields is its value over this, the difference between the exponents' biases.
 _FP8_REBIAS, _FP8_SHIFT = tl.constexpr(2.0**120), tl.constexpr(20)
 
@@ -70,7 +70,7 @@ def _encode(x: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.
     scales = tl.where(peaks < INFINITY, scales, float("nan")).to(tl.float16)
     rounded = scales.to(tl.float32)[:, :, None]
     scaled = tl.clamp(tl.where(rounded > 0, groups * tl.div_rn(1.0, rounded), 0.0), -LARGEST, LARGEST).reshape(x.shape)
-    codes = _fp8_codes(scaled) if KIND == "fp8" else (scaled + _UNIT_SPACING).to(tl.int32, bitcast=True)
+    codes = fp8_codes(scaled) if KIND == "fp8" else (scaled + UNIT_SPACING).to(tl.int32, bitcast=True)
     if KIND == "int4":
         even, odd = (codes & 15).reshape(x.shape[0], x.shape[1] // 2, 2).split()
         codes = even | odd << 4
@@ -78,7 +78,7 @@ def _encode(x: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.
 
 
 @triton.jit
-def _fp8_codes(x: tl.tensor) -> tl.tensor:
+def fp8_codes(x: tl.tensor) -> tl.tensor:
     # Adding a power of two that is 2^20 times as large rounds to e4m3's three bits. Its subnormals start at 2^-6.
     magnitude = tl.abs(x)
     exponent = tl.maximum(magnitude, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000

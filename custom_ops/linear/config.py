@@ -8,6 +8,7 @@ from opweld.custom_ops.runtime.card import Card
 from opweld.custom_ops.runtime.launch import power_of_two_above
 
 MOST_ROWS = 32
+_VOCABULARY = 32768
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,26 @@ class Tiles:
 def tiles_of(card: Card, dtype: torch.dtype, rows: int, inputs: int, outputs: int, gated: bool) -> Tiles:
     """`outputs` counts those of all the layers in the launch, and a gate and its up layer once."""
     if rows == 1:
-        depth = min(power_of_two_above(inputs, least=256), 2048)
-        if inputs <= 2048:
-            # A program reads its rows in one step, so only many small programs keep loads in flight.
-            return Tiles(1, 2, depth, max(depth // 512, 1))
-        return Tiles(1, 4 if gated else 8, depth, depth // 256)
+        return _one_row_tiles(inputs, outputs, gated)
     tile_rows = min(power_of_two_above(rows, least=8), MOST_ROWS)
     if dtype == torch.float32:
         return Tiles(tile_rows, 16, 64, 4, 2)
     wide = outputs >= 48 * card.multiprocessors
     if not card.is_hopper:
         return Tiles(tile_rows, 32 if wide else 16, 256, 4, 2)
-    return Tiles(tile_rows, 32, 256, 4, 4 if tile_rows == 8 else 3) if wide else Tiles(tile_rows, 16, 512, 4, 3)
+    if tile_rows == 8:
+        return Tiles(8, 32, 256, 4, 4) if outputs >= _VOCABULARY else Tiles(8, 16, 512, 4, 3)
+    return Tiles(tile_rows, 32, 256, 4, 3) if wide else Tiles(tile_rows, 16, 512, 4, 3)
+
+
+def _one_row_tiles(inputs: int, outputs: int, gated: bool) -> Tiles:
+    """Chosen by the time of whole decode steps: alone, a launch hides what its start and its tail cost."""
+    if inputs <= 1024:
+        return Tiles(1, 2, power_of_two_above(inputs, least=256), 1 if inputs <= 512 else 2)
+    if outputs >= _VOCABULARY or (gated and inputs > 2048):
+        # Over many waves of programs, short steps win: they take few registers, so more programs share an SM.
+        return Tiles(1, 4, 1024, 4)
+    if inputs <= 4096:
+        # A program reads its row in one step, so only many small programs keep loads in flight.
+        return Tiles(1, 1, 2048, 2) if inputs <= 2048 else Tiles(1, 1, 4096, 4)
+    return Tiles(1, 8, 2048, 8) if outputs >= 4096 else Tiles(1, 2, 4096, 4)

@@ -17,7 +17,7 @@ from opweld.custom_ops.runtime.tiles import address_2d, load_float
 _BIAS, _COUNT = tl.constexpr(3), tl.constexpr(4)
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["row_count", "early_programs"])
 def project(
     outs: tl.tuple,
     layers: tl.tuple,
@@ -26,6 +26,7 @@ def project(
     norm: tl.tuple,
     residual: tl.tuple,
     row_count: tl.tensor,
+    early_programs: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
     up_offset: tl.tensor,
@@ -50,10 +51,12 @@ def project(
         tiles = tl.cdiv(layer[_COUNT], OUTPUTS)
         if (tile >= 0) & (tile < tiles):
             outputs = tile * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-            ahead = tl.minimum(tl.arange(0, PREFETCHES)[None, :] * PREFETCH_STEP, INPUTS - 1)
-            prefetch(address_2d(layer, tl.minimum(outputs, layer[_COUNT] - 1), ahead), CHAINED)
-            if GATED:
-                prefetch(address_2d(up, tl.minimum(outputs, layer[_COUNT] - 1), ahead), CHAINED)
+            # A later program does not wait, so it would only ask for its weights twice.
+            if tl.program_id(0) < early_programs:
+                ahead = tl.minimum(tl.arange(0, PREFETCHES)[None, :] * PREFETCH_STEP, INPUTS - 1)
+                prefetch(address_2d(layer, tl.minimum(outputs, layer[_COUNT] - 1), ahead), CHAINED)
+                if GATED:
+                    prefetch(address_2d(up, tl.minimum(outputs, layer[_COUNT] - 1), ahead), CHAINED)
             follow(CHAINED)
 
             rows = first_row + tl.arange(0, ROWS)[None, :]

@@ -79,6 +79,7 @@ def _project(
         norm=norm,
         residual=strided_rows(residual, widths[0]),
         row_count=rows,
+        early_programs=card.multiprocessors,
         **gating,
         LAYERS=len(layers),
         INPUTS=inputs,

@@ -1,6 +1,7 @@
 """The properties of a device that tiles are chosen from."""
 
 import functools
+import threading
 from typing import NamedTuple
 
 import torch
@@ -46,3 +47,19 @@ def _read_card(index: int) -> Card:
         raise RuntimeError(f"opweld's kernels need sm_80 or newer, but {properties.name} is sm_{capability}")
     shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Card(capability, properties.multi_processor_count, shared_memory, properties.L2_cache_size)
+
+
+class _BoundDevices(threading.local):
+    def __init__(self) -> None:
+        self.indices: set[int] = set()
+
+
+_bound = _BoundDevices()
+
+
+def bind_context(device: torch.device) -> None:
+    """A new thread, such as autograd's, has no CUDA context until torch does GPU work in it. TMA needs one."""
+    if device.type == "cuda" and device.index not in _bound.indices:
+        with torch.cuda.device(device):
+            torch.cuda.set_device(device)
+        _bound.indices.add(device.index)

@@ -74,6 +74,11 @@ class OpCase:
     def name(self) -> str:
         return self.op.name().removeprefix("opweld::")
 
+    def leaves_in(self, arguments: Arguments) -> list[str]:
+        """The arguments of this call that have a gradient. A boolean mask has none, where an additive one does."""
+        given = (name for name in self.differentiable if arguments.get(name) is not None)
+        return [name for name in given if arguments[name].is_floating_point()]
+
     def cost(self, arguments: Arguments) -> Cost:
         if self.measure is not None:
             return self.measure(arguments)

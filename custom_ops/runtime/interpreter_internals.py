@@ -21,7 +21,7 @@ def interpreting() -> bool:
 
 
 def interpreted_as(stand_in: Any) -> Callable[[Kernel], Kernel]:
-    """Give a device function that the interpreter cannot run, such as inline assembly, a plain equivalent."""
+    """Give a function that the interpreter cannot run, such as inline assembly or Gluon, a plain equivalent."""
 
     def register(function: Any) -> Any:
         _stand_ins[function.fn] = stand_in.fn
@@ -40,6 +40,7 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
     from unittest import mock
 
     import numpy
+    import triton.experimental.gluon.language  # First imported by the launch, it would keep the swapped builtins.
     from triton.runtime import interpreter
 
     builder = interpreter.InterpreterBuilder
@@ -100,7 +101,7 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
             repairs.enter_context(mock.patch.object(function_type, "__call__", call))
         # The launch swaps the builtins that the kernel's module sees. Triton's own library reaches them another way.
         repairs.callback(interpreter._patch_lang(tl.sum.fn).restore)
-        interpreter.InterpretedFunction(kernel.fn)[(programs,)](**arguments)
+        interpreter.InterpretedFunction(_stand_ins.get(kernel.fn, kernel.fn))[(programs,)](**arguments)
 
 
 def _spare_needless_work(patches: ExitStack) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.runtime.card import bind_context
 from opweld.custom_ops.runtime.interpreter_internals import interpreting
 from opweld.custom_ops.runtime.launch import launches_are_intercepted
 from opweld.custom_ops.runtime.replay import Replays
@@ -64,7 +65,9 @@ class Op:
         return self.overload(*arguments) if dispatcher_is_observed() else self._run(*arguments)
 
     def _run(self, *arguments: Any) -> Any:
-        if _has_kernels(arguments[0].device) and not launches_are_intercepted():
+        device = arguments[0].device
+        if _has_kernels(device) and not launches_are_intercepted():
+            bind_context(device)
             return self.replays(arguments)
         return self._compute(arguments)
 

@@ -31,7 +31,7 @@ _ALIGNMENT = 16
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _ALLOCATORS = frozenset({"empty", "empty_strided"})
 _METADATA = frozenset({"__get__", "size", "stride", "dim", "numel", "element_size", "data_ptr", "promote_types"})
-_VIEWS = frozenset({"reshape", "contiguous", "unflatten", "__getitem__"})
+_VIEWS = frozenset({"reshape", "contiguous", "unflatten", "transpose", "__getitem__"})
 
 
 class Replays:

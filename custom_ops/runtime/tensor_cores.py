@@ -32,6 +32,7 @@ def awaited(sums: tl.tensor) -> tl.tensor:
     """Makes a step of a loop wait for its products. It costs no instruction.
 
     Triton 3.6 leaves Hopper's products running into the next step even when their left operand is in registers, and
-    that step then overwrites them (triton-lang/triton#9433).
+    that step then overwrites them (triton-lang/triton#9433). The same befalls an operand in shared memory that the
+    step also reads for something else: the next tile is fetched into its place.
     """
     return tl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [sums], tl.float32, is_pure=True, pack=1)

@@ -67,9 +67,11 @@ def store_tile(
     row_count: tl.tensor,
     column_count: tl.tensor,
     tile: tl.tensor,
+    first_column: tl.tensor = 0,
 ) -> None:
-    """Write whole rows of the matrix `target[outer, inner]`, rounding to its dtype."""
-    rows, columns = first_row + tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
+    """Write a tile of the matrix `target[outer, inner]`, rounding to its dtype."""
+    rows = first_row + tl.arange(0, tile.shape[0])[:, None]
+    columns = first_column + tl.arange(0, tile.shape[1])[None, :]
     tl.store(address_4d(target, outer, inner, rows, columns), tile, (rows < row_count) & (columns < column_count))
 
 

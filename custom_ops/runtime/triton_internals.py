@@ -11,6 +11,14 @@ import triton
 
 from opweld.custom_ops.runtime.torch_internals import current_stream_handle
 
+_GLUON_RELEASES = ((3, 6), (3, 9))
+
+
+def gluon_is_known() -> bool:
+    """Gluon is experimental, so its kernels run only on the releases that the tests compile them with."""
+    oldest, newest = _GLUON_RELEASES
+    return oldest <= tuple(map(int, triton.__version__.split(".")[:2])) <= newest
+
 
 def relauncher(compiled: Any, programs: int, device_index: int) -> Callable[..., None]:
     """Launches a compiled kernel on the current stream, given all its arguments by position."""
@@ -36,13 +44,15 @@ def compile_offline(kernel: Any, capability: int, arguments: Mapping[str, Any]) 
     """Compile a kernel for `capability` (90 for sm_90), specialised just as a launch with these arguments would be."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
+    from triton.experimental.gluon._runtime import GluonASTSource
     from triton.runtime.jit import create_function_from_signature
 
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
     bound = create_function_from_signature(kernel.signature, kernel.params, backend)(**arguments)
     options, signature, constants, attributes = kernel._pack_args(backend, dict(arguments), *bound)
-    return triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
+    source = GluonASTSource if kernel.is_gluon() else ASTSource
+    return triton.compile(source(kernel, signature, constants, attributes), target, options.__dict__)
 
 
 def resources_of(compiled: Any) -> Resources:

@@ -41,10 +41,7 @@ def with_gradients(case, arguments):
     """Leaves with the same strides, for the arguments that have a gradient."""
     if any(arguments.get(name) is not None for name in case.frozen_by):
         return arguments
-    return {
-        name: value.detach().requires_grad_() if name in case.differentiable and value is not None else value
-        for name, value in arguments.items()
-    }
+    return arguments | {name: arguments[name].detach().requires_grad_() for name in case.leaves_in(arguments)}
 
 
 def results_of(function, case, arguments, differentiate):

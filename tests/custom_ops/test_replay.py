@@ -2,6 +2,8 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -81,3 +83,14 @@ def test_signatures_do_not_pile_up(half, monkeypatch):
     monkeypatch.setattr(replay, "_MOST_SIGNATURES", 4)
     launcher_calls(rms_norm, [(half(rows, 8), None, 1e-6) for rows in range(1, 12)])
     assert len(rms_norm.replays._known) <= 4
+
+
+@pytest.mark.gpu
+def test_a_kernel_with_tma_can_be_a_threads_first_gpu_work():
+    q = torch.randn(1, 2, 256, 128, dtype=torch.bfloat16, device="cuda")
+    attend = partial(torch.ops.opweld.flash_attention, q, q, q)
+    expected = attend()[0]
+    attend()  # leaves memory with the allocator, which then has no call to make either
+    for _ in range(2):
+        with ThreadPoolExecutor(1) as thread:
+            assert torch.equal(thread.submit(attend).result()[0], expected)
