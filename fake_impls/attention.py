@@ -5,7 +5,8 @@ from torch import Tensor
 
 from opweld.fake_impls.checks import FLOATS, INDICES, Checks, absent, accumulator_dtype, empty, empty_heads
 
-MAX_HEAD_SIZE = 256
+# A head up to the first size fits in one tile. A wider one is cut into slabs.
+MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE = 256, 1024
 # Positions and their differences are 32-bit inside the kernels.
 MAX_LENGTH = 2**29
 # So are the positions of packed sequences after each is padded by up to a summary's block.
@@ -63,10 +64,13 @@ def flash_attention(
     softcap: float = 0.0,
     mask_fill: float | None = None,
     alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
+    noise: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attention over [B, heads, S, D] tensors: the output, its log-sum-exp, and the row state that backward needs."""
     op = "flash_attention"
-    _check(op, q, k, v, mask, summary, sinks, window_left, window_right, softcap, mask_fill, alibi_slopes)
+    checks = _check(op, q, k, v, mask, summary, sinks, window_left, window_right, softcap, mask_fill, alibi_slopes)
+    _check_dropout(checks, q, k, dropout_p, noise)
     lse = empty(q, q.shape[:3], accumulator_dtype(q))
     return empty_heads(q, v.shape[3]), lse, empty(lse)
 
@@ -90,12 +94,44 @@ def flash_attention_backward(
     softcap: float,
     mask_fill: float | None,
     alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
+    noise: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Gradients of flash_attention for q, k, v and the sinks."""
     op = "flash_attention_backward"
     checks = _check(op, q, k, v, mask, summary, sinks, window_left, window_right, softcap, mask_fill, alibi_slopes)
+    _check_dropout(checks, q, k, dropout_p, noise)
     _check_results(checks, grad_out, grad_lse, out, shifted_lse, q, v)
     return empty_heads(q), empty_heads(k), empty_heads(v), absent(q) if sinks is None else empty(sinks)
+
+
+def biased_attention_backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    shifted_lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    summary: Tensor | None,
+    sinks: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    bottom_right: bool,
+    window_left: int,
+    window_right: int,
+    softcap: float,
+    mask_fill: float | None,
+    alibi_slopes: Tensor | None,
+    dropout_p: float,
+    noise: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """flash_attention_backward, and then the gradient of an additive mask."""
+    Checks("biased_attention_backward", q.device).tensor("mask", mask)
+    settings = (scale, causal, bottom_right, window_left, window_right, softcap, mask_fill, alibi_slopes)
+    arguments = (grad_out, grad_lse, out, shifted_lse, q, k, v, mask, summary, sinks, *settings, dropout_p, noise)
+    return *flash_attention_backward(*arguments), empty(mask)
 
 
 def varlen_attention(
@@ -111,10 +147,13 @@ def varlen_attention(
     window_right: int = -1,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
+    noise: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """flash_attention within each of the sequences that are packed end to end in [heads, tokens, D] tensors."""
     op = "varlen_attention"
-    _check_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, window_left, window_right, softcap, alibi_slopes)
+    checks = _check_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, window_left, window_right, softcap, alibi_slopes)
+    _check_dropout(checks, q, k, dropout_p, noise)
     lse = empty(q, q.shape[:2], accumulator_dtype(q))
     return _empty_packed(q, v.shape[2]), lse, empty(lse)
 
@@ -136,10 +175,13 @@ def varlen_attention_backward(
     window_right: int,
     softcap: float,
     alibi_slopes: Tensor | None,
+    dropout_p: float = 0.0,
+    noise: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of varlen_attention for q, k and v."""
     op = "varlen_attention_backward"
     checks = _check_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, window_left, window_right, softcap, alibi_slopes)
+    _check_dropout(checks, q, k, dropout_p, noise)
     _check_results(checks, grad_out, grad_lse, out, shifted_lse, q, v)
     return _empty_packed(q, q.shape[2]), _empty_packed(k, k.shape[2]), _empty_packed(v, v.shape[2])
 
@@ -211,10 +253,22 @@ def _check_operands(
     checks.tensor("v", v, (q.dtype,), (*batch, kv_heads, k_len, "value size"))
     if kv_heads == 0 or heads % kv_heads:
         raise checks.refuse("k's head count", kv_heads, f"a divisor of q's {heads}")
-    checks.between("q's head size", head_size, 1, MAX_HEAD_SIZE)
-    checks.between("v's head size", v.shape[-1], 1, MAX_HEAD_SIZE)
+    checks.between("q's head size", head_size, 1, MAX_WIDE_HEAD_SIZE)
+    checks.between("v's head size", v.shape[-1], 1, MAX_WIDE_HEAD_SIZE)
     check_window(checks, q_len, k_len, window_left, window_right)
     checks.not_negative("softcap", softcap)
+
+
+def _check_dropout(checks: Checks, q: Tensor, k: Tensor, dropout_p: float, noise: Tensor | None) -> None:
+    checks.share("dropout_p", dropout_p)
+    checks.tensor("noise", noise, (torch.int32,), noise_shape(q, k))
+    if noise is None and dropout_p:
+        raise checks.refuse("noise", None, "drawn by dropout_noise(q, k), since dropout_p is not 0")
+
+
+def noise_shape(q: Tensor, k: Tensor) -> tuple[int, ...]:
+    """A word for each of a head's queries, and then for each of its keys."""
+    return *q.shape[:-2], q.shape[-2] + k.shape[-2]
 
 
 def _check_results(

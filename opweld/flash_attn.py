@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opweld import custom_ops  # noqa: F401  (registers the ops)
 from opweld.fake_impls.attention import check_running_totals, check_slopes, check_window
 from opweld.fake_impls.checks import INDICES, Checks
+from opweld.functional import dropout_of
 from opweld.packed_queries import attend_to_pages
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
@@ -36,14 +36,13 @@ def flash_attn_func(
     `return_attn_probs` adds the [B, heads, S] log-sum-exp, and the empty tensor that stands for no dropout.
     """
     checks = Checks("flash_attn_func", q.device)
-    _check_no_dropout(checks, dropout_p)
+    _check_dropout(checks, dropout_p, return_attn_probs)
     checks.tensor("q", q, shape=("batch", "queries", "heads", "head size"))
     _check_keys(checks, q, k, v, ("k", "v"), (q.shape[0], "keys"))
     left, right = window_size
     operands = (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-    out, lse, _ = _ops.flash_attention(
-        *operands, None, None, None, softmax_scale, causal, True, left, right, softcap, None, alibi_slopes
-    )
+    settings = (softmax_scale, causal, True, left, right, softcap, None, alibi_slopes)
+    out, lse, _ = _ops.flash_attention(*operands, None, None, None, *settings, **dropout_of(*operands[:2], dropout_p))
     out = out.transpose(1, 2)
     return (out, mark_empty_rows(lse), q.new_empty(0)) if return_attn_probs else out
 
@@ -72,7 +71,7 @@ def flash_attn_varlen_func(
     [pages, page size, heads, D], the queries are padded to `max_seqlen_q`, and there is no gradient.
     """
     checks = Checks("flash_attn_varlen_func", q.device)
-    _check_no_dropout(checks, dropout_p)
+    _check_dropout(checks, dropout_p, return_attn_probs, block_table)
     checks.tensor("q", q, shape=("tokens", "heads", "head size"))
     _check_keys(checks, q, k, v, ("k", "v"), ("tokens",) if block_table is None else ("pages", "page size"))
     left, right = window_size
@@ -80,9 +79,8 @@ def flash_attn_varlen_func(
         operands = (q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1))
         # A call in which two arguments are one tensor is never replayed.
         totals = (cu_seqlens_q, None if cu_seqlens_k is cu_seqlens_q else cu_seqlens_k)
-        out, lse, _ = _ops.varlen_attention(
-            *operands, *totals, softmax_scale, causal, True, left, right, softcap, alibi_slopes
-        )
+        settings = (softmax_scale, causal, True, left, right, softcap, alibi_slopes)
+        out, lse, _ = _ops.varlen_attention(*operands, *totals, *settings, **dropout_of(*operands[:2], dropout_p))
     else:
         check_running_totals(checks, cu_seqlens_q, cu_seqlens_k)
         operands = (q.transpose(0, 1), k.transpose(1, 2), v.transpose(1, 2))
@@ -259,6 +257,9 @@ def _check_keys(
         raise checks.refuse(f"{names[0]}'s head count", k.shape[-2], f"a divisor of q's {q.shape[-2]}")
 
 
-def _check_no_dropout(checks: Checks, dropout_p: float) -> None:
-    if dropout_p != 0:
-        raise checks.refuse("dropout_p", dropout_p, "0, since the kernels have no dropout")
+def _check_dropout(checks: Checks, dropout_p: float, returns_probs: bool, block_table: Tensor | None = None) -> None:
+    checks.share("dropout_p", dropout_p)
+    if dropout_p and (returns_probs or block_table is not None):
+        raise checks.refuse(
+            "dropout_p", dropout_p, "0 with return_attn_probs" if returns_probs else "0 with a block_table"
+        )

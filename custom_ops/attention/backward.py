@@ -7,16 +7,18 @@ is the same on every run, and no float32 copy of the queries' gradient is held.
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.attention.dropout import find_words, is_kept, load_words
 from opweld.custom_ops.attention.forward import RUN_TIME_SIZES, shift_sink
 from opweld.custom_ops.attention.packing import count_tiles, enter_sequence, load_rows, padded_start
 from opweld.custom_ops.attention.scores import add_alibi, apply_mask, load_alibi, squash
+from opweld.custom_ops.attention.slabs import own_slab, products_by_slab, row_products
 from opweld.custom_ops.attention.tile_walk import SUMMARY_BLOCK, find_line, load_shifts, locate_program, tile_start
 from opweld.custom_ops.runtime.numerics import INFINITY
 from opweld.custom_ops.runtime.tiles import load_float, load_tile, store_tile
 
 
 @triton.jit
-def _row_state(
+def row_state(
     state: tl.tensor, flat_head: tl.tensor, q_total: tl.tensor, segments: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """A head's log-sum-exps and its row means of the probabilities' gradient, padded so that no load needs a mask."""
@@ -53,26 +55,33 @@ def attention_backward_queries(
     score_scale: tl.tensor,
     cap_scale: tl.tensor,
     mask_fill: tl.tensor,
+    noise: tl.tensor,
+    drop_below: tl.tensor,
+    keep_scale: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     PADDED_HEAD: tl.constexpr,
     PADDED_VALUE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    SLABS: tl.constexpr,
     BOTTOM_RIGHT: tl.constexpr,
     PRECISION: tl.constexpr,
+    EXACT_MEAN: tl.constexpr,
 ) -> None:
     """The queries' gradient. It runs first, and also leaves the row state for the keys' kernel.
 
     A row's mean of the probabilities' gradient is `out . grad_out`. Where one key has nearly all the weight, the mean
-    must cancel that key's gradient, and float32 shows that the two sums round differently. So there a first sweep takes
-    the mean from the very values that it is subtracted from.
+    must cancel that key's gradient, and a float32 result shows that the two sums round differently. So with EXACT_MEAN
+    a first sweep takes the mean from the very values that it is subtracted from.
     """
+    WIDE: tl.constexpr = HEAD_SIZE > PADDED_HEAD or VALUE_SIZE > PADDED_VALUE
+    column = own_slab(SLABS) * PADDED_HEAD
     tiles = count_tiles(q_len, segments, SUMMARY_BLOCK) * (SUMMARY_BLOCK // QUERIES)
-    flat_head, rank = locate_program(tiles, section)
+    flat_head, rank = locate_program(tiles, section, SLABS)
     batch, head = flat_head // heads, flat_head % heads
     first = (tiles - 1 - rank) * QUERIES
-    q_origin, k_origin, q_total, extent = batch, batch, q_len, (q_len, k_len, lowest, highest)
+    q_origin, k_origin, q_total, k_total, extent = batch, batch, q_len, k_len, (q_len, k_len, lowest, highest)
     if bounds is not None:
         batch, first, q_origin, k_origin, extent = enter_sequence(
             bounds, segments, first, extent, SUMMARY_BLOCK, False, BOTTOM_RIGHT
@@ -83,38 +92,57 @@ def attention_backward_queries(
             return
     rows = first + tl.arange(0, QUERIES)[:, None]
 
-    grad_outputs = load_rows(grad_out, q_origin, head, first, q_len, VALUE_SIZE, QUERIES, PADDED_VALUE)
-    outputs = load_rows(out, q_origin, head, first, q_len, VALUE_SIZE, QUERIES, PADDED_VALUE)
+    own = (q_origin, head, first, q_len)
+    if WIDE:
+        mean_grad = row_products(out, grad_out, own, QUERIES, VALUE_SIZE, PADDED_VALUE)
+    else:
+        grad_outputs = load_rows(grad_out, *own, VALUE_SIZE, QUERIES, PADDED_VALUE)
+        outputs = load_rows(out, *own, VALUE_SIZE, QUERIES, PADDED_VALUE)
+        mean_grad = tl.sum(outputs.to(tl.float32) * grad_outputs.to(tl.float32), 1, keep_dims=True)
     flat_rows = flat_head.to(tl.int64) * q_total + rows
     if bounds is not None:
         flat_rows += q_origin
-    mean_grad = tl.sum(outputs.to(tl.float32) * grad_outputs.to(tl.float32), 1, keep_dims=True)
     lse_grads = 0.0 if grad_lse is None else load_float(grad_lse + flat_rows, rows < q_len)
     mean_grad -= lse_grads
     # An infinite log-sum-exp makes every probability 0, in rows that see nothing and in the padding.
     lse = tl.load(shifted_lse + flat_rows, rows < q_len, INFINITY)
     lse = tl.where(lse == -INFINITY, INFINITY, lse)
-    lse_state, mean_state = _row_state(state, flat_head, q_total, segments)
-    tl.store(lse_state + rows, lse)
-    tl.store(mean_state + rows, mean_grad)
+    lse_state, mean_state = row_state(state, flat_head, q_total, segments)
+    if column == 0:
+        tl.store(lse_state + rows, lse)
+        tl.store(mean_state + rows, mean_grad)
     if first >= q_len:
         return
 
     line = find_line(summary, batch, head, first, extent, QUERIES, KEYS, False)
     shifts = load_shifts(summary, batch, head, rows, extent)
     alibi = None if slopes is None else load_alibi(slopes, batch, head, first, extent, False, BOTTOM_RIGHT)
-    queries = load_rows(q, q_origin, head, first, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
+    if noise is not None:
+        query_noise, key_noise = find_words(noise, flat_head, (q_total, k_total), (q_origin, k_origin), bounds)
+        query_words = load_words(query_noise, first + tl.arange(0, QUERIES), q_len)
+    if not WIDE:
+        queries = load_rows(q, *own, HEAD_SIZE, QUERIES, PADDED_HEAD)
     grad_queries = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
     weighted, total = tl.zeros((QUERIES, 1), tl.float32), tl.zeros((QUERIES, 1), tl.float32)
-    for SWEEP in tl.static_range(0 if queries.dtype == tl.float32 else 1, 2):
+    for SWEEP in tl.static_range(0 if EXACT_MEAN else 1, 2):
         for EDGE in tl.static_range(2):
             start = tile_start(line, 0, KEYS, EDGE)
             for step in range(line[EDGE]):
-                keys = load_rows(k, k_origin, head // group, start, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
-                values = load_rows(v, k_origin, head // group, start, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
-                products = tl.dot(queries, keys.T, input_precision=PRECISION)
-                grad_weights = tl.dot(grad_outputs, values.T, input_precision=PRECISION)
-                weights, grad_products = _softmax_backward(
+                other = (k_origin, head // group, start, k_len)
+                keys = load_rows(k, *other, HEAD_SIZE, KEYS, PADDED_HEAD, column)
+                if WIDE:
+                    products = products_by_slab(q, own, k, other, QUERIES, KEYS, HEAD_SIZE, PADDED_HEAD, PRECISION)
+                    grad_weights = products_by_slab(
+                        grad_out, own, v, other, QUERIES, KEYS, VALUE_SIZE, PADDED_VALUE, PRECISION
+                    )
+                else:
+                    values = load_rows(v, *other, VALUE_SIZE, KEYS, PADDED_VALUE)
+                    products = tl.dot(queries, keys.T, input_precision=PRECISION)
+                    grad_weights = tl.dot(grad_outputs, values.T, input_precision=PRECISION)
+                if noise is not None:
+                    kept = is_kept(query_words, load_words(key_noise, start + tl.arange(0, KEYS), k_len), drop_below)
+                    grad_weights = tl.where(kept, grad_weights * keep_scale, 0.0)
+                weights, grad_products = softmax_backward(
                     products, grad_weights, lse, mean_grad, score_scale, cap_scale, alibi, mask, mask_fill, shifts,
                     batch, head, rows, start + tl.arange(0, KEYS)[None, :], extent, keys.dtype, EDGE,
                 )  # fmt: skip
@@ -130,8 +158,9 @@ def attention_backward_queries(
             # The total is 1 but for the rounding of the log-sum-exp, which the division takes out again.
             mean_grad = tl.div_rn(weighted, tl.where(total == 0, 1.0, total)) - lse_grads
             tl.debug_barrier()  # Another thread may have made the first store.
-            tl.store(mean_state + rows, mean_grad)
-    store_tile(grad_q, q_origin, head, first, q_len, HEAD_SIZE, grad_queries * scale)
+            if column == 0:
+                tl.store(mean_state + rows, mean_grad)
+    store_tile(grad_q, q_origin, head, first, q_len, HEAD_SIZE, grad_queries * scale, column)
 
 
 @triton.jit(do_not_specialize=[*RUN_TIME_SIZES, "share"])
@@ -160,12 +189,16 @@ def attention_backward_keys(
     score_scale: tl.tensor,
     cap_scale: tl.tensor,
     mask_fill: tl.tensor,
+    noise: tl.tensor,
+    drop_below: tl.tensor,
+    keep_scale: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     PADDED_HEAD: tl.constexpr,
     PADDED_VALUE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    SLABS: tl.constexpr,
     BOTTOM_RIGHT: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
@@ -173,10 +206,13 @@ def attention_backward_keys(
 
     Tiles are transposed, keys by queries, so that each product's left operand is the last one's result in registers.
     """
-    flat_share, rank = locate_program(count_tiles(k_len, segments, KEYS), section)
+    WIDE: tl.constexpr = HEAD_SIZE > PADDED_HEAD or VALUE_SIZE > PADDED_VALUE
+    key_column, value_column = own_slab(SLABS) * PADDED_HEAD, own_slab(SLABS) * PADDED_VALUE
+    flat_share, rank = locate_program(count_tiles(k_len, segments, KEYS), section, SLABS)
     batch, first_head = flat_share * share // heads, flat_share * share % heads
     first = rank * KEYS
-    sequence, q_origin, k_origin, q_total, extent = batch, batch, batch, q_len, (q_len, k_len, lowest, highest)
+    sequence = batch
+    q_origin, k_origin, q_total, k_total, extent = batch, batch, q_len, k_len, (q_len, k_len, lowest, highest)
     if bounds is not None:
         sequence, first, q_origin, k_origin, extent = enter_sequence(
             bounds, segments, first, extent, KEYS, True, BOTTOM_RIGHT
@@ -186,34 +222,54 @@ def attention_backward_keys(
         if first >= k_len:
             return
     columns = first + tl.arange(0, KEYS)[:, None]
-    keys = load_rows(k, k_origin, first_head // group, first, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
-    values = load_rows(v, k_origin, first_head // group, first, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
+    own = (k_origin, first_head // group, first, k_len)
+    if not WIDE:
+        keys = load_rows(k, *own, HEAD_SIZE, KEYS, PADDED_HEAD)
+        values = load_rows(v, *own, VALUE_SIZE, KEYS, PADDED_VALUE)
     grad_keys = tl.zeros((KEYS, PADDED_HEAD), tl.float32)
     grad_values = tl.zeros((KEYS, PADDED_VALUE), tl.float32)
 
     for head in range(first_head, first_head + share):
         line = find_line(summary, batch, head, first, extent, KEYS, QUERIES, True)
-        lse_state, mean_state = _row_state(state, batch * heads + head, q_total, segments)
+        lse_state, mean_state = row_state(state, batch * heads + head, q_total, segments)
         alibi = None if slopes is None else load_alibi(slopes, sequence, head, first, extent, True, BOTTOM_RIGHT)
+        if noise is not None:
+            flat_head = batch * heads + head
+            query_noise, key_noise = find_words(noise, flat_head, (q_total, k_total), (q_origin, k_origin), bounds)
+            key_words = load_words(key_noise, first + tl.arange(0, KEYS), k_len)
         for EDGE in tl.static_range(2):
             start = tile_start(line, 0, QUERIES, EDGE)
             for step in range(line[EDGE]):
                 rows = start + tl.arange(0, QUERIES)
-                queries = load_rows(q, q_origin, head, start, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
-                grad_outputs = load_rows(grad_out, q_origin, head, start, q_len, VALUE_SIZE, QUERIES, PADDED_VALUE)
+                other = (q_origin, head, start, q_len)
+                queries = load_rows(q, *other, HEAD_SIZE, QUERIES, PADDED_HEAD, key_column)
+                grad_outputs = load_rows(grad_out, *other, VALUE_SIZE, QUERIES, PADDED_VALUE, value_column)
                 lse, mean_grad = tl.load(lse_state + rows)[None, :], tl.load(mean_state + rows)[None, :]
                 shifts = load_shifts(summary, batch, head, rows[None, :], extent)
-                products = tl.dot(keys, queries.T, input_precision=PRECISION)
-                grad_weights = tl.dot(values, grad_outputs.T, input_precision=PRECISION)
-                weights, grad_products = _softmax_backward(
+                if WIDE:
+                    products = products_by_slab(k, own, q, other, KEYS, QUERIES, HEAD_SIZE, PADDED_HEAD, PRECISION)
+                    grad_weights = products_by_slab(
+                        v, own, grad_out, other, KEYS, QUERIES, VALUE_SIZE, PADDED_VALUE, PRECISION
+                    )
+                else:
+                    products = tl.dot(keys, queries.T, input_precision=PRECISION)
+                    grad_weights = tl.dot(values, grad_outputs.T, input_precision=PRECISION)
+                if noise is not None:
+                    kept = is_kept(key_words, load_words(query_noise, rows, q_len), drop_below)
+                    grad_weights = tl.where(kept, grad_weights * keep_scale, 0.0)
+                weights, grad_products = softmax_backward(
                     products, grad_weights, lse, mean_grad, score_scale, cap_scale, alibi, mask, mask_fill, shifts,
-                    batch, head, rows[None, :], columns, extent, keys.dtype, EDGE,
+                    batch, head, rows[None, :], columns, extent, queries.dtype, EDGE,
                 )  # fmt: skip
-                grad_values = tl.dot(weights, grad_outputs, grad_values, input_precision=PRECISION)
+                if noise is not None:
+                    weights = tl.where(kept, weights, 0.0)
+                grad_values = tl.dot(weights.to(queries.dtype), grad_outputs, grad_values, input_precision=PRECISION)
                 grad_keys = tl.dot(grad_products, queries, grad_keys, input_precision=PRECISION)
                 start = tile_start(line, step + 1, QUERIES, EDGE)
-    store_tile(grad_k, k_origin, first_head // share, first, k_len, HEAD_SIZE, grad_keys * scale)
-    store_tile(grad_v, k_origin, first_head // share, first, k_len, VALUE_SIZE, grad_values)
+    if noise is not None:
+        grad_values *= keep_scale
+    store_tile(grad_k, k_origin, first_head // share, first, k_len, HEAD_SIZE, grad_keys * scale, key_column)
+    store_tile(grad_v, k_origin, first_head // share, first, k_len, VALUE_SIZE, grad_values, value_column)
 
 
 @triton.jit(do_not_specialize=["kv_heads", "k_len"])
@@ -257,7 +313,7 @@ def _sum_tile(
 
 
 @triton.jit
-def _softmax_backward(
+def softmax_backward(
     products: tl.tensor,
     grad_weights: tl.tensor,
     lse: tl.tensor,
@@ -276,7 +332,7 @@ def _softmax_backward(
     dtype: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's probabilities, and the gradient of its products short of the factor `scale`."""
+    """A tile's probabilities in float32, and in `dtype` the gradient of its products short of the factor `scale`."""
     squashed = squash(products, cap_scale, dtype)
     scores = add_alibi(squashed * score_scale, alibi, rows, columns)
     if EDGE:
@@ -287,4 +343,4 @@ def _softmax_backward(
         grad_products *= 1 - squashed * squashed
     if EDGE and mask_fill is not None:
         grad_products = tl.where(live, grad_products, 0.0)
-    return weights.to(dtype), grad_products.to(dtype)
+    return weights, grad_products.to(dtype)

@@ -10,6 +10,7 @@ from torch import Tensor
 from opweld.custom_ops.attention import ops
 from opweld.custom_ops.attention.band import band_of
 from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
+from opweld.fake_impls.attention import noise_shape
 
 
 def _sample_lengths(draw: Draw) -> tuple[int, int]:
@@ -49,8 +50,11 @@ def _sample_summary(draw: Draw) -> Arguments:
 def _sample_attention(draw: Draw) -> Arguments:
     q_len, k_len = _sample_lengths(draw)
     head_size, value_size = draw.choice((64, 64), (128, 128), (24, 16), (192, 128), (256, 256), (5, 40))
+    if q_len * k_len < (200 if draw.dtype == torch.float32 else 5000) and draw.choice(False, False, True):
+        head_size, value_size = draw.choice((320, 320), (40, 264), (264, 24))
     # The interpreter takes a millisecond for each step, and float32 tiles are small.
     few_heads = q_len * k_len > 10_000 and (draw.dtype == torch.float32 or head_size > 128)
+    few_heads |= max(head_size, value_size) > 256
     batch, heads, kv_heads = (1, 2, 1) if few_heads else draw.choice((2, 2, 1), (1, 1, 1), (1, 4, 2), (0, 2, 2))
     arguments = {
         "q": draw.floats((batch, heads, q_len, head_size)),
@@ -62,7 +66,14 @@ def _sample_attention(draw: Draw) -> Arguments:
         **_sample_band(draw),
     }
     masking = _sample_mask(draw, batch, heads, q_len, k_len) if draw.choice(True, False) else {}
-    return arguments | masking | {"alibi_slopes": _sample_slopes(draw, batch, heads)}
+    return arguments | masking | {"alibi_slopes": _sample_slopes(draw, batch, heads)} | _sample_dropout(draw, arguments)
+
+
+def _sample_dropout(draw: Draw, arguments: Arguments) -> Arguments:
+    if not (dropout_p := draw.choice(0.0, 0.0, 0.3)):
+        return {}
+    words = draw.integers(noise_shape(arguments["q"], arguments["k"]), -(2**31), 2**31 - 1)
+    return {"dropout_p": dropout_p, "noise": draw.lay_out(words.int())}
 
 
 def _sample_slopes(draw: Draw, batch: int, heads: int) -> Tensor | None:
@@ -85,7 +96,7 @@ def _sample_packed(draw: Draw) -> Arguments:
         draw.choice((64, 64), (24, 16), (5, 40)),
     )
     index_dtype = draw.choice(torch.int32, torch.int64)
-    return {
+    arguments = {
         "q": draw.floats((heads, q_len, head_size)),
         "k": draw.floats((kv_heads, k_len, head_size)),
         "v": draw.floats((kv_heads, k_len, value_size)),
@@ -96,6 +107,7 @@ def _sample_packed(draw: Draw) -> Arguments:
         "alibi_slopes": _sample_slopes(draw, len(q_totals) - 1, heads),
         **_sample_band(draw),
     }
+    return arguments | _sample_dropout(draw, arguments)
 
 
 def _causal_mask(device: torch.device, batch: int, length: int) -> Tensor:
@@ -106,7 +118,19 @@ def _workload(device: torch.device, head_size: int = 128, dense_mask: bool = Fal
     batch, length = 2, 8192
     q, k, v = (normal(device, batch, heads, length, head_size) for heads in (32, 8, 8))
     masking = {"mask": _causal_mask(device, batch, length)} if dense_mask else {"causal": True}
+    if variant.get("dropout_p"):
+        variant["noise"] = ops.dropout_noise(q, k)
     return {"q": q, "k": k, "v": v, **masking, **variant}
+
+
+def _biased_workload(device: torch.device) -> Arguments:
+    """As in T5: a learnt bias for each head, which the batch shares."""
+    q, k, v = (normal(device, 8, 16, 2048, 64) for _ in range(3))
+    return {"q": q, "k": k, "v": v, "mask": normal(device, 1, 16, 2048, 2048)}
+
+
+def _wide_workload(device: torch.device, head_size: int) -> Arguments:
+    return {name: normal(device, 1, 32, 8192, head_size) for name in "qkv"}
 
 
 def _packed_workload(device: torch.device) -> Arguments:
@@ -151,10 +175,13 @@ CASES = (
             "causal": _workload,
             "softcap": partial(_workload, softcap=50.0),
             "dense-mask": partial(_workload, dense_mask=True),
+            "dropout": partial(_workload, dropout_p=0.1),
+            "bias": _biased_workload,
             "causal-d64": partial(_workload, head_size=64),
             "causal-d256": partial(_workload, head_size=256),
+            **{f"full-d{size}": partial(_wide_workload, head_size=size) for size in (512, 1024)},
         },
-        differentiable=("q", "k", "v", "sinks"),
+        differentiable=("q", "k", "v", "sinks", "mask"),
         measure=_attention_cost,
         private_outputs=(2,),
     ),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from opweld.custom_ops.runtime.card import Card
+from opweld.fake_impls.attention import MAX_HEAD_SIZE
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,13 @@ class Tiles:
     stages: int
     buffers_edges: bool = True
     """Whether edge tiles are loaded ahead too. Their masks then take shared memory."""
+    slabs: tuple[int, int] = (MAX_HEAD_SIZE, MAX_HEAD_SIZE)
+    """The most channels of a key, and of a value, that a tile holds."""
 
 
 def forward_tiles(problem: Problem) -> Tiles:
+    if problem.width > MAX_HEAD_SIZE:
+        return _wide_tiles(problem, Tiles(128, 128, 8, 3, slabs=(64, 256)))
     if problem.dtype == torch.float32:
         return _float32_tiles(problem)
     if problem.q_len <= 16:
@@ -47,6 +52,8 @@ def forward_tiles(problem: Problem) -> Tiles:
 
 
 def backward_query_tiles(problem: Problem) -> Tiles:
+    if problem.width > MAX_HEAD_SIZE:
+        return _wide_tiles(problem, Tiles(128, 64, 8, 2, slabs=(128, 128)))
     if problem.dtype == torch.float32:
         return _float32_tiles(problem)
     if problem.width > 128:
@@ -57,6 +64,8 @@ def backward_query_tiles(problem: Problem) -> Tiles:
 
 
 def backward_key_tiles(problem: Problem) -> Tiles:
+    if problem.width > MAX_HEAD_SIZE:
+        return _wide_tiles(problem, Tiles(32, 128, 8, 2, slabs=(128, 128)))
     if problem.dtype == torch.float32:
         return _float32_tiles(problem)
     if problem.width > 128:
@@ -64,6 +73,12 @@ def backward_key_tiles(problem: Problem) -> Tiles:
     if not problem.card.is_hopper:
         return Tiles(32, 64, 4, 2)
     return Tiles(32, 64, 4, 3) if problem.width > 64 else Tiles(64, 64, 4, 3)
+
+
+def mask_gradient_tiles(problem: Problem) -> Tiles:
+    """Each step loads all four operands anew, for another head or sequence."""
+    side = 16 if problem.dtype == torch.float32 else 64
+    return Tiles(side, side, 4, 2, slabs=(64, 64))
 
 
 def heads_per_section(card: Card, bytes_per_key_head: int, group: int) -> int:
@@ -83,6 +98,12 @@ def heads_per_key_program(card: Card, group: int, programs: int) -> int:
 def bounds_per_step(count: int) -> int:
     """Two sizes only, so that new numbers of sequences compile nothing."""
     return 32 if count <= 64 else 1024
+
+
+def _wide_tiles(problem: Problem, on_hopper: Tiles) -> Tiles:
+    if problem.dtype == torch.float32:
+        return Tiles(16, 16, 4, 1, slabs=(128, 128))
+    return on_hopper if problem.card.is_hopper else Tiles(32, 32, 4, 2, slabs=(128, 128))
 
 
 def _float32_tiles(problem: Problem) -> Tiles:

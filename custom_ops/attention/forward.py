@@ -3,13 +3,16 @@
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.attention.dropout import find_words, is_kept, load_words
+from opweld.custom_ops.attention.online_softmax import weigh_scores
 from opweld.custom_ops.attention.packing import count_tiles, enter_sequence, load_rows
 from opweld.custom_ops.attention.scores import add_alibi, apply_mask, load_alibi, squash
+from opweld.custom_ops.attention.slabs import own_slab, products_by_slab
 from opweld.custom_ops.attention.tile_walk import find_line, load_shifts, locate_program, tile_start
 from opweld.custom_ops.runtime.numerics import INFINITY, LN_2, LOG2_E
 from opweld.custom_ops.runtime.tiles import store_tile
 
-RUN_TIME_SIZES = ["segments", "q_len", "k_len", "lowest", "highest", "heads", "group", "section"]
+RUN_TIME_SIZES = ["segments", "q_len", "k_len", "lowest", "highest", "heads", "group", "section", "drop_below"]
 # Shifted against a row masked by a dtype's minimum, a sink would overflow. Any huge value wins just as surely.
 LARGEST_SINK = tl.constexpr(1e30)
 
@@ -43,22 +46,28 @@ def attention_forward(
     score_scale: tl.tensor,
     cap_scale: tl.tensor,
     mask_fill: tl.tensor,
+    noise: tl.tensor,
+    drop_below: tl.tensor,
+    keep_scale: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     PADDED_HEAD: tl.constexpr,
     PADDED_VALUE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    SLABS: tl.constexpr,
     BOTTOM_RIGHT: tl.constexpr,
     PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
     EDGE_STAGES: tl.constexpr,
 ) -> None:
+    WIDE: tl.constexpr = HEAD_SIZE > PADDED_HEAD or VALUE_SIZE > PADDED_VALUE
+    column = own_slab(SLABS) * PADDED_VALUE
     tiles = count_tiles(q_len, segments, QUERIES)
-    flat_head, rank = locate_program(tiles, section)
+    flat_head, rank = locate_program(tiles, section, SLABS)
     batch, head = flat_head // heads, flat_head % heads
     first = (tiles - 1 - rank) * QUERIES
-    q_origin, k_origin, q_total, extent = batch, batch, q_len, (q_len, k_len, lowest, highest)
+    q_origin, k_origin, q_total, k_total, extent = batch, batch, q_len, k_len, (q_len, k_len, lowest, highest)
     if bounds is not None:
         batch, first, q_origin, k_origin, extent = enter_sequence(
             bounds, segments, first, extent, QUERIES, False, BOTTOM_RIGHT
@@ -69,9 +78,13 @@ def attention_forward(
     rows = first + tl.arange(0, QUERIES)
     alibi = None if slopes is None else load_alibi(slopes, batch, head, first, extent, False, BOTTOM_RIGHT)
     line = find_line(summary, batch, head, first, extent, QUERIES, KEYS, False)
+    if noise is not None:
+        query_noise, key_noise = find_words(noise, flat_head, (q_total, k_total), (q_origin, k_origin), bounds)
+        query_words = load_words(query_noise, rows, q_len)
 
     shifts = load_shifts(summary, batch, head, rows, extent)
-    queries = load_rows(q, q_origin, head, first, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
+    if not WIDE:
+        queries = load_rows(q, q_origin, head, first, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
     top = tl.full((QUERIES,), -INFINITY, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
     weighted = tl.zeros((QUERIES, PADDED_VALUE), tl.float32)
@@ -80,8 +93,15 @@ def attention_forward(
         # Each step looks up the next tile, which keeps the plan's latency out of the way of the pipelined loads.
         start = tile_start(line, 0, KEYS, EDGE)
         for step in tl.range(line[EDGE], num_stages=EDGE_STAGES if EDGE else STAGES):
-            keys = load_rows(k, k_origin, head // group, start, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
-            scores = squash(tl.dot(queries, keys.T, input_precision=PRECISION), cap_scale, queries.dtype)
+            if WIDE:
+                products = products_by_slab(
+                    q, (q_origin, head, first, q_len), k, (k_origin, head // group, start, k_len),
+                    QUERIES, KEYS, HEAD_SIZE, PADDED_HEAD, PRECISION,
+                )  # fmt: skip
+            else:
+                keys = load_rows(k, k_origin, head // group, start, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
+                products = tl.dot(queries, keys.T, input_precision=PRECISION)
+            scores = squash(products, cap_scale, out[0].dtype.element_ty)
             if EDGE or slopes is not None:
                 columns = start + tl.arange(0, KEYS)[None, :]
                 scores = add_alibi(scores * score_scale, alibi, rows[:, None], columns)
@@ -89,17 +109,13 @@ def attention_forward(
                     scores, _ = apply_mask(
                         scores, mask, mask_fill, shifts[:, None], batch, head, rows[:, None], columns, extent
                     )
-                new_top = tl.maximum(top, tl.max(scores, 1))
-                base = tl.where(new_top == -INFINITY, 0.0, new_top)
-                weights = tl.exp2(scores - base[:, None])
+                weights, decay, top, total = weigh_scores(scores, None, top, total)
             else:
-                new_top = tl.maximum(top, tl.max(scores, 1) * score_scale)
-                base = new_top
-                weights = tl.exp2(scores * score_scale - base[:, None])
-            decay = tl.exp2(top - base)
-            top = new_top
-            total = total * decay + tl.sum(weights, 1)
-            values = load_rows(v, k_origin, head // group, start, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
+                weights, decay, top, total = weigh_scores(scores, score_scale, top, total)
+            if noise is not None:
+                key_words = load_words(key_noise, start + tl.arange(0, KEYS), k_len)
+                weights = tl.where(is_kept(query_words, key_words, drop_below), weights, 0.0)
+            values = load_rows(v, k_origin, head // group, start, k_len, VALUE_SIZE, KEYS, PADDED_VALUE, column)
             weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision=PRECISION)
             start = tile_start(line, step + 1, KEYS, EDGE)
 
@@ -116,7 +132,11 @@ def attention_forward(
         top = new_top
 
     total = tl.where(total == 0, 1.0, total)
-    store_tile(out, q_origin, head, first, q_len, VALUE_SIZE, weighted * (decay / total)[:, None])
+    if noise is not None:
+        decay *= keep_scale
+    store_tile(out, q_origin, head, first, q_len, VALUE_SIZE, weighted * (decay / total)[:, None], column)
+    if SLABS > 1 and column > 0:
+        return
     flat_rows = flat_head.to(tl.int64) * q_total + rows
     if bounds is not None:
         flat_rows += q_origin

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.attention import backward, config, forward, packing
+from opweld.custom_ops.attention import backward, config, forward, mask_gradient, packing
 from opweld.custom_ops.attention import summary as summary_kernels
 from opweld.custom_ops.attention.band import band_of
+from opweld.custom_ops.attention.dropout import dropout_arguments
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, power_of_two_above, strided
 from opweld.custom_ops.runtime.numerics import dot_precision
@@ -62,9 +63,10 @@ def flash_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor
         # The kernel scales a row's maximum rather than the row, which is right only for a positive factor.
         q, arguments = -q, arguments | {"score_scale": -arguments["score_scale"]}
     tiles = config.forward_tiles(call.problem)
+    slabs = call.count_slabs(tiles)[1]
     launch(
         forward.attention_forward,
-        q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], tiles.queries),
+        q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], tiles.queries) * slabs,
         q.device,
         out=call.target(out),
         lse=lse,
@@ -73,13 +75,14 @@ def flash_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor
         section=call.section,
         EDGE_STAGES=tiles.stages if tiles.buffers_edges else 1,
         STAGES=tiles.stages,
+        SLABS=slabs,
         **call.tiled(tiles, {"q": q}, {"k": k, "v": v}),
         **arguments,
     )
 
 
 def flash_attention_backward(
-    outputs: tuple[Tensor, Tensor, Tensor, Tensor],
+    outputs: tuple[Tensor, ...],
     grad_out: Tensor,
     grad_lse: Tensor | None,
     out: Tensor,
@@ -89,7 +92,8 @@ def flash_attention_backward(
     v: Tensor,
     *rest: Any,
 ) -> None:
-    grad_q, grad_k, grad_v, grad_sinks = outputs
+    """A fifth output is the mask's gradient."""
+    grad_q, grad_k, grad_v, grad_sinks, *grad_mask = outputs
     if out.numel() == 0:
         for grad in outputs:
             grad.zero_()
@@ -101,33 +105,38 @@ def flash_attention_backward(
     shared = {"state": state, "scale": call.scale, **call.arguments}
 
     tiles = config.backward_query_tiles(call.problem)
+    slabs = call.count_slabs(tiles)[0]
     launch(
         backward.attention_backward_queries,
-        batch * heads * padded_len // tiles.queries,
+        batch * heads * padded_len // tiles.queries * slabs,
         q.device,
         grad_q=call.target(grad_q),
         grad_lse=packed(grad_lse),
+        EXACT_MEAN=any(grad.dtype == torch.float32 for grad in (grad_q, *grad_mask)),
         shifted_lse=packed(shifted_lse),
         sinks=packed(call.sinks),
         section=call.section,
+        SLABS=slabs,
         **call.tiled(tiles, {"q": q, "grad_out": grad_out, "out": out}, {"k": k, "v": v}),
         **shared,
     )
 
     tiles = config.backward_key_tiles(call.problem)
     card, group, key_tiles = call.problem.card, heads // kv_heads, call.count_tiles(k_len, tiles.keys)
-    share = config.heads_per_key_program(card, group, batch * kv_heads * key_tiles)
+    slabs = max(call.count_slabs(tiles))
+    share = config.heads_per_key_program(card, group, batch * kv_heads * key_tiles * slabs)
     partial_k, partial_v = (
         grad if share == group else empty(grad, (batch, heads // share, *grad.shape[2:]), torch.float32)
         for grad in (grad_k, grad_v)
     )
     launch(
         backward.attention_backward_keys,
-        batch * heads // share * key_tiles,
+        batch * heads // share * key_tiles * slabs,
         q.device,
         grad_k=call.target(partial_k),
         grad_v=call.target(partial_v),
         share=share,
+        SLABS=slabs,
         section=config.heads_per_section(card, _bytes_per_head(q, out), 1),
         **call.tiled(tiles, {"q": q, "grad_out": grad_out}, {"k": k, "v": v}),
         **shared,
@@ -135,7 +144,12 @@ def flash_attention_backward(
     if share != group:
         _sum_shares(grad_k, grad_v, partial_k, partial_v)
     if call.sinks is not None:
-        grad_sinks.copy_(_sink_gradient(call.sinks, call.summary, state[..., :q_len]))
+        grad_sinks.copy_(_sink_gradients(call, state[..., :q_len]).sum((0, 2)))
+    for grad in grad_mask:
+        if grad.shape[3] == 1:
+            grad.copy_(_row_shift_gradients(call, state[..., :q_len], grad_lse)[..., None].sum_to_size(grad.shape))
+        else:
+            _mask_gradient(grad, call, state, grad_out, q, k, v)
 
 
 def varlen_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
@@ -168,6 +182,8 @@ def _as_one_batch(
     window_right: int,
     softcap: float,
     alibi_slopes: Tensor | None,
+    dropout_p: float,
+    noise: Tensor | None,
 ) -> tuple[Any, ...]:
     """The arguments of `_Call.of` for packed sequences."""
     segments = cu_seqlens_q.shape[0] - 1 + packing.OUTER_SEGMENTS
@@ -185,11 +201,13 @@ def _as_one_batch(
         BLOCK=config.bounds_per_step(segments + 1),
     )
     banding = (causal, bottom_right, window_left, window_right)
-    return q[None], k[None], v[None], None, None, None, scale, *banding, softcap, None, alibi_slopes, bounds
+    settings = (scale, *banding, softcap, None, alibi_slopes, dropout_p, noise)
+    return q[None], k[None], v[None], None, None, None, *settings, bounds
 
 
 def _sum_shares(grad_k: Tensor, grad_v: Tensor, shares_k: Tensor, shares_v: Tensor) -> None:
     (batch, kv_heads, k_len, head_size), value_size, rows = grad_k.shape, grad_v.shape[3], 16
+    rows //= ceil_div(padded_width(max(head_size, value_size)), fake.MAX_HEAD_SIZE)
     launch(
         backward.sum_shares,
         batch * kv_heads * ceil_div(k_len, rows),
@@ -206,14 +224,49 @@ def _sum_shares(grad_k: Tensor, grad_v: Tensor, shares_k: Tensor, shares_v: Tens
     )
 
 
-def _sink_gradient(sinks: Tensor, summary: Tensor | None, state: Tensor) -> Tensor:
-    """A sink is one more column of the softmax, whose probability has a gradient of 0."""
+def _mask_gradient(
+    grad: Tensor, call: "_Call", state: Tensor, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor
+) -> None:
+    """Where the mask is broadcast over the queries, each tile leaves its own sum, and those are added up last."""
+    tiles, (batch, heads, rows, k_len) = config.mask_gradient_tiles(call.problem), grad.shape
+    q_tiles, sums_queries = ceil_div(q.shape[2], tiles.queries), rows != q.shape[2]
+    partial = empty(grad, (batch, heads, q_tiles, k_len), torch.float32) if sums_queries else grad
+    launch(
+        mask_gradient.mask_gradient,
+        batch * heads * q_tiles * ceil_div(k_len, tiles.keys),
+        q.device,
+        grad_mask=strided(partial),
+        state=state,
+        mask_heads=heads,
+        batch_share=q.shape[0] // batch,
+        SUMS_QUERIES=sums_queries,
+        IS_FLOAT32=q.dtype == torch.float32,
+        **call.tiled(tiles, {"q": q, "grad_out": grad_out}, {"k": k, "v": v}),
+        **{name: value for name, value in call.arguments.items() if name not in ("bounds", "segments", "mask_fill")},
+    )
+    if sums_queries:
+        grad.copy_(partial.sum(2, keepdim=True))
+
+
+def _row_shift_gradients(call: "_Call", state: Tensor, grad_lse: Tensor | None) -> Tensor:
+    """Of a number added to all of a row's scores. Summed over the keys, it would be mostly rounding.
+
+    Were the sink shifted too, only the log-sum-exp would change.
+    """
+    lse = state[:, :, 0]
+    grads = torch.zeros_like(lse) if grad_lse is None else grad_lse.where(lse != math.inf, 0)
+    return grads if call.sinks is None else grads - _sink_gradients(call, state)
+
+
+def _sink_gradients(call: "_Call", state: Tensor) -> Tensor:
+    """From each row. A sink is one more column of the softmax, whose probability has a gradient of 0."""
+    assert call.sinks is not None
     lse, mean_grad = state.unbind(2)
-    scores = sinks.float()[:, None]
-    if summary is not None:
-        scores = scores - summary[..., -lse.shape[-1] :].view(torch.float32)
+    scores = call.sinks.float()[:, None]
+    if call.summary is not None:
+        scores = scores - call.summary[..., -lse.shape[-1] :].view(torch.float32)
     probabilities = torch.exp2((scores * _LOG2_E).clamp(max=forward.LARGEST_SINK.value) - lse)
-    return -(probabilities * mean_grad).sum((0, 2))
+    return -probabilities * mean_grad
 
 
 @dataclass(slots=True)
@@ -245,6 +298,8 @@ class _Call:
         softcap: float,
         mask_fill: float | None,
         alibi_slopes: Tensor | None,
+        dropout_p: float,
+        noise: Tensor | None,
         bounds: Tensor | None = None,
     ) -> "_Call":
         (_, heads, q_len, head_size), (_, kv_heads, k_len, value_size) = q.shape, v.shape
@@ -265,6 +320,7 @@ class _Call:
             "summary": strided(summary),
             "mask_fill": mask_fill,
             "slopes": strided(alibi_slopes, rank=2),
+            **dropout_arguments(dropout_p, noise),
             "bounds": bounds,
             "segments": segments,
             "q_len": q_len,
@@ -274,7 +330,8 @@ class _Call:
             "group": group,
             "score_scale": (softcap or scale) * _LOG2_E,
             "cap_scale": scale / softcap if softcap else None,
-            **head_widths(head_size, value_size),
+            "HEAD_SIZE": head_size,
+            "VALUE_SIZE": value_size,
             # Where the band says it all, the two alignments share a compilation.
             "BOTTOM_RIGHT": bottom_right and (alibi_slopes is not None or bounds is not None),
             "PRECISION": dot_precision(q.dtype),
@@ -288,6 +345,11 @@ class _Call:
         """As `packing.count_tiles`."""
         return ceil_div(length, tile) if self.segments is None else length // tile + self.segments
 
+    def count_slabs(self, tiles: config.Tiles) -> tuple[int, int]:
+        """Of a key, and of a value."""
+        sizes = self.arguments["HEAD_SIZE"], self.arguments["VALUE_SIZE"]
+        return ceil_div(sizes[0], tiles.slabs[0]), ceil_div(sizes[1], tiles.slabs[1])
+
     def target(self, tensor: Tensor) -> tuple[Any, ...] | None:
         return strided(tensor) if self.segments is None else packing.strided_by_token(tensor)
 
@@ -298,12 +360,15 @@ class _Call:
         tma = tma and tma_can_read(*operands)
         if self.segments is not None:
             source, tma = packing.packed_source, tma and all(map(packing.has_ragged_descriptor, operands))
+        of_key = min(padded_width(self.arguments["HEAD_SIZE"]), tiles.slabs[0])
+        of_value = min(padded_width(self.arguments["VALUE_SIZE"]), tiles.slabs[1])
         sources = {
-            name: source(tensor, rows, padded_width(tensor.shape[3]), tma)
+            name: source(tensor, rows, of_key if name in ("q", "k") else of_value, tma)
             for rows, tensors in ((tiles.queries, by_query), (tiles.keys, by_key))
             for name, tensor in tensors.items()
         }
-        return dict(sources, QUERIES=tiles.queries, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages)
+        sizes = {"QUERIES": tiles.queries, "KEYS": tiles.keys, "PADDED_HEAD": of_key, "PADDED_VALUE": of_value}
+        return dict(sources, **sizes, num_warps=tiles.warps, num_stages=tiles.stages)
 
 
 def mask_argument(mask: Tensor | None, k_len: int) -> tuple[Any, ...] | None:

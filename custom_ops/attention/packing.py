@@ -50,13 +50,14 @@ def load_rows(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
+    column: tl.tensor = 0,
 ) -> tl.tensor:
     """A tile of one sequence, with zeros past its end. A weight of 0 would not hide a NaN in the next one."""
     if isinstance(source, tl.tensor_descriptor) and len(source.block_shape) == 5:
         wrap, end, row = to_ragged_indices(origin, length, first)
-        tile = source.load([wrap, end, head, row, 0]).reshape(ROWS, PADDED)
+        tile = source.load([wrap, end, head, row, column]).reshape(ROWS, PADDED)
     else:
-        tile = load_tile(source, origin, head, first, 0, length, WIDTH, ROWS, PADDED)
+        tile = load_tile(source, origin, head, first, column, length, WIDTH, ROWS, PADDED)
     return tile
 
 

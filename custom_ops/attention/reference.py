@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from opweld.custom_ops.attention.band import Band, band_of
+from opweld.custom_ops.attention.dropout import drop_below, keep_scale
 from opweld.custom_ops.runtime.registration import reference_gradients
 from opweld.fake_impls.attention import SUMMARY_BLOCK, summary_blocks
 from opweld.fake_impls.checks import accumulator_dtype
@@ -32,6 +34,8 @@ def flash_attention(
     softcap: float = 0.0,
     mask_fill: float | None = None,
     alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
+    noise: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, heads, q_len, head_size = q.shape
     _, kv_heads, k_len, _ = k.shape
@@ -56,36 +60,38 @@ def flash_attention(
     sees_nothing = top == -math.inf
     weights = torch.exp(scores - top.masked_fill(sees_nothing, 0))
     total = weights.sum(-1, keepdim=True).masked_fill(sees_nothing, 1)
-    out = (weights / total)[..., :-1].to(v.dtype) @ v
+    weights = (weights / total)[..., :-1]
+    if dropout_p and noise is not None:
+        weights = weights * kept_weights(noise, q_len, dropout_p) * keep_scale(dropout_p)
+    out = weights.to(v.dtype) @ v
     lse = (top + total.log()).masked_fill(sees_nothing, -math.inf)
     shifted_lse = (top - shift + total.log()) * math.log2(math.e)
     return out, lse.squeeze(-1), shifted_lse.squeeze(-1).detach()
 
 
+def kept_weights(noise: Tensor, q_len: int, dropout_p: float) -> Tensor:
+    words = noise.long() | 1
+    return (words[..., :q_len, None] * words[..., None, q_len:]).int() >= drop_below(dropout_p)
+
+
 def flash_attention_backward(
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    shifted_lse: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    summary: Tensor | None,
-    sinks: Tensor | None,
-    scale: float | None,
-    causal: bool,
-    bottom_right: bool,
-    window_left: int,
-    window_right: int,
-    softcap: float,
-    mask_fill: float | None,
-    alibi_slopes: Tensor | None = None,
+    grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, shifted_lse: Tensor, *arguments: Any
 ) -> tuple[Tensor | None, ...]:
-    settings = (scale, causal, bottom_right, window_left, window_right, softcap, mask_fill, alibi_slopes)
+    q, k, v, mask, summary, sinks, *settings = arguments
     return reference_gradients(
         lambda q, k, v, sinks: flash_attention(q, k, v, mask, summary, sinks, *settings),
         (q, k, v, sinks),
+        (grad_out, grad_lse),
+    )
+
+
+def biased_attention_backward(
+    grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, shifted_lse: Tensor, *arguments: Any
+) -> tuple[Tensor | None, ...]:
+    q, k, v, mask, summary, sinks, *settings = arguments
+    return reference_gradients(
+        lambda q, k, v, sinks, mask: flash_attention(q, k, v, mask, summary, sinks, *settings),
+        (q, k, v, sinks, mask),
         (grad_out, grad_lse),
     )
 
@@ -103,44 +109,28 @@ def varlen_attention(
     window_right: int = -1,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
+    noise: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     before, *q_spans, after = _segments(cu_seqlens_q, q.shape[1])
     _, *k_spans, _ = _segments(cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, k.shape[1])
     slopes = [None] * len(q_spans) if alibi_slopes is None else alibi_slopes.expand(len(q_spans), -1)
     settings = (None, None, None, scale, causal, bottom_right, window_left, window_right, softcap, None)
     segments = [(before, slice(0), None), *zip(q_spans, k_spans, slopes, strict=True), (after, slice(0), None)]
-    results = [
-        flash_attention(q[None, :, queries], k[None, :, keys], v[None, :, keys], *settings, slope)
-        for queries, keys, slope in segments
-    ]
+    results = []
+    for queries, keys, slope in segments:
+        words = None if noise is None else torch.cat((noise[:, queries], noise[:, q.shape[1] :][:, keys]), 1)[None]
+        arguments = (q[None, :, queries], k[None, :, keys], v[None, :, keys], *settings, slope, dropout_p, words)
+        results.append(flash_attention(*arguments))
     out, lse, shifted_lse = (torch.cat(parts, 2)[0] for parts in zip(*results, strict=True))
     return out, lse, shifted_lse
 
 
 def varlen_attention_backward(
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    shifted_lse: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor | None,
-    scale: float | None,
-    causal: bool,
-    bottom_right: bool,
-    window_left: int,
-    window_right: int,
-    softcap: float,
-    alibi_slopes: Tensor | None,
+    grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, shifted_lse: Tensor, *arguments: Any
 ) -> tuple[Tensor | None, ...]:
-    settings = (scale, causal, bottom_right, window_left, window_right, softcap, alibi_slopes)
-    return reference_gradients(
-        lambda q, k, v: varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, *settings),
-        (q, k, v),
-        (grad_out, grad_lse),
-    )
+    q, k, v, *settings = arguments
+    return reference_gradients(lambda q, k, v: varlen_attention(q, k, v, *settings), (q, k, v), (grad_out, grad_lse))
 
 
 def summarize_mask(

@@ -16,15 +16,16 @@ PLAN_HEADER = tl.constexpr(layout.PLAN_HEADER)
 
 
 @triton.jit
-def locate_program(tiles: tl.tensor, section: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This program's head, counted across the batch, and the rank of its tile.
+def locate_program(tiles: tl.tensor, section: tl.tensor, SLABS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's head, counted across the batch, and the rank of its tile. A tile has a program for each slab.
 
     Heads run in sections whose operands fit in L2. Within a section all tiles of rank 0 start first, so that under a
     causal mask the longest lines do not come last and leave the card waiting for them.
     """
-    first_head = tl.program_id(0) // (section * tiles) * section
-    within = tl.program_id(0) - first_head * tiles
-    heads = tl.minimum(section, tl.num_programs(0) // tiles - first_head)
+    program = tl.program_id(0) // SLABS
+    first_head = program // (section * tiles) * section
+    within = program - first_head * tiles
+    heads = tl.minimum(section, tl.num_programs(0) // SLABS // tiles - first_head)
     return first_head + within % heads, within // heads
 
 

@@ -57,6 +57,33 @@ def test_takes_torchs_arguments(q_shape, k_shape, mask_shape, options, randn):
     )
 
 
+@pytest.mark.parametrize("shape", [(2, 2, 70, 66), (1, 2, 70, 66), (2, 1, 1, 66), (1, 1, 70, 1)], ids=str)
+def test_the_gradient_of_a_bias_is_summed_where_that_is_broadcast(shape, randn):
+    q, k, v = (randn(2, heads, length, 16, dtype=torch.float16) for heads, length in ((2, 70), (1, 66), (1, 66)))
+    arguments = {"q": q, "k": k, "v": v, "mask": randn(*shape), "causal": True, "sinks": randn(2)}
+    noise = torch.ops.opweld.dropout_noise(q, k)
+    assert_meets_contract(CASES["flash_attention"], arguments | {"dropout_p": 0.2, "noise": noise})
+
+
+def test_a_float32_bias_of_a_rows_only_key_has_no_gradient(qkv, randn):
+    bias = randn(1, 1, 20, 20)
+    out = attention(*qkv(20, 20, dtype=torch.bfloat16), bias, window=1, dropout_p=0.3)
+    (grad,) = torch.autograd.grad(out, bias, torch.ones_like(out))
+    assert grad.abs().max() <= 1e-5
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype"), [((512, 512), torch.bfloat16), ((1024, 72), torch.float16), ((24, 300), torch.float32)], ids=str
+)
+def test_wide_heads(sizes, dtype, randn, device):
+    k_len = 140 if dtype == torch.bfloat16 else 20
+    q, k = (randn(1, heads, length, sizes[0], dtype=dtype) for heads, length in ((2, 20), (1, k_len)))
+    v = randn(1, 1, k_len, sizes[1], dtype=dtype)
+    assert_meets_contract(CASES["flash_attention"], {"q": q, "k": k, "v": v, "mask": randn(1, 1, 20, k_len)})
+    totals = {"cu_seqlens_q": torch.tensor([0, 3, 20], device=device), "causal": True}
+    assert_meets_contract(CASES["varlen_attention"], {"q": q[0], "k": k[0, :, :20], "v": v[0, :, :20], **totals})
+
+
 def test_follows_autocast(qkv, device):
     with torch.autocast(device, torch.bfloat16):
         assert attention(*qkv(4, 4)).dtype == torch.bfloat16

@@ -280,13 +280,15 @@ def test_a_cuda_graph_follows_new_lengths(randn, ints):
 Q, PACKED, TOTALS, ZERO = ones(1, 2, 4, 8), ones(2, 4, 8), torch.tensor([0, 2]), torch.tensor([0])
 
 REFUSALS = {
-    "flash_attn_func: dropout_p is 0.1, but must be 0": lambda: flash_attn_func(Q, Q, Q, 0.1),
+    "dropout_p is 0.1, but must be 0 with return_attn_probs": lambda: flash_attn_func(
+        Q, Q, Q, 0.1, return_attn_probs=True
+    ),
     "k is of shape [1, 2, 4, 4], but must be of shape [1, keys, key heads, 8]": lambda: flash_attn_func(
         Q, Q[..., :4], Q
     ),
     "alibi_slopes is of shape [3], but must be of shape [4]": lambda: flash_attn_func(Q, Q, Q, alibi_slopes=ones(3)),
-    "flash_attn_varlen_func: dropout_p is 0.5": lambda: flash_attn_varlen_func(
-        *[PACKED] * 3, TOTALS, TOTALS, 2, 2, 0.5
+    "flash_attn_varlen_func: dropout_p is -0.5, but must be from 0 to 1": lambda: flash_attn_varlen_func(
+        *[PACKED] * 3, TOTALS, TOTALS, 2, 2, -0.5
     ),
     "q is of shape [1, 2, 4, 8], but must be of shape [tokens,": lambda: flash_attn_varlen_func(
         Q, Q, Q, TOTALS, TOTALS, 2, 2
