@@ -1,4 +1,4 @@
-"""RMS norm and layer norm, alone and fused with the residual add."""
+"""RMS norm and layer norm, alone and fused with the residual add or with a gate."""
 
 from collections.abc import Sequence
 
@@ -80,6 +80,27 @@ def norm_backward(
     return empty(x), absent(x) if weight is None else empty(weight), absent(x) if bias is None else empty(bias)
 
 
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    activation: str = "silu",
+    round_before_weight: bool = False,
+) -> Tensor:
+    """RMS norm over the last dimension, times `activation(gate)`."""
+    _check_gated("gated_rms_norm", x, gate, weight, eps, activation)
+    return empty(x)
+
+
+def gated_rms_norm_backward(
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients of gated_rms_norm for x, the gate and the weight."""
+    _check_gated("gated_rms_norm_backward", x, gate, weight, eps, activation).tensor("grad", grad, shape=x.shape)
+    return empty(x), empty(gate), absent(x) if weight is None else empty(weight)
+
+
 def check_input_norm(checks: Checks, x: Tensor, norm_weight: Tensor | None, eps: float | None) -> None:
     """The RMS norm that another op applies to its input, if it is given an `eps`."""
     if norm_weight is not None and eps is None:
@@ -91,6 +112,13 @@ def check_input_norm(checks: Checks, x: Tensor, norm_weight: Tensor | None, eps:
 def _normed_and_sum(x: Tensor, residual: Tensor, out_dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
     total = empty(x, dtype=torch.promote_types(x.dtype, residual.dtype))
     return empty(total, dtype=out_dtype), total
+
+
+def _check_gated(op: str, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, activation: str) -> Checks:
+    checks = _check(op, x, None, x.shape[-1:], weight, None, eps, None)
+    checks.tensor("gate", gate, shape=x.shape)
+    checks.choice("activation", activation, ("silu", "sigmoid"))
+    return checks
 
 
 def _check(

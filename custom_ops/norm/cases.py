@@ -46,6 +46,27 @@ def _case(op: Op, *, layer: bool, add: bool) -> OpCase:
     )
 
 
+def _sample_gated(draw: Draw) -> Arguments:
+    shape = draw.choice((2, 3, 4, 128), (37, 128), (200,), (2, 5, 7), (3, 1), (0, 8), (2, 2, 0), (2, 16400))
+    # Heads that lie apart, as when the gate is a part of a wider projection.
+    spaced = len(shape) > 2 and draw.choice(True, False)
+    gate = draw.floats((*shape[:-2], shape[-2] + 1, shape[-1]))[..., 1:, :] if spaced else draw.floats(shape, scale=4.0)
+    weight = draw.choice(draw.floats(shape[-1:], draw.choice(draw.dtype, torch.float32)), None)
+    return {
+        "x": draw.floats(shape, scale=draw.choice(1.0, 30.0)),
+        "gate": gate,
+        "weight": weight if shape[-1] <= 1024 else None,  # The interpreter takes seconds over a wide one's gradient.
+        "eps": draw.choice(1e-6, 1e-2),
+        "activation": draw.choice("silu", "sigmoid"),
+        "round_before_weight": draw.choice(False, True),
+    }
+
+
+def _gated_workload(device: torch.device, *, rows: int) -> Arguments:
+    """Heads of Qwen3.5-9B, which has 32 for each token."""
+    return _workload(device, rows=rows, width=128, layer=False, add=False) | {"gate": normal(device, rows, 128)}
+
+
 def sample_input_norm(draw: Draw, width: int) -> Arguments:
     """The arguments of an op that may normalise its input."""
     gain = {"norm_weight": draw.floats((width,), draw.choice(draw.dtype, torch.float32)), "eps": 1e-5}
@@ -57,4 +78,10 @@ CASES = (
     _case(ops.add_rms_norm, layer=False, add=True),
     _case(ops.layer_norm, layer=True, add=False),
     _case(ops.add_layer_norm, layer=True, add=True),
+    OpCase.of(
+        ops.gated_rms_norm,
+        _sample_gated,
+        {f"{rows}x128": partial(_gated_workload, rows=rows) for rows in (131072, 32)},
+        differentiable=("x", "gate", "weight"),
+    ),
 )

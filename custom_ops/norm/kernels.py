@@ -1,13 +1,15 @@
 """RMS norm and layer norm. CENTER subtracts the mean, which is all that tells the two apart.
 
 Nothing is saved for backward but the input: it has the row in registers anyway, so the statistics cost no traffic.
+With an ACTIVATION, the result is multiplied by that function of a gate.
 """
 
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.runtime.activation import activated
 from opweld.custom_ops.runtime.chain import follow
-from opweld.custom_ops.runtime.tiles import address_2d, load_float
+from opweld.custom_ops.runtime.tiles import address_2d, address_3d, load_float
 
 # Of a row too wide for one tile: its mean, its inverse deviation, and backward's two means.
 STATISTICS = tl.constexpr(4)
@@ -22,6 +24,12 @@ def _load_input(x: tl.tuple, residual: tl.tuple, rows: tl.tensor, columns: tl.te
         total = values.to(tl.float32) + addend.to(tl.float32)
         values = total.to(values.dtype) if values.dtype == addend.dtype else total
     return values
+
+
+@triton.jit
+def _load_gate(gate: tl.tuple, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """`gate` is a strided [groups, rows of a group, width] tensor, and then the number of rows in a group."""
+    return load_float(address_3d(gate, rows // gate[4], rows % gate[4], columns), inside)
 
 
 @triton.jit
@@ -68,6 +76,7 @@ def norm_forward(
     total: tl.tensor,
     x: tl.tuple,
     residual: tl.tuple,
+    gate: tl.tuple,
     weight: tl.tensor,
     bias: tl.tensor,
     statistics: tl.tensor,
@@ -76,6 +85,7 @@ def norm_forward(
     eps: tl.tensor,
     weight_offset: tl.tensor,
     CENTER: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ROUND_BEFORE_WEIGHT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -88,6 +98,8 @@ def norm_forward(
     inside = (rows < row_count) & (columns < width)
 
     values = _load_input(x, residual, rows, columns, inside)
+    if ACTIVATION is not None:
+        gates = _load_gate(gate, rows, columns, inside)
     gain = _gain(weight, weight_offset, columns, width)
     if residual is not None:
         tl.store(total + rows * width + columns, values, inside)
@@ -97,17 +109,21 @@ def norm_forward(
     normed *= gain
     if bias is not None:
         normed += load_float(bias + columns, columns < width)
+    if ACTIVATION is not None:
+        normed *= activated(gates, ACTIVATION)[0]
     tl.store(out + rows * width + columns, normed, inside)
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def norm_backward(
     grad_x: tl.tensor,
+    grad_gate: tl.tensor,
     weight_partials: tl.tensor,
     bias_partials: tl.tensor,
     grad: tl.tuple,
     grad_sum: tl.tuple,
     x: tl.tuple,
+    gate: tl.tuple,
     weight: tl.tensor,
     statistics: tl.tensor,
     row_count: tl.tensor,
@@ -115,6 +131,7 @@ def norm_backward(
     eps: tl.tensor,
     weight_offset: tl.tensor,
     CENTER: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -136,6 +153,10 @@ def norm_backward(
         if grad_sum is not None:
             result = load_float(address_2d(grad_sum, rows, columns), inside)
         normed, inverse = _standardize(values, statistics, rows, row_count, inside, width, eps, CENTER)
+        if ACTIVATION is not None:
+            opened, slope = activated(_load_gate(gate, rows, columns, inside), ACTIVATION)
+            tl.store(grad_gate + rows * width + columns, grad_out * normed * gain * slope, inside)
+            grad_out *= opened
         weight_share += grad_out * normed
         bias_share += grad_out
 
@@ -161,11 +182,13 @@ def wide_row_statistics(
     x: tl.tuple,
     residual: tl.tuple,
     grad: tl.tuple,
+    gate: tl.tuple,
     weight: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
     weight_offset: tl.tensor,
     CENTER: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -187,6 +210,8 @@ def wide_row_statistics(
         if grad is not None:
             gain = _gain(weight, weight_offset, columns, width)
             grad_normed = load_float(address_2d(grad, row, columns), inside) * gain
+            if ACTIVATION is not None:
+                grad_normed *= activated(_load_gate(gate, row, columns, inside), ACTIVATION)[0]
             along += grad_normed * centered
             if CENTER:
                 grad_totals += grad_normed

@@ -10,7 +10,7 @@ from torch import Tensor
 from opweld.custom_ops.norm import config, kernels
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.chain import chained
-from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, strided_rows
+from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, strided, strided_rows
 from opweld.fake_impls.checks import empty
 
 
@@ -48,6 +48,12 @@ def add_layer_norm(
     _forward(*outputs, x, residual, math.prod(normalized_shape), weight, bias, eps, 0.0, False, center=True)
 
 
+def gated_rms_norm(
+    out: Tensor, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, activation: str, round_before_weight: bool
+) -> None:
+    _forward(out, None, x, None, x.shape[-1], weight, None, eps, 0.0, round_before_weight, False, gate, activation)
+
+
 def _forward(
     out: Tensor,
     total: Tensor | None,
@@ -60,12 +66,15 @@ def _forward(
     weight_offset: float,
     round_before_weight: bool,
     center: bool,
+    gate: Tensor | None = None,
+    activation: str | None = None,
 ) -> None:
     if x.numel() == 0:
         return
     row_count, tiles = x.numel() // width, config.forward_tiles(width)
     chunks = ceil_div(width, tiles.columns)
-    operands = _operands(x, width, weight, eps, weight_offset, center) | {"residual": strided_rows(residual, width)}
+    operands = _operands(x, width, weight, eps, weight_offset, center, gate, activation)
+    operands["residual"] = strided_rows(residual, width)
     launch(
         kernels.norm_forward,
         ceil_div(row_count, tiles.rows) * chunks,
@@ -84,8 +93,22 @@ def _forward(
     )
 
 
-def norm_backward(
+def gated_rms_norm_backward(
     outputs: tuple[Tensor, Tensor, Tensor],
+    grad: Tensor,
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    activation: str,
+) -> None:
+    grad_x, grad_gate, grad_weight = outputs
+    norm = (x.shape[-1:], weight, None, eps, 0.0, False)
+    norm_backward((grad_x, grad_weight, None), grad, None, x, *norm, gate, activation, grad_gate)
+
+
+def norm_backward(
+    outputs: tuple[Tensor, Tensor, Tensor | None],
     grad: Tensor,
     grad_sum: Tensor | None,
     x: Tensor,
@@ -95,26 +118,33 @@ def norm_backward(
     eps: float,
     weight_offset: float,
     center: bool,
+    gate: Tensor | None = None,
+    activation: str | None = None,
+    grad_gate: Tensor | None = None,
 ) -> None:
     grad_x, grad_weight, grad_bias = outputs
     if x.numel() == 0:
         grad_weight.zero_()
-        grad_bias.zero_()
+        if grad_bias is not None:
+            grad_bias.zero_()
         return
     width = math.prod(normalized_shape)
     card, row_count = card_of(x.device), x.numel() // width
-    tiles = config.backward_tiles(card, width, sum(t.element_size() for t in (x, grad, grad_sum) if t is not None))
+    bytes_per_column = sum(read.element_size() for read in (x, grad, grad_sum, gate) if read is not None)
+    tiles = config.backward_tiles(card, width, bytes_per_column)
     chunks = ceil_div(width, tiles.columns)
     lanes = min(ceil_div(row_count, tiles.rows), ceil_div(card.multiprocessors, chunks))
     weight_partials, bias_partials = (
         None if parameter is None else empty(x, (lanes, width), torch.float32) for parameter in (weight, bias)
     )
-    operands = _operands(x, width, weight, eps, weight_offset, center) | {"grad": strided_rows(grad, width)}
+    operands = _operands(x, width, weight, eps, weight_offset, center, gate, activation)
+    operands["grad"] = strided_rows(grad, width)
     launch(
         kernels.norm_backward,
         lanes * chunks,
         x.device,
         grad_x=grad_x,
+        grad_gate=grad_gate,
         weight_partials=weight_partials,
         bias_partials=bias_partials,
         grad_sum=strided_rows(grad_sum, width),
@@ -127,12 +157,19 @@ def norm_backward(
         **operands,
     )
     for out, partials in ((grad_weight, weight_partials), (grad_bias, bias_partials)):
-        if partials is not None:
-            _sum_partials(out, partials)
+        if out is not None and partials is not None:
+            sum_partials(out, partials)
 
 
 def _operands(
-    x: Tensor, width: int, weight: Tensor | None, eps: float, weight_offset: float, center: bool
+    x: Tensor,
+    width: int,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    center: bool,
+    gate: Tensor | None,
+    activation: str | None,
 ) -> dict[str, Any]:
     """The arguments that every norm kernel takes."""
     return {
@@ -141,8 +178,20 @@ def _operands(
         "width": width,
         "eps": eps,
         "weight_offset": weight_offset,
+        "gate": None if gate is None else _grouped_rows(gate),
         "CENTER": center,
+        "ACTIVATION": activation,
     }
+
+
+def _grouped_rows(gate: Tensor) -> tuple[Any, ...]:
+    """A gate that is a part of a wider projection has gaps between its tokens that it does not have between its heads.
+
+    Evenly spaced rows are groups of one, which Triton compiles without the division.
+    """
+    evenly_spaced = gate.dim() < 3 or gate.stride(-3) == gate.shape[-2] * gate.stride(-2)
+    group = 1 if evenly_spaced else gate.shape[-2]
+    return *(strided(gate.reshape(-1, group, gate.shape[-1])) or ()), group
 
 
 def _statistics(like: Tensor, row_count: int, **operands: Any) -> Tensor:
@@ -159,7 +208,7 @@ def _statistics(like: Tensor, row_count: int, **operands: Any) -> Tensor:
     return statistics
 
 
-def _sum_partials(out: Tensor, partials: Tensor) -> None:
+def sum_partials(out: Tensor, partials: Tensor) -> None:
     row_count, width = partials.shape
     columns = 32
     launch(

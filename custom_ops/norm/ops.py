@@ -15,6 +15,10 @@ add_rms_norm = Op(fake.add_rms_norm, reference.add_rms_norm, launchers.add_rms_n
 layer_norm = Op(fake.layer_norm, reference.layer_norm, launchers.layer_norm)
 add_layer_norm = Op(fake.add_layer_norm, reference.add_layer_norm, launchers.add_layer_norm)
 norm_backward = Op(fake.norm_backward, reference.norm_backward, launchers.norm_backward)
+gated_rms_norm = Op(fake.gated_rms_norm, reference.gated_rms_norm, launchers.gated_rms_norm)
+gated_rms_norm_backward = Op(
+    fake.gated_rms_norm_backward, reference.gated_rms_norm_backward, launchers.gated_rms_norm_backward
+)
 
 
 @rms_norm.gradient(saves=("x", "weight"))
@@ -35,6 +39,12 @@ def _layer_norm_gradient(call: SimpleNamespace, grad: Tensor) -> dict[str, Tenso
 @add_layer_norm.gradient(saves=("sum", "weight", "bias"), outputs=("normed", "sum"))
 def _add_layer_norm_gradient(call: SimpleNamespace, grad: Tensor | None, grad_sum: Tensor | None) -> dict[str, Tensor]:
     return _gradients(call, grad, grad_sum, call.sum, call.normalized_shape, call.bias, 0.0, center=True)
+
+
+@gated_rms_norm.gradient(saves=("x", "gate", "weight"))
+def _gated_rms_norm_gradient(call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
+    gradients = gated_rms_norm_backward(grad, call.x, call.gate, call.weight, call.eps, call.activation)
+    return dict(zip(("x", "gate", "weight"), gradients, strict=True))
 
 
 def _gradients(

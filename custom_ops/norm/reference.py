@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from opweld.custom_ops.runtime.registration import reference_gradients
@@ -81,6 +82,27 @@ def norm_backward(
         return _affine(_standardize(x, len(normalized_shape), eps, center), weight, bias, weight_offset), x
 
     return reference_gradients(forward, (x, weight, bias), (grad, grad_sum))
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    activation: str = "silu",
+    round_before_weight: bool = False,
+) -> Tensor:
+    wide = accumulator_dtype(x)
+    opened = F.silu(gate.to(wide)) if activation == "silu" else gate.to(wide).sigmoid()
+    return (rms_norm(x, weight, eps, 0.0, round_before_weight, wide) * opened).to(x.dtype)
+
+
+def gated_rms_norm_backward(
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, activation: str
+) -> tuple[Tensor | None, ...]:
+    return reference_gradients(
+        lambda x, gate, weight: gated_rms_norm(x, gate, weight, eps, activation), (x, gate, weight), (grad,)
+    )
 
 
 def _standardize(x: Tensor, trailing: int, eps: float, center: bool) -> Tensor:

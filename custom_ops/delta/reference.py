@@ -1,0 +1,166 @@
+"""The gated delta rule in plain torch. For each token and head:
+
+    S = exp(g) * S
+    S = S + outer(k, beta * (v - k @ S))
+    out = scale * q @ S
+
+The recurrent form computes in float32. The chunked one multiplies matrices in the inputs' dtype, as attention does.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.runtime.registration import reference_gradients
+from opweld.fake_impls.checks import accumulator_dtype
+
+L2_EPS = 1e-6
+# Its exponential is 0 in float32. A sum of steeper decays would round the gentle ones away, or be -inf.
+STEEPEST_DECAY = -128.0
+_CHUNK = 64
+
+Scan = Callable[..., tuple[Tensor, Tensor]]
+"""Takes q, k, v, g and beta with heads before tokens, and a state. Returns the outputs and the last state."""
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    tokens = _by_head(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel)
+    out, state = _each_sequence(partial(_by_chunks, dtype=v.dtype), tokens, initial_state, cu_seqlens)
+    return out.to(v.dtype), state if output_final_state else None
+
+
+def chunk_gated_delta_rule_backward(
+    grad: Tensor,
+    grad_final_state: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None,
+    initial_state: Tensor | None,
+    use_qk_l2norm_in_kernel: bool,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    def forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None) -> object:
+        return chunk_gated_delta_rule(q, k, v, g, beta, scale, state, True, use_qk_l2norm_in_kernel, cu_seqlens)
+
+    return reference_gradients(forward, (q, k, v, g, beta, initial_state), (grad, grad_final_state))
+
+
+def recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    tokens = _by_head(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel)
+    out, state = _each_sequence(_by_tokens, tokens, initial_state, cu_seqlens)
+    return out.to(v.dtype), state if output_final_state else None
+
+
+def gated_delta_update(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    states: Tensor,
+    state_indices: Tensor | None = None,
+    steps: Tensor | None = None,
+    scale: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+) -> Tensor:
+    queries, keys, values, decays, rates = _by_head(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel)
+    slots = torch.arange(len(v), device=v.device) if state_indices is None else state_indices
+    in_pool = (slots >= 0) & (slots < len(states))
+    initial = values.new_zeros(len(v), *states.shape[1:])
+    initial[in_pool] = states[slots[in_pool]].to(initial.dtype)
+    out, state = _by_tokens(queries, keys, values, decays, rates, initial, steps)
+    states[slots[in_pool]] = state[in_pool].to(states.dtype)
+    return out.transpose(1, 2).to(v.dtype)
+
+
+def _by_head(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float | None, normalize: bool
+) -> list[Tensor]:
+    q, k, v, g, beta = (x.to(accumulator_dtype(v)).transpose(1, 2) for x in (q, k, v, g, beta))
+    if normalize:
+        q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS) for x in (q, k))
+    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
+    return [q, k, v, g, beta]
+
+
+def _each_sequence(
+    scan: Scan, tokens: list[Tensor], initial_state: Tensor | None, cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """A token outside every packed sequence has an output of zero."""
+    _, k, v, _, _ = tokens
+    count = len(v) if cu_seqlens is None else len(cu_seqlens) - 1
+    zeros = v.new_zeros(count, v.shape[1], k.shape[3], v.shape[3])
+    initial = zeros if initial_state is None else initial_state.to(v.dtype)
+    if cu_seqlens is None:
+        out, final = scan(*tokens, initial)
+        return out.transpose(1, 2), final
+    out, final = torch.zeros_like(v), initial.clone()
+    for index, (start, end) in enumerate(itertools.pairwise(cu_seqlens.clamp(0, v.shape[2]).tolist())):
+        own = slice(index, index + 1)
+        out[:, :, start:end], final[own] = scan(*(x[:, :, start:end] for x in tokens), initial[own])
+    return out.transpose(1, 2), final
+
+
+def _by_tokens(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, steps: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    out, kept = torch.zeros_like(v), state
+    for token in range(v.shape[2]):
+        key = k[:, :, token, :, None]
+        state = state * g[:, :, token, None, None].exp()
+        correction = beta[:, :, token, None] * (v[:, :, token] - (state * key).sum(2))
+        state = state + key * correction[:, :, None]
+        out[:, :, token] = (state * q[:, :, token, :, None]).sum(2)
+        kept = state if steps is None else torch.where((token < steps)[:, None, None, None], state, kept)
+    return out, kept
+
+
+def _by_chunks(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    def product(left: Tensor, right: Tensor) -> Tensor:
+        return (left.to(dtype) @ right.to(dtype)).to(v.dtype)
+
+    outs = []
+    chunks = (x.split(_CHUNK, dim=2) for x in (q, k, v, g.clamp(min=STEEPEST_DECAY)[..., None], beta[..., None]))
+    for queries, keys, values, decays, rates in zip(*chunks, strict=True):
+        since_start, whole = decays.cumsum(2), decays.sum(2, keepdim=True)
+        between = (since_start - since_start.mT).tril().exp().tril()
+        # Each token's correction depends on the earlier ones, which makes a triangular system.
+        system = (rates * between * product(keys, keys.mT)).tril(-1)
+        errors = rates * (values - since_start.exp() * product(keys, state))
+        identity = torch.ones_like(decays[..., 0]).diag_embed()
+        corrections = product(torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True), errors)
+        recalled = since_start.exp() * product(queries, state)
+        outs.append(recalled + product(between * product(queries, keys.mT), corrections))
+        state = whole.exp() * state + product(keys.mT, (whole - since_start).exp() * corrections)
+    return torch.cat(outs, dim=2), state

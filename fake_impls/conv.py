@@ -1,0 +1,101 @@
+"""The short causal convolution of linear attention, with one filter for each channel.
+
+x is [B, C, T] and the weight is [C, W]. A history is [sequences, C, L]: the raw inputs before x, oldest first.
+"""
+
+import torch
+from torch import Tensor
+
+from opweld.fake_impls.checks import INDICES, Checks, absent, empty
+
+# The kernels keep a window of this many inputs in registers.
+MOST_TAPS = 8
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    history: Tensor | None = None,
+    activation: str | None = "silu",
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """Depthwise causal convolution and its activation, after `history` or within packed sequences."""
+    _check_sequences("causal_conv1d", x, weight, bias, history, activation, cu_seqlens)
+    return _empty_by_token(x)
+
+
+def causal_conv1d_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    history: Tensor | None,
+    activation: str | None,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gradients of causal_conv1d for x, the weight, the bias and the history."""
+    checks = _check_sequences("causal_conv1d_backward", x, weight, bias, history, activation, cu_seqlens)
+    checks.tensor("grad", grad, shape=x.shape)
+    grad_bias, grad_history = (absent(x) if given is None else empty(given) for given in (bias, history))
+    return _empty_by_token(x), empty(weight), grad_bias, grad_history
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    history: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = "silu",
+    state_indices: Tensor | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    """causal_conv1d on a pool of histories in place. A history takes in only its sequence's first `steps` tokens."""
+    checks = _check_filter("causal_conv1d_update", x, weight, bias, activation)
+    _check_history(checks, history, x, weight, x.shape[0] if state_indices is None else "slots")
+    checks.tensor("state_indices", state_indices, INDICES, x.shape[:1])
+    checks.tensor("steps", steps, INDICES, x.shape[:1])
+    return _empty_by_token(x)
+
+
+def _empty_by_token(x: Tensor) -> Tensor:
+    """A [B, C, T] tensor stored as [B, T, C], as the layers on both sides have it."""
+    _, channels, length = x.shape
+    return torch.empty_strided(x.shape, (length * channels, 1, channels), dtype=x.dtype, device=x.device)
+
+
+def _check_filter(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Checks:
+    checks = Checks(op, x.device)
+    checks.tensor("x", x, shape=("batch", "channels", "tokens"))
+    checks.tensor("weight", weight, shape=(x.shape[1], "taps"))
+    checks.between("the number of taps", weight.shape[1], 1, MOST_TAPS)
+    checks.tensor("bias", bias, shape=x.shape[1:2])
+    if activation not in ("silu", None):
+        raise checks.refuse("activation", repr(activation), "'silu' or None")
+    return checks
+
+
+def _check_history(checks: Checks, history: Tensor | None, x: Tensor, weight: Tensor, slots: int | str) -> None:
+    checks.tensor("history", history, (x.dtype,), (slots, x.shape[1], "columns"))
+    if history is not None and history.shape[2] < weight.shape[1] - 1:
+        needed = f"{weight.shape[1] - 1} or more for {weight.shape[1]} taps"
+        raise checks.refuse("history's length", history.shape[2], needed)
+
+
+def _check_sequences(
+    op: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    history: Tensor | None,
+    activation: str | None,
+    cu_seqlens: Tensor | None,
+) -> Checks:
+    checks = _check_filter(op, x, weight, bias, activation)
+    _check_history(checks, history, x, weight, x.shape[0])
+    checks.tensor("cu_seqlens", cu_seqlens, INDICES, ("sequences + 1",))
+    if cu_seqlens is not None and x.shape[0] != 1:
+        raise checks.refuse("the batch size", x.shape[0], "1 with cu_seqlens, which packs sequences end to end")
+    if cu_seqlens is not None and history is not None:
+        raise checks.refuse("history", "given", "None with cu_seqlens")
+    return checks

@@ -1,0 +1,123 @@
+"""The gated delta rule.
+
+q and k are [B, T, key heads, K], v is [B, T, heads, V], and g and beta are [B, T, heads]. A state is [heads, K, V].
+"""
+
+import torch
+from torch import Tensor
+
+from opweld.fake_impls.checks import FLOATS, INDICES, Checks, absent, accumulator_dtype, empty
+
+MOST_KEY_CHANNELS = 256
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The gated delta rule over whole sequences, a chunk of tokens at a time."""
+    checks = _check_tokens("chunk_gated_delta_rule", q, k, v, g, beta)
+    return empty(v), _final_state(checks, k, v, initial_state, output_final_state, cu_seqlens)
+
+
+def chunk_gated_delta_rule_backward(
+    grad: Tensor,
+    grad_final_state: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None,
+    initial_state: Tensor | None,
+    use_qk_l2norm_in_kernel: bool,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Gradients of chunk_gated_delta_rule for q, k, v, g, beta and the initial state."""
+    checks = _check_tokens("chunk_gated_delta_rule_backward", q, k, v, g, beta)
+    checks.tensor("grad", grad, (v.dtype,), v.shape)
+    checks.tensor("grad_final_state", grad_final_state, shape=_state_shape(checks, k, v, initial_state, cu_seqlens))
+    grad_initial_state = absent(v) if initial_state is None else empty(initial_state)
+    return empty(q), empty(k), empty(v), empty(g), empty(beta), grad_initial_state
+
+
+def recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The gated delta rule token by token, for the few tokens of a decode step."""
+    checks = _check_tokens("recurrent_gated_delta_rule", q, k, v, g, beta)
+    return empty(v), _final_state(checks, k, v, initial_state, output_final_state, cu_seqlens)
+
+
+def gated_delta_update(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    states: Tensor,
+    state_indices: Tensor | None = None,
+    steps: Tensor | None = None,
+    scale: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+) -> Tensor:
+    """The recurrent rule on a pool of states in place. A state keeps only its sequence's first `steps` tokens."""
+    checks = _check_tokens("gated_delta_update", q, k, v, g, beta)
+    batch, _, heads, value_size = v.shape
+    checks.tensor("states", states, shape=(batch if state_indices is None else "slots", heads, k.shape[3], value_size))
+    checks.tensor("state_indices", state_indices, INDICES, (batch,))
+    checks.tensor("steps", steps, INDICES, (batch,))
+    return empty(v)
+
+
+def _check_tokens(op: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Checks:
+    checks = Checks(op, q.device)
+    checks.tensor("q", q, FLOATS, ("batch", "tokens", "key heads", "key size"))
+    checks.tensor("k", k, (q.dtype,), q.shape)
+    checks.tensor("v", v, (q.dtype,), (*q.shape[:2], "heads", "value size"))
+    checks.tensor("g", g, shape=v.shape[:3])
+    checks.tensor("beta", beta, shape=v.shape[:3])
+    if q.shape[2] == 0 or v.shape[2] % q.shape[2]:
+        raise checks.refuse("the number of value heads", v.shape[2], f"a multiple of the {q.shape[2]} key heads")
+    checks.between("the key size", q.shape[3], 1, MOST_KEY_CHANNELS)
+    return checks
+
+
+def _state_shape(
+    checks: Checks, k: Tensor, v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None
+) -> tuple[int, ...]:
+    sequences = k.shape[0]
+    if cu_seqlens is not None:
+        checks.tensor("cu_seqlens", cu_seqlens, INDICES, ("sequences + 1",))
+        if cu_seqlens.shape[0] == 0:
+            raise checks.refuse("cu_seqlens", "empty", "of shape [sequences + 1]")
+        if sequences != 1:
+            raise checks.refuse("the batch size", sequences, "1 with cu_seqlens, which packs sequences end to end")
+        sequences = cu_seqlens.shape[0] - 1
+    shape = (sequences, v.shape[2], k.shape[3], v.shape[3])
+    checks.tensor("initial_state", initial_state, shape=shape)
+    return shape
+
+
+def _final_state(
+    checks: Checks, k: Tensor, v: Tensor, initial_state: Tensor | None, wanted: bool, cu_seqlens: Tensor | None
+) -> Tensor:
+    shape, dtype = _state_shape(checks, k, v, initial_state, cu_seqlens), accumulator_dtype(v)
+    return torch.empty(shape if wanted else (0,), dtype=dtype, device=v.device)
