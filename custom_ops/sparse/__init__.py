@@ -1,0 +1,1 @@
+"""Attention over keys that are also the values."""

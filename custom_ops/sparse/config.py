@@ -1,0 +1,54 @@
+"""Tiles of attention over shared keys and values, and how its keys are split among programs."""
+
+from dataclasses import dataclass
+
+import torch
+
+from opweld.custom_ops.runtime.card import Card
+from opweld.custom_ops.runtime.launch import ceil_div
+from opweld.custom_ops.runtime.triton_internals import gluon_is_known
+from opweld.custom_ops.sparse.plan import Work, slots_for
+from opweld.fake_impls.sparse import MOST_POSITIONS
+
+
+@dataclass(frozen=True)
+class Tiles:
+    heads: int
+    keys: int
+    warps: int
+    stages: int
+    most_registers: int | None = None
+
+
+# Four more warps gather the keys. The twelve start with equal shares of the registers, and then trade them.
+WARPGROUPS = Tiles(64, 64, 8, 2, most_registers=168)
+
+
+def tiles_of(
+    card: Card, dtype: torch.dtype, heads: int, sizes: tuple[int, int], quantized: bool, aligned: bool
+) -> Tiles:
+    """`sizes` are the channels of a key that are also its value, and those that are not."""
+    if dtype == torch.float32:
+        return Tiles(16, 16, 8, 1)
+    decodes_to_its_dtype = dtype == torch.bfloat16 or not quantized
+    is_regular = aligned and decodes_to_its_dtype and sizes in ((512, 0), (512, 64))
+    if card.is_hopper and gluon_is_known() and is_regular and heads > 16:
+        return WARPGROUPS
+    return Tiles(16, 32 if card.is_hopper else 16, 4, 2)
+
+
+def even_slots(card: Card, tokens: int, heads: int, most_keys: int) -> int:
+    """Without a plan, all tokens have as many parts as fill the card once. A part of one tile would not pay."""
+    return tokens * max(min(_resident(card, heads) // tokens, most_keys // (2 * WARPGROUPS.keys)), 1)
+
+
+def planned_slots(card: Card, tokens: int, heads: int) -> int:
+    return slots_for(tokens, _resident(card, heads))
+
+
+def work_of(ratio: int, top_k: int | None, reach_back: int) -> Work:
+    return Work(reach_back + 1, ratio, MOST_POSITIONS if top_k is None else top_k, WARPGROUPS.keys)
+
+
+def _resident(card: Card, heads: int) -> int:
+    return max(card.multiprocessors // ceil_div(heads, WARPGROUPS.heads), 1)

@@ -1,0 +1,143 @@
+"""DeepSeek's lightning indexer, which chooses the compressed entries that each query attends to.
+
+Queries are [B, S, heads, D] or [T, heads, D]. `actual_seq_lengths_query` holds the B running totals of packed queries,
+or else how many of a sequence's S are real. Keys are [pages, page size, 1, D]; without a block table, page `b` is the
+whole of sequence `b`. `actual_seq_lengths_key` counts a sequence's uncompressed tokens L, this call's included. Query i
+of Lq sees (L - Lq + i + 1) // cmp_ratio entries in `sparse_mode` 3, L // cmp_ratio in mode 0, or its number in
+`cmp_counts`. L defaults to the larger of Lq and what the keys can hold.
+
+The result is int32 [..., 1, sparse_count]: the best entries in ascending order, and then -1. Of equal scores the lower
+entry wins.
+"""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from opweld.fake_impls.checks import FLOATS, INDICES, Checks, empty
+from opweld.fake_impls.sparse import MOST_CHANNELS, MOST_POSITIONS, PLAN_SIZE, check_paged, empty_plan
+
+MOST_SELECTED, MOST_ROTATED_CHANNELS = 2048, 256
+CAUSAL, UNMASKED = 3, 0
+CODE_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.uint8)
+"""uint8 stands for the bytes of e4m3."""
+
+
+def lightning_indexer(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    actual_seq_lengths_query: Tensor | None = None,
+    actual_seq_lengths_key: Tensor | None = None,
+    block_table: Tensor | None = None,
+    metadata: Tensor | None = None,
+    sparse_count: int = 2048,
+    sparse_mode: int = 3,
+    cmp_ratio: int = 1,
+    cmp_counts: Tensor | None = None,
+) -> Tensor:
+    """For each query, the `sparse_count` visible entries with the highest sum over heads of `weight * relu(q . k)`."""
+    checks = Checks("lightning_indexer", query.device)
+    batch = _check_operands(checks, FLOATS, query, key, weights, actual_seq_lengths_query, block_table)
+    checks.tensor("actual_seq_lengths_key", actual_seq_lengths_key, INDICES, (batch,))
+    return _selection(checks, query, metadata, sparse_count, sparse_mode, cmp_ratio, cmp_counts)
+
+
+def quant_lightning_indexer(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    query_dequant_scale: Tensor,
+    key_dequant_scale: Tensor,
+    actual_seq_lengths_query: Tensor | None = None,
+    actual_seq_lengths_key: Tensor | None = None,
+    block_table: Tensor | None = None,
+    metadata: Tensor | None = None,
+    sparse_count: int = 2048,
+    sparse_mode: int = 3,
+    cmp_ratio: int = 1,
+    cmp_counts: Tensor | None = None,
+) -> Tensor:
+    """lightning_indexer on int8 or FP8 queries and keys, with a scale for each row."""
+    checks = Checks("quant_lightning_indexer", query.device)
+    batch = _check_operands(checks, CODE_DTYPES, query, key, weights, actual_seq_lengths_query, block_table)
+    checks.tensor("query_dequant_scale", query_dequant_scale, shape=query.shape[:-1])
+    checks.tensor("key_dequant_scale", key_dequant_scale, shape=key.shape[:-1])
+    checks.tensor("actual_seq_lengths_key", actual_seq_lengths_key, INDICES, (batch,))
+    return _selection(checks, query, metadata, sparse_count, sparse_mode, cmp_ratio, cmp_counts)
+
+
+def quant_lightning_indexer_metadata(
+    actual_seq_lengths_key: Tensor, num_tokens: int, actual_seq_lengths_query: Tensor | None = None, cmp_ratio: int = 1
+) -> Tensor:
+    """A plan that shares out the scoring for `num_tokens` queries evenly. Give the running totals of packed ones."""
+    lengths, totals = actual_seq_lengths_key, actual_seq_lengths_query
+    checks = Checks("quant_lightning_indexer_metadata", lengths.device)
+    plan = empty_plan(checks, "actual_seq_lengths_key", lengths, num_tokens, totals is not None)
+    checks.tensor("actual_seq_lengths_query", totals, INDICES, lengths.shape)
+    checks.between("cmp_ratio", cmp_ratio, 1, MOST_POSITIONS)
+    return plan
+
+
+def indexer_quantize(x: Tensor, dtype: torch.dtype, hadamard: bool = False) -> tuple[Tensor, Tensor]:
+    """Rows as int8 or FP8 codes and a float32 scale each, after an optional orthonormal Hadamard transform."""
+    checks = _check_rows("indexer_quantize", x, hadamard)
+    checks.dtype("dtype", dtype, CODE_DTYPES)
+    return empty(x, dtype=dtype), empty(x, x.shape[:-1], torch.float32)
+
+
+def indexer_compress_epilog(
+    x: Tensor, key: Tensor, key_dequant_scale: Tensor, slot_mapping: Tensor, hadamard: bool = False
+) -> None:
+    """indexer_quantize into a paged key cache. A slot is `page * page size + row`; one outside is skipped."""
+    checks = _check_rows("indexer_compress_epilog", x, hadamard)
+    checks.tensor("key", key, CODE_DTYPES, ("pages", "page size", 1, x.shape[-1]))
+    checks.tensor("key_dequant_scale", key_dequant_scale, (torch.float32, torch.float16), key.shape[:-1])
+    checks.tensor("slot_mapping", slot_mapping, INDICES, x.shape[:-1])
+
+
+def _check_rows(op: str, x: Tensor, hadamard: bool) -> Checks:
+    checks = Checks(op, x.device)
+    checks.tensor("x", x, shape=(*x.shape[:-1], "head size"))
+    size = x.shape[-1]
+    checks.between("the head size", size, 1, MOST_CHANNELS)
+    if hadamard and not any(size == 1 << bit for bit in range(MOST_ROTATED_CHANNELS.bit_length())):
+        raise checks.refuse("the head size", size, f"a power of two up to {MOST_ROTATED_CHANNELS} with hadamard")
+    return checks
+
+
+def _check_operands(
+    checks: Checks,
+    dtypes: Collection[torch.dtype],
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    query_lengths: Tensor | None,
+    block_table: Tensor | None,
+) -> int:
+    """Returns the number of sequences."""
+    is_packed = query.dim() == 3 and query_lengths is not None
+    tokens = ("packed tokens",) if is_packed else ("batch", "tokens")
+    checks.tensor("query", query, dtypes, (*tokens, "heads", "head size"))
+    checks.between("the number of heads", query.shape[-2], 1, MOST_POSITIONS)
+    checks.between("the head size", query.shape[-1], 1, MOST_CHANNELS)
+    checks.tensor("weights", weights, shape=query.shape[:-1])
+    checks.tensor("actual_seq_lengths_query", query_lengths, INDICES, ("batch" if is_packed else query.shape[0],))
+    batch = query.shape[0] if query_lengths is None else query_lengths.shape[0]
+    if is_packed and batch == 0:
+        raise checks.refuse("actual_seq_lengths_query", "empty", "of length 1 or more")
+    check_paged(checks, "key", key, "block_table", block_table, batch, (query.dtype,), query.shape[-1])
+    return batch
+
+
+def _selection(
+    checks: Checks, query: Tensor, metadata: Tensor | None, count: int, mode: int, ratio: int, counts: Tensor | None
+) -> Tensor:
+    checks.tensor("metadata", metadata, (torch.int32,), (PLAN_SIZE,))
+    checks.between("sparse_count", count, 1, MOST_SELECTED)
+    if mode not in (CAUSAL, UNMASKED):
+        raise checks.refuse("sparse_mode", mode, f"{CAUSAL} (causal) or {UNMASKED} (no mask)")
+    checks.between("cmp_ratio", ratio, 1, MOST_POSITIONS)
+    checks.tensor("cmp_counts", counts, INDICES, query.shape[:-2])
+    return empty(query, (*query.shape[:-2], 1, count), torch.int32)
