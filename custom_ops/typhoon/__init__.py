@@ -1,0 +1,1 @@
+"""MLA decoding after a shared prefix."""

@@ -1,0 +1,87 @@
+"""Attention over the blocks of keys that a table lists for each block of queries."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from opweld.fake_impls.attention import MAX_HEAD_SIZE, check_window
+from opweld.fake_impls.checks import INDICES, Checks, absent, accumulator_dtype, empty, empty_heads
+
+BLOCK_SIZES = (128, 256, 512, 1024)
+SABI_DTYPES = (torch.uint16, torch.int16, *INDICES)
+
+
+def blitz_sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sabi: Tensor | None = None,
+    scale_value: float = 1.0,
+    actual_seq_lengths: Tensor | None = None,
+    actual_seq_lengths_kv: Tensor | None = None,
+    block_shape: Sequence[int] | None = None,
+    softmax_lse_flag: bool = False,
+    atten_mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attention over [B, heads, S, D] tensors, in which a block of queries sees the key blocks that `sabi` lists.
+
+    A row of `sabi` is a set: order and repeats do not matter, and a number that is no block is padding. True in
+    `atten_mask` hides a key. The second output is the log-sum-exp, or is empty without `softmax_lse_flag`.
+    """
+    checks = Checks("blitz_sparse_attention", query.device)
+    _check_operands(checks, query, key, value)
+    (batch, heads, q_len, _), k_len = query.shape, key.shape[2]
+    checks.tensor("actual_seq_lengths", actual_seq_lengths, INDICES, (batch,))
+    checks.tensor("actual_seq_lengths_kv", actual_seq_lengths_kv, INDICES, (batch,))
+    if block_shape is not None and (len(block_shape) != 2 or any(size not in BLOCK_SIZES for size in block_shape)):
+        raise checks.refuse("block_shape", list(block_shape), f"two sizes out of {list(BLOCK_SIZES)}")
+    if sabi is not None:
+        _check_sabi(checks, sabi, batch, heads, *count_blocks(q_len, k_len, block_shape))
+    if atten_mask is not None:
+        _check_mask(checks, atten_mask, (batch, heads, q_len, k_len))
+
+    lse_dtype = accumulator_dtype(query)
+    lse = empty(query, query.shape[:3], lse_dtype) if softmax_lse_flag else absent(query, lse_dtype)
+    return empty_heads(query, value.shape[3]), lse
+
+
+def block_sizes(block_shape: Sequence[int] | None) -> tuple[int, int]:
+    """Of queries and of keys."""
+    return (128, 128) if block_shape is None else (block_shape[0], block_shape[1])
+
+
+def count_blocks(q_len: int, k_len: int, block_shape: Sequence[int] | None) -> tuple[int, int]:
+    q_block, k_block = block_sizes(block_shape)
+    return (q_len + q_block - 1) // q_block, (k_len + k_block - 1) // k_block
+
+
+def _check_operands(checks: Checks, query: Tensor, key: Tensor, value: Tensor) -> None:
+    checks.tensor("query", query, shape=("batch", "heads", "queries", "head size"))
+    checks.tensor("key", key, (query.dtype,), (query.shape[0], "key heads", "keys", query.shape[3]))
+    checks.tensor("value", value, (query.dtype,), (*key.shape[:3], "value size"))
+    if key.shape[1] == 0 or query.shape[1] % key.shape[1]:
+        raise checks.refuse("key's head count", key.shape[1], f"a divisor of query's {query.shape[1]}")
+    for name, operand in (("query", query), ("value", value)):
+        checks.between(f"{name}'s head size", operand.shape[3], 1, MAX_HEAD_SIZE)
+    check_window(checks, query.shape[2], key.shape[2], -1, -1)
+
+
+def _check_sabi(checks: Checks, sabi: Tensor, batch: int, heads: int, q_blocks: int, k_blocks: int) -> None:
+    checks.tensor("sabi", sabi, SABI_DTYPES, ("batch or 1", "heads or 1", q_blocks, "entries"))
+    if not _broadcasts(sabi.shape[:2], (batch, heads)):
+        raise checks.refuse("sabi", f"of shape {list(sabi.shape)}", f"broadcastable to {batch} x {heads} heads")
+    # The largest uint16 is padding. A symbolic count is left to the real call.
+    if isinstance(k_blocks, int) and k_blocks > torch.iinfo(sabi.dtype).max:
+        raise checks.refuse("sabi", f"of type {sabi.dtype}", f"wide enough to number {k_blocks} key blocks")
+
+
+def _check_mask(checks: Checks, mask: Tensor, scores: tuple[int, ...]) -> None:
+    checks.tensor("atten_mask", mask, (torch.bool,))
+    if mask.dim() not in (2, 4) or not _broadcasts(mask.shape, scores[-mask.dim() :]):
+        needed = f"2-D or 4-D, and broadcastable to {list(scores)}"
+        raise checks.refuse("atten_mask", f"of shape {list(mask.shape)}", needed)
+
+
+def _broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    return all(size in (1, full) for size, full in zip(shape, target, strict=True))

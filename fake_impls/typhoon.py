@@ -1,0 +1,69 @@
+"""A decode step of multi-head latent attention (MLA) for a batch whose sequences all start with one prefix."""
+
+from torch import Tensor
+
+from opweld.fake_impls.attention import MAX_HEAD_SIZE
+from opweld.fake_impls.checks import INDICES, Checks, empty
+from opweld.fake_impls.sparse import MOST_CHANNELS, MOST_POSITIONS, MOST_ROPE_CHANNELS, check_paged
+
+
+def typhoon_mla(
+    q: Tensor,
+    naive_k_cache: Tensor | None,
+    naive_v_cache: Tensor | None,
+    absorb_kv_cache: Tensor,
+    absorb_pe_cache: Tensor,
+    wkv_b1: Tensor,
+    wkv_b2: Tensor,
+    kv_seqlens: Tensor,
+    softmax_scale: float,
+    block_table: Tensor | None = None,
+    prefix_kv_cache: Tensor | None = None,
+    prefix_pe_cache: Tensor | None = None,
+) -> Tensor:
+    """MLA of one token a sequence, [B, heads, D], over a shared prefix and then the sequence's own latent cache.
+
+    The prefix comes expanded (`naive_*`), latent (`prefix_*`), or in both forms, of which the faster is used.
+    `kv_seqlens` holds the prefix's length and then each sequence's own.
+    """
+    checks, dtypes = Checks("typhoon_mla", q.device), (q.dtype,)
+    checks.tensor("q", q, shape=("batch", "heads", "head size"))
+    batch, heads, head_size = q.shape
+    checks.tensor("wkv_b1", wkv_b1, dtypes, (heads, "head size without RoPE", "latent size"))
+    _, plain_size, latent_size = wkv_b1.shape
+    checks.tensor("wkv_b2", wkv_b2, dtypes, (heads, "value size", latent_size))
+    rope_size, value_size = head_size - plain_size, wkv_b2.shape[1]
+    checks.between("q's head size", head_size, 1, MAX_HEAD_SIZE)
+    checks.between("q's head size less wkv_b1's", rope_size, 1, MOST_ROPE_CHANNELS)
+    checks.between("the value size", value_size, 1, MAX_HEAD_SIZE)
+    checks.between("the latent size", latent_size, 1, MOST_CHANNELS)
+
+    check_paged(checks, "absorb_kv_cache", absorb_kv_cache, "block_table", block_table, batch, dtypes, latent_size)
+    checks.tensor("absorb_pe_cache", absorb_pe_cache, dtypes, (*absorb_kv_cache.shape[:3], rope_size))
+    checks.tensor("kv_seqlens", kv_seqlens, INDICES, (batch + 1,))
+
+    expanded = (
+        ("naive_k_cache", naive_k_cache, (heads, head_size)),
+        ("naive_v_cache", naive_v_cache, (heads, value_size)),
+    )
+    latent = (("prefix_kv_cache", prefix_kv_cache, (latent_size,)), ("prefix_pe_cache", prefix_pe_cache, (rope_size,)))
+    _check_prefix(checks, q, expanded, latent)
+    return empty(q, (batch, heads, value_size))
+
+
+_Part = tuple[str, Tensor | None, tuple[int, ...]]
+"""A name, the tensor, and the shape of one token in it."""
+
+
+def _check_prefix(checks: Checks, q: Tensor, expanded: tuple[_Part, _Part], latent: tuple[_Part, _Part]) -> None:
+    tokens: int | str = "prefix tokens"
+    for form in (expanded, latent):
+        for (name, tensor, row), (other_name, other, _) in (form, form[::-1]):
+            if tensor is not None:
+                checks.tensor(name, tensor, (q.dtype,), (tokens, *row))
+                tokens = tensor.shape[0]
+            elif other is not None:
+                raise checks.refuse(name, None, f"given along with {other_name}")
+    if isinstance(tokens, str):
+        raise checks.refuse("naive_k_cache", None, "given unless prefix_kv_cache is")
+    checks.between("the prefix's capacity", tokens, 0, MOST_POSITIONS)
