@@ -1,4 +1,4 @@
-"""The ops as Python functions. Each is differentiable, and traces under `torch.compile(fullgraph=True)`."""
+"""The ops as Python functions. Each traces under `torch.compile(fullgraph=True)`."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -8,12 +8,18 @@ from torch import Tensor
 
 from opweld import custom_ops  # noqa: F401  (registers the ops)
 from opweld.fake_impls.checks import INDICES, Checks
+from opweld.fake_impls.cross_entropy import MOST_LOGITS
 
 _ops = torch.ops.opweld
 
 # These take the arguments of their schemas, by position or by keyword.
 rms_norm = _ops.rms_norm
 add_rms_norm = _ops.add_rms_norm
+gated_rms_norm = _ops.gated_rms_norm
+causal_conv1d = _ops.causal_conv1d
+causal_conv1d_update = _ops.causal_conv1d_update
+gdn_gating_proj = _ops.gdn_gating_proj
+gdn_norm_gating_proj = _ops.gdn_norm_gating_proj
 gated_activation = _ops.gated_activation
 summarize_mask = _ops.summarize_mask
 moe_route = _ops.moe_route
@@ -26,6 +32,24 @@ fused_gate_up = _ops.fused_gate_up
 cache_attention = _ops.cache_attention
 visible_range = _ops.visible_range
 merge_attention_states = _ops.merge_attention_states
+accept_drafts = _ops.accept_drafts
+compressor = _ops.compressor
+lightning_indexer = _ops.lightning_indexer
+quant_lightning_indexer = _ops.quant_lightning_indexer
+quant_lightning_indexer_metadata = _ops.quant_lightning_indexer_metadata
+indexer_quantize = _ops.indexer_quantize
+indexer_compress_epilog = _ops.indexer_compress_epilog
+sparse_attn_sharedkv = _ops.sparse_attn_sharedkv
+sparse_attn_sharedkv_metadata = _ops.sparse_attn_sharedkv_metadata
+kv_quant_sparse_attn_sharedkv = _ops.kv_quant_sparse_attn_sharedkv
+kv_quant_sparse_attn_sharedkv_metadata = _ops.kv_quant_sparse_attn_sharedkv_metadata
+kv_compress_epilog = _ops.kv_compress_epilog
+mla_decode = _ops.mla_decode
+typhoon_mla = _ops.typhoon_mla
+blitz_sparse_attention = _ops.blitz_sparse_attention
+hyper_connection = _ops.hyper_connection
+hyper_head = _ops.hyper_head
+hyper_mix = _ops.hyper_mix
 
 
 def layer_norm(
@@ -112,8 +136,6 @@ def scaled_dot_product_attention(
     return_lse: also return each row's log-sum-exp, a natural logarithm in float32.
     """
     name = "opweld.scaled_dot_product_attention"
-    if dropout_p != 0:
-        raise ValueError(f"{name}: dropout_p is {dropout_p}, but must be 0, since the kernels have no dropout")
     if isinstance(window, int) and window < 1:
         raise ValueError(f"{name}: window is {window}, but must be 1 or more, or a pair (left, right)")
     if min(query.dim(), key.dim(), value.dim()) < 2:
@@ -132,13 +154,42 @@ def scaled_dot_product_attention(
         mask = _merge_batch(mask, batch)
     q, k, v = (_merge_batch(tensor, batch) for tensor in (q, k, v))
 
-    out, lse, _ = _ops.flash_attention(
-        q, k, v, mask, mask_summary, sinks, scale, is_causal, bottom_right, left, right, softcap or 0.0
-    )
+    settings = (scale, is_causal, bottom_right, left, right, softcap or 0.0)
+    out, lse, _ = _ops.flash_attention(q, k, v, mask, mask_summary, sinks, *settings, **dropout_of(q, k, dropout_p))
     if rank != 4:
         shape = (*batch, *out.shape[1:])[-rank:]
         out, lse = out.reshape(shape), lse.reshape(shape[:-1])
     return (out, lse) if return_lse else out
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    most_logits: int = MOST_LOGITS,
+) -> Tensor:
+    """The cross-entropy of `linear(x, weight, bias)` over its last axis, in float32.
+
+    logit_scale, softcap: the logits are scaled, and then become `softcap * tanh(logits / softcap)`.
+    most_logits: how many logits forward holds at once. Backward computes any further ones again.
+    """
+    checks = Checks("linear_cross_entropy", x.device)
+    checks.choice("reduction", reduction, ("mean", "sum", "none"))
+    checks.tensor("x", x, shape=(*x.shape[:-1], "inputs"))
+    checks.tensor("target", target, INDICES, x.shape[:-1])
+    operands = (autocast(_with_rank(x, 2).flatten(0, -2)), autocast(weight), target.flatten())
+    settings = (ignore_index, label_smoothing, logit_scale, softcap or 0.0, most_logits)
+    losses, _, _ = _ops.linear_cross_entropy_forward(*operands, None if bias is None else autocast(bias), *settings)
+    if reduction == "none":
+        return losses.view(target.shape)
+    return losses.sum() if reduction == "sum" else losses.sum() / (target != ignore_index).sum()
 
 
 def kv_cache_append(
@@ -208,6 +259,11 @@ def moe_topk_softmax(
 
 def _as_shape(shape: int | Sequence[int]) -> Sequence[int]:
     return shape if isinstance(shape, Sequence) else (shape,)
+
+
+def dropout_of(q: Tensor, k: Tensor, dropout_p: float) -> dict[str, Any]:
+    """The keywords of an attention op for one call's dropout."""
+    return {"dropout_p": dropout_p, "noise": _ops.dropout_noise(q, k)} if dropout_p else {}
 
 
 def autocast(tensor: Tensor) -> Tensor:

@@ -37,7 +37,9 @@ def test_kernel_meets_the_accuracy_contract(name, batch, dtype, device):
         with mock.patch.object(card, "stand_in", draw.choice(*STAND_INS)):
             assert_meets_contract(CASES[name], arguments, differentiate=draw.choice(True, True, False))
 
-    for_samples(CASES[name], dtype, device, 12, check, salt=batch)
+    # The interpreter is slow, and takes nearly the same paths for every dtype. A GPU compiles each one differently.
+    examples = 12 if dtype == torch.bfloat16 or torch.cuda.is_available() else 6
+    for_samples(CASES[name], dtype, device, examples, check, salt=batch)
 
 
 @every_op

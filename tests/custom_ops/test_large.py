@@ -37,6 +37,7 @@ def test_rows_past_2_to_the_31():
     assert_tail_is_as_if_alone(lambda x: opweld.rms_norm(x, table[0], 1e-6), x, tail=32)
     assert_tail_is_as_if_alone(lambda x: opweld.swiglu(*x.chunk(2, -1)), x, tail=32)
     assert_tail_is_as_if_alone(lambda x: opweld.rope(x[:, None, None], None, table, table)[0], x, tail=32)
+    assert_tail_is_as_if_alone(lambda x: opweld.gated_rms_norm(x, x, table[0], 1e-6), x, tail=32)
 
 
 @pytest.mark.parametrize("shape", [(10_923, 6, 32, 16), (2**15 + 2, 8, 64, 128)], ids=["grid", "offsets"])
@@ -94,6 +95,93 @@ def test_norms_with_many_rows_for_each_program(name, width):
     if name == "add_layer_norm":
         arguments |= {"normalized_shape": (width,), "bias": normal(CUDA, width)}
     assert_meets_contract(CASES[name], arguments | {"eps": 1e-5})
+
+
+def test_gated_norm_of_a_model():
+    x, gate = normal(CUDA, 1, 2051, 32, 128), normal(CUDA, 1, 2051, 96, 128)[:, :, 64:]
+    assert_meets_contract(CASES["gated_rms_norm"], {"x": x, "gate": gate, "weight": normal(CUDA, 128), "eps": 1e-6})
+
+
+@pytest.mark.parametrize("start", ["zeros", "history", "cu_seqlens"])
+def test_convolution_of_a_model(start):
+    arguments = {"x": normal(CUDA, 1, 4099, 8192).mT, "weight": normal(CUDA, 8192, 4), "bias": normal(CUDA, 8192)}
+    starts = {"history": normal(CUDA, 1, 8192, 4), "cu_seqlens": torch.arange(65, device=CUDA).square()}
+    assert_meets_contract(CASES["causal_conv1d"], arguments | ({start: starts[start]} if start in starts else {}))
+
+
+@pytest.mark.parametrize("columns", [3, 4, 40])
+@pytest.mark.parametrize("batch", [1, 64])
+def test_convolution_update_of_a_model(batch, columns):
+    """Only with several warps in a program can one overwrite history that another has yet to read."""
+    x, history = normal(CUDA, batch, 3, 8192).mT, normal(CUDA, batch, 8192, columns)
+    steps = torch.arange(1, batch + 1, device=CUDA) % 4
+    arguments = {"x": x, "history": history, "weight": normal(CUDA, 8192, 4), "steps": steps}
+    assert_meets_contract(CASES["causal_conv1d_update"], arguments)
+
+
+def test_convolution_and_gates_past_2_to_the_31():
+    x, weight = normal(CUDA, 2**11 + 2, 256, 4096), normal(CUDA, 4096, 4)
+    assert_tail_is_as_if_alone(lambda x: opweld.causal_conv1d(x.mT, weight), x, tail=2)
+    parameters = (*normal(CUDA, 2, 32, 4096, scale=1 / 64), *normal(CUDA, 2, 32))
+    gates = [gate[-2:] for gate in opweld.gdn_gating_proj(x, *parameters)]
+    torch.testing.assert_close(gates, opweld.gdn_gating_proj(x[-2:], *parameters), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("heads", "inputs"), [(32, 4096), (48, 5120)])
+def test_gates_of_a_model_at_any_number_of_tokens(heads, inputs):
+    a_weight, b_weight = normal(CUDA, 2, heads, inputs, scale=inputs**-0.5)
+    layer = {"a_weight": a_weight, "b_weight": b_weight, "A_log": normal(CUDA, heads), "dt_bias": normal(CUDA, heads)}
+    layer |= {"norm_weight": normal(CUDA, inputs), "eps": 1e-6}
+    for tokens in (1, 5, 100, 4099, 20000):
+        assert_meets_contract(CASES["gdn_norm_gating_proj"], {"x": normal(CUDA, tokens, inputs), **layer}, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "workload"),
+    [
+        (name, workload)
+        for name in ("compressor", "hyper_connection", "hyper_head", "hyper_mix", "kv_compress_epilog")
+        for workload in CASES[name].workloads
+    ],
+)
+def test_the_layers_of_deepseek_v4(name, workload):
+    assert_meets_contract(CASES[name], CASES[name].workloads[workload](CUDA))
+
+
+@pytest.mark.parametrize("wide_weight", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("count", "channels"), [(4, 4096), (8, 1100), (1, 20)])
+def test_hyper_connections_on_warpgroups(count, channels, dtype, wide_weight):
+    logits, width = (2 + count) * count, count * channels
+    parameters = {"weight": normal(CUDA, logits, width, scale=width**-0.5), "base": normal(CUDA, logits)}
+    parameters = {name: value.to(torch.float32 if wide_weight else dtype) for name, value in parameters.items()}
+    arguments = {"streams": normal(CUDA, 1031, count, channels).to(dtype), "scale": normal(CUDA, 3), **parameters}
+    assert_meets_contract(CASES["hyper_connection"], arguments)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.int8], ids=str)
+@pytest.mark.parametrize(("batch", "queries"), [(1, 261), (5, 1)])
+def test_the_indexer_of_deepseek_v4(batch, queries, dtype):
+    """Small integers make every score exact, and many of them equal."""
+
+    def integers(*shape):
+        return torch.randint(-3, 4, shape, device=CUDA).float()
+
+    query, key = integers(batch, queries, 64, 128).to(dtype), integers(batch * 512, 64, 1, 128).to(dtype)
+    arguments = {
+        "query": query,
+        "key": key,
+        "weights": integers(batch, queries, 64),
+        "actual_seq_lengths_key": 131_072 // torch.arange(1, batch + 1, device=CUDA) ** 3,
+        "block_table": torch.randperm(batch * 512, device=CUDA).view(batch, 512),
+        "sparse_count": 512,
+        "cmp_ratio": 4,
+    }
+    case = CASES["lightning_indexer" if dtype == torch.bfloat16 else "quant_lightning_indexer"]
+    if dtype != torch.bfloat16:
+        arguments["query_dequant_scale"] = 2 ** integers(*query.shape[:-1]).sign()
+        arguments["key_dequant_scale"] = 2 ** integers(*key.shape[:-1]).sign()
+    assert torch.equal(case.op(**arguments), case.reference(**arguments))
 
 
 def test_runs_on_the_tensors_device_and_not_the_current_one():

@@ -17,25 +17,11 @@ from opweld.custom_ops.runtime import card, interpreter_internals
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline, resources_of
 from opweld.fake_impls.weight_layout import parse_layout
+from tests.custom_ops import offline
+from tests.custom_ops.offline import blank
+from tests.custom_ops.races import races_in
 
 CARDS = {"sm_80": card.A100, "sm_86": card.RTX_3090, "sm_90": card.H100}
-# A product that reads its left operand from registers, and is not waited for. The next step would overwrite them.
-LEFT_RUNNING = re.compile(r"warp_group_dot .*\} : tensor<.*\n.*warp_group_dot_wait .*pendings = [1-9]")
-
-
-def blank(*shape, dtype=torch.bfloat16):
-    """Never written or read, so its pages are never mapped."""
-    return torch.empty(shape, dtype=dtype)
-
-
-def attention(head_size, mask=None, dtype=torch.bfloat16, q_len=1024, **options):
-    q, k, v = (blank(1, heads, length, head_size, dtype=dtype) for heads, length in ((8, q_len), (2, 1024), (2, 1024)))
-    return {"q": q, "k": k, "v": v, "mask": mask and blank(1, 1, q_len, 1024, dtype=mask), **options}
-
-
-def packed(head_size, dtype=torch.bfloat16, **options):
-    q, k, v = (blank(1024, heads, head_size, dtype=dtype).transpose(0, 1) for heads in (8, 2, 2))
-    return {"q": q, "k": k, "v": v, "cu_seqlens_q": blank(5, dtype=torch.int32), "bottom_right": True, **options}
 
 
 def experts(tokens, dtype=torch.bfloat16, gpt_oss=False):
@@ -91,6 +77,20 @@ def qkv(rows):
     return {"x": blank(rows, 2048), **weights, "k_bias": blank(512), "eps": 1e-6}
 
 
+def conv(batch, length, **more):
+    return {"x": blank(batch, length, 8192).mT, "weight": blank(8192, 4), **more}
+
+
+def update(batch, columns, **more):
+    return conv(batch, 1, history=blank(batch, 8192, columns), **more)
+
+
+def gating(tokens, heads, dtype=torch.bfloat16):
+    weights = {name: blank(heads, 4096, dtype=dtype) for name in ("a_weight", "b_weight")}
+    decay = {"A_log": blank(heads), "dt_bias": blank(heads)}
+    return {"x": blank(tokens, 4096, dtype=dtype), **weights, **decay, "norm_weight": blank(4096), "eps": 1e-6}
+
+
 INT4, NVFP4, FP8 = "v1:int4:group128:bfloat16:zeros", "v1:fp4:group16:e5m3", "v1:fp8:group128:float32"
 
 
@@ -129,23 +129,11 @@ QUANTIZED = {
 CALLS = {
     "norm": ("add_rms_norm", lambda: norm(8192), True),
     "norm-wide": ("add_layer_norm", lambda: norm(20000, normalized_shape=(20000,), bias=blank(20000)), True),
+    "norm-gated": ("gated_rms_norm", lambda: {"x": blank(64, 4, 128), "gate": blank(64, 8, 128)[:, 4:],
+                                              "weight": blank(128), "eps": 1e-6}, True),
     "rope": ("rope", lambda: {"q": blank(1, 8, 64, 128), "k": blank(1, 2, 64, 128), "cos": blank(64, 64),
                               "sin": blank(64, 64), "layout": "interleaved_to_half", "rotary_dim": 64}, True),
     "glu": ("gated_activation", lambda: {"gate": blank(8, 2048), "up": blank(8, 2048), "limit": 7.0}, True),
-    **{
-        f"attention-d{size}-{name}": ("flash_attention", partial(attention, size, **options), True)
-        for size in (64, 128, 256)
-        for name, options in {"causal": {"causal": True}, "mask": {"mask": torch.float32, "softcap": 30.0}}.items()
-    },
-    **{
-        f"attention-d{size}-float32": ("flash_attention", partial(attention, size, torch.bool, torch.float32), True)
-        for size in (64, 256)
-    },
-    **{
-        f"attention-d{size}-decode": ("flash_attention", partial(attention, size, torch.float32, q_len=1), False)
-        for size in (128, 256)
-    },
-    "varlen-alibi": ("varlen_attention", partial(packed, 128, alibi_slopes=blank(4, 8, dtype=torch.float32)), True),
     "cache-d128": ("cache_attention", partial(cached_attention, 128, 16, page_size=16), False),
     "cache-d128-rk8v4": ("cache_attention", partial(cached_attention, 128, 1, "rk8v4"), False),
     "cache-d128-decode": ("cache_attention", partial(cached_attention, 128, 1, rope=128), False),
@@ -164,6 +152,14 @@ CALLS = {
     **{f"qkv-{rows}": ("fused_qkv", partial(qkv, rows), False) for rows in (1, 8)},
     "linear-1-deep": ("fused_gate_up", partial(gate_up, 1, 2048, inputs=4096), False),
     "linear-float32": ("fused_gate_up", partial(gate_up, 32, 2048, torch.float32), False),
+    "conv": ("causal_conv1d", partial(conv, 1, 4096), True),
+    "conv-packed": ("causal_conv1d", partial(conv, 1, 4, cu_seqlens=blank(3, dtype=torch.int32)), False),
+    "conv-update": ("causal_conv1d_update", partial(update, 1, 4), False),
+    "conv-update-pool": ("causal_conv1d_update", partial(update, 64, 3, steps=blank(64, dtype=torch.int32),
+                                                         state_indices=blank(64, dtype=torch.int64)), False),
+    **{f"gating-{tokens}x{heads}": ("gdn_norm_gating_proj", partial(gating, tokens, heads), False)
+       for tokens, heads in ((1, 32), (4096, 32), (16384, 64))},
+    "gating-float32": ("gdn_norm_gating_proj", partial(gating, 4096, 32, torch.float32), False),
     "route": ("moe_route", lambda: {"logits": blank(8, 256), "top_k": 8, "score": "sigmoid", "bias": blank(256),
                                     "groups": 8, "top_groups": 4, "group_score": "top2_sum"}, True),
     "combine": ("moe_combine", lambda: {"rows": blank(32, 2048), "topk_weights": blank(4, 8)}, True),
@@ -177,6 +173,8 @@ CALLS = {
     "mxfp4-experts-t1": ("quantized_moe", partial(quantized_experts, 1, "v1:fp4:group32:e8m0"), False),
     "marlin-across": ("marlin_w4a16", partial(marlin_across, 16), False),
 }  # fmt: skip
+for family in pkgutil.iter_modules(offline.__path__, f"{offline.__name__}."):
+    CALLS |= importlib.import_module(family.name).CALLS
 
 
 @pytest.fixture
@@ -184,7 +182,7 @@ def launches_of(monkeypatch):
     def record(call, target):
         name, make_arguments, with_backward = CALLS[call]
         case, arguments = CASES[name], make_arguments()
-        leaves = [arguments[name] for name in case.differentiable if with_backward and arguments.get(name) is not None]
+        leaves = [arguments[name] for name in case.leaves_in(arguments) if with_backward]
         launches = []
         for leaf in leaves:
             leaf.requires_grad_()
@@ -206,13 +204,14 @@ def launches_of(monkeypatch):
 
 @pytest.mark.parametrize("target", CARDS)
 @pytest.mark.parametrize("call", CALLS)
-def test_kernels_fit_the_card(call, target, launches_of):
+def test_kernels_fit_the_card(call, target, launches_of, monkeypatch):
+    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")  # The assembler still checks each instruction, and much sooner.
     launches = launches_of(call, CARDS[target])
     assert launches
     for kernel, _, _, arguments in launches:
         compiled = compile_offline(kernel, CARDS[target].capability, arguments)
         assert compiled.metadata.shared <= CARDS[target].shared_memory, kernel.__name__
-        assert not LEFT_RUNNING.search(compiled.asm["ttgir"]), kernel.__name__
+        assert not races_in(compiled.asm["ttgir"]), kernel.__name__
 
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])
@@ -245,6 +244,22 @@ def test_hopper_uses_tma_and_warpgroup_products(call, launches_of):
         assert resources_of(compiled).spilled_bytes <= 256
 
 
+def test_the_convolution_walks_its_tokens_in_whole_vectors_and_in_registers(launches_of):
+    """The weight's load has another layout than the tokens', and Triton could choose that one for the loop."""
+    for kernel, _, _, arguments in launches_of("conv", card.H100)[:2]:
+        compiled = compile_offline(kernel, 90, arguments)
+        assert "convert_layout" not in compiled.asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
+        assert "ld.global.b16" not in compiled.asm["ptx"]
+        assert resources_of(compiled).spilled_bytes == 0
+
+
+def test_the_gates_pipeline_both_weights(launches_of):
+    """One load picks between two tensors, and is vectorised only if Triton can follow their alignment through that."""
+    kernel, _, _, arguments = launches_of("gating-4096x32", card.H100)[-1]
+    loop = compile_offline(kernel, 90, arguments).asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
+    assert "warp_group_dot" in loop and "tt.load" not in loop
+
+
 def test_the_calls_reach_every_kernel(launches_of):
     """A kernel is a jitted function that returns nothing and that no other one names."""
     modules = [
@@ -259,5 +274,6 @@ def test_the_calls_reach_every_kernel(launches_of):
     }
     called = {function.fn.__globals__.get(name) for function in jitted for name in function.fn.__code__.co_names}
     kernels = {function for function in jitted - called if function.fn.__annotations__["return"] is None}
-    kernels = {function for function in kernels if function.fn not in interpreter_internals._stand_ins.values()}
-    assert kernels == {launch.kernel for call in CALLS for launch in launches_of(call, card.H100)}
+    launched = {launch.kernel for call in CALLS for launch in launches_of(call, card.H100)}
+    assert all(function.fn in interpreter_internals._stand_ins.values() for function in kernels - launched)
+    assert launched <= kernels

@@ -1,0 +1,1 @@
+"""A linear layer and the cross-entropy of its logits."""
