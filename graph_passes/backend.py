@@ -16,6 +16,7 @@ from opweld.custom_ops.runtime.registration import OPS
 from opweld.graph_passes.driver import rewrite
 from opweld.graph_passes.lifting import compile_with_lifted_integers
 from opweld.graph_passes.options import Options
+from opweld.graph_passes.stepping import compile_as_step
 from opweld.graph_passes.torch_internals import call_directly, reset_cuda_graphs
 
 log = logging.getLogger("opweld")
@@ -25,6 +26,7 @@ class Backend:
     """Dynamo finds this through the `torch_dynamo_backends` entry point, and would reject a second registration."""
 
     __name__ = "opweld"
+    rewrite_options = staticmethod(Options.parse)  # see `capture`
 
     def __call__(
         self,
@@ -43,7 +45,8 @@ class Backend:
         tag = f"{torch.compiler.config.cache_key_tag}+opweld.{source_hash()}"
         with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
             if parsed.inductor.records_cuda_graphs and "cache" not in parsed.disabled:
-                return compile_with_lifted_integers(module, example_inputs, parsed.inductor.compile)
+                as_step = functools.partial(compile_as_step, parsed.inductor.compile)
+                return compile_with_lifted_integers(module, example_inputs, as_step)
             return parsed.inductor.compile(module, example_inputs)
 
     def reset(self) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from opweld.graph_passes import policy
+from opweld.graph_passes import capture, policy
 from opweld.graph_passes.matching import safety
-from opweld.graph_passes.matching.calls import name_of
+from opweld.graph_passes.matching.calls import name_of, opweld_op
 from opweld.graph_passes.matching.editor import Editor
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.layouts import restore_layouts
@@ -42,6 +42,7 @@ class _Pass:
 
     def run(self, module: GraphModule) -> None:
         self.report.graphs += 1
+        capture.hand_over(self.report)
         autocast = frozenset(device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device))
         self._visit(module, autocast, veto=None)
 
@@ -65,9 +66,9 @@ class _Pass:
 
     def _apply(self, rule: Rewrite, editor: Editor, veto: str | None) -> None:
         if rule.kind in self.options.disabled:
-            veto = "disabled by opweld.disable"
+            veto = policy.DISABLED
         settled: set[Node] = set()
-        for anchor in [node for node in editor.graph.nodes if name_of(node) in rule.anchors]:
+        for anchor in [node for node in editor.graph.nodes if (name_of(node) or opweld_op(node)) in rule.anchors]:
             if anchor in settled or anchor not in editor.effects:
                 continue
             try:
@@ -78,6 +79,8 @@ class _Pass:
                 settled |= plan.span
                 if reason := veto or self._unprofitable(plan, editor.effects):
                     raise Decline(reason)
+                if match.draws and self.options.inductor.draws_as_eager_does:
+                    raise Decline("it has dropout, and Inductor's fallback_random asks for eager's random numbers")
                 editor.replace(plan)
             except Decline as decline:
                 self.report.add_declined(rule.kind, source_line(anchor), str(decline))
@@ -90,8 +93,8 @@ class _Pass:
         if self.options.policy == "always":
             return None
         device = tensor(plan.match.results[0]).device
-        setting = policy.Setting(device, plan.match.dtype, device.type in effects.autocast_devices(plan.before))
-        return policy.hardware(setting) or plan.match.profit(setting)
+        setting = policy.Setting(plan.match.dtype, device.type in effects.autocast_devices(plan.before))
+        return policy.hardware(device) or plan.match.profit(setting)
 
 
 def _children(module: GraphModule, graph: Graph) -> Iterator[tuple[GraphModule, Node]]:

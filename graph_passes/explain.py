@@ -30,6 +30,8 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         rehearse(module, options, report)
         return module.forward
 
+    survey.rewrite_options = Options.parse  # type: ignore[attr-defined]
+
     # Dynamo caches by code object. Entering through one of ours keeps the entry off the model's own.
     def call() -> Any:
         return model(*args, **kwargs)

@@ -21,6 +21,8 @@ MIN_ROPE_ELEMENTS = 1 << 22
 FEW_ROWS = 32
 FEW_QUERIES = 16
 
+DISABLED = "disabled by opweld.disable"
+NEEDS_GRADIENT = "it needs a gradient, and its ops are for inference"
 _UPCASTS = "its result is wider than its operands, which would first be copied to match"
 
 
@@ -28,7 +30,6 @@ _UPCASTS = "its result is wider than its operands, which would first be copied t
 class Setting:
     """What every site has, whatever its kind."""
 
-    device: torch.device
     dtype: torch.dtype
     autocast: bool
 
@@ -36,25 +37,29 @@ class Setting:
 Rule = Callable[[Setting], str | None]
 
 
-def hardware(setting: Setting) -> str | None:
+def hardware(device: torch.device) -> str | None:
     """Asked for every site, ahead of its own rule."""
-    if setting.device.type != "cuda" or torch.version.hip:
+    if device.type != "cuda" or torch.version.hip:
         return "not on an NVIDIA GPU (OPWELD_POLICY=always fuses it all the same)"
-    if torch.cuda.get_device_capability(setting.device) < MIN_CAPABILITY:
+    if torch.cuda.get_device_capability(device) < MIN_CAPABILITY:
         return "the GPU is older than sm_{}{}".format(*MIN_CAPABILITY)
     return None
 
 
-def attention(setting: Setting, *, by_hand: bool, masked: bool) -> str | None:
+def attention(setting: Setting, *, by_hand: bool, masked: bool, measured: bool) -> str | None:
     if setting.dtype not in TENSOR_CORE_DTYPES:
         return "only float16 and bfloat16 attention gains"
     if not by_hand and not masked:
         return "SDPA without a mask tensor already runs a flash kernel"
-    return None
+    return None if measured else unmeasured(setting)
+
+
+def unmeasured(setting: Setting) -> str | None:
+    return "this form has not been timed against Inductor (OPWELD_POLICY=always fuses it all the same)"
 
 
 def saves_launches(setting: Setting) -> str | None:
-    """Routers, experts and cache writes replace many launches with few, so they pay at every size."""
+    """For sites such as routers, experts and cache writes. Few launches replace many, which pays at every size."""
     return None
 
 
@@ -70,6 +75,15 @@ def norm(setting: Setting, *, elements: int) -> str | None:
     if setting.autocast and setting.dtype == torch.float32:
         return "under autocast, Inductor folds the cast of its result into its own norm"
     return _too_small(elements, MIN_NORM_ELEMENTS)
+
+
+def gated_norm(setting: Setting, *, elements: int, follows_rule: bool) -> str | None:
+    """Between the delta rule and a linear layer, Inductor has nothing to fuse it with."""
+    return None if follows_rule else norm(setting, elements=elements)
+
+
+def conv(setting: Setting, *, by_token: bool) -> str | None:
+    return None if by_token else "the channels of a token are not contiguous, and cannot be read in vectors"
 
 
 def rope(setting: Setting, *, elements: int, upcasts: bool) -> str | None:

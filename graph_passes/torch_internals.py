@@ -1,5 +1,6 @@
 """Every private or experimental torch API that the graph passes use, so that a new release touches one file."""
 
+import operator
 import sys
 import threading
 from collections import defaultdict
@@ -13,6 +14,8 @@ import torch._dynamo
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, pgo
 from torch._dynamo.source import AttrSource, ChainedSource, LocalSource, TypeSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, fake_tensor_tls
 from torch.fx import GraphModule
@@ -39,9 +42,16 @@ class Inductor:
 
     @property
     def records_cuda_graphs(self) -> bool:
+        return self._is_set("triton.cudagraphs")
+
+    @property
+    def draws_as_eager_does(self) -> bool:
+        return self._is_set("fallback_random")
+
+    def _is_set(self, option: str) -> bool:
         from torch._inductor import config
 
-        return self._compiler.config.get("triton.cudagraphs", config.triton.cudagraphs)
+        return self._compiler.config.get(option, operator.attrgetter(option)(config))
 
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         from torch._inductor.exc import OperatorIssue
@@ -122,6 +132,31 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(model, torch._dynamo.OptimizedModule):
         return model._orig_mod
     return torch._dynamo.eval_frame.innermost_fn(model)
+
+
+def tracing_compiler() -> tuple[object, dict[str, Any]]:
+    """The backend that Dynamo is tracing for, and the `mode` or `options` that it will be called with."""
+    compiler: Any = InstructionTranslator.current_tx().output.compiler_fn
+    while hasattr(compiler, "_torchdynamo_orig_backend"):
+        compiler = compiler._torchdynamo_orig_backend
+    if isinstance(compiler, torch._TorchCompileWrapper):
+        return compiler.compiler_fn, compiler.kwargs
+    return compiler, {}
+
+
+def current_trace() -> object:
+    """Stands for one graph, from the start of its tracing until its backend returns."""
+    return TracingContext.get()
+
+
+def is_tracing_a_transform() -> bool:
+    """Whether Dynamo is within `torch.func` or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs more than its class's `forward`."""
+    return bool(module._forward_hooks) or bool(module._forward_pre_hooks) or "forward" in module.__dict__
 
 
 def registered_op(target: object) -> tuple[str, str] | None:

@@ -19,6 +19,7 @@ _GQA = _BASE | {"num_key_value_heads": 2, "head_dim": 16}
 _SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 _LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
 _QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_SHARED_EXPERT = {"shared_expert_intermediate_size": 32}
 _GROUPED_EXPERTS = {
     "n_routed_experts": 8,
     "n_shared_experts": 1,
@@ -59,7 +60,7 @@ _DEEPSEEK_V4 = _BASE | {
     "o_groups": 2,
     "o_lora_rank": 16,
     "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
-    "index_n_heads": 2,
+    "index_n_heads": 32,  # With few, scores often tie at zero, and torch.topk has no rule for ties.
     "index_head_dim": 16,
     "index_topk": 2,
 }
@@ -76,7 +77,8 @@ CONFIGS = {
     "deepseek_v3": _DEEPSEEK,
     "deepseek_v4": _DEEPSEEK_V4,
     "qwen3_5_text": _DELTA_NET | {"rope_parameters": _MULTIMODAL_ROPE},
-    "qwen3_next": _DELTA_NET | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS | _SHARED_EXPERT | {"rope_parameters": _MULTIMODAL_ROPE},
+    "qwen3_next": _DELTA_NET | _QWEN_EXPERTS | _SHARED_EXPERT,
     "gpt2": _GPT,
     "gptj": _GPT | {"rotary_dim": 8},
     "gpt_neox": _BASE,

@@ -30,6 +30,7 @@ _CALLS = {
     "sqrt": "input",
     "rsqrt": "input",
     "reciprocal": "input",
+    "exp": "input",
     "tanh": "input",
     "erf": "input",
     "sigmoid expit": "input",
@@ -62,11 +63,15 @@ _CALLS = {
     "matmul bmm mm": "input other",
     "baddbmm": "input batch1 batch2 beta=1 alpha=1",
     "einsum": "equation *operands",
+    "conv1d": "input weight bias=None stride=1 padding=0 dilation=1 groups=1",
     "linear": "input weight bias=None",
     "quantized_linear": "input weight layout outputs bias=None",
     "quantized_moe": (
         "input w13 w2 w13_layout w2_layout width topk_weights topk_ids b13=None b2=None activation='silu' alpha=1.0"
         " limit=None up_offset=0.0 interleaved=False"
+    ),
+    "cross_entropy": (
+        "input target weight=None size_average=None ignore_index=-100 reduce=None reduction='mean' label_smoothing=0.0"
     ),
     "addmm": "input mat1 other",
     "grouped_mm _grouped_mm grouped_mm_fallback": "input other offs=None bias=None out_dtype=None",
@@ -76,6 +81,7 @@ _CALLS = {
     "cast to _to_copy type type_as float half bfloat16 double int long bool": "input *_",
     "contiguous": "input *_",
     "clone": "input *_",
+    "copy": "input value non_blocking=False",
     "detach": "input",
     "reshape view _unsafe_view reshape_as view_as flatten unflatten squeeze unsqueeze": "input *_",
     "expand expand_as broadcast_to": "input *_",
@@ -85,6 +91,7 @@ _CALLS = {
     "getitem": "input index",
     "narrow": "input dim start length",
     "split chunk split_with_sizes": "input sizes dim=0",
+    "tensor_split": "input sizes dim=0",
     "unbind": "input dim=0",
     "cat concat concatenate": "input dim=0",
     "stack": "input dim=0",
@@ -195,6 +202,12 @@ def name_of(node: Node) -> str:
     """The name that `parse` would give, without the cost of binding arguments."""
     signature = _signature(node)
     return signature.name if signature else ""
+
+
+def opweld_op(node: Node) -> str:
+    """The name of the opweld op that the node calls, or ""."""
+    op = registered_op(node.target)
+    return op[1] if op and op[0] == "opweld" else ""
 
 
 def parse(argument: object) -> Call | None:

@@ -6,7 +6,7 @@ A fused op lays its output out to suit the usual next step, and pointwise ops an
 from torch.fx import Node
 from torch.fx.node import Target
 
-from opweld.graph_passes.matching.calls import name_of, spelling_of
+from opweld.graph_passes.matching.calls import name_of, opweld_op, spelling_of
 from opweld.graph_passes.matching.editor import Editor
 from opweld.graph_passes.matching.effects import is_opaque
 from opweld.graph_passes.matching.values import hint, is_tensor, rank, tensor, value
@@ -24,10 +24,10 @@ _VIEW_TO_RESHAPE: dict[Target, Target] = {"view": "reshape", "view_as": "reshape
 def restore_layouts(editor: Editor) -> None:
     """Restores a tensor where it is made, so all views of memory that is written or observed are as in eager."""
     effects = editor.effects
-    observed = {operand for node in editor.graph.nodes if _observes_layout(node) for operand in node.all_input_nodes}
+    observed = {operand for node in editor.graph.nodes if observes_layout(node) for operand in node.all_input_nodes}
     relaid: set[Node] = set()  # nodes whose strides may differ from eager's
     for node in list(editor.graph.nodes):
-        if _is_fused_op(node):
+        if opweld_op(node):
             _protect_saved_operands(node, editor)
         if node in editor.replacements:
             differs = not editor.replacements[node]
@@ -54,21 +54,16 @@ def restore_layouts(editor: Editor) -> None:
 
 
 def _has_own_layout(node: Node) -> bool:
-    return name_of(node) in _OWN_LAYOUT or _is_fused_op(node)
+    return name_of(node) in _OWN_LAYOUT or bool(opweld_op(node))
 
 
-def _observes_layout(node: Node) -> bool:
+def observes_layout(node: Node) -> bool:
     spelling = spelling_of(node)
     if spelling in ("view", "view_as", "_unsafe_view"):  # those that `reshape` cannot stand in for
         return node.op != "call_method" or bool(node.kwargs) or reshape_operand(node) is None
     op = registered_op(node.target)
     foreign = op is not None and op[0] not in ("aten", "opweld")
     return node.op == "output" or spelling in _STRIDE_READERS or foreign or is_opaque(node)
-
-
-def _is_fused_op(node: Node) -> bool:
-    op = registered_op(node.target)
-    return op is not None and op[0] == "opweld"
 
 
 def _restride(node: Node, editor: Editor, *, copy: bool) -> None:

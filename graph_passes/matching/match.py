@@ -37,6 +37,8 @@ class Match:
     fallback: "Match | None" = None  # a smaller match, for when this one is unsafe
     updates: Sequence[Node] = ()  # results that write in place; for each, `build` writes and returns the same tensor
     recomputed: Sequence[Node] = ()  # nodes of the span that may stay, with their operands, for other users
+    any_size: Sequence[Node] = ()  # slices of the span whose bounds may vary, since the matcher compared their shapes
+    draws: bool = False  # whether the site draws random numbers, which `build` does in another way
 
     def or_else(self, fallback: "Match") -> "Match":
         """With `fallback` after its own."""

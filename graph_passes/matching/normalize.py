@@ -11,7 +11,7 @@ from opweld.graph_passes.matching.values import dtype, is_tensor, rank, same_sha
 
 
 def normalize(editor: Editor) -> None:
-    """Makes each in-place call the definition that later nodes use, and drops unused nodes.
+    """Makes each in-place call the definition that later nodes use, and drops idle splits and unused nodes.
 
     Dynamo records `x.add_(y); f(x)` with `f` reading the node that first made `x`. `add_` returns `x` itself,
     so `f` may as well read that, and then its operand says what it holds.
@@ -21,7 +21,18 @@ def normalize(editor: Editor) -> None:
             node = _as_index_put(node, editor)
         if editor.effects.writes(node) and (call := parse(node)) and is_tensor(call.input) and is_tensor(node):
             editor.stand_in(node, call.input)
+        elif (whole := _only_piece_of(node)) and not editor.effects.writers(node):
+            node.replace_all_uses_with(whole, delete_user_cb=lambda user: user.op != "output")
     editor.prune(editor.graph.nodes)
+
+
+def _only_piece_of(node: Node) -> Node | None:
+    """`x`, if `node` is a piece of `x.tensor_split(...)` that leaves nothing for the others."""
+    item = parse(node)
+    pieces = parse(item.input) if item and item.name == "getitem" and is_tensor(node) else None
+    if not pieces or pieces.name != "tensor_split" or not same_shape(node, pieces.input):
+        return None
+    return pieces.input if tensor(node).requires_grad == tensor(pieces.input).requires_grad else None
 
 
 def _as_index_put(setitem: Node, editor: Editor) -> Node:

@@ -188,7 +188,7 @@ def _constants(match: Match, span: set[Node]) -> list[Symbolic]:
     """The symbolic numbers that the matcher read as constants. Guarding on one that varies would recompile."""
     features = [size for size in match.features if isinstance(size, torch.SymInt)]
     fixed = {symbol for size in features for symbol in symbols(size)}
-    constants = [*features, *_symbolic_arguments(span)]
+    constants = [*features, *_symbolic_arguments(span - set(match.any_size))]
     for constant in constants:
         if traced_value(constant) is None:
             raise Decline("one of its constants depends on data")

@@ -5,6 +5,7 @@ Inductor takes a cheap operand of an op for one to recompute, which is a launch 
 
 from typing import Any, TypeGuard
 
+import torch
 from torch.fx import Node
 
 from opweld.graph_passes.matching.emitter import Emitter
@@ -15,6 +16,8 @@ from opweld.graph_passes.torch_internals import OpOverload, is_contiguous, stori
 
 def shared(emit: Emitter, node: Node) -> Node:
     """A node with the values of this one, which is an earlier site's where that had the same."""
+    if torch.is_grad_enabled() and tensor(node).requires_grad:  # Equal values may lead back to different leaves.
+        return node
     contents = fingerprint(node, emit.before, emit.effects)
     known = emit.memo.get(contents)
     if not _is_available(known, emit) or fingerprint(known, emit.before, emit.effects) != contents:

@@ -169,7 +169,7 @@ def _channel_slice(node: Node) -> tuple[Node, range] | None:
     if not call or call.name != "getitem":
         return None
     if is_tensor(call.input):
-        parent, picked = call.input, _last_axis_index(call["index"], rank(call.input))
+        parent, picked = call.input, _constant_index(last_axis_index(call["index"], rank(call.input)))
     elif (pieces := find(call.input, "split", "unbind")) and along_last_axis(pieces) and type(call["index"]) is int:
         parent, picked = pieces.input, call["index"]
         if pieces.name == "split":
@@ -188,13 +188,14 @@ def _all_channels(node: Node) -> range:
     return range(hint(shape(node)[-1]))
 
 
-def _last_axis_index(index: object, ndim: int) -> slice | int | None:
+def last_axis_index(index: object, ndim: int) -> object:
     """What `x[index]` picks from the last axis, if it leaves all others whole."""
     *leading, last = index if isinstance(index, tuple) and index else (index,)
-    if not all(item is ... or item == slice(None) for item in leading) or not (
-        ... in leading or len(leading) == ndim - 1
-    ):
-        return None
+    whole = all(item is ... or item == slice(None) for item in leading)
+    return last if whole and (... in leading or len(leading) == ndim - 1) else None
+
+
+def _constant_index(last: object) -> slice | int | None:
     if not isinstance(last, slice):
         return last if type(last) is int else None
     bounds = (last.start, last.stop, last.step)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from opweld.fake_impls import cache
+from opweld.fake_impls.attention import MAX_HEAD_SIZE
 from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import Call, parse
 from opweld.graph_passes.matching.effects import Effects
@@ -18,7 +20,7 @@ from opweld.graph_passes.matching.sharing import shared, shared_call
 from opweld.graph_passes.matching.values import at_most, dtype, hint, is_float, rank, same, scalar, tensor
 from opweld.graph_passes.matching.views import Permuted, unrepeated
 from opweld.graph_passes.rewrites.attention_masks import Mask, check_masks, merge, split_heads
-from opweld.graph_passes.rewrites.attention_steps import DROPOUT_IS_ACTIVE, Attention, read_written_out
+from opweld.graph_passes.rewrites.attention_steps import DROPOUT_VARIES, Attention, read_written_out
 
 _SDPA = "scaled_dot_product_attention"
 
@@ -26,8 +28,8 @@ _SDPA = "scaled_dot_product_attention"
 def _read_sdpa(call: Call, effects: Effects) -> Attention:
     if not is_float(call.node):
         raise Decline("it works on nested tensors")
-    if number(call["dropout_p"]) != 0:
-        raise Decline(DROPOUT_IS_ACTIVE)
+    if (dropout_p := number(call["dropout_p"])) is None:
+        raise Decline(DROPOUT_VARIES)
     q, k, v = (Permuted.of(call[name]) for name in ("query", "key", "value"))
     scale = 1 / math.sqrt(max(hint(q.shape[-1]), 1)) if call["scale"] is None else number(call["scale"])
     if scale is None:
@@ -41,8 +43,8 @@ def _read_sdpa(call: Call, effects: Effects) -> Attention:
         masks.append(
             Mask.additive(mask, call.node, rounding) if additive else Mask.boolean(mask, call.node, keeps=True)
         )
-    order = tuple(range(rank(call.node)))
-    return Attention(call.node, order, q, k, v, scale, masks, causal=bool(scalar(call["is_causal"])), by_hand=False)
+    order, causal = tuple(range(rank(call.node))), bool(scalar(call["is_causal"]))
+    return Attention(call.node, order, q, k, v, scale, masks, causal, by_hand=False, dropout_p=dropout_p)
 
 
 def _without_repeats(k: Permuted, v: Permuted) -> tuple[Permuted, Permuted]:
@@ -60,7 +62,7 @@ def _check(site: Attention) -> None:
         raise Decline("its query, key and value are not all 2-D, all 3-D or all 4-D")
     if not 0 < site.scale < math.inf or site.softcap < 0:
         raise Decline("its scale is not positive")
-    check_masks(site.masks, trains=tensor(site.result).requires_grad)
+    check_masks(site.masks)
 
 
 def _precision(site: Attention) -> tuple[Node, torch.dtype]:
@@ -75,10 +77,20 @@ def _precision(site: Attention) -> tuple[Node, torch.dtype]:
     return site.result, working
 
 
+def _learns_bias(site: Attention) -> bool:
+    return tensor(site.result).requires_grad and any(tensor(mask.node).requires_grad for mask in site.masks)
+
+
+def _width(site: Attention) -> int:
+    return max(hint(site.q.shape[-1]), hint(site.v.shape[-1]))
+
+
 def _splits_keys(site: Attention) -> bool:
     """Few queries leave most of the card idle unless the keys are split among programs."""
     fills = any(mask.fill not in (None, -math.inf) for mask in site.masks)
-    return at_most(site.q.shape[-2], policy.FEW_QUERIES) and not tensor(site.result).requires_grad and not fills
+    trains = tensor(site.result).requires_grad or site.dropout_p > 0
+    fits = at_most(site.q.shape[-2], policy.FEW_QUERIES) and _width(site) <= cache.MAX_HEAD_SIZE
+    return fits and not trains and not fills
 
 
 def _over_cache(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> Node:
@@ -100,7 +112,10 @@ def _over_tiles(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> No
         mask = shared(emit, mask)
         summary = shared_call(emit, torch.ops.opweld.summarize_mask.default, mask, *band, mask_fill=fill)
     operands = (q, k, v, mask, summary, emit.vector(site.sinks), site.scale, site.causal)
-    return emit(torch.ops.opweld.flash_attention.default, *operands, softcap=site.softcap, mask_fill=fill)
+    options: dict[str, Any] = {"softcap": site.softcap, "mask_fill": fill}
+    if site.dropout_p:
+        options |= {"dropout_p": site.dropout_p, "noise": emit(torch.ops.opweld.dropout_noise.default, q, k)}
+    return emit(torch.ops.opweld.flash_attention.default, *operands, **options)
 
 
 def _build(site: Attention, precision: torch.dtype, emit: Emitter) -> list[Node]:
@@ -121,13 +136,16 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     k, v = _without_repeats(site.k, site.v)
     site = replace(site, k=k, v=v)
     result, precision = _precision(site)
+    is_wide = _width(site) > MAX_HEAD_SIZE and not _splits_keys(site)
+    measured = not (site.dropout_p or _learns_bias(site) or is_wide)
     return Match(
         results=[result],
         inputs=[site.q.node, k.node, v.node, site.sinks, *(mask.node for mask in site.masks)],
         build=partial(_build, site, precision),
         dtype=precision,
         features=(site.q.shape[-1], v.shape[-1], site.folded_heads),
-        profit=partial(policy.attention, by_hand=site.by_hand, masked=bool(site.masks)),
+        profit=partial(policy.attention, by_hand=site.by_hand, masked=bool(site.masks), measured=measured),
+        draws=site.dropout_p > 0,
     )
 
 

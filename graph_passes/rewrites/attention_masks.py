@@ -10,7 +10,7 @@ from torch.fx import Node
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline
 from opweld.graph_passes.matching.patterns import find
-from opweld.graph_passes.matching.values import Size, dtype, hint, rank, same, shape, tensor
+from opweld.graph_passes.matching.values import Size, dtype, hint, rank, same, shape
 from opweld.graph_passes.matching.views import unexpanded
 
 
@@ -40,9 +40,7 @@ class Mask:
         return replace(self, scale=factor) if self.fill is None else replace(self, fill=self.fill * factor)
 
 
-def check_masks(masks: list[Mask], *, trains: bool) -> None:
-    if trains and any(tensor(mask.node).requires_grad for mask in masks):
-        raise Decline("the bias added to its scores needs a gradient")
+def check_masks(masks: list[Mask]) -> None:
     fills = {mask.fill for mask in masks}
     if any(fill is not None and not fill < math.inf for fill in fills):
         raise Decline("it fills masked scores with +inf or NaN")

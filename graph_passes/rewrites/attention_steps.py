@@ -32,12 +32,13 @@ from opweld.graph_passes.matching.values import (
     same,
     same_shape,
     same_sizes,
+    scalar,
     shape,
 )
 from opweld.graph_passes.matching.views import Permuted, reshape_operand, unexpanded
 from opweld.graph_passes.rewrites.attention_masks import Mask
 
-DROPOUT_IS_ACTIVE = "dropout on the attention weights is active"
+DROPOUT_VARIES = "its rate of dropout is not a constant"
 
 _PRODUCTS = ("matmul", "baddbmm", "einsum")
 _STEPS_TO_PRODUCT = 8
@@ -57,6 +58,7 @@ class Attention:
     causal: bool = False
     by_hand: bool = True
     softcap: float = 0.0
+    dropout_p: float = 0.0
     sinks: Node | None = None
     score_dtype: torch.dtype | None = None
     folded_heads: Size = 1  # for 3-D tensors: their first axis is batch * this
@@ -76,11 +78,14 @@ class _Reader:
         self.frames: list[tuple[Size, ...]] = []  # the shapes that the scores are viewed in
         self.masks: list[Mask] = []
         self.sinks: Node | None = None
+        self.dropout_p = 0.0
 
     def softmax_input(self, weights: Node) -> Node | None:
         node = self._unfolded(weights)
         if dropout := find(node, "dropout"):
-            self.objections.append(DROPOUT_IS_ACTIVE)
+            if (rate := number(dropout["p"])) is None or scalar(dropout["training"]) is not True:
+                self.objections.append(DROPOUT_VARIES)
+            self.dropout_p = rate or 0.0
             node = self._unfolded(dropout.input)
         step = find(node, "mul", "div", "masked_fill", "where")
         if step and comes_from(node, ("softmax",), within=2) and comes_from(node, _PRODUCTS, _STEPS_TO_PRODUCT):
@@ -118,6 +123,7 @@ class _Reader:
             raise Decline(self.objections[0])
         site = Attention(result, result_order, q, k, v, scale * q_scale * k_scale, self.masks, softcap=softcap)
         site.sinks, site.score_dtype, site.folded_heads = self.sinks, dtype(product.node), heads
+        site.dropout_p = self.dropout_p
         return site
 
     def _unfolded(self, node: Node) -> Node:

@@ -19,7 +19,7 @@ from opweld.graph_passes.matching.patterns import downstream
 from opweld.graph_passes.matching.values import axis, dtype, hint, is_float, rank, same, scalar, shape, tensor
 from opweld.graph_passes.matching.views import channels
 from opweld.graph_passes.rewrites.glu import Gating, find_gating
-from opweld.graph_passes.rewrites.surroundings import Surroundings, is_decode_step, with_surroundings
+from opweld.graph_passes.rewrites.surroundings import AUTOCAST, Surroundings, is_decode_step, with_surroundings
 
 # A GELU that is written out takes this many steps from the gate to the product.
 _STEPS_TO_GATING = 9
@@ -182,7 +182,7 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     if not layer:
         return None
     if not layer.keeps_its_dtype:
-        raise Decline("autocast converts its operands")
+        raise Decline(AUTOCAST)
     alone = _alone(layer)
     if (gated := _find_gated(layer)) and dtype(gated.result) == dtype(anchor):
         return _with_gating(gated).or_else(alone)

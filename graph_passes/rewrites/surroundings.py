@@ -16,6 +16,8 @@ from opweld.graph_passes.matching.views import reshape_operand, unreshaped
 from opweld.graph_passes.rewrites.norm import Norm, find_rms_norm
 from opweld.graph_passes.torch_internals import symbols
 
+AUTOCAST = "autocast converts its operands"
+
 
 @dataclass(frozen=True)
 class Surroundings:

@@ -15,7 +15,7 @@ ALWAYS = {"opweld.policy": "always"}
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4 * 2**-10, torch.bfloat16: 4 * 2**-7, torch.float64: 1e-6}
 
 
-@dataclass
+@dataclass(eq=False)
 class Recorder:
     """A backend that fuses every match, keeps what it did, and runs the graph without generating code."""
 
@@ -24,8 +24,11 @@ class Recorder:
     reasons: list = field(default_factory=list)
     graphs: list = field(default_factory=list)
 
-    def __call__(self, module, inputs):
-        report = rewrite(module, Options.parse(options=ALWAYS))
+    def rewrite_options(self, *_):
+        return Options.parse(options=ALWAYS)
+
+    def __call__(self, module, inputs, **_):
+        report = rewrite(module, self.rewrite_options())
         # This raises if Dynamo is to trace again with a float made constant, and then the attempt does not count.
         compiled = torch._dynamo.lookup_backend("aot_eager")(module, inputs) if self.functionalize else module.forward
         self.fused += report.fused
@@ -107,6 +110,13 @@ def ops_run(function, *args, **kwargs):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function(*args, **kwargs)
     return {event.name.removeprefix("opweld::") for event in profile.events() if event.name.startswith("opweld::")}
+
+
+def launches(code):
+    """What the code that Inductor generated launches, in order: an op's name, or "" for a kernel of Inductor's."""
+    lines = [line for line in code[code.rindex("def call(") :].splitlines() if not line.lstrip().startswith("#")]
+    calls = [line for line in lines if ".direct(" in line or "_fused_" in line.partition("(")[0]]
+    return [line.partition("torch.ops.opweld.")[2].partition(".")[0] for line in calls]
 
 
 def replaying(model):

@@ -198,7 +198,6 @@ def with_weights(q, k, v, keep):
 
 DECLINED = {
     "weights returned": (with_weights, "also used elsewhere"),
-    "learned bias": (lambda q, k, v, keep: (q @ k.mT + q[..., :1]).softmax(-1) @ v, "needs a gradient"),
     "learned scale": (lambda q, k, v, keep: (q @ k.mT * q[0, 0, 0, 0]).softmax(-1) @ v, "no option"),
     "negative scale": (lambda q, k, v, keep: (q @ k.mT * -0.3).softmax(-1) @ v, "not positive"),
     "mask before softcap": (lambda q, k, v, keep: (q @ k.mT + keep * 1.0).tanh().softmax(-1) @ v, "no option"),
@@ -206,11 +205,9 @@ DECLINED = {
     "masked weights": (lambda q, k, v, keep: ((q @ k.mT).softmax(-1) * keep) @ v, "after the softmax"),
     "fill and bias": (lambda q, k, v, keep: ((q @ k.mT).where(keep, -2.0) + keep * 1.0).softmax(-1) @ v, "finite"),
     "quantised weights": (lambda q, k, v, keep: (q @ k.mT).softmax(-1).half().float() @ v, "rounds to"),
-    "wide heads": (lambda q, k, v, keep: plain(q, k, v.repeat(1, 1, 1, 17)), "head size"),
+    "wide heads": (lambda q, k, v, keep: plain(q, k, v.repeat(1, 1, 1, 65)), "head size"),
     "broadcast batch": (lambda q, k, v, keep: plain(q, k[:1], v[:1]), "flash_attention"),
     "5-D": (lambda q, k, v, keep: plain(q[None], k[None], v[None]), "4-D"),
-    "dropout": (lambda q, k, v, keep: F.dropout((q @ k.mT).softmax(-1), 1.0) @ v, "dropout"),
-    "sdpa dropout": (lambda q, k, v, keep: 0 * F.scaled_dot_product_attention(q, k, v, dropout_p=0.5), "dropout"),
     "softmax over queries": (lambda q, k, v, keep: (q @ k.mT).softmax(-2) @ v, None),
     "no softmax": (lambda q, k, v, keep: (q @ k.mT).sigmoid() @ v, None),
     "first column cut": (lambda q, k, v, keep: (q @ k.mT).softmax(-1)[..., 1:] @ v[:, :, 1:], None),

@@ -110,7 +110,10 @@ def test_the_mode_reaches_inductor(mode, cuda_graphs):
         ({"options": {"max_autotune": "yes"}}, "Unexpected type of attr max_autotune"),
         ({"options": {"opweld.polcy": "always"}}, "unknown option 'opweld.polcy'"),
         ({"options": {"opweld.policy": "never"}}, "opweld.policy must be 'profitable' or 'always', got 'never'"),
-        ({"options": {"opweld.disable": ["atention"]}}, "unknown kind 'atention': the kinds are attention, cache, glu"),
+        (
+            {"options": {"opweld.disable": ["atention"]}},
+            "unknown kind 'atention': the kinds are attention, cache, conv",
+        ),
         ({"options": {"opweld.disable": True}}, "must be a list of kinds"),
     ],
 )

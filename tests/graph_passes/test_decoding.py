@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch._inductor.utils import run_and_get_code
 
-from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, assert_graphs_were_recorded, replaying
+from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, launches, replaying
 from tests.models import padded_batch, tiny_model
 
 DENSE = {"attention": 2, "cache": 2, "linear": 9}
@@ -66,13 +66,11 @@ def test_the_layers_are_one_chain_of_ops_that_write_the_cache_in_place(device):
     actual, (code,) = run_and_get_code(decode, model, compiled, prompt=5, steps=2)
     assert_close(actual, decode(model, model, prompt=5, steps=2))
 
-    lines = [line for line in code[code.rindex("def call(") :].splitlines() if not line.lstrip().startswith("#")]
-    launches = [line for line in lines if ".direct(" in line or "_fused_" in line.partition("(")[0]]
-    names = [line.partition("torch.ops.opweld.")[2].partition(".")[0] for line in launches]
+    names = launches(code)
     layer = ["fused_qkv", "rope_cache_append", "cache_attention", "fused_linear", "fused_gate_up", "fused_linear"]
     assert [name for name in names if name] == [*layer, *layer, "fused_linear"]
     assert all(names[names.index("cache_attention") : -1 - names[::-1].index("fused_linear")])
-    allocations = "".join(line for line in lines if "empty_strided" in line)
+    allocations = "".join(line for line in code[code.rindex("def call(") :].splitlines() if "empty_strided" in line)
     assert "((2, 2, 32, 16)" not in allocations
     assert allocations.count("((1, 1, 16)") == 2  # the cosines and the sines, for all layers
 
@@ -95,16 +93,8 @@ def test_a_sliding_window_passes_its_length_as_a_tensor(device, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "layers"), [("qwen3_moe", {}), ("gpt_oss", TWO_WINDOWS)])
-def test_one_cuda_graph_is_replayed(family, layers, monkeypatch):
+def test_one_cuda_graph_is_replayed(family, layers, monkeypatch, recordings):
     monkeypatch.setenv("OPWELD_POLICY", "always")
-    model, recordings = small_model(family, "cuda", **layers), []
-    compiled = replaying(model)
-
-    def step(*args, **kwargs):
-        outputs = compiled(*args, **kwargs)
-        recordings.append(len(list(torch._inductor.cudagraph_trees.get_manager(0).get_roots())))
-        return outputs
-
-    assert_decodes_alike(model, step, prompt=13, steps=12)
-    assert_graphs_were_recorded()
-    assert set(recordings[3:]) == {1}
+    model = small_model(family, "cuda", **layers)
+    assert_decodes_alike(model, replaying(model), prompt=13, steps=12)
+    assert len(recordings) == 1

@@ -7,12 +7,14 @@ import torch
 import transformers
 from transformers.integrations import moe
 
+from opweld.graph_passes import policy
 from tests.graph_passes.harness import Recorder, assert_close, assert_same_behaviour, check
 from tests.models import padded_batch, tiny_model
 
 DENSE = {"attention": 2, "rope": 2, "norm": 5, "glu": 2}
 SPARSE = {"attention": 2, "rope": 2, "norm": 5, "router": 2, "moe": 2}
 DEEPSEEK = {"attention": 2, "rope": 4, "norm": 9, "glu": 2, "router": 1, "moe": 1}
+HYBRID = {"attention": 1, "rope": 1, "norm": 8, "glu": 2, "conv": 1, "gated_delta": 1}
 # Newer releases rotate the query and the key next to each other, where they can share a call.
 V4_ROPES = 10 if transformers.__version__.startswith("5.17.") else 8
 SITES = {
@@ -25,8 +27,8 @@ SITES = {
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
     "deepseek_v4": {"attention": 2, "rope": V4_ROPES, "norm": 19, "glu": 2, "router": 2, "moe": 2},
-    "qwen3_5_text": {"attention": 1, "rope": 1, "norm": 8, "glu": 3},
-    "qwen3_next": {"attention": 1, "rope": 1, "norm": 8, "glu": 3, "router": 2, "moe": 2},
+    "qwen3_5_text": HYBRID,
+    "qwen3_next": HYBRID | {"router": 2, "moe": 2},
     "gpt2": {"attention": 2, "norm": 5},
     "gptj": {"attention": 2, "rope": 4, "norm": 3},
     "gpt_neox": {"attention": 2, "rope": 2, "norm": 5},
@@ -51,7 +53,8 @@ class Logits(torch.nn.Module):
 @pytest.mark.parametrize("family", SITES)
 def test_families(family, device):
     model = Logits(tiny_model(family, device=device))
-    check(model, **padded_batch(device=device), fused=SITES[family], functionalize=False)
+    declined = policy.NEEDS_GRADIENT if family == "deepseek_v4" else None
+    check(model, **padded_batch(device=device), fused=SITES[family], declined=declined, functionalize=False)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "bert", "deepseek_v3"])

@@ -8,19 +8,15 @@ import opweld
 from opweld.graph_passes import policy
 
 
-def setting(device):
-    return policy.Setting(torch.device(device), torch.bfloat16, autocast=False)
-
-
 @pytest.fixture
 def any_hardware(monkeypatch):
-    monkeypatch.setattr(policy, "hardware", lambda setting: None)
+    monkeypatch.setattr(policy, "hardware", lambda device: None)
 
 
 @pytest.mark.parametrize(("capability", "accepted"), [((7, 5), False), ((8, 0), True), ((9, 0), True)])
 def test_old_gpus_are_declined(capability, accepted, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert (policy.hardware(setting("cuda:1")) is None) == accepted
+    assert (policy.hardware(torch.device("cuda:1")) is None) == accepted
 
 
 @pytest.mark.usefixtures("any_hardware")
@@ -32,6 +28,15 @@ def test_sdpa_is_fused_when_it_has_a_mask_in_16_bits(dtype, masked, fused):
     mask = torch.empty(2048, 2048, dtype=torch.bool, device="meta") if masked else None
     report = opweld.explain(lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask), q, mask)
     assert (report.matched["attention"], report.fused["attention"]) == (1, fused)
+
+
+@pytest.mark.usefixtures("any_hardware")
+@pytest.mark.parametrize(("width", "rate", "learns"), [(512, 0.0, False), (64, 0.1, False), (64, 0.0, True)])
+def test_attention_that_has_not_been_timed_is_left_to_inductor(width, rate, learns):
+    q = torch.empty(1, 8, 64, width, dtype=torch.bfloat16, device="meta")
+    bias = q.new_empty(64, 64).requires_grad_(learns)
+    (site,) = opweld.explain(lambda q, bias: F.scaled_dot_product_attention(q, q, q, bias, rate), q, bias).declined
+    assert "not been timed" in site.reason
 
 
 @pytest.mark.usefixtures("any_hardware")
