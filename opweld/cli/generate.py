@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from opweld.fake_impls.cache import FORMATS
 
 # The prefill, the decode step's trial run, the recording of its CUDA graph and a replay.
 _WARM_UP_TOKENS = 4
+_MTP = "mtp"
 
 
 def add_parser(commands: Commands) -> None:
@@ -24,6 +27,10 @@ def add_parser(commands: Commands) -> None:
     )
     parser.add_argument("--cache", choices=FORMATS, default="16-bit", help="the KV cache's format (default: 16-bit)")
     parser.add_argument("--greedy", action="store_true", help="never sample, whatever the model's own settings say")
+    parser.add_argument(
+        "--draft", metavar="MODEL", help=f"speculate with this smaller model, or with the model's own head if {_MTP!r}"
+    )
+    parser.add_argument("--drafts", type=positive_int, metavar="N", help="tokens drafted in each round (default: 3)")
     parser.set_defaults(run=_run)
 
 
@@ -31,23 +38,49 @@ def _run(arguments: argparse.Namespace) -> int:
     from opweld.hf.streaming import TimedStreamer
     from opweld.models import load_text_generator, prompt_length
 
+    if arguments.drafts and not arguments.draft:
+        raise ValueError("--drafts needs --draft")
     model, tokenizer = load_text_generator(arguments.model)
     prompt = _encode(tokenizer, arguments.prompt, arguments.chat).to(model.device)
     tokens = prompt_length(model.config, prompt.shape[1], prompt.shape[1], spare=arguments.max_new_tokens)
-    opweld.accelerate(model, cache=arguments.cache)
-    settings: dict[str, Any] = {"input_ids": prompt, "max_cache_len": tokens + arguments.max_new_tokens}
-    settings["attention_mask"] = torch.ones_like(settings["input_ids"])
-    settings["cache_implementation"] = "static"
+    settings: dict[str, Any] = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
+    settings["max_cache_len"] = tokens + arguments.max_new_tokens
     if arguments.greedy:
         settings["do_sample"] = False
+    generate = (_speculative if arguments.draft else _accelerated)(model, settings, arguments)
 
+    streamer = TimedStreamer(tokenizer)
+    result = generate(max_new_tokens=arguments.max_new_tokens, streamer=streamer)
+    drafts = f"; {result.accepted} of {result.drafted} drafts accepted" if arguments.draft else ""
+    print(streamer.summary(tokens) + drafts, file=sys.stderr)
+    return 0
+
+
+def _accelerated(model: Any, settings: dict[str, Any], arguments: argparse.Namespace) -> Callable[..., Any]:
+    """A `generate` that has been compiled."""
+    opweld.accelerate(model, cache=arguments.cache)
+    generate = partial(model.generate, **settings, cache_implementation="static")
     print("Compiling...", file=sys.stderr)
     warm_up = min(_WARM_UP_TOKENS, arguments.max_new_tokens)
-    model.generate(**settings, min_new_tokens=warm_up, max_new_tokens=warm_up)
-    streamer = TimedStreamer(tokenizer)
-    model.generate(**settings, max_new_tokens=arguments.max_new_tokens, streamer=streamer)
-    print(streamer.summary(tokens), file=sys.stderr)
-    return 0
+    generate(min_new_tokens=warm_up, max_new_tokens=warm_up)
+    return generate
+
+
+def _speculative(model: Any, settings: dict[str, Any], arguments: argparse.Namespace) -> Callable[..., Any]:
+    """A `generate` that has been compiled."""
+    from opweld.models import load_model
+
+    drafter: Any
+    if arguments.draft == _MTP:
+        drafter = opweld.MTPHead.from_pretrained(arguments.model, model)
+    else:
+        drafter = load_model(arguments.draft, model.device, model.dtype)
+    drafts = {"drafts": arguments.drafts} if arguments.drafts else {}
+    speculator = opweld.speculate(model, drafter, cache=arguments.cache, **drafts)
+    generate = partial(speculator.generate, **settings)
+    print("Compiling...", file=sys.stderr)
+    generate(max_new_tokens=min(_WARM_UP_TOKENS, arguments.max_new_tokens), eos_token_id=None)
+    return generate
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:

@@ -11,6 +11,7 @@ from transformers.masking_utils import AttentionMaskInterface, eager_mask, sdpa_
 from transformers.modeling_utils import AttentionInterface
 
 from opweld import functional
+from opweld.fake_impls.cache import MAX_HEAD_SIZE
 from opweld.graph_passes.policy import FEW_QUERIES
 from opweld.graph_passes.torch_internals import statically_known_true
 from opweld.kv_cache import KVCache
@@ -58,7 +59,7 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Attention by transformers' interface: [B, heads, S, D] in, and [B, S, heads, D] out, with no weights."""
-    _check(module, dropout, others)
+    _check(module, dropout if isinstance(key, Stored) else 0.0, others)
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     # As with SDPA, a missing mask stands for the causal one, under which a single query sees every key.
     causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)
@@ -68,19 +69,21 @@ def attend(
     if isinstance(key, Stored):
         window_left = (others.get("sliding_window") or 0) - 1
         out: Any = key.cache.attend(query, key.length, causal=is_causal, window_left=window_left, mask=mask, **options)
-    elif _is_decode_step(query, key, value, mask, sinks):
+    elif not dropout and _is_decode_step(query, key, value, mask, sinks):
         if mask is not None and (torch.compiler.is_compiling() or key.shape[2] >= _KEYS_WORTH_SKIPPING):
             options["starts"], options["lengths"] = functional.visible_range(mask, key.shape[2])
         out, _ = functional.cache_attention(query, key, value, causal=causal, bottom_right=False, mask=mask, **options)
     else:
-        out = functional.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, enable_gqa=True, **options)
+        out = functional.scaled_dot_product_attention(
+            query, key, value, mask, dropout, causal, enable_gqa=True, **options
+        )
     return out.transpose(1, 2), None
 
 
-def _check(module: torch.nn.Module, dropout: float, others: dict[str, Any]) -> None:
+def _check(module: torch.nn.Module, dropout_on_cache: float, others: dict[str, Any]) -> None:
     refusal = f'attn_implementation="{NAME}" cannot run {type(module).__name__}'
-    if dropout:
-        raise ValueError(f"{refusal} with a dropout of {dropout}: set the model's attention dropout to 0")
+    if dropout_on_cache:
+        raise ValueError(f"{refusal} on a quantised cache with a dropout of {dropout_on_cache}: call model.eval()")
     if others.get("output_attentions"):
         raise ValueError(f'{refusal} with output_attentions=True: only "eager" has the weights')
     if any(others.get(name) is not None for name in _SPARSE_ARGUMENTS):
@@ -99,7 +102,8 @@ def _is_decode_step(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
     trains = torch.is_grad_enabled() and any(operand is not None and operand.requires_grad for operand in operands)
     alike = query.dtype == key.dtype == value.dtype and query.dim() == key.dim() == 4 and len(query) == len(key)
     plain = alike and (mask is None or mask.dim() == 4) and not torch.is_autocast_enabled(query.device.type)
-    return statically_known_true(query.shape[2] <= FEW_QUERIES) and plain and not trains
+    fits = statically_known_true(query.shape[2] <= FEW_QUERIES) and max(key.shape[-1], value.shape[-1]) <= MAX_HEAD_SIZE
+    return fits and plain and not trains
 
 
 AttentionInterface.register(NAME, attend)

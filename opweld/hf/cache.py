@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlidingWindowLayer
+from transformers.cache_utils import Cache, LinearAttentionLayer, StaticCache, StaticLayer, StaticSlidingWindowLayer
 
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 from opweld.graph_passes.rewrites.cache_positions import OVERFLOW
 from opweld.graph_passes.torch_internals import assert_on_device, mark_static_address
+from opweld.hf import delta_rule
 from opweld.hf.attention import Stored
 from opweld.kv_cache import KVCache
 
@@ -40,8 +41,7 @@ class Layer(StaticLayer):
         self.is_initialized = True
 
     def reorder_cache(self, beam_idx: Any) -> None:
-        for tensor in self.tensors:
-            tensor.copy_(tensor[beam_idx.to(tensor.device)])
+        _reorder(self.tensors, beam_idx)
 
     def grow(self, capacity: int) -> None:
         grown = [F.pad(tensor, (0, 0, 0, capacity - self.max_cache_len)) for tensor in self.tensors]
@@ -85,25 +85,65 @@ class QuantizedLayer(Layer):
         return stored, stored
 
 
+class StateLayer(LinearAttentionLayer):
+    """The convolution's history and the state of a gated delta net. Neither grows with the sequence."""
+
+    tensors: tuple[Tensor, ...] = ()
+    """As in `Layer`, what holds a row for each token."""
+
+    @property
+    def states(self) -> list[Tensor]:
+        return [state for state in (*self.conv_states.values(), *self.recurrent_states.values()) if state is not None]
+
+    def reset(self) -> None:
+        """A past of zeros is as good as none, and lets one graph serve a first prompt and a later one."""
+        has_past = self.has_previous_state.copy()
+        super().reset()
+        self.has_previous_state.update(has_past)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        _reorder(self.states, beam_idx)
+
+
+def _reorder(tensors: list[Tensor], order: Tensor) -> None:
+    for tensor in tensors:
+        tensor.copy_(tensor[order.to(tensor.device)])
+
+
 class GenerationCache(Cache):
     """A sliding window keeps every token too. Its mask hides the old ones, and attention does not read them."""
 
     layers: list[Any]
+    keeps_padding_mask = False
+    """Whether a step needs the mask of its own tokens alone."""
 
     def __init__(self, config: PreTrainedConfig, capacity: int, format: str) -> None:
-        kinds = [type(layer) for layer in StaticCache(config, capacity).layers]
-        if others := {kind.__name__ for kind in kinds if kind not in (StaticLayer, StaticSlidingWindowLayer)}:
+        known: list[type] = [StaticLayer, StaticSlidingWindowLayer]
+        if delta_rule.is_used_by(config):
+            known.append(LinearAttentionLayer)
+        layers = StaticCache(config, capacity).layers
+        if others := {type(layer).__name__ for layer in layers if type(layer) not in known}:
             raise ValueError(
-                f"opweld.accelerate: the model's cache has a {' and a '.join(sorted(others))}, but must hold only"
-                " the keys and values of full or sliding-window attention"
+                f"opweld: the model's cache has a {' and a '.join(sorted(others))}, but must hold only"
+                " the keys and values of full or sliding-window attention, and the states of gated delta nets"
             )
-        super().__init__([Layer(capacity) if format == "16-bit" else QuantizedLayer(capacity, format) for _ in kinds])
+
+        def counterpart(layer: object) -> Layer | StateLayer:
+            if isinstance(layer, LinearAttentionLayer):
+                return StateLayer(layer.number_of_states)
+            return Layer(capacity) if format == "16-bit" else QuantizedLayer(capacity, format)
+
+        super().__init__([counterpart(layer) for layer in layers])
+        self.capacity, self.format = capacity, format
+        self.layer_types = set(getattr(config.get_text_config(decoder=True), "layer_types", None) or ())
 
     @property
-    def capacity(self) -> int:
-        return self.layers[0].max_cache_len
+    def is_hybrid(self) -> bool:
+        return any(isinstance(layer, StateLayer) for layer in self.layers)
 
     def make_room(self, tokens: int) -> None:
-        for layer in self.layers:
-            if layer.max_cache_len < tokens:
-                layer.grow(capacity_for(tokens))
+        if self.capacity < tokens:
+            self.capacity = capacity_for(tokens)
+            for layer in self.layers:
+                if isinstance(layer, Layer):
+                    layer.grow(self.capacity)

@@ -1,13 +1,11 @@
 """`generate()` with compiled steps. The loop stays transformers' own, with its sampling, stopping and streaming."""
 
-import functools
 import inspect
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, StaticCache
 from transformers.generation.configuration_utils import GenerationMode
@@ -15,6 +13,7 @@ from transformers.masking_utils import create_masks_for_generate
 
 from opweld.fake_impls.cache import FORMATS
 from opweld.fake_impls.checks import Checks
+from opweld.graph_passes import policy
 from opweld.graph_passes.backend import backend
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.torch_internals import (
@@ -23,28 +22,32 @@ from opweld.graph_passes.torch_internals import (
     options_of_mode,
     without_recompile_limit,
 )
-from opweld.hf import attention
+from opweld.hf import attention, masks
 from opweld.hf.cache import GenerationCache, capacity_for
+from opweld.hf.deepseek_v4 import stand_ins as deepseek_v4
+from opweld.hf.deepseek_v4.cache import CompressedCache
+from opweld.hf.methods import replace_method
 from opweld.hf.stopping import deferred_stop_checks
 
 _MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 _DENSE_MASK_IMPLEMENTATIONS = ("sdpa", "eager", attention.NAME)
 # Newer releases have renamed the argument.
-_CACHE = "cache" if "cache" in inspect.signature(create_masks_for_generate).parameters else "past_key_values"
+CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(create_masks_for_generate).parameters else "past_key_values"
 _TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "token_type_ids": 1}
 
 # A device's CUDA graphs share their memory, so one call at a time may replay them.
-_ONE_AT_A_TIME = threading.RLock()
+ONE_AT_A_TIME = threading.RLock()
 
 
 class Generation:
     """Stands in for some of a model's methods, which act as before outside the calls that it takes on."""
 
-    def __init__(self, model: Any, format: str, options: Mapping[str, Any]) -> None:
-        Checks("accelerate", torch.device("cpu")).choice("cache", format, FORMATS)
-        Options.parse(options=options)
-        _check_model(model, format)
-        self.model, self.format, self.options = model, format, dict(options)
+    def __init__(self, model: Any, format: str, options: Mapping[str, Any], caller: str = "accelerate") -> None:
+        """`caller` is the public function that errors name."""
+        Checks(caller, torch.device("cpu")).choice("cache", format, FORMATS)
+        if reason := _refusal(model, format, Options.parse(options=options)):
+            raise ValueError(f"opweld.{caller}: {reason}")
+        self.model, self.format, self.options, self.caller = model, format, dict(options), caller
         self.stand_ins: dict[str, Callable[..., Any]] = {
             "generate": self._generate,
             "forward": self._forward,
@@ -59,17 +62,15 @@ class Generation:
         self.reusable_for: tuple[Any, ...] | None = None
 
     def install(self) -> None:
-        self._try_the_cache()
+        self.try_the_cache()
         cuda_graphs_in_this_thread()  # Other threads then share this one's, which `torch.compiler.reset()` can reach.
         for name, stand_in in self.stand_ins.items():
-            method: Any = functools.partial(stand_in)
-            method.__wrapped__ = self.originals[name]  # transformers reads the signatures
-            setattr(self.model, name, method)
+            replace_method(self.model, name, stand_in, self.originals[name])
         if not _makes_own_masks(self.model):
             self.model.create_masks_for_generate = self._padding_mask
         self.model._opweld_generation = self
 
-    def _try_the_cache(self) -> None:
+    def try_the_cache(self) -> None:
         if self.format == "16-bit":
             self._new_cache(batch=1, capacity=1)
             return
@@ -82,20 +83,24 @@ class Generation:
             if not isinstance(error, AttributeError | TypeError):
                 raise
             raise ValueError(
-                f"opweld.accelerate: {type(self.model).__name__} works on its cached keys and values itself, so its"
+                f"opweld.{self.caller}: {type(self.model).__name__} works on its cached keys and values itself, so its"
                 ' cache must be "16-bit"'
             ) from error
 
     @torch.no_grad()
     def _new_cache(self, batch: int, capacity: int) -> GenerationCache:
         """One token goes through it first, which tells each layer its shapes and its device."""
-        cache = GenerationCache(self.model.config, capacity, self.format)
+        cache: GenerationCache
+        if _compresses(self.model):
+            cache = CompressedCache(self.model.config, batch, capacity, self.model.device)
+        else:
+            cache = GenerationCache(self.model.config, capacity, self.format)
         tokens = torch.zeros(batch, 1, dtype=torch.int64, device=self.model.device)
-        self.originals["forward"](input_ids=tokens, use_cache=True, **{_CACHE: cache})
+        self.originals["forward"](input_ids=tokens, use_cache=True, **{CACHE_ARGUMENT: cache})
         return cache
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        with _ONE_AT_A_TIME, without_recompile_limit(), deferred_stop_checks(self._is_active_cache):
+        with ONE_AT_A_TIME, without_recompile_limit(), deferred_stop_checks(self._is_active_cache):
             cuda_graphs_in_this_thread()
             outer, self.active, self.reusable_for = (self.active, self.reusable_for), None, None
             try:
@@ -113,10 +118,10 @@ class Generation:
         batch_size: int,
         max_cache_length: int,
     ) -> None:
-        config, given = generation_config, model_kwargs.get(_CACHE)
+        config, given = generation_config, model_kwargs.get(CACHE_ARGUMENT)
         prepare = self.originals["_prepare_cache_for_generation"]
         prepare(config, model_kwargs, generation_mode, batch_size, max_cache_length)
-        cache = model_kwargs.get(_CACHE)
+        cache = model_kwargs.get(CACHE_ARGUMENT)
         if isinstance(cache, GenerationCache):
             cache.make_room(max_cache_length)
         if not _is_plain_call(config, generation_mode):
@@ -124,7 +129,9 @@ class Generation:
         if given is None and isinstance(cache, DynamicCache | StaticCache) and not cache.offloading:
             batch = batch_size * max(config.num_beams or 1, config.num_return_sequences or 1)
             purpose = (batch, *_circumstances(self.model))
-            cache = model_kwargs[_CACHE] = self._take_cache(purpose, max(max_cache_length, config.max_cache_len or 0))
+            cache = model_kwargs[CACHE_ARGUMENT] = self._take_cache(
+                purpose, max(max_cache_length, config.max_cache_len or 0)
+            )
             self.reusable_for = None if config.return_dict_in_generate else purpose
         if isinstance(cache, GenerationCache):
             self.active, config.disable_compile = cache, True
@@ -142,11 +149,10 @@ class Generation:
         """Leaves the making of the causal masks to the compiled step, and gives it a mask of a fixed length."""
         mask, active = arguments["attention_mask"], self.active
         if active is None or not self._is_active(arguments):
+            if isinstance(arguments.get(CACHE_ARGUMENT), CompressedCache):
+                return mask
             return create_masks_for_generate(**arguments)
-        if mask is None:  # a batch without padding must not compile anew
-            embeddings = arguments["inputs_embeds"]
-            return embeddings.new_ones(len(embeddings), active.capacity, dtype=torch.int64)
-        return F.pad(mask.long(), (0, active.capacity - mask.shape[1]))
+        return masks.for_step(mask, arguments["inputs_embeds"], active)
 
     def _forward(self, *args: Any, **inputs: Any) -> Any:
         forward = self.originals["forward"]
@@ -163,7 +169,7 @@ class Generation:
         return prefill(forward, inputs)
 
     def _is_active(self, arguments: dict[str, Any]) -> bool:
-        return self._is_active_cache(arguments.get(_CACHE))
+        return self._is_active_cache(arguments.get(CACHE_ARGUMENT))
 
     def _is_active_cache(self, cache: Any) -> bool:
         return self.active is not None and cache is self.active
@@ -191,16 +197,28 @@ def _decode(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     return forward(**inputs)
 
 
-def _check_model(model: Any, format: str) -> None:
+def _refusal(model: Any, format: str, options: Options) -> str | None:
+    name = type(model).__name__
     if not hasattr(model, "_prepare_cache_for_generation") or model.config.is_encoder_decoder:
-        raise ValueError(f"opweld.accelerate: {type(model).__name__} is not a decoder-only model with generate()")
-    if not model._can_compile_fullgraph:  # GPT-Neo, for one, would take the whole cache for filled
-        raise ValueError(f"opweld.accelerate: transformers does not support a static cache for {type(model).__name__}")
+        return f"{name} is not a decoder-only model with generate()"
+    if _compresses(model):
+        if format != "16-bit":
+            return f'{name} compresses its keys itself, so its cache must be "16-bit"'
+        reason = policy.DISABLED if deepseek_v4.KIND in options.disabled else deepseek_v4.refusal(model.base_model)
+        if reason:
+            return f"{name} needs {deepseek_v4.KIND}, which is declined: {reason}"
+    elif not model._can_compile_fullgraph:  # GPT-Neo, for one, would take the whole cache for filled
+        return f"transformers does not support a static cache for {name}"
     if (implementation := model.config._attn_implementation) not in _DENSE_MASK_IMPLEMENTATIONS:
         allowed = " or ".join(map(repr, _DENSE_MASK_IMPLEMENTATIONS))
-        raise ValueError(f"opweld.accelerate: attn_implementation is {implementation!r}, but must be {allowed}")
+        return f"attn_implementation is {implementation!r}, but must be {allowed}"
     if format != "16-bit" and (_makes_own_masks(model) or not getattr(model.config, "is_causal", True)):
-        raise ValueError(f'opweld.accelerate: {type(model).__name__} may look ahead, so its cache must be "16-bit"')
+        return f'{name} may look ahead, so its cache must be "16-bit"'
+    return None
+
+
+def _compresses(model: Any) -> bool:
+    return model.config.model_type == "deepseek_v4"
 
 
 def _makes_own_masks(model: Any) -> bool:

@@ -1,44 +1,57 @@
-"""Registers the implementations named "opweld" when transformers loads its models, which takes it seconds."""
+"""Adds opweld's parts to transformers as that loads its models, which takes it seconds."""
 
 import importlib.util
+import re
 import sys
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_WATCHED = "transformers.modeling_utils"
+from opweld.hf import deepseek_v4, delta_rule
+
+_INTERFACES = "transformers.modeling_utils"
+_MODELS = re.compile(r"transformers\.models\.\w+\.modeling_\w+")
 _OLDEST_RELEASE = (5, 17)
 
 
 def register_with_transformers() -> None:
-    if _WATCHED in sys.modules:
-        _register()
-    else:
-        sys.meta_path.insert(0, _Watcher())
+    sys.meta_path.insert(0, _Watcher())
+    for name in filter(_is_watched, list(sys.modules)):
+        _register(name)
 
 
-def _register() -> None:
+def _is_watched(name: str) -> bool:
+    return name == _INTERFACES or _MODELS.fullmatch(name) is not None
+
+
+def _register(name: str) -> None:
     import transformers
 
     # An older release has other interfaces, and must keep working for those who use opweld without it.
-    if tuple(map(int, transformers.__version__.split(".")[:2])) >= _OLDEST_RELEASE:
-        for name in ("attention", "experts"):
-            importlib.import_module(f"opweld.hf.{name}")
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST_RELEASE:
+        return
+    if name == _INTERFACES:
+        for implementation in ("attention", "experts"):
+            importlib.import_module(f"opweld.hf.{implementation}")
+    elif name == deepseek_v4.MODELING:
+        importlib.import_module("opweld.hf.deepseek_v4.stand_ins").stand_in(sys.modules[name])
+    else:
+        delta_rule.stand_in(sys.modules[name])
 
 
 class _Watcher(MetaPathFinder, Loader):
     def __init__(self) -> None:
-        self._searching = False
+        self._searching: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != _WATCHED or self._searching:
+        if not _is_watched(name) or name in self._searching:
             return None
-        self._searching = True
+        self._searching.add(name)
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._searching = False
+            self._searching.discard(name)
         if spec:
             spec.loader_state, spec.loader = spec.loader, self
         return spec
@@ -48,4 +61,4 @@ class _Watcher(MetaPathFinder, Loader):
         assert spec
         spec.loader = module.__loader__ = spec.loader_state
         spec.loader_state.exec_module(module)
-        _register()
+        _register(spec.name)

@@ -84,6 +84,28 @@ def test_generate_streams_the_models_text_and_reports_its_speed(checkpoint, monk
     assert re.search(rf"4 tokens in, {len(expected)} out; the first after \d+ ms, then [\d.]+ tokens/s", output.err)
 
 
+def test_generate_with_drafts_streams_the_same_text(checkpoint, capsys):
+    command = ["generate", checkpoint, "--prompt=the a", "--max-new-tokens=7", "--greedy"]
+    assert main([*command, f"--draft={checkpoint}"]) == 2
+    assert "suppress_tokens=[0, 1, 2, 3, 4] is not supported" in capsys.readouterr().err
+    model, _ = load_text_generator(checkpoint)
+    model.generation_config.suppress_tokens = None
+    model.lm_head.weight.data[:5] = 0
+    model.lm_head.weight.data[6] = -model.lm_head.weight.data[5]  # so that a word always wins
+    model.save_pretrained(checkpoint)
+    outputs = []
+    with torch.compiler.set_stance("force_eager"):
+        for speculation in ([], [f"--draft={checkpoint}", "--drafts=2"]):
+            assert main([*command, *speculation]) == 0
+            outputs.append(capsys.readouterr())
+    assert len(outputs[0].out.split()) == 7
+    assert outputs[1].out == outputs[0].out
+    assert "4 of 4 drafts accepted" in outputs[1].err
+    for option, message in (("--drafts=2", "--drafts needs --draft"), ("--draft=mtp", "no weights named mtp.*")):
+        assert main([*command, option]) == 2
+        assert message in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("command", [["generate", "--prompt=a"], ["bench", "caches", f"--text={__file__}"]])
 def test_text_needs_a_tokenizer(command, capsys):
     assert main([*command, "llama-1b"]) == 2

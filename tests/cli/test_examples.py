@@ -1,12 +1,25 @@
 import runpy
 from pathlib import Path
 
-import pytest
+import torch
+import transformers
 
-EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/*.py"))
+from tests.models import VOCABULARY, tiny_model
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
-def test_example_runs_and_agrees_with_torch(example, capsys):
-    runpy.run_path(str(example), run_name="__main__")
+def test_compiling_a_model_agrees_with_torch(capsys):
+    runpy.run_path(str(EXAMPLES / "compile_transformers_model.py"), run_name="__main__")
     assert "Largest difference" in capsys.readouterr().out
+
+
+def test_speculation_reports_its_acceptance(tmp_path, monkeypatch, capsys):
+    """A tiny model drafts for itself, so that nothing is downloaded."""
+    tiny_model("gpt2", n_layer=1, eos_token_id=None).save_pretrained(tmp_path)
+    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(VOCABULARY - 5))]
+    transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(tmp_path)
+    monkeypatch.setattr("sys.argv", ["example", f"--model={tmp_path}", f"--draft={tmp_path}", "--max-new-tokens=5"])
+    with torch.compiler.set_stance("force_eager"):
+        runpy.run_path(str(EXAMPLES / "speculative_gpt2.py"), run_name="__main__")
+    assert "greedy: 15 of 15 drafts accepted (100%)" in capsys.readouterr().out

@@ -13,5 +13,5 @@ def _fresh_compiler():
 def recorder(monkeypatch):
     """Takes the backend's place in `accelerate`, which spares the time of generating code."""
     recorder = Recorder()
-    monkeypatch.setattr("opweld.hf.generation.backend", lambda module, inputs, **_: recorder(module, inputs))
+    monkeypatch.setattr("opweld.hf.generation.backend", recorder)
     return recorder

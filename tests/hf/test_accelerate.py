@@ -8,8 +8,9 @@ import torch
 import transformers
 
 import opweld
-from opweld.hf.cache import capacity_for
-from tests.graph_passes.harness import ALWAYS, assert_close, assert_graphs_were_recorded, ops_run
+from opweld.benchmarks import long_context
+from opweld.hf.cache import GenerationCache, capacity_for
+from tests.graph_passes.harness import ALWAYS, assert_close, ops_run
 from tests.models import padded_batch, tiny_model
 
 DETAILS = {"return_dict_in_generate": True, "output_logits": True}
@@ -79,8 +80,9 @@ def test_calls_that_need_more_of_a_cache_run_as_before(settings, recorder, devic
 
 
 def test_a_returned_cache_is_the_callers_and_grows(recorder, device, monkeypatch):
+    recorder.functionalize = False
     monkeypatch.setattr("opweld.hf.cache._LEAST_CAPACITY", 16)
-    models = twins("llama", device, num_hidden_layers=1)
+    models = twins("qwen3_5_text", device)
     turns = assert_generates_alike(*models, **prompt(9, device, batch=1))
     models[0].generate(**prompt(7, device, batch=1))
     reply = padded_batch(1, 12, device)["input_ids"]
@@ -105,6 +107,51 @@ def test_quantized_caches(format, error, recorder, device):
     longer = prompt(19, device, new=1) | {"input_ids": actual.sequences[:, :-1]}
     longer["attention_mask"] = torch.nn.functional.pad(longer["attention_mask"], (0, 1), value=1)
     assert_close(ours.generate(**longer, **DETAILS).logits, actual.logits[1:])
+
+
+def test_a_hybrid_model_searches_padded_prompts_of_any_length_in_two_graphs(recorder, device):
+    recorder.functionalize = False
+    ours, plain = twins("qwen3_5_text", device)
+    addresses = set()
+    for length in (19, 70, 2, 1):
+        settings = prompt(length, device) | {"num_beams": 2, "num_return_sequences": 2}
+        assert torch.equal(ours.generate(**settings), plain.generate(**settings))
+        addresses.add(tuple(state.data_ptr() for state in ours._opweld_generation.spare[1].layers[0].states))
+    assert len(recorder.graphs) == 2
+    assert len(addresses) == 1
+    assert not recorder.reasons
+    assert len(recorder.calls("chunk_gated_delta_rule")) == len(recorder.calls("gated_delta_update")) == 1
+
+
+def test_a_hybrid_model_with_a_quantized_cache_makes_no_mask_for_each_query(recorder, device):
+    recorder.functionalize = False
+    ours, plain = twins("qwen3_next", device, "int8-group64", head_dim=64, num_experts_per_tok=4)
+    for length in (19, 30):
+        actual, expected = (model.generate(**prompt(length, device, new=2), **DETAILS) for model in (ours, plain))
+        assert 1e-4 < (actual.logits[0] - expected.logits[0]).norm() / expected.logits[0].norm() < 0.03
+    assert len(recorder.graphs) == 2
+    assert [call.kwargs["mask"].meta["example_value"].shape[2] for call in recorder.calls("cache_attention")] == [1, 1]
+
+    longer = prompt(30, device, new=1) | {"input_ids": actual.sequences[:, :-1]}
+    longer["attention_mask"] = torch.nn.functional.pad(longer["attention_mask"], (0, 1), value=1)
+    assert_close(ours.generate(**longer, **DETAILS).logits, actual.logits[1:])
+
+
+def test_the_long_context_benchmark(device, monkeypatch):
+    monkeypatch.setattr(long_context, "PREFILL_CHUNK", 8)
+    monkeypatch.setattr("opweld.hf.cache._LEAST_CAPACITY", 16)
+    model, _ = twins("qwen3_5_text", device, long_context.FORMAT, head_dim=64)
+    with torch.compiler.set_stance("force_eager"):
+        short, long = costs = [long_context.measure(model, prompt, steps=2, rounds=1) for prompt in (5, 20)]
+    keys_and_values, scales = 2 * 2 * 64, 2 * 2 * 2
+    assert long.cache_bytes - short.cache_bytes == 16 * (keys_and_values + scales)
+    assert "1.00x" in long_context.format_costs(costs)
+
+
+def test_other_recurrent_layers_are_refused():
+    config = transformers.AutoConfig.for_model("lfm2", num_hidden_layers=2, layer_types=["conv", "full_attention"])
+    with pytest.raises(ValueError, match="has a LinearAttentionLayer"):
+        GenerationCache(config, 16, "16-bit")
 
 
 def test_autocast_gets_a_cache_of_its_own(recorder, device):
@@ -144,7 +191,6 @@ def test_threads_inference_mode_and_a_second_call(recorder, device):
         ("llama", "int4", "cache is 'int4', but must be '16-bit' or"),
         ("llama", "fp8", "head_size is 16, but must be 64 or 128 or 256"),
         ("bert", "16-bit", "not a decoder-only model"),
-        ("qwen3_next", "16-bit", "has a LinearAttentionLayer"),
     ],
 )
 def test_a_refused_model_is_left_as_it_was(family, cache, message):
@@ -203,12 +249,12 @@ def test_stopping_a_step_late_leaves_no_trace(recorder):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cache", ["16-bit", "int8-group64"])
-def test_cuda_graphs_in_any_thread(cache):
-    torch._dynamo.utils.counters.clear()
-    ours, _ = twins("llama", "cuda", cache, ALWAYS, **QUANTIZABLE)
-    uncaptured, _ = twins("llama", "cuda", cache, ALWAYS | {"triton.cudagraphs": False}, **QUANTIZABLE)
+@pytest.mark.parametrize(("family", "sizes"), [("llama", QUANTIZABLE), ("qwen3_5_text", {"head_dim": 64})])
+def test_cuda_graphs_in_any_thread(family, sizes, cache, recordings):
+    ours, _ = twins(family, "cuda", cache, ALWAYS, **sizes)
+    uncaptured, _ = twins(family, "cuda", cache, ALWAYS | {"triton.cudagraphs": False}, **sizes)
     for length in (19, 40):
         with ThreadPoolExecutor(1) as thread:
             thread.submit(assert_generates_alike, ours, uncaptured, **prompt(length, "cuda", new=8)).result()
     assert_generates_alike(ours, uncaptured, **prompt(9, "cuda", new=8))
-    assert_graphs_were_recorded()
+    assert 1 <= len(recordings) <= 3  # Each call returns its cache, so the next has one at other addresses.

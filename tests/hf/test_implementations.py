@@ -104,11 +104,17 @@ def test_both_compile_to_one_graph(family, device):
 
 
 def test_what_attention_lacks_is_refused(device):
-    model = tiny_model("llama", attention="opweld", attention_dropout=0.1, device=device)
+    model = tiny_model("llama", attention="opweld", device=device)
     with pytest.raises(ValueError, match="output_attentions"):
         model(**padded_batch(device=device), output_attentions=True)
-    with pytest.raises(ValueError, match=r"dropout of 0\.1"):
-        model.train()(**padded_batch(device=device))
+
+
+def test_dropout_is_applied_in_training(device):
+    """At a rate of 1 there is nothing left to chance."""
+    rate = {"attention_dropout": 1.0, "device": device}
+    ours, eager = (tiny_model("llama", attention=name, **rate) for name in ("opweld", "eager"))
+    batch = padded_batch(device=device)
+    torch.testing.assert_close(ours.train()(**batch).logits, eager.train()(**batch).logits)
 
 
 def test_importing_opweld_first_registers_them():
@@ -119,5 +125,7 @@ from transformers import modeling_utils
 from transformers.integrations import moe
 assert "opweld" in modeling_utils.ALL_ATTENTION_FUNCTIONS and "opweld" in moe.ALL_EXPERTS_FUNCTIONS
 assert "class PreTrainedModel" in modeling_utils.__loader__.get_source(modeling_utils.__name__)
+from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextConfig
+assert opweld.hf.delta_rule.is_used_by(Qwen3NextConfig())
 """
     subprocess.run([sys.executable, "-c", program], check=True)

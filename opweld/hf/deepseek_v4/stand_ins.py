@@ -1,0 +1,133 @@
+"""The wrappers of DeepSeek-V4's methods. Eager calls and other backends run transformers' own code.
+
+The model's `forward` decides for all its layers, since they share their masks. It tells them by passing a `Reach`.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from opweld.graph_passes import capture
+from opweld.hf.deepseek_v4 import MODELING, hyper, obstacles, trial
+from opweld.hf.deepseek_v4.attention import attend
+from opweld.hf.deepseek_v4.cache import CompressedCache
+from opweld.hf.deepseek_v4.reach import MASK_NAME, Reach, cache_in, tokens_in, with_reach
+
+Method = Callable[..., Any]
+
+KIND, _HYPER_KIND = "sparse_attention", "hyper_connection"
+_OTHER_CODE = "transformers' code does not compute what the ops do"
+
+
+def stand_in(modeling: ModuleType) -> None:
+    wrappers: dict[str, Callable[[Method], Method]] = {
+        "DeepseekV4Model": _model_forward,
+        "DeepseekV4Attention": functools.partial(_attention_forward, modeling),
+        **{name: functools.partial(_hyper_forward, name) for name in hyper.BY_CLASS},
+    }
+    for name, wrap in wrappers.items():
+        if kind := getattr(modeling, name, None):
+            kind.forward = functools.wraps(kind.forward)(wrap(kind.forward))
+
+
+def refusal(decoder: Any) -> str | None:
+    """Why no call of this model can run on the ops."""
+    return _OTHER_CODE if trial.skips_padding() is None else obstacles.in_model(decoder)
+
+
+def _parameters(forward: Method) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:]
+
+
+def _model_forward(original: Method) -> Method:
+    parameters = _parameters(original)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = dict(zip(parameters, args, strict=False)) | kwargs
+        if tokens_in(call) is None or not _runs_on_ops(self, call):
+            return original(self, *args, **kwargs)
+        return original(self, **with_reach(call, self.config, _skips_padding()))
+
+    return forward
+
+
+def _runs_on_ops(decoder: Any, call: dict[str, Any]) -> bool:
+    if isinstance(cache_in(call), CompressedCache):
+        if reason := obstacles.in_call(decoder, call):
+            raise ValueError(f"opweld: the cache of an accelerated DeepSeek-V4 cannot serve this call: {reason}")
+        return True
+    if not torch.compiler.is_dynamo_compiling() or not capture.is_for_us():
+        return False
+    misfit = obstacles.in_model(decoder) or obstacles.in_call(decoder, call)
+    return _captures(tokens_in(call).device, misfit, len(decoder.layers))
+
+
+def _attention_forward(modeling: ModuleType, original: Method) -> Method:
+    parameters = _parameters(original)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = dict(zip(parameters, args, strict=False)) | kwargs
+        mask = call.get("attention_mask")
+        reach = mask.get(MASK_NAME) if isinstance(mask, dict) else mask
+        if torch.compiler.is_dynamo_compiling():
+            _report_layer(self.sinks.device, isinstance(reach, Reach))
+        if not isinstance(reach, Reach):
+            return original(self, *args, **kwargs)
+        x, tables = call["hidden_states"], call["position_embeddings"][self.rope_layer_type]
+        return attend(self, x, tables, call["position_ids"], reach, modeling.apply_rotary_pos_emb), None
+
+    return forward
+
+
+def _hyper_forward(class_name: str, original: Method) -> Method:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() and capture.is_for_us():
+            streams, *others = *args, *kwargs.values()
+            misfit = _OTHER_CODE if others else obstacles.in_hyper_connection(self, streams)
+            if _captures_gates(class_name, streams.device, misfit):
+                return hyper.BY_CLASS[class_name](self, streams)
+        return original(self, *args, **kwargs)
+
+    return forward
+
+
+@torch.compiler.assume_constant_result
+def _captures_gates(class_name: str, device: torch.device, misfit: str | None) -> bool:
+    def obstacle() -> str | None:
+        return misfit or (None if trial.has_the_same_gates(class_name) else _OTHER_CODE)
+
+    if captured := capture.captures(_HYPER_KIND, _source(class_name), device, obstacle):
+        capture.count(_HYPER_KIND)
+    return captured
+
+
+@torch.compiler.assume_constant_result
+def _skips_padding() -> bool:
+    return bool(trial.skips_padding())
+
+
+@torch.compiler.assume_constant_result
+def _captures(device: torch.device, misfit: str | None, layers: int) -> bool:
+    def obstacle() -> str | None:
+        return misfit or (_OTHER_CODE if trial.skips_padding() is None else None)
+
+    return capture.captures(KIND, _source("DeepseekV4Attention"), device, obstacle, sites=layers)
+
+
+@torch.compiler.assume_constant_result
+def _report_layer(device: torch.device, runs_on_ops: bool) -> bool:
+    """A layer that is compiled by itself has had no say in its mask."""
+    if runs_on_ops:
+        capture.count(KIND)
+    elif not capture.has_declined(KIND):
+        capture.captures(KIND, _source("DeepseekV4Attention"), device, lambda: obstacles.APART)
+    return runs_on_ops
+
+
+def _source(class_name: str) -> str:
+    return capture.source_of(inspect.unwrap(getattr(sys.modules[MODELING], class_name).forward))

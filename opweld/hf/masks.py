@@ -1,0 +1,33 @@
+"""The `attention_mask` of an accelerated step. Its shape follows the cache's capacity, so no length compiles anew."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opweld.graph_passes.torch_internals import maybe_mark_dynamic
+from opweld.hf.cache import GenerationCache
+
+
+def for_step(mask: Tensor | None, embeddings: Tensor, cache: GenerationCache) -> Tensor | dict[str, Tensor | None]:
+    """`mask` marks the tokens so far that are not padding. `embeddings` has the step's batch, length and device."""
+    batch, tokens = embeddings.shape[:2]
+    if mask is None:  # a batch without padding must not compile anew
+        mask = embeddings.new_ones(batch, cache.capacity, dtype=torch.int64)
+    if cache.keeps_padding_mask:
+        return _latest(mask, tokens)
+    room = cache.capacity - mask.shape[1]
+    if cache.format != "16-bit" and cache.layer_types == {"full_attention", "linear_attention"}:
+        # Attention over a quantised cache is causal by itself, and so needs no row of the mask for each query.
+        keys = F.pad(mask.bool(), (0, room))[:, None, None]
+        return {"full_attention": keys, "linear_attention": _latest(mask, tokens) if tokens > 1 else None}
+    padded = F.pad(mask.long(), (0, room))
+    if cache.is_hybrid and tokens > 1:  # Attention reads the mask from its start, and a delta net from its end.
+        return torch.cat((padded, F.pad(mask.long(), (room, 0))), 1)
+    return padded
+
+
+def _latest(mask: Tensor, tokens: int) -> Tensor:
+    latest = mask[:, -tokens:].to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+    if tokens > 1:
+        maybe_mark_dynamic(latest, 1)
+    return latest

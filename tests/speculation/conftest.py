@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from tests.graph_passes.harness import Recorder
+
+
+@pytest.fixture
+def uncompiled():
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    """Takes the backend's place in `speculate`, which spares the time of generating code."""
+    torch.compiler.reset()
+    recorder = Recorder(functionalize=False)
+    monkeypatch.setattr("opweld.speculation.loop.backend", recorder)
+    return recorder
