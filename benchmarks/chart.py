@@ -9,6 +9,7 @@ from opweld.benchmarks.results import Row
 
 _TITLES = {"model": "Models", "op": "Ops"}
 _WIN, _LOSS = "#2a78b5", "#d1603d"
+_TICKS = (0, 1, 2, 4, 16, 64, 256, 1024)
 
 
 def draw(rows: Sequence[Row]) -> Figure:
@@ -39,5 +40,8 @@ def _draw_panel(axes: Axes, rows: Sequence[Row], name_devices: bool) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(len(labels) - 0.4, -0.6)
-    axes.set_xlim(0, 1.35 * max(1.0, *ratios))  # Room for the longest bar's note.
+    # Linear around 1, where wins and losses part, and logarithmic beyond, so that one huge ratio flattens no other.
+    axes.set_xscale("symlog", base=2, linthresh=2, linscale=2)
+    axes.set_xticks(_TICKS, map(str, _TICKS))
+    axes.set_xlim(0, 1.35 * max(1.0, *ratios) ** 1.3)  # Room for the longest bar's note.
     axes.spines[["top", "right"]].set_visible(False)

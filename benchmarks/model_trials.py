@@ -9,7 +9,7 @@ import torch
 
 from opweld.benchmarks import hardware
 from opweld.benchmarks.results import Machine, Measurement, Row
-from opweld.benchmarks.tasks import TASKS, Task
+from opweld.benchmarks.tasks import TASKS, Decode, Task, Verify
 from opweld.benchmarks.timing import PROFILED_CALLS, profile_kernels, wall_seconds
 from opweld.benchmarks.trial import Trial, relative_difference
 from opweld.custom_ops.quantized.rounding import check_format
@@ -17,12 +17,15 @@ from opweld.graph_passes.options import Options
 from opweld.model_rounding import quantize
 from opweld.models import is_decoder, load_config, load_model, prompt_length, random_model
 from opweld.recording import recorded_rewrites
+from opweld.speculation.refusals import check_decoder
 
 DEFAULT_TASKS = {
     "llama-1b": ("prefill", "decode", "generate", "train"),
     "llama-8b-8L": ("prefill", "decode"),
     "qwen3-30b-a3b-4L": ("prefill", "decode", "train"),
     "gpt-oss-20b-4L": ("prefill", "decode"),
+    "qwen3.5-9b-4L": ("prefill", "decode", "verify"),
+    "deepseek-v4-4L-16E": ("prefill",),
 }
 DTYPE = torch.bfloat16
 # A second length compiles again, with dynamic shapes, and a CUDA graph is recorded only after a trial run.
@@ -41,6 +44,7 @@ class Contender:
 
 
 OPWELD, INDUCTOR, EAGER = Contender("opweld", "opweld"), Contender("Inductor", "inductor"), Contender("eager", None)
+DECODE_STEP = Contender("opweld's decode step", "opweld")
 
 
 def variant(options: Mapping[str, Any]) -> Contender:
@@ -124,6 +128,8 @@ def model_races(
         length = prompt_length(config, tokens, task.default_tokens, spare=task.added_tokens(calls))
 
         outline = random_model(config, torch.device("meta"), DTYPE)
+        if task is Verify:
+            check_decoder(outline, "16-bit", {})
         weights = sum(parameter.nbytes for parameter in outline.parameters())
         working = task.working_bytes(outline.config.get_text_config(), batch, length)
         memory = _CONTEXT_BYTES + weights * (2 if task.trains else 1) + working
@@ -132,10 +138,18 @@ def model_races(
             "" if (batch, length) == (1, task.default_tokens) else f" {batch}x{length}"
         )
         races.append([])
-        for contender in contenders:
-            row = Row("model", name, machine, [Measurement(contender.name, ours=contender.backend == "opweld")])
-            races[-1].append(ModelTrial(row, device, memory, model_name, task, batch, length, contender))
+        for contender, work in _line_up(contenders, task):
+            ours = contender.backend == "opweld" and work is task
+            row = Row("model", name, machine, [Measurement(contender.name, ours)])
+            races[-1].append(ModelTrial(row, device, memory, model_name, work, batch, length, contender))
     return races
+
+
+def _line_up(contenders: Sequence[Contender], task: type[Task]) -> list[tuple[Contender, type[Task]]]:
+    """Verifying calls opweld's ops under any compiler. What it must be weighed against is a plain decode step."""
+    if task is Verify:
+        return [*((each, task) for each in contenders if each.backend == "opweld"), (DECODE_STEP, Decode)]
+    return [(each, task) for each in contenders]
 
 
 def _parse(selector: str) -> list[tuple[str, str]]:

@@ -57,7 +57,7 @@ class OpTrial(Trial):
                 copies = {name: inputs[0][name].clone() for name in case.mutates if inputs[0].get(name) is not None}
                 step = self._make_step(entrant(inputs[0]), [inputs[0] | copies, *inputs[1:]])
                 self._steps[measurement.contender] = step
-                results = [*step(), *copies.values()]
+                results = [*copies.values(), *step()]
                 if measurement.ours:
                     ours = results
                 elif ours:
@@ -88,11 +88,13 @@ class OpTrial(Trial):
 
     def _capture_if_short(self) -> None:
         """Decide for all contenders at once, so that all are timed the same way."""
-        shortest = math.inf
+        shows_the_host = False
         for measurement in self._remaining():
             with recording_failure(measurement):
-                shortest = min(shortest, timing.sample_device_seconds(self._steps[measurement.contender], self.device))
-        if shortest >= _REPLAY_BELOW_SECONDS:
+                step = self._steps[measurement.contender]
+                seconds = timing.sample_device_seconds(step, self.device)
+                shows_the_host |= seconds < max(_REPLAY_BELOW_SECONDS, 2 * timing.launch_seconds(step, self.device))
+        if not shows_the_host:
             return
         for measurement in self._remaining():
             with recording_failure(measurement):
@@ -115,8 +117,7 @@ class OpTrial(Trial):
 
         def forward_and_backward() -> Sequence[torch.Tensor]:
             arguments = next(inputs)
-            given = (name for name in case.differentiable if arguments.get(name) is not None)
-            leaves = {name: arguments[name].detach().requires_grad_() for name in given}
+            leaves = {name: arguments[name].detach().requires_grad_() for name in case.leaves_in(arguments)}
             outputs = [output for output in call(arguments | leaves) if output.requires_grad]
             if not output_gradients:
                 output_gradients.extend(_gradients_for(outputs))

@@ -11,6 +11,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, StaticCache
 from opweld.graph_passes.torch_internals import options_of_mode
 from opweld.hf import accelerate
 from opweld.models import prefill_arguments, random_tokens
+from opweld.speculation.choosing import Chooser
+from opweld.speculation.decoder import Decoder
+from opweld.speculation.progress import Progress
+from opweld.speculation.rounds import verify
 
 Forward = Callable[..., Any]
 
@@ -33,8 +37,12 @@ class Task(ABC):
     def compile(self, backend: str | None, options: Mapping[str, Any]) -> Forward:
         """What to make the calls through. Without a backend, that is the model as it is."""
         if backend is None:
-            return self.model
-        return torch.compile(self.model, backend=backend, options={**options_of_mode(self.mode), **options})
+            return self.forward
+        return torch.compile(self.forward, backend=backend, options={**options_of_mode(self.mode), **options})
+
+    @property
+    def forward(self) -> Forward:
+        return self.model
 
     def step(self, forward: Forward) -> torch.Tensor:
         """Make the next call."""
@@ -49,7 +57,7 @@ class Task(ABC):
         """What eager computes in the last of so many calls."""
         task = type(self)(self.model, *self.shape)
         for _ in range(calls):
-            output = task.step(self.model)
+            output = task.step(task.forward)
         return task.result(output)
 
     @classmethod
@@ -104,6 +112,37 @@ class Decode(Task):
         with torch.no_grad():
             self.model(**arguments)
         return arguments | {"input_ids": random_tokens(self.model, batch, 1)}
+
+
+class Verify(Decode):
+    """The model's part of a speculative round: it reads the drafts, judges them greedily, and rolls its cache back.
+
+    The drafts are random, and so refused. The launches are the same for any number accepted.
+    """
+
+    drafts = 3
+
+    @classmethod
+    def added_tokens(cls, calls: int) -> int:
+        return super().added_tokens(calls + cls.drafts)
+
+    @property
+    def forward(self) -> Forward:
+        return _verified_logits
+
+    def _arguments(self, input_ids: torch.Tensor) -> dict[str, Any]:
+        (batch, tokens), mask = input_ids.shape, torch.ones_like(input_ids)
+        progress = Progress(batch, tokens + self.free_positions, input_ids.device)
+        progress.restart(mask, self.free_positions)
+        with torch.no_grad():
+            target = Decoder(self.model, progress)
+            target.prefill(input_ids, mask)
+        chooser = Chooser(batch, self.drafts, input_ids.device)
+        return {"target": target, "chooser": chooser, "tokens": random_tokens(self.model, batch, self.drafts + 1)}
+
+
+def _verified_logits(target: Decoder, chooser: Chooser, tokens: torch.Tensor) -> tuple[torch.Tensor]:
+    return (verify(target, chooser, tokens).outputs,)
 
 
 class _LastScores:
@@ -178,4 +217,10 @@ class Train(Task):
         return {"input_ids": input_ids, "labels": input_ids, "use_cache": False}
 
 
-TASKS: dict[str, type[Task]] = {"prefill": Prefill, "decode": Decode, "generate": Generate, "train": Train}
+TASKS: dict[str, type[Task]] = {
+    "prefill": Prefill,
+    "decode": Decode,
+    "verify": Verify,
+    "generate": Generate,
+    "train": Train,
+}

@@ -32,6 +32,14 @@ def wall_seconds(call: Call, repeats: int, device: torch.device) -> float:
     return (time.perf_counter() - start) / repeats
 
 
+def launch_seconds(call: Call, device: torch.device) -> float:
+    """The host's time for one call."""
+    synchronize(device)
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
 def device_seconds(call: Call, repeats: int, device: torch.device) -> float:
     """Mean time per call by the device's own clock."""
     if device.type == "cpu":

@@ -51,8 +51,8 @@ def recording_failure(*measurements: Measurement) -> Iterator[None]:
 
 def relative_difference(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """The norm of the difference over the norm of `expected`."""
-    if not expected.is_floating_point():
-        expected = expected.float()
+    if not expected.is_floating_point() or expected.element_size() == 1:
+        actual, expected = actual.float(), expected.float()
     distance = torch.linalg.vector_norm(actual - expected, dtype=torch.float32)
     size = torch.linalg.vector_norm(expected, dtype=torch.float32)
     return (distance / size.clamp_min(torch.finfo(torch.float32).tiny)).item()

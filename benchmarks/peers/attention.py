@@ -20,9 +20,17 @@ def _ours(**arguments: Any) -> Tensor:
 
 
 def sdpa(*backends: SDPBackend) -> Entrant:
-    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+    def attend(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None = None,
+        causal: bool = False,
+        dropout_p: float = 0.0,
+        noise: Tensor | None = None,  # SDPA draws its own, so the results differ.
+    ) -> Tensor:
         with sdpa_kernel(list(backends)):
-            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)
+            return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, causal, enable_gqa=True)
 
     return as_is(attend)
 
@@ -90,13 +98,17 @@ _PLAIN: Lineup = _ANY_BAND | {
 }
 # SDPA chooses as it does by default, except that it may not fall back on holding every score in memory.
 _ANY_FUSED_SDPA = sdpa(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
+_ONLY_SDPA: Lineup = {OURS: as_is(_ours), "SDPA": _ANY_FUSED_SDPA}
 
 LINEUPS: dict[str, Lineup] = {
     "flash_attention": _ANY_BAND,
     "flash_attention:causal": _PLAIN,
     "flash_attention:causal-d64": _PLAIN,
     "flash_attention:causal-d256": _PLAIN,
-    "flash_attention:dense-mask": {OURS: as_is(_ours), "SDPA": _ANY_FUSED_SDPA},
+    **{
+        f"flash_attention:{workload}": _ONLY_SDPA
+        for workload in ("dense-mask", "dropout", "bias", "full-d512", "full-d1024")
+    },
     "varlen_attention": {
         OURS: as_is(lambda **arguments: torch.ops.opweld.varlen_attention(**arguments)[0]),
         "FlashAttention-2": _sequence_by_sequence(SDPBackend.FLASH_ATTENTION),

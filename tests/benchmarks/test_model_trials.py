@@ -83,6 +83,15 @@ def test_generation_is_checked_on_its_own_tokens(bench, monkeypatch):
     assert max(ours.difference, static.difference) < 0.03
 
 
+def test_verifying_races_against_our_own_decode_step(bench, compilations):
+    status, (row,) = bench("decoder:verify", "--tokens=8")
+    verifying, decoding = row.measurements
+    assert (status, list(row.speedups(verifying))) == (0, ["opweld's decode step"])
+    assert compilations == [{"triton.cudagraphs": True}] * 2
+    assert verifying.fused == decoding.fused
+    assert max(verifying.difference, decoding.difference) < 0.03
+
+
 def test_default_length_fits_a_table_of_positions(bench):
     status, (row,) = bench("encoder")
     assert (status, row.name) == (0, "encoder prefill 1x16")

@@ -128,6 +128,12 @@ def test_a_peer_that_leaves_the_cache_unwritten_differs(bench, monkeypatch):
     assert idle.difference > 0.5
 
 
+def test_a_peer_with_no_outputs_is_compared_by_what_it_writes(bench, monkeypatch):
+    monkeypatch.setitem(peers.LINEUPS, "rope_cache_append", {"idle": as_is(lambda **_: None)})
+    _, rows = bench("rope_cache_append")
+    assert all(len(row.peers) == 1 and row.peers[0].difference > 0.5 for row in rows.values())
+
+
 def test_a_peers_own_inputs_are_converted_beforehand_and_taken_in_turn(bench, monkeypatch):
     converted, taken = [], []
 
@@ -147,8 +153,12 @@ def test_a_peers_own_inputs_are_converted_beforehand_and_taken_in_turn(bench, mo
     assert (len(converted), taken) == (3, [0, 1, 2, 0])
 
 
-@pytest.mark.parametrize(("seconds", "replayed"), [(1e-4, [True, False, True]), (1e-2, [False] * 3)])
-def test_short_calls_are_replayed_unless_they_wait_for_the_device(seconds, replayed, bench, monkeypatch):
+@pytest.mark.parametrize(
+    ("seconds", "launch", "replayed"),
+    [(1e-4, 0, [True, False, True]), (1e-2, 9e-3, [True, False, True]), (1e-2, 1e-3, [False] * 3)],
+)
+def test_short_calls_are_replayed_unless_they_wait_for_the_device(seconds, launch, replayed, bench, monkeypatch):
+    monkeypatch.setattr(timing, "launch_seconds", lambda call, device: launch)
     ((trial,),) = op_races(["layer_norm:*:forward"], MACHINE, CPU)
     trial.prepare()
     trial.device = torch.device("cuda")
