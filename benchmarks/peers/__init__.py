@@ -1,40 +1,16 @@
 """Who each op is timed against: its reference under Inductor, unless its family's module names better peers."""
 
-from opweld.benchmarks.peers import (
-    attention,
-    block_sparse,
-    cache,
-    compressor,
-    delta,
-    indexer,
-    linear,
-    moe,
-    norm,
-    quantized,
-    sparse,
-    speculation,
-    typhoon,
-)
+import importlib
+import pkgutil
+
 from opweld.benchmarks.peers.entrants import OURS, Lineup, as_is, under_inductor
 from opweld.custom_ops.cases import CASES
 
-_FAMILIES = (
-    attention,
-    block_sparse,
-    cache,
-    compressor,
-    delta,
-    indexer,
-    linear,
-    moe,
-    norm,
-    quantized,
-    sparse,
-    speculation,
-    typhoon,
-)
+_MODULES = [importlib.import_module(module.name) for module in pkgutil.iter_modules(__path__, f"{__name__}.")]
 # By "op:workload", or else by "op".
-LINEUPS: dict[str, Lineup] = {name: lineup for family in _FAMILIES for name, lineup in family.LINEUPS.items()}
+LINEUPS: dict[str, Lineup] = {
+    name: lineup for module in _MODULES for name, lineup in getattr(module, "LINEUPS", {}).items()
+}
 
 
 def lineup_of(op_name: str, workload: str) -> Lineup:
