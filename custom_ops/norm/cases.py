@@ -1,5 +1,6 @@
 """Test and benchmark cases of the norms."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -37,11 +38,12 @@ def _workload(device: torch.device, *, rows: int, width: int, layer: bool, add: 
     return arguments
 
 
-def _case(op: Op, *, layer: bool, add: bool) -> OpCase:
+def _case(op: Op, *, layer: bool, add: bool, more_shapes: Sequence[tuple[int, int]] = ()) -> OpCase:
+    workload = partial(_workload, layer=layer, add=add)
     return OpCase.of(
         op,
         partial(_sample, layer=layer, add=add),
-        {"32768x4096": partial(_workload, rows=32768, width=4096, layer=layer, add=add)},
+        {f"{rows}x{width}": partial(workload, rows=rows, width=width) for rows, width in ((32768, 4096), *more_shapes)},
         differentiable=("x", "weight", *["residual"] * add, *["bias"] * layer),
     )
 
@@ -77,7 +79,7 @@ CASES = (
     _case(ops.rms_norm, layer=False, add=False),
     _case(ops.add_rms_norm, layer=False, add=True),
     _case(ops.layer_norm, layer=True, add=False),
-    _case(ops.add_layer_norm, layer=True, add=True),
+    _case(ops.add_layer_norm, layer=True, add=True, more_shapes=((8, 262144), (2048, 262144))),
     OpCase.of(
         ops.gated_rms_norm,
         _sample_gated,

@@ -9,6 +9,12 @@ from opweld.custom_ops.runtime.launch import power_of_two_above
 WIDEST_FORWARD_ROW = 16384
 WIDEST_BACKWARD_ROW = 8192
 WIDE_ROW_CHUNK = 4096
+# The chunks whose sums one warp merges in a step: those of a row of 262,144.
+MERGED_CHUNKS = 64
+
+# For summing the programs' shares of a parameter's gradient. Wide rows have few shares, since each takes many programs.
+PARTIALS_TILE = (128, 32)
+WIDE_PARTIALS_TILE = (4, 1024)
 
 
 @dataclass(frozen=True)

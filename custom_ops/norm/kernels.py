@@ -177,44 +177,82 @@ def norm_backward(
 
 
 @triton.jit
-def wide_row_statistics(
-    statistics: tl.tensor,
+def chunk_moments(
+    moments: tl.tensor,
     x: tl.tuple,
     residual: tl.tuple,
     grad: tl.tuple,
     gate: tl.tuple,
     weight: tl.tensor,
     width: tl.tensor,
-    eps: tl.tensor,
     weight_offset: tl.tensor,
     CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    totals = tl.zeros((COLUMNS,), tl.float32)
+    """The sums behind a wide row's statistics, over one chunk and about that chunk's own mean.
+
+    With a program for each chunk, a few rows fill the card.
+    """
+    follow(CHAINED)
+    chunks = tl.cdiv(width, COLUMNS)
+    row, first_column = tl.program_id(0) // chunks, tl.program_id(0) % chunks * COLUMNS
+    columns = first_column + tl.arange(0, COLUMNS)
+    inside = columns < width
+    values = _load_input(x, residual, row, columns, inside).to(tl.float32)
+    total, along, grad_total = 0.0, 0.0, 0.0
+    if grad is not None:
+        grad_normed = load_float(address_2d(grad, row, columns), inside) * _gain(weight, weight_offset, columns, width)
+        if ACTIVATION is not None:
+            grad_normed *= activated(_load_gate(gate, row, columns, inside), ACTIVATION)[0]
     if CENTER:
-        for first_column in range(0, width, COLUMNS):
-            columns = first_column + tl.arange(0, COLUMNS)
-            totals += _load_input(x, residual, row, columns, columns < width).to(tl.float32)
+        total = tl.sum(values)
+        values = tl.where(inside, values - _mean(total, tl.minimum(width - first_column, COLUMNS)), 0.0)
+    if grad is not None:
+        along = tl.sum(grad_normed * values)
+        if CENTER:
+            grad_total = tl.sum(grad_normed)
+
+    moments += tl.program_id(0).to(tl.int64) * STATISTICS
+    tl.store(moments, total)
+    tl.store(moments + 1, tl.sum(values * values))
+    tl.store(moments + 2, along)
+    tl.store(moments + 3, grad_total)
+
+
+@triton.jit
+def merge_moments(
+    statistics: tl.tensor,
+    moments: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    COLUMNS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Moves each chunk's sums from its own mean to the row's. Unlike raw sums of squares, these do not cancel."""
+    follow(CHAINED)
+    row, chunk_count = tl.program_id(0).to(tl.int64), tl.cdiv(width, COLUMNS)
+    moments += row * chunk_count * STATISTICS
+    totals = tl.zeros((CHUNKS,), tl.float32)
+    for first_chunk in range(0, chunk_count, CHUNKS):
+        chunks = first_chunk + tl.arange(0, CHUNKS)
+        totals += load_float(moments + chunks * STATISTICS, chunks < chunk_count)
     mean = _mean(tl.sum(totals), width)
 
-    squares = tl.zeros((COLUMNS,), tl.float32)
-    along = tl.zeros((COLUMNS,), tl.float32)
-    grad_totals = tl.zeros((COLUMNS,), tl.float32)
-    for first_column in range(0, width, COLUMNS):
-        columns = first_column + tl.arange(0, COLUMNS)
-        inside = columns < width
-        centered = tl.where(inside, _load_input(x, residual, row, columns, inside).to(tl.float32) - mean, 0.0)
-        squares += centered * centered
-        if grad is not None:
-            gain = _gain(weight, weight_offset, columns, width)
-            grad_normed = load_float(address_2d(grad, row, columns), inside) * gain
-            if ACTIVATION is not None:
-                grad_normed *= activated(_load_gate(gate, row, columns, inside), ACTIVATION)[0]
-            along += grad_normed * centered
-            if CENTER:
-                grad_totals += grad_normed
+    squares = tl.zeros((CHUNKS,), tl.float32)
+    along = tl.zeros((CHUNKS,), tl.float32)
+    grad_totals = tl.zeros((CHUNKS,), tl.float32)
+    for first_chunk in range(0, chunk_count, CHUNKS):
+        chunks = first_chunk + tl.arange(0, CHUNKS)
+        sums, inside = moments + chunks * STATISTICS, chunks < chunk_count
+        counts = tl.minimum(width - chunks.to(tl.int64) * COLUMNS, COLUMNS)
+        shift = tl.where(inside, _mean(load_float(sums, inside), counts) - mean, 0.0)
+        grad_total = load_float(sums + 3, inside)
+        squares += load_float(sums + 1, inside) + counts * shift * shift
+        along += load_float(sums + 2, inside) + shift * grad_total
+        grad_totals += grad_total
 
     inverse = tl.rsqrt(_mean(tl.sum(squares), width) + eps)
     statistics += row * STATISTICS

@@ -158,7 +158,7 @@ def norm_backward(
     )
     for out, partials in ((grad_weight, weight_partials), (grad_bias, bias_partials)):
         if out is not None and partials is not None:
-            sum_partials(out, partials)
+            sum_partials(out, partials, config.PARTIALS_TILE if chunks == 1 else config.WIDE_PARTIALS_TILE)
 
 
 def _operands(
@@ -194,23 +194,27 @@ def _grouped_rows(gate: Tensor) -> tuple[Any, ...]:
     return *(strided(gate.reshape(-1, group, gate.shape[-1])) or ()), group
 
 
-def _statistics(like: Tensor, row_count: int, **operands: Any) -> Tensor:
+def _statistics(like: Tensor, row_count: int, width: int, eps: float, **operands: Any) -> Tensor:
+    chunks, device = ceil_div(width, config.WIDE_ROW_CHUNK), like.device
     statistics = empty(like, (row_count, kernels.STATISTICS.value), torch.float32)
+    moments = empty(statistics, (row_count, chunks, kernels.STATISTICS.value))
+    shared = {"moments": moments, "width": width, "COLUMNS": config.WIDE_ROW_CHUNK, **chained(card_of(device))}
+    launch(kernels.chunk_moments, row_count * chunks, device, num_warps=8, **shared, **operands)
     launch(
-        kernels.wide_row_statistics,
+        kernels.merge_moments,
         row_count,
-        like.device,
+        device,
         statistics=statistics,
-        COLUMNS=config.WIDE_ROW_CHUNK,
-        num_warps=8,
-        **operands,
+        eps=eps,
+        CHUNKS=config.MERGED_CHUNKS,
+        num_warps=1,
+        **shared,
     )
     return statistics
 
 
-def sum_partials(out: Tensor, partials: Tensor) -> None:
-    row_count, width = partials.shape
-    columns = 32
+def sum_partials(out: Tensor, partials: Tensor, tile: tuple[int, int] = config.PARTIALS_TILE) -> None:
+    (row_count, width), (rows, columns) = partials.shape, tile
     launch(
         kernels.sum_partials,
         ceil_div(width, columns),
@@ -219,6 +223,6 @@ def sum_partials(out: Tensor, partials: Tensor) -> None:
         partials=partials,
         row_count=row_count,
         width=width,
-        ROWS=128,
+        ROWS=rows,
         COLUMNS=columns,
     )
