@@ -40,6 +40,45 @@ def test_rows_past_2_to_the_31():
     assert_tail_is_as_if_alone(lambda x: opweld.gated_rms_norm(x, x, table[0], 1e-6), x, tail=32)
 
 
+def test_primitives_past_2_to_the_31():
+    x = normal(CUDA, 2**23 + 16, 256)
+    for function in (opweld.gelu, opweld.softmax, lambda x: opweld.add(x, x), lambda x: opweld.sum(x, 1)):
+        assert_tail_is_as_if_alone(function, x, tail=32)
+    assert torch.equal(opweld.transpose(x)[:, -32:], x[-32:].T)
+    assert_tail_is_as_if_alone(lambda x: opweld.embedding(torch.arange(-32, 0, device=CUDA) + len(x), x), x, tail=32)
+    flat = x.zero_().flatten()
+    flat[-3:] = 2
+    assert (opweld.sum(flat).item(), opweld.dot(flat, flat).item()) == (6, 12)
+    assert opweld.sum(flat[-(2**31 - 1) :]).item() == 6
+    assert opweld.softmax(flat.mul_(100))[-3:].tolist() == pytest.approx([1 / 3] * 3, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((300, 131_072), 1), ((3, 262_144), 1), ((140, 50_257), 1), ((5000, 4400), 0)], ids=str
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_softmax_with_deep_pipelines(shape, dim, dtype):
+    """Its values are too small for the contract's absolute rounding to mean anything."""
+    x, grad = normal(CUDA, *shape, scale=3.0).to(dtype), normal(CUDA, *shape).to(dtype)
+    out, rounding = opweld.softmax(x, dim), max(torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(out.double(), x.double().softmax(dim), rtol=rounding, atol=0)
+    exact = out.double() * (grad - (out.double() * grad).sum(dim, keepdim=True))
+    assert ((torch.ops.opweld.softmax_backward(grad, out, dim) - exact).abs() <= 8 * rounding * out).all()
+
+
+@pytest.mark.parametrize("workload", CASES["nms_padded"].workloads)
+def test_nms_of_a_detector(workload):
+    case = CASES["nms_padded"]
+    arguments = case.workloads[workload](CUDA)
+    torch.testing.assert_close(case.op(**arguments), case.reference(**arguments))
+
+
+@pytest.mark.parametrize("width", [20, 768, 4096])
+def test_the_embedding_of_a_text(width):
+    case = CASES["embedding"]
+    assert_meets_contract(case, case.workloads["1GiB-zipf"](CUDA, rows=20_000, width=width))
+
+
 @pytest.mark.parametrize("shape", [(10_923, 6, 32, 16), (2**15 + 2, 8, 64, 128)], ids=["grid", "offsets"])
 def test_attention_on_a_huge_batch(shape):
     k = normal(CUDA, 1, *shape[1:])
@@ -87,7 +126,7 @@ def test_experts_with_deep_pipelines(tokens, gpt_oss):
     assert_meets_contract(CASES["fused_moe"], arguments, differentiate=tokens > 1)
 
 
-@pytest.mark.parametrize("width", [128, 2880, 8192])
+@pytest.mark.parametrize("width", [128, 2880, 8192, 262_144])
 @pytest.mark.parametrize("name", ["add_rms_norm", "add_layer_norm"])
 def test_norms_with_many_rows_for_each_program(name, width):
     rows = 2**23 // width + 3

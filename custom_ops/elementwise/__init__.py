@@ -1,0 +1,1 @@
+"""Addition, the activations and the transposing copy."""

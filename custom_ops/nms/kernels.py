@@ -1,0 +1,109 @@
+"""Greedy suppression in two launches: all the overlaps in parallel, then one program that decides block by block.
+
+Boxes are ranked by score. A word has a bit for each box of a block. For each block, and each block up to it, `overlaps`
+has a word for each of the former's boxes: the better boxes that overlap it. That is the lower triangle, packed.
+"""
+
+import triton
+import triton.language as tl
+
+from opweld.custom_ops.runtime.tiles import address_2d, load_float
+
+
+@triton.jit
+def _load_boxes(boxes: tl.tuple, order: tl.tensor, ranks: tl.tensor, box_count: tl.tensor) -> tuple[tl.tensor, ...]:
+    exists = ranks < box_count
+    corners = address_2d(boxes, tl.load(order + ranks, exists, 0), 0)
+    left, top = load_float(corners, exists), load_float(corners + boxes[2], exists)
+    corners += tl.cast(boxes[2], tl.int64) * 2
+    right, bottom = load_float(corners, exists), load_float(corners + boxes[2], exists)
+    return left, top, right, bottom, (right - left) * (bottom - top)
+
+
+@triton.jit
+def _words_of(overlaps: tl.tensor, block: tl.tensor, other_block: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    return overlaps + (tl.cast(block, tl.int64) * (block + 1) // 2 + other_block) * BLOCK
+
+
+@triton.jit
+def _as_word(flags: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """Packs the first axis, whose positions are `lanes`."""
+    return tl.sum(tl.where(flags, 1 << lanes.to(tl.int64), 0), 0)
+
+
+@triton.jit(do_not_specialize=["box_count"])
+def mark_overlaps(
+    overlaps: tl.tensor,
+    boxes: tl.tuple,
+    order: tl.tensor,
+    box_count: tl.tensor,
+    threshold: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The arithmetic is torchvision's, step for step, since one rounding can decide a box."""
+    block_count, lanes = tl.cdiv(box_count, BLOCK), tl.arange(0, BLOCK)
+    block, better_block = tl.program_id(0) // block_count, tl.program_id(0) % block_count
+    if better_block <= block:
+        ranks, better_ranks = block * BLOCK + lanes[None, :], better_block * BLOCK + lanes[:, None]
+        left, top, right, bottom, area = _load_boxes(boxes, order, ranks, box_count)
+        other_left, other_top, other_right, other_bottom, other_area = _load_boxes(
+            boxes, order, better_ranks, box_count
+        )
+        width = tl.maximum(tl.minimum(right, other_right) - tl.maximum(left, other_left), 0.0)
+        height = tl.maximum(tl.minimum(bottom, other_bottom) - tl.maximum(top, other_top), 0.0)
+        shared = width * height
+        overlap = (tl.div_rn(shared, area + other_area - shared) > threshold) & (better_ranks < ranks)
+        tl.store(_words_of(overlaps, block, better_block, BLOCK) + lanes, _as_word(overlap, lanes[:, None]))
+
+
+@triton.jit
+def _settle(candidates: tl.tensor, rivals: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """The word of the boxes that a block keeps: the candidates that no kept rival overlaps.
+
+    That is circular, but a box depends only on better ones, so guessing again from the last guess converges. It takes
+    a round for each link in the longest chain of overlaps, where going box by box would always take BLOCK.
+    """
+    guess, kept = tl.cast(0, tl.int64), _as_word(candidates, lanes)
+    while guess != kept:
+        guess = kept
+        kept = _as_word(candidates & (rivals & guess == 0), lanes)
+    return kept
+
+
+@triton.jit(do_not_specialize=["box_count", "capacity"])
+def sweep(
+    indices: tl.tensor,
+    count: tl.tensor,
+    kept_words: tl.tensor,
+    overlaps: tl.tensor,
+    order: tl.tensor,
+    box_count: tl.tensor,
+    capacity: tl.tensor,
+    BLOCK: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """Fills `indices`, which has room for `capacity`. `kept_words` is scratch, with a word for each block."""
+    lanes = tl.arange(0, BLOCK)
+    block, found = 0, 0
+    while (block * BLOCK < box_count) & (found < capacity):
+        ranks = block * BLOCK + lanes
+        rivals = tl.load(_words_of(overlaps, block, block, BLOCK) + lanes)
+        own_indices = tl.load(order + ranks, ranks < box_count)
+        hits = tl.zeros((WORDS, BLOCK), tl.int1)
+        for first in range(0, block, WORDS):
+            earlier = first + tl.arange(0, WORDS)[:, None]
+            words = tl.load(_words_of(overlaps, block, earlier, BLOCK) + lanes[None, :], earlier < block, 0)
+            hits |= words & tl.load(kept_words + earlier, earlier < block, 0) != 0
+        kept = _settle((tl.max(hits.to(tl.int32), 0) == 0) & (ranks < box_count), rivals, lanes)
+        tl.store(kept_words + block, kept)
+
+        is_kept = (kept >> lanes & 1).to(tl.int32)
+        places = found + tl.cumsum(is_kept, 0) - 1
+        tl.store(indices + places, own_indices, (is_kept != 0) & (places < capacity))
+        block, found = block + 1, found + tl.sum(is_kept)
+        tl.debug_barrier()  # One thread wrote this block's word, and all will read it.
+
+    tl.store(count, tl.minimum(found, capacity))
+    for first_place in range(found, capacity, 16 * BLOCK):
+        padding = first_place + tl.arange(0, 16 * BLOCK)
+        tl.store(indices + padding, -1, padding < capacity)

@@ -1,0 +1,40 @@
+"""Launches of the suppression kernels."""
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.nms import config, kernels
+from opweld.custom_ops.nms.reference import float32_threshold, ranking
+from opweld.custom_ops.runtime.launch import ceil_div, launch, strided
+from opweld.fake_impls.checks import empty
+
+
+def nms_padded(
+    outputs: tuple[Tensor, Tensor], boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None
+) -> None:
+    indices, count = outputs
+    blocks = ceil_div(len(boxes), config.BLOCK)
+    overlaps = empty(boxes, (blocks * (blocks + 1) // 2, config.BLOCK), torch.int64)
+    shared = {"overlaps": overlaps, "order": ranking(scores), "box_count": len(boxes), "BLOCK": config.BLOCK}
+    launch(
+        kernels.mark_overlaps,
+        blocks * blocks,
+        boxes.device,
+        boxes=strided(boxes),
+        threshold=float32_threshold(iou_threshold, boxes.device),
+        num_warps=config.MARK_WARPS,
+        enable_fp_fusion=False,
+        **shared,
+    )
+    launch(
+        kernels.sweep,
+        1,
+        boxes.device,
+        indices=indices,
+        count=count,
+        kept_words=empty(boxes, (blocks,), torch.int64),
+        capacity=len(indices),
+        WORDS=config.SWEEP_WORDS,
+        num_warps=config.SWEEP_WARPS,
+        **shared,
+    )

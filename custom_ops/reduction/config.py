@@ -1,0 +1,18 @@
+"""Tiles of the summing kernel. They do not depend on the card, so neither does the order of the additions."""
+
+from opweld.custom_ops.runtime.matrices import Matrices
+
+# Each pass divides the data by up to this. That many products of int8 cannot overflow an int32.
+TILE_ELEMENTS = 8192
+# When columns are summed, this many of them side by side fill a cache line of 16-bit values.
+CROSSED_ROWS = 64
+# Eight 128-bit loads for each thread.
+BYTES_PER_WARP = 4096
+
+
+def tile_shape(matrices: Matrices) -> tuple[int, int]:
+    return matrices.tile(TILE_ELEMENTS, CROSSED_ROWS)
+
+
+def warps_for(tile_bytes: int) -> int:
+    return min(max(tile_bytes // BYTES_PER_WARP, 4), 16)

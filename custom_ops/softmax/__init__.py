@@ -1,0 +1,1 @@
+"""Softmax over rows of any width."""

@@ -1,0 +1,25 @@
+"""Non-maximum suppression."""
+
+import torch
+from torch import Tensor
+
+from opweld.fake_impls.checks import Checks, empty
+
+# A bit for each pair of this many boxes takes 16 GiB.
+MOST_BOXES = 2**19
+
+
+def nms_padded(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """The indices of the boxes that are kept, best first and padded with -1 to `max_output`, and their number."""
+    checks = Checks("nms", boxes.device)
+    checks.tensor("boxes", boxes, shape=("boxes", 4))
+    box_count = boxes.shape[0]
+    # Boxes that a mask has picked are traced with a count that cannot be compared. The real call checks it.
+    is_known = isinstance(box_count, int)
+    checks.tensor("scores", scores, shape=(box_count if is_known else "boxes",))
+    checks.not_negative("max_output", max_output)
+    if is_known:
+        checks.between("the number of boxes", box_count, 0, MOST_BOXES)
+    return empty(boxes, (box_count if max_output is None else max_output,), torch.int64), empty(boxes, (), torch.int64)
