@@ -60,7 +60,7 @@ def fused_gate_up(
     eps: float | None = None,
     weight_offset: float = 0.0,
 ) -> Tensor:
-    """The gated activation of two linear layers on `rms_norm(x)`, for few rows."""
+    """The gated activation of two linear layers on `rms_norm(x)`, for any number of rows."""
     checks = check_input("fused_gate_up", x, norm_weight, eps)
     out = _projected(checks, x, "gate_", gate_weight, gate_bias)
     checks.tensor("up_weight", up_weight, (x.dtype,), gate_weight.shape)

@@ -1,4 +1,4 @@
-"""The products whose weights may be dense tensors or `QuantizedWeight`s."""
+"""The matrix product, and the products whose weights may be dense tensors or `QuantizedWeight`s."""
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,11 @@ from opweld.quantized_weight import QuantizedWeight
 _ops = torch.ops.opweld
 
 Weight = Tensor | QuantizedWeight
+
+
+def matmul(input: Tensor, other: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    """As `torch.matmul`, then plus a bias for each column, then "relu", "gelu", "gelu_tanh", "silu" or "sigmoid"."""
+    return _ops.matmul(autocast(input), autocast(other), None if bias is None else autocast(bias), activation)
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_
 
 HIDDEN, KEYS, WIDTH = 4096, 1024, 14336
 SWIGLU_OUTPUTS, SWIGLU_INPUTS = 17408, 5120
+PREFILL_ROWS = (128, 1024, 4096, 16384)
 
 
 def _sample_input(draw: Draw) -> Arguments:
@@ -73,6 +74,16 @@ def _after_norm(device: torch.device, rows: int, **outputs: int) -> Arguments:
     return {"x": normal(device, rows, HIDDEN), **weights, "norm_weight": normal(device, HIDDEN), "eps": 1e-5}
 
 
+def _prefill(device: torch.device, rows: int) -> Arguments:
+    arguments = _after_norm(device, rows, gate_weight=WIDTH, up_weight=WIDTH)
+    return {name: arguments[name] for name in ("x", "gate_weight", "up_weight")}
+
+
+def _gate_up_cost(arguments: Arguments) -> Cost:
+    x, weight = arguments["x"], arguments["gate_weight"]
+    return Cost(bytes_of(*arguments.values()) + len(x) * len(weight) * x.element_size(), 4 * len(x) * weight.numel())
+
+
 def _workloads(make: Callable[..., Arguments], **named: int) -> dict[str, Callable[[torch.device], Arguments]]:
     return {f"M{rows}": partial(make, rows=rows, **named) for rows in (1, 8, 32)}
 
@@ -80,7 +91,13 @@ def _workloads(make: Callable[..., Arguments], **named: int) -> dict[str, Callab
 CASES = (
     OpCase.of(ops.fused_linear, _sample_linear, _workloads(_down)),
     OpCase.of(ops.fused_qkv, _sample_qkv, _workloads(_after_norm, q_weight=HIDDEN, k_weight=KEYS, v_weight=KEYS)),
-    OpCase.of(ops.fused_gate_up, _sample_gate_up, _workloads(_after_norm, gate_weight=WIDTH, up_weight=WIDTH)),
+    OpCase.of(
+        ops.fused_gate_up,
+        _sample_gate_up,
+        _workloads(_after_norm, gate_weight=WIDTH, up_weight=WIDTH)
+        | {f"T{rows}": partial(_prefill, rows=rows) for rows in PREFILL_ROWS},
+        measure=_gate_up_cost,
+    ),
     OpCase.of(
         ops.linear_swiglu,
         _sample_swiglu,

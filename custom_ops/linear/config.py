@@ -9,6 +9,8 @@ from opweld.custom_ops.runtime.launch import power_of_two_above
 
 MOST_ROWS = 32
 _VOCABULARY = 32768
+# On many rows, `linear_swiglu` runs the grouped product of the experts, which has been timed, and not the dense one.
+SWIGLU_IS_GROUPED = True
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,19 @@ def tiles_of(card: Card, dtype: torch.dtype, rows: int, inputs: int, outputs: in
     if tile_rows == 8:
         return Tiles(8, 32, 256, 4, 4) if outputs >= _VOCABULARY else Tiles(8, 16, 512, 4, 3)
     return Tiles(tile_rows, 32, 256, 4, 3) if wide else Tiles(tile_rows, 16, 512, 4, 3)
+
+
+def transposed_tiles(card: Card, dtype: torch.dtype, rows: int, outputs: int) -> Tiles:
+    """For weights that are contiguous across their outputs, of which a program must take whole sectors.
+
+    Even one row goes to the tensor cores, which turn the tile round as they read it from shared memory.
+    """
+    tile_rows = min(power_of_two_above(rows, least=8), MOST_ROWS)
+    if dtype == torch.float32:
+        return Tiles(tile_rows, 32, 64, 4, 3)
+    # As wide as leaves a program for nearly every multiprocessor, and as deep as makes a step 32 KiB on Hopper.
+    width = 64 if outputs >= 56 * card.multiprocessors else 32 if outputs >= 28 * card.multiprocessors else 16
+    return Tiles(tile_rows, width, min((16384 if card.is_hopper else 4096) // width, 512), 4, 4)
 
 
 def _one_row_tiles(inputs: int, outputs: int, gated: bool) -> Tiles:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.glu.gating import gated
+from opweld.custom_ops.matmul.epilogue import with_activation
 from opweld.custom_ops.norm.prologue import inverse_deviation, load_gained
 from opweld.custom_ops.runtime.chain import follow, prefetch
 from opweld.custom_ops.runtime.tensor_cores import sum_slices
@@ -26,11 +27,13 @@ def project(
     norm: tl.tuple,
     residual: tl.tuple,
     row_count: tl.tensor,
+    input_count: tl.tensor,
     early_programs: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
     up_offset: tl.tensor,
     ACTIVATION: tl.constexpr,
+    UNGATED_ACTIVATION: tl.constexpr,
     LAYERS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -42,7 +45,8 @@ def project(
     PRECISION: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """With an `up` layer, the one entry of `layers` is the gate."""
+    """With an `up` layer, the one entry of `layers` is the gate. Without INPUTS, `input_count` stands for it."""
+    inputs = input_count if INPUTS is None else INPUTS
     GATED: tl.constexpr = ACTIVATION is not None
     row_tiles = 1 if ROWS == 1 else tl.cdiv(row_count, ROWS)
     first_row, tile = tl.program_id(0) % row_tiles * ROWS, tl.program_id(0) // row_tiles
@@ -53,7 +57,7 @@ def project(
             outputs = tile * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
             # A later program does not wait, so it would only ask for its weights twice.
             if tl.program_id(0) < early_programs:
-                ahead = tl.minimum(tl.arange(0, PREFETCHES)[None, :] * PREFETCH_STEP, INPUTS - 1)
+                ahead = tl.minimum(tl.arange(0, PREFETCHES)[None, :] * PREFETCH_STEP, inputs - 1)
                 prefetch(address_2d(layer, tl.minimum(outputs, layer[_COUNT] - 1), ahead), CHAINED)
                 if GATED:
                     prefetch(address_2d(up, tl.minimum(outputs, layer[_COUNT] - 1), ahead), CHAINED)
@@ -64,12 +68,12 @@ def project(
             if residual is not None:
                 addend = load_float(address_2d(residual, rows, outputs), inside)
             if ROWS == 1:
-                result, up_result = _multiply_and_sum(layer, up, x, norm, outputs, INPUTS, DEPTH, GATED)
+                result, up_result = _multiply_and_sum(layer, up, x, norm, outputs, inputs, DEPTH, GATED)
             else:
                 result, up_result = _multiply_slices(
-                    layer, up, x, rows, row_count, outputs, INPUTS, DEPTH, SLICES, PRECISION, GATED
+                    layer, up, x, rows, row_count, outputs, inputs, DEPTH, SLICES, PRECISION, GATED
                 )
-            result = _biased(result, layer, outputs)
+            result = with_activation(_biased(result, layer, outputs), UNGATED_ACTIVATION)
             if GATED:
                 result = gated(result, _biased(up_result, up, outputs), alpha, limit, up_offset, ACTIVATION)
             if residual is not None:
@@ -85,7 +89,7 @@ def _multiply_and_sum(
     x: tl.tuple,
     norm: tl.tuple,
     outputs: tl.tensor,
-    INPUTS: tl.constexpr,
+    inputs: tl.tensor,
     DEPTH: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -93,17 +97,17 @@ def _multiply_and_sum(
     LANES: tl.constexpr = (outputs.shape[0], DEPTH // 8)
     sums, up_sums = tl.zeros(LANES, tl.float32), tl.zeros(LANES, tl.float32)
     squares = tl.zeros((1, DEPTH), tl.float32)
-    for depth in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=2):
+    for depth in tl.range(0, inputs, DEPTH, loop_unroll_factor=2):
         channels = depth + tl.arange(0, DEPTH)[None, :]
-        weights = _load_weights(layer, outputs, channels, INPUTS)
+        weights = _load_weights(layer, outputs, channels, inputs)
         if GATED:
-            up_weights = _load_weights(up, outputs, channels, INPUTS)
-        values, new_squares = load_gained(x, norm, 0, channels, INPUTS)
+            up_weights = _load_weights(up, outputs, channels, inputs)
+        values, new_squares = load_gained(x, norm, 0, channels, inputs)
         squares += new_squares
         sums += tl.sum((weights.to(tl.float32) * values).reshape(LANES[0], LANES[1], 8), 2)
         if GATED:
             up_sums += tl.sum((up_weights.to(tl.float32) * values).reshape(LANES[0], LANES[1], 8), 2)
-    inverse = inverse_deviation(squares, norm, INPUTS)
+    inverse = inverse_deviation(squares, norm, inputs)
     return tl.sum(sums, 1, keep_dims=True) * inverse, tl.sum(up_sums, 1, keep_dims=True) * inverse
 
 
@@ -115,7 +119,7 @@ def _multiply_slices(
     rows: tl.tensor,
     row_count: tl.tensor,
     outputs: tl.tensor,
-    INPUTS: tl.constexpr,
+    inputs: tl.tensor,
     DEPTH: tl.constexpr,
     SLICES: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -126,19 +130,19 @@ def _multiply_slices(
     SLICE: tl.constexpr = DEPTH // SLICES
     sums, up_sums = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
     rows, outputs = rows[:, :, None], outputs[None, :, :]
-    for depth in range(0, INPUTS, DEPTH):
+    for depth in range(0, inputs, DEPTH):
         channels = depth + tl.arange(0, SLICES)[:, None, None] * SLICE + tl.arange(0, SLICE)[None, None, :]
-        values = tl.load(address_2d(x, rows, channels), (rows < row_count) & (channels < INPUTS), 0.0).permute(0, 2, 1)
-        sums = tl.dot(_load_weights(layer, outputs, channels, INPUTS), values, sums, input_precision=PRECISION)
+        values = tl.load(address_2d(x, rows, channels), (rows < row_count) & (channels < inputs), 0.0).permute(0, 2, 1)
+        sums = tl.dot(_load_weights(layer, outputs, channels, inputs), values, sums, input_precision=PRECISION)
         if GATED:
-            up_sums = tl.dot(_load_weights(up, outputs, channels, INPUTS), values, up_sums, input_precision=PRECISION)
+            up_sums = tl.dot(_load_weights(up, outputs, channels, inputs), values, up_sums, input_precision=PRECISION)
     return sum_slices(sums), sum_slices(up_sums)
 
 
 @triton.jit
-def _load_weights(layer: tl.tuple, outputs: tl.tensor, channels: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
+def _load_weights(layer: tl.tuple, outputs: tl.tensor, channels: tl.tensor, inputs: tl.tensor) -> tl.tensor:
     # A weight is read once, and must not push the activations out of the caches.
-    inside = (outputs < layer[_COUNT]) & (channels < INPUTS)
+    inside = (outputs < layer[_COUNT]) & (channels < inputs)
     return tl.load(address_2d(layer, outputs, channels), inside, 0.0, eviction_policy="evict_first")
 
 

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from opweld.custom_ops.glu.gating import NO_GATING, gating_arguments
 from opweld.custom_ops.linear import config, kernels
+from opweld.custom_ops.matmul.tiled import Layer, multiply_gated
 from opweld.custom_ops.moe.grouped_gemm import Gate, SortedRows
 from opweld.custom_ops.norm.prologue import NO_NORM, Norm, norm_argument, normed_apart
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.chain import chained
 from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, power_of_two_above, strided, strided_rows
 from opweld.custom_ops.runtime.numerics import dot_precision
-
-Layer = tuple[Tensor, Tensor | None]
 
 
 def fused_linear(
@@ -39,16 +38,24 @@ def fused_gate_up(
     *rest: Any,
 ) -> None:
     gating, norm = gating_arguments(*rest[:4]), norm_argument(*rest[4:])
-    _project([out], [(gate_weight, gate_bias)], x, norm, up=(up_weight, up_bias), gating=gating)
+    gate, up, inputs = (gate_weight, gate_bias), (up_weight, up_bias), x.shape[-1]
+    if x.numel() <= config.MOST_ROWS * inputs or out.numel() == 0:
+        _project([out], [gate], x, norm, up=up, gating=gating)
+    else:
+        multiply_gated(out, normed_apart(x, norm).reshape(-1, inputs), gate, up, gating)
 
 
 def linear_swiglu(out: Tensor, x: Tensor, weight: Tensor) -> None:
     rows, gating = x.reshape(-1, x.shape[-1]), ("silu", 1.0, None, 0.0)
-    if len(rows) <= config.MOST_ROWS or out.numel() == 0:
+    if len(rows) <= config.MOST_ROWS or out.numel() == 0 or not config.SWIGLU_IS_GROUPED:
         fused_gate_up(out, rows, *weight.tensor_split(2), None, None, *gating, *NO_NORM)
         return
     one_expert = SortedRows(x.new_full((1,), len(rows), dtype=torch.int32), len(rows), None, cover_leftovers=False)
     one_expert.multiply(out.view(len(rows), -1), rows, weight[None], gate=Gate(*gating, interleaved=False))
+
+
+def multiply_few_rows(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> None:
+    _project([out], [(weight, bias)], x, NO_NORM, activation=activation, is_matmul=True)
 
 
 def _project(
@@ -59,15 +66,22 @@ def _project(
     residual: Tensor | None = None,
     up: Layer | None = None,
     gating: dict[str, Any] = NO_GATING,
+    activation: str | None = None,
+    is_matmul: bool = False,
 ) -> None:
+    """Unlike a layer's, the inputs of `matmul` can be a length that varies, and its TF32 would have to be rounded."""
     if not any(out.numel() for out in outs):
         return
     card, inputs, widths = card_of(x.device), x.shape[-1], [weight.shape[0] for weight, _ in layers]
     rows = x.numel() // inputs
-    tiles = config.tiles_of(card, x.dtype, rows, inputs, sum(widths), gated=up is not None)
+    transposed = is_matmul and layers[0][0].stride(0) == 1 and layers[0][0].stride(1) > 1
+    if transposed:
+        tiles = config.transposed_tiles(card, x.dtype, rows, widths[0])
+    else:
+        tiles = config.tiles_of(card, x.dtype, rows, inputs, sum(widths), gated=up is not None)
     if tiles.rows > 1:
         x, norm = normed_apart(x, norm), NO_NORM
-    prefetched = min(tiles.prefetched_bytes, inputs * x.element_size())
+    prefetched = 1 if transposed else min(tiles.prefetched_bytes, inputs * x.element_size())
     launch(
         kernels.project,
         ceil_div(rows, tiles.rows) * sum(ceil_div(width, tiles.outputs) for width in widths),
@@ -79,17 +93,19 @@ def _project(
         norm=norm,
         residual=strided_rows(residual, widths[0]),
         row_count=rows,
-        early_programs=card.multiprocessors,
+        input_count=inputs if is_matmul else None,
+        early_programs=0 if transposed else card.multiprocessors,
         **gating,
+        UNGATED_ACTIVATION=activation,
         LAYERS=len(layers),
-        INPUTS=inputs,
+        INPUTS=None if is_matmul else inputs,
         ROWS=tiles.rows,
         OUTPUTS=tiles.outputs,
         DEPTH=tiles.depth,
         SLICES=tiles.warps,
         PREFETCHES=power_of_two_above(ceil_div(prefetched, tiles.prefetch_step_bytes)),
         PREFETCH_STEP=tiles.prefetch_step_bytes // x.element_size(),
-        PRECISION=dot_precision(x.dtype),
+        PRECISION="ieee" if is_matmul and x.dtype == torch.float32 else dot_precision(x.dtype),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **chained(card),

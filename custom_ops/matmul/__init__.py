@@ -1,0 +1,1 @@
+"""Dense matrix products of any size."""

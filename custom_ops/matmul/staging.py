@@ -1,0 +1,69 @@
+"""Copying an operand into the form that TMA and Hopper's tensor cores take: aligned lines, contiguous in depth."""
+
+import triton
+import triton.language as tl
+
+from opweld.custom_ops.matmul.config import STAGED_SIDE
+from opweld.custom_ops.matmul.operands import Operand
+from opweld.custom_ops.runtime.card import card_of
+from opweld.custom_ops.runtime.chain import chained, follow
+from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
+from opweld.custom_ops.runtime.launch import ceil_div, launch
+from opweld.custom_ops.runtime.tiles import load_tile, store_tile
+from opweld.fake_impls.checks import empty
+
+
+@triton.jit
+def _round_by_bits(x: tl.tensor) -> tl.tensor:
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, rounded, x)
+
+
+@interpreted_as(_round_by_bits)
+@triton.jit
+def rounded_to_tf32(x: tl.tensor) -> tl.tensor:
+    """The tensor cores only drop the low bits. That shrinks every product, and more than doubles the error."""
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit(do_not_specialize=["inner_count"])
+def _copy_lines(
+    target: tl.tuple,
+    source: tl.tuple,
+    inner_count: tl.tensor,
+    line_count: tl.tensor,
+    depth: tl.tensor,
+    ROUNDS: tl.constexpr,
+    SIDE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A program copies one square. The target's lines are padded with zeros to whole squares."""
+    across, down = tl.cdiv(depth, SIDE), tl.cdiv(line_count, SIDE)
+    batch, square = tl.program_id(0) // (across * down), tl.program_id(0) % (across * down)
+    outer, inner, line, at = batch // inner_count, batch % inner_count, square // across * SIDE, square % across * SIDE
+    follow(CHAINED)
+    tile = load_tile(source, outer, inner, line, at, line_count, depth, SIDE, SIDE)
+    if ROUNDS:
+        tile = rounded_to_tf32(tile)
+    store_tile(target, outer, inner, line, line_count, across * SIDE, tile, at)
+
+
+def staged(operand: Operand, rounds: bool) -> Operand:
+    outer, inner, lines, depth = operand.shape
+    across, down = ceil_div(depth, STAGED_SIDE), ceil_div(lines, STAGED_SIDE)
+    copy = empty(operand.base, (outer, inner, lines, across * STAGED_SIDE))
+    target = Operand.of(copy, copy.shape, copy.stride())
+    launch(
+        _copy_lines,
+        outer * inner * down * across,
+        copy.device,
+        target=target.pointers(),
+        source=operand.pointers(),
+        inner_count=inner,
+        line_count=lines,
+        depth=depth,
+        ROUNDS=rounds,
+        SIDE=STAGED_SIDE,
+        **chained(card_of(copy.device)),
+    )
+    return target
