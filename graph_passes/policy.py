@@ -63,12 +63,12 @@ def saves_launches(setting: Setting) -> str | None:
     return None
 
 
-def linear(setting: Setting, *, streams: bool, inputs: int) -> str | None:
+def linear(setting: Setting, *, streams: bool, inputs: int, prefill: bool) -> str | None:
     if setting.dtype not in TENSOR_CORE_DTYPES:
         return "only float16 and bfloat16 linear layers gain"
     if not streams or inputs % 16:
         return "the rows of its weight are not contiguous and aligned, and cannot be read in vectors"
-    return None
+    return unmeasured(setting) if prefill else None
 
 
 def norm(setting: Setting, *, elements: int) -> str | None:

@@ -1,6 +1,7 @@
 """Linear layers: one launch for those that share an input, or for a gate, its up layer and the gating.
 
-A dense layer is a site only on few rows, since cuBLAS is as fast on more. A quantised one runs our kernel in any case.
+On more than a few rows cuBLAS is as fast, so dense layers are then a site only with their gating, which spares a pass
+over both their results. A quantised layer runs our kernel in any case.
 """
 
 from dataclasses import dataclass, replace
@@ -43,11 +44,17 @@ class _Layer:
         if not call or call.name not in _LINEARS or not all(map(is_float, (node, call.input))):
             return None
         weight, bias = call["weight"], call["bias"]
+        if tensor(node).requires_grad:
+            return None
         if call.name == "quantized_linear":
-            return None if tensor(node).requires_grad else cls(node, call.input, weight, bias, call["layout"])
+            return cls(node, call.input, weight, bias, call["layout"])
         if not is_float(weight) or rank(weight) != 2 or (bias is not None and shape(bias) != shape(weight)[:1]):
             return None
-        return cls(node, call.input, weight, bias) if is_decode_step(call.input, node) else None
+        return cls(node, call.input, weight, bias)
+
+    @property
+    def is_dense_prefill(self) -> bool:
+        return not self.layout and not is_decode_step(self.x, self.node)
 
     @property
     def width(self) -> int:
@@ -67,7 +74,7 @@ class _Layer:
 
     def can_join(self, other: "_Layer") -> bool:
         same_input = self.x is other.x or (bool(self.gather) and self.gather == other.gather)
-        return same_input and self.layout == other.layout and other.keeps_its_dtype
+        return same_input and self.layout == other.layout and self.keeps_its_dtype and other.keeps_its_dtype
 
     def operands(self, emit: Emitter) -> list[Node | None]:
         """The weight and the bias, as views. A quantised weight stays whole."""
@@ -116,7 +123,9 @@ def _are_whole(gate: _Layer, up: _Layer) -> bool:
 def _as_match(layers: list[_Layer], around: Surroundings, results: list[Node], build: partial[list[Node]]) -> Match:
     first = layers[0]
     streams = all(same(tensor(layer.weight).stride(1), 1) for layer in layers)
-    dense_profit = partial(policy.linear, streams=streams, inputs=hint(shape(first.x)[-1]))
+    dense_profit = partial(
+        policy.linear, streams=streams, inputs=hint(shape(first.x)[-1]), prefill=first.is_dense_prefill
+    )
     return Match(
         results=results,
         inputs=[*around.inputs, *first.gather, *(node for layer in layers for node in (layer.weight, layer.bias))],
@@ -181,11 +190,15 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     layer = _Layer.of(anchor)
     if not layer:
         return None
+    gated = _find_gated(layer)
+    fused = _with_gating(gated) if gated and dtype(gated.result) == dtype(anchor) else None
+    if layer.is_dense_prefill:
+        return fused
     if not layer.keeps_its_dtype:
         raise Decline(AUTOCAST)
     alone = _alone(layer)
-    if (gated := _find_gated(layer)) and dtype(gated.result) == dtype(anchor):
-        return _with_gating(gated).or_else(alone)
+    if fused:
+        return fused.or_else(alone)
     siblings = _siblings(layer)
     return _together([layer, *siblings[:2]]).or_else(alone) if siblings else alone
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from opweld.graph_passes import policy
-from tests.graph_passes.harness import cases, check
+from tests.graph_passes.harness import Recorder, assert_same_behaviour, cases, check
 
 WIDTH = 32
 OPS = ("fused_linear", "fused_qkv", "fused_gate_up")
@@ -113,6 +113,47 @@ def test_only_few_rows_are_a_site(rows, fused, operands):
 
 def test_rows_that_may_grow_are_no_site(operands):
     check(project, *operands(), fused={}, dynamic=True)
+
+
+def gate_changes_between(x, w, wide, b, gain):
+    gate = F.linear(x, w)
+    x.mul_(2)
+    return F.silu(gate) * F.linear(x, w)
+
+
+def gated_alone(x, wide):
+    return F.silu(F.linear(x, wide[:WIDTH])) * F.linear(x, wide[WIDTH:])
+
+
+MANY = (3, policy.FEW_ROWS)
+PREFILLS = {
+    "gated": (gated, {"linear": 1, "norm": 1}, None),
+    "one weight for gate and up": (one_weight_for_gate_and_up, {"linear": 1}, None),
+    "gate used elsewhere": (gate_used_elsewhere, {"glu": 1}, "used elsewhere"),
+    "input changes between": (gate_changes_between, {"glu": 1}, None),
+    "two inputs": (lambda x, w, *_: F.silu(F.linear(x, w)) * F.linear(x * 2, w), {"glu": 1}, None),
+    "no gating": (shared_input, {"norm": 1}, None),
+}
+
+
+@pytest.mark.parametrize(("program", "fused", "declined"), **cases(PREFILLS))
+def test_many_rows_are_a_site_only_with_their_gating(program, fused, declined, operands):
+    recorder = check(program, *operands(MANY), fused=fused, declined=declined)
+    assert len(recorder.calls("fused_gate_up")) == fused.get("linear", 0)
+
+
+def test_one_gated_graph_serves_every_number_of_rows(operands):
+    recorder, (x, *rest) = Recorder(), operands((50,))
+    compiled = torch.compile(one_weight_for_gate_and_up, backend=recorder, fullgraph=True, dynamic=True)
+    for rows in (50, 7):
+        assert_same_behaviour(compiled, one_weight_for_gate_and_up, (x[:rows], *rest))
+    assert len(recorder.graphs) == len(recorder.calls("fused_gate_up")) == 1
+
+
+def test_many_gated_rows_are_no_site_in_training_or_under_autocast(operands, device):
+    x, _, wide, *_ = operands(MANY)
+    check(torch.autocast(device, torch.bfloat16)(gated_alone), x, wide, fused={"glu": 1})
+    check(gated_alone, x, wide.requires_grad_(), fused={"glu": 1})
 
 
 def test_training_is_no_site(operands):

@@ -45,3 +45,12 @@ def test_small_norms_are_left_to_inductor(rows, fused):
     x = torch.empty(rows, 1024, dtype=torch.bfloat16, device="meta")
     report = opweld.explain(lambda x: F.rms_norm(x, (1024,)), x)
     assert (report.matched["norm"], report.fused["norm"]) == (1, fused)
+
+
+@pytest.mark.usefixtures("any_hardware")
+@pytest.mark.parametrize(("rows", "fused"), [(policy.FEW_ROWS, 1), (4096, 0)])
+def test_the_gating_of_a_prefill_has_not_been_timed(rows, fused):
+    x, gate, up = (torch.empty(height, 64, dtype=torch.bfloat16, device="meta") for height in (rows, 128, 128))
+    report = opweld.explain(lambda x: F.silu(F.linear(x, gate)) * F.linear(x, up), x)
+    assert (report.matched["linear"], report.fused["linear"]) == (1, fused)
+    assert all("not been timed" in site.reason for site in report.declined if site.kind == "linear")
