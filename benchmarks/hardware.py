@@ -1,22 +1,48 @@
 """What the benchmarks need to know of the device they run on."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
 import statistics
+from collections.abc import Iterator
 
 import torch
 
 from opweld.benchmarks.results import Machine
-from opweld.benchmarks.timing import device_seconds
+from opweld.benchmarks.timing import device_seconds, sample_device_seconds
 
 _PACKAGES = ("opweld", "torch", "triton", "transformers")
 _COPY_BYTES = {"cuda": 2**31, "cpu": 2**26}
+_MATMUL_SIDE = {"cuda": 8192, "cpu": 64}
+# The dtype and torch's setting for each kind of arithmetic.
+_ARITHMETIC = {"bf16": (torch.bfloat16, "ieee"), "tf32": (torch.float32, "tf32"), "fp32": (torch.float32, "ieee")}
 
 
 def describe(device: torch.device) -> Machine:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
-    return Machine(name, {package: importlib.metadata.version(package) for package in _PACKAGES}, _copy_rate(device))
+    versions = {package: importlib.metadata.version(package) for package in _PACKAGES}
+    return Machine(name, versions, _copy_rate(device), {kind: _matmul_rate(kind, device) for kind in _ARITHMETIC})
+
+
+def arithmetic_of(dtype: torch.dtype, precision: str) -> str:
+    """The ceiling for products of this dtype. All narrower ones are held against bfloat16's."""
+    return next((kind for kind, own in _ARITHMETIC.items() if own == (dtype, precision)), "bf16")
+
+
+@contextlib.contextmanager
+def float32_precision(precision: str) -> Iterator[None]:
+    """Sets torch's precision for float32 products to "tf32" or "ieee"."""
+    settings = torch.backends.cuda.matmul
+    before = settings.fp32_precision
+    if (before == "tf32") == (precision == "tf32"):  # torch refuses some queries once this has been set.
+        yield
+        return
+    settings.fp32_precision = precision
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
 
 
 def cores() -> int:
@@ -51,3 +77,11 @@ def _copy_rate(device: torch.device) -> float:
     target = source.clone()
     seconds = statistics.median(device_seconds(lambda: target.copy_(source), 10, device) for _ in range(5))
     return 2 * source.nbytes / seconds
+
+
+def _matmul_rate(kind: str, device: torch.device) -> float:
+    (dtype, precision), side = _ARITHMETIC[kind], _MATMUL_SIDE[device.type]
+    left, right = torch.randn(2, side, side, dtype=dtype, device=device)
+    with float32_precision(precision):
+        seconds = statistics.median(sample_device_seconds(lambda: left @ right.T, device) for _ in range(5))
+    return 2 * side**3 / seconds

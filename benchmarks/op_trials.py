@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import torch
 
 from opweld.benchmarks import hardware, timing
+from opweld.benchmarks.errors import errors_of, gradients_for
 from opweld.benchmarks.peers import lineup_of
 from opweld.benchmarks.peers.entrants import OURS, Function, OnOwnInputs
 from opweld.benchmarks.results import Machine, Measurement, Row
-from opweld.benchmarks.trial import Trial, recording_failure, relative_difference
+from opweld.benchmarks.trial import Trial, in_a_line, recording_failure, relative_difference
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime.case import Arguments
 
@@ -42,6 +43,8 @@ class OpTrial(Trial):
         cost = case.cost(first)
         if not self.backward:
             self.row.bytes_moved, self.row.operations = cost.bytes_moved, cost.operations
+            leading = next(value for value in first.values() if isinstance(value, torch.Tensor))
+            self.row.arithmetic = hardware.arithmetic_of(leading.dtype, precision_for(self.workload))
         self._inputs = input_sets(first, draw, cost.bytes_moved, hardware.cache_bytes(self.device))
         self._steps: dict[str, Step] = {}
         self._graphs: dict[str, timing.Call] = {}
@@ -74,6 +77,15 @@ class OpTrial(Trial):
                     seconds = timing.sample_device_seconds(self._steps[measurement.contender], self.device)
                 measurement.samples.append(seconds)
                 measurement.replayed = graph is not None
+
+    def measure_errors(self) -> None:
+        try:
+            with hardware.float32_precision(precision_for(self.workload)):
+                self.row.errors = errors_of(CASES[self.op_name], self._inputs[0], self.backward)
+        except torch.OutOfMemoryError:
+            self.row.why_no_errors = "the reference does not fit in memory"
+        except Exception as error:  # The times stand without it.
+            self.row.why_no_errors = in_a_line(error)
 
     def profile(self) -> None:
         for measurement in self._remaining():
@@ -120,10 +132,17 @@ class OpTrial(Trial):
             leaves = {name: arguments[name].detach().requires_grad_() for name in case.leaves_in(arguments)}
             outputs = [output for output in call(arguments | leaves) if output.requires_grad]
             if not output_gradients:
-                output_gradients.extend(_gradients_for(outputs))
+                output_gradients.extend(gradients_for(outputs))
             return torch.autograd.grad(outputs, list(leaves.values()), output_gradients)
 
-        return forward_and_backward if self.backward else forward
+        return hardware.float32_precision(precision_for(self.workload))(
+            forward_and_backward if self.backward else forward
+        )
+
+
+def precision_for(workload: str) -> str:
+    """torch's setting for float32 products, under which a workload's contenders run."""
+    return "tf32" if workload.startswith("tf32") else "ieee"
 
 
 def input_sets(first: Arguments, draw: Callable[[], Arguments], bytes_moved: int, cache_bytes: int) -> list[Arguments]:
@@ -162,12 +181,6 @@ def _select(selector: str, entries: Sequence[tuple[str, str, str]]) -> Sequence[
         if not entries:
             raise ValueError(f"{pattern!r} in {selector!r} matches none of {', '.join(choices)}")
     return entries
-
-
-def _gradients_for(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The same random values for every contender, each in its own outputs' layout so that none has to copy them."""
-    torch.manual_seed(1)
-    return [torch.empty_like(output).copy_(torch.randn(output.shape, device=output.device)) for output in outputs]
 
 
 def _largest_difference(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:

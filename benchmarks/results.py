@@ -15,6 +15,8 @@ class Machine:
     versions: dict[str, str]
     copy_bytes_per_second: float
     """The ceiling of memory-bound work: bytes read plus bytes written by a large copy."""
+    matmul_operations_per_second: dict[str, float] = field(default_factory=dict)
+    """The ceilings of the rest, by arithmetic: the rates of large products in torch."""
 
     def __str__(self) -> str:
         return f"{self.device}; " + ", ".join(f"{package} {version}" for package, version in self.versions.items())
@@ -27,6 +29,14 @@ class Kernel:
     name: str
     seconds: float
     launches: float
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Relative distances from an op's reference in float64: the op's, and the reference's in the op's own dtypes."""
+
+    ours: float
+    torch: float
 
 
 @dataclass
@@ -65,6 +75,10 @@ class Row:
     measurements: list[Measurement]
     bytes_moved: int | None = None
     operations: int | None = None
+    arithmetic: str | None = None
+    """Which of the machine's ceilings bounds the operations."""
+    errors: Errors | None = None
+    why_no_errors: str | None = None
 
     @property
     def failed(self) -> bool:
@@ -115,9 +129,14 @@ def _row_to_json(row: Row) -> dict[str, Any]:
     return dataclasses.asdict(row) | {"measurements": measurements}
 
 
-def _row_from_json(machine: dict[str, Any], measurements: list[dict[str, Any]], **fields: Any) -> Row:
+def _row_from_json(
+    machine: dict[str, Any], measurements: list[dict[str, Any]], errors: dict[str, float] | None = None, **fields: Any
+) -> Row:
     return Row(
-        machine=Machine(**machine), measurements=[_measurement_from_json(**each) for each in measurements], **fields
+        machine=Machine(**machine),
+        measurements=[_measurement_from_json(**each) for each in measurements],
+        errors=Errors(**errors) if errors else None,
+        **fields,
     )
 
 

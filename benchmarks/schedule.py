@@ -21,6 +21,7 @@ class Settings:
     rounds: int
     timeout: float
     profile: bool
+    errors: bool = False
 
 
 def plan_waves(races: Sequence[Race], processes: int, memory_bytes: int) -> list[list[Race]]:
@@ -62,6 +63,9 @@ def _time_in_turns(team: Sequence[Worker], settings: Settings) -> Row:
     for round_number in range(settings.rounds):
         for worker in reversed(team) if round_number % 2 else team:
             worker.run("time_round")
+    if settings.errors:
+        for worker in team:
+            worker.run("measure_errors")
     if settings.profile:
         for worker in team:
             worker.run("profile")

@@ -1,9 +1,11 @@
 """Results as Markdown tables, aligned so that they read well in a terminal too."""
 
 import itertools
+import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from opweld.benchmarks.results import Measurement, Row
+from opweld.benchmarks.results import Machine, Measurement, Row
 
 _KERNELS_SHOWN = 8
 
@@ -13,15 +15,16 @@ def format_results(rows: Sequence[Row]) -> str:
     sections = []
     for machine in dict.fromkeys(str(row.machine) for row in rows):
         own = [row for row in rows if str(row.machine) == machine]
-        sections.append(f"{machine}. A large copy moves {own[-1].machine.copy_bytes_per_second / 1e9:,.0f} GB/s.")
-        if ops := [_op_line(row) for row in own if row.kind == "op"]:
-            sections.append(
-                markdown_table(["Op", "opweld", "Rate", "Speed-up", "Peers (speed-up over each)", "Differ by"], ops)
-            )
-        if models := [line for row in own if row.kind == "model" for line in _model_lines(row)]:
+        sections.append(f"{machine}. {_ceilings(own[-1].machine)}")
+        if ops := [row for row in own if row.kind == "op"]:
+            sections += [_op_table(ops), *_geometric_means(ops)]
+        if models := [row for row in own if row.kind == "model"]:
             header = ["Model", "Contender", "Time", "Speed-up", "Compile", "Peak memory", "From eager", "Fused"]
-            sections.append(markdown_table(header, models))
+            lines = [line for row in models for line in _model_lines(row)]
+            sections += [markdown_table(header, lines), *_geometric_means(models)]
     sections += [_profile(row, each) for row in rows for each in row.measurements if each.kernels]
+    if unchecked := [row for row in rows if row.why_no_errors]:
+        sections.append("\n".join(f"- {row.name} has no error figure: {row.why_no_errors}" for row in unchecked))
     if failures := [(row, each) for row in rows for each in row.measurements if each.failure]:
         sections.append("\n".join(f"- {row.name}, {each.contender} failed: {each.failure}" for row, each in failures))
     return "\n\n".join(sections)
@@ -34,6 +37,41 @@ def format_row(row: Row) -> str:
 
 def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def _ceilings(machine: Machine) -> str:
+    rates = ", ".join(f"{rate / 1e12:,.0f} in {kind}" for kind, rate in machine.matmul_operations_per_second.items())
+    copy = f"A large copy moves {machine.copy_bytes_per_second / 1e9:,.0f} GB/s."
+    return f"{copy} A large matmul's TFLOP/s are {rates}." if rates else copy
+
+
+def _op_table(rows: Sequence[Row]) -> str:
+    header = ["Op", "opweld", "Rate", "Speed-up", "Peers (speed-up over each)", "Differ by"]
+    if not any(row.errors for row in rows):
+        return markdown_table(header, map(_op_line, rows))
+    errors = ([f"{row.errors.ours:.1e}", f"{row.errors.torch:.1e}"] if row.errors else ["", ""] for row in rows)
+    lines = ([*_op_line(row), *pair] for row, pair in zip(rows, errors, strict=True))
+    return markdown_table([*header, "Error", "torch's error"], lines)
+
+
+def _geometric_means(rows: Sequence[Row]) -> list[str]:
+    """A line for each of our contenders. Each mean says how many rows it has, so that no failure flatters it unseen."""
+    ratios: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        for ours in row.ours:
+            if speedups := row.speedups(ours):
+                for peer, ratio in {"the fastest peer": min(speedups.values()), **speedups}.items():
+                    ratios[ours.contender][peer].append(ratio)
+    lines = []
+    for contender, by_peer in ratios.items():
+        means = [
+            f"{statistics.geometric_mean(each):.3f}x over {peer} ({len(each)} of {len(rows)} rows)"
+            for peer, each in by_peer.items()
+            if len(each) > 1
+        ]
+        if means:
+            lines.append(f"Geometric mean for {contender}: {', '.join(means)}.")
+    return lines
 
 
 def _op_line(row: Row) -> list[str]:
@@ -77,9 +115,12 @@ def _speedup(row: Row, measurement: Measurement) -> str:
 def _rate(row: Row, measurement: Measurement) -> str:
     if not (measurement.timed and row.bytes_moved and row.operations is not None):
         return ""
+    ceiling = row.machine.matmul_operations_per_second.get(row.arithmetic or "")
     # Current cards do 100 to 300 operations in the time that they move a byte. Below that, memory is the limit.
-    if row.operations > 100 * row.bytes_moved:
-        return f"{row.operations / measurement.seconds / 1e12:,.0f} TFLOP/s"
+    balance = ceiling / row.machine.copy_bytes_per_second if ceiling else 100
+    if row.operations > balance * row.bytes_moved:
+        rate = row.operations / measurement.seconds
+        return f"{rate / 1e12:,.0f} TFLOP/s" + (f", {rate / ceiling:.0%} of {row.arithmetic} matmul" if ceiling else "")
     rate = row.bytes_moved / measurement.seconds
     return f"{rate / 1e9:,.0f} GB/s, {rate / row.machine.copy_bytes_per_second:.0%} of copy"
 

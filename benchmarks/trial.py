@@ -32,6 +32,9 @@ class Trial(ABC):
     def time_round(self) -> None:
         """Add one sample to each measurement. Nothing else runs meanwhile."""
 
+    def measure_errors(self) -> None:  # noqa: B027  (most trials have none to measure)
+        """Compare with an exact result. Nothing else runs meanwhile, since that can take much of the memory."""
+
     @abstractmethod
     def profile(self) -> None:
         """Record each contender's kernels. The profiler slows later launches, so this comes last."""
@@ -44,9 +47,13 @@ def recording_failure(*measurements: Measurement) -> Iterator[None]:
         yield
     except Exception as error:
         traceback.print_exc()
-        lines = [line for line in str(error).splitlines() if line.strip()]
         for measurement in measurements:
-            measurement.failure = measurement.failure or " ".join([f"{type(error).__name__}:", *lines[:2]])
+            measurement.failure = measurement.failure or in_a_line(error)
+
+
+def in_a_line(error: Exception) -> str:
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    return " ".join([f"{type(error).__name__}:", *lines[:2]])
 
 
 def relative_difference(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -14,7 +14,7 @@ import torch
 
 from opweld.benchmarks.trial import Trial, recording_failure
 
-Step = Literal["prepare", "time_round", "profile"]
+Step = Literal["prepare", "time_round", "measure_errors", "profile"]
 
 
 class Worker:
@@ -85,7 +85,7 @@ def _serve(connection: Connection) -> None:
         step: Step = connection.recv()
         with recording_failure(*trial.row.measurements):
             getattr(trial, step)()
-            if step == "prepare":
+            if step in ("prepare", "measure_errors"):
                 torch.cuda.empty_cache()
         connection.send(trial.row)
 

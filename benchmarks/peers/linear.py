@@ -6,6 +6,7 @@ from torch import Tensor
 
 from opweld.benchmarks.peers.entrants import Lineup, as_is, under_inductor
 from opweld.custom_ops.linear import reference
+from opweld.custom_ops.linear.cases import PREFILL_ROWS
 
 
 def _linear(x: Tensor, weight: Tensor, residual: Tensor) -> Tensor:
@@ -22,9 +23,15 @@ def _gate_up(x: Tensor, gate_weight: Tensor, up_weight: Tensor, norm_weight: Ten
     return F.silu(gate) * up
 
 
+def _with_a_second_kernel(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
+    return torch.ops.opweld.gated_activation(F.linear(x, gate_weight), F.linear(x, up_weight))
+
+
+_PREFILL = {"cuBLAS and a kernel": as_is(_with_a_second_kernel), "Inductor": under_inductor(reference.fused_gate_up)}
 LINEUPS: dict[str, Lineup] = {
     "fused_linear": {"cuBLAS": as_is(_linear), "Inductor": under_inductor(reference.fused_linear)},
     "fused_qkv": {"cuBLAS": as_is(_after_norm), "Inductor": under_inductor(reference.fused_qkv)},
     "fused_gate_up": {"cuBLAS": as_is(_gate_up), "Inductor": under_inductor(reference.fused_gate_up)},
+    **{f"fused_gate_up:T{rows}": _PREFILL for rows in PREFILL_ROWS},
     "linear_swiglu": {"Inductor": under_inductor(reference.linear_swiglu)},
 }

@@ -44,6 +44,7 @@ def add_parser(commands: Commands) -> None:
         metavar="OP[:WORKLOAD[:forward|backward]]",
         help="each part may be a glob (default: all)",
     )
+    ops.add_argument("--no-errors", action="store_true", help="skip the comparison with the reference in float64")
     ops.set_defaults(run=_run_ops)
 
     models = kinds.add_parser("models", parents=[run], help="whole models against Inductor, by wall time")
@@ -93,7 +94,8 @@ def _run_ops(arguments: argparse.Namespace) -> int:
     from opweld.benchmarks.op_trials import op_races
 
     device = _device(arguments)
-    return _measure(op_races(arguments.selectors, hardware.describe(device), device), device, arguments)
+    races = op_races(arguments.selectors, hardware.describe(device), device)
+    return _measure(races, device, arguments, errors=not arguments.no_errors)
 
 
 def _run_models(arguments: argparse.Namespace) -> int:
@@ -156,7 +158,7 @@ def _device(arguments: argparse.Namespace) -> torch.device:
     return torch.device(arguments.device)
 
 
-def _measure(races: Sequence[Race], device: torch.device, arguments: argparse.Namespace) -> int:
+def _measure(races: Sequence[Race], device: torch.device, arguments: argparse.Namespace, errors: bool = False) -> int:
     if arguments.chart:
         importlib.import_module("matplotlib")  # If it is missing, say so before the run and not after.
     settings = Settings(
@@ -166,6 +168,7 @@ def _measure(races: Sequence[Race], device: torch.device, arguments: argparse.Na
         rounds=arguments.rounds,
         timeout=arguments.timeout,
         profile=arguments.profile,
+        errors=errors,
     )
     start = time.monotonic()
 

@@ -2,17 +2,20 @@ import dataclasses
 import functools
 import itertools
 import types
+from unittest import mock
 
 import pytest
 import torch
 
-from opweld.benchmarks import hardware, peers, results, timing
+from opweld.benchmarks import hardware, matmul_tiles, op_trials, peers, results, timing
 from opweld.benchmarks.op_trials import input_sets, op_races
 from opweld.benchmarks.peers.entrants import OnOwnInputs, as_is
 from opweld.benchmarks.results import Machine
 from opweld.cli import main
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime.case import normal
+from opweld.custom_ops.runtime.launch import Launch
+from opweld.custom_ops.runtime.numerics import dot_precision
 
 CPU, MACHINE = torch.device("cpu"), Machine("CPU", {}, 1.0)
 # The sizes of the real workloads, and what stands in for each.
@@ -67,6 +70,8 @@ def bench(local_workers, monkeypatch, tmp_path):
         ("fused_moe:T1", {"grouped_mm"}),
         ("fused_moe_step", {"eager grouped_mm", "grouped_mm"}),
         *((f"fused_{name}:M1", {"cuBLAS", "Inductor"}) for name in ("linear", "qkv", "gate_up")),
+        ("fused_gate_up:T128", {"cuBLAS and a kernel", "Inductor"}),
+        ("matmul:gemm-8b-up", {"cuBLAS"}),
         ("cache_attention:1x4096", {"FlashAttention-2"}),
         ("cache_attention:*rk8v4", {"FlashAttention-2", "16-bit cache"}),
         ("kv_cache_append:*rk8v4", {"Inductor"}),
@@ -84,6 +89,8 @@ def test_peers_that_run_on_a_cpu_do_the_same_work(selector, expected_peers, benc
         assert set(row.speedups(row.measurements[0])) >= expected_peers
         assert all(peer.difference < 0.03 and len(peer.samples) == 2 for peer in row.peers)
         assert (row.bytes_moved is None) == row.name.endswith("with backward")
+        assert row.errors, row.why_no_errors
+        assert row.errors.ours == pytest.approx(row.errors.torch, rel=0.5)  # On a CPU both are the reference.
 
 
 @pytest.mark.parametrize(
@@ -119,6 +126,51 @@ def test_a_broken_peer_and_a_wrong_one_are_reported_beside_the_rest(bench, monke
     assert wrong.difference == 1.0
     assert "opweld::rms_norm" in [kernel.name for kernel in ours.kernels]
     assert "broken failed: ZeroDivisionError" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_the_errors_are_the_ops_and_the_references_against_float64(direction, bench, monkeypatch):
+    case = CASES["gated_activation"]
+    wrong = mock.Mock(side_effect=lambda **arguments: case.op(**arguments) * 1.25)
+    monkeypatch.setitem(CASES, "gated_activation", dataclasses.replace(case, op=wrong))
+    (row,) = bench(f"gated_activation:*:{direction}")[1].values()
+    assert row.errors.ours == pytest.approx(0.25, abs=0.01) and 2**-11 < row.errors.torch < 2**-7
+    assert [row.errors for row in bench("gated_activation:*:forward", "--no-errors")[1].values()] == [None]
+
+
+def test_a_reference_that_does_not_fit_costs_only_the_errors(bench, monkeypatch, capsys):
+    monkeypatch.setattr(op_trials, "errors_of", mock.Mock(side_effect=torch.OutOfMemoryError))
+    status, rows = bench("matmul:gemm-2048:forward")
+    assert status == 0 and rows["matmul gemm-2048"].peers
+    assert "gemm-2048 has no error figure: the reference does not fit in memory" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("workload", ["tf32-4096", "fp32-4096"])
+def test_a_float32_workload_has_its_own_setting_and_ceiling(workload, local_workers, monkeypatch):
+    settings, before = set(), torch.backends.cuda.matmul.fp32_precision
+    peer = as_is(lambda input, other: settings.add(dot_precision(torch.float32)) or input @ other)
+    monkeypatch.setitem(peers.LINEUPS, "matmul", {"peer": peer})
+    monkeypatch.setitem(CASES["matmul"].workloads, workload, lambda _: dict.fromkeys(("input", "other"), torch.eye(8)))
+    ((trial,),) = op_races([f"matmul:{workload}:forward"], hardware.describe(CPU), CPU)
+    trial.prepare()
+    trial.time_round()
+    assert settings == {"tf32" if "tf32" in workload else "ieee"}
+    assert trial.row.arithmetic == workload[:4] and trial.row.machine.matmul_operations_per_second[workload[:4]] > 0
+    assert torch.backends.cuda.matmul.fp32_precision == before
+
+
+def test_the_sweep_launches_each_candidate(bench, monkeypatch, capsys):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    seen = set()
+    monkeypatch.setattr(
+        Launch, "run", lambda launch: seen.add(tuple(map(launch.arguments.get, ("ROWS", "num_stages"))))
+    )
+    monkeypatch.setitem(
+        CASES["matmul"].workloads, "gemm-4096", lambda _: dict.fromkeys(("input", "other"), normal(CPU, 64, 64))
+    )
+    matmul_tiles.main(["matmul:gemm-4096", "--device=cpu"])
+    assert seen == {(tiles.rows, tiles.stages) for tiles in matmul_tiles.CANDIDATES}
+    assert capsys.readouterr().out.count("x ") == len(matmul_tiles.CANDIDATES)
 
 
 def test_a_peer_that_leaves_the_cache_unwritten_differs(bench, monkeypatch):

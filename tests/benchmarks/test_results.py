@@ -5,7 +5,7 @@ import pytest
 
 from opweld.benchmarks import results
 from opweld.benchmarks.chart import draw
-from opweld.benchmarks.results import Kernel, Machine, Measurement, Row
+from opweld.benchmarks.results import Errors, Kernel, Machine, Measurement, Row
 from opweld.benchmarks.table import format_results
 from opweld.cli import main
 
@@ -38,7 +38,7 @@ def cells(text, first):
 
 
 def test_json_keeps_everything_and_the_ratio_to_each_peer(tmp_path):
-    rows, path = [op_row(), model_row()], tmp_path / "run.json"
+    rows, path = [dataclasses.replace(op_row(), errors=Errors(1e-3, 2e-3)), model_row()], tmp_path / "run.json"
     results.save(rows, path)
     assert results.load([path]) == rows
     assert json.loads(path.read_text())[0]["measurements"][0]["speedups"] == pytest.approx({"fast": 0.8, "slow": 3.0})
@@ -63,6 +63,37 @@ def test_table_reports_a_loss_against_the_fastest_peer_that_ran():
 def test_table_rates_arithmetic_in_operations():
     text = format_results([dataclasses.replace(op_row(), operations=5 * 10**10)])
     assert cells(text, "norm wide")[2] == "500 TFLOP/s"
+
+
+@pytest.mark.parametrize(
+    ("operations", "rate"), [(5e10, "500 TFLOP/s, 80% of bf16 matmul"), (3e10, "1,000 GB/s, 50% of copy")]
+)
+def test_table_gives_the_share_of_the_ceiling_that_binds(operations, rate):
+    machine = dataclasses.replace(CARD, matmul_operations_per_second={"bf16": 625e12, "fp32": 50e12})
+    text = format_results([dataclasses.replace(op_row(machine=machine), operations=operations, arithmetic="bf16")])
+    assert cells(text, "norm wide")[2] == rate
+    assert "625 in bf16, 50 in fp32" in text
+
+
+def test_table_has_the_errors_where_they_were_measured():
+    text = format_results([dataclasses.replace(op_row(), errors=Errors(1e-3, 4e-3)), op_row("other")])
+    assert [cells(text, name)[-2:] for name in ("Op", "norm wide", "other")] == [
+        ["Error", "torch's error"], ["1.0e-03", "4.0e-03"], ["", ""]
+    ]  # fmt: skip
+
+
+def test_the_geometric_mean_counts_the_rows_that_ran():
+    failed = op_row("c")
+    failed.measurements[0].failure = "RuntimeError: no kernel"
+    text = format_results([op_row("a", 20e-6), op_row("b", 80e-6), failed])
+    assert "2.000x over the fastest peer (2 of 3 rows), 2.000x over fast (2 of 3 rows), 7.500x over slow" in text
+    assert "Geometric mean" not in format_results([op_row()])
+
+
+def test_the_published_results_load(pytestconfig):
+    rows = results.load((pytestconfig.rootpath / "docs/results").glob("*.json"))
+    text = format_results(rows)
+    assert rows and all(f"| {row.name} " in text for row in rows)
 
 
 def test_table_of_a_model_with_its_profile():

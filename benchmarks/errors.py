@@ -1,0 +1,61 @@
+"""How far an op and plain torch each are from the op's reference in float64."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opweld.benchmarks.peers.entrants import Function
+from opweld.benchmarks.results import Errors
+from opweld.custom_ops.runtime.case import Arguments, OpCase
+
+
+def errors_of(case: OpCase, arguments: Arguments, backward: bool) -> Errors:
+    """Of the outputs and what the op writes in place, or else of the gradients."""
+    widened = {name: value if name in case.stored else _in_float64(value) for name, value in arguments.items()}
+    exact = _results(case, case.reference, widened, backward)
+    # Indices and codes jump at a near tie, so they count only for an op that has nothing else.
+    exact = {name: result for name, result in exact.items() if result.dtype == torch.float64} or exact
+
+    def error_of(function: Function) -> float:
+        results = _results(case, function, arguments, backward)
+        return torch.stack([_relative_error(results[name], result) for name, result in exact.items()]).max().item()
+
+    return Errors(ours=error_of(case.op), torch=error_of(case.reference))
+
+
+def gradients_for(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The same random values for every contender and dtype, each in its outputs' layout so that none has to copy."""
+    torch.manual_seed(1)
+    values = (torch.randn(output.shape, device=output.device).bfloat16() for output in outputs)
+    return [torch.empty_like(output).copy_(each) for output, each in zip(outputs, values, strict=True)]
+
+
+def _results(case: OpCase, function: Function, arguments: Arguments, backward: bool) -> dict[str, Tensor]:
+    written = {name: arguments[name].clone() for name in case.mutates if arguments.get(name) is not None}
+    leaves = {name: arguments[name].detach().requires_grad_() for name in case.leaves_in(arguments) if backward}
+    returned = function(**arguments | written | leaves)
+    outputs = {
+        f"output {position}": output
+        for position, output in enumerate(returned if isinstance(returned, tuple) else [returned])
+        if output is not None and output.numel() and position not in case.private_outputs
+    }
+    if not backward:
+        return outputs | written
+    varying = [output for output in outputs.values() if output.requires_grad]
+    gradients = torch.autograd.grad(varying, list(leaves.values()), gradients_for(varying), materialize_grads=True)
+    return dict(zip(leaves, gradients, strict=True))
+
+
+def _in_float64(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.double()
+    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+
+
+def _relative_error(actual: Tensor, exact: Tensor) -> Tensor:
+    """In the L2 norm. An infinity that both have, such as a masked row's log-sum-exp, is no error."""
+    actual, exact = actual.double(), exact.double()
+    distance = (actual - exact).masked_fill_(actual == exact, 0).norm()
+    return distance / exact.nan_to_num(0, 0, 0).norm().clamp_min(torch.finfo(torch.float64).tiny)

@@ -1,0 +1,73 @@
+"""Time Hopper's large products with each candidate for their tiles: `python -m opweld.benchmarks.matmul_tiles`."""
+
+import argparse
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import torch
+
+from opweld.benchmarks import hardware, timing
+from opweld.benchmarks.op_trials import precision_for
+from opweld.benchmarks.peers import lineup_of
+from opweld.benchmarks.peers.entrants import OURS
+from opweld.benchmarks.table import markdown_table
+from opweld.custom_ops.cases import CASES
+from opweld.custom_ops.matmul import config
+from opweld.custom_ops.runtime.launch import Launch, intercepted_launches
+
+_LARGEST = config.THROUGH_TMA[0]
+CANDIDATES = (
+    _LARGEST,
+    replace(_LARGEST, stages=4),  # The result then leaves in halves.
+    replace(_LARGEST, band=8),
+    replace(_LARGEST, stages=4, band=8),
+    replace(_LARGEST, rows=256, columns=128, band=8),
+    replace(_LARGEST, rows=256, columns=128, stages=4, band=8),
+)
+_WORKLOADS = ("matmul:gemm-4096", "matmul:gemm-8192", "matmul:gemm-8b-down", "matmul:tf32-8192", "fused_gate_up:T4096")
+_ROUNDS = 5
+
+
+def speedups(op_name: str, workload: str, device: torch.device) -> list[float]:
+    """Of each candidate, over the first of the workload's peers. All take turns."""
+    arguments = CASES[op_name].workloads[workload](device)
+    entrant = next(entrant for name, entrant in lineup_of(op_name, workload).items() if name != OURS)
+
+    def record(call: timing.Call) -> timing.Call:
+        return timing.capture(call, repeats=4) if device.type == "cuda" else call
+
+    def with_tiles(tiles: config.Tiles) -> None:
+        # An intercepted call is never replayed, which would repeat another candidate's launch.
+        with mock.patch.object(config, "THROUGH_TMA", (tiles,)), intercepted_launches(Launch.run):
+            CASES[op_name].op(**arguments)
+
+    with hardware.float32_precision(precision_for(workload)):
+        calls = [record(partial(entrant(arguments), **arguments))]
+        calls += [record(partial(with_tiles, tiles)) for tiles in CANDIDATES]
+        rounds = [[timing.sample_device_seconds(call, device) for call in calls] for _ in range(_ROUNDS)]
+    peer, *ours = map(statistics.median, zip(*rounds, strict=True))
+    return [peer / seconds for seconds in ours]
+
+
+def main(command: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=_WORKLOADS, metavar="OP:WORKLOAD")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script out")
+    arguments = parser.parse_args(command)
+    chosen = [name.partition(":")[::2] for name in arguments.workloads]
+    for op_name, workload in chosen:
+        if op_name not in CASES or workload not in CASES[op_name].workloads:
+            parser.error(f"there is no workload {op_name}:{workload}")
+    columns = [speedups(op_name, workload, torch.device(arguments.device)) for op_name, workload in chosen]
+    lines = [
+        [str(tiles), *(f"{ratio:.3f}x" for ratio in ratios)]
+        for tiles, *ratios in zip(CANDIDATES, *columns, strict=True)
+    ]
+    print(markdown_table(["Tiles", *arguments.workloads], lines))
+
+
+if __name__ == "__main__":
+    main()
