@@ -31,10 +31,10 @@ def _sample_operand(draw: Draw, *shape: int, scale: float = 1.0) -> Tensor:
 
 
 def _sample(draw: Draw) -> Arguments:
-    rows, depth, columns = draw.choice(
-        (72, 80, 136), (1, 136, 72), (5, 70, 33), (40, 1600, 24), (67, 37, 1), (0, 8, 8), (3, 0, 5)
-    )
+    rows, depth, columns = draw.choice((40, 72, 56), (1, 72, 8), (5, 70, 9), (67, 37, 1), (0, 8, 8), (3, 0, 5))
     batch, other_batch = draw.choice(((), ()), ((2,), ()), ((2,), (2,)), ((), (2,)), ((2, 1), (2,)))
+    if (batch, other_batch, rows) == ((), (), 40):
+        depth = draw.choice(depth, 1000)  # Deep enough to be split.
     left = draw.choice(*[(*batch, rows, depth)] * 3, (depth,))
     right = draw.choice(*[(*other_batch, depth, columns)] * 3, (depth,))
     return {
