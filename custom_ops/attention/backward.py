@@ -18,13 +18,19 @@ from opweld.custom_ops.runtime.tiles import load_float, load_tile, store_tile
 
 
 @triton.jit
+def state_offset(flat_head: tl.tensor, q_total: tl.tensor, segments: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Of a head's log-sum-exps and its row means of the probabilities' gradient, padded so no load needs a mask."""
+    padded = count_tiles(q_total, segments, SUMMARY_BLOCK) * SUMMARY_BLOCK
+    lse = flat_head.to(tl.int64) * 2 * padded
+    return lse, lse + padded
+
+
+@triton.jit
 def row_state(
     state: tl.tensor, flat_head: tl.tensor, q_total: tl.tensor, segments: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A head's log-sum-exps and its row means of the probabilities' gradient, padded so that no load needs a mask."""
-    padded = count_tiles(q_total, segments, SUMMARY_BLOCK) * SUMMARY_BLOCK
-    lse = state + flat_head.to(tl.int64) * 2 * padded
-    return lse, lse + padded
+    lse, mean = state_offset(flat_head, q_total, segments)
+    return state + lse, state + mean
 
 
 @triton.jit(do_not_specialize=RUN_TIME_SIZES)
@@ -69,7 +75,7 @@ def attention_backward_queries(
     PRECISION: tl.constexpr,
     EXACT_MEAN: tl.constexpr,
 ) -> None:
-    """The queries' gradient. It runs first, and also leaves the row state for the keys' kernel.
+    """The queries' gradient. It runs first, and also leaves the row state, which with no `grad_q` is all that it does.
 
     A row's mean of the probabilities' gradient is `out . grad_out`. Where one key has nearly all the weight, the mean
     must cancel that key's gradient, and a float32 result shows that the two sums round differently. So with EXACT_MEAN
@@ -111,6 +117,8 @@ def attention_backward_queries(
     if column == 0:
         tl.store(lse_state + rows, lse)
         tl.store(mean_state + rows, mean_grad)
+    if grad_q is None:
+        return
     if first >= q_len:
         return
 
@@ -333,14 +341,54 @@ def softmax_backward(
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile's probabilities in float32, and in `dtype` the gradient of its products short of the factor `scale`."""
+    weights, squashed, live = recompute_weights(
+        products, lse, score_scale, cap_scale, alibi, mask, mask_fill, shifts, batch, head, rows, columns, extent,
+        dtype, EDGE,
+    )  # fmt: skip
+    grad_products = grad_of_products(weights, grad_weights, mean_grad, squashed, live, cap_scale, mask_fill, EDGE)
+    return weights, grad_products.to(dtype)
+
+
+@triton.jit
+def recompute_weights(
+    products: tl.tensor,
+    lse: tl.tensor,
+    score_scale: tl.tensor,
+    cap_scale: tl.tensor,
+    alibi: tl.tuple,
+    mask: tl.tuple,
+    mask_fill: tl.tensor,
+    shifts: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    extent: tl.tuple,
+    dtype: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's probabilities, with what `grad_of_products` needs to know of how they came about."""
     squashed = squash(products, cap_scale, dtype)
-    scores = add_alibi(squashed * score_scale, alibi, rows, columns)
+    scores, live = add_alibi(squashed * score_scale, alibi, rows, columns), True
     if EDGE:
         scores, live = apply_mask(scores, mask, mask_fill, shifts, batch, head, rows, columns, extent)
-    weights = tl.exp2(scores - lse)
+    return tl.exp2(scores - lse), squashed, live
+
+
+@triton.jit
+def grad_of_products(
+    weights: tl.tensor,
+    grad_weights: tl.tensor,
+    mean_grad: tl.tensor,
+    squashed: tl.tensor,
+    live: tl.tensor,
+    cap_scale: tl.tensor,
+    mask_fill: tl.tensor,
+    EDGE: tl.constexpr,
+) -> tl.tensor:
     grad_products = weights * (grad_weights - mean_grad)
     if cap_scale is not None:
         grad_products *= 1 - squashed * squashed
     if EDGE and mask_fill is not None:
         grad_products = tl.where(live, grad_products, 0.0)
-    return weights, grad_products.to(dtype)
+    return grad_products

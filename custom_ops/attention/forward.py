@@ -22,6 +22,61 @@ def shift_sink(sink: tl.tensor, shifts: tl.tensor) -> tl.tensor:
     return tl.minimum((sink - shifts) * LOG2_E, LARGEST_SINK, propagate_nan=tl.PropagateNan.ALL)
 
 
+@triton.jit
+def weigh_products(
+    products: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    score_scale: tl.tensor,
+    cap_scale: tl.tensor,
+    alibi: tl.tuple,
+    mask: tl.tuple,
+    mask_fill: tl.tensor,
+    shifts: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    extent: tl.tuple,
+    dtype: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """`weigh_scores` for a tile of products of q and k."""
+    scores = squash(products, cap_scale, dtype)
+    if EDGE or alibi is not None:
+        scores = add_alibi(scores * score_scale, alibi, rows, columns)
+        if EDGE:
+            scores, _ = apply_mask(scores, mask, mask_fill, shifts, batch, head, rows, columns, extent)
+        weighed = weigh_scores(scores, None, top, total)
+    else:
+        weighed = weigh_scores(scores, score_scale, top, total)
+    return weighed
+
+
+@triton.jit
+def close_rows(
+    top: tl.tensor, total: tl.tensor, shifts: tl.tensor, sinks: tl.tensor, head: tl.tensor, keep_scale: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The factor that makes a weighted sum the output, the natural log-sum-exp, and the shifted one in base 2."""
+    unshifted_top = top * LN_2 + shifts
+    decay = 1.0
+    if sinks is not None:
+        sink = tl.load(sinks + head).to(tl.float32)
+        shifted_sink = shift_sink(sink, shifts)
+        unshifted_top = tl.where(shifted_sink > top, sink, unshifted_top)
+        new_top = tl.maximum(top, shifted_sink)
+        base = tl.where(new_top == -INFINITY, 0.0, new_top)
+        decay = tl.exp2(top - base)
+        total = total * decay + tl.exp2(shifted_sink - base)
+        top = new_top
+
+    total = tl.where(total == 0, 1.0, total)
+    if keep_scale is not None:
+        decay *= keep_scale
+    log_total = tl.log2(total)
+    return decay / total, unshifted_top + log_total * LN_2, top + log_total
+
+
 @triton.jit(do_not_specialize=RUN_TIME_SIZES)
 def attention_forward(
     out: tl.tuple,
@@ -101,17 +156,10 @@ def attention_forward(
             else:
                 keys = load_rows(k, k_origin, head // group, start, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
                 products = tl.dot(queries, keys.T, input_precision=PRECISION)
-            scores = squash(products, cap_scale, out[0].dtype.element_ty)
-            if EDGE or slopes is not None:
-                columns = start + tl.arange(0, KEYS)[None, :]
-                scores = add_alibi(scores * score_scale, alibi, rows[:, None], columns)
-                if EDGE:
-                    scores, _ = apply_mask(
-                        scores, mask, mask_fill, shifts[:, None], batch, head, rows[:, None], columns, extent
-                    )
-                weights, decay, top, total = weigh_scores(scores, None, top, total)
-            else:
-                weights, decay, top, total = weigh_scores(scores, score_scale, top, total)
+            weights, decay, top, total = weigh_products(
+                products, top, total, score_scale, cap_scale, alibi, mask, mask_fill, shifts[:, None], batch, head,
+                rows[:, None], start + tl.arange(0, KEYS)[None, :], extent, out[0].dtype.element_ty, EDGE,
+            )  # fmt: skip
             if noise is not None:
                 key_words = load_words(key_noise, start + tl.arange(0, KEYS), k_len)
                 weights = tl.where(is_kept(query_words, key_words, drop_below), weights, 0.0)
@@ -119,27 +167,12 @@ def attention_forward(
             weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision=PRECISION)
             start = tile_start(line, step + 1, KEYS, EDGE)
 
-    unshifted_top = top * LN_2 + shifts
-    decay = 1.0
-    if sinks is not None:
-        sink = tl.load(sinks + head).to(tl.float32)
-        shifted_sink = shift_sink(sink, shifts)
-        unshifted_top = tl.where(shifted_sink > top, sink, unshifted_top)
-        new_top = tl.maximum(top, shifted_sink)
-        base = tl.where(new_top == -INFINITY, 0.0, new_top)
-        decay = tl.exp2(top - base)
-        total = total * decay + tl.exp2(shifted_sink - base)
-        top = new_top
-
-    total = tl.where(total == 0, 1.0, total)
-    if noise is not None:
-        decay *= keep_scale
-    store_tile(out, q_origin, head, first, q_len, VALUE_SIZE, weighted * (decay / total)[:, None], column)
+    factor, row_lse, row_shifted_lse = close_rows(top, total, shifts, sinks, head, keep_scale)
+    store_tile(out, q_origin, head, first, q_len, VALUE_SIZE, weighted * factor[:, None], column)
     if SLABS > 1 and column > 0:
         return
     flat_rows = flat_head.to(tl.int64) * q_total + rows
     if bounds is not None:
         flat_rows += q_origin
-    log_total = tl.log2(total)
-    tl.store(lse + flat_rows, unshifted_top + log_total * LN_2, rows < q_len)
-    tl.store(shifted_lse + flat_rows, top + log_total, rows < q_len)
+    tl.store(lse + flat_rows, row_lse, rows < q_len)
+    tl.store(shifted_lse + flat_rows, row_shifted_lse, rows < q_len)

@@ -1,67 +1,32 @@
 """Launches of the attention kernels."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opweld.custom_ops.attention import backward, config, forward, mask_gradient, packing
-from opweld.custom_ops.attention import summary as summary_kernels
-from opweld.custom_ops.attention.band import band_of
-from opweld.custom_ops.attention.dropout import dropout_arguments
-from opweld.custom_ops.runtime.card import card_of
-from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, power_of_two_above, strided
-from opweld.custom_ops.runtime.numerics import dot_precision
-from opweld.custom_ops.runtime.tiles import tile_source, tma_can_read
+from opweld.custom_ops.attention.call import Call, bytes_per_head, head_widths, padded_width
+from opweld.custom_ops.attention.hopper import launchers as hopper
+from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, strided
+from opweld.custom_ops.runtime.numerics import LOG2_E
 from opweld.fake_impls import attention as fake
 from opweld.fake_impls.checks import absent, empty
-
-_LOG2_E = math.log2(math.e)
-
-
-def summarize_mask(
-    summary: Tensor,
-    mask: Tensor,
-    q_len: int,
-    k_len: int,
-    causal: bool,
-    bottom_right: bool,
-    window_left: int,
-    window_right: int,
-    mask_fill: float | None,
-) -> None:
-    batch, heads, _ = summary.shape
-    q_blocks, k_blocks = fake.summary_blocks(q_len), fake.summary_blocks(k_len)
-    kinds = empty(mask, (batch * heads * q_blocks * k_blocks,), torch.int8)
-    shared = {"summary": strided(summary), "q_len": q_len, "k_len": k_len, "heads": heads}
-    band = band_of(q_len, k_len, causal, bottom_right, window_left, window_right)
-    reading = {"mask": mask_argument(mask, k_len), "mask_fill": mask_fill, **band._asdict(), **shared}
-    rows, device = 4, mask.device
-    launch(
-        summary_kernels.find_shifts, batch * heads * ceil_div(q_len, rows), device, ROWS=rows, COLUMNS=1024, **reading
-    )
-    launch(
-        summary_kernels.classify_blocks,
-        kinds.numel(),
-        device,
-        kinds=kinds,
-        ROWS=16,
-        **reading,
-    )
-    launch(summary_kernels.plan_lines, batch * heads * (q_blocks + k_blocks), device, kinds=kinds, BLOCKS=64, **shared)
 
 
 def flash_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
     out, lse, shifted_lse = outputs
     if out.numel() == 0:
         return
-    call = _Call.of(q, k, v, *rest)
-    arguments = call.arguments
-    if arguments["score_scale"] < 0:
+    call = Call.of(q, k, v, *rest)
+    if call.arguments["score_scale"] < 0:
         # The kernel scales a row's maximum rather than the row, which is right only for a positive factor.
-        q, arguments = -q, arguments | {"score_scale": -arguments["score_scale"]}
+        q = -q
+        call.arguments["score_scale"] *= -1
+    if hopper.serves(call, q, k, v):
+        hopper.attend(outputs, call, q, k, v)
+        return
     tiles = config.forward_tiles(call.problem)
     slabs = call.count_slabs(tiles)[1]
     launch(
@@ -77,7 +42,7 @@ def flash_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor
         STAGES=tiles.stages,
         SLABS=slabs,
         **call.tiled(tiles, {"q": q}, {"k": k, "v": v}),
-        **arguments,
+        **call.arguments,
     )
 
 
@@ -98,11 +63,13 @@ def flash_attention_backward(
         for grad in outputs:
             grad.zero_()
         return
-    call = _Call.of(q, k, v, *rest)
-    (batch, heads, q_len, _), (_, kv_heads, k_len, _) = q.shape, k.shape
+    call = Call.of(q, k, v, *rest)
+    batch, heads, q_len, _ = q.shape
     padded_len = call.count_tiles(q_len, fake.SUMMARY_BLOCK) * fake.SUMMARY_BLOCK
     state = empty(q, (batch, heads, 2, padded_len), torch.float32)
-    shared = {"state": state, "scale": call.scale, **call.arguments}
+    exact_mean = any(grad.dtype == torch.float32 for grad in (grad_q, *grad_mask))
+    # TMA counts the entries of the state in 32 bits.
+    by_warpgroups = hopper.serves(call, grad_out, q, k, v) and not exact_mean and state.numel() < 2**31
 
     tiles = config.backward_query_tiles(call.problem)
     slabs = call.count_slabs(tiles)[0]
@@ -110,39 +77,21 @@ def flash_attention_backward(
         backward.attention_backward_queries,
         batch * heads * padded_len // tiles.queries * slabs,
         q.device,
-        grad_q=call.target(grad_q),
+        grad_q=None if by_warpgroups else call.target(grad_q),
+        state=state,
         grad_lse=packed(grad_lse),
-        EXACT_MEAN=any(grad.dtype == torch.float32 for grad in (grad_q, *grad_mask)),
+        EXACT_MEAN=exact_mean,
         shifted_lse=packed(shifted_lse),
         sinks=packed(call.sinks),
         section=call.section,
+        scale=call.scale,
         SLABS=slabs,
         **call.tiled(tiles, {"q": q, "grad_out": grad_out, "out": out}, {"k": k, "v": v}),
-        **shared,
+        **call.arguments,
     )
-
-    tiles = config.backward_key_tiles(call.problem)
-    card, group, key_tiles = call.problem.card, heads // kv_heads, call.count_tiles(k_len, tiles.keys)
-    slabs = max(call.count_slabs(tiles))
-    share = config.heads_per_key_program(card, group, batch * kv_heads * key_tiles * slabs)
-    partial_k, partial_v = (
-        grad if share == group else empty(grad, (batch, heads // share, *grad.shape[2:]), torch.float32)
-        for grad in (grad_k, grad_v)
-    )
-    launch(
-        backward.attention_backward_keys,
-        batch * heads // share * key_tiles * slabs,
-        q.device,
-        grad_k=call.target(partial_k),
-        grad_v=call.target(partial_v),
-        share=share,
-        SLABS=slabs,
-        section=config.heads_per_section(card, _bytes_per_head(q, out), 1),
-        **call.tiled(tiles, {"q": q, "grad_out": grad_out}, {"k": k, "v": v}),
-        **shared,
-    )
-    if share != group:
-        _sum_shares(grad_k, grad_v, partial_k, partial_v)
+    if by_warpgroups:
+        hopper.differentiate_queries(grad_q, call, state, grad_out, q, k, v)
+    _key_gradients(grad_k, grad_v, call, state, by_warpgroups, grad_out, q, k, v)
     if call.sinks is not None:
         grad_sinks.copy_(_sink_gradients(call, state[..., :q_len]).sum((0, 2)))
     for grad in grad_mask:
@@ -185,7 +134,7 @@ def _as_one_batch(
     dropout_p: float,
     noise: Tensor | None,
 ) -> tuple[Any, ...]:
-    """The arguments of `_Call.of` for packed sequences."""
+    """The arguments of `Call.of` for packed sequences."""
     segments = cu_seqlens_q.shape[0] - 1 + packing.OUTER_SEGMENTS
     bounds = empty(q, (2, segments + 1), torch.int32)
     launch(
@@ -203,6 +152,48 @@ def _as_one_batch(
     banding = (causal, bottom_right, window_left, window_right)
     settings = (scale, *banding, softcap, None, alibi_slopes, dropout_p, noise)
     return q[None], k[None], v[None], None, None, None, *settings, bounds
+
+
+def _key_gradients(
+    grad_k: Tensor,
+    grad_v: Tensor,
+    call: Call,
+    state: Tensor,
+    by_warpgroups: bool,
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+) -> None:
+    (batch, heads, _, _), (_, kv_heads, k_len, _) = q.shape, k.shape
+    tiles, card, group = config.backward_key_tiles(call.problem), call.problem.card, heads // kv_heads
+    key_tiles = call.count_tiles(k_len, hopper.KEYS_PER_JOB if by_warpgroups else tiles.keys)
+    slabs = max(call.count_slabs(tiles))
+    share = config.heads_per_key_program(card, group, batch * kv_heads * key_tiles * slabs)
+    section = config.heads_per_section(card, bytes_per_head(q, grad_out), 1)
+    partial_k, partial_v = (
+        grad if share == group else empty(grad, (batch, heads // share, *grad.shape[2:]), torch.float32)
+        for grad in (grad_k, grad_v)
+    )
+    if by_warpgroups:
+        hopper.differentiate_keys(partial_k, partial_v, call, state, section, grad_out, q, k, v)
+    else:
+        launch(
+            backward.attention_backward_keys,
+            batch * heads // share * key_tiles * slabs,
+            q.device,
+            grad_k=call.target(partial_k),
+            grad_v=call.target(partial_v),
+            state=state,
+            share=share,
+            section=section,
+            scale=call.scale,
+            SLABS=slabs,
+            **call.tiled(tiles, {"q": q, "grad_out": grad_out}, {"k": k, "v": v}),
+            **call.arguments,
+        )
+    if share != group:
+        _sum_shares(grad_k, grad_v, partial_k, partial_v)
 
 
 def _sum_shares(grad_k: Tensor, grad_v: Tensor, shares_k: Tensor, shares_v: Tensor) -> None:
@@ -224,9 +215,7 @@ def _sum_shares(grad_k: Tensor, grad_v: Tensor, shares_k: Tensor, shares_v: Tens
     )
 
 
-def _mask_gradient(
-    grad: Tensor, call: "_Call", state: Tensor, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor
-) -> None:
+def _mask_gradient(grad: Tensor, call: Call, state: Tensor, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
     """Where the mask is broadcast over the queries, each tile leaves its own sum, and those are added up last."""
     tiles, (batch, heads, rows, k_len) = config.mask_gradient_tiles(call.problem), grad.shape
     q_tiles, sums_queries = ceil_div(q.shape[2], tiles.queries), rows != q.shape[2]
@@ -248,7 +237,7 @@ def _mask_gradient(
         grad.copy_(partial.sum(2, keepdim=True))
 
 
-def _row_shift_gradients(call: "_Call", state: Tensor, grad_lse: Tensor | None) -> Tensor:
+def _row_shift_gradients(call: Call, state: Tensor, grad_lse: Tensor | None) -> Tensor:
     """Of a number added to all of a row's scores. Summed over the keys, it would be mostly rounding.
 
     Were the sink shifted too, only the log-sum-exp would change.
@@ -258,136 +247,12 @@ def _row_shift_gradients(call: "_Call", state: Tensor, grad_lse: Tensor | None) 
     return grads if call.sinks is None else grads - _sink_gradients(call, state)
 
 
-def _sink_gradients(call: "_Call", state: Tensor) -> Tensor:
+def _sink_gradients(call: Call, state: Tensor) -> Tensor:
     """From each row. A sink is one more column of the softmax, whose probability has a gradient of 0."""
     assert call.sinks is not None
     lse, mean_grad = state.unbind(2)
     scores = call.sinks.float()[:, None]
     if call.summary is not None:
         scores = scores - call.summary[..., -lse.shape[-1] :].view(torch.float32)
-    probabilities = torch.exp2((scores * _LOG2_E).clamp(max=forward.LARGEST_SINK.value) - lse)
+    probabilities = torch.exp2((scores * LOG2_E.value).clamp(max=forward.LARGEST_SINK.value) - lse)
     return -probabilities * mean_grad
-
-
-@dataclass(slots=True)
-class _Call:
-    """What forward and backward derive alike from the op's arguments."""
-
-    problem: config.Problem
-    arguments: dict[str, Any]
-    section: int
-    scale: float
-    sinks: Tensor | None
-    summary: Tensor | None
-    segments: int | None
-    """Of packed sequences; None for a dense batch."""
-
-    @staticmethod
-    def of(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        summary: Tensor | None,
-        sinks: Tensor | None,
-        scale: float | None,
-        causal: bool,
-        bottom_right: bool,
-        window_left: int,
-        window_right: int,
-        softcap: float,
-        mask_fill: float | None,
-        alibi_slopes: Tensor | None,
-        dropout_p: float,
-        noise: Tensor | None,
-        bounds: Tensor | None = None,
-    ) -> "_Call":
-        (_, heads, q_len, head_size), (_, kv_heads, k_len, value_size) = q.shape, v.shape
-        banding = (q_len, k_len, causal, bottom_right, window_left, window_right)
-        if mask is not None and summary is None:
-            summary = fake.summarize_mask(mask, *banding, mask_fill)
-            summarize_mask(summary, mask, *banding, mask_fill)
-        summary, segments, longest_q = packed(summary), None, q_len
-        if bounds is not None:
-            segments, tokens = bounds.shape[1] - 1, max(q_len, k_len)
-            banding = (tokens, tokens, causal, False, window_left, window_right)
-            # Only a choice of tiles rests on this bound, which holds if no sequence is empty.
-            longest_q = q_len - (segments - packing.OUTER_SEGMENTS - 1)
-        scale = head_size**-0.5 if scale is None else scale
-        card, group = card_of(q.device), heads // kv_heads
-        arguments = {
-            "mask": mask_argument(mask, k_len),
-            "summary": strided(summary),
-            "mask_fill": mask_fill,
-            "slopes": strided(alibi_slopes, rank=2),
-            **dropout_arguments(dropout_p, noise),
-            "bounds": bounds,
-            "segments": segments,
-            "q_len": q_len,
-            "k_len": k_len,
-            **band_of(*banding)._asdict(),
-            "heads": heads,
-            "group": group,
-            "score_scale": (softcap or scale) * _LOG2_E,
-            "cap_scale": scale / softcap if softcap else None,
-            "HEAD_SIZE": head_size,
-            "VALUE_SIZE": value_size,
-            # Where the band says it all, the two alignments share a compilation.
-            "BOTTOM_RIGHT": bottom_right and (alibi_slopes is not None or bounds is not None),
-            "PRECISION": dot_precision(q.dtype),
-        }
-        width = padded_width(max(head_size, value_size))
-        problem = config.Problem(card, q.dtype, width, longest_q, mask_bytes=0 if mask is None else mask.element_size())
-        section = config.heads_per_section(card, _bytes_per_head(k, v), group)
-        return _Call(problem, arguments, section, scale, sinks, summary, segments)
-
-    def count_tiles(self, length: int, tile: int) -> int:
-        """As `packing.count_tiles`."""
-        return ceil_div(length, tile) if self.segments is None else length // tile + self.segments
-
-    def count_slabs(self, tiles: config.Tiles) -> tuple[int, int]:
-        """Of a key, and of a value."""
-        sizes = self.arguments["HEAD_SIZE"], self.arguments["VALUE_SIZE"]
-        return ceil_div(sizes[0], tiles.slabs[0]), ceil_div(sizes[1], tiles.slabs[1])
-
-    def target(self, tensor: Tensor) -> tuple[Any, ...] | None:
-        return strided(tensor) if self.segments is None else packing.strided_by_token(tensor)
-
-    def tiled(self, tiles: config.Tiles, by_query: dict[str, Tensor], by_key: dict[str, Tensor]) -> dict[str, Any]:
-        """The kernel arguments that depend on the tiles."""
-        tma = self.problem.card.has_tma and self.problem.dtype != torch.float32
-        operands, source = (*by_query.values(), *by_key.values()), tile_source
-        tma = tma and tma_can_read(*operands)
-        if self.segments is not None:
-            source, tma = packing.packed_source, tma and all(map(packing.has_ragged_descriptor, operands))
-        of_key = min(padded_width(self.arguments["HEAD_SIZE"]), tiles.slabs[0])
-        of_value = min(padded_width(self.arguments["VALUE_SIZE"]), tiles.slabs[1])
-        sources = {
-            name: source(tensor, rows, of_key if name in ("q", "k") else of_value, tma)
-            for rows, tensors in ((tiles.queries, by_query), (tiles.keys, by_key))
-            for name, tensor in tensors.items()
-        }
-        sizes = {"QUERIES": tiles.queries, "KEYS": tiles.keys, "PADDED_HEAD": of_key, "PADDED_VALUE": of_value}
-        return dict(sources, **sizes, num_warps=tiles.warps, num_stages=tiles.stages)
-
-
-def mask_argument(mask: Tensor | None, k_len: int) -> tuple[Any, ...] | None:
-    argument = strided(mask)
-    return argument and (*argument, k_len)
-
-
-def head_widths(head_size: int, value_size: int) -> dict[str, int]:
-    return {
-        "HEAD_SIZE": head_size,
-        "VALUE_SIZE": value_size,
-        "PADDED_HEAD": padded_width(head_size),
-        "PADDED_VALUE": padded_width(value_size),
-    }
-
-
-def padded_width(head_size: int) -> int:
-    return power_of_two_above(head_size, least=16)
-
-
-def _bytes_per_head(*tensors: Tensor) -> int:
-    return sum(tensor.shape[2] * tensor.shape[3] * tensor.element_size() for tensor in tensors)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from opweld.custom_ops.attention import launchers, reference
+from opweld.custom_ops.attention.call import summarize_mask as launch_summary
 from opweld.custom_ops.runtime.registration import Op, composite
 from opweld.fake_impls import attention as fake
 
-summarize_mask = Op(fake.summarize_mask, reference.summarize_mask, launchers.summarize_mask)
+summarize_mask = Op(fake.summarize_mask, reference.summarize_mask, launch_summary)
 flash_attention = Op(fake.flash_attention, reference.flash_attention, launchers.flash_attention)
 flash_attention_backward = Op(
     fake.flash_attention_backward, reference.flash_attention_backward, launchers.flash_attention_backward

@@ -123,7 +123,7 @@ def enter_sequence(
     The band of the `extent` given is about the main diagonal. The outer segments are sequences -1 and `segments - 2`.
     """
     own_bounds = bounds + segments + 1 if OWNS_KEYS else bounds
-    segment, beyond = tl.zeros((), tl.int32), segments
+    segment, beyond = tl.cast(0, tl.int32), segments
     while beyond - segment > 1:
         middle = (segment + beyond) // 2
         started = padded_start(tl.load(own_bounds + middle), middle, TILE) <= position

@@ -17,15 +17,20 @@ PLAN_HEADER = tl.constexpr(layout.PLAN_HEADER)
 
 @triton.jit
 def locate_program(tiles: tl.tensor, section: tl.tensor, SLABS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's head, counted across the batch, and the rank of its tile. A tile has a program for each slab.
+    """`locate_job` where each job has a program for each of its slabs."""
+    return locate_job(tl.program_id(0) // SLABS, tl.num_programs(0) // SLABS, tiles, section)
+
+
+@triton.jit
+def locate_job(job: tl.tensor, jobs: tl.tensor, tiles: tl.tensor, section: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A job's head, counted across the batch, and the rank of its tile.
 
     Heads run in sections whose operands fit in L2. Within a section all tiles of rank 0 start first, so that under a
     causal mask the longest lines do not come last and leave the card waiting for them.
     """
-    program = tl.program_id(0) // SLABS
-    first_head = program // (section * tiles) * section
-    within = program - first_head * tiles
-    heads = tl.minimum(section, tl.num_programs(0) // SLABS // tiles - first_head)
+    first_head = job // (section * tiles) * section
+    within = job - first_head * tiles
+    heads = tl.minimum(section, jobs // tiles - first_head)
     return first_head + within % heads, within // heads
 
 
@@ -39,8 +44,9 @@ def summary_offsets(q_len: tl.tensor, k_len: tl.tensor) -> tuple[tl.tensor, tl.t
 
 @triton.jit
 def load_shifts(summary: tl.tuple, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, extent: tl.tuple) -> tl.tensor:
-    shifts = tl.zeros(rows.shape, tl.float32)
-    if summary is not None:
+    if summary is None:
+        shifts = (rows * 0).to(tl.float32)  # In the rows' layout, which Gluon needs.
+    else:
         _, first = summary_offsets(extent[0], extent[1])
         bits = tl.load(address_3d(summary, batch, head, first + rows), rows < extent[0], 0)
         shifts = bits.to(tl.float32, bitcast=True)

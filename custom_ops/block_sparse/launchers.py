@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.attention.call import head_widths, padded_width
 from opweld.custom_ops.attention.config import Problem
-from opweld.custom_ops.attention.launchers import head_widths, padded_width
 from opweld.custom_ops.block_sparse import attend, config, plan
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.launch import ceil_div, launch, strided

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from opweld.custom_ops.attention.launchers import head_widths, mask_argument, padded_width
+from opweld.custom_ops.attention.call import head_widths, mask_argument, padded_width
 from opweld.custom_ops.cache import append, attend, config, merge
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.chain import chained

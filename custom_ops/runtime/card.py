@@ -13,6 +13,8 @@ class Card(NamedTuple):
     shared_memory: int
     """Bytes that one program may use."""
     l2_bytes: int
+    attends_by_warpgroups: bool = False
+    """Whether attention takes its Gluon kernels. They have yet to run on a GPU, so only the tests set this."""
 
     @property
     def has_tma(self) -> bool:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.attention.launchers import padded_width
+from opweld.custom_ops.attention.call import padded_width
 from opweld.custom_ops.cache import merge
 from opweld.custom_ops.cache.config import splits_of
 from opweld.custom_ops.cache.launchers import merge_attention_states

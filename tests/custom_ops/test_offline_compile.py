@@ -22,6 +22,7 @@ from tests.custom_ops.offline import blank
 from tests.custom_ops.races import races_in
 
 CARDS = {"sm_80": card.A100, "sm_86": card.RTX_3090, "sm_90": card.H100}
+WITH_WARPGROUPS = card.H100._replace(attends_by_warpgroups=True)
 
 
 def experts(tokens, dtype=torch.bfloat16, gpt_oss=False):
@@ -244,6 +245,27 @@ def test_hopper_uses_tma_and_warpgroup_products(call, launches_of):
         assert resources_of(compiled).spilled_bytes <= 256
 
 
+@pytest.mark.parametrize(
+    "call", ["attention-d64-causal", "attention-d128-causal", "attention-d256-causal", "varlen-alibi"]
+)
+def test_attention_by_warpgroups_fits_the_card(call, launches_of, monkeypatch):
+    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")
+    launches = [launch for launch in launches_of(call, WITH_WARPGROUPS) if launch.kernel.is_gluon()]
+    assert len(launches) >= 3
+    for kernel, _, _, arguments in launches:
+        assert compile_offline(kernel, 90, arguments).metadata.shared <= card.H100.shared_memory
+
+
+def test_attention_by_warpgroups_takes_its_softmax_while_the_values_are_multiplied(launches_of):
+    """The assembler would move the wait ahead of the exponentials, and spill unless the weights replace the scores."""
+    kernel, _, _, arguments = launches_of("attention-d128-causal", WITH_WARPGROUPS)[1]
+    compiled = compile_offline(kernel, 90, arguments)
+    overlapped = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", compiled.asm["sass"], re.DOTALL)
+    # A warpgroup has two loops, and a thread 64 scores. Triton's listing ends before the second warpgroup's.
+    assert len(overlapped) >= 2 and all(code.count("MUFU.EX2") >= 64 for code in overlapped)
+    assert resources_of(compiled).spilled_bytes == 0
+
+
 def test_the_convolution_walks_its_tokens_in_whole_vectors_and_in_registers(launches_of):
     """The weight's load has another layout than the tokens', and Triton could choose that one for the loop."""
     for kernel, _, _, arguments in launches_of("conv", card.H100)[:2]:
@@ -275,5 +297,6 @@ def test_the_calls_reach_every_kernel(launches_of):
     called = {function.fn.__globals__.get(name) for function in jitted for name in function.fn.__code__.co_names}
     kernels = {function for function in jitted - called if function.fn.__annotations__["return"] is None}
     launched = {launch.kernel for call in CALLS for launch in launches_of(call, card.H100)}
+    launched |= {launch.kernel for launch in launches_of("attention-d128-causal", WITH_WARPGROUPS)}
     assert all(function.fn in interpreter_internals._stand_ins.values() for function in kernels - launched)
     assert launched <= kernels

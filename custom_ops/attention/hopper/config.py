@@ -1,0 +1,52 @@
+"""When attention runs by warpgroups, and with which tiles."""
+
+from typing import NamedTuple
+
+import torch
+
+from opweld.custom_ops.attention.config import Problem
+from opweld.fake_impls.attention import MAX_HEAD_SIZE
+
+
+class Plan(NamedTuple):
+    streamed: int
+    """Rows of a streamed tile."""
+    slots: tuple[int, int, int]
+    """Of the rings of own tiles, of streamed first operands and of streamed second ones."""
+    groups: int = 2
+    takes_turns: bool = True
+
+
+def serves(problem: Problem, narrower_width: int) -> bool:
+    """A tile's rows are swizzled in runs of 64 channels. A warpgroup with no queries would only multiply zeros."""
+    fits = narrower_width >= 64 and problem.width <= MAX_HEAD_SIZE and problem.dtype != torch.float32
+    return problem.card.attends_by_warpgroups and fits and problem.q_len > 64
+
+
+def forward_plan(problem: Problem, is_light: bool) -> Plan:
+    """`is_light` if most steps need no registers for a cap, a bias or dropout."""
+    if problem.width > 64:
+        return Plan(64, (1, 2, 2)) if problem.width > 128 else Plan(128, (2, 2, 2))
+    # The exponentials take as long as the products, which a third group hides. A mask's summary has no tiles for three.
+    return Plan(128, (2, 3, 3), groups=3 if is_light and not problem.mask_bytes else 2)
+
+
+def queries_plan(problem: Problem, is_light: bool) -> Plan:
+    if problem.width > 128:
+        return Plan(64, (1, 2, 1))
+    if not is_light:
+        return Plan(64, (2, 3, 3))
+    return Plan(128, (1, 3, 2) if problem.width > 64 else (2, 3, 3))
+
+
+def keys_plan(problem: Problem, is_light: bool) -> Plan:
+    if problem.width > 128:
+        return Plan(64, (1, 2, 1))
+    if problem.width > 64:
+        return Plan(64 if is_light else 32, (2, 3, 2))
+    return Plan(64, (2, 3, 3))
+
+
+def values_plan(problem: Problem) -> Plan | None:
+    """For a launch of its own, where the sums for keys and for values would not fit in the registers together."""
+    return Plan(64, (1, 2, 2)) if problem.width > 128 else None

@@ -1,0 +1,141 @@
+"""Launches of the kernels that attend by warpgroups."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from opweld.custom_ops.attention.call import Call, padded_width
+from opweld.custom_ops.attention.hopper import backward, config, forward, loader
+from opweld.custom_ops.runtime.launch import launch, packed
+from opweld.fake_impls.checks import empty
+
+_ROWS = loader.ROWS.value
+KEYS_PER_JOB = backward.GROUPS.value * _ROWS
+
+
+def serves(call: Call, *operands: Tensor) -> bool:
+    narrower = padded_width(min(operand.shape[3] for operand in operands))
+    return config.serves(call.problem, narrower) and call.reads_by_tma(*operands)
+
+
+def attend(outputs: tuple[Tensor, Tensor, Tensor], call: Call, q: Tensor, k: Tensor, v: Tensor) -> None:
+    out, lse, shifted_lse = outputs
+    plan = config.forward_plan(call.problem, _is_light(call))
+    _launch(
+        forward.forward_by_warpgroups,
+        call,
+        plan,
+        q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], plan.groups * _ROWS),
+        q,
+        out=call.target(out),
+        lse=lse,
+        shifted_lse=shifted_lse,
+        q=_descriptor(call, q, _ROWS),
+        k=_descriptor(call, k, plan.streamed),
+        v=_descriptor(call, v, plan.streamed),
+        sinks=packed(call.sinks),
+        section=call.section,
+        GROUPS=plan.groups,
+    )
+
+
+def differentiate_queries(
+    grad_q: Tensor, call: Call, state: Tensor, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor
+) -> None:
+    plan = config.queries_plan(call.problem, _is_light(call))
+    _differentiate(
+        (grad_q, None),
+        call,
+        plan,
+        (q, grad_out),
+        (k, v),
+        state=state,
+        streamed_state=None,
+        share=1,
+        section=call.section,
+    )
+
+
+def differentiate_keys(
+    grad_k: Tensor,
+    grad_v: Tensor,
+    call: Call,
+    state: Tensor,
+    section: int,
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+) -> None:
+    """The gradients have a head for each share of the query heads."""
+    plan, values_plan = config.keys_plan(call.problem, _is_light(call)), config.values_plan(call.problem)
+    launches = (
+        [(plan, (grad_k, grad_v))] if values_plan is None else [(plan, (grad_k, None)), (values_plan, (None, grad_v))]
+    )
+    for plan, grads in launches:
+        rows = TensorDescriptor(state, [state.numel()], [1], [plan.streamed], NVMMASharedLayout(0, 32, rank=1))
+        share = q.shape[1] // grad_k.shape[1]
+        _differentiate(
+            grads, call, plan, (k, v), (q, grad_out), state=None, streamed_state=rows, share=share, section=section
+        )
+
+
+def _differentiate(
+    grads: tuple[Tensor | None, Tensor | None],
+    call: Call,
+    plan: config.Plan,
+    own: tuple[Tensor, Tensor],
+    streamed: tuple[Tensor, Tensor],
+    **arguments: Any,
+) -> None:
+    batch, heads, length, _ = next(grad for grad in grads if grad is not None).shape
+    grad_first, grad_second = (None if grad is None else call.target(grad) for grad in grads)
+    _launch(
+        backward.backward_by_warpgroups,
+        call,
+        plan,
+        batch * heads * call.count_tiles(length, KEYS_PER_JOB),
+        own[0],
+        grad_first=grad_first,
+        grad_second=grad_second,
+        own_first=_descriptor(call, own[0], _ROWS),
+        own_second=None if grad_first is None else _descriptor(call, own[1], _ROWS),
+        streamed_first=_descriptor(call, streamed[0], plan.streamed),
+        streamed_second=_descriptor(call, streamed[1], plan.streamed),
+        scale=call.scale,
+        **arguments,
+    )
+
+
+def _launch(kernel: Any, call: Call, plan: config.Plan, jobs: int, like: Tensor, /, **arguments: Any) -> None:
+    counter = empty(like, (1,), torch.int32)
+    launch(loader.reset_counter, 1, like.device, counter=counter, num_warps=1)
+    launch(
+        kernel,
+        min(jobs, call.problem.card.multiprocessors),
+        like.device,
+        counter=counter,
+        jobs=jobs,
+        SLOTS=plan.slots,
+        TAKES_TURNS=plan.takes_turns,
+        num_warps=4,
+        **arguments,
+        **{name: value for name, value in call.arguments.items() if name in kernel.arg_names},
+    )
+
+
+def _is_light(call: Call) -> bool:
+    """A boolean mask is read in few tiles, where an additive one may be a bias."""
+    return call.problem.mask_bytes <= 1 and all(
+        call.arguments[name] is None for name in ("cap_scale", "slopes", "noise")
+    )
+
+
+def _descriptor(call: Call, tensor: Tensor, rows: int) -> TensorDescriptor:
+    """Gluon's descriptors also say how a tile lies in shared memory."""
+    plain = call.source(tensor, rows, padded_width(tensor.shape[3]), True)
+    layout = NVMMASharedLayout(128, 16, rank=len(plain.shape))
+    return TensorDescriptor(plain.base, plain.shape, plain.strides, plain.block_shape, layout)

@@ -1,0 +1,231 @@
+"""Runs a warp-specialised Gluon kernel in Triton's interpreter, and checks how its warps hand over shared memory.
+
+Each partition is a thread, and one runs at a time until it must wait. Each access to a slot is an event. A partition
+knows its own events once they are complete, and learns others' only through barriers. To read a slot it must know the
+last write, and to write it must know every access since. So a race shows in any order of running, and not by luck.
+
+Layouts are ignored, and a partition is one actor, so a missing barrier among its own warps goes unseen.
+"""
+
+import itertools
+import math
+import sys
+import threading
+from contextlib import ExitStack
+from types import SimpleNamespace
+from unittest import mock
+
+import triton.language as tl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from opweld.custom_ops.runtime.interpreter_internals import interpret
+
+_events = itertools.count()
+_running = threading.local()
+
+
+class Partition:
+    def __init__(self, name, known=()):
+        self.name, self.known = name, set(known)
+        self.products = []
+        """Those that are still running, oldest first."""
+        self.can_go = lambda: True
+
+
+class Slot:
+    """A tile, a word or a barrier."""
+
+    def __init__(self):
+        self.value, self.write, self.reads = None, None, set()
+
+    def read(self):
+        assert self.write in _running.partition.known, f"{_running.partition.name} reads what may not have been written"
+        self.reads.add(event := next(_events))
+        return event
+
+    def overwrite(self, value):
+        earlier = self.reads | {self.write} - {None}
+        assert earlier <= _running.partition.known, f"{_running.partition.name} overwrites what may still be in use"
+        self.value, self.write, self.reads = value, next(_events), set()
+        return self.write
+
+
+class Memory:
+    def __init__(self, dtype, shape, slots, view=lambda value: value):
+        self.dtype, self.shape, self.slots, self.view = dtype, [int(size) for size in shape], slots, view
+
+    def index(self, index):
+        assert 0 <= int(index) < len(self.slots)
+        return Memory(self.dtype, self.shape[1:], [self.slots[int(index)]])
+
+    def reshape(self, shape):
+        return Memory(self.dtype, shape, self.slots, lambda value: self.view(value).reshape(shape))
+
+    def permute(self, order):
+        shape = [self.shape[axis] for axis in order]
+        return Memory(self.dtype, shape, self.slots, lambda value: self.view(value).permute(order))
+
+    @property
+    def slot(self):
+        (slot,) = self.slots
+        return slot
+
+    def load(self, layout):
+        _running.partition.known.add(self.slot.read())
+        return self.view(self.slot.value)
+
+    def store(self, value):
+        _running.partition.known.add(self.slot.overwrite(value))
+
+
+class Barrier:
+    def __init__(self, count):
+        self.count = self.missing = int(count)
+        self.phase, self.bytes, self.pending, self.published = 0, 0, set(), set()
+
+    def signal(self, events, arrivals, bytes):
+        self.pending |= events
+        self.missing, self.bytes = self.missing - arrivals, self.bytes + int(bytes)
+        assert self.missing >= 0 and self.bytes >= 0, "a phase gets more than it expects"
+        if self.missing == self.bytes == 0:
+            self.phase, self.missing, self.published = self.phase + 1, self.count, set(self.pending)
+
+
+class Scheduler:
+    def __init__(self, partitions):
+        self.waiting, self.current, self.errors = list(partitions), partitions[0], []
+        self.changed = threading.Condition()
+
+    def run(self, partition, function, arguments):
+        _running.partition, _running.scheduler = partition, self
+        with self.changed:
+            try:
+                self._await_turn(partition)
+                function(*arguments)
+                assert not partition.products, f"{partition.name} leaves a product running"
+                self.waiting.remove(partition)
+                self._hand_over()
+            except Exception as error:
+                self.errors.append(error)
+                self.changed.notify_all()
+
+    def wait_until(self, partition, condition):
+        if not condition():
+            partition.can_go = condition
+            self._hand_over()
+            self._await_turn(partition)
+
+    def _hand_over(self):
+        self.current = next((partition for partition in self.waiting if partition.can_go()), None)
+        assert self.current or not self.waiting, f"deadlock among {[partition.name for partition in self.waiting]}"
+        self.changed.notify_all()
+
+    def _await_turn(self, partition):
+        self.changed.wait_for(lambda: self.current is partition or self.errors)
+        assert not self.errors
+
+
+def _warp_specialize(functions, warps, registers):
+    partitions = [Partition(f"partition {index}") for index in range(len(functions))]
+    scheduler = Scheduler(partitions)
+    threads = [
+        threading.Thread(target=scheduler.run, args=(partition, *call))
+        for partition, call in zip(partitions, functions, strict=True)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if scheduler.errors:
+        raise scheduler.errors[0]
+
+
+def _wait(memory, parity):
+    barrier, parity = memory.slot.value, int(parity)
+    _running.scheduler.wait_until(_running.partition, lambda: barrier.phase % 2 != parity)
+    _running.partition.known |= barrier.published
+
+
+def _load_by_tma(source, coordinates, barrier, target):
+    assert list(source.block_shape) == target.shape
+    landed = target.slot.overwrite(source.load(coordinates))
+    barrier.slot.value.signal({landed}, 0, -math.prod(target.shape) * target.dtype.primitive_bitwidth // 8)
+
+
+def _multiply(left, right, sums, use_acc=True, is_async=False):
+    assert is_async
+    reads = {operand.slot.read() for operand in (left, right) if isinstance(operand, Memory)}
+    left, right = (x.view(x.slot.value) if isinstance(x, Memory) else x for x in (left, right))
+    product = SimpleNamespace(reads=reads, result=tl.dot(left, right, sums if use_acc else None), done=False)
+    _running.partition.products.append(product)
+    return product
+
+
+def _await_products(outstanding, deps):
+    partition = _running.partition
+    while len(partition.products) > outstanding:
+        product = partition.products.pop(0)
+        product.done = True
+        partition.known |= product.reads
+    assert all(dep.done for dep in deps if isinstance(dep, SimpleNamespace)), "a product is used while it runs"
+    results = [dep.result if isinstance(dep, SimpleNamespace) else dep for dep in deps]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+class _Language:
+    """Gluon's language as Triton's, without the layouts."""
+
+    warp_specialize = staticmethod(_warp_specialize)
+
+    def __getattr__(self, name):
+        return (lambda *fields: None) if name.endswith("Layout") else getattr(tl, name)
+
+    def allocate_shared_memory(self, dtype, shape, layout):
+        return Memory(dtype, shape, [Slot() for _ in range(shape[0])])
+
+    def arange(self, start, end, layout):
+        return tl.arange(start, end)
+
+    def full(self, shape, value, dtype, layout):
+        return tl.full(shape, value, dtype)
+
+    def convert_layout(self, value, layout, assert_trivial=False):
+        return value
+
+    def num_warps(self):
+        return 4
+
+
+STAND_INS = {
+    "gl": _Language(),
+    "hopper": SimpleNamespace(warpgroup_mma=_multiply, warpgroup_mma_wait=_await_products),
+    "mbarrier": SimpleNamespace(
+        MBarrierLayout=lambda: None,
+        init=lambda memory, count: setattr(memory.slot, "value", Barrier(count)),
+        expect=lambda memory, bytes: memory.slot.value.signal(_running.partition.known, 1, bytes),
+        arrive=lambda memory: memory.slot.value.signal(_running.partition.known, 1, 0),
+        wait=_wait,
+    ),
+    "barrier": lambda: None,
+    "load_by_tma": _load_by_tma,
+}
+
+
+def simulate(launch):
+    """An interceptor of launches. The kernel's Gluon functions must all lie in its own package."""
+    if not launch.kernel.is_gluon():
+        launch.run()
+        return
+    arguments = {
+        name: TensorDescriptor(x.base, x.shape, x.strides, x.block_shape) if isinstance(x, GluonDescriptor) else x
+        for name, x in launch.arguments.items()
+    }
+    package = launch.kernel.fn.__module__.rpartition(".")[0]
+    with ExitStack() as patches:
+        for module in [module for name, module in sys.modules.items() if name.startswith(f"{package}.")]:
+            for name in STAND_INS.keys() & vars(module).keys():
+                patches.enter_context(mock.patch.object(module, name, STAND_INS[name]))
+        for kind in (tl.block_type, tl.tensor_descriptor):
+            patches.enter_context(mock.patch.object(kind, "layout", None, create=True))
+        interpret(launch.kernel, launch.programs, arguments)
