@@ -58,6 +58,11 @@ class Op:
     def __call__(self, *arguments: Any) -> Any:
         return self.overload(*arguments)
 
+    def named(self, *arguments: Any, **named: Any) -> dict[str, Any]:
+        """All the arguments of a call by name, in order, with the defaults filled in."""
+        defaults = dict(zip(self._names, self._defaults, strict=True))
+        return defaults | dict(zip(self._names, arguments, strict=False)) | named
+
     def _run_directly(self, *arguments: Any, **named: Any) -> Any:
         if named:
             given = len(arguments)
@@ -91,12 +96,14 @@ class Op:
         outputs: Sequence[str] = (),
         constant_outputs: Sequence[str] = (),
         shapes: Sequence[str] = (),
+        saves_for: Mapping[str, str] | None = None,
     ) -> Callable[[Formula], Formula]:
         """Register `formula(call, *output_gradients)`, which returns gradients by argument name.
 
         `call` holds the arguments that are not tensors, the tensors named in `saves` (`outputs` names the results),
         `x_shape` for each `x` in `shapes`, and `needs`, the arguments that need a gradient. An unused output's
-        gradient is None. Asking for a gradient that the formula leaves out is an error.
+        gradient is None. Asking for a gradient that the formula leaves out is an error. `saves_for` maps an
+        optional argument to one of `saves`, which is None in a call without it.
         """
 
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -104,6 +111,7 @@ class Op:
             values = arguments | dict(zip(outputs, _as_tuple(output), strict=False))
             ctx.settings = {name: value for name, value in arguments.items() if not isinstance(value, Tensor)}
             ctx.settings |= {f"{name}_shape": arguments[name].shape for name in shapes}
+            values |= {saved: None for name, saved in (saves_for or {}).items() if arguments[name] is None}
             ctx.save_for_backward(*(values[name] for name in saves))
             ctx.mark_non_differentiable(*(values[name] for name in constant_outputs))
             ctx.set_materialize_grads(False)
@@ -126,10 +134,11 @@ class Op:
         return register
 
 
-def composite(function: Function) -> Function:
+def composite(function: Function, name: str | None = None) -> Function:
     """Register a function of other ops as an op. Autograd and tracing see through it."""
-    _composites.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
-    _composites.impl(function.__name__, function, "CompositeImplicitAutograd")
+    name = name or function.__name__
+    _composites.define(name + torch.library.infer_schema(function, mutates_args=()))
+    _composites.impl(name, function, "CompositeImplicitAutograd")
     return function
 
 

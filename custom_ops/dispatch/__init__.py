@@ -1,0 +1,1 @@
+"""Sending tokens to the ranks that hold their experts, and summing what comes back."""
