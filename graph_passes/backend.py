@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 import opweld
 from opweld.custom_ops.runtime.registration import OPS
+from opweld.graph_passes.ddp_internals import compile_by_bucket, insist_on_whole_graph
 from opweld.graph_passes.driver import rewrite
 from opweld.graph_passes.lifting import compile_with_lifted_integers
 from opweld.graph_passes.options import Options
@@ -38,20 +39,25 @@ class Backend:
         name: str | None = None,  # newer releases pass on the label given to torch.compile
     ) -> Callable[..., Any]:
         parsed = Options.parse(mode, options)
+        insist_on_whole_graph()
         report = rewrite(module, parsed)
         log.info("rewrote %s:\n%s", name or "a graph", report)
         call_directly(op.overload for op in OPS)
         # torch's caches key on the forward graph, which names our ops but not their backward formulas or layouts.
         tag = f"{torch.compiler.config.cache_key_tag}+opweld.{source_hash()}"
         with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
-            if parsed.inductor.records_cuda_graphs and "cache" not in parsed.disabled:
-                as_step = functools.partial(compile_as_step, parsed.inductor.compile)
-                return compile_with_lifted_integers(module, example_inputs, as_step)
-            return parsed.inductor.compile(module, example_inputs)
+            return compile_by_bucket(functools.partial(_compile, parsed), module, example_inputs)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
         reset_cuda_graphs()
+
+
+def _compile(options: Options, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    if options.inductor.records_cuda_graphs and "cache" not in options.disabled:
+        as_step = functools.partial(compile_as_step, options.inductor.compile)
+        return compile_with_lifted_integers(module, inputs, as_step)
+    return options.inductor.compile(module, inputs)
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from opweld.graph_passes.matching.values import source_line, tensor
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.report import Report
 from opweld.graph_passes.rewrites import REWRITES
+from opweld.graph_passes.torch_internals import is_sharded
 
 # Higher-order ops that just run their graph. Others give theirs a meaning of its own: flex_attention's, for one,
 # is inlined into a kernel.
@@ -92,9 +93,10 @@ class _Pass:
     def _unprofitable(self, plan: safety.Plan, effects: Effects) -> str | None:
         if self.options.policy == "always":
             return None
-        device = tensor(plan.match.results[0]).device
+        result = tensor(plan.match.results[0])
+        device, profit = result.device, policy.unmeasured if is_sharded(result) else plan.match.profit
         setting = policy.Setting(plan.match.dtype, device.type in effects.autocast_devices(plan.before))
-        return policy.hardware(device) or plan.match.profit(setting)
+        return policy.hardware(device) or profit(setting)
 
 
 def _children(module: GraphModule, graph: Graph) -> Iterator[tuple[GraphModule, Node]]:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
+from opweld.graph_passes.ddp_internals import insist_on_whole_graph
 from opweld.graph_passes.driver import rehearse
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.report import Report
@@ -27,6 +28,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     options, report = Options.parse(), Report()
 
     def survey(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        insist_on_whole_graph()
         rehearse(module, options, report)
         return module.forward
 

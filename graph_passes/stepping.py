@@ -21,7 +21,7 @@ from opweld.graph_passes.cuda_graph_internals import keeps_its_address, own_cubl
 from opweld.graph_passes.lifting import Compiler
 from opweld.graph_passes.matching.effects import Effects, is_opaque
 from opweld.graph_passes.matching.values import is_tensor, tensor, value
-from opweld.graph_passes.torch_internals import Symbolic, is_plain, symbols
+from opweld.graph_passes.torch_internals import Symbolic, is_collective, is_plain, symbols
 
 MOST_COPIED_BYTES = 64 << 20
 _MOST_RECORDINGS = 128
@@ -56,6 +56,9 @@ def step_of(graph: Graph) -> Step | None:
         return None
     devices = {tensor(node).device for node in graph.nodes if is_tensor(node)}
     if len(devices) != 1 or not all(map(_is_fixed, graph.nodes)):
+        return None
+    # Ranks must all record a collective or all run it, and here each would go by its own addresses.
+    if any(is_collective(node.target) for node in graph.nodes):
         return None
     effects = Effects(graph, frozenset())
     resident = [index for index, node in enumerate(inputs) if keeps_its_address(node)]

@@ -12,12 +12,11 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import convert_frame, pgo
+from torch._dynamo import convert_frame, pgo, symbolic_convert
 from torch._dynamo.source import AttrSource, ChainedSource, LocalSource, TypeSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, fake_tensor_tls
+from torch._subclasses.fake_tensor import FakeTensor, fake_tensor_tls, maybe_get_fake_mode
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_scalar, statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -136,12 +135,28 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
 
 def tracing_compiler() -> tuple[object, dict[str, Any]]:
     """The backend that Dynamo is tracing for, and the `mode` or `options` that it will be called with."""
-    compiler: Any = InstructionTranslator.current_tx().output.compiler_fn
-    while hasattr(compiler, "_torchdynamo_orig_backend"):
-        compiler = compiler._torchdynamo_orig_backend
+    splitter = ddp_splitter()
+    compiler = _unwrapped(splitter.backend_compile_fn) if splitter else _outermost_compiler()
     if isinstance(compiler, torch._TorchCompileWrapper):
         return compiler.compiler_fn, compiler.kwargs
     return compiler, {}
+
+
+def ddp_splitter() -> Any:
+    """What stands between Dynamo and the backend within a DistributedDataParallel module, or None."""
+    owner = getattr(_outermost_compiler(), "__self__", None)
+    return owner if hasattr(owner, "backend_compile_fn") else None
+
+
+def _outermost_compiler() -> Any:
+    tracer = getattr(symbolic_convert.tls, "current_tx", None)  # None if the backend is called by hand
+    return _unwrapped(tracer.output.compiler_fn) if tracer else None
+
+
+def _unwrapped(compiler: Any) -> Any:
+    while hasattr(compiler, "_torchdynamo_orig_backend"):
+        compiler = compiler._torchdynamo_orig_backend
+    return compiler
 
 
 def current_trace() -> object:
@@ -191,6 +206,29 @@ def is_plain(value: torch.Tensor) -> bool:
     return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
 
 
+def is_sharded(value: object) -> bool:
+    """Whether it is a DTensor of plain tensors."""
+    if not torch.distributed.is_available():
+        return False
+    from torch.distributed.tensor import DTensor
+
+    return type(value) is DTensor and is_plain(awaited(value._local_tensor))
+
+
+def awaited(value: torch.Tensor) -> torch.Tensor:
+    """The tensor inside the result of a collective that is still running, which any op waits for. Else `value`."""
+    if not torch.distributed.is_available():
+        return value
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return value.elem if type(value) is AsyncCollectiveTensor else value
+
+
+def is_collective(target: object) -> bool:
+    op = registered_op(target)
+    return op is not None and "c10d" in op[0]
+
+
 def is_contiguous(value: torch.Tensor) -> bool:
     """False where that depends on data."""
     return torch._prims_common.is_contiguous_or_false(value)
@@ -208,8 +246,9 @@ def storage_ids(value: torch.Tensor) -> set[int]:
 
 @contextmanager
 def fake_execution(like: torch.Tensor) -> Iterator[None]:
-    assert isinstance(like, FakeTensor)
-    with like.fake_mode, enable_python_dispatcher():
+    mode = maybe_get_fake_mode(like)
+    assert mode is not None
+    with mode, enable_python_dispatcher():
         yield
 
 

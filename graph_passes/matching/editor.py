@@ -12,7 +12,7 @@ from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline
 from opweld.graph_passes.matching.safety import Plan
 from opweld.graph_passes.matching.values import dtype, same, same_shape, shape, tensor
-from opweld.graph_passes.torch_internals import GuardOnDataDependentSymNode, fake_execution, guard_scalar
+from opweld.graph_passes.torch_internals import GuardOnDataDependentSymNode, fake_execution, guard_scalar, is_sharded
 
 
 class Editor:
@@ -48,8 +48,14 @@ class Editor:
                 raise Decline(str(refusal)) from refusal
             except GuardOnDataDependentSymNode as refusal:
                 raise Decline("one of its sizes depends on data") from refusal
+            except RuntimeError as refusal:
+                if not is_sharded(tensor(results[0])):
+                    raise
+                raise Decline(f"it cannot be fused on DTensors: {str(refusal).splitlines()[0]}") from refusal
             if not all(map(same_shape, built, results)):
                 raise Decline("an operand broadcasts the result to a larger shape")
+            if list(map(_placements, built)) != list(map(_placements, results)):
+                raise Decline("the op would place its result on the ranks in another way than torch does")
             for new, old in zip(built, results, strict=True):
                 if old not in plan.match.updates:
                     self.replacements[new] = _same_strides(new, old)
@@ -89,6 +95,10 @@ class Editor:
         if call.name in ("dropout", "scaled_dot_product_attention") or "unbacked_bindings" in node.meta:
             return False  # it draws random numbers, or defines a size
         return not (self.effects.writes(node) and self.effects.is_write_seen(node, lambda user: False))
+
+
+def _placements(node: Node) -> object:
+    return getattr(tensor(node), "placements", None)
 
 
 def _same_strides(a: Node, b: Node) -> bool:

@@ -11,7 +11,15 @@ from opweld.graph_passes.matching.effects import Effects, nodes_in
 from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import is_identity
 from opweld.graph_passes.matching.values import dtype, is_float, is_tensor, rank, source_line, tensor, value
-from opweld.graph_passes.torch_internals import Symbolic, is_plain, is_setting, symbols, traced_value
+from opweld.graph_passes.torch_internals import (
+    Symbolic,
+    awaited,
+    is_plain,
+    is_setting,
+    is_sharded,
+    symbols,
+    traced_value,
+)
 
 # Calls that only move data or make constants. One that has users outside the span can stay for them.
 _CHEAP = frozenset(
@@ -86,8 +94,11 @@ def _is_scalar(node: Node) -> bool:
 
 def _check_tensors(match: Match, span: set[Node], inputs: set[Node], effects: Effects) -> None:
     device = tensor(match.results[0]).device
-    for node in filter(is_tensor, span | inputs):
-        if not is_plain(tensor(node)):
+    tensors = list(filter(is_tensor, span | inputs))
+    if len({is_sharded(tensor(node)) for node in tensors if node in inputs or rank(node) > 0}) > 1:
+        raise Decline("it mixes DTensors with other tensors")
+    for node in tensors:
+        if not is_plain(awaited(tensor(node))) and not is_sharded(tensor(node)):
             raise Decline("it works on a tensor subclass, a sparse tensor, or under a torch.func transform")
         if tensor(node).device != device and (node in inputs or rank(node) > 0):
             raise Decline("its tensors are on different devices")

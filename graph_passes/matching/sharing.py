@@ -11,7 +11,7 @@ from torch.fx import Node
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.patterns import fingerprint
 from opweld.graph_passes.matching.values import tensor
-from opweld.graph_passes.torch_internals import OpOverload, is_contiguous, storing_op
+from opweld.graph_passes.torch_internals import OpOverload, is_contiguous, is_plain, storing_op
 
 
 def shared(emit: Emitter, node: Node) -> Node:
@@ -35,7 +35,7 @@ def shared_call(emit: Emitter, op: OpOverload, *args: Any, **kwargs: Any) -> Nod
 
 def _stored(emit: Emitter, node: Node) -> Node:
     is_input = any(alias.op == "placeholder" for alias in emit.effects.aliases(node))
-    if is_input or emit.effects.writers(node) or not is_contiguous(tensor(node)):
+    if is_input or emit.effects.writers(node) or not is_plain(tensor(node)) or not is_contiguous(tensor(node)):
         return node
     key = (storing_op(), node)
     if not _is_available(emit.memo.get(key), emit):

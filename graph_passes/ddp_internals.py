@@ -1,0 +1,36 @@
+"""The private torch APIs with which a graph is rewritten whole under DistributedDataParallel.
+
+Dynamo cuts a graph where DDP's buckets of parameters end, so that gradients are reduced while backward runs, and hands
+the backend the pieces. A large weight fills a bucket, so every layer of experts would be cut between its projections.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+
+from opweld.graph_passes.lifting import Compiler
+from opweld.graph_passes.torch_internals import ddp_splitter
+
+
+def insist_on_whole_graph() -> None:
+    """If the backend was given a piece, have Dynamo trace the frame again and leave it uncut."""
+    splitter = ddp_splitter()
+    if splitter is not None and len(splitter.buckets) > 1:
+        splitter.as_it_was = copy.copy(splitter)
+        splitter.first_bucket_cap = splitter.bucket_bytes_cap = math.inf
+        TracingContext.get().fakify_first_call = False
+        raise TensorifyScalarRestartAnalysis  # The one restart that a backend may ask for.
+
+
+def compile_by_bucket(compiler: Compiler, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Make the cuts that `insist_on_whole_graph` put off, if it did."""
+    splitter = getattr(ddp_splitter(), "as_it_was", None)
+    if splitter is None:
+        return compiler(module, inputs)
+    splitter.backend_compile_fn = compiler
+    return splitter.compile_fn(module, inputs)
