@@ -1,0 +1,66 @@
+"""Expert parallelism: `fused_moe` over a process group."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from opweld import products
+from opweld.distributed.exchange import checked_group, send
+from opweld.fake_impls import moe
+from opweld.fake_impls.checks import Checks
+from opweld.fake_impls.dispatch import check_packing
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_OP = "distributed.fused_moe"
+
+
+def fused_moe(
+    x: Tensor,
+    w13: products.Weight,
+    w2: products.Weight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+    activation: str = "silu",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
+    *,
+    group: "ProcessGroup | None" = None,
+    capacity: int | None = None,
+) -> Tensor:
+    """As `opweld.fused_moe`, with this rank's tokens and experts, and ids that count the experts of all ranks.
+
+    Every rank of `group` must call it, and its backward too. Ranks hold equally many experts, in the order of the ids.
+
+    capacity: the most tokens that one rank sends to one rank. With it every shape is fixed and the host never waits.
+        The most tokens that a rank holds always suffice. If there are more to send, every rank fails.
+    """
+    gating = (activation, alpha, limit, up_offset, interleaved)
+
+    def check(checks: Checks, ranks: int) -> None:
+        if isinstance(w13, Tensor) and isinstance(w2, Tensor):
+            moe.fused_moe_forward(x, w13, w2, topk_weights, topk_ids, b13, b2, *gating, False)
+        check_packing(checks, x, topk_weights, topk_ids, ranks * w2.shape[0], ranks, capacity)
+
+    ranks, group_name = checked_group(_OP, group, x.device, check)
+    parameters = [each for each in (w13, w2, b13, b2) if isinstance(each, Tensor)]
+
+    def run() -> Tensor:
+        routed = (x, topk_weights, topk_ids, ranks * w2.shape[0], capacity)
+        arrivals, way_back = send(_OP, *routed, ranks, group_name, w2.shape[2], parameters)
+        return way_back.sum(
+            products.fused_moe(arrivals.rows, w13, w2, arrivals.weights, arrivals.ids, b13, b2, *gating)
+        )
+
+    return _outside_the_graph(run) if capacity is None else run()
+
+
+_outside_the_graph = torch.compiler.disable(
+    lambda run: run(), reason="opweld.distributed.fused_moe reads its sizes on the host unless it is given a capacity"
+)
