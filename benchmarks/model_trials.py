@@ -1,6 +1,7 @@
 """A model under one compiler: cold compilation, peak memory, distance from eager and wall time."""
 
 import gc
+import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +42,7 @@ class Contender:
     options: Mapping[str, Any] = field(default_factory=dict)
     weights: str | None = None
     """The format that `opweld.quantize` rounds the model to first."""
+    patched_by_liger: bool = False
 
 
 OPWELD, INDUCTOR, EAGER = Contender("opweld", "opweld"), Contender("Inductor", "inductor"), Contender("eager", None)
@@ -55,6 +57,21 @@ def variant(options: Mapping[str, Any]) -> Contender:
         raise ValueError(f"bad variant: {str(error).partition(', known options')[0]}") from error
     settings = " ".join(f"{key.removeprefix('opweld.')}={value}" for key, value in options.items())
     return Contender(f"opweld[{settings}]", "opweld", options)
+
+
+def liger() -> Contender:
+    if importlib.util.find_spec("liger_kernel") is None:
+        raise ValueError("timing Liger needs the package liger-kernel")
+    return Contender("Liger", None, patched_by_liger=True)
+
+
+def _patch_with_liger(model: Any) -> None:
+    """This also changes transformers' classes, which is harmless in a trial's own process."""
+    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+    if model.config.model_type not in MODEL_TYPE_TO_APPLY_LIGER_FN:
+        raise ValueError(f"Liger has no patches for {model.config.model_type}")
+    MODEL_TYPE_TO_APPLY_LIGER_FN[model.config.model_type](model=model)
 
 
 def quantized(format: str) -> Contender:
@@ -78,6 +95,8 @@ class ModelTrial(Trial):
         self._model = load_model(self.model_name, self.device, DTYPE)
         if self.contender.weights:
             quantize(self._model, self.contender.weights)
+        if self.contender.patched_by_liger:
+            _patch_with_liger(self._model)
         self._task = self.task_class(self._model, self.batch, self.tokens)
         self._forward = self._task.compile(self.contender.backend, self.contender.options)
         with recorded_rewrites() as report:  # Later calls may compile the same sites again.

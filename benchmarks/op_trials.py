@@ -162,7 +162,9 @@ def op_races(selectors: Sequence[str], machine: Machine, device: torch.device) -
         (op_name, workload, direction)
         for op_name, case in CASES.items()
         for workload in case.workloads
-        for direction in (("forward", "backward") if case.differentiable else ("forward",))
+        for direction in (
+            ("forward", "backward") if case.differentiable and workload not in case.forward_only else ("forward",)
+        )
     ]
     chosen = dict.fromkeys(entry for selector in selectors or ["*"] for entry in _select(selector, available))
     races: list[list[Trial]] = []

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, StaticCache
+from transformers.modeling_outputs import CausalLMOutput
 
 from opweld.graph_passes.torch_internals import options_of_mode
 from opweld.hf import accelerate
@@ -217,10 +218,19 @@ class Train(Task):
         return {"input_ids": input_ids, "labels": input_ids, "use_cache": False}
 
 
+class Loss(Train):
+    """As `Train`, with the logits left out of what is compiled."""
+
+    @property
+    def forward(self) -> Forward:
+        return lambda **arguments: CausalLMOutput(loss=self.model(**arguments).loss)
+
+
 TASKS: dict[str, type[Task]] = {
     "prefill": Prefill,
     "decode": Decode,
     "verify": Verify,
     "generate": Generate,
     "train": Train,
+    "loss": Loss,
 }

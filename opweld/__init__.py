@@ -74,7 +74,7 @@ from opweld.primitives import (
     swish,
     transpose,
 )
-from opweld.products import fused_moe, group_gemm, linear, linear_swiglu
+from opweld.products import fused_moe, group_gemm, linear, linear_swiglu, matmul
 from opweld.quantized_modules import QuantizedLinear
 from opweld.quantized_weight import QuantizedWeight
 from opweld.speculation import speculate
@@ -133,6 +133,7 @@ __all__ = [
     "marlin_w4a16",
     "marlin_w8_weight_repack",
     "marlin_w8a16",
+    "matmul",
     "merge_attention_states",
     "mla_decode",
     "moe_combine",

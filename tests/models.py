@@ -64,12 +64,14 @@ _DEEPSEEK_V4 = _BASE | {
     "index_head_dim": 16,
     "index_topk": 2,
 }
+_GEMMA_4 = {"global_head_dim": 512, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY}
 _GPT = _TOKENS | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}
 
 CONFIGS = {
     "llama": _GQA,
     "qwen3": _GQA,
     "gemma2": _GQA | _SLIDING | {"query_pre_attn_scalar": 16},
+    "gemma4_text": _GQA | _SLIDING | _GEMMA_4,
     "gpt_oss": _GQA | _SLIDING | _LOCAL_EXPERTS | {"max_position_embeddings": 131072},
     "mixtral": _GQA | _LOCAL_EXPERTS,
     "qwen3_moe": _GQA | _QWEN_EXPERTS | {"norm_topk_prob": True},

@@ -1,6 +1,7 @@
 """Peers of attention. The reference is none: it would hold every score in memory."""
 
 import functools
+import importlib.util
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 
 from opweld.benchmarks.peers.entrants import OURS, Entrant, Function, Lineup, as_is
 from opweld.custom_ops.attention.band import band_of
+from opweld.custom_ops.attention.cases import SWEEP
 from opweld.custom_ops.runtime.case import Arguments
 
 
@@ -48,6 +50,12 @@ def _sequence_by_sequence(backend: SDPBackend) -> Entrant:
         return attend_to_each
 
     return prepare
+
+
+def _ffpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    from ffpa_attn import ffpa_attn_func
+
+    return ffpa_attn_func(q, k, v)
 
 
 def _flex(arguments: Arguments) -> Function:
@@ -99,16 +107,15 @@ _PLAIN: Lineup = _ANY_BAND | {
 # SDPA chooses as it does by default, except that it may not fall back on holding every score in memory.
 _ANY_FUSED_SDPA = sdpa(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 _ONLY_SDPA: Lineup = {OURS: as_is(_ours), "SDPA": _ANY_FUSED_SDPA}
+_ONLY_CUDNN: Lineup = {OURS: as_is(_ours), "cuDNN": _PLAIN["cuDNN"]}
+_FFPA: Lineup = {"ffpa-attn": as_is(_ffpa)} if importlib.util.find_spec("ffpa_attn") else {}
 
 LINEUPS: dict[str, Lineup] = {
     "flash_attention": _ANY_BAND,
     "flash_attention:causal": _PLAIN,
-    "flash_attention:causal-d64": _PLAIN,
-    "flash_attention:causal-d256": _PLAIN,
-    **{
-        f"flash_attention:{workload}": _ONLY_SDPA
-        for workload in ("dense-mask", "dropout", "bias", "full-d512", "full-d1024")
-    },
+    **{f"flash_attention:{workload}": _ONLY_CUDNN for workload in SWEEP},
+    **{f"flash_attention:full-d{size}": _ONLY_SDPA | _FFPA for size in (512, 1024)},
+    **{f"flash_attention:{workload}": _ONLY_SDPA for workload in ("dense-mask", "dropout", "bias")},
     "varlen_attention": {
         OURS: as_is(lambda **arguments: torch.ops.opweld.varlen_attention(**arguments)[0]),
         "FlashAttention-2": _sequence_by_sequence(SDPBackend.FLASH_ATTENTION),

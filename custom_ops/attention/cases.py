@@ -123,6 +123,20 @@ def _workload(device: torch.device, head_size: int = 128, dense_mask: bool = Fal
     return {"q": q, "k": k, "v": v, **masking, **variant}
 
 
+def _sweep_workload(device: torch.device, head_size: int, causal: bool, length: int) -> Arguments:
+    """16,384 tokens in all."""
+    q, k, v = (normal(device, 16384 // length, heads, length, head_size) for heads in (32, 8, 8))
+    return {"q": q, "k": k, "v": v, "causal": causal}
+
+
+SWEEP = {
+    f"sweep-d{size}-{'causal' if causal else 'full'}-{length}": partial(
+        _sweep_workload, head_size=size, causal=causal, length=length
+    )
+    for size, causal, length in itertools.product((64, 128, 256), (True, False), (2048, 4096, 8192, 16384))
+}
+
+
 def _biased_workload(device: torch.device) -> Arguments:
     """As in T5: a learnt bias for each head, which the batch shares."""
     q, k, v = (normal(device, 8, 16, 2048, 64) for _ in range(3))
@@ -177,8 +191,9 @@ CASES = (
             "dense-mask": partial(_workload, dense_mask=True),
             "dropout": partial(_workload, dropout_p=0.1),
             "bias": _biased_workload,
-            "causal-d64": partial(_workload, head_size=64),
-            "causal-d256": partial(_workload, head_size=256),
+            "window": partial(_workload, window_left=1023),
+            "sinks": lambda device: _workload(device, sinks=normal(device, 32)),
+            **SWEEP,
             **{f"full-d{size}": partial(_wide_workload, head_size=size) for size in (512, 1024)},
         },
         differentiable=("q", "k", "v", "sinks", "mask"),

@@ -52,11 +52,13 @@ CASES = (
         {f"1GiB-{name}": partial(_sum_workload, dtype=dtype) for name, dtype in _DTYPES.items()}
         | {f"1GiB-dim{dim}": partial(_sum_workload, dtype=torch.bfloat16, dim=[dim]) for dim in (0, 1)},
         differentiable=("input",),
+        forward_only=("1GiB-int8",),
     ),
     OpCase.of(
         ops.dot,
         _sample_dot,
         {f"1GiB-{name}": partial(_dot_workload, dtype=dtype) for name, dtype in _DTYPES.items()},
         differentiable=("input", "tensor"),
+        forward_only=("1GiB-int8",),
     ),
 )

@@ -63,6 +63,8 @@ class OpCase:
     mutates: Sequence[str] = ()
     frozen_by: Sequence[str] = ()
     """Arguments that make a call one for inference, with no gradients."""
+    forward_only: Sequence[str] = ()
+    """Workloads that have no gradient, though the op has."""
 
     @staticmethod
     def of(registered: Op, *fields: Any, **named: Any) -> "OpCase":

@@ -57,6 +57,7 @@ def add_parser(commands: Commands) -> None:
     models.add_argument("--tokens", type=positive_int, metavar="N", help="the prompt's length (default: by task)")
     models.add_argument("--batch", type=positive_int, default=1, metavar="N", help="sequences per call (default: 1)")
     models.add_argument("--eager", action="store_true", help="time the uncompiled model too")
+    models.add_argument("--liger", action="store_true", help="time the model with Liger's patches too")
     models.add_argument(
         "--variant",
         type=_backend_options,
@@ -99,11 +100,11 @@ def _run_ops(arguments: argparse.Namespace) -> int:
 
 
 def _run_models(arguments: argparse.Namespace) -> int:
-    from opweld.benchmarks.model_trials import EAGER, INDUCTOR, OPWELD, model_races, quantized, variant
+    from opweld.benchmarks.model_trials import EAGER, INDUCTOR, OPWELD, liger, model_races, quantized, variant
 
     device = _device(arguments)
     ours = [OPWELD, *map(variant, arguments.variant), *map(quantized, arguments.weights)]
-    contenders = [*ours, INDUCTOR, *([EAGER] if arguments.eager else [])]
+    contenders = [*ours, INDUCTOR, *([EAGER] if arguments.eager else []), *([liger()] if arguments.liger else [])]
     races = model_races(
         arguments.selectors,
         contenders,

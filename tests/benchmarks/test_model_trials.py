@@ -121,6 +121,12 @@ def test_decode_moves_on_one_position_a_call_and_never_overruns_its_cache():
         Decode.added_tokens(Decode.free_positions + 1)
 
 
+def test_a_loss_without_its_logits_is_fused(bench):
+    status, (row,) = bench("decoder:loss", "--tokens=8")
+    assert status == 0 and "cross_entropy" in row.ours[0].fused
+    assert all(each.difference < 0.03 for each in row.measurements)
+
+
 def test_training_is_compared_by_its_gradients():
     model = load_model("decoder", torch.device("cpu"), torch.float32)
     task = Train(model, batch=1, tokens=5)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import transformers
 
 from tests.graph_passes.harness import Recorder, assert_same_behaviour, cases, check
+from tests.graph_passes.test_models import Logits
 from tests.models import padded_batch, tiny_model
 
 B, H, S, ONE = 2, 3, 16, {"attention": 1}
@@ -70,6 +71,14 @@ def test_wide_heads(queries, grad, randn):
     operands = (randn(1, 2, length, 520, grad=grad) for length in (queries, S, S))
     recorder = check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v), *operands, fused=ONE)
     assert recorder.calls("flash_attention")
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_gemma_4_has_wide_heads_in_its_global_layers(attention, device):
+    model = Logits(tiny_model("gemma4_text", attention=attention, device=device))
+    sites = {"attention": 2, "glu": 4, "norm": 18, "rope": 2}
+    recorder = check(model, **padded_batch(device=device), fused=sites, functionalize=False)
+    assert [call.args[0].meta["example_value"].shape[3] for call in recorder.calls("flash_attention")] == [16, 512]
 
 
 @pytest.mark.parametrize(("family", "rate"), [("bert", "attention_probs_dropout_prob"), ("gpt2", "attn_pdrop")])

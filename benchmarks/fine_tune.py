@@ -1,0 +1,76 @@
+"""Whether training under opweld follows eager's loss: `python -m opweld.benchmarks.fine_tune MODEL TEXT_FILE`."""
+
+import argparse
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opweld.benchmarks.quality import windows_of
+from opweld.benchmarks.table import markdown_table
+from opweld.models import load_text_generator
+from opweld.recording import recorded_rewrites
+
+STEPS, WINDOW, LEARNING_RATE = 200, 256, 5e-5
+_LINES = 10
+
+
+def losses_of(
+    model: Any, windows: Tensor, steps: int, prepare: Callable[[Any], Any] = lambda step: step
+) -> list[float]:
+    """Trains a float32 copy with AdamW, a window at a step. On a GPU it computes in bfloat16, under autocast.
+
+    Dropout is off, since no compiler draws eager's random numbers.
+    """
+    trained = copy.deepcopy(model).float().eval()
+
+    def loss_of(window: Tensor) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=window.is_cuda):
+            return trained(window[None], labels=window[None], use_cache=False).loss
+
+    step = prepare(loss_of)
+    optimizer, losses = torch.optim.AdamW(trained.parameters(), LEARNING_RATE), []
+    for index in range(steps):
+        loss = step(windows[index % len(windows)].clone())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def format_losses(eager: Sequence[float], ours: Sequence[float]) -> str:
+    span, lines = -(-len(eager) // _LINES), []
+    for first in range(0, len(eager), span):
+        expected, actual = eager[first : first + span], ours[first : first + span]
+        gap = max(abs(a - b) for a, b in zip(expected, actual, strict=True))
+        steps = f"{first + 1} to {first + len(expected)}"
+        lines.append([steps, f"{fmean(expected):.4f}", f"{fmean(actual):.4f}", f"{gap:.1e}"])
+    return markdown_table(["Steps", "Eager's mean loss", "opweld's", "Largest gap in a step"], lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("text", metavar="TEXT_FILE", type=Path)
+    arguments = parser.parse_args()
+    try:
+        model, tokenizer = load_text_generator(arguments.model)
+        windows = windows_of(model, tokenizer(arguments.text.read_text("utf-8"), verbose=False).input_ids, WINDOW)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    with recorded_rewrites() as report:
+        ours = losses_of(
+            model, windows, STEPS, partial(torch.compile, backend="opweld", options={"opweld.policy": "always"})
+        )
+    table = format_losses(losses_of(model, windows, STEPS), ours)
+    print(f"{arguments.model} on {model.device.type}\n\n{report}\n\n{table}")
+
+
+if __name__ == "__main__":
+    main()

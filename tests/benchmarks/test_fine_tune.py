@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from opweld.benchmarks import fine_tune
+from tests.graph_passes.harness import Recorder
+from tests.models import VOCABULARY, tiny_model
+
+
+def test_the_loss_falls_as_eagers_does(device, monkeypatch):
+    monkeypatch.setattr(fine_tune, "LEARNING_RATE", 1e-3)
+    model = tiny_model("llama", device=device, num_hidden_layers=1)
+    windows = torch.randint(VOCABULARY, (2, 16), device=device)
+    recorder = Recorder(functionalize=False)
+    ours = fine_tune.losses_of(model, windows, 25, lambda step: torch.compile(step, backend=recorder))
+    eager = fine_tune.losses_of(model, windows, 25)
+    assert {"attention", "norm", "cross_entropy"} <= recorder.fused.keys()
+    assert eager[-1] < eager[1] - 1
+    assert ours == pytest.approx(eager, rel=1e-4 if device == "cpu" else 2e-2)
+    assert "| 25 to 25 " in fine_tune.format_losses(eager, ours)
