@@ -14,6 +14,7 @@ from opweld.custom_ops.attention.scores import add_alibi, apply_mask, load_alibi
 from opweld.custom_ops.attention.slabs import own_slab, products_by_slab, row_products
 from opweld.custom_ops.attention.tile_walk import SUMMARY_BLOCK, find_line, load_shifts, locate_program, tile_start
 from opweld.custom_ops.runtime.numerics import INFINITY
+from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import load_float, load_tile, store_tile
 
 
@@ -145,8 +146,8 @@ def attention_backward_queries(
                     )
                 else:
                     values = load_rows(v, *other, VALUE_SIZE, KEYS, PADDED_VALUE)
-                    products = tl.dot(queries, keys.T, input_precision=PRECISION)
-                    grad_weights = tl.dot(grad_outputs, values.T, input_precision=PRECISION)
+                    products = dot(queries, keys.T, PRECISION)
+                    grad_weights = dot(grad_outputs, values.T, PRECISION)
                 if noise is not None:
                     kept = is_kept(query_words, load_words(key_noise, start + tl.arange(0, KEYS), k_len), drop_below)
                     grad_weights = tl.where(kept, grad_weights * keep_scale, 0.0)
@@ -158,7 +159,7 @@ def attention_backward_queries(
                     weighted += tl.sum(weights * grad_weights, 1, keep_dims=True)
                     total += tl.sum(weights, 1, keep_dims=True)
                 else:
-                    grad_queries = tl.dot(grad_products, keys, grad_queries, input_precision=PRECISION)
+                    grad_queries = dot(grad_products, keys, PRECISION, grad_queries)
                 start = tile_start(line, step + 1, KEYS, EDGE)
         if SWEEP == 0:
             if sinks is not None:
@@ -260,8 +261,8 @@ def attention_backward_keys(
                         v, own, grad_out, other, KEYS, QUERIES, VALUE_SIZE, PADDED_VALUE, PRECISION
                     )
                 else:
-                    products = tl.dot(keys, queries.T, input_precision=PRECISION)
-                    grad_weights = tl.dot(values, grad_outputs.T, input_precision=PRECISION)
+                    products = dot(keys, queries.T, PRECISION)
+                    grad_weights = dot(values, grad_outputs.T, PRECISION)
                 if noise is not None:
                     kept = is_kept(key_words, load_words(query_noise, rows, q_len), drop_below)
                     grad_weights = tl.where(kept, grad_weights * keep_scale, 0.0)
@@ -271,8 +272,8 @@ def attention_backward_keys(
                 )  # fmt: skip
                 if noise is not None:
                     weights = tl.where(kept, weights, 0.0)
-                grad_values = tl.dot(weights.to(queries.dtype), grad_outputs, grad_values, input_precision=PRECISION)
-                grad_keys = tl.dot(grad_products, queries, grad_keys, input_precision=PRECISION)
+                grad_values = dot(weights.to(queries.dtype), grad_outputs, PRECISION, grad_values)
+                grad_keys = dot(grad_products, queries, PRECISION, grad_keys)
                 start = tile_start(line, step + 1, QUERIES, EDGE)
     if noise is not None:
         grad_values *= keep_scale

@@ -10,6 +10,7 @@ from opweld.custom_ops.attention.scores import add_alibi, apply_mask, load_alibi
 from opweld.custom_ops.attention.slabs import own_slab, products_by_slab
 from opweld.custom_ops.attention.tile_walk import find_line, load_shifts, locate_program, tile_start
 from opweld.custom_ops.runtime.numerics import INFINITY, LN_2, LOG2_E
+from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import store_tile
 
 RUN_TIME_SIZES = ["segments", "q_len", "k_len", "lowest", "highest", "heads", "group", "section", "drop_below"]
@@ -155,7 +156,7 @@ def attention_forward(
                 )  # fmt: skip
             else:
                 keys = load_rows(k, k_origin, head // group, start, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
-                products = tl.dot(queries, keys.T, input_precision=PRECISION)
+                products = dot(queries, keys.T, PRECISION)
             weights, decay, top, total = weigh_products(
                 products, top, total, score_scale, cap_scale, alibi, mask, mask_fill, shifts[:, None], batch, head,
                 rows[:, None], start + tl.arange(0, KEYS)[None, :], extent, out[0].dtype.element_ty, EDGE,
@@ -164,7 +165,7 @@ def attention_forward(
                 key_words = load_words(key_noise, start + tl.arange(0, KEYS), k_len)
                 weights = tl.where(is_kept(query_words, key_words, drop_below), weights, 0.0)
             values = load_rows(v, k_origin, head // group, start, k_len, VALUE_SIZE, KEYS, PADDED_VALUE, column)
-            weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision=PRECISION)
+            weighted = dot(weights.to(values.dtype), values, PRECISION, weighted * decay[:, None])
             start = tile_start(line, step + 1, KEYS, EDGE)
 
     factor, row_lse, row_shifted_lse = close_rows(top, total, shifts, sinks, head, keep_scale)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.runtime.numerics import INFINITY, LN_2
+from opweld.custom_ops.runtime.tensor_cores import dot
 
 
 @triton.jit
@@ -48,7 +49,7 @@ def absorb_tile(
         weights, decay, top, total = weigh_scores(products, scale, top, total)
     else:
         weights, decay, top, total = weigh_scores(tl.where(visible, products * scale, -INFINITY), None, top, total)
-    return top, total, tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision=PRECISION)
+    return top, total, dot(weights.to(values.dtype), values, PRECISION, weighted * decay[:, None])
 
 
 @triton.jit

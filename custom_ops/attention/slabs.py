@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.attention.packing import load_rows
+from opweld.custom_ops.runtime.tensor_cores import dot
 
 
 @triton.jit
@@ -33,7 +34,7 @@ def products_by_slab(
     for column in range(0, WIDTH, SLAB):
         lefts = load_rows(left, *left_place, WIDTH, LEFT_ROWS, SLAB, column)
         rights = load_rows(right, *right_place, WIDTH, RIGHT_ROWS, SLAB, column)
-        products = tl.dot(lefts, rights.T, products, input_precision=PRECISION)
+        products = dot(lefts, rights.T, PRECISION, products)
     return products
 
 

@@ -7,6 +7,7 @@ from opweld.custom_ops.attention.online_softmax import absorb_last_tile, absorb_
 from opweld.custom_ops.attention.scores import load_mask
 from opweld.custom_ops.block_sparse.plan import load_length, locate_plan
 from opweld.custom_ops.runtime.numerics import INFINITY
+from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import load_tile, store_tile
 
 
@@ -62,7 +63,7 @@ def attend_to_blocks(
     for walked in range(0, whole, KEYS):
         start = tl.multiple_of(block * KEY_BLOCK + walked % KEY_BLOCK, KEYS)
         keys = load_tile(k, batch, head // group, start, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
-        products = tl.dot(queries, keys.T, input_precision=PRECISION)
+        products = dot(queries, keys.T, PRECISION)
         values = load_tile(v, batch, head // group, start, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
         visible = None if hidden is None else load_mask(hidden, batch, head, rows[:, None], start + lanes, q_len) == 0
         state = absorb_tile(state, products, score_scale, visible, values, PRECISION)
@@ -71,7 +72,7 @@ def attend_to_blocks(
     if whole < count:
         start = tl.multiple_of(block * KEY_BLOCK + whole % KEY_BLOCK, KEYS)
         keys = load_tile(k, batch, head // group, start, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
-        products = tl.dot(queries, keys.T, input_precision=PRECISION)
+        products = dot(queries, keys.T, PRECISION)
         values = load_tile(v, batch, head // group, start, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
         visible = None if hidden is None else load_mask(hidden, batch, head, rows[:, None], start + lanes, q_len) == 0
         state = absorb_last_tile(state, products, score_scale, visible, values, count - whole, PRECISION)

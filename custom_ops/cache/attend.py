@@ -17,6 +17,7 @@ from opweld.custom_ops.cache.paging import load_bound, locate, pages_of
 from opweld.custom_ops.cache.planes import join_planes, load_planes, plane_count, split_planes
 from opweld.custom_ops.runtime.chain import follow
 from opweld.custom_ops.runtime.numerics import INFINITY
+from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import address_2d, address_4d, load_float
 
 
@@ -164,9 +165,9 @@ def _score(
     queries: tl.tensor, plane: tl.tensor, addend: tl.tensor, KEY_AXIS: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
     if KEY_AXIS == 0:
-        result = tl.dot(queries, plane.T, addend, input_precision=PRECISION)
+        result = dot(queries, plane.T, PRECISION, addend)
     else:
-        result = tl.dot(plane.T, queries.T, addend.T, input_precision=PRECISION).T
+        result = dot(plane.T, queries.T, PRECISION, addend.T).T
     return result
 
 
@@ -174,11 +175,7 @@ def _score(
 def _weigh(
     weights: tl.tensor, plane: tl.tensor, addend: tl.tensor, KEY_AXIS: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    if KEY_AXIS == 0:
-        result = tl.dot(weights, plane, addend, input_precision=PRECISION)
-    else:
-        result = tl.dot(plane, weights.T, addend.T, input_precision=PRECISION).T
-    return result
+    return dot(weights, plane, PRECISION, addend) if KEY_AXIS == 0 else dot(plane, weights.T, PRECISION, addend.T).T
 
 
 @triton.jit

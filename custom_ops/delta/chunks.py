@@ -19,6 +19,7 @@ import triton.language as tl
 from opweld.custom_ops.delta import reference
 from opweld.custom_ops.delta.sequences import chunk_in
 from opweld.custom_ops.runtime.numerics import INFINITY
+from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import address_3d, load_float, load_tile, store_tile
 
 # A token's factors: of V and of K @ S in N, of Q @ S in out, and of N in the next S.
@@ -68,9 +69,9 @@ def solve_chunks(
 
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     decays = tl.exp(tl.where(i >= j, since_start[:, None] - since_start[None, :], -INFINITY)) * key_scales[None, :]
-    attention = tl.dot(queries, keys.T, input_precision=PRECISION) * decays * query_scales[:, None]
+    attention = dot(queries, keys.T, PRECISION) * decays * query_scales[:, None]
     store_tile(scores, slot, head, 0, CHUNK, CHUNK, attention)
-    system = tl.dot(keys, keys.T, input_precision=PRECISION) * decays * (rates * key_scales)[:, None]
+    system = dot(keys, keys.T, PRECISION) * decays * (rates * key_scales)[:, None]
     # Unit keys bound every entry, so float16 gives the precision of tf32 at twice its speed.
     OPERAND: tl.constexpr = tl.float16 if NORMALIZE and keys.dtype != tl.float32 else tl.float32
     store_tile(inverses, slot, head, 0, CHUNK, CHUNK, _invert(tl.where(i > j, -system, 0.0), OPERAND, PRECISION))
@@ -90,8 +91,8 @@ def _invert(lower: tl.tensor, OPERAND: tl.constexpr, PRECISION: tl.constexpr) ->
     for ROUND in tl.static_range(1, 6):
         if 1 << ROUND < SIZE:
             blocks = inverse.to(OPERAND)
-            links = tl.where(apart >> ROUND == 1, tl.dot(blocks, lower, input_precision=PRECISION), 0.0)
-            inverse = tl.dot(links.to(OPERAND), blocks, inverse, input_precision=PRECISION)
+            links = tl.where(apart >> ROUND == 1, dot(blocks, lower, PRECISION), 0.0)
+            inverse = dot(links.to(OPERAND), blocks, PRECISION, inverse)
     return inverse
 
 

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from opweld.custom_ops.delta.chunks import inverse_lengths, load_gates
 from opweld.custom_ops.delta.sequences import chunk_in
+from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import address_3d, address_4d, load_tile, store_tile
 
 
@@ -63,10 +64,10 @@ def token_gradients(
         n = load_tile(corrections, row, head, first, channel, end, VALUE_SIZE, CHUNK, VALUES)
         m = load_tile(grad_errors, row, head, first, channel, end, VALUE_SIZE, CHUNK, VALUES)
         values = load_tile(v, row, head, first, channel, end, VALUE_SIZE, CHUNK, VALUES)
-        by_scores = tl.dot(grads, n.T, by_scores, input_precision=PRECISION)
-        by_scores_t = tl.dot(n, grads.T, by_scores_t, input_precision=PRECISION)
-        by_system = tl.dot(m, n.T, by_system, input_precision=PRECISION)
-        by_system_t = tl.dot(n, m.T, by_system_t, input_precision=PRECISION)
+        by_scores = dot(grads, n.T, PRECISION, by_scores)
+        by_scores_t = dot(n, grads.T, PRECISION, by_scores_t)
+        by_system = dot(m, n.T, PRECISION, by_system)
+        by_system_t = dot(n, m.T, PRECISION, by_system_t)
         grad_rates += tl.sum(m.to(tl.float32) * values, 1)
         channels = channel + tl.arange(0, VALUES)[None, :]
         inside = (tokens[:, None] < end) & (channels < VALUE_SIZE)
@@ -86,13 +87,13 @@ def token_gradients(
     keys_in_keys = (system * tl.where(i > j, rates[:, None], 1.0)).to(DTYPE)
 
     # A pair's decay grows with c at its later token and shrinks with c at its earlier one.
-    system *= tl.dot(keys, keys.T, input_precision=PRECISION)
+    system *= dot(keys, keys.T, PRECISION)
     as_later = tl.sum(tl.where(i > j, system, 0.0), 1) * key_scales
     grad_rates += as_later
     grad_sums = as_later * rates - tl.sum(tl.where(i < j, system, 0.0), 1) * key_scales
-    pairs = tl.dot(queries, keys.T, input_precision=PRECISION) * keys_in_queries
+    pairs = dot(queries, keys.T, PRECISION) * keys_in_queries
     grad_sums += tl.sum(tl.where(i > j, pairs, 0.0), 1) * query_scales
-    pairs = tl.dot(keys, queries.T, input_precision=PRECISION) * queries_in_keys
+    pairs = dot(keys, queries.T, PRECISION) * queries_in_keys
     grad_sums -= tl.sum(tl.where(i < j, pairs, 0.0), 1) * key_scales
     keys_in_queries, queries_in_keys = keys_in_queries.to(DTYPE), queries_in_keys.to(DTYPE)
 
@@ -102,7 +103,7 @@ def token_gradients(
     )
     result *= (scale * tl.exp(since_start))[:, None]
     grad_sums += tl.sum(result * queries, 1) * query_scales
-    result = tl.dot(keys_in_queries, keys, result, input_precision=PRECISION)
+    result = dot(keys_in_queries, keys, PRECISION, result)
     store_tile(grad_q, row, head, first, end, KEY_SIZE, _before_norm(result, queries, query_scales, NORMALIZE))
 
     result = _through(
@@ -112,8 +113,8 @@ def token_gradients(
     grad_rates -= predicted
     grad_sums -= predicted * rates
     result *= -(rates * tl.exp(since_start))[:, None]
-    result = tl.dot(queries_in_keys, queries, result, input_precision=PRECISION)
-    result = tl.dot(keys_in_keys, keys, result, input_precision=PRECISION)
+    result = dot(queries_in_keys, queries, PRECISION, result)
+    result = dot(keys_in_keys, keys, PRECISION, result)
     written = _through(
         corrections,
         grad_chunk_states,
@@ -165,7 +166,7 @@ def _through(
     for channel in range(0, VALUE_SIZE, VALUES):
         left = load_tile(rows, row, head, first, channel, end, VALUE_SIZE, CHUNK, VALUES)
         right = load_tile(states, slot, head, channel, 0, VALUE_SIZE, KEY_SIZE, VALUES, KEYS)
-        result = tl.dot(left, right, result, input_precision=PRECISION)
+        result = dot(left, right, PRECISION, result)
     return result
 
 

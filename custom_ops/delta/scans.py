@@ -11,7 +11,7 @@ import triton.language as tl
 from opweld.custom_ops.delta.chunks import CORRECTION, PREDICTION, RECALL, VALUE, load_factors
 from opweld.custom_ops.delta.sequences import span_of
 from opweld.custom_ops.delta.states import load_state, share_of, store_state
-from opweld.custom_ops.runtime.tensor_cores import awaited
+from opweld.custom_ops.runtime.tensor_cores import awaited, dot
 from opweld.custom_ops.runtime.tiles import address_4d, load_tile
 
 
@@ -56,16 +56,16 @@ def scan_states(
         inverse = load_tile(inverses, slot, head, 0, 0, CHUNK, CHUNK, CHUNK, CHUNK)
 
         entering = state.to(DTYPE)
-        predictions = tl.dot(entering, keys.T, input_precision=PRECISION)
+        predictions = dot(entering, keys.T, PRECISION)
         predictions *= load_factors(factors, slot, head, PREDICTION, CHUNK)
         errors = values.T.to(tl.float32) * load_factors(factors, slot, head, VALUE, CHUNK) - predictions
-        corrections = tl.dot(errors.to(DTYPE), inverse.T, input_precision=PRECISION)
+        corrections = dot(errors.to(DTYPE), inverse.T, PRECISION)
         if chunk_states is None:
             queries = load_tile(q, row, head // GROUP, first, 0, end, KEY_SIZE, CHUNK, KEYS)
             attention = load_tile(scores, slot, head, 0, 0, CHUNK, CHUNK, CHUNK, CHUNK)
-            result = tl.dot(entering, queries.T, input_precision=PRECISION)
+            result = dot(entering, queries.T, PRECISION)
             result *= load_factors(factors, slot, head, RECALL, CHUNK)
-            result = tl.dot(corrections.to(DTYPE), attention.T, result, input_precision=PRECISION)
+            result = dot(corrections.to(DTYPE), attention.T, PRECISION, result)
         else:
             store_state(chunk_states, slot, head, key_channels, value_channels, inside, entering)
             result = corrections
@@ -74,7 +74,7 @@ def scan_states(
             address_4d(out, row, head, tokens, value_channels), result, (tokens < end) & (value_channels < VALUE_SIZE)
         )
         lasting = corrections * load_factors(factors, slot, head, CORRECTION, CHUNK)
-        state = awaited(tl.dot(lasting.to(DTYPE), keys, state * carry, input_precision=PRECISION))
+        state = awaited(dot(lasting.to(DTYPE), keys, PRECISION, state * carry))
     store_state(final_states, sequence, head, key_channels, value_channels, inside, state)
 
 
@@ -123,15 +123,15 @@ def scan_gradients(
 
         leaving = grad_state.to(DTYPE)
         store_state(grad_chunk_states, slot, head, key_channels, value_channels, inside, leaving)
-        corrections = tl.dot(leaving, keys.T, input_precision=PRECISION)
+        corrections = dot(leaving, keys.T, PRECISION)
         corrections *= load_factors(factors, slot, head, CORRECTION, CHUNK)
-        corrections = tl.dot(grads, attention, corrections, input_precision=PRECISION)
-        errors = tl.dot(corrections.to(DTYPE), inverse, input_precision=PRECISION)
+        corrections = dot(grads, attention, PRECISION, corrections)
+        errors = dot(corrections.to(DTYPE), inverse, PRECISION)
         tokens = first + columns
         pointers = address_4d(grad_errors, row, head, tokens, value_channels)
         tl.store(pointers, errors, (tokens < end) & (value_channels < VALUE_SIZE))
         recalled = grads.to(tl.float32) * load_factors(factors, slot, head, RECALL, CHUNK)
         predicted = errors * -load_factors(factors, slot, head, PREDICTION, CHUNK)
-        grad_state = tl.dot(recalled.to(DTYPE), queries, grad_state * carry, input_precision=PRECISION)
-        grad_state = awaited(tl.dot(predicted.to(DTYPE), keys, grad_state, input_precision=PRECISION))
+        grad_state = dot(recalled.to(DTYPE), queries, PRECISION, grad_state * carry)
+        grad_state = awaited(dot(predicted.to(DTYPE), keys, PRECISION, grad_state))
     store_state(grad_initial_states, sequence, head, key_channels, value_channels, inside, grad_state)

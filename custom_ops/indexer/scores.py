@@ -11,6 +11,7 @@ from opweld.custom_ops.cache.paging import locate, pages_of
 from opweld.custom_ops.indexer.visible import visible_to
 from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 from opweld.custom_ops.runtime.numerics import INFINITY
+from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import address_2d, address_3d, address_4d, load_float
 from opweld.custom_ops.sparse.plan import part_in, tiles_in
 
@@ -135,10 +136,10 @@ def _widened_products(keys: tl.tensor, queries: tl.tensor, PRECISION: tl.constex
     if keys.dtype == tl.float8e4nv:
         keys = _operand(keys.to(tl.uint8, bitcast=True), True)
         queries = _operand(queries.to(tl.uint8, bitcast=True), True)
-    return tl.dot(keys.to(tl.float32), queries.to(tl.float32).T, input_precision=PRECISION)
+    return dot(keys.to(tl.float32), queries.to(tl.float32).T, PRECISION)
 
 
 @interpreted_as(_widened_products)
 @triton.jit
 def _products(keys: tl.tensor, queries: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    return tl.dot(keys, queries.T, input_precision=PRECISION)
+    return dot(keys, queries.T, PRECISION)

@@ -9,9 +9,8 @@ import triton.language as tl
 
 from opweld.custom_ops.glu.gating import gated
 from opweld.custom_ops.matmul.epilogue import with_activation
-from opweld.custom_ops.matmul.staging import rounded_to_tf32
 from opweld.custom_ops.runtime.chain import follow
-from opweld.custom_ops.runtime.tensor_cores import awaited
+from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import address_4d, load_float, store_tile
 
 
@@ -37,7 +36,6 @@ def multiply_tiles(
     LEFT_TRANSPOSED: tl.constexpr,
     RIGHT_TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
-    ROUNDS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -71,10 +69,7 @@ def multiply_tiles(
             columns = _load(
                 right, outer, inner, column, at, column_count, depth, PARTS, COLUMNS, DEPTH, RIGHT_TRANSPOSED
             )
-            if ROUNDS:
-                sums = awaited(tl.dot(rounded_to_tf32(rows), rounded_to_tf32(columns).T, sums, input_precision="tf32"))
-            else:
-                sums = tl.dot(rows, columns.T, sums, input_precision=PRECISION)
+            sums = dot(rows, columns.T, PRECISION, sums)
 
         pieces = _halved(sums, HALVINGS + PARTS - 1)
         for PIECE in tl.static_range(PIECES):

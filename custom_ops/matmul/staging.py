@@ -7,23 +7,10 @@ from opweld.custom_ops.matmul.config import STAGED_SIDE
 from opweld.custom_ops.matmul.operands import Operand
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.chain import chained, follow
-from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 from opweld.custom_ops.runtime.launch import ceil_div, launch
+from opweld.custom_ops.runtime.tensor_cores import rounded_to_tf32
 from opweld.custom_ops.runtime.tiles import load_tile, store_tile
 from opweld.fake_impls.checks import empty
-
-
-@triton.jit
-def _round_by_bits(x: tl.tensor) -> tl.tensor:
-    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    return tl.where(x == x, rounded, x)
-
-
-@interpreted_as(_round_by_bits)
-@triton.jit
-def rounded_to_tf32(x: tl.tensor) -> tl.tensor:
-    """The tensor cores only drop the low bits. That shrinks every product, and more than doubles the error."""
-    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit(do_not_specialize=["inner_count"])

@@ -45,7 +45,7 @@ def _multiply(out: Tensor, left: Operand, right: Operand, batch: tuple[int, int]
     card, precision, parts = card_of(out.device), dot_precision(out.dtype), 1 if epilogue.gate_part is None else 2
     (rows, depth), columns = left.shape[2:], right.shape[2]
     problem = config.Problem(math.prod(batch), rows, columns, depth, parts, out.element_size())
-    is_tf32 = out.dtype == torch.float32 and precision == "tf32"
+    is_tf32 = precision == "rounded_tf32"
     if is_tf32 or out.dtype != torch.float32:
         left, right, tma = _for_tensor_cores(card, problem, left, right, is_tf32)
     else:
@@ -77,8 +77,7 @@ def _multiply(out: Tensor, left: Operand, right: Operand, batch: tuple[int, int]
         GATE_PART=in_kernel.gate_part,
         LEFT_TRANSPOSED=left.transposed,
         RIGHT_TRANSPOSED=right.transposed,
-        PRECISION=precision,
-        ROUNDS=is_tf32 and not tma,
+        PRECISION="tf32" if is_tf32 and tma else precision,  # What TMA reads was rounded as it was copied.
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
         DEPTH=tiles.depth,

@@ -18,6 +18,7 @@ from opweld.custom_ops.moe.weight_grad import parameter_gradients
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.launch import ceil_div, launch, strided
 from opweld.custom_ops.runtime.numerics import dot_precision
+from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import address_2d, address_4d, load_float, load_tile, tile_source, tma_can_read
 from opweld.fake_impls.moe import is_transposed
 
@@ -122,10 +123,10 @@ def _grouped_gemm(
                 inside = channels < INPUTS if INPUTS % DEPTH else tl.full((1, DEPTH), True, tl.int1)
                 inputs = tl.load(address_4d(x, 0, 0, tokens[:, None], channels), inside, 0.0)
             weights = _load_weight(weight, owner, 0, first_column, depth, WIDTH, INPUTS, COLUMNS, DEPTH, TRANSPOSED)
-            product = tl.dot(inputs, weights, product, input_precision=PRECISION)
+            product = dot(inputs, weights, PRECISION, product)
             if GATE == "halves":
                 weights = _load_weight(weight, owner, 1, first_column, depth, WIDTH, INPUTS, COLUMNS, DEPTH, TRANSPOSED)
-                up = tl.dot(inputs, weights, up, input_precision=PRECISION)
+                up = dot(inputs, weights, PRECISION, up)
 
         rows, columns = first_row + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
         present, in_width = rows < end, columns < WIDTH

@@ -9,6 +9,7 @@ from opweld.custom_ops.moe.schedule import expert_bounds, expert_counts, pick
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.launch import ceil_div, launch, strided
 from opweld.custom_ops.runtime.numerics import dot_precision
+from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import address_2d, address_3d, load_float
 from opweld.fake_impls.moe import is_transposed
 
@@ -64,7 +65,7 @@ def _outer_products(
         rows = first + tl.arange(0, DEPTH)
         lefts = _load_rows(left, dst_src, rows, end, left_columns, LEFT_WIDTH, LEFT_PAIRS)
         rights = _load_rows(right, dst_src, rows, end, right_columns, RIGHT_WIDTH, RIGHT_PAIRS)
-        total = tl.dot(lefts.T, rights, total, input_precision=PRECISION)
+        total = dot(lefts.T, rights, PRECISION, total)
     inside = (left_columns[:, None] < LEFT_WIDTH) & (right_columns[None, :] < RIGHT_WIDTH)
     tl.store(address_3d(out, expert, left_columns[:, None], right_columns[None, :]), total, inside)
 

@@ -1,4 +1,4 @@
-"""Steps after a product on the tensor cores, where what Triton does by itself is slow or wrong."""
+"""Products on the tensor cores and the steps after them, where what Triton does by itself is slow or wrong."""
 
 import triton
 import triton.language as tl
@@ -36,3 +36,26 @@ def awaited(sums: tl.tensor) -> tl.tensor:
     step also reads for something else: the next tile is fetched into its place.
     """
     return tl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [sums], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def _round_by_bits(x: tl.tensor) -> tl.tensor:
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, rounded, x)
+
+
+@interpreted_as(_round_by_bits)
+@triton.jit
+def rounded_to_tf32(x: tl.tensor) -> tl.tensor:
+    """The tensor cores only drop the low bits. That shrinks every product, and more than doubles the error."""
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr, sums: tl.tensor = None) -> tl.tensor:
+    """`tl.dot` at a precision from `numerics.dot_precision`."""
+    if PRECISION == "rounded_tf32":
+        sums = awaited(tl.dot(rounded_to_tf32(left), rounded_to_tf32(right), sums, input_precision="tf32"))
+    else:
+        sums = tl.dot(left, right, sums, input_precision=PRECISION)
+    return sums

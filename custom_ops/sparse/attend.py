@@ -9,6 +9,7 @@ import triton.language as tl
 from opweld.custom_ops.cache.merge import shifted_exp
 from opweld.custom_ops.runtime.chain import follow
 from opweld.custom_ops.runtime.numerics import INFINITY
+from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import address_3d
 from opweld.custom_ops.sparse.fp8 import GROUP, decode_group, load_encoded
 from opweld.custom_ops.sparse.keys import CAPACITY, entries_in, reach_of, rows_in
@@ -113,11 +114,11 @@ def attend(
                     keys = (tl.load(rows[:, None] + channels, present[:, None] & (channels < SIZE), 0.0),)
                 scores = tl.zeros((ROWS, KEYS), tl.float32)
                 for INDEX in tl.static_range(BLOCKS):
-                    scores = tl.dot(queries[INDEX], keys[INDEX].T, scores, input_precision=PRECISION)
+                    scores = dot(queries[INDEX], keys[INDEX].T, PRECISION, scores)
                 if rotary is not None:
                     inside_rows = present[:, None] & (rotary_channels < ROTARY_SIZE)
                     rotary_keys = tl.load(rotary_rows[:, None] + rotary_channels, inside_rows, 0.0)
-                    scores = tl.dot(rotary_queries, rotary_keys.T, scores, input_precision=PRECISION)
+                    scores = dot(rotary_queries, rotary_keys.T, PRECISION, scores)
                 scores = tl.where(present[None, :], scores * scale, -INFINITY)
 
                 new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
@@ -125,11 +126,7 @@ def attend(
                 total = total * decay + tl.sum(weights, 1, keep_dims=True)
                 earlier, sums = sums, ()
                 for INDEX in tl.static_range(BLOCKS):
-                    sums += (
-                        tl.dot(
-                            weights.to(keys[0].dtype), keys[INDEX], earlier[INDEX] * decay, input_precision=PRECISION
-                        ),
-                    )
+                    sums += (dot(weights.to(keys[0].dtype), keys[INDEX], PRECISION, earlier[INDEX] * decay),)
 
             factor = conclude(lse, partial_states, sinks, token, slot, parts, heads, top, total, HEADS)
             for INDEX in tl.static_range(BLOCKS):

@@ -9,6 +9,7 @@ import triton.language as tl
 from opweld.custom_ops.attention.online_softmax import absorb_last_tile, absorb_tile, conclude, empty_state
 from opweld.custom_ops.block_sparse.plan import load_length
 from opweld.custom_ops.runtime.numerics import LN_2
+from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import load_tile, store_tile
 
 
@@ -32,8 +33,8 @@ def _load_parts(
 
 @triton.jit
 def _multiply_parts(queries: tl.tuple, keys: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
-    products = tl.dot(queries[0], keys[0].T, input_precision=PRECISION)
-    return tl.dot(queries[1], keys[1].T, products, input_precision=PRECISION)
+    products = dot(queries[0], keys[0].T, PRECISION)
+    return dot(queries[1], keys[1].T, PRECISION, products)
 
 
 @triton.jit(do_not_specialize=["batch", "capacity", "splits"])

@@ -154,7 +154,7 @@ def test_a_float32_workload_has_its_own_setting_and_ceiling(workload, local_work
     ((trial,),) = op_races([f"matmul:{workload}:forward"], hardware.describe(CPU), CPU)
     trial.prepare()
     trial.time_round()
-    assert settings == {"tf32" if "tf32" in workload else "ieee"}
+    assert settings == {"rounded_tf32" if "tf32" in workload else "ieee"}
     assert trial.row.arithmetic == workload[:4] and trial.row.machine.matmul_operations_per_second[workload[:4]] > 0
     assert torch.backends.cuda.matmul.fp32_precision == before
 

@@ -3,7 +3,6 @@
 import itertools
 import re
 import subprocess
-from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
@@ -23,7 +22,7 @@ from opweld.custom_ops.runtime.case import normal
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline
 from opweld.products import matmul
-from tests.custom_ops.accuracy import assert_meets_contract, poisoned_allocations
+from tests.custom_ops.accuracy import assert_meets_contract, matmul_precision, poisoned_allocations
 from tests.custom_ops.drawing import with_layout
 from tests.custom_ops.offline import blank
 from tests.custom_ops.races import races_in
@@ -41,16 +40,6 @@ on_hopper = pytest.mark.skipif(
 def whole(device):
     """Small integers, whose products and sums are exact in float32 in any order."""
     return lambda *shape, dtype=torch.float16: torch.randint(-3, 4, shape).to(device, dtype)
-
-
-@contextmanager
-def precision(name):
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = name
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
 
 
 def run(function, *arguments, target=card.H100):
@@ -160,7 +149,7 @@ NEARLY = 1 + 3 * 2**-12
 @pytest.mark.parametrize("side", [16, 256], ids=["in the loop", "staged"])
 def test_tf32_rounds_both_operands(side, device):
     input, other = torch.full((side, 1), NEARLY, device=device), torch.full((1, side), -NEARLY, device=device)
-    with precision("tf32"):
+    with matmul_precision("tf32"):
         out, _ = run(matmul, input, other, target=SMALL_HOPPER)
     assert out.unique().tolist() == [-((1 + 2**-10) ** 2)]
 
@@ -171,7 +160,7 @@ def test_a_change_of_precision_is_noticed(compiled, device):
     function = torch.compile(matmul, backend="opweld", fullgraph=True, **options) if compiled else matmul
     input, other = torch.full((16, 1), NEARLY, device=device), torch.ones(1, 16, device=device)
     for name, expected in [("ieee", NEARLY), ("tf32", 1 + 2**-10), ("ieee", NEARLY)]:
-        with precision(name):
+        with matmul_precision(name):
             assert [function(input, other)[0, 0].item() for _ in range(3)] == [expected] * 3
 
 
@@ -247,7 +236,7 @@ def test_the_depth_is_no_constant_of_a_kernel(rows):
 
 
 def in_tf32(input, other):
-    with precision("tf32"):
+    with matmul_precision("tf32"):
         return matmul(input.float(), other.float())
 
 
@@ -293,7 +282,7 @@ def test_tf32_that_is_rounded_in_the_loop_fits_and_is_awaited(target, rows, monk
 def test_large_products_are_exact(dtype, setting, layouts, whole):
     for rows, depth, columns in [(4104, 1032, 4360), (128, 4096, 14336), (512, 16384, 512), (1, 4096, 4096)]:
         input, other = map(with_layout, (whole(rows, depth, dtype=dtype), whole(depth, columns, dtype=dtype)), layouts)
-        with precision(setting):
+        with matmul_precision(setting):
             assert_exact(matmul(input, other), input, other)
 
 
@@ -311,7 +300,7 @@ def test_every_tile_is_exact_plain_and_gated(tiles, whole, monkeypatch):
 
 @pytest.mark.gpu
 def test_tf32_is_as_accurate_as_cublas():
-    with precision("tf32"):
+    with matmul_precision("tf32"):
         for rows in (4, 64, 1024):
             arguments = {
                 "input": torch.randn(rows, 1024, device="cuda"),

@@ -215,6 +215,13 @@ def test_kernels_fit_the_card(call, target, launches_of, monkeypatch):
         assert not races_in(compiled.asm["ttgir"]), kernel.__name__
 
 
+@pytest.mark.usefixtures("tf32")
+@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+@pytest.mark.parametrize("call", [call for call in CALLS if "float32" in call and "d256" not in call])
+def test_kernels_fit_the_card_in_tf32(call, target, launches_of, monkeypatch):
+    test_kernels_fit_the_card(call, target, launches_of, monkeypatch)
+
+
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])
 @pytest.mark.parametrize("call", QUANTIZED)
 def test_quantized_weights_are_decoded_in_registers(call, target, launches_of):
