@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from opweld.graph_passes.lifting import Compiler
@@ -23,7 +22,6 @@ def insist_on_whole_graph() -> None:
     if splitter is not None and len(splitter.buckets) > 1:
         splitter.as_it_was = copy.copy(splitter)
         splitter.first_bucket_cap = splitter.bucket_bytes_cap = math.inf
-        TracingContext.get().fakify_first_call = False
         raise TensorifyScalarRestartAnalysis  # The one restart that a backend may ask for.
 
 

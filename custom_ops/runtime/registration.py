@@ -80,12 +80,12 @@ class Op:
         # The dispatcher drops trailing arguments that equal their defaults.
         arguments = (*arguments, *self._defaults[len(arguments) :])
         outputs = self.fake(*arguments)
-        if _has_kernels(arguments[0].device) and not any(map(_is_float64, (*arguments, *_as_tuple(outputs)))):
+        if _has_kernels(arguments[0].device) and not any(map(_is_float64, (*arguments, *as_tuple(outputs)))):
             self.launcher(outputs, *arguments)
             return outputs
         with torch.autocast(arguments[0].device.type, enabled=False):
             results = self.reference(*arguments)
-        for output, result in zip(_as_tuple(outputs), _as_tuple(results), strict=True):
+        for output, result in zip(as_tuple(outputs), as_tuple(results), strict=True):
             if result is not None:
                 output.copy_(result)
         return outputs
@@ -108,7 +108,7 @@ class Op:
 
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             arguments = dict(zip(self._names, inputs, strict=True))
-            values = arguments | dict(zip(outputs, _as_tuple(output), strict=False))
+            values = arguments | dict(zip(outputs, as_tuple(output), strict=False))
             ctx.settings = {name: value for name, value in arguments.items() if not isinstance(value, Tensor)}
             ctx.settings |= {f"{name}_shape": arguments[name].shape for name in shapes}
             values |= {saved: None for name, saved in (saves_for or {}).items() if arguments[name] is None}
@@ -148,7 +148,7 @@ def reference_gradients(
     """Differentiate a reference, so that each op is specified once. Inputs and gradients may be None."""
     with autograd_inside_op():
         leaves = [None if tensor is None else tensor.detach().clone().requires_grad_() for tensor in inputs]
-        results = zip(_as_tuple(function(*leaves)), grads, strict=False)
+        results = zip(as_tuple(function(*leaves)), grads, strict=False)
         outputs, cotangents = zip(
             *((out, grad.to(out.dtype)) for out, grad in results if grad is not None), strict=True
         )
@@ -165,5 +165,5 @@ def _is_float64(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.float64
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
+def as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from opweld.custom_ops.runtime.registration import OPS, Op
+from opweld.custom_ops.runtime.registration import OPS, Op, as_tuple
 from opweld.distributed.axes import RULES, Axes, Call
 from opweld.distributed.own_rank import own_rank
 
@@ -95,6 +95,13 @@ class _Split:
         size = next(tensor.shape[axes.index(axis)] for tensor, axes in self._deciders() if axis in axes)
         return local - position * (size // math.prod(map(self._mesh.size, self._along(axis))))
 
+    def joined(self, name: str, part: Tensor, whole: Tensor) -> DTensor:
+        """A result from this rank's part of it."""
+        placements = self.placements(self._axes.results[name], Partial())
+        if whole.dim() == 1 and whole.shape[0] == 0:  # An output that this call does not produce.
+            placements = [Replicate()] * self._mesh.ndim
+        return DTensor.from_local(part, self._mesh, placements, shape=whole.shape, stride=whole.stride())
+
 
 def _is_split_in_halves(operand: DTensor, mesh_dim: int, dim: int) -> bool:
     """As transformers' "packed_colwise" leaves a weight. The placement's class is private."""
@@ -107,22 +114,17 @@ def _run(op: Op, rule: Callable[[Call], Axes], _class: type, _op: Any, _types: A
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     mesh = next(tensor.device_mesh for tensor in tensors.values() if isinstance(tensor, DTensor))
     # The checks see the whole shapes, so that every rank gives the same error.
-    wholes = op.fake(**arguments | {name: _outline(tensor) for name, tensor in tensors.items()})
+    wholes = as_tuple(op.fake(**arguments | {name: _outline(tensor) for name, tensor in tensors.items()}))
     axes = rule(Call(**arguments))
     with torch.no_grad():
         split = _Split(axes, {name: _on_mesh(op, name, tensor, mesh) for name, tensor in tensors.items()}, mesh)
-        parts = op(*(arguments | {name: split.localized(name) for name in tensors}).values())
-
-        def joined(name: str, part: Tensor, whole: Tensor) -> DTensor:
-            placements = split.placements(axes.results[name], Partial())
-            if whole.dim() == 1 and whole.shape[0] == 0:  # An output that this call does not produce.
-                placements = [Replicate()] * mesh.ndim
-            local = split.counted_once(name, part)
-            return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
-
-        if isinstance(parts, Tensor):
-            return joined(next(iter(axes.results)), parts, wholes)
-        return tuple(map(joined, axes.results, parts, wholes))
+        if mesh.get_coordinate() is None:  # A rank outside the mesh holds nothing.
+            parts = [torch.empty(0, dtype=whole.dtype, device=mesh.device_type) for whole in wholes]
+        else:
+            computed = op(*(arguments | {name: split.localized(name) for name in tensors}).values())
+            parts = list(map(split.counted_once, axes.results, as_tuple(computed)))
+        results = tuple(map(split.joined, axes.results, parts, wholes))
+    return results if len(results) > 1 else results[0]
 
 
 def _outline(tensor: Tensor) -> Tensor:

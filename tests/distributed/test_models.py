@@ -21,7 +21,7 @@ from opweld.graph_passes import backend, policy
 from opweld.graph_passes.stepping import step_of
 from opweld.graph_passes.torch_internals import Inductor
 from tests.distributed.ranks import gathered, mesh_of
-from tests.graph_passes.harness import ALWAYS, assert_close
+from tests.graph_passes.harness import ALWAYS, assert_close, ops_run
 from tests.models import VOCABULARY, tiny_model
 
 EVERY_SITE = Counter(norm=3, rope=1, attention=1, router=1, moe=1)
@@ -145,6 +145,21 @@ def test_under_the_plans_of_transformers(ranks, tmp_path, family, expert_paralle
     one_layer(family).save_pretrained(tmp_path)
     for record in ranks.run(2, by_plan, tmp_path, expert_parallel, trains):
         assert (record.fused, record.reasons) == (EVERY_SITE, [])
+
+
+def with_our_experts(group, folder):
+    plan = DistributedConfig(tp_size=group.size(), enable_expert_parallel=True)
+    alone = AutoModelForCausalLM.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=plan, experts_implementation="opweld")
+    tokens = torch.randint(VOCABULARY, (2, 20))
+    assert "fused_moe_backward" in ops_run(lambda: loss_of(model, tokens).backward())
+    loss_of(alone, tokens).backward()
+    assert_close(gradients_of(model), gradients_of(alone))
+
+
+def test_our_experts_implementation_under_an_expert_parallel_plan(ranks, tmp_path):
+    one_layer("gpt_oss").save_pretrained(tmp_path)
+    ranks.run(2, with_our_experts, tmp_path)
 
 
 def block(x, gain, cos, sin, mask):

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -207,6 +207,17 @@ def on_four_ranks(group):
     assert compare(square, sdpa, attention, HEADS, HEADS) == (S1, WHOLE)
     for outer, inner in [*itertools.permutations((BY_TOKEN, BY_EXPERT, BY_WIDTH), 2), (BY_EXPERT, BY_EXPERT)]:
         assert WHOLE not in compare(square, opweld.fused_moe, experts, outer, inner)
+
+
+def on_half_the_ranks(group):
+    mesh, layer = DeviceMesh("cpu", [0, 1]), experts()
+    spread = {name: distributed(tensor, mesh, [BY_EXPERT.get(name, WHOLE)]) for name, tensor in layer.items()}
+    out = opweld.fused_moe(**spread)
+    return out.shape, out.to_local().shape
+
+
+def test_a_rank_outside_the_mesh_computes_nothing(ranks):
+    assert ranks.run(4, on_half_the_ranks) == [((5, 16), (5, 16))] * 2 + [((5, 16), (0,))] * 2
 
 
 def test_empty_shards_and_meshes_of_two_dimensions(ranks):
