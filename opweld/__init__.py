@@ -1,6 +1,6 @@
 """Triton kernels, and a torch.compile backend that swaps them into unmodified models."""
 
-from opweld import flash_attn
+from opweld import distributed, flash_attn
 from opweld.checkpoints import load_quantized
 from opweld.delta_rule import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from opweld.functional import (
@@ -97,6 +97,7 @@ __all__ = [
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
     "compressor",
+    "distributed",
     "dot",
     "embedding",
     "explain",

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from opweld.custom_ops.dispatch import config
-from opweld.custom_ops.moe.combine import _launch_combine
+from opweld.custom_ops.moe.combine import launch_combine
 from opweld.custom_ops.runtime.launch import launch, power_of_two_above, strided
 from opweld.custom_ops.runtime.tiles import address_2d, load_float
 
@@ -44,7 +44,7 @@ def _spread(
 
 
 def moe_reduce(out: Tensor, rows: Tensor, slots: Tensor, weights: Tensor | None) -> None:
-    _launch_combine(out, rows, slots.shape[1], weights, slots)
+    launch_combine(out, rows, slots.shape[1], weights, slots)
 
 
 def moe_reduce_backward(

@@ -93,15 +93,15 @@ def moe_combine(
     residual: Tensor | None,
     scale: float,
 ) -> None:
-    _launch_combine(out, rows, topk_weights.shape[1], topk_weights, src_dst, mask, residual, scale)
+    launch_combine(out, rows, topk_weights.shape[1], topk_weights, src_dst, mask, residual, scale)
 
 
 def sum_pairs(out: Tensor, rows: Tensor, topk_ids: Tensor, experts: int, residual: Tensor | None = None) -> None:
     """Sum rows that are in pair order and already weighted. Those of no expert were never written, and are skipped."""
-    _launch_combine(out, rows, topk_ids.shape[1], residual=residual, ids=topk_ids, experts=experts)
+    launch_combine(out, rows, topk_ids.shape[1], residual=residual, ids=topk_ids, experts=experts)
 
 
-def _launch_combine(
+def launch_combine(
     out: Tensor,
     rows: Tensor,
     top_k: int,

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opweld.custom_ops.runtime.card import card_of
@@ -154,9 +155,9 @@ class _Watcher(TorchFunctionMode):
         if isinstance(argument, Tensor):
             buffer = self._buffer_at(argument)
             return lambda buffers: pointer(buffers[buffer])
-        if isinstance(argument, TensorDescriptor):
-            buffer, fields = self._buffer_at(argument.base), vars(argument) | {"base": None}
-            return lambda buffers: _descriptor(fields, buffers[buffer])
+        if isinstance(argument, TensorDescriptor | GluonDescriptor):
+            kind, buffer, fields = type(argument), self._buffer_at(argument.base), vars(argument) | {"base": None}
+            return lambda buffers: _descriptor(kind, fields, buffers[buffer])
         if not isinstance(argument, tuple):
             return None
         if isinstance(argument[0], Tensor) and _SCALARS.issuperset(map(type, argument[1:])):
@@ -180,7 +181,7 @@ class _Watcher(TorchFunctionMode):
         return numbers[0] if numbers else 0
 
 
-def _descriptor(fields: dict[str, Any], base: Tensor) -> TensorDescriptor:
-    descriptor = object.__new__(TensorDescriptor)  # The constructor would check the layout again.
+def _descriptor(kind: type, fields: dict[str, Any], base: Tensor) -> Any:
+    descriptor: Any = object.__new__(kind)  # The constructor would check the layout again.
     descriptor.__dict__.update(fields, base=base)
     return descriptor

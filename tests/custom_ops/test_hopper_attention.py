@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from opweld.custom_ops.attention import call
 from opweld.custom_ops.attention.hopper import backward, forward
+from opweld.custom_ops.attention.ops import flash_attention
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime import card
 from opweld.custom_ops.runtime.launch import Launch, intercepted_launches
+from opweld.custom_ops.runtime.replay import Replays
 from tests.custom_ops import gluon_simulator
 from tests.custom_ops.accuracy import assert_meets_contract
 
@@ -101,6 +104,18 @@ def test_packed_sequences_meet_the_contract(extras, kernels, randn, device):
     arguments = {name: x[0] for name, x in operands(randn, 290, 400, (64, 64)).items()}
     totals = {"cu_seqlens_q": torch.tensor([3, 210, 210, 280]), "cu_seqlens_k": torch.tensor([0, 300, 310, 400])}
     check("varlen_attention", arguments | totals | extras | {"causal": True, "bottom_right": True}, kernels, device)
+
+
+def test_a_replay_reads_its_own_tensors(randn, device, monkeypatch):
+    real, seen = card.card_of(torch.empty(0, device=device).device), []
+    monkeypatch.setattr(call, "card_of", lambda device: real._replace(attends_by_warpgroups=True))
+    monkeypatch.setattr(Launch, "run", lambda launch: lambda *values: seen.extend(values))
+    monkeypatch.setattr(flash_attention, "replays", Replays(flash_attention._compute))
+    calls = [operands(randn, 70, 70) for _ in range(3)]
+    for arguments in calls:
+        flash_attention(*arguments.values())
+    bases = [value.base.data_ptr() for value in seen if isinstance(value, TensorDescriptor)]
+    assert bases == [tensor.data_ptr() for tensor in calls[2].values()]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a card would hang or race")
