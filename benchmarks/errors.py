@@ -1,7 +1,6 @@
 """How far an op and plain torch each are from the op's reference in float64."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,12 +8,12 @@ from torch import Tensor
 from opweld.benchmarks.peers.entrants import Function
 from opweld.benchmarks.results import Errors
 from opweld.custom_ops.runtime.case import Arguments, OpCase
+from opweld.verification.accuracy import in_float64
 
 
 def errors_of(case: OpCase, arguments: Arguments, backward: bool) -> Errors:
     """Of the outputs and what the op writes in place, or else of the gradients."""
-    widened = {name: value if name in case.stored else _in_float64(value) for name, value in arguments.items()}
-    exact = _results(case, case.reference, widened, backward)
+    exact = _results(case, case.reference, in_float64(arguments, case.stored), backward)
     # Indices and codes jump at a near tie, so they count only for an op that has nothing else.
     exact = {name: result for name, result in exact.items() if result.dtype == torch.float64} or exact
 
@@ -46,12 +45,6 @@ def _results(case: OpCase, function: Function, arguments: Arguments, backward: b
     varying = [output for output in outputs.values() if output.requires_grad]
     gradients = torch.autograd.grad(varying, list(leaves.values()), gradients_for(varying), materialize_grads=True)
     return dict(zip(leaves, gradients, strict=True))
-
-
-def _in_float64(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.is_floating_point():
-        return value.double()
-    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
 
 
 def _relative_error(actual: Tensor, exact: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from opweld.cli import bench, demo, explain, generate, ops
+from opweld.cli import bench, demo, explain, generate, ops, verify
 
 _EXTRA_OF_PACKAGE = {"transformers": "hf", "matplotlib": "bench"}
 
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     parser = argparse.ArgumentParser(prog="opweld", description="Triton kernels, swapped into unmodified models.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, generate, explain, ops, bench):
+    for command in (demo, generate, explain, ops, verify, bench):
         command.add_parser(commands)
     arguments = parser.parse_args(argv)
     try:

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.custom_ops.accuracy import assert_accurate, poisoned_allocations
+from opweld.verification.accuracy import assert_accurate, poisoned_allocations
 
 
 def attend(q, k, v, scale=None, causal=False, window=(-1, -1), softcap=0.0, slopes=None, bias=None, top_left=False):

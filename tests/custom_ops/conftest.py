@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.custom_ops.accuracy import matmul_precision
+from tests.custom_ops.precision import matmul_precision
 
 
 @pytest.fixture(autouse=True)

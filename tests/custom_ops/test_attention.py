@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import opweld
 from opweld import scaled_dot_product_attention as attention
 from opweld.custom_ops.cases import CASES
-from tests.custom_ops.accuracy import assert_meets_contract
+from opweld.verification.accuracy import assert_meets_contract
 from tests.graph_passes.harness import assert_same_behaviour
 
 

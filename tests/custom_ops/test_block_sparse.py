@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from opweld.custom_ops.block_sparse import config
 from opweld.custom_ops.cases import CASES
-from tests.custom_ops.accuracy import assert_accurate, poisoned_allocations
+from opweld.verification.accuracy import assert_accurate, poisoned_allocations
 
 blitz = torch.ops.opweld.blitz_sparse_attention
 SCALE, PADDING = 0.125, 0xFFFF

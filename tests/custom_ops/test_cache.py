@@ -10,8 +10,8 @@ import opweld
 from opweld import KVCache
 from opweld.custom_ops.cache.codec_reference import decode, hadamard
 from opweld.fake_impls.cache import FORMATS
-from tests.custom_ops.accuracy import assert_accurate
-from tests.custom_ops.drawing import with_layout
+from opweld.verification.accuracy import assert_accurate
+from opweld.verification.drawing import with_layout
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 _TENSORS = ("k", "v", "k_scales", "v_scales")

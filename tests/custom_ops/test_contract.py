@@ -9,14 +9,14 @@ import torch
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime import card
 from opweld.custom_ops.runtime.case import KERNEL_DTYPES
-from tests.custom_ops.accuracy import (
-    as_tuple,
+from opweld.verification.accuracy import (
     assert_meets_contract,
     in_float64,
     results_of,
     with_gradients,
     with_values,
 )
+from opweld.verification.capture import assert_replays, rolled
 from tests.custom_ops.drawing import for_samples
 
 every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -24,10 +24,6 @@ every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 BATCHES = {"flash_attention": 3, "fused_moe": 2, "cache_attention": 3}
 # A card with two multiprocessors makes small inputs take the paths of large ones, such as persistent loops.
 STAND_INS = (card.H100, card.RTX_3090, card.Card(90, 2, card.H100.shared_memory, 1 << 16))
-
-
-def rolled(name, tensor):
-    return tensor.flatten().roll(1).view(tensor.shape)
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
@@ -91,18 +87,4 @@ def test_a_repeated_signature_gives_the_same_bits(case, device):
 @pytest.mark.gpu
 @every_op
 def test_cuda_graph_captured_cold_replays_on_new_data(case):
-    def check(arguments, draw):
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            captured = case.op(**arguments)
-        for name, value in arguments.items():
-            if torch.is_tensor(value):
-                value.copy_(rolled(name, value))
-        expected = results_of(case.op, case, arguments, False)
-        graph.replay()
-        outputs = (*as_tuple(captured), *map(arguments.get, case.mutates))
-        for index, output in enumerate(outputs):
-            if f"output {index}" in expected:
-                torch.testing.assert_close(output, expected[f"output {index}"], rtol=0, atol=0, equal_nan=True)
-
-    for_samples(case, torch.bfloat16, "cuda", 3, check, salt="graph")
+    for_samples(case, torch.bfloat16, "cuda", 3, lambda arguments, draw: assert_replays(case, arguments), salt="graph")

@@ -8,7 +8,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import opweld
 from opweld.custom_ops.cases import CASES
-from tests.custom_ops.accuracy import assert_accurate, assert_meets_contract, poisoned_allocations
+from opweld.verification.accuracy import assert_accurate, assert_meets_contract, poisoned_allocations
 
 CHANNELS, TAPS = 48, 4
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime import launch, registration, replay, triton_internals
-from tests.custom_ops.accuracy import results_of
+from opweld.verification.accuracy import results_of
 from tests.custom_ops.drawing import for_samples
 
 every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

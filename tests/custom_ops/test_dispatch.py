@@ -8,7 +8,7 @@ import torch
 from opweld.benchmarks.peers import lineup_of
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.dispatch import cases
-from tests.custom_ops.accuracy import assert_meets_contract
+from opweld.verification.accuracy import assert_meets_contract
 
 pack, reduce = torch.ops.opweld.moe_pack, torch.ops.opweld.moe_reduce
 

@@ -14,7 +14,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline
-from tests.custom_ops.accuracy import results_of
+from opweld.verification.accuracy import results_of
 from tests.custom_ops.drawing import for_samples
 
 

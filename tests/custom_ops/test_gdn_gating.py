@@ -7,7 +7,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import opweld
 from opweld.custom_ops.runtime.launch import intercepted_launches
-from tests.custom_ops.accuracy import assert_accurate, poisoned_allocations
+from opweld.verification.accuracy import assert_accurate, poisoned_allocations
 
 HIDDEN, HEADS, EPS = 320, 3, 1e-6
 # A few tokens are multiplied and summed, and more go to the tensor cores.

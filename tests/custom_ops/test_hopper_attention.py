@@ -11,8 +11,8 @@ from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime import card
 from opweld.custom_ops.runtime.launch import Launch, intercepted_launches
 from opweld.custom_ops.runtime.replay import Replays
+from opweld.verification.accuracy import assert_meets_contract
 from tests.custom_ops import gluon_simulator
-from tests.custom_ops.accuracy import assert_meets_contract
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import opweld
 from opweld import scaled_dot_product_attention as attention
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime.case import normal
-from tests.custom_ops.accuracy import assert_meets_contract
+from opweld.verification.accuracy import assert_meets_contract
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import opweld
-from tests.custom_ops.accuracy import assert_accurate, poisoned_allocations
+from opweld.verification.accuracy import assert_accurate, poisoned_allocations
 
 HIDDEN, EPS = 320, 1e-5
 # One row is multiplied and summed, and more go to the tensor cores.

@@ -22,9 +22,10 @@ from opweld.custom_ops.runtime.case import normal
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline
 from opweld.products import matmul
-from tests.custom_ops.accuracy import assert_meets_contract, matmul_precision, poisoned_allocations
-from tests.custom_ops.drawing import with_layout
+from opweld.verification.accuracy import assert_meets_contract, poisoned_allocations
+from opweld.verification.drawing import with_layout
 from tests.custom_ops.offline import blank
+from tests.custom_ops.precision import matmul_precision
 from tests.custom_ops.races import races_in
 
 # With two multiprocessors, small products take the largest tiles, and a program takes several.

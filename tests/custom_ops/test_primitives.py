@@ -19,7 +19,7 @@ from opweld.custom_ops.runtime import card
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.softmax import ops as softmax_ops
 from opweld.fake_impls.conventions import FP8
-from tests.custom_ops.accuracy import assert_meets_contract, poisoned_allocations
+from opweld.verification.accuracy import assert_meets_contract, poisoned_allocations
 from tests.custom_ops.test_replay import launcher_calls
 
 assert_equal = partial(assert_close, rtol=0, atol=0, equal_nan=True)

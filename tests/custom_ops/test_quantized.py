@@ -14,7 +14,7 @@ from opweld.custom_ops.quantized import config
 from opweld.custom_ops.quantized.rounding import round_matrix
 from opweld.custom_ops.quantized.source import source_of
 from opweld.custom_ops.runtime import card
-from tests.custom_ops.accuracy import assert_accurate, assert_meets_contract
+from opweld.verification.accuracy import assert_accurate, assert_meets_contract
 
 FORMATS = ("int4", "int4-group32", "int8", "int8-group64", "fp8", "fp8-block128", "nvfp4", "mxfp4")
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])

@@ -15,7 +15,7 @@ from opweld.custom_ops.glu.ops import gated_activation
 from opweld.custom_ops.moe.ops import fused_moe_forward
 from opweld.custom_ops.norm.ops import rms_norm
 from opweld.custom_ops.runtime import replay
-from tests.custom_ops.drawing import with_layout
+from opweld.verification.drawing import with_layout
 
 
 @pytest.fixture

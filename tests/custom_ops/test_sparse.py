@@ -9,7 +9,7 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import eager_attention
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.sparse import fp8_reference, reference
 from opweld.custom_ops.sparse.plan import MOST_SLOTS
-from tests.custom_ops.accuracy import assert_accurate, in_float64, poisoned_allocations
+from opweld.verification.accuracy import assert_accurate, in_float64, poisoned_allocations
 
 ops = torch.ops.opweld
 

@@ -5,7 +5,7 @@ import torch
 
 import opweld
 from opweld.custom_ops.cases import CASES
-from tests.custom_ops.accuracy import assert_meets_contract
+from opweld.verification.accuracy import assert_meets_contract
 from tests.custom_ops.drawing import for_samples
 
 # TF32 has ten bits after the point. Rounded, this is 1 + 2^-10; cut off, it would be 1.

@@ -10,7 +10,7 @@ from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.typhoon.cases import EXPANDED, LATENT
-from tests.custom_ops.accuracy import assert_meets_contract, poisoned_allocations
+from opweld.verification.accuracy import assert_meets_contract, poisoned_allocations
 
 typhoon = torch.ops.opweld.typhoon_mla
 HEADS, CAPACITY, PAGE = 2, 80, 16

@@ -1,20 +1,25 @@
 """The accuracy contract: against the reference in float64, at most twice eager's error, plus one rounding."""
 
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from inspect import signature
+from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
+
+from opweld.custom_ops.runtime.case import Arguments, OpCase
 
 FEW_VALUES = 64
 
 
 @contextmanager
-def poisoned_allocations():
+def poisoned_allocations() -> Iterator[None]:
     """Outputs and scratch start out as NaN (integers as a huge value), so that what a kernel fails to write shows."""
 
-    def poisoning(allocate):
-        def allocate_poisoned(*args, **kwargs):
+    def poisoning(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def allocate_poisoned(*args: Any, **kwargs: Any) -> Tensor:
             tensor = allocate(*args, **kwargs)
             return tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max // 2)
 
@@ -24,37 +29,29 @@ def poisoned_allocations():
         yield
 
 
-@contextmanager
-def matmul_precision(name):
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = name
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
-
-
-def as_tuple(outputs):
+def as_tuple(outputs: Any) -> tuple[Any, ...]:
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
-def in_float64(arguments, stored=()):
-    def widen(value):
+def in_float64(arguments: Arguments, stored: Sequence[str] = ()) -> Arguments:
+    def widen(value: Any) -> Any:
         if torch.is_tensor(value) and value.is_floating_point():
             return value.double()
-        return torch.float64 if isinstance(value, torch.dtype) else value
+        return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
 
     return {name: value if name in stored else widen(value) for name, value in arguments.items()}
 
 
-def with_gradients(case, arguments):
+def with_gradients(case: OpCase, arguments: Arguments) -> Arguments:
     """Leaves with the same strides, for the arguments that have a gradient."""
     if any(arguments.get(name) is not None for name in case.frozen_by):
         return arguments
     return arguments | {name: arguments[name].detach().requires_grad_() for name in case.leaves_in(arguments)}
 
 
-def results_of(function, case, arguments, differentiate):
+def results_of(
+    function: Callable[..., Any], case: OpCase, arguments: Arguments, differentiate: bool
+) -> dict[str, Tensor]:
     """Outputs and gradients by name. What the op mutates is copied first, and counts among the outputs.
 
     The cotangents depend only on the shapes, and are exact in every dtype.
@@ -77,11 +74,11 @@ def results_of(function, case, arguments, differentiate):
     return {name: result.detach() for name, result in results.items()}
 
 
-def errors_of(name, ours, eager, exact):
+def errors_of(name: str, ours: Tensor, eager: Tensor, exact: Tensor) -> tuple[float, float]:
     """Our root-mean-square error, and the one allowed. All else about the result is asserted."""
-    assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), name
+    assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), f"{name}: wrong shape or dtype"
     if not ours.is_floating_point():
-        assert torch.equal(ours, eager), name
+        assert torch.equal(ours, eager), f"{name}: wrong integers"
         return 0.0, 0.0
     finite = exact.isfinite()
     torch.testing.assert_close(
@@ -90,7 +87,7 @@ def errors_of(name, ours, eager, exact):
     if not finite.any():
         return 0.0, 0.0
 
-    def size(values):
+    def size(values: Tensor) -> float:
         # Huge entries, such as the log-sum-exp of a row masked by a dtype's minimum, must not drown the others.
         return (values / (exact.abs() / 1e3).clamp(min=1))[finite].square().mean().sqrt().item()
 
@@ -99,12 +96,12 @@ def errors_of(name, ours, eager, exact):
     return size(ours - exact), 2 * size(eager - exact) + rounding
 
 
-def assert_accurate(name, ours, eager, exact):
+def assert_accurate(name: str, ours: Tensor, eager: Tensor, exact: Tensor) -> None:
     error, allowed = errors_of(name, ours, eager, exact)
     assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
 
 
-def three_results(case, arguments, differentiate):
+def three_results(case: OpCase, arguments: Arguments, differentiate: bool) -> dict[str, tuple[Tensor, ...]]:
     """Ours, eager's and the exact one, by name."""
     with poisoned_allocations():
         ours = results_of(case.op, case, arguments, differentiate)
@@ -114,10 +111,10 @@ def three_results(case, arguments, differentiate):
     return {name: (ours[name], eager[name], exact[name]) for name in ours}
 
 
-def with_values(arguments, change):
+def with_values(arguments: Arguments, change: Callable[[str, Tensor], Tensor]) -> Arguments:
     """The arguments with `change(name, tensor)` in each tensor, at the same strides and alignment."""
 
-    def replaced(name, tensor):
+    def replaced(name: str, tensor: Tensor) -> Tensor:
         storage = tensor.new_empty(0).set_(tensor.untyped_storage().clone())
         twin = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         return twin.copy_(change(name, tensor))
@@ -125,8 +122,8 @@ def with_values(arguments, change):
     return {name: replaced(name, value) if torch.is_tensor(value) else value for name, value in arguments.items()}
 
 
-def rounded_differently(case, arguments, step):
-    def rescaled(name, x):
+def rounded_differently(case: OpCase, arguments: Arguments, step: int) -> Arguments:
+    def rescaled(name: str, x: Tensor) -> Tensor:
         varies = (
             name in case.differentiable
             if case.differentiable
@@ -137,12 +134,12 @@ def rounded_differently(case, arguments, step):
     return with_values(arguments, rescaled)
 
 
-def assert_meets_contract(case, arguments, differentiate=True):
+def assert_meets_contract(case: OpCase, arguments: Arguments, differentiate: bool = True) -> None:
     for name, results in three_results(case, arguments, differentiate).items():
         error, allowed = errors_of(name, *results)
         if error > allowed and results[0].numel() < FEW_VALUES:
             # Among a few values eager is sometimes lucky. The same bound is put to more values, these included.
             variants = (rounded_differently(case, arguments, step) for step in range(1, 16))
             more = [three_results(case, variant, differentiate)[name] for variant in variants]
-            results = [torch.stack(column) for column in zip(results, *more, strict=True)]
+            results = tuple(torch.stack(column) for column in zip(results, *more, strict=True))
         assert_accurate(name, *results)

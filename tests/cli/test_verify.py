@@ -1,0 +1,35 @@
+import pytest
+
+from opweld.cli import main
+from opweld.custom_ops.glu.ops import gated_activation
+from opweld.custom_ops.runtime.interpreter_internals import interpreting
+from opweld.custom_ops.runtime.replay import Replays
+
+
+def test_sound_kernels_pass(device, capsys):
+    assert main(["verify", "gated_act*", "rope", "--calls=3", f"--device={device}"]) == 0
+    assert capsys.readouterr().out == "gated_activation: 3 of 3 calls passed\nrope: 3 of 3 calls passed\n"
+    assert not interpreting()
+
+
+def test_a_wrong_kernel_fails_and_the_printed_command_fails_alike(device, capsys, monkeypatch):
+    def slightly_off(out, *arguments, launcher=gated_activation.launcher):
+        launcher(out, *arguments)
+        out.mul_(1.001)
+
+    monkeypatch.setattr(gated_activation, "launcher", slightly_off)
+    monkeypatch.setattr(gated_activation, "replays", Replays(gated_activation._compute))
+    assert main(["verify", "gated_activation", "--calls=6", f"--device={device}"]) == 1
+    call, error, command = capsys.readouterr().out.splitlines()[-4:-1]
+    assert "gate=torch.float32" in call and "output 0: error" in error
+    assert main(command.split()[1:]) == 1
+    assert capsys.readouterr().out.splitlines() == [call, error, command, "gated_activation: 0 of 1 calls passed"]
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"), [("rms", "no op is called 'rms'"), ("--device=cuda:99", "no device 'cuda:99' here")]
+)
+def test_bad_input_is_refused_before_any_call(argument, message, capsys):
+    assert main(["verify", "rope", argument]) == 2
+    captured = capsys.readouterr()
+    assert message in captured.err and not captured.out
