@@ -27,6 +27,7 @@ Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
 assert_on_device = torch._assert_async
 add_to_each = torch._foreach_add_
+lookup_backend = torch._dynamo.lookup_backend
 mark_static_address = torch._dynamo.mark_static_address
 maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
 

@@ -28,7 +28,7 @@ _CHEAP = frozenset(
     | {"tensor", "full", "zeros", "arange"}
 )
 # Calls whose other arguments give no more than a shape or dtype, which matchers read off the result.
-_SHAPED_BY_ARGUMENTS = frozenset({"cast", "reshape", "expand", "arange", "zeros", "zeros_like", "empty_like"})
+_SHAPED_BY_ARGUMENTS = frozenset({"cast", "reshape", "expand", "repeat", "arange", "zeros", "zeros_like", "empty_like"})
 # After one of these, the example values of earlier nodes show the tensor as it ends up, not as they made it.
 _METADATA_WRITERS = frozenset(
     {"squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "t_", "as_strided_", "resize_", "resize_as_"}
@@ -85,7 +85,8 @@ def _data_operands(node: Node) -> list[Node]:
     call = parse(node)
     if call and call.name in _SHAPED_BY_ARGUMENTS:
         return nodes_in(call.arguments.get("input"))
-    return [operand for operand in node.all_input_nodes if not _is_scalar(operand)]
+    operands = nodes_in(call["fill_value"]) if call and call.name == "full_like" else node.all_input_nodes
+    return [operand for operand in operands if not _is_scalar(operand)]
 
 
 def _is_scalar(node: Node) -> bool:

@@ -8,6 +8,7 @@ from opweld.graph_passes.rewrites import (
     conv,
     cross_entropy,
     delta_gates,
+    dense_experts,
     experts,
     gated_delta,
     gated_norm,
@@ -25,7 +26,7 @@ from opweld.graph_passes.rewrites import (
 # writes and linear layers take in the rotations, norms and activations that would otherwise be fused alone.
 # A delta net's gates go before other linear layers take their projections in, and before the rule absorbs their cast.
 _DELTA_NET = (conv, delta_gates, gated_delta, gated_norm)
-_MOE = (router, experts, quantized_experts)
+_MOE = (router, experts, dense_experts, quantized_experts)
 _MODULES = (cross_entropy, *_MOE, attention, cache, rope, *_DELTA_NET, hyper_mix, linear, norm, glu)
 REWRITES = tuple(module.REWRITE for module in _MODULES)
 KINDS = tuple(sorted({*capture.KINDS, *(rewrite.kind for rewrite in REWRITES)}))

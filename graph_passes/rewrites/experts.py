@@ -66,7 +66,7 @@ class _Reader:
         self._zeroes_remote = find(rows, "masked_fill") is not None
         self.down = self._projection(rows)
         self.gating = self._gating(self.down.rows)
-        projected, self.interleaved = self._ungated(self.gating)
+        projected, self.interleaved = ungated(self.gating, ndim=2)
         self.gate_up = self._projection(projected)
         self.x = self._tokens(self.gate_up.rows)
         if not all(count is not None and count == hint(self.down.weight.shape[0]) for count in self._expert_counts):
@@ -190,14 +190,6 @@ class _Reader:
             return gating
         raise Decline("the experts' activation is not a gated SiLU or GELU")
 
-    def _ungated(self, gating: Gating) -> tuple[Node, bool]:
-        """The projection that gate and up are cut from, and whether they alternate in it."""
-        base, parts = common_channels(gating.gate, gating.up) or (None, [])
-        layout, covered = (base and pairing(*parts)) or (None, None)
-        if not base or rank(base) != 2 or covered != range(hint(shape(base)[-1])):
-            raise Decline("gate and up are not the two halves of one projection, gate first")
-        return base, layout == "interleaved"
-
     def _tokens(self, node: Node) -> Node:
         rows = self._without_remote(node)
         if self.order:
@@ -210,6 +202,15 @@ class _Reader:
         if not x or not has_shape(x, self.tokens, self.gate_up.weight.shape[2]):
             raise _Mismatch("the way the tokens are copied to rows")
         return source(x)
+
+
+def ungated(gating: Gating, ndim: int) -> tuple[Node, bool]:
+    """The projection that gate and up are cut from, and whether they alternate in it."""
+    base, parts = common_channels(gating.gate, gating.up) or (None, [])
+    layout, covered = (base and pairing(*parts)) or (None, None)
+    if not base or rank(base) != ndim or covered != range(hint(shape(base)[-1])):
+        raise Decline("gate and up are not the two halves of one projection, gate first")
+    return base, layout == "interleaved"
 
 
 def _lookup(node: Any) -> tuple[Node, Node] | None:
