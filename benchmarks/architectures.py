@@ -1,0 +1,151 @@
+"""Holds tiny models to eager, and counts their fused sites: `python -m opweld.benchmarks.architectures`."""
+
+import argparse
+import contextlib
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
+
+from opweld.benchmarks.census import KINDS, counting_sites
+from opweld.benchmarks.errors import gradients_for
+from opweld.benchmarks.table import markdown_table
+from opweld.benchmarks.tiny_architectures import GROUPS, NoSuchAttention, inputs_for, tiny_model
+from opweld.graph_passes.driver import rewrite
+from opweld.graph_passes.options import Options
+from opweld.graph_passes.report import Report
+from opweld.graph_passes.torch_internals import lookup_backend, without_recompile_limit
+
+ATTENTIONS = ("sdpa", "eager")
+TOLERANCE = 2e-5
+
+
+@dataclass
+class Outcome:
+    name: str
+    attention: str
+    sites: Counter[str] = field(default_factory=Counter)
+    report: Report = field(default_factory=Report)
+    error: float = 0.0
+    crash: str = ""
+
+    @property
+    def failure(self) -> str:
+        return self.crash or ("" if self.error <= TOLERANCE else f"differs by {self.error:.0e}")
+
+    def counts(self, kind: str) -> tuple[int, int, int]:
+        """Sites, matched and fused."""
+        return self.sites[kind], self.report.matched[kind], self.report.fused[kind]
+
+
+class _Backend:
+    """Fuses all that it can, and runs the graph through AOTAutograd without generating code."""
+
+    def __init__(self, total: Report) -> None:
+        self.total = total
+
+    def rewrite_options(self, *_: Any) -> Options:
+        return Options.parse(options={"opweld.policy": "always"})
+
+    def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        report = rewrite(module, self.rewrite_options())
+        compiled = lookup_backend("aot_eager")(module, inputs)
+
+        # After a graph break one graph may serve several layers, so it counts each time that it runs.
+        def run(*args: Any) -> Any:
+            self.total.matched += report.matched
+            self.total.fused += report.fused
+            self.total.declined += report.declined
+            return compiled(*args)
+
+        return run
+
+
+def try_architecture(name: str, attention: str) -> Outcome:
+    model, outcome = tiny_model(name, attention), Outcome(name, attention)
+    inputs = inputs_for(name, model)
+    with counting_sites(model) as outcome.sites:
+        expected = _observe(model, model, inputs)
+    torch.compiler.reset()
+    try:
+        with without_recompile_limit():
+            actual = _observe(torch.compile(model, backend=_Backend(outcome.report), dynamic=False), model, inputs)
+        outcome.error = torch.stack(list(map(_worst_error, actual, expected))).max().item()
+    except Exception as crash:
+        traceback.print_exc()
+        outcome.crash = type(crash).__name__
+    return outcome
+
+
+def _observe(call: Callable[..., Any], model: Any, inputs: dict[str, Tensor]) -> list[Sequence[Tensor]]:
+    """The outputs, and the gradients of all parameters."""
+    outputs = [leaf for leaf in tree_leaves(call(**inputs)) if isinstance(leaf, Tensor)]
+    roots = [output for output in outputs if output.requires_grad]
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [outputs, torch.autograd.grad(roots, parameters, gradients_for(roots), materialize_grads=True)]
+
+
+def _worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
+    """In the 2-norm. A tensor that is zero but for rounding, as a key bias's gradient is, takes the others' scale."""
+    pairs = [(a.detach().double(), e.detach().double()) for a, e in zip(actual, expected, strict=True)]
+    distances, sizes = torch.tensor([((a - e).norm(), e.norm()) for a, e in pairs]).T
+    return (distances / sizes.clamp_min(0.01 * sizes.max())).max()
+
+
+def format_outcomes(outcomes: Sequence[Outcome]) -> str:
+    """Three tables: the totals, each run, and the reasons for declined sites."""
+    totals = []
+    for kinds, label in [*(([kind], kind) for kind in KINDS), (KINDS, "all")]:
+        # A match that the census has no site for must not make up for a miss elsewhere.
+        counts = [[min(n, each.sites[kind]) for n in each.counts(kind)] for each in outcomes for kind in kinds]
+        sites, *found = map(sum, zip(*counts, strict=True))
+        totals.append([label, str(sites), *(f"{n} ({n / sites:.1%})" if sites else "0" for n in found)])
+    runs = [
+        [each.name, GROUPS[each.name], each.attention, *(_cell(each.counts(kind)) for kind in KINDS), _verdict(each)]
+        for each in outcomes
+    ]
+    declined = {(each.name, s.kind, s.reason) for each in outcomes for s in each.report.declined if s.kind in KINDS}
+    tables = [
+        markdown_table(["Kind", "Sites", "Matched", "Fused"], totals),
+        markdown_table(["Architecture", "Group", "Run with", "Attention", "Norm", "MoE", "Error"], runs),
+    ]
+    if declined:
+        tables.append(markdown_table(["Architecture", "Declined", "Reason"], sorted(declined)))
+    return "\n\n".join(tables)
+
+
+def _cell(counts: Sequence[int]) -> str:
+    return " / ".join(map(str, counts)) if any(counts) else ""
+
+
+def _verdict(outcome: Outcome) -> str:
+    return f"**{outcome.failure}**" if outcome.failure else f"{outcome.error:.0e}"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="MODEL_TYPE", help="by default, all of them")
+    names = parser.parse_args(arguments).names or list(GROUPS)
+    if unknown := [name for name in names if name not in GROUPS]:
+        parser.error(f"there is no tiny {unknown[0]!r}: choose from {', '.join(GROUPS)}")
+    outcomes = []
+    for name in names:
+        for attention in ATTENTIONS:
+            with contextlib.suppress(NoSuchAttention):
+                outcomes.append(try_architecture(name, attention))
+                print(f"{name}, {attention}: {_verdict(outcomes[-1])}", file=sys.stderr)
+    versions = f"torch {torch.__version__} and transformers {transformers.__version__}"
+    print(f"{len(names)} architectures in {len(outcomes)} runs, with {versions}.\n\n{format_outcomes(outcomes)}")
+    return int(any(outcome.failure for outcome in outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

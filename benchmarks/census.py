@@ -1,0 +1,49 @@
+"""Counts the attention, norm and MoE sites that an eager call runs. It shares nothing with the matchers."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode
+
+KINDS = ("attention", "norm", "moe")
+
+_ATTENTION = re.compile("Attention|Attn")
+_NORM = re.compile("(?<!Weight)Norm")  # weight normalisation is a way to store a parameter
+_EXPERTS = re.compile("Experts$")
+_ATTENDS = frozenset({"softmax", "scaled_dot_product_attention", "multi_head_attention_forward"})
+
+
+class _Census(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.sites: Counter[str] = Counter()
+        self._running: list[str] = []
+
+    def enter_module(self, module: Module, _: Any) -> None:
+        name = type(module).__name__
+        self._running.append(name)
+        self.sites["norm"] += bool(_NORM.search(name)) and not any(module.children())
+        self.sites["moe"] += bool(_EXPERTS.search(name))
+
+    def leave_module(self, *_: Any) -> None:
+        self._running.pop()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Modules named for attention nest, so the site is the softmax that they run.
+        if getattr(func, "__name__", "") in _ATTENDS and any(map(_ATTENTION.search, self._running)):
+            self.sites["attention"] += 1
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def counting_sites(model: Module) -> Iterator[Counter[str]]:
+    """Gives the sites that the model has run in this block, by kind."""
+    with _Census() as census, contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(census.enter_module))
+            hooks.enter_context(module.register_forward_hook(census.leave_module))
+        yield census.sites

@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from opweld.benchmarks import architectures
+
+
+def rows_of(text):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("|")]
+
+
+@pytest.fixture(autouse=True)
+def _written_out_attention_only(monkeypatch):
+    monkeypatch.setattr(architectures, "ATTENTIONS", ["eager"])
+
+
+def test_the_table_counts_the_sites_of_two_layers(capsys):
+    assert architectures.main(["vit", "olmoe"]) == 0
+    rows = rows_of(capsys.readouterr().out)
+    assert ["all", "20", "20 (100.0%)", "20 (100.0%)"] in rows
+    assert [row[:-1] for row in rows[-2:]] == [
+        ["vit", "vision", "eager", "2 / 2 / 2", "5 / 5 / 5", ""],
+        ["olmoe", "MoE decoder", "eager", "2 / 2 / 2", "9 / 9 / 9", "2 / 2 / 2"],
+    ]
+
+
+def test_a_wrong_rewrite_fails_the_run_and_leaves_the_count_of_sites_alone(capsys, monkeypatch):
+    def wrong_rewrite(module, options):
+        for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.layer_norm):
+            node.update_arg(4, 0.1)
+        module.recompile()
+        return architectures.Report()
+
+    monkeypatch.setattr(architectures, "rewrite", wrong_rewrite)
+    assert architectures.main(["convnext"]) == 1
+    *_, norms, _, verdict = rows_of(capsys.readouterr().out)[-1]
+    assert norms == "5 / 0 / 0"
+    assert "differs by" in verdict
+
+
+def test_an_unknown_name_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        architectures.main(["lama"])
+    assert "there is no tiny 'lama'" in capsys.readouterr().err
