@@ -47,17 +47,17 @@ class Outcome:
 
 
 class _Backend:
-    """Fuses all that it can, and runs the graph through AOTAutograd without generating code."""
+    """Fuses all that it can, and runs the graph without generating code."""
 
-    def __init__(self, total: Report) -> None:
-        self.total = total
+    def __init__(self, total: Report, functionalize: bool) -> None:
+        self.total, self.functionalize = total, functionalize
 
     def rewrite_options(self, *_: Any) -> Options:
         return Options.parse(options={"opweld.policy": "always"})
 
     def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         report = rewrite(module, self.rewrite_options())
-        compiled = lookup_backend("aot_eager")(module, inputs)
+        compiled = lookup_backend("aot_eager")(module, inputs) if self.functionalize else module.forward
 
         # After a graph break one graph may serve several layers, so it counts each time that it runs.
         def run(*args: Any) -> Any:
@@ -69,15 +69,16 @@ class _Backend:
         return run
 
 
-def try_architecture(name: str, attention: str) -> Outcome:
+def try_architecture(name: str, attention: str, functionalize: bool) -> Outcome:
     model, outcome = tiny_model(name, attention), Outcome(name, attention)
     inputs = inputs_for(name, model)
     with counting_sites(model) as outcome.sites:
         expected = _observe(model, model, inputs)
     torch.compiler.reset()
+    compiled = torch.compile(model, backend=_Backend(outcome.report, functionalize), dynamic=False)
     try:
         with without_recompile_limit():
-            actual = _observe(torch.compile(model, backend=_Backend(outcome.report), dynamic=False), model, inputs)
+            actual = _observe(compiled, model, inputs)
         outcome.error = torch.stack(list(map(_worst_error, actual, expected))).max().item()
     except Exception as crash:
         traceback.print_exc()
@@ -133,14 +134,16 @@ def _verdict(outcome: Outcome) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL_TYPE", help="by default, all of them")
-    names = parser.parse_args(arguments).names or list(GROUPS)
+    parser.add_argument("--functionalize", action="store_true", help="run the graphs through AOTAutograd too")
+    options = parser.parse_args(arguments)
+    names = options.names or list(GROUPS)
     if unknown := [name for name in names if name not in GROUPS]:
         parser.error(f"there is no tiny {unknown[0]!r}: choose from {', '.join(GROUPS)}")
     outcomes = []
     for name in names:
         for attention in ATTENTIONS:
             with contextlib.suppress(NoSuchAttention):
-                outcomes.append(try_architecture(name, attention))
+                outcomes.append(try_architecture(name, attention, options.functionalize))
                 print(f"{name}, {attention}: {_verdict(outcomes[-1])}", file=sys.stderr)
     versions = f"torch {torch.__version__} and transformers {transformers.__version__}"
     print(f"{len(names)} architectures in {len(outcomes)} runs, with {versions}.\n\n{format_outcomes(outcomes)}")

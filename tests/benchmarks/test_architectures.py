@@ -31,7 +31,7 @@ def test_a_wrong_rewrite_fails_the_run_and_leaves_the_count_of_sites_alone(capsy
         return architectures.Report()
 
     monkeypatch.setattr(architectures, "rewrite", wrong_rewrite)
-    assert architectures.main(["convnext"]) == 1
+    assert architectures.main(["convnext", "--functionalize"]) == 1
     *_, norms, _, verdict = rows_of(capsys.readouterr().out)[-1]
     assert norms == "5 / 0 / 0"
     assert "differs by" in verdict
