@@ -26,10 +26,10 @@ class HypothesisDraw(TensorDraw):
         return self.data.draw(st.integers(lowest, highest))
 
 
-def for_samples(case, dtype, device, examples, check, salt=""):
-    """Call `check(arguments, draw)` on drawn arguments. The seed is fixed, and differs from test to test."""
+def seeded(seed, examples, check):
+    """Call `check(data)` on hypothesis's draws, which follow from the string `seed`."""
 
-    @hypothesis.seed(zlib.crc32(f"{case.name} {dtype} {salt}".encode()))
+    @hypothesis.seed(zlib.crc32(seed.encode()))
     @hypothesis.settings(
         max_examples=max(round(examples * EFFORT), 2),
         deadline=None,
@@ -41,6 +41,17 @@ def for_samples(case, dtype, device, examples, check, salt=""):
     )
     @hypothesis.given(st.data())
     def run(data):
+        check(data)
+
+    # Hypothesis also draws the literals of whichever local modules are loaded, so a seed alone fixes nothing.
+    with mock.patch.object(providers, "_get_local_constants", providers.Constants):
+        run()
+
+
+def for_samples(case, dtype, device, examples, check, salt=""):
+    """Call `check(arguments, draw)` on drawn arguments. The seed is fixed, and differs from test to test."""
+
+    def check_sample(data):
         draw = HypothesisDraw(data, dtype, device)
         arguments = case.sample(draw)
         try:
@@ -49,6 +60,4 @@ def for_samples(case, dtype, device, examples, check, salt=""):
             error.add_note(f"{case.name}({describe(arguments)})")
             raise
 
-    # Hypothesis also draws the literals of whichever local modules are loaded, so a seed alone fixes nothing.
-    with mock.patch.object(providers, "_get_local_constants", providers.Constants):
-        run()
+    seeded(f"{case.name} {dtype} {salt}", examples, check_sample)
