@@ -13,7 +13,6 @@ import torch
 import transformers
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves
 
 from opweld.benchmarks.census import KINDS, counting_sites
 from opweld.benchmarks.errors import gradients_for
@@ -22,7 +21,7 @@ from opweld.benchmarks.tiny_architectures import GROUPS, NoSuchAttention, inputs
 from opweld.graph_passes.driver import rewrite
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.report import Report
-from opweld.graph_passes.torch_internals import lookup_backend, without_recompile_limit
+from opweld.graph_passes.torch_internals import lookup_backend, tree_leaves, without_recompile_limit
 
 ATTENTIONS = ("sdpa", "eager")
 TOLERANCE = 2e-5

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-import opweld
 from opweld.custom_ops.runtime.registration import OPS
 from opweld.graph_passes.ddp_internals import compile_by_bucket, insist_on_whole_graph
 from opweld.graph_passes.driver import rewrite
@@ -63,7 +62,7 @@ def _compile(options: Options, module: GraphModule, inputs: Sequence[Any]) -> Ca
 @functools.cache
 def source_hash() -> str:
     """A digest of the package's source, the same wherever it is installed."""
-    root = Path(opweld.__file__).parent
+    root = Path(__file__).parents[1]
     folders = os.walk(root, followlinks=True)  # in a checkout, the source folders are links
     digest = hashlib.sha256()
     for path in sorted(Path(folder, name) for folder, _, names in folders for name in names if name.endswith(".py")):

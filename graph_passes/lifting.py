@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from opweld.graph_passes.matching.effects import nodes_in
 from opweld.graph_passes.matching.values import dtype, hint, is_tensor, rank, tensor, value
-from opweld.graph_passes.torch_internals import fake_execution, symbols
+from opweld.graph_passes.torch_internals import fake_execution, symbols, tree_leaves
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 

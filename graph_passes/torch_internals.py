@@ -20,8 +20,16 @@ from torch._subclasses.fake_tensor import FakeTensor, fake_tensor_tls, maybe_get
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_scalar, statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
 
-__all__ = ["GuardOnDataDependentSymNode", "HigherOrderOperator", "OpOverload", "guard_scalar", "statically_known_true"]
+__all__ = [
+    "GuardOnDataDependentSymNode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "guard_scalar",
+    "statically_known_true",
+    "tree_leaves",
+]
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
