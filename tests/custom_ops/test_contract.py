@@ -1,5 +1,6 @@
 """What every op promises, checked from its entry in the table of cases."""
 
+from functools import partial
 from unittest import mock
 
 import hypothesis
@@ -40,10 +41,15 @@ def test_kernel_meets_the_accuracy_contract(name, batch, dtype, device):
 
 @every_op
 def test_opcheck(case, device):
+    """Only the check of what is written and aliased depends on the kernel, so the others are spared the interpreter."""
+
     def check(arguments, draw):
         # opcheck cannot copy some empty tensors. The accuracy test has those.
         hypothesis.assume(all(value.numel() for value in arguments.values() if torch.is_tensor(value)))
-        torch.library.opcheck(case.op, (), with_gradients(case, arguments))
+        opcheck = partial(torch.library.opcheck, case.op, (), with_gradients(case, arguments))
+        opcheck(test_utils="test_schema")
+        with mock.patch.dict("os.environ", TRITON_INTERPRET="0"):
+            opcheck()
 
     for_samples(case, torch.bfloat16, device, 3, check)
 

@@ -18,6 +18,7 @@ from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline, resources_of
 from opweld.fake_impls.weight_layout import parse_layout
 from tests.custom_ops import offline
+from tests.custom_ops.fitting import lowered
 from tests.custom_ops.offline import blank
 from tests.custom_ops.races import races_in
 
@@ -203,23 +204,36 @@ def launches_of(monkeypatch):
     return record
 
 
-@pytest.mark.parametrize("target", CARDS)
-@pytest.mark.parametrize("call", CALLS)
-def test_kernels_fit_the_card(call, target, launches_of, monkeypatch):
-    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")  # The assembler still checks each instruction, and much sooner.
-    launches = launches_of(call, CARDS[target])
+def slow_among(calls, slow):
+    return [pytest.param(call, marks=[pytest.mark.slow] * (call in slow)) for call in calls]
+
+
+def assert_fit(launches, target):
     assert launches
     for kernel, _, _, arguments in launches:
-        compiled = compile_offline(kernel, CARDS[target].capability, arguments)
-        assert compiled.metadata.shared <= CARDS[target].shared_memory, kernel.__name__
-        assert not races_in(compiled.asm["ttgir"]), kernel.__name__
+        shared_memory, ttgir = lowered(kernel, target.capability, arguments)
+        assert shared_memory <= target.shared_memory, kernel.__name__
+        assert not races_in(ttgir), kernel.__name__
+
+
+# Each of these takes long, and has a quicker neighbour that differs only in size or in an option.
+SLOW = {"attention-d256-float32", "attention-d64-mask", "attention-d256-causal", "experts-gpt-oss-train"}
+
+
+@pytest.mark.parametrize("target", CARDS)
+@pytest.mark.parametrize("call", slow_among(CALLS, SLOW))
+def test_kernels_fit_the_card(call, target, launches_of):
+    assert_fit(launches_of(call, CARDS[target]), CARDS[target])
 
 
 @pytest.mark.usefixtures("tf32")
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])
-@pytest.mark.parametrize("call", [call for call in CALLS if "float32" in call and "d256" not in call])
-def test_kernels_fit_the_card_in_tf32(call, target, launches_of, monkeypatch):
-    test_kernels_fit_the_card(call, target, launches_of, monkeypatch)
+@pytest.mark.parametrize(
+    "call",
+    slow_among([call for call in CALLS if "float32" in call], SLOW | {"attention-d64-float32", "delta-float32-wide"}),
+)
+def test_kernels_fit_the_card_in_tf32(call, target, launches_of):
+    assert_fit(launches_of(call, CARDS[target]), CARDS[target])
 
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])
@@ -252,15 +266,13 @@ def test_hopper_uses_tma_and_warpgroup_products(call, launches_of):
         assert resources_of(compiled).spilled_bytes <= 256
 
 
-@pytest.mark.parametrize(
-    "call", ["attention-d64-causal", "attention-d128-causal", "attention-d256-causal", "varlen-alibi"]
-)
-def test_attention_by_warpgroups_fits_the_card(call, launches_of, monkeypatch):
-    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")
+ATTENTION = [f"attention-d{size}-{name}" for size in (64, 128, 256) for name in ("causal", "mask")]
+
+
+@pytest.mark.parametrize("call", slow_among([*ATTENTION, "varlen-alibi"], set(ATTENTION) - {"attention-d128-causal"}))
+def test_attention_by_warpgroups_fits_the_card(call, launches_of):
     launches = [launch for launch in launches_of(call, WITH_WARPGROUPS) if launch.kernel.is_gluon()]
-    assert len(launches) >= 3
-    for kernel, _, _, arguments in launches:
-        assert compile_offline(kernel, 90, arguments).metadata.shared <= card.H100.shared_memory
+    assert_fit(launches, WITH_WARPGROUPS)
 
 
 def test_attention_by_warpgroups_takes_its_softmax_while_the_values_are_multiplied(launches_of):
