@@ -156,8 +156,10 @@ def _load_by_tma(source, coordinates, barrier, target):
 def _multiply(left, right, sums, use_acc=True, is_async=False):
     assert is_async
     reads = {operand.slot.read() for operand in (left, right) if isinstance(operand, Memory)}
+    in_registers = None if isinstance(left, Memory) else left
     left, right = (x.view(x.slot.value) if isinstance(x, Memory) else x for x in (left, right))
     product = SimpleNamespace(reads=reads, result=tl.dot(left, right, sums if use_acc else None), done=False)
+    product.in_registers = in_registers
     _running.partition.products.append(product)
     return product
 
@@ -167,6 +169,8 @@ def _await_products(outstanding, deps):
     while len(partition.products) > outstanding:
         product = partition.products.pop(0)
         product.done = True
+        is_held = product.in_registers is None or any(dep is product.in_registers for dep in deps)
+        assert is_held, "an operand's registers are given up while its product runs"
         partition.known |= product.reads
     assert all(dep.done for dep in deps if isinstance(dep, SimpleNamespace)), "a product is used while it runs"
     results = [dep.result if isinstance(dep, SimpleNamespace) else dep for dep in deps]

@@ -127,6 +127,12 @@ def test_a_replay_reads_its_own_tensors(randn, device, monkeypatch):
         (
             "hopper",
             "warpgroup_mma_wait",
+            lambda count, deps: gluon_simulator._await_products(count, deps[:1]),
+            "given up",
+        ),
+        (
+            "hopper",
+            "warpgroup_mma_wait",
             lambda count, deps: gluon_simulator._await_products(count + 1, deps),
             "while it runs",
         ),
