@@ -63,7 +63,7 @@ def modules_under(package):
     }
 
 
-@pytest.mark.parametrize("distribute", [wheel_built_through_sdist, git_url])
+@pytest.mark.parametrize("distribute", [wheel_built_through_sdist, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_installs_whole_and_runs_outside_the_checkout(distribute, source, tmp_path):
     target = tmp_path / "site"
     pip_options = ["--no-deps", "--no-index", "--no-build-isolation", "--target", target]

@@ -65,6 +65,7 @@ def test_explain_reads_only_the_configuration_of_a_folder(config, heading, atten
     assert fused("attention", output) == attention
 
 
+@pytest.mark.slow
 def test_demo_fuses_and_then_times_or_says_that_it_cannot(checkpoint, device, capsys):
     assert main(["demo", checkpoint, "--tokens=200"]) == 0
     output = capsys.readouterr().out

@@ -217,7 +217,13 @@ def assert_fit(launches, target):
 
 
 # Each of these takes long, and has a quicker neighbour that differs only in size or in an option.
-SLOW = {"attention-d256-float32", "attention-d64-mask", "attention-d256-causal", "experts-gpt-oss-train"}
+SLOW = {
+    "attention-d256-float32",
+    "attention-d64-mask",
+    "attention-d256-causal",
+    "attention-d64-causal",
+    "experts-gpt-oss-train",
+}
 
 
 @pytest.mark.parametrize("target", CARDS)

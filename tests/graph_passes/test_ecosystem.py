@@ -71,8 +71,9 @@ def test_the_trainer_trains_and_saves_a_model_that_is_compiled_in_place(tmp_path
 
 
 def test_threads_share_a_compiled_model(device):
+    """Not with `fullgraph`: in torch 2.11 its threads race on a global flag, and can leave Dynamo off for good."""
     model, recorder = Logits(tiny_model("llama", device=device)), Recorder()
-    compiled = torch.no_grad()(torch.compile(model, backend=recorder, fullgraph=True))
+    compiled = torch.no_grad()(torch.compile(model, backend=recorder))
     batches = [
         padded_batch(device=device) | {"input_ids": torch.randint(3, VOCABULARY, (2, 19), device=device)}
         for _ in range(8)
