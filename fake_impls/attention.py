@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opweld.fake_impls.checks import FLOATS, INDICES, Checks, absent, accumulator_dtype, empty, empty_heads
+from opweld.fake_impls.checks import FLOATS, INDICES, Checks, absent, accumulator_dtype, broadcasts, empty, empty_heads
 
 # A head up to the first size fits in one tile. A wider one is cut into slabs.
 MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE = 256, 1024
@@ -305,7 +305,7 @@ def check_window(checks: Checks, q_len: int, k_len: int, window_left: int, windo
 
 def check_mask(checks: Checks, mask: Tensor, scores: tuple[int, ...], mask_fill: float | None) -> None:
     checks.tensor("mask", mask, (torch.bool, *FLOATS))
-    if mask.dim() != 4 or not all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True)):
+    if mask.dim() != 4 or not broadcasts(mask.shape, scores):
         raise checks.refuse("mask", f"of shape {list(mask.shape)}", f"4-D and broadcastable to {list(scores)}")
     if mask_fill is not None and mask.dtype != torch.bool:
         raise checks.refuse("mask_fill", mask_fill, "None with an additive mask")

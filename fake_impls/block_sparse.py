@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opweld.fake_impls.attention import MAX_HEAD_SIZE, check_window
-from opweld.fake_impls.checks import INDICES, Checks, absent, accumulator_dtype, empty, empty_heads
+from opweld.fake_impls.checks import INDICES, Checks, absent, accumulator_dtype, broadcasts, empty, empty_heads
 
 BLOCK_SIZES = (128, 256, 512, 1024)
 SABI_DTYPES = (torch.uint16, torch.int16, *INDICES)
@@ -69,7 +69,7 @@ def _check_operands(checks: Checks, query: Tensor, key: Tensor, value: Tensor) -
 
 def _check_sabi(checks: Checks, sabi: Tensor, batch: int, heads: int, q_blocks: int, k_blocks: int) -> None:
     checks.tensor("sabi", sabi, SABI_DTYPES, ("batch or 1", "heads or 1", q_blocks, "entries"))
-    if not _broadcasts(sabi.shape[:2], (batch, heads)):
+    if not broadcasts(sabi.shape[:2], (batch, heads)):
         raise checks.refuse("sabi", f"of shape {list(sabi.shape)}", f"broadcastable to {batch} x {heads} heads")
     # The largest uint16 is padding. A symbolic count is left to the real call.
     if isinstance(k_blocks, int) and k_blocks > torch.iinfo(sabi.dtype).max:
@@ -78,10 +78,6 @@ def _check_sabi(checks: Checks, sabi: Tensor, batch: int, heads: int, q_blocks: 
 
 def _check_mask(checks: Checks, mask: Tensor, scores: tuple[int, ...]) -> None:
     checks.tensor("atten_mask", mask, (torch.bool,))
-    if mask.dim() not in (2, 4) or not _broadcasts(mask.shape, scores[-mask.dim() :]):
+    if mask.dim() not in (2, 4) or not broadcasts(mask.shape, scores[-mask.dim() :]):
         needed = f"2-D or 4-D, and broadcastable to {list(scores)}"
         raise checks.refuse("atten_mask", f"of shape {list(mask.shape)}", needed)
-
-
-def _broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
-    return all(size in (1, full) for size, full in zip(shape, target, strict=True))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opweld.fake_impls.attention import MAX_LENGTH, check_mask, check_window
+from opweld.fake_impls.attention import MAX_LENGTH, check_mask, check_slopes, check_window
 from opweld.fake_impls.checks import INDICES, Checks, accumulator_dtype, empty, empty_heads
 from opweld.fake_impls.rope import check_tables
 
@@ -132,8 +132,7 @@ def cache_attention(
     check_window(checks, q_len, capacity_of(k_cache, block_table), window_left, window_right)
     checks.not_negative("softcap", softcap)
     checks.tensor("sinks", sinks, shape=(heads,))
-    if alibi_slopes is not None:
-        checks.tensor("alibi_slopes", alibi_slopes, shape=(heads,) if alibi_slopes.dim() == 1 else (batch, heads))
+    check_slopes(checks, alibi_slopes, batch, heads)
     if mask is not None:
         check_mask(checks, mask, (batch, heads, q_len, capacity_of(k_cache, block_table)), None)
     if (q_rope is None) != (k_rope_cache is None):
@@ -228,12 +227,7 @@ def _check_append(
         _check_per_sequence(checks, "positions", positions, batch)
     _check_per_sequence(checks, "counts", counts, batch)
     for name, written in (("k_cache", k_cache), ("v_cache", v_cache), ("k_scales", k_scales), ("v_scales", v_scales)):
-        if written is not None and written.numel() and _is_expanded(written):
-            raise checks.refuse(name, "an expanded tensor", "one whose elements each have memory of their own")
-
-
-def _is_expanded(tensor: Tensor) -> bool:
-    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        checks.writable(name, written)
 
 
 def _check_per_sequence(checks: Checks, name: str, vector: Tensor | None, batch: int) -> None:

@@ -36,6 +36,12 @@ class Checks:
         if shape is not None and not _fits(tensor.shape, shape):
             raise self.refuse(name, f"of shape {list(tensor.shape)}", f"of shape [{', '.join(map(str, shape))}]")
 
+    def writable(self, name: str, tensor: Tensor | None) -> None:
+        if tensor is None or not tensor.numel():
+            return
+        if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+            raise self.refuse(name, "an expanded tensor", "one whose elements each have memory of their own")
+
     def dtype(self, name: str, dtype: torch.dtype | None, allowed: Collection[torch.dtype] = FLOATS) -> None:
         if dtype is not None and dtype not in allowed:
             raise TypeError(f"opweld.{self.op}: {name} is {dtype}, but must be {' or '.join(map(str, allowed))}")
@@ -62,6 +68,10 @@ def _fits(shape: Sequence[int], needed: Sequence[int | str]) -> bool:
     return len(shape) == len(needed) and all(
         isinstance(want, str) or size == want for size, want in zip(shape, needed, strict=True)
     )
+
+
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    return all(size in (1, full) for size, full in zip(shape, target, strict=True))
 
 
 def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, accumulator_dtype, empty
-from opweld.fake_impls.sparse import MOST_POSITIONS, capacity_of
+from opweld.fake_impls.paging import MOST_POSITIONS, capacity_of, count_packed
 
 MOST_CHANNELS = 2048
 
@@ -63,6 +63,7 @@ def compressor_forward(
     if (state_cache := given_state(state_cache)) is not None:
         pages = batch if state_block_table is None else "pages"
         checks.tensor("state_cache", state_cache, (accumulator_dtype(x),), (pages, "page size", 2 * coff * size))
+        checks.writable("state_cache", state_cache)
         checks.tensor("state_block_table", state_block_table, INDICES, (batch, "pages of a sequence"))
         capacity = capacity_of(state_cache, state_block_table)
         checks.between("the number of a sequence's rows in state_cache", capacity, coff * cmp_ratio, MOST_POSITIONS)
@@ -86,7 +87,5 @@ def entry_rows(x: Tensor, cu_seqlens: Tensor | None, ratio: int) -> tuple[int, .
 def _check_tokens(checks: Checks, x: Tensor, cu_seqlens: Tensor | None, ratio: int) -> tuple[int, tuple[int, ...]]:
     checks.tensor("x", x, shape=("batch", "tokens", "hidden") if cu_seqlens is None else ("packed tokens", "hidden"))
     checks.between("the number of tokens", math.prod(x.shape[:-1]), 0, MOST_POSITIONS // 2)
-    checks.tensor("cu_seqlens", cu_seqlens, INDICES, ("batch + 1",))
-    if cu_seqlens is not None and cu_seqlens.shape[0] < 2:
-        raise checks.refuse("cu_seqlens", f"of length {cu_seqlens.shape[0]}", "of length 2 or more")
-    return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1, entry_rows(x, cu_seqlens, ratio)
+    batch = x.shape[0] if cu_seqlens is None else count_packed(checks, "cu_seqlens", cu_seqlens)
+    return batch, entry_rows(x, cu_seqlens, ratio)

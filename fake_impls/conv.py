@@ -53,6 +53,7 @@ def causal_conv1d_update(
     """causal_conv1d on a pool of histories in place. A history takes in only its sequence's first `steps` tokens."""
     checks = _check_filter("causal_conv1d_update", x, weight, bias, activation)
     _check_history(checks, history, x, weight, x.shape[0] if state_indices is None else "slots")
+    checks.writable("history", history)
     checks.tensor("state_indices", state_indices, INDICES, x.shape[:1])
     checks.tensor("steps", steps, INDICES, x.shape[:1])
     return _empty_by_token(x)

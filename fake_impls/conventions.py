@@ -1,6 +1,7 @@
 """torch's conventions for dtypes and dimensions, for the ops that stand in for its own."""
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,10 +19,11 @@ def check_dimension(checks: Checks, name: str, dim: int, tensor: Tensor) -> None
     checks.between(name, dim, -rank, rank - 1)
 
 
-def broadcast_shape(checks: Checks, input: Tensor, other: Tensor) -> list[int]:
+def broadcast_shape(first: Sequence[int], second: Sequence[int]) -> list[int] | None:
+    """None if the two do not broadcast."""
     shape = []
-    for size, other_size in itertools.zip_longest(input.shape[::-1], other.shape[::-1], fillvalue=1):
+    for size, other_size in itertools.zip_longest(first[::-1], second[::-1], fillvalue=1):
         if size != other_size and size != 1 and other_size != 1:
-            raise checks.refuse("other", f"of shape {list(other.shape)}", f"broadcastable with {list(input.shape)}")
+            return None
         shape.append(other_size if size == 1 else size)
     return shape[::-1]

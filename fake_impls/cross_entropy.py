@@ -1,7 +1,8 @@
 """A linear layer and the cross-entropy of its logits, which exist only a slice of the classes at a time.
 
 x is [tokens, inputs], and the weight [classes, inputs]. The logits are `logit_scale * linear(x)`, and with a softcap
-`softcap * tanh(logits / softcap)`.
+`softcap * tanh(logits / softcap)`. A token's `lse` is its log-sum-exp in two parts, the largest logit and the sum of
+exponentials below it. As one number it would be rounded at the size of the logits, and every probability with it.
 """
 
 import torch
@@ -30,7 +31,7 @@ def linear_cross_entropy_forward(
     checks = _check("linear_cross_entropy", x, weight, target, bias, label_smoothing, softcap)
     checks.between("most_logits", most_logits, 1, 2**62)
     losses = empty(x, x.shape[:1], accumulator_dtype(x))
-    return losses, empty(losses), empty(x, (x.shape[0], slice_width(x, weight, most_logits)))
+    return losses, empty(losses, (x.shape[0], 2)), empty(x, (x.shape[0], slice_width(x, weight, most_logits)))
 
 
 def slice_width(x: Tensor, weight: Tensor, most_logits: int) -> int:
@@ -56,7 +57,7 @@ def linear_cross_entropy_backward(
     """Gradients of linear_cross_entropy_forward for x, the weight and the bias."""
     checks = _check("linear_cross_entropy_backward", x, weight, target, bias, label_smoothing, softcap)
     checks.tensor("grad", grad, shape=target.shape)
-    checks.tensor("lse", lse, (accumulator_dtype(x),), target.shape)
+    checks.tensor("lse", lse, (accumulator_dtype(x),), (x.shape[0], 2))
     checks.tensor("first_slice", first_slice, (x.dtype,), (x.shape[0], "classes of a slice"))
     if isinstance(width := first_slice.shape[1], int):
         checks.between("the width of first_slice", width, 1, weight.shape[0])

@@ -82,6 +82,7 @@ def gated_delta_update(
     checks = _check_tokens("gated_delta_update", q, k, v, g, beta)
     batch, _, heads, value_size = v.shape
     checks.tensor("states", states, shape=(batch if state_indices is None else "slots", heads, k.shape[3], value_size))
+    checks.writable("states", states)
     checks.tensor("state_indices", state_indices, INDICES, (batch,))
     checks.tensor("steps", steps, INDICES, (batch,))
     return empty(v)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, absent, accumulator_dtype, empty
-from opweld.fake_impls.moe import check_pair_count
+from opweld.fake_impls.moe import check_choices, check_pair_count
 
 MAX_GROUPS = 1024
 MAX_TOP_K = 64
@@ -76,8 +76,7 @@ def check_packing(
     capacity: int | None,
 ) -> None:
     checks.tensor("x", x, shape=("tokens", "hidden"))
-    checks.tensor("topk_ids", topk_ids, INDICES, (x.shape[0], "top k"))
-    checks.tensor("topk_weights", topk_weights, shape=topk_ids.shape)
+    check_choices(checks, topk_weights, topk_ids, x.shape[0])
     checks.between("the number of experts for each token", topk_ids.shape[1], 1, MAX_TOP_K)
     checks.between("num_experts", num_experts, 1, MAX_NUMBER)
     checks.between("the number of groups", groups, 1, MAX_GROUPS)
@@ -85,7 +84,6 @@ def check_packing(
         raise checks.refuse("num_experts", num_experts, f"a multiple of {groups}, to be shared out evenly")
     if isinstance(x.shape[0], int):
         checks.between("the number of tokens", x.shape[0], 0, MAX_NUMBER)
-    check_pair_count(checks, topk_ids.numel())
     if isinstance(capacity, int):
         checks.between("capacity", capacity, 1, MAX_NUMBER)
         check_pair_count(checks, groups * capacity)

@@ -17,7 +17,9 @@ def add(input: Tensor, other: Tensor, alpha: float = 1.0) -> Tensor:
     dtype = input.dtype if input.dtype == other.dtype else torch.result_type(input, other)
     if not dtype.is_floating_point and isinstance(alpha, float) and not alpha.is_integer():
         raise checks.refuse("alpha", alpha, f"a whole number for a sum in {dtype}")
-    return empty(input, broadcast_shape(checks, input, other), dtype)
+    if (shape := broadcast_shape(input.shape, other.shape)) is None:
+        raise checks.refuse("other", f"of shape {list(other.shape)}", f"broadcastable with {list(input.shape)}")
+    return empty(input, shape, dtype)
 
 
 def activation(input: Tensor, function: str) -> Tensor:

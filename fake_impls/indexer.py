@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from opweld.fake_impls.checks import FLOATS, INDICES, Checks, empty
-from opweld.fake_impls.sparse import MOST_CHANNELS, MOST_POSITIONS, PLAN_SIZE, check_paged, empty_plan
+from opweld.fake_impls.paging import MOST_POSITIONS, PLAN_SIZE, check_paged, empty_plan
+from opweld.fake_impls.sparse import MOST_CHANNELS
 
 MOST_SELECTED, MOST_ROTATED_CHANNELS = 2048, 256
 CAUSAL, UNMASKED = 3, 0
@@ -94,6 +95,8 @@ def indexer_compress_epilog(
     checks = _check_rows("indexer_compress_epilog", x, hadamard)
     checks.tensor("key", key, CODE_DTYPES, ("pages", "page size", 1, x.shape[-1]))
     checks.tensor("key_dequant_scale", key_dequant_scale, (torch.float32, torch.float16), key.shape[:-1])
+    checks.writable("key", key)
+    checks.writable("key_dequant_scale", key_dequant_scale)
     checks.tensor("slot_mapping", slot_mapping, INDICES, x.shape[:-1])
 
 

@@ -1,10 +1,9 @@
 """The matrix product."""
 
-import itertools
-
 from torch import Tensor
 
 from opweld.fake_impls.checks import Checks, empty
+from opweld.fake_impls.conventions import broadcast_shape
 from opweld.fake_impls.elementwise import FUNCTIONS
 
 
@@ -19,12 +18,8 @@ def matmul(input: Tensor, other: Tensor, bias: Tensor | None = None, activation:
     depth, came = input.shape[-1], f"of shape {list(other.shape)}"
     if other.shape[-min(other.dim(), 2)] != depth:
         raise checks.refuse("other", came, f"of shape [{depth}] or [..., {depth}, columns]")
-
-    batch: list[int] = []
-    for size, other_size in itertools.zip_longest(input.shape[-3::-1], other.shape[-3::-1], fillvalue=1):
-        if size != other_size and size != 1 and other_size != 1:
-            raise checks.refuse("other", came, f"a batch that broadcasts with input's {list(input.shape[:-2])}")
-        batch.insert(0, other_size if size == 1 else size)
+    if (batch := broadcast_shape(input.shape[:-2], other.shape[:-2])) is None:
+        raise checks.refuse("other", came, f"a batch that broadcasts with input's {list(input.shape[:-2])}")
 
     columns = other.shape[-1:] if other.dim() > 1 else ()
     if bias is not None and not columns:

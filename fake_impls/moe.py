@@ -190,6 +190,12 @@ def _parameter_grad(x: Tensor, parameter: Tensor | None, wanted: bool) -> Tensor
     return empty(parameter)
 
 
+def check_choices(checks: Checks, topk_weights: Tensor, topk_ids: Tensor, tokens: int) -> None:
+    checks.tensor("topk_ids", topk_ids, INDICES, (tokens, "top k"))
+    checks.tensor("topk_weights", topk_weights, shape=topk_ids.shape)
+    check_pair_count(checks, topk_ids.numel())
+
+
 def check_pair_count(checks: Checks, pairs: int) -> None:
     if isinstance(pairs, int):
         checks.between("the number of token-expert pairs", pairs, 0, MAX_PAIRS)
@@ -244,10 +250,8 @@ def _check_experts(
     experts, _, width = w2.shape
     checks.tensor("w13", w13, (x.dtype,), (experts, 2 * width, hidden))
     checks.between("the number of experts", experts, 1, MAX_EXPERTS)
-    checks.tensor("topk_ids", topk_ids, INDICES, (tokens, "top k"))
-    checks.tensor("topk_weights", topk_weights, shape=topk_ids.shape)
+    check_choices(checks, topk_weights, topk_ids, tokens)
     checks.tensor("b13", b13, shape=(experts, 2 * width))
     checks.tensor("b2", b2, shape=(experts, hidden))
     check_activation(checks, activation, alpha, limit)
-    check_pair_count(checks, topk_ids.numel())
     return checks

@@ -11,7 +11,7 @@ from torch import Tensor
 from opweld.fake_impls.checks import INDICES, Checks, absent, empty
 from opweld.fake_impls.glu import check_activation
 from opweld.fake_impls.linear import check_input
-from opweld.fake_impls.moe import MAX_EXPERTS, check_pair_count
+from opweld.fake_impls.moe import MAX_EXPERTS, check_choices, check_pair_count
 from opweld.fake_impls.weight_layout import parse_layout
 
 _MOST_FEATURES = 2**30
@@ -140,13 +140,11 @@ def quantized_moe(
     tokens, hidden = x.shape
     experts = _check_experts(checks, "w2", w2, w2_layout, hidden, width, "experts")
     _check_experts(checks, "w13", w13, w13_layout, 2 * width, hidden, experts)
-    checks.tensor("topk_ids", topk_ids, INDICES, (tokens, "top k"))
-    checks.tensor("topk_weights", topk_weights, shape=topk_ids.shape)
+    check_choices(checks, topk_weights, topk_ids, tokens)
     checks.tensor("b13", b13, shape=(experts, 2 * width))
     checks.tensor("b2", b2, shape=(experts, hidden))
     checks.tensor("residual", residual, (x.dtype,), x.shape)
     check_activation(checks, activation, alpha, limit)
-    check_pair_count(checks, topk_ids.numel())
     return empty(x)
 
 

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, accumulator_dtype, empty
+from opweld.fake_impls.paging import MOST_POSITIONS, PLAN_SIZE, check_paged, count_packed, empty_plan
 
 MOST_CHANNELS, MOST_ROPE_CHANNELS = 512, 128
-MOST_POSITIONS = 1 << 30
-PLAN_SIZE = 1024
 
 # A row of the FP8 cache: the last 64 of 512 channels in bfloat16, the others as e4m3, and an e8m0 scale for each 64.
 FP8_CHANNELS, FP8_GROUP, FP8_ROW_BYTES = 512, 64, 640
@@ -43,7 +42,7 @@ def sparse_attn_sharedkv(
     entries below (p + 1) // cmp_ratio, or below its number in `cmp_counts`.
     """
     checks = Checks("sparse_attn_sharedkv", q.device)
-    batch = check_queries(checks, "q", q, cu_seqlens_q)
+    batch = _check_queries(checks, q, cu_seqlens_q)
     checks.between("the head size", q.shape[-1], 1, MOST_CHANNELS)
     _check_caches(checks, batch, (q.dtype,), q.shape[-1], ori_kv, cmp_kv, ori_block_table, cmp_block_table)
     _check_selection(checks, q, cmp_kv, cmp_sparse_indices, sinks, metadata, ori_win_left, ori_mask, cmp_counts)
@@ -70,7 +69,7 @@ def kv_quant_sparse_attn_sharedkv(
 ) -> Tensor:
     """sparse_attn_sharedkv over caches of the 640-byte FP8 rows that kv_compress_epilog writes."""
     checks = Checks("kv_quant_sparse_attn_sharedkv", q.device)
-    batch = check_queries(checks, "q", q, cu_seqlens_q)
+    batch = _check_queries(checks, q, cu_seqlens_q)
     checks.between("the head size", q.shape[-1], FP8_CHANNELS, FP8_CHANNELS)
     _check_caches(checks, batch, FP8_CACHE_DTYPES, FP8_ROW_BYTES, ori_kv, cmp_kv, ori_block_table, cmp_block_table)
     _check_selection(checks, q, cmp_kv, cmp_sparse_indices, sinks, metadata, ori_win_left, ori_mask, cmp_counts)
@@ -83,6 +82,7 @@ def kv_compress_epilog(x: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> Non
     checks = Checks("kv_compress_epilog", x.device)
     checks.tensor("x", x, shape=(*x.shape[:-1], FP8_CHANNELS))
     checks.tensor("kv_cache", kv_cache, FP8_CACHE_DTYPES, ("pages", "page size", 1, FP8_ROW_BYTES))
+    checks.writable("kv_cache", kv_cache)
     checks.tensor("slot_mapping", slot_mapping, INDICES, x.shape[:-1])
 
 
@@ -138,47 +138,11 @@ def kv_quant_sparse_attn_sharedkv_metadata(
     return _attention_plan("kv_quant_sparse_attn_sharedkv_metadata", seqused_kv, num_tokens, num_heads, *settings)
 
 
-def empty_plan(checks: Checks, name: str, lengths: Tensor, num_tokens: int, is_packed: bool) -> Tensor:
-    checks.tensor(name, lengths, INDICES, ("batch",))
-    checks.not_negative("num_tokens", num_tokens)
-    batch = lengths.shape[0]
-    if not is_packed and (num_tokens % batch if batch else num_tokens):
-        raise checks.refuse("num_tokens", num_tokens, f"a multiple of the {batch} sequences, unless they are packed")
-    return empty(lengths, (PLAN_SIZE,), torch.int32)
-
-
-def check_queries(checks: Checks, name: str, q: Tensor, cu_seqlens_q: Tensor | None) -> int:
+def _check_queries(checks: Checks, q: Tensor, cu_seqlens_q: Tensor | None) -> int:
     """Returns the number of sequences."""
-    if cu_seqlens_q is None:
-        checks.tensor(name, q, shape=("batch", "tokens", "heads", "head size"))
-        return q.shape[0]
-    checks.tensor(name, q, shape=("packed tokens", "heads", "head size"))
-    checks.tensor("cu_seqlens_q", cu_seqlens_q, INDICES, ("batch + 1",))
-    if cu_seqlens_q.shape[0] < 2:
-        raise checks.refuse("cu_seqlens_q", f"of length {cu_seqlens_q.shape[0]}", "of length 2 or more")
-    return cu_seqlens_q.shape[0] - 1
-
-
-def check_paged(
-    checks: Checks,
-    name: str,
-    cache: Tensor,
-    table_name: str,
-    table: Tensor | None,
-    batch: int,
-    dtypes: tuple[torch.dtype, ...],
-    width: int,
-) -> None:
-    checks.tensor(name, cache, dtypes, (batch if table is None else "pages", "page size", 1, width))
-    checks.tensor(table_name, table, INDICES, (batch, "pages of a sequence"))
-    if table is not None and cache.shape[1] == 0:
-        raise checks.refuse(f"the page size of {name}", 0, "1 or more")
-    checks.between(f"the capacity of {name}", capacity_of(cache, table), 0, MOST_POSITIONS)
-
-
-def capacity_of(cache: Tensor, table: Tensor | None) -> int:
-    """The rows that one sequence can have."""
-    return cache.shape[1] * (1 if table is None else table.shape[1])
+    tokens = ("batch", "tokens") if cu_seqlens_q is None else ("packed tokens",)
+    checks.tensor("q", q, shape=(*tokens, "heads", "head size"))
+    return q.shape[0] if cu_seqlens_q is None else count_packed(checks, "cu_seqlens_q", cu_seqlens_q)
 
 
 def _attention_plan(

@@ -4,7 +4,8 @@ from torch import Tensor
 
 from opweld.fake_impls.attention import MAX_HEAD_SIZE
 from opweld.fake_impls.checks import INDICES, Checks, empty
-from opweld.fake_impls.sparse import MOST_CHANNELS, MOST_POSITIONS, MOST_ROPE_CHANNELS, check_paged
+from opweld.fake_impls.paging import MOST_POSITIONS, check_paged
+from opweld.fake_impls.sparse import MOST_CHANNELS, MOST_ROPE_CHANNELS
 
 
 def typhoon_mla(

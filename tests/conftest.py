@@ -24,6 +24,16 @@ def randn(device):
     return make
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run only the long profile: 210 drawn calls of each op")
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = {item: bool(item.get_closest_marker("long")) == config.getoption("long") for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
+    items[:] = filter(wanted.get, items)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

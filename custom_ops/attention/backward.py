@@ -9,29 +9,14 @@ import triton.language as tl
 
 from opweld.custom_ops.attention.dropout import find_words, is_kept, load_words
 from opweld.custom_ops.attention.forward import RUN_TIME_SIZES, shift_sink
-from opweld.custom_ops.attention.packing import count_tiles, enter_sequence, load_rows, padded_start
+from opweld.custom_ops.attention.packing import count_tiles, enter_sequence, padded_start
+from opweld.custom_ops.attention.row_state import read_lse, row_state
 from opweld.custom_ops.attention.scores import add_alibi, apply_mask, load_alibi, squash
 from opweld.custom_ops.attention.slabs import own_slab, products_by_slab, row_products
 from opweld.custom_ops.attention.tile_walk import SUMMARY_BLOCK, find_line, load_shifts, locate_program, tile_start
-from opweld.custom_ops.runtime.numerics import INFINITY
+from opweld.custom_ops.runtime.ragged import load_rows
 from opweld.custom_ops.runtime.tensor_cores import dot
-from opweld.custom_ops.runtime.tiles import load_float, load_tile, store_tile
-
-
-@triton.jit
-def state_offset(flat_head: tl.tensor, q_total: tl.tensor, segments: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Of a head's log-sum-exps and its row means of the probabilities' gradient, padded so no load needs a mask."""
-    padded = count_tiles(q_total, segments, SUMMARY_BLOCK) * SUMMARY_BLOCK
-    lse = flat_head.to(tl.int64) * 2 * padded
-    return lse, lse + padded
-
-
-@triton.jit
-def row_state(
-    state: tl.tensor, flat_head: tl.tensor, q_total: tl.tensor, segments: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    lse, mean = state_offset(flat_head, q_total, segments)
-    return state + lse, state + mean
+from opweld.custom_ops.runtime.tiles import load_tile, store_tile
 
 
 @triton.jit(do_not_specialize=RUN_TIME_SIZES)
@@ -76,7 +61,7 @@ def attention_backward_queries(
     PRECISION: tl.constexpr,
     EXACT_MEAN: tl.constexpr,
 ) -> None:
-    """The queries' gradient. It runs first, and also leaves the row state, which with no `grad_q` is all that it does.
+    """The queries' gradient. It runs first, and also leaves the row state.
 
     A row's mean of the probabilities' gradient is `out . grad_out`. Where one key has nearly all the weight, the mean
     must cancel that key's gradient, and a float32 result shows that the two sums round differently. So with EXACT_MEAN
@@ -106,20 +91,12 @@ def attention_backward_queries(
         grad_outputs = load_rows(grad_out, *own, VALUE_SIZE, QUERIES, PADDED_VALUE)
         outputs = load_rows(out, *own, VALUE_SIZE, QUERIES, PADDED_VALUE)
         mean_grad = tl.sum(outputs.to(tl.float32) * grad_outputs.to(tl.float32), 1, keep_dims=True)
-    flat_rows = flat_head.to(tl.int64) * q_total + rows
-    if bounds is not None:
-        flat_rows += q_origin
-    lse_grads = 0.0 if grad_lse is None else load_float(grad_lse + flat_rows, rows < q_len)
+    lse, lse_grads = read_lse(shifted_lse, grad_lse, flat_head, rows, q_origin, q_len, q_total, bounds)
     mean_grad -= lse_grads
-    # An infinite log-sum-exp makes every probability 0, in rows that see nothing and in the padding.
-    lse = tl.load(shifted_lse + flat_rows, rows < q_len, INFINITY)
-    lse = tl.where(lse == -INFINITY, INFINITY, lse)
     lse_state, mean_state = row_state(state, flat_head, q_total, segments)
     if column == 0:
         tl.store(lse_state + rows, lse)
         tl.store(mean_state + rows, mean_grad)
-    if grad_q is None:
-        return
     if first >= q_len:
         return
 

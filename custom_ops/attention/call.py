@@ -10,6 +10,7 @@ from opweld.custom_ops.attention import config, packing
 from opweld.custom_ops.attention import summary as summary_kernels
 from opweld.custom_ops.attention.band import band_of
 from opweld.custom_ops.attention.dropout import dropout_arguments
+from opweld.custom_ops.runtime import ragged
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, power_of_two_above, strided
 from opweld.custom_ops.runtime.numerics import LOG2_E, dot_precision
@@ -132,14 +133,14 @@ class Call:
         return ceil_div(sizes[0], tiles.slabs[0]), ceil_div(sizes[1], tiles.slabs[1])
 
     def target(self, tensor: Tensor) -> tuple[Any, ...] | None:
-        return strided(tensor) if self.segments is None else packing.strided_by_token(tensor)
+        return strided(tensor) if self.segments is None else ragged.strided_by_token(tensor)
 
     def reads_by_tma(self, *operands: Tensor) -> bool:
         tma = self.problem.card.has_tma and self.problem.dtype != torch.float32 and tma_can_read(*operands)
-        return tma and (self.segments is None or all(map(packing.has_ragged_descriptor, operands)))
+        return tma and (self.segments is None or all(map(ragged.has_ragged_descriptor, operands)))
 
     def source(self, tensor: Tensor, rows: int, columns: int, tma: bool) -> Any:
-        return (tile_source if self.segments is None else packing.packed_source)(tensor, rows, columns, tma)
+        return (tile_source if self.segments is None else ragged.packed_source)(tensor, rows, columns, tma)
 
     def tiled(self, tiles: config.Tiles, by_query: dict[str, Tensor], by_key: dict[str, Tensor]) -> dict[str, Any]:
         """The kernel arguments that depend on the tiles."""

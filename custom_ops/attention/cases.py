@@ -143,6 +143,14 @@ def _biased_workload(device: torch.device) -> Arguments:
     return {"q": q, "k": k, "v": v, "mask": normal(device, 1, 16, 2048, 2048)}
 
 
+def _padded_workload(device: torch.device) -> Arguments:
+    """As in BERT's training: sequences of 256 to 512 tokens, and dropout."""
+    q, k, v = (normal(device, 32, 512, 12, 64).transpose(1, 2) for _ in range(3))
+    visible = torch.arange(512, device=device) < torch.linspace(256, 512, 32, device=device).view(-1, 1, 1, 1)
+    mask = visible.expand(-1, -1, 512, -1).contiguous()
+    return {"q": q, "k": k, "v": v, "mask": mask, "dropout_p": 0.1, "noise": ops.dropout_noise(q, k)}
+
+
 def _wide_workload(device: torch.device, head_size: int) -> Arguments:
     return {name: normal(device, 1, 32, 8192, head_size) for name in "qkv"}
 
@@ -190,6 +198,7 @@ CASES = (
             "softcap": partial(_workload, softcap=50.0),
             "dense-mask": partial(_workload, dense_mask=True),
             "dropout": partial(_workload, dropout_p=0.1),
+            "padded-dropout": _padded_workload,
             "bias": _biased_workload,
             "window": partial(_workload, window_left=1023),
             "sinks": lambda device: _workload(device, sinks=normal(device, 32)),

@@ -1,11 +1,14 @@
 """Tiles of the attention kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from opweld.custom_ops.runtime.card import Card
 from opweld.fake_impls.attention import MAX_HEAD_SIZE
+
+# The scratch memory that a wide head's weights may take.
+KEPT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Tiles:
 
 def forward_tiles(problem: Problem) -> Tiles:
     if problem.width > MAX_HEAD_SIZE:
-        return _wide_tiles(problem, Tiles(128, 128, 8, 3, slabs=(64, 256)))
+        return _wide_tiles(problem, Tiles(128, 128, 8, 5, slabs=(64, 256)))
     if problem.dtype == torch.float32:
         return _float32_tiles(problem)
     if problem.q_len <= 16:
@@ -49,6 +52,18 @@ def forward_tiles(problem: Problem) -> Tiles:
         # Three stages leave no room for a mask. An additive one may be a bias, which makes every tile an edge.
         return Tiles(64, 64, 4, 2) if problem.mask_bytes > 1 else Tiles(64, 64, 4, 3, not problem.mask_bytes)
     return Tiles(64, 64, 4, 3) if problem.mask_bytes else Tiles(64, 128, 4, 2)
+
+
+def jobs_that_keep_weights(problem: Problem, tiles: Tiles, jobs: int, steps: int) -> int:
+    """For each launch, in whole waves. With less than a wave, slabs that compute their own weights fill the card."""
+    fitting = KEPT_BYTES // (max(steps, 1) * tiles.queries * tiles.keys * problem.dtype.itemsize)
+    wave = problem.card.multiprocessors
+    return min(fitting // wave * wave, jobs) if steps and jobs >= wave else 0
+
+
+def other_slab_tiles(first: Tiles) -> Tiles:
+    """Half a slab leaves room for a third stage, without which no load would overlap a product."""
+    return replace(first, stages=3, slabs=(64, 128)) if first.slabs[1] > 128 else first
 
 
 def backward_query_tiles(problem: Problem) -> Tiles:

@@ -4,12 +4,14 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.attention.dropout import find_words, is_kept, load_words
+from opweld.custom_ops.attention.kept_weights import keep_factor, keep_place, keep_step
 from opweld.custom_ops.attention.online_softmax import weigh_scores
-from opweld.custom_ops.attention.packing import count_tiles, enter_sequence, load_rows
+from opweld.custom_ops.attention.packing import count_tiles, enter_sequence
 from opweld.custom_ops.attention.scores import add_alibi, apply_mask, load_alibi, squash
 from opweld.custom_ops.attention.slabs import own_slab, products_by_slab
-from opweld.custom_ops.attention.tile_walk import find_line, load_shifts, locate_program, tile_start
+from opweld.custom_ops.attention.tile_walk import find_line, load_shifts, locate_job, locate_program, tile_start
 from opweld.custom_ops.runtime.numerics import INFINITY, LN_2, LOG2_E
+from opweld.custom_ops.runtime.ragged import load_rows
 from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import store_tile
 
@@ -60,7 +62,7 @@ def close_rows(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The factor that makes a weighted sum the output, the natural log-sum-exp, and the shifted one in base 2."""
     unshifted_top = top * LN_2 + shifts
-    decay = 1.0
+    decay, saw_nothing = 1.0, total == 0
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32)
         shifted_sink = shift_sink(sink, shifts)
@@ -75,14 +77,17 @@ def close_rows(
     if keep_scale is not None:
         decay *= keep_scale
     log_total = tl.log2(total)
-    return decay / total, unshifted_top + log_total * LN_2, top + log_total
+    return tl.where(saw_nothing, 0.0, decay / total), unshifted_top + log_total * LN_2, top + log_total
 
 
-@triton.jit(do_not_specialize=RUN_TIME_SIZES)
+@triton.jit(do_not_specialize=[*RUN_TIME_SIZES, "first_job", "jobs"])
 def attention_forward(
     out: tl.tuple,
     lse: tl.tensor,
     shifted_lse: tl.tensor,
+    kept: tl.tuple,
+    first_job: tl.tensor,
+    jobs: tl.tensor,
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
@@ -117,10 +122,14 @@ def attention_forward(
     STAGES: tl.constexpr,
     EDGE_STAGES: tl.constexpr,
 ) -> None:
+    """With `kept`, the programs take the jobs from `first_job` on, and sum only the first slab of the values."""
     WIDE: tl.constexpr = HEAD_SIZE > PADDED_HEAD or VALUE_SIZE > PADDED_VALUE
     column = own_slab(SLABS) * PADDED_VALUE
     tiles = count_tiles(q_len, segments, QUERIES)
-    flat_head, rank = locate_program(tiles, section, SLABS)
+    if kept is None:
+        flat_head, rank = locate_program(tiles, section, SLABS)
+    else:
+        flat_head, rank = locate_job(first_job + tl.program_id(0), jobs, tiles, section)
     batch, head = flat_head // heads, flat_head % heads
     first = (tiles - 1 - rank) * QUERIES
     q_origin, k_origin, q_total, k_total, extent = batch, batch, q_len, k_len, (q_len, k_len, lowest, highest)
@@ -130,6 +139,8 @@ def attention_forward(
         )
         q_len, k_len = extent[0], extent[1]
         if first >= q_len:
+            if kept is not None:
+                keep_place(kept, (0, 0, 0, 0, 0, 0, 0, 0))
             return
     rows = first + tl.arange(0, QUERIES)
     alibi = None if slopes is None else load_alibi(slopes, batch, head, first, extent, False, BOTTOM_RIGHT)
@@ -165,11 +176,17 @@ def attention_forward(
                 key_words = load_words(key_noise, start + tl.arange(0, KEYS), k_len)
                 weights = tl.where(is_kept(query_words, key_words, drop_below), weights, 0.0)
             values = load_rows(v, k_origin, head // group, start, k_len, VALUE_SIZE, KEYS, PADDED_VALUE, column)
-            weighted = dot(weights.to(values.dtype), values, PRECISION, weighted * decay[:, None])
+            weights = weights.to(values.dtype)
+            weighted = dot(weights, values, PRECISION, weighted * decay[:, None])
+            if kept is not None:
+                keep_step(kept, line[0] + step if EDGE else step, start, weights, decay)
             start = tile_start(line, step + 1, KEYS, EDGE)
 
     factor, row_lse, row_shifted_lse = close_rows(top, total, shifts, sinks, head, keep_scale)
     store_tile(out, q_origin, head, first, q_len, VALUE_SIZE, weighted * factor[:, None], column)
+    if kept is not None:
+        keep_place(kept, (q_origin, head, first, q_len, k_origin, head // group, k_len, line[0] + line[1]))
+        keep_factor(kept, factor)
     if SLABS > 1 and column > 0:
         return
     flat_rows = flat_head.to(tl.int64) * q_total + rows

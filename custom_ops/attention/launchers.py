@@ -1,12 +1,13 @@
 """Launches of the attention kernels."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.attention import backward, config, forward, mask_gradient, packing
+from opweld.custom_ops.attention import backward, config, forward, kept_weights, mask_gradient, packing
 from opweld.custom_ops.attention.call import Call, bytes_per_head, head_widths, padded_width
 from opweld.custom_ops.attention.hopper import launchers as hopper
 from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, strided
@@ -28,22 +29,31 @@ def flash_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor
         hopper.attend(outputs, call, q, k, v)
         return
     tiles = config.forward_tiles(call.problem)
-    slabs = call.count_slabs(tiles)[1]
-    launch(
-        forward.attention_forward,
-        q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], tiles.queries) * slabs,
-        q.device,
-        out=call.target(out),
-        lse=lse,
-        shifted_lse=shifted_lse,
-        sinks=packed(call.sinks),
-        section=call.section,
-        EDGE_STAGES=tiles.stages if tiles.buffers_edges else 1,
-        STAGES=tiles.stages,
-        SLABS=slabs,
+    jobs, slabs = q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], tiles.queries), call.count_slabs(tiles)[1]
+    # A wide head loads ahead in its loop over the slabs. One slab of keys makes no loop, and yet leaves no more room.
+    stages = tiles.stages if call.problem.width <= fake.MAX_HEAD_SIZE else 1
+    arguments = {
+        "out": call.target(out),
+        "lse": lse,
+        "shifted_lse": shifted_lse,
+        "sinks": packed(call.sinks),
+        "section": call.section,
+        "EDGE_STAGES": stages if tiles.buffers_edges else 1,
+        "STAGES": stages,
         **call.tiled(tiles, {"q": q}, {"k": k, "v": v}),
         **call.arguments,
-    )
+    }
+    steps = fake.summary_blocks(k.shape[2]) * fake.SUMMARY_BLOCK // tiles.keys
+    batch = config.jobs_that_keep_weights(call.problem, tiles, jobs, steps) if slabs > 1 else 0
+    if not batch:
+        no_batches = {"kept": None, "first_job": None, "jobs": None}
+        launch(forward.attention_forward, jobs * slabs, q.device, SLABS=slabs, **no_batches, **arguments)
+        return
+    kept = kept_weights.allocate(q, batch, steps, tiles)
+    for first in range(0, jobs, batch):
+        count = min(batch, jobs - first)
+        launch(forward.attention_forward, count, q.device, SLABS=1, kept=kept, first_job=first, jobs=jobs, **arguments)
+        kept_weights.sum_other_slabs(out, call, kept, count, tiles, v)
 
 
 def flash_attention_backward(
@@ -69,29 +79,32 @@ def flash_attention_backward(
     state = empty(q, (batch, heads, 2, padded_len), torch.float32)
     exact_mean = any(grad.dtype == torch.float32 for grad in (grad_q, *grad_mask))
     # TMA counts the entries of the state in 32 bits.
-    by_warpgroups = hopper.serves(call, grad_out, q, k, v) and not exact_mean and state.numel() < 2**31
+    fits = not exact_mean and state.numel() < 2**31
 
-    tiles = config.backward_query_tiles(call.problem)
-    slabs = call.count_slabs(tiles)[0]
-    launch(
-        backward.attention_backward_queries,
-        batch * heads * padded_len // tiles.queries * slabs,
-        q.device,
-        grad_q=None if by_warpgroups else call.target(grad_q),
-        state=state,
-        grad_lse=packed(grad_lse),
-        EXACT_MEAN=exact_mean,
-        shifted_lse=packed(shifted_lse),
-        sinks=packed(call.sinks),
-        section=call.section,
-        scale=call.scale,
-        SLABS=slabs,
-        **call.tiled(tiles, {"q": q, "grad_out": grad_out, "out": out}, {"k": k, "v": v}),
-        **call.arguments,
-    )
-    if by_warpgroups:
-        hopper.differentiate_queries(grad_q, call, state, grad_out, q, k, v)
-    _key_gradients(grad_k, grad_v, call, state, by_warpgroups, grad_out, q, k, v)
+    counters: Sequence[Tensor] = ()
+    if fits and hopper.serves(call, grad_out, q, k, v, differentiates=True):
+        counter, *counters = hopper.prepare_backward(call, state, grad_out, grad_lse, out, shifted_lse)
+        hopper.differentiate_queries(grad_q, call, counter, state, grad_out, q, k, v)
+    else:
+        tiles = config.backward_query_tiles(call.problem)
+        slabs = call.count_slabs(tiles)[0]
+        launch(
+            backward.attention_backward_queries,
+            batch * heads * padded_len // tiles.queries * slabs,
+            q.device,
+            grad_q=call.target(grad_q),
+            state=state,
+            grad_lse=packed(grad_lse),
+            EXACT_MEAN=exact_mean,
+            shifted_lse=packed(shifted_lse),
+            sinks=packed(call.sinks),
+            section=call.section,
+            scale=call.scale,
+            SLABS=slabs,
+            **call.tiled(tiles, {"q": q, "grad_out": grad_out, "out": out}, {"k": k, "v": v}),
+            **call.arguments,
+        )
+    _key_gradients(grad_k, grad_v, call, state, counters, grad_out, q, k, v)
     if call.sinks is not None:
         grad_sinks.copy_(_sink_gradients(call, state[..., :q_len]).sum((0, 2)))
     for grad in grad_mask:
@@ -159,15 +172,16 @@ def _key_gradients(
     grad_v: Tensor,
     call: Call,
     state: Tensor,
-    by_warpgroups: bool,
+    counters: Sequence[Tensor],
     grad_out: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
 ) -> None:
+    """By warpgroups, if there are `counters` for their jobs."""
     (batch, heads, _, _), (_, kv_heads, k_len, _) = q.shape, k.shape
     tiles, card, group = config.backward_key_tiles(call.problem), call.problem.card, heads // kv_heads
-    key_tiles = call.count_tiles(k_len, hopper.KEYS_PER_JOB if by_warpgroups else tiles.keys)
+    key_tiles = call.count_tiles(k_len, hopper.ROWS_PER_JOB if counters else tiles.keys)
     slabs = max(call.count_slabs(tiles))
     share = config.heads_per_key_program(card, group, batch * kv_heads * key_tiles * slabs)
     section = config.heads_per_section(card, bytes_per_head(q, grad_out), 1)
@@ -175,8 +189,8 @@ def _key_gradients(
         grad if share == group else empty(grad, (batch, heads // share, *grad.shape[2:]), torch.float32)
         for grad in (grad_k, grad_v)
     )
-    if by_warpgroups:
-        hopper.differentiate_keys(partial_k, partial_v, call, state, section, grad_out, q, k, v)
+    if counters:
+        hopper.differentiate_keys(partial_k, partial_v, call, counters, state, section, grad_out, q, k, v)
     else:
         launch(
             backward.attention_backward_keys,

@@ -7,9 +7,10 @@ order, and no gradient is held for each of those.
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.backward import row_state, softmax_backward
+from opweld.custom_ops.attention.backward import softmax_backward
 from opweld.custom_ops.attention.dropout import find_words, is_kept, load_words
 from opweld.custom_ops.attention.forward import RUN_TIME_SIZES
+from opweld.custom_ops.attention.row_state import row_state
 from opweld.custom_ops.attention.scores import load_alibi
 from opweld.custom_ops.attention.slabs import products_by_slab
 from opweld.custom_ops.attention.tile_walk import load_shifts

@@ -1,13 +1,14 @@
 """Heads too wide for a tile, cut into slabs of channels, so that neither shared memory nor registers grow with them.
 
 A product over the channels walks through the slabs. A result that has channels gets a program for each slab, and each
-of those computes the scores for itself. A `place` is (origin, head, first row, length), as `load_rows` takes them.
+of those computes the scores for itself, unless forward has `kept_weights`. A `place` is (origin, head, first row,
+length), as `load_rows` takes them.
 """
 
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.packing import load_rows
+from opweld.custom_ops.runtime.ragged import load_rows
 from opweld.custom_ops.runtime.tensor_cores import dot
 
 

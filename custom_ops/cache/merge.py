@@ -21,14 +21,14 @@ def shifted_exp(scores: tl.tensor, top: tl.tensor) -> tl.tensor:
 @triton.jit
 def normalize(top: tl.tensor, total: tl.tensor, sinks: tl.tensor, heads: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The factor that turns a weighted sum into the output, and the log-sum-exp."""
-    decay = 1.0
+    decay, saw_nothing = 1.0, total == 0
     if sinks is not None:
         sink = tl.load(sinks + heads).to(tl.float32)
         new_top = tl.maximum(top, sink)
         decay = shifted_exp(top, new_top)
         top, total = new_top, total * decay + shifted_exp(sink, new_top)
     total = tl.where(total == 0, 1.0, total)
-    return decay / total, top + tl.log(total)
+    return tl.where(saw_nothing, 0.0, decay / total), top + tl.log(total)
 
 
 @triton.jit(do_not_specialize=["q_len", "splits"])

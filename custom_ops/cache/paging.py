@@ -11,7 +11,8 @@ def load_bound(vector: tl.tuple, sequence: tl.tensor, default: tl.tensor, most: 
     """A sequence's entry in an optional vector of lengths, clipped to between 0 and `most`."""
     bound = tl.cast(default, tl.int32)
     if vector is not None:
-        bound = tl.minimum(tl.maximum(tl.load(vector[0] + sequence * vector[1]), 0), most).to(tl.int32)
+        entry = tl.load(vector[0] + tl.cast(sequence, tl.int64) * vector[1])
+        bound = tl.minimum(tl.maximum(entry, 0), most).to(tl.int32)
     return bound
 
 

@@ -8,7 +8,7 @@ from opweld.custom_ops.compressor.state import remember
 from opweld.custom_ops.runtime.launch import launch, packed, power_of_two_above, strided, strided_rows
 from opweld.custom_ops.runtime.products import unrounded_linear
 from opweld.fake_impls.compressor import given_state
-from opweld.fake_impls.sparse import capacity_of
+from opweld.fake_impls.paging import capacity_of
 
 
 def compressor(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opweld.custom_ops.runtime.products import unrounded_linear
 from opweld.fake_impls.compressor import entry_rows, given_state
-from opweld.fake_impls.sparse import MOST_POSITIONS, capacity_of
+from opweld.fake_impls.paging import MOST_POSITIONS, capacity_of
 
 
 class _Spans(NamedTuple):

@@ -7,16 +7,14 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.conv.forward import place_of_program
-from opweld.custom_ops.conv.window import (
-    add_product,
-    filtered,
-    load_filter,
-    load_reaches,
-    load_tokens,
-    load_window,
-    slid,
-)
+from opweld.custom_ops.conv.window import filtered, load_filter, load_reaches, load_tokens, load_window, slid
 from opweld.custom_ops.runtime.activation import activated
+
+
+@triton.jit
+def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """An unwanted product is left out: a factor of 0 would let a NaN through from the next sequence."""
+    return tl.where(wanted, tl.fma(left, right, total), total)
 
 
 @triton.jit(do_not_specialize=["length", "span", "history_length"])

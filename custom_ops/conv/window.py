@@ -99,11 +99,5 @@ def slid(window: tl.tuple, newest: tl.tensor) -> tl.tuple:
 def filtered(window: tl.tuple, factors: tl.tuple, offset: tl.tensor, reach: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
     total = offset
     for TAP in tl.static_range(TAPS):
-        total = add_product(total, factors[TAP], window[TAP], reach >= TAPS - 1 - TAP)
+        total = tl.fma(factors[TAP], tl.where(reach >= TAPS - 1 - TAP, window[TAP], 0.0), total)
     return total
-
-
-@triton.jit
-def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """An unwanted product is left out: a factor of 0 would let a NaN through from the next sequence."""
-    return tl.where(wanted, tl.fma(left, right, total), total)

@@ -38,11 +38,11 @@ def absorb_slice(
 
     Until then `lse` covers the slices so far, and `losses` holds what they take off the log-sum-exp.
     """
-    token = tl.program_id(0)
-    label = tl.load(target[0] + token.to(tl.int64) * target[1])
+    token = tl.program_id(0).to(tl.int64)
+    label = tl.load(target[0] + token * target[1])
     resumes = first_class + width < classes
-    top = tl.load(lse + token, resumes, -INFINITY)
-    total, logit_sums = tl.full((), 1.0, tl.float32), tl.zeros((COLUMNS,), tl.float32)
+    top, total = tl.load(lse + 2 * token, resumes, -INFINITY), tl.load(lse + 2 * token + 1, resumes, 0.0)
+    logit_sums = tl.zeros((COLUMNS,), tl.float32)
     for first in range(0, width, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)
         logits, _ = _logits_of(load_float(address_2d(products, token, columns), columns < width), scale, softcap)
@@ -58,15 +58,18 @@ def absorb_slice(
     picked, _ = _logits_of(
         load_float(address_2d(products, token, column), (column >= 0) & (column < width)), scale, softcap
     )
+    # The last step weighs distances from the maximum, which are rounded less than large logits would be.
+    origin = tl.where(first_class == 0, top, 0.0)
+    result = picked - origin
     if smoothing is not None:
-        picked = (1 - smoothing) * picked + smoothing / classes * tl.sum(logit_sums)
-    picked += tl.load(losses + token, resumes, 0.0)
-    result = picked
+        result = (1 - smoothing) * result + smoothing * (tl.sum(logit_sums) / classes - origin)
+    result += tl.load(losses + token, resumes, 0.0)
     if first_class == 0:
-        result = tl.where((label >= 0) & (label < classes), top - picked + tl.log(total), float("nan"))
+        result = tl.where((label >= 0) & (label < classes), tl.log(total) - result, float("nan"))
         result = tl.where(label == ignore_index, 0.0, result)
     tl.debug_barrier()  # Every warp has read what one of them now overwrites.
-    tl.store(lse + token, top + tl.log(total))
+    tl.store(lse + 2 * token, top)
+    tl.store(lse + 2 * token + 1, total)
     tl.store(losses + token, result)
 
 
@@ -97,5 +100,6 @@ def slice_gradient(
     wanted = (first_class + columns == label).to(tl.float32)
     if smoothing is not None:
         wanted = (1 - smoothing) * wanted + smoothing / classes
-    grads = (tl.exp(logits - tl.load(lse + token)) - wanted) * slopes * load_float(grad[0] + token * grad[1], counts)
+    probabilities = tl.exp(logits - tl.load(lse + 2 * token)) * (1 / tl.load(lse + 2 * token + 1))
+    grads = (probabilities - wanted) * slopes * load_float(grad[0] + token * grad[1], counts)
     tl.store(address_2d(grad_products, token, columns), tl.where(counts, grads, 0.0), columns < width)

@@ -99,4 +99,6 @@ def _arguments(
         "softcap": float(softcap) or None,
         "COLUMNS": columns,
         "num_warps": warps,
+        # Fused into the subtraction of its row's maximum, a scaled logit would be unrounded where the maximum is not.
+        "enable_fp_fusion": logit_scale == 1 and not softcap,
     }

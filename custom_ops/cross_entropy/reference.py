@@ -30,7 +30,9 @@ def linear_cross_entropy_forward(
     is_class = (target >= 0) & (target < len(weight))
     losses = F.cross_entropy(logits, target.long() * is_class, reduction="none", label_smoothing=label_smoothing)
     losses = losses.where(is_class, torch.nan).where(target != ignore_index, 0)
-    return losses, logits.detach().logsumexp(1), products.detach()[:, : slice_width(x, weight, most_logits)]
+    top = logits.detach().amax(1, keepdim=True)
+    lse = torch.cat((top, (logits.detach() - top).exp().sum(1, keepdim=True)), 1)
+    return losses, lse, products.detach()[:, : slice_width(x, weight, most_logits)]
 
 
 def linear_cross_entropy_backward(

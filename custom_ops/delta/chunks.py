@@ -55,20 +55,20 @@ def solve_chunks(
     row, first, end = chunk_in(slot, cu_seqlens, sequences, length, CHUNK)
     if first >= end:
         return
-    since_start, whole, rates = load_gates(g, beta, row, head, first, end, CHUNK)
+    since_start, whole, rates = load_gates(g, beta, row, head, first, end, CHUNK, PRECISION)
     queries = load_tile(q, row, head // GROUP, first, 0, end, KEY_SIZE, CHUNK, KEYS)
     keys = load_tile(k, row, head // GROUP, first, 0, end, KEY_SIZE, CHUNK, KEYS)
     query_scales, key_scales = scale * inverse_lengths(queries, NORMALIZE), inverse_lengths(keys, NORMALIZE)
 
     own = factors + tl.program_id(0).to(tl.int64) * (FACTORS * CHUNK) + tl.arange(0, CHUNK)
     tl.store(own + VALUE * CHUNK, rates)
-    tl.store(own + PREDICTION * CHUNK, rates * tl.exp(since_start) * key_scales)
-    tl.store(own + RECALL * CHUNK, tl.exp(since_start) * query_scales)
-    tl.store(own + CORRECTION * CHUNK, tl.exp(whole - since_start) * key_scales)
-    tl.store(carries + tl.program_id(0), tl.exp(whole))
+    tl.store(own + PREDICTION * CHUNK, rates * decay_of(since_start) * key_scales)
+    tl.store(own + RECALL * CHUNK, decay_of(since_start) * query_scales)
+    tl.store(own + CORRECTION * CHUNK, decay_of(whole - since_start) * key_scales)
+    tl.store(carries + tl.program_id(0), decay_of(whole))
 
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    decays = tl.exp(tl.where(i >= j, since_start[:, None] - since_start[None, :], -INFINITY)) * key_scales[None, :]
+    decays = decay_of(tl.where(i >= j, since_start[:, None] - since_start[None, :], -INFINITY)) * key_scales[None, :]
     attention = dot(queries, keys.T, PRECISION) * decays * query_scales[:, None]
     store_tile(scores, slot, head, 0, CHUNK, CHUNK, attention)
     system = dot(keys, keys.T, PRECISION) * decays * (rates * key_scales)[:, None]
@@ -98,15 +98,31 @@ def _invert(lower: tl.tensor, OPERAND: tl.constexpr, PRECISION: tl.constexpr) ->
 
 @triton.jit
 def load_gates(
-    g: tl.tuple, beta: tl.tuple, row: tl.tensor, head: tl.tensor, first: tl.tensor, end: tl.tensor, CHUNK: tl.constexpr
+    g: tl.tuple,
+    beta: tl.tuple,
+    row: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The sums of g up to each token and over the chunk, and beta. Tokens past the end change nothing."""
     tokens = first + tl.arange(0, CHUNK)
     decays = load_float(address_3d(g, row, head, tokens), tokens < end)
     rates = load_float(address_3d(beta, row, head, tokens), tokens < end)
+    if PRECISION == "ieee":
+        # A parallel scan rounds neighbouring sums independently, which shows in a difference far smaller than they are.
+        decays = decays.to(tl.float64)
     since_start = tl.cumsum(tl.where(decays < _STEEPEST_DECAY, _STEEPEST_DECAY, decays))
     # Taken from the running sum, so that the last token's distance from the end is exactly 0.
     return since_start, tl.sum(tl.where(tokens == first + CHUNK - 1, since_start, 0.0)), rates
+
+
+@triton.jit
+def decay_of(sums: tl.tensor) -> tl.tensor:
+    """For sums from `load_gates`, and their differences."""
+    return tl.exp(sums.to(tl.float32))
 
 
 @triton.jit

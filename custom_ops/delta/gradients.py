@@ -8,7 +8,7 @@ transpose on Hopper (fla-org/flash-linear-attention#640), and this way every sum
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.delta.chunks import inverse_lengths, load_gates
+from opweld.custom_ops.delta.chunks import decay_of, inverse_lengths, load_gates
 from opweld.custom_ops.delta.sequences import chunk_in
 from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import address_3d, address_4d, load_tile, store_tile
@@ -53,7 +53,7 @@ def token_gradients(
         return
     tokens = first + tl.arange(0, CHUNK)
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    since_start, whole, rates = load_gates(g, beta, row, head, first, end, CHUNK)
+    since_start, whole, rates = load_gates(g, beta, row, head, first, end, CHUNK, PRECISION)
 
     # Through P and X: the pairs of tokens inside the chunk. Entry [i, j] above the diagonal belongs to the pair [j, i].
     by_scores, by_scores_t = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
@@ -77,7 +77,7 @@ def token_gradients(
     keys = load_tile(k, row, head // GROUP, first, 0, end, KEY_SIZE, CHUNK, KEYS)
     query_scales, key_scales = inverse_lengths(queries, NORMALIZE), inverse_lengths(keys, NORMALIZE)
     distances = since_start[:, None] - since_start[None, :]
-    decays = tl.exp(tl.where(i > j, distances, -distances))
+    decays = decay_of(tl.where(i > j, distances, -distances))
     # The weight of each raw key or query in the gradient of each unit one.
     keys_in_queries = tl.where(i >= j, by_scores * decays, 0.0) * (scale * key_scales)[None, :]
     queries_in_keys = tl.where(i <= j, by_scores_t * decays, 0.0) * (scale * query_scales)[None, :]
@@ -101,7 +101,7 @@ def token_gradients(
     result = _through(
         grad, chunk_states, row, head, slot, first, end, KEY_SIZE, VALUE_SIZE, CHUNK, KEYS, VALUES, PRECISION
     )
-    result *= (scale * tl.exp(since_start))[:, None]
+    result *= (scale * decay_of(since_start))[:, None]
     grad_sums += tl.sum(result * queries, 1) * query_scales
     result = dot(keys_in_queries, keys, PRECISION, result)
     store_tile(grad_q, row, head, first, end, KEY_SIZE, _before_norm(result, queries, query_scales, NORMALIZE))
@@ -109,10 +109,10 @@ def token_gradients(
     result = _through(
         grad_errors, chunk_states, row, head, slot, first, end, KEY_SIZE, VALUE_SIZE, CHUNK, KEYS, VALUES, PRECISION
     )
-    predicted = tl.sum(result * keys, 1) * key_scales * tl.exp(since_start)
+    predicted = tl.sum(result * keys, 1) * key_scales * decay_of(since_start)
     grad_rates -= predicted
     grad_sums -= predicted * rates
-    result *= -(rates * tl.exp(since_start))[:, None]
+    result *= -(rates * decay_of(since_start))[:, None]
     result = dot(queries_in_keys, queries, PRECISION, result)
     result = dot(keys_in_keys, keys, PRECISION, result)
     written = _through(
@@ -130,7 +130,7 @@ def token_gradients(
         VALUES,
         PRECISION,
     )
-    written *= tl.exp(whole - since_start)[:, None]
+    written *= decay_of(whole - since_start)[:, None]
     lasting = tl.sum(written * keys, 1) * key_scales
     store_tile(grad_k, row, head, first, end, KEY_SIZE, _before_norm(result + written, keys, key_scales, NORMALIZE))
 
@@ -140,7 +140,7 @@ def token_gradients(
         grad_state = load_tile(grad_chunk_states, slot, head, channel, 0, VALUE_SIZE, KEY_SIZE, VALUES, KEYS)
         carried += tl.sum(state.to(tl.float32) * grad_state, 1)
     # A token's g is in c from there on, and decays what the earlier tokens wrote.
-    grad_decays = tl.sum(tl.where(j >= i, grad_sums[None, :], lasting[None, :]), 1) + tl.sum(carried) * tl.exp(whole)
+    grad_decays = tl.sum(tl.where(j >= i, grad_sums[None, :], lasting[None, :]), 1) + tl.sum(carried) * decay_of(whole)
     tl.store(address_3d(grad_g, row, head, tokens), grad_decays, tokens < end)
     tl.store(address_3d(grad_beta, row, head, tokens), grad_rates, tokens < end)
 

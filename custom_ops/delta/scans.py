@@ -15,6 +15,20 @@ from opweld.custom_ops.runtime.tensor_cores import awaited, dot
 from opweld.custom_ops.runtime.tiles import address_4d, load_tile
 
 
+@triton.jit
+def _axes(
+    first_value: tl.tensor,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The key and value channels of a transposed state, which of its entries exist, and the columns of a chunk."""
+    values, keys = first_value + tl.arange(0, VALUES)[:, None], tl.arange(0, KEYS)[None, :]
+    return keys, values, (keys < KEY_SIZE) & (values < VALUE_SIZE), tl.arange(0, CHUNK)[None, :]
+
+
 @triton.jit(do_not_specialize=["length"])
 def scan_states(
     out: tl.tuple,
@@ -44,8 +58,7 @@ def scan_states(
     DTYPE: tl.constexpr = out[0].dtype.element_ty
     sequence, head, first_value = share_of(heads, VALUE_SIZE, VALUES)
     row, start, end, first_slot = span_of(sequence, cu_seqlens, length, CHUNK)
-    value_channels, key_channels = first_value + tl.arange(0, VALUES)[:, None], tl.arange(0, KEYS)[None, :]
-    inside, columns = (key_channels < KEY_SIZE) & (value_channels < VALUE_SIZE), tl.arange(0, CHUNK)[None, :]
+    key_channels, value_channels, inside, columns = _axes(first_value, KEY_SIZE, VALUE_SIZE, CHUNK, KEYS, VALUES)
     state = load_state(initial_states, sequence, head, key_channels, value_channels, inside)
 
     for chunk in tl.range(tl.cdiv(end - start, CHUNK), num_stages=STAGES):
@@ -107,8 +120,7 @@ def scan_gradients(
     DTYPE: tl.constexpr = grad_errors[0].dtype.element_ty
     sequence, head, first_value = share_of(heads, VALUE_SIZE, VALUES)
     row, start, end, first_slot = span_of(sequence, cu_seqlens, length, CHUNK)
-    value_channels, key_channels = first_value + tl.arange(0, VALUES)[:, None], tl.arange(0, KEYS)[None, :]
-    inside, columns = (key_channels < KEY_SIZE) & (value_channels < VALUE_SIZE), tl.arange(0, CHUNK)[None, :]
+    key_channels, value_channels, inside, columns = _axes(first_value, KEY_SIZE, VALUE_SIZE, CHUNK, KEYS, VALUES)
     grad_state = load_state(grad_final_states, sequence, head, key_channels, value_channels, inside)
 
     chunks = tl.cdiv(end - start, CHUNK)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from opweld.custom_ops.elementwise import launchers, reference
+from opweld.custom_ops.elementwise.curvature import curvature
 from opweld.custom_ops.runtime.registration import Op, composite
 from opweld.fake_impls import elementwise as fake
-from opweld.fake_impls.checks import Checks
+from opweld.fake_impls.checks import Checks, accumulator_dtype
 
 add = Op(fake.add, reference.add, launchers.add)
 activation = Op(fake.activation, reference.activation, launchers.activation)
@@ -25,6 +26,14 @@ def _add_gradient(call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
 @activation.gradient(saves=("input",))
 def _activation_gradient(call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
     return {"input": activation_backward(grad, call.input, call.function)}
+
+
+@activation_backward.gradient(saves=("grad", "input"))
+def _activation_backward_gradient(call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
+    gradients = {"grad": activation_backward(grad, call.input, call.function)}
+    if "input" in call.needs:
+        gradients["input"] = curvature(call.input.to(accumulator_dtype(call.input)), call.function) * call.grad * grad
+    return gradients
 
 
 @transpose.gradient()

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import torch
 from torch import Tensor
 
 from opweld.custom_ops.embedding import launchers, reference
@@ -16,3 +17,14 @@ embedding_backward = Op(fake.embedding_backward, reference.embedding_backward, l
 def _embedding_gradient(call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
     settings = (call.weight_shape[0], call.padding_idx, call.scale_grad_by_freq)
     return {"weight": embedding_backward(grad, call.input, *settings)}
+
+
+@embedding_backward.gradient(saves=("input",))
+def _embedding_backward_gradient(call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
+    indices, row_count = call.input, call.num_embeddings
+    if call.padding_idx is not None:
+        indices = indices.where(indices != call.padding_idx % row_count, -1)
+    if call.scale_grad_by_freq:
+        ones = torch.ones(*indices.shape, 1, dtype=torch.float32, device=indices.device)
+        grad = grad / embedding_backward(ones, indices, row_count, None, False).clamp(min=1)
+    return {"grad": embedding(indices, grad)}

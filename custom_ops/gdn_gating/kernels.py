@@ -6,7 +6,7 @@ import triton.language as tl
 from opweld.custom_ops.norm.prologue import inverse_deviation, load_gained
 from opweld.custom_ops.runtime.chain import follow, prefetch
 from opweld.custom_ops.runtime.numerics import softplus
-from opweld.custom_ops.runtime.tensor_cores import dot
+from opweld.custom_ops.runtime.tensor_cores import accumulate
 from opweld.custom_ops.runtime.tiles import address_2d, load_float
 
 _G, _BETA, _A_LOG, _DT_BIAS = (tl.constexpr(position) for position in range(4))
@@ -85,11 +85,7 @@ def gates_of_many_tokens(
         pointers = tl.where(is_a, address_2d(a_weight, owners, channels), address_2d(b_weight, owners, channels))
         weights = tl.load(pointers, (owners < head_count) & (channels < INPUTS), 0.0)
         values = tl.load(address_2d(x, rows, channels), (rows < row_count) & (channels < INPUTS), 0.0)
-        if PRECISION == "ieee":
-            # Triton would fold a plain addition into the product, and one chain of thousands of terms loses bits.
-            sums = tl.fma(dot(weights, values.T, PRECISION), 1.0, sums)
-        else:
-            sums = dot(weights, values.T, PRECISION, sums)
+        sums = accumulate(weights, values.T, PRECISION, sums)
 
     a, b = sums.T.reshape(ROWS, HEADS, 2).split()
     heads = first_head + tl.arange(0, HEADS)[None, :]

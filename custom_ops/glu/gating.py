@@ -46,8 +46,10 @@ def _openness(gate: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr) -> tu
         openness = 0.5 + 0.5 * tl.erf(gate * _INVERSE_SQRT_2)
         slope = _NORMAL_DENSITY * tl.exp(-0.5 * gate * gate)
     elif ACTIVATION == "gelu_tanh":
-        openness = tl.sigmoid(gate * (_GELU_LINEAR + _GELU_CUBIC * gate * gate))
-        slope = openness * (1 - openness) * (_GELU_LINEAR + 3 * _GELU_CUBIC * gate * gate)
+        cubic = gate * (_GELU_LINEAR + _GELU_CUBIC * gate * gate)
+        openness = tl.sigmoid(cubic)
+        tail = tl.sigmoid(-tl.abs(cubic))  # Near 1, `1 - openness` has few bits left, and the cubic's slope is steep.
+        slope = tail * (1 - tail) * (_GELU_LINEAR + 3 * _GELU_CUBIC * gate * gate)
     else:
         openness = tl.sigmoid(alpha * gate)
         slope = openness * (1 - openness) * alpha

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.runtime.chain import follow
-from opweld.custom_ops.runtime.tensor_cores import awaited
+from opweld.custom_ops.runtime.numerics import INFINITY
+from opweld.custom_ops.runtime.tensor_cores import accumulate, awaited
 from opweld.custom_ops.runtime.tiles import address_2d, load_float
 
 
@@ -15,10 +16,10 @@ def _add_product(sums: tl.tensor, x: tl.tensor, weights: tl.tensor) -> tl.tensor
     elif x.dtype == tl.bfloat16:
         # Two halves keep 16 bits of a wider weight, twice those of the results, and stay on the tensor cores.
         high = weights.to(tl.float32).to(tl.bfloat16)
-        low = (weights.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)
+        low = tl.where(tl.abs(weights) == INFINITY, 0.0, weights.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)
         sums = tl.dot(x, high, tl.dot(x, low, sums))
     else:
-        sums = tl.dot(x.to(tl.float32), weights.to(tl.float32), sums, input_precision="ieee")
+        sums = accumulate(x.to(tl.float32), weights.to(tl.float32), "ieee", sums)
     return sums
 
 

@@ -8,7 +8,7 @@ from opweld.custom_ops.cache.codec_reference import LARGEST_CODE
 from opweld.custom_ops.runtime.card import Card
 from opweld.custom_ops.runtime.launch import power_of_two_above
 from opweld.custom_ops.sparse.plan import Work, slots_for
-from opweld.fake_impls.sparse import MOST_POSITIONS
+from opweld.fake_impls.paging import MOST_POSITIONS
 
 SCORE_BYTES = 128 << 20
 """Of one chunk of queries. Its lists of candidates take as much again."""

@@ -16,7 +16,7 @@ from opweld.custom_ops.runtime.numerics import dot_precision
 from opweld.custom_ops.sparse.plan import make_plan
 from opweld.fake_impls.checks import empty
 from opweld.fake_impls.indexer import CAUSAL
-from opweld.fake_impls.sparse import MOST_POSITIONS, capacity_of
+from opweld.fake_impls.paging import MOST_POSITIONS, capacity_of
 
 
 def lightning_indexer(out: Tensor, query: Tensor, key: Tensor, weights: Tensor, *layout: Any) -> None:

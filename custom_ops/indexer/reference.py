@@ -12,7 +12,7 @@ from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.sparse.plan_reference import make_plan
 from opweld.fake_impls.checks import accumulator_dtype
 from opweld.fake_impls.indexer import CAUSAL
-from opweld.fake_impls.sparse import MOST_POSITIONS, capacity_of
+from opweld.fake_impls.paging import MOST_POSITIONS, capacity_of
 
 
 def lightning_indexer(query: Tensor, key: Tensor, weights: Tensor, *layout: Any, **named: Any) -> Tensor:

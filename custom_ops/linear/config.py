@@ -9,8 +9,6 @@ from opweld.custom_ops.runtime.launch import power_of_two_above
 
 MOST_ROWS = 32
 _VOCABULARY = 32768
-# On many rows, `linear_swiglu` runs the grouped product of the experts, which has been timed, and not the dense one.
-SWIGLU_IS_GROUPED = True
 
 
 @dataclass(frozen=True)

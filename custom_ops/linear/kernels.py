@@ -7,11 +7,11 @@ that a narrow layer fills the card without a second launch.
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.elementwise.activations import with_activation
 from opweld.custom_ops.glu.gating import gated
-from opweld.custom_ops.matmul.epilogue import with_activation
 from opweld.custom_ops.norm.prologue import inverse_deviation, load_gained
 from opweld.custom_ops.runtime.chain import follow, prefetch
-from opweld.custom_ops.runtime.tensor_cores import dot, sum_slices
+from opweld.custom_ops.runtime.tensor_cores import accumulate, sum_slices
 from opweld.custom_ops.runtime.tiles import address_2d, load_float
 
 # A layer is a strided weight, and then these two. Triton 3.6 loses the constants of a tuple that stands beside a value.
@@ -133,9 +133,9 @@ def _multiply_slices(
     for depth in range(0, inputs, DEPTH):
         channels = depth + tl.arange(0, SLICES)[:, None, None] * SLICE + tl.arange(0, SLICE)[None, None, :]
         values = tl.load(address_2d(x, rows, channels), (rows < row_count) & (channels < inputs), 0.0).permute(0, 2, 1)
-        sums = dot(_load_weights(layer, outputs, channels, inputs), values, PRECISION, sums)
+        sums = accumulate(_load_weights(layer, outputs, channels, inputs), values, PRECISION, sums)
         if GATED:
-            up_sums = dot(_load_weights(up, outputs, channels, inputs), values, PRECISION, up_sums)
+            up_sums = accumulate(_load_weights(up, outputs, channels, inputs), values, PRECISION, up_sums)
     return sum_slices(sums), sum_slices(up_sums)
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from opweld.custom_ops.glu.gating import NO_GATING, gating_arguments
 from opweld.custom_ops.linear import config, kernels
 from opweld.custom_ops.matmul.tiled import Layer, multiply_gated
-from opweld.custom_ops.moe.grouped_gemm import Gate, SortedRows
 from opweld.custom_ops.norm.prologue import NO_NORM, Norm, norm_argument, normed_apart
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.chain import chained
@@ -46,12 +45,7 @@ def fused_gate_up(
 
 
 def linear_swiglu(out: Tensor, x: Tensor, weight: Tensor) -> None:
-    rows, gating = x.reshape(-1, x.shape[-1]), ("silu", 1.0, None, 0.0)
-    if len(rows) <= config.MOST_ROWS or out.numel() == 0 or not config.SWIGLU_IS_GROUPED:
-        fused_gate_up(out, rows, *weight.tensor_split(2), None, None, *gating, *NO_NORM)
-        return
-    one_expert = SortedRows(x.new_full((1,), len(rows), dtype=torch.int32), len(rows), None, cover_leftovers=False)
-    one_expert.multiply(out.view(len(rows), -1), rows, weight[None], gate=Gate(*gating, interleaved=False))
+    fused_gate_up(out, x, *weight.tensor_split(2), None, None, "silu", 1.0, None, 0.0, *NO_NORM)
 
 
 def multiply_few_rows(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> None:

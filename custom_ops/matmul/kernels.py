@@ -7,10 +7,10 @@ one's columns, then the dimension that is summed over. TMA sees a TRANSPOSED ope
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.elementwise.activations import with_activation
 from opweld.custom_ops.glu.gating import gated
-from opweld.custom_ops.matmul.epilogue import with_activation
 from opweld.custom_ops.runtime.chain import follow
-from opweld.custom_ops.runtime.tensor_cores import dot
+from opweld.custom_ops.runtime.tensor_cores import accumulate
 from opweld.custom_ops.runtime.tiles import address_4d, load_float, store_tile
 
 
@@ -69,7 +69,7 @@ def multiply_tiles(
             columns = _load(
                 right, outer, inner, column, at, column_count, depth, PARTS, COLUMNS, DEPTH, RIGHT_TRANSPOSED
             )
-            sums = dot(rows, columns.T, PRECISION, sums)
+            sums = accumulate(rows, columns.T, PRECISION, sums)
 
         pieces = _halved(sums, HALVINGS + PARTS - 1)
         for PIECE in tl.static_range(PIECES):

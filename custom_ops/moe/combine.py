@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opweld.custom_ops.runtime.card import card_of
+from opweld.custom_ops.runtime.chain import chained, follow
 from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, power_of_two_above, strided
 from opweld.custom_ops.runtime.tiles import address_2d, load_float
 
@@ -34,22 +36,28 @@ def _combine(
     scale: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    SLOTS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     chunks = tl.cdiv(width, COLUMNS)
     token = (tl.program_id(0) // chunks).to(tl.int64)
     columns = tl.program_id(0) % chunks * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
-    for slot in tl.range(TOP_K, loop_unroll_factor=8):
-        pair = token * TOP_K + slot
-        row, kept = _row_of(pair, src_dst, mask, row_count)
+    follow(CHAINED)
+    # As one tile, the rows are all asked for before the first is needed.
+    for first in range(0, TOP_K, SLOTS):
+        slots = first + tl.arange(0, SLOTS)[:, None]
+        pairs = token * TOP_K + tl.minimum(slots, TOP_K - 1)
+        own, kept = _row_of(pairs, src_dst, mask, row_count)
+        kept &= slots < TOP_K
         if ids is not None:
-            expert = tl.load(ids + pair)
-            kept &= (expert >= 0) & (expert < EXPERTS)
-        values = load_float(address_2d(rows, row, columns), kept & (columns < width))
+            experts = tl.load(ids + pairs)
+            kept &= (experts >= 0) & (experts < EXPERTS)
+        values = load_float(address_2d(rows, own, columns[None, :]), kept & (columns < width)[None, :])
         if weights is not None:
-            values *= load_float(weights + pair, kept)
-        total += values
+            values *= load_float(weights + pairs, kept)
+        total += tl.sum(values, 0)
     total *= scale
     if residual is not None:
         total += load_float(address_2d(residual, token, columns), columns < width)
@@ -96,9 +104,19 @@ def moe_combine(
     launch_combine(out, rows, topk_weights.shape[1], topk_weights, src_dst, mask, residual, scale)
 
 
-def sum_pairs(out: Tensor, rows: Tensor, topk_ids: Tensor, experts: int, residual: Tensor | None = None) -> None:
-    """Sum rows that are in pair order and already weighted. Those of no expert were never written, and are skipped."""
-    launch_combine(out, rows, topk_ids.shape[1], residual=residual, ids=topk_ids, experts=experts)
+def sum_pairs(
+    out: Tensor,
+    rows: Tensor,
+    topk_ids: Tensor,
+    experts: int,
+    weights: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> None:
+    """Sum rows that are in pair order. Those of no expert were never written, and are skipped.
+
+    The weights come in only here, in float32: a weighted row can be past float16's range where the sum is not.
+    """
+    launch_combine(out, rows, topk_ids.shape[1], weights, residual=residual, ids=topk_ids, experts=experts)
 
 
 def launch_combine(
@@ -131,7 +149,10 @@ def launch_combine(
         scale=scale,
         EXPERTS=experts,
         TOP_K=top_k,
+        SLOTS=min(power_of_two_above(top_k), 8),
         COLUMNS=columns,
+        maxnreg=128,  # Left to itself the assembler saves registers, and waits for some loads before it issues others.
+        **chained(card_of(out.device)),
     )
 
 

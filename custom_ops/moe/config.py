@@ -45,10 +45,13 @@ def gemm_tiles(card: Card, dtype: torch.dtype, pairs: int, experts: int, gathers
     return GemmTiles(128, 256, 64, 8, 4, programs_per_multiprocessor=1, flatten=not gathers)
 
 
-def weight_grad_tiles(card: Card, dtype: torch.dtype) -> GemmTiles:
+def weight_grad_tiles(card: Card, dtype: torch.dtype, tma: bool) -> tuple[GemmTiles, int]:
+    """Also the tiles of a program's run. Longer runs would leave the card waiting for the busiest expert."""
     if dtype == torch.float32:
-        return GemmTiles(64, 64, 16, 4, 2)
-    return GemmTiles(128, 128, 32, 4, 5 if card.is_hopper else 4)
+        return GemmTiles(64, 64, 16, 4, 2), 1
+    if tma and card.is_hopper:
+        return GemmTiles(128, 256, 32, 8, 6), 8
+    return GemmTiles(128, 128, 32, 4, 4), 1
 
 
 def runs_unsorted(pairs: int, top_k: int, experts: int) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,8 +12,8 @@ from opweld.custom_ops.moe import config
 from opweld.custom_ops.moe.combine import sum_pairs
 from opweld.custom_ops.moe.few_tokens import run_unsorted
 from opweld.custom_ops.moe.grouped_gemm import Gate, SortedRows
-from opweld.custom_ops.moe.sort import sort_pairs
-from opweld.custom_ops.moe.weight_grad import parameter_gradients
+from opweld.custom_ops.moe.sort import sort_pairs, sort_rows
+from opweld.custom_ops.moe.weight_grad import bias_gradient, weight_gradient
 from opweld.custom_ops.norm.prologue import norm_argument, normed_apart
 from opweld.custom_ops.runtime.launch import launch, power_of_two_above, strided
 from opweld.custom_ops.runtime.tiles import address_2d, load_float
@@ -41,8 +42,8 @@ def fused_moe_forward(
     hidden, results = empty(x, (pairs, width)), empty(x, (pairs, hidden_size))
     kept = projection if keep_projection else None
     rows.multiply(hidden, x, w13, b13, pairs_per_input=top_k, gate=Gate(*gating), projection=kept)
-    rows.multiply(results, hidden, w2, b2, scatter=True, pair_weights=topk_weights.contiguous())
-    sum_pairs(out, results, topk_ids, experts, residual)
+    rows.multiply(results, hidden, w2, b2, scatter=True)
+    sum_pairs(out, results, topk_ids, experts, topk_weights, residual)
 
 
 def fused_moe_step(
@@ -85,7 +86,14 @@ def fused_moe_backward(
     rows = SortedRows(sizes, pairs, dst_src, cover_leftovers=False)
 
     hidden, grad_projection = empty(x, (pairs, width)), empty(projection)
-    rows.multiply(hidden, grad, w2.mT, pairs_per_input=top_k)
+    # Not yet scaled down by its routing weight, `grad @ w2` can be past float16's range where eager's is not.
+    grad_hidden = empty(hidden, dtype=torch.float32) if x.dtype == torch.float16 else hidden
+    # The weights' gradients read each row many times, which pays for sorted copies. They take turns in one buffer.
+    by_pair = empty(x, (pairs, hidden_size))
+    if weight_grads:
+        rows.multiply(grad_hidden, sort_rows(by_pair, grad, dst_src, top_k), w2.mT)
+    else:
+        rows.multiply(grad_hidden, grad, w2.mT, pairs_per_input=top_k)
     launch(
         _gate_backward,
         pairs,
@@ -93,6 +101,7 @@ def fused_moe_backward(
         grad_projection=grad_projection,
         grad_pair_weights=grad_topk_weights,
         hidden=hidden,
+        grad_hidden=grad_hidden,
         projection=projection.contiguous(),
         grad=strided(grad),
         b2=strided(b2),
@@ -107,19 +116,15 @@ def fused_moe_backward(
         WIDTH=width,
         COLUMNS=min(power_of_two_above(width), 1024),
     )
-    grad_pairs = empty(x, (pairs, hidden_size))
-    rows.multiply(grad_pairs, grad_projection, w13.mT, scatter=True)
-    sum_pairs(grad_x, grad_pairs, topk_ids, experts)
-
     if weight_grads:
-        parameter_gradients(
-            grad_w2, None if b2 is None else grad_b2, grad, hidden, sizes, pairs,
-            dst_src=dst_src, pairs_per_grad=top_k, bias_weights=pair_weights,
-        )  # fmt: skip
-        parameter_gradients(
-            grad_w13, None if b13 is None else grad_b13, grad_projection, x, sizes, pairs,
-            dst_src=dst_src, pairs_per_input=top_k,
-        )  # fmt: skip
+        weight_gradient(grad_w2, by_pair, hidden, sizes)
+        if b2 is not None:
+            bias_gradient(grad_b2, by_pair, sizes, pair_weights, dst_src)
+        weight_gradient(grad_w13, grad_projection, sort_rows(by_pair, x, dst_src, top_k), sizes)
+        if b13 is not None:
+            bias_gradient(grad_b13, grad_projection, sizes)
+    rows.multiply(by_pair, grad_projection, w13.mT, scatter=True)
+    sum_pairs(grad_x, by_pair, topk_ids, experts)
 
 
 @triton.jit
@@ -127,6 +132,7 @@ def _gate_backward(
     grad_projection: tl.tensor,
     grad_pair_weights: tl.tensor,
     hidden: tl.tensor,
+    grad_hidden: tl.tensor,
     projection: tl.tensor,
     grad: tl.tuple,
     b2: tl.tuple,
@@ -146,9 +152,9 @@ def _gate_backward(
 ) -> None:
     """Backward through the routing weight and the gate, for one sorted row.
 
-    `hidden` comes in holding `grad @ w2`, and leaves holding the weighted activation that w2's gradient needs. The
-    routing weight's gradient is the dot product of the first with the activation, so forward need not keep the
-    experts' outputs, which are the layer's largest tensor.
+    `grad_hidden` holds `grad @ w2`. `hidden`, which may be the same memory, gets the weighted activation that w2's
+    gradient needs. The routing weight's gradient is the dot product of the first with the activation, so forward need
+    not keep the experts' outputs, which are the layer's largest tensor.
     """
     row = tl.program_id(0).to(tl.int64)
     pair = tl.load(dst_src + row)
@@ -156,6 +162,7 @@ def _gate_backward(
     known = (expert >= 0) & (expert < EXPERTS)
     weight = load_float(pair_weights + pair, known)
     hidden += row * WIDTH
+    grad_hidden += row * WIDTH
     projection += row * 2 * WIDTH
     grad_projection += row * 2 * WIDTH
 
@@ -167,10 +174,10 @@ def _gate_backward(
             gate, up = load_float(projection + both, both_inside).reshape(COLUMNS, 2).split()
         else:
             gate, up = load_float(projection + columns, inside), load_float(projection + WIDTH + columns, inside)
-        grad_hidden = load_float(hidden + columns, inside)
+        unweighted = load_float(grad_hidden + columns, inside)
         activated = gated(gate, up, alpha, limit, up_offset, ACTIVATION)
-        products += grad_hidden * activated
-        grad_gate, grad_up = gated_gradients(grad_hidden * weight, gate, up, alpha, limit, up_offset, ACTIVATION)
+        products += unweighted * activated
+        grad_gate, grad_up = gated_gradients(unweighted * weight, gate, up, alpha, limit, up_offset, ACTIVATION)
         if INTERLEAVED:
             tl.store(grad_projection + both, tl.interleave(grad_gate, grad_up), both_inside)
         else:

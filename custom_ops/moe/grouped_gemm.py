@@ -1,7 +1,7 @@
 """The grouped product: each tile of sorted rows times its expert's weight.
 
-The gather of tokens, the bias, the gate, the routing weight and the scatter back to pair order are all options of one
-kernel, so that none of them takes a pass over memory.
+The gather of tokens, the bias, the gate and the scatter back to pair order are all options of one kernel, so that none
+of them takes a pass over memory.
 """
 
 from typing import Any, NamedTuple
@@ -14,11 +14,11 @@ from torch import Tensor
 from opweld.custom_ops.glu.gating import gated, gating_arguments
 from opweld.custom_ops.moe import config
 from opweld.custom_ops.moe.schedule import Schedule, read_tile, schedule_tiles
-from opweld.custom_ops.moe.weight_grad import parameter_gradients
+from opweld.custom_ops.moe.weight_grad import bias_gradient, weight_gradient
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.launch import ceil_div, launch, strided
 from opweld.custom_ops.runtime.numerics import dot_precision
-from opweld.custom_ops.runtime.tensor_cores import dot
+from opweld.custom_ops.runtime.tensor_cores import accumulate
 from opweld.custom_ops.runtime.tiles import address_2d, address_4d, load_float, load_tile, tile_source, tma_can_read
 from opweld.fake_impls.moe import is_transposed
 
@@ -76,7 +76,6 @@ def _grouped_gemm(
     x: tl.tuple,
     weight: tl.tuple,
     bias: tl.tuple,
-    pair_weights: tl.tensor,
     dst_src: tl.tensor,
     table: tl.tensor,
     row_count: tl.tensor,
@@ -123,10 +122,10 @@ def _grouped_gemm(
                 inside = channels < INPUTS if INPUTS % DEPTH else tl.full((1, DEPTH), True, tl.int1)
                 inputs = tl.load(address_4d(x, 0, 0, tokens[:, None], channels), inside, 0.0)
             weights = _load_weight(weight, owner, 0, first_column, depth, WIDTH, INPUTS, COLUMNS, DEPTH, TRANSPOSED)
-            product = dot(inputs, weights, PRECISION, product)
+            product = accumulate(inputs, weights, PRECISION, product)
             if GATE == "halves":
                 weights = _load_weight(weight, owner, 1, first_column, depth, WIDTH, INPUTS, COLUMNS, DEPTH, TRANSPOSED)
-                up = dot(inputs, weights, PRECISION, up)
+                up = accumulate(inputs, weights, PRECISION, up)
 
         rows, columns = first_row + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
         present, in_width = rows < end, columns < WIDTH
@@ -142,8 +141,6 @@ def _grouped_gemm(
 
         if SCATTER:
             rows = tl.load(dst_src + rows, present, 0)
-        if pair_weights is not None:
-            result *= load_float(pair_weights + rows, present)
         outputs = first_column // COLUMNS * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
         tl.store(out + rows.to(tl.int64) * OUTPUTS + outputs, result, present & (outputs < OUTPUTS))
 
@@ -177,12 +174,11 @@ class SortedRows:
         gate: Gate | None = None,
         projection: Tensor | None = None,
         scatter: bool = False,
-        pair_weights: Tensor | None = None,
     ) -> None:
         """Write `x @ weight[e].T + bias[e]` to `out`.
 
         With `pairs_per_input`, x has a row for each token. A `gate` halves the width, and `projection` receives what
-        went into it. With `scatter`, `out` is in pair order, and may be scaled by `pair_weights`.
+        went into it. With `scatter`, `out` is in pair order.
         """
         card, (experts, _, inputs), outputs = card_of(x.device), weight.shape, out.shape[1]
         tiles = config.gemm_tiles(card, x.dtype, self.row_count, experts, gathers=pairs_per_input is not None)
@@ -205,7 +201,6 @@ class SortedRows:
             x=tile_source(x, tiles.rows, tiles.depth, tma and pairs_per_input is None and tma_can_read(x)),
             weight=tile_source(matrices, *tile, tma and tma_can_read(matrices)),
             bias=strided(bias),
-            pair_weights=pair_weights,
             dst_src=self.dst_src,
             table=self._schedule.table,
             row_count=self.row_count,
@@ -246,4 +241,6 @@ def group_gemm_backward(
     grad_x, grad_weight, grad_bias = outputs
     group_gemm(grad_x, grad, weight.mT, sizes, None)
     if weight_grads:
-        parameter_gradients(grad_weight, None if bias is None else grad_bias, grad, x, sizes, x.shape[0])
+        weight_gradient(grad_weight, grad, x, sizes)
+        if bias is not None:
+            bias_gradient(grad_bias, grad, sizes)

@@ -12,6 +12,12 @@ from opweld.custom_ops.runtime.registration import reference_gradients
 from opweld.fake_impls.checks import accumulator_dtype
 
 
+def _scored(values: Tensor, score: str) -> Tensor:
+    if score == "softmax":
+        return values
+    return values.sigmoid() if score == "sigmoid" else F.softplus(values).sqrt()
+
+
 def moe_route(
     logits: Tensor,
     top_k: int,
@@ -28,12 +34,10 @@ def moe_route(
 ) -> tuple[Tensor, Tensor]:
     experts = logits.shape[1]
     logits = logits.to(accumulator_dtype(logits))
-    if score == "softmax":
-        scores = logits.softmax(-1)
-    else:
-        scores = logits.sigmoid() if score == "sigmoid" else F.softplus(logits).sqrt()
+    # Other scores are taken again of the chosen logits alone. The root of an unchosen 0 would have a gradient of NaN.
+    values = logits.softmax(-1) if score == "softmax" else logits
     if ids is None:
-        choice = scores if bias is None else scores + bias
+        choice = _scored(values, score) if bias is None else _scored(values, score) + bias
         if top_groups < groups:
             grouped = choice.unflatten(-1, (groups, -1))
             ratings = grouped.topk(2 if group_score == "top2_sum" else 1).values.sum(-1)
@@ -41,7 +45,7 @@ def moe_route(
             choice = grouped.masked_fill(dropped[..., None], -math.inf if group_fill is None else group_fill).flatten(1)
         ids = _best(choice, top_k)
     known = (ids >= 0) & (ids < experts)
-    weights = scores.gather(1, ids.where(known, 0).long()).where(known, 0)
+    weights = _scored(values.gather(1, ids.where(known, 0).long()).where(known, 0), score).where(known, 0)
     if renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + eps)
     return weights * scale, ids.where(known, -1).int()

@@ -48,6 +48,8 @@ def _drop_groups(
     ratings, best = tl.max(members, 1, return_indices=True)
     if GROUP_SCORE == "top2_sum":
         ratings += tl.max(tl.where(tl.arange(0, choice.shape[1])[None, :] == best[:, None], -INFINITY, members), 1)
+    # A GPU's maximum passes over a NaN, which would hide it in a dropped group. torch's ranks it first.
+    ratings += tl.sum(tl.where(members != members, members, 0.0), 1)
     groups = tl.arange(0, choice.shape[0])
     ranks = tl.where(groups < GROUPS, _rank(ratings, groups), _LOWEST_RANK)
     better = tl.sum((ranks[None, :] > ranks[:, None]).to(tl.int32), 1, keep_dims=True)

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opweld.custom_ops.runtime.launch import ceil_div, launch, power_of_two_above
+from opweld.custom_ops.runtime.launch import ceil_div, launch, power_of_two_above, strided
+from opweld.custom_ops.runtime.tiles import address_2d
 from opweld.fake_impls import moe as fake
 from opweld.fake_impls.checks import empty
 
@@ -120,3 +121,41 @@ def sort_pairs(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
     outputs = fake.moe_sort(topk_ids, num_experts)
     moe_sort(outputs, topk_ids, num_experts)
     return outputs[0], outputs[2]
+
+
+@triton.jit(do_not_specialize=["pair_count"])
+def _copy_rows(
+    out: tl.tensor,
+    x: tl.tuple,
+    dst_src: tl.tensor,
+    pair_count: tl.tensor,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    tokens = tl.load(dst_src + rows, rows < pair_count, 0) // TOP_K
+    for first in range(0, WIDTH, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        inside = (rows < pair_count) & (columns < WIDTH)
+        tl.store(out + rows * WIDTH + columns, tl.load(address_2d(x, tokens, columns), inside), inside)
+
+
+def sort_rows(out: Tensor, x: Tensor, dst_src: Tensor, top_k: int) -> Tensor:
+    """Fills `out` with the row of each sorted pair's token, and returns it."""
+    (pairs, width), rows = out.shape, 4
+    launch(
+        _copy_rows,
+        ceil_div(pairs, rows),
+        x.device,
+        out=out,
+        x=strided(x),
+        dst_src=dst_src,
+        pair_count=pairs,
+        TOP_K=top_k,
+        WIDTH=width,
+        ROWS=rows,
+        COLUMNS=min(power_of_two_above(width), 1024),
+    )
+    return out

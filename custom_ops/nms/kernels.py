@@ -1,4 +1,4 @@
-"""Greedy suppression in two launches: all the overlaps in parallel, then one program that decides block by block.
+"""Greedy suppression: all the overlaps in parallel, then one program that decides block by block.
 
 Boxes are ranked by score. A word has a bit for each box of a block. For each block, and each block up to it, `overlaps`
 has a word for each of the former's boxes: the better boxes that overlap it. That is the lower triangle, packed.
@@ -9,15 +9,29 @@ import triton.language as tl
 
 from opweld.custom_ops.runtime.tiles import address_2d, load_float
 
+FIELDS = tl.constexpr(5)
+
+
+@triton.jit(do_not_specialize=["box_count"])
+def rank_boxes(ranked: tl.tensor, boxes: tl.tuple, order: tl.tensor, box_count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """`ranked` is [blocks, FIELDS, BLOCK]. Every box is read once for each block, which from there takes no lookup."""
+    lanes = tl.arange(0, BLOCK)
+    ranks = tl.program_id(0) * BLOCK + lanes
+    exists = ranks < box_count
+    index = tl.load(order + ranks, exists, 0)
+    left, top = load_float(address_2d(boxes, index, 0), exists), load_float(address_2d(boxes, index, 1), exists)
+    right, bottom = load_float(address_2d(boxes, index, 2), exists), load_float(address_2d(boxes, index, 3), exists)
+    fields = (left, top, right, bottom, (right - left) * (bottom - top))
+    for FIELD in tl.static_range(FIELDS):
+        tl.store(ranked + (tl.program_id(0) * FIELDS + FIELD) * BLOCK + lanes, fields[FIELD])
+
 
 @triton.jit
-def _load_boxes(boxes: tl.tuple, order: tl.tensor, ranks: tl.tensor, box_count: tl.tensor) -> tuple[tl.tensor, ...]:
-    exists = ranks < box_count
-    corners = address_2d(boxes, tl.load(order + ranks, exists, 0), 0)
-    left, top = load_float(corners, exists), load_float(corners + boxes[2], exists)
-    corners += tl.cast(boxes[2], tl.int64) * 2
-    right, bottom = load_float(corners, exists), load_float(corners + boxes[2], exists)
-    return left, top, right, bottom, (right - left) * (bottom - top)
+def _load_boxes(ranked: tl.tensor, block: tl.tensor, lanes: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    fields: tl.tuple = ()
+    for FIELD in tl.static_range(FIELDS):
+        fields += (tl.load(ranked + (block * FIELDS + FIELD) * BLOCK + lanes),)
+    return fields
 
 
 @triton.jit
@@ -34,8 +48,7 @@ def _as_word(flags: tl.tensor, lanes: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["box_count"])
 def mark_overlaps(
     overlaps: tl.tensor,
-    boxes: tl.tuple,
-    order: tl.tensor,
+    ranked: tl.tensor,
     box_count: tl.tensor,
     threshold: tl.tensor,
     BLOCK: tl.constexpr,
@@ -45,14 +58,17 @@ def mark_overlaps(
     block, better_block = tl.program_id(0) // block_count, tl.program_id(0) % block_count
     if better_block <= block:
         ranks, better_ranks = block * BLOCK + lanes[None, :], better_block * BLOCK + lanes[:, None]
-        left, top, right, bottom, area = _load_boxes(boxes, order, ranks, box_count)
+        left, top, right, bottom, area = _load_boxes(ranked, block, lanes[None, :], BLOCK)
         other_left, other_top, other_right, other_bottom, other_area = _load_boxes(
-            boxes, order, better_ranks, box_count
+            ranked, better_block, lanes[:, None], BLOCK
         )
         width = tl.maximum(tl.minimum(right, other_right) - tl.maximum(left, other_left), 0.0)
         height = tl.maximum(tl.minimum(bottom, other_bottom) - tl.maximum(top, other_top), 0.0)
         shared = width * height
-        overlap = (tl.div_rn(shared, area + other_area - shared) > threshold) & (better_ranks < ranks)
+        # Most pairs share nothing, and an exact division of 0 takes a slow path.
+        union, apart = area + other_area - shared, shared == 0
+        exceeds = tl.div_rn(tl.where(apart, 1.0, shared), union) > threshold
+        overlap = tl.where(apart, (threshold < 0) & (tl.abs(union) > 0), exceeds) & (better_ranks < ranks)
         tl.store(_words_of(overlaps, block, better_block, BLOCK) + lanes, _as_word(overlap, lanes[:, None]))
 
 

@@ -15,12 +15,15 @@ def nms_padded(
     indices, count = outputs
     blocks = ceil_div(len(boxes), config.BLOCK)
     overlaps = empty(boxes, (blocks * (blocks + 1) // 2, config.BLOCK), torch.int64)
-    shared = {"overlaps": overlaps, "order": ranking(scores), "box_count": len(boxes), "BLOCK": config.BLOCK}
+    ranked, order = empty(boxes, (blocks, kernels.FIELDS.value, config.BLOCK), torch.float32), ranking(scores)
+    shared = {"box_count": len(boxes), "BLOCK": config.BLOCK}
+    launch(kernels.rank_boxes, blocks, boxes.device, ranked=ranked, boxes=strided(boxes), order=order, **shared)
     launch(
         kernels.mark_overlaps,
         blocks * blocks,
         boxes.device,
-        boxes=strided(boxes),
+        overlaps=overlaps,
+        ranked=ranked,
         threshold=float32_threshold(iou_threshold, boxes.device),
         num_warps=config.MARK_WARPS,
         enable_fp_fusion=False,
@@ -33,6 +36,8 @@ def nms_padded(
         indices=indices,
         count=count,
         kept_words=empty(boxes, (blocks,), torch.int64),
+        overlaps=overlaps,
+        order=order,
         capacity=len(indices),
         WORDS=config.SWEEP_WORDS,
         num_warps=config.SWEEP_WARPS,

@@ -30,7 +30,6 @@ def _quantized_grouped_gemm(
     x: tl.tuple,
     weight: tl.tuple,
     bias: tl.tuple,
-    pair_weights: tl.tensor,
     ids: tl.tensor,
     dst_src: tl.tensor,
     table: tl.tensor,
@@ -81,8 +80,6 @@ def _quantized_grouped_gemm(
         result += load_float(address_2d(bias, owner, places // EACH * WIDTH + columns), columns < WIDTH)
     if GATED:
         result = gate_halves(result, alpha, limit, up_offset, ACTIVATION)
-    if pair_weights is not None:
-        result *= load_float(pair_weights + pairs, present)[None, :]
     columns = tile * EACH + tl.arange(0, EACH)[:, None]
     pointers = out + pairs[None, :].to(tl.int64) * WIDTH + columns
     tl.store(pointers, tl.where(expert < EXPERTS, result, 0.0), present[None, :] & (columns < WIDTH))
@@ -104,7 +101,6 @@ class _Pairs:
         *,
         pairs_per_input: int = 1,
         gating: tuple[Any, ...] | None = None,
-        pair_weights: Tensor | None = None,
     ) -> None:
         card, experts, width = card_of(x.device), weight.tensors[0].shape[0], out.shape[1]
         outputs = 2 * width if gating else width
@@ -119,7 +115,6 @@ class _Pairs:
             x=strided(x),
             weight=weight.tensors,
             bias=strided(bias),
-            pair_weights=packed(pair_weights),
             ids=packed(self.ids),
             dst_src=self.dst_src,
             table=self._schedule.table if self._schedule else None,
@@ -180,5 +175,5 @@ def quantized_moe(
             )
         else:
             pairs.multiply(hidden, x, first, b13, pairs_per_input=top_k, gating=gating)
-        pairs.multiply(results, hidden, source_of(w2, w2_layout, width), b2, pair_weights=topk_weights)
-    sum_pairs(out, results, topk_ids, experts, residual)
+        pairs.multiply(results, hidden, source_of(w2, w2_layout, width), b2)
+    sum_pairs(out, results, topk_ids, experts, topk_weights, residual)

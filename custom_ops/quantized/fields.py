@@ -33,14 +33,8 @@ def shortfall(kind: str, bfloat: bool) -> int:
 
 @triton.constexpr_function
 def scale_gain(format: Format, bfloat: bool) -> float:
-    """What a float32 scale is multiplied by, and its codes are too small by.
-
-    A packed weight's scales are at most 1, so they have room for the shortfall. Those of the marlin ops come as they
-    are, and would underflow in float16.
-    """
-    if not format.kind.startswith("int"):
-        return 2.0 ** shortfall(format.kind, bfloat)
-    return 128.0 if format.kind == "int8" and format.channel_scales is None and not bfloat else 1.0
+    """What a float32 scale is multiplied by. A packed weight's are at most 1, so they have room for the shortfall."""
+    return 1.0 if format.kind.startswith("int") else 2.0 ** shortfall(format.kind, bfloat)
 
 
 @triton.constexpr_function

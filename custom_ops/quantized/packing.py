@@ -133,7 +133,8 @@ def code_values(codes: Tensor, kind: str) -> Tensor:
 
 def reinterpret(data: Tensor, dtype: torch.dtype) -> Tensor:
     """The last dimension's bytes as another dtype, whatever its strides and alignment."""
-    return data.flatten().clone().view(dtype).view(*data.shape[:-1], data.shape[-1] * data.itemsize // dtype.itemsize)
+    dense = data.flatten().clone(memory_format=torch.contiguous_format)
+    return dense.view(dtype).view(*data.shape[:-1], data.shape[-1] * data.itemsize // dtype.itemsize)
 
 
 def _normalized(scales: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:

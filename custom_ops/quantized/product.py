@@ -20,7 +20,7 @@ from opweld.custom_ops.quantized.weights import (
     span,
 )
 from opweld.custom_ops.runtime.chain import prefetch
-from opweld.custom_ops.runtime.tensor_cores import awaited, dot, sum_slices
+from opweld.custom_ops.runtime.tensor_cores import accumulate, awaited, sum_slices
 
 
 @triton.jit
@@ -84,10 +84,7 @@ def multiply(
                 channels = tl.arange(0, DEPTH)[None, :]
                 values = _load_rows(x[:, None], rows[0][:, None], rows[1], first_input + step, channels, F, WHOLE)
             weights = load_tile(weight, F, expert, strips, first_input + step, values.dtype, DEPTH, WHOLE)
-            if values.dtype == tl.float32:  # One chain of additions would round several times as much as cuBLAS.
-                sums += awaited(dot(weights, values.T, PRECISION))
-            else:
-                sums = awaited(dot(weights, values.T, PRECISION, sums))
+            sums = awaited(accumulate(weights, values.T, PRECISION, sums))
         sums = in_output_order(sums, F)
     return sums * channel_scales
 

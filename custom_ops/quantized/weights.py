@@ -10,7 +10,7 @@ Triton carries the tensor cores' layout back to the loads only if nothing but lo
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.quantized.fields import decode, middle, scale_gain, scale_values, shortfall, zero_values
+from opweld.custom_ops.quantized.fields import decode, middle, scale_values, shortfall, zero_values
 from opweld.custom_ops.quantized.source import Format, Plane
 
 
@@ -57,7 +57,8 @@ def load_codes(
     """The codes of SLICES x DEPTH inputs, and their scales and zero points: a plane of each for each output of a word.
 
     Planes are [slices, strips, spans, tiles of a span, 8, 16]. `strips` is [1, n, 1, 1], and each of the weight's three
-    pointers is that or a scalar. WHOLE says that no input is past the last; those that are get finite values.
+    pointers is that or a scalar. WHOLE says that no input is past the last. Those that are get stand-in weights,
+    which are finite if the real ones are.
     """
     KIND: tl.constexpr = F.kind
     IN_WORD: tl.constexpr = F.in_word
@@ -70,6 +71,10 @@ def load_codes(
     # A weight is read once, and must not push the activations out of the caches.
     if WHOLE:
         words = tl.load(pointers, eviction_policy="evict_first")
+    elif dtype == tl.float16 and F.scales is not None and (KIND == "int4" or KIND == "int8"):
+        # A code of 0 is far from the zero point, and could overflow where no weight does. The last tile is read again.
+        beyond = tl.maximum(first_input // 16 + tiles - (F.inputs - 1) // 16, 0)
+        words = tl.load(pointers - beyond.to(tl.int64) * (F.codes.step // 2), eviction_policy="evict_first")
     else:
         words = tl.load(pointers, first_input + tiles * 16 < F.inputs, 0, eviction_policy="evict_first")
     words = words.reshape(SLICES, strips.shape[1], DEPTH // SPAN, SPAN // 16, 8, 16)
@@ -102,9 +107,13 @@ def scaled(codes: tl.tuple, scales: tl.tuple, zeros: tl.tuple, F: tl.constexpr) 
         elif INTEGERS and middle(KIND, BFLOAT) != 0:
             values -= tl.full((), middle(KIND, BFLOAT), dtype)
         if F.scales is not None:
-            if INTEGERS and scale_gain(F, BFLOAT) != 1:
-                values *= tl.full((), 1 / scale_gain(F, BFLOAT), dtype)
-            values *= scales[INDEX].to(dtype)
+            scale = scales[INDEX]
+            if KIND == "int8" and F.channel_scales is None and not BFLOAT:
+                # The marlin ops' scales come as they are. A small one would underflow, so its codes lend it their bits.
+                small = tl.abs(scale) < 1
+                values *= tl.where(small, 1 / 128, 1.0).to(dtype)
+                scale = tl.where(small, scale * 128, scale)
+            values *= scale.to(dtype)
         elif not INTEGERS:
             values *= tl.full((), 2.0 ** shortfall(KIND, BFLOAT), dtype)
         planes += (values,)
@@ -208,7 +217,6 @@ def _factors_across(
     IN_WORD: tl.constexpr = F.in_word
     STORED: tl.constexpr = tl.float32 if F.kind == "int8" else tl.float16 if F.scale_kind == "float16" else tl.bfloat16
     scale = tl.load(address(weight[1], F, "scales", expert, 0, groups, STORED) + inputs)
-    scale *= scale_gain(F, dtype != tl.float16)
     zeros = ()
     if F.zeros is not None:
         words = tl.load(address(weight[2], F, "zeros", expert, 0, groups, tl.int32) + inputs // 8)

@@ -53,7 +53,7 @@ def _sum_to(out: Tensor, x: Tensor, factor: Tensor | None = None) -> None:
         ROWS=rows,
         COLUMNS=columns,
         **chained(card),
-        num_warps=config.warps_for(rows * columns * x.element_size() * (1 if factor is None else 2)),
+        num_warps=config.warps_for(matrices, rows * columns * x.element_size() * (1 if factor is None else 2)),
     )
     if sums is not out:
         _sum_to(out.reshape(-1), sums)

@@ -43,7 +43,8 @@ def _load_table(
     if PER_CHANNEL:
         first, second = _load_members(row, table[3], inside, PAIRS, PADDED_PAIRS, INTERLEAVED)
     else:
-        first, _ = _load_members(row, table[3], inside, PAIRS, PADDED_PAIRS, False)
+        pairs = tl.arange(0, PADDED_PAIRS).to(tl.int64)[None, None, :]
+        first = load_float(row + pairs * table[3], inside & (pairs < PAIRS))
         second = first
     return first, second
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from opweld.custom_ops.runtime.triton_internals import gluon_is_known
+
 
 class Card(NamedTuple):
     capability: int
@@ -14,7 +16,7 @@ class Card(NamedTuple):
     """Bytes that one program may use."""
     l2_bytes: int
     attends_by_warpgroups: bool = False
-    """Whether attention takes its Gluon kernels. They have yet to run on a GPU, so only the tests set this."""
+    """Whether attention takes its Gluon kernels, which the interpreter cannot run."""
 
     @property
     def has_tma(self) -> bool:
@@ -48,7 +50,8 @@ def _read_card(index: int) -> Card:
     if capability < 80:
         raise RuntimeError(f"opweld's kernels need sm_80 or newer, but {properties.name} is sm_{capability}")
     shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Card(capability, properties.multi_processor_count, shared_memory, properties.L2_cache_size)
+    by_warpgroups = capability == 90 and gluon_is_known()
+    return Card(capability, properties.multi_processor_count, shared_memory, properties.L2_cache_size, by_warpgroups)
 
 
 class _BoundDevices(threading.local):

@@ -34,8 +34,8 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
     """Run a kernel in the interpreter, repaired for the length of this launch so that it computes what a GPU does.
 
     As shipped it computes on bfloat16 as on integers, has no constants of it and truncates when it casts to it. It
-    broadcasts a comparison of scalars in their dtype, raises for the argmax of NaNs, and on NumPy 2.4 cannot loop to a
-    run-time bound.
+    broadcasts a comparison of scalars in their dtype, sums a column in one long chain, raises for the argmax of NaNs,
+    and on NumPy 2.4 cannot loop to a run-time bound.
     """
     from unittest import mock
 
@@ -77,6 +77,12 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
     def argmax(values: Any, **axes: Any) -> Any:
         return numpy.nan_to_num(values, nan=-numpy.inf, posinf=numpy.inf, neginf=-numpy.inf).argmax(**axes)
 
+    def pairwise_sum(self: Any, values: Any) -> Any:
+        data = values.handle.data
+        if self.axis is not None:  # NumPy adds in pairs only along a contiguous axis.
+            data = numpy.ascontiguousarray(data.swapaxes(self.axis, -1)).swapaxes(self.axis, -1)
+        return self.to_tensor(data.sum(self.axis, keepdims=self.keep_dims), values.dtype)
+
     def patch_index_too(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -96,6 +102,7 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
         methods |= {"cast_impl": rounding_cast, "create_dot": widening_dot, "create_splat": boolean_splat}
         repairs.enter_context(mock.patch.multiple(builder, create=True, get_bf16=bfloat16_constant, **methods))
         repairs.enter_context(mock.patch.object(numpy, "nanargmax", argmax))
+        repairs.enter_context(mock.patch.object(interpreter.ReduceOps, "sum", pairwise_sum))
         repairs.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", patch_index_too))
         for function_type in (triton.JITFunction, interpreter.InterpretedFunction):
             repairs.enter_context(mock.patch.object(function_type, "__call__", call))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opweld.custom_ops.runtime.interpreter_internals import interpret, interpreting
 from opweld.custom_ops.runtime.torch_internals import DeviceGuard
-from opweld.custom_ops.runtime.triton_internals import relauncher
+from opweld.custom_ops.runtime.triton_internals import compile_for_launch, relauncher
 
 
 class Launch(NamedTuple):
@@ -30,7 +30,9 @@ class Launch(NamedTuple):
             interpret(kernel, programs, self.arguments)
             return lambda *values: interpret(kernel, programs, dict(zip(kernel.arg_names, values, strict=True)))
         with DeviceGuard(index):
-            return relauncher(kernel[(programs,)](**self.arguments), programs, index)
+            relaunch = relauncher(compile_for_launch(kernel, self.arguments), programs, index)
+            relaunch(*map(self.arguments.__getitem__, kernel.arg_names))
+        return relaunch
 
 
 _interceptor: ContextVar[Callable[[Launch], object] | None] = ContextVar("interceptor", default=None)

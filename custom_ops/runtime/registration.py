@@ -2,24 +2,29 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from opweld.custom_ops.runtime.card import bind_context
+from opweld.custom_ops.runtime.gradient import Formula, Gradient
 from opweld.custom_ops.runtime.interpreter_internals import interpreting
 from opweld.custom_ops.runtime.launch import launches_are_intercepted
 from opweld.custom_ops.runtime.replay import Replays
-from opweld.custom_ops.runtime.torch_internals import OpOverload, autograd_inside_op, dispatcher_is_observed
+from opweld.custom_ops.runtime.torch_internals import (
+    OpOverload,
+    autograd_inside_op,
+    autograd_kernel,
+    dispatcher_is_observed,
+    hidden_from_dynamo,
+)
 
-Formula = Callable[..., Mapping[str, Tensor | None]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPS: list["Op"] = []
 
-_composites = torch.library.Library("opweld", "FRAGMENT")
+_library = torch.library.Library("opweld", "FRAGMENT")
 
 
 class Op:
@@ -43,16 +48,21 @@ class Op:
         self._names = tuple(parameters)
         self._defaults = tuple(parameter.default for parameter in parameters.values())
         self.replays = Replays(self._compute)
-        schema = torch.library.infer_schema(fake, mutates_args=mutates)
-        self._definition = torch.library.custom_op(
-            f"opweld::{self.name}", self._run, mutates_args=mutates, schema=schema
-        )
-        self._definition.register_fake(fake)
+        schema, full_name = torch.library.infer_schema(fake, mutates_args=mutates), f"opweld::{self.name}"
+        if mutates:  # This also counts the versions of what is written, and refuses to differentiate.
+            torch.library.custom_op(full_name, self._run, mutates_args=mutates, schema=schema).register_fake(fake)
+        else:
+            _library.define(self.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+            run = hidden_from_dynamo(lambda *arguments: self._run(*arguments))
+            _library.impl(self.name, run, "CompositeExplicitAutograd")
+            torch.library.register_fake(full_name, fake, lib=_library)
         self.overload: OpOverload = getattr(torch.ops.opweld, self.name).default
         # For generated code, which can reach the overload with no import. The name is in compile caches.
         self.overload.direct = self._run_directly
-        if not mutates:  # torch allows no formula on an op that mutates, and raises by itself.
-            self.gradient()(lambda call, *grads: {})
+        if not mutates:
+            self._gradient = Gradient(self.name, self._names, self._defaults)
+            kernel = autograd_kernel(self.overload, self._gradient.remember, self._gradient.differentiate)
+            _library.impl(self.name, kernel, "Autograd", with_keyset=True)
         OPS.append(self)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -106,29 +116,8 @@ class Op:
         optional argument to one of `saves`, which is None in a call without it.
         """
 
-        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-            arguments = dict(zip(self._names, inputs, strict=True))
-            values = arguments | dict(zip(outputs, as_tuple(output), strict=False))
-            ctx.settings = {name: value for name, value in arguments.items() if not isinstance(value, Tensor)}
-            ctx.settings |= {f"{name}_shape": arguments[name].shape for name in shapes}
-            values |= {saved: None for name, saved in (saves_for or {}).items() if arguments[name] is None}
-            ctx.save_for_backward(*(values[name] for name in saves))
-            ctx.mark_non_differentiable(*(values[name] for name in constant_outputs))
-            ctx.set_materialize_grads(False)
-
         def register(formula: Formula) -> Formula:
-            def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-                passed = self._names[: len(ctx.needs_input_grad)]
-                if all(grad is None for grad in grads):
-                    return (None,) * len(passed)
-                needs = {name for name, needed in zip(passed, ctx.needs_input_grad, strict=True) if needed}
-                saved = dict(zip(saves, ctx.saved_tensors, strict=True))
-                gradients = formula(SimpleNamespace(**ctx.settings | saved, needs=needs), *grads)
-                if missing := sorted(needs - gradients.keys()):
-                    raise RuntimeError(f"opweld.{self.name} has no gradient for {' or '.join(missing)}")
-                return tuple(gradients[name] if name in needs else None for name in passed)
-
-            self._definition.register_autograd(backward, setup_context=setup_context)
+            self._gradient.define(formula, saves, outputs, constant_outputs, shapes, saves_for or {})
             return formula
 
         return register
@@ -137,8 +126,8 @@ class Op:
 def composite(function: Function, name: str | None = None) -> Function:
     """Register a function of other ops as an op. Autograd and tracing see through it."""
     name = name or function.__name__
-    _composites.define(name + torch.library.infer_schema(function, mutates_args=()))
-    _composites.impl(name, function, "CompositeImplicitAutograd")
+    _library.define(name + torch.library.infer_schema(function, mutates_args=()))
+    _library.impl(name, function, "CompositeImplicitAutograd")
     return function
 
 

@@ -59,3 +59,13 @@ def dot(left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr, sums: tl.ten
     else:
         sums = tl.dot(left, right, sums, input_precision=PRECISION)
     return sums
+
+
+@triton.jit
+def accumulate(left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr, sums: tl.tensor) -> tl.tensor:
+    """`dot`, as one step of a long sum.
+
+    True float32 is added term by term, and a single chain of thousands rounds several times as much as cuBLAS. So each
+    step has a chain of its own. Triton would fold a plain addition back into the product.
+    """
+    return tl.fma(dot(left, right, PRECISION), 1.0, sums) if PRECISION == "ieee" else dot(left, right, PRECISION, sums)

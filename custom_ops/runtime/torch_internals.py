@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 OpOverload = torch._ops.OpOverload
+# `torch.compiler.disable`, without importing Dynamo until the first call.
+hidden_from_dynamo = torch._disable_dynamo
 
 # What Inductor's own code uses, since the public forms take several microseconds each.
 DeviceGuard = torch.cuda._DeviceGuard
@@ -24,6 +26,38 @@ def current_stream_handle(device_index: int) -> int:
 def dispatcher_is_observed() -> bool:
     """Whether the profiler or a dispatch mode expects to see each op."""
     return torch.autograd.profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack() > 0
+
+
+def autograd_kernel(
+    overload: OpOverload, remember: Callable[[Any, Sequence[Any], Any], None], differentiate: Callable[..., Any]
+) -> Callable[..., Any]:
+    """For the dispatcher's Autograd key. Calls `remember(ctx, arguments, result)`, `differentiate(ctx, needs, grads)`.
+
+    The kernel of `torch.library.register_autograd` reads the whole schema again for each argument of each call.
+    """
+
+    def below_autograd(*arguments: Any) -> Any:
+        """The last argument is the dispatcher's set of keys."""
+        with torch._C._AutoDispatchBelowAutograd():
+            return overload.redispatch(arguments[-1] & torch._C._after_autograd_keyset, *arguments[:-1])
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        result = below_autograd(*arguments)
+        remember(ctx, arguments[:-1], result)
+        return result
+
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return *differentiate(ctx, ctx.needs_input_grad[:-1], grads), None
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    recorded: Any = type(f"{overload.namespace}_{overload._opname}", (torch.autograd.Function,), methods)
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return recorded.apply(*arguments, keys)
+        return below_autograd(*arguments, keys)
+
+    return kernel
 
 
 @contextmanager

@@ -1,5 +1,7 @@
-"""The private Triton APIs for relaunching, and for compiling for a card that is not there."""
+"""The private Triton APIs for launching, and for compiling for a card that is not there."""
 
+import functools
+import hashlib
 import re
 import subprocess
 import tempfile
@@ -9,6 +11,7 @@ from typing import Any, NamedTuple
 
 import triton
 
+from opweld.custom_ops.runtime.assembler import with_separate_descriptors
 from opweld.custom_ops.runtime.torch_internals import current_stream_handle
 
 _GLUON_RELEASES = ((3, 6), (3, 9))
@@ -18,6 +21,27 @@ def gluon_is_known() -> bool:
     """Gluon is experimental, so its kernels run only on the releases that the tests compile them with."""
     oldest, newest = _GLUON_RELEASES
     return oldest <= tuple(map(int, triton.__version__.split(".")[:2])) <= newest
+
+
+def compile_for_launch(kernel: Any, arguments: Mapping[str, Any]) -> Any:
+    """For the current device, or from Triton's caches."""
+    return _repaired(lambda **options: kernel.run(grid=None, warmup=True, **arguments, **options))
+
+
+def _repaired(compile_with: Callable[..., Any]) -> Any:
+    compiled = compile_with()
+    return compile_with(ir_override=path) if (path := _file_of_repair(compiled)) else compiled
+
+
+@functools.cache
+def _file_of_repair(compiled: Any) -> str | None:
+    from triton.runtime.cache import get_cache_manager
+
+    ptx = compiled.asm.get("ptx", "")
+    if (repaired := with_separate_descriptors(ptx)) == ptx:
+        return None
+    # Triton's caches know the file only by its path, so that depends on the text.
+    return get_cache_manager(hashlib.sha256(repaired.encode()).hexdigest()).put(repaired, "repaired.ptx", binary=False)
 
 
 def relauncher(compiled: Any, programs: int, device_index: int) -> Callable[..., None]:
@@ -52,7 +76,8 @@ def compile_offline(kernel: Any, capability: int, arguments: Mapping[str, Any]) 
     bound = create_function_from_signature(kernel.signature, kernel.params, backend)(**arguments)
     options, signature, constants, attributes = kernel._pack_args(backend, dict(arguments), *bound)
     source = GluonASTSource if kernel.is_gluon() else ASTSource
-    return triton.compile(source(kernel, signature, constants, attributes), target, options.__dict__)
+    code = source(kernel, signature, constants, attributes)
+    return _repaired(lambda **more: triton.compile(code, target, options.__dict__ | more))
 
 
 def resources_of(compiled: Any) -> Resources:

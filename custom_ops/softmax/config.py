@@ -43,7 +43,7 @@ def tiles_for(card: Card, matrices: Matrices, bytes_per_element: int) -> Softmax
         slices = min(ceil_div(4 * card.multiprocessors, bands), ceil_div(width, columns), MOST_SLICES)
         return SoftmaxTiles(rows, columns, slices, stages=2)
 
-    # Loading ahead into most of shared memory leaves one program on each multiprocessor. The fewer rows are under way,
-    # the more of each is still in L2 for its second reading.
-    tiles_ahead = min(card.shared_memory * 3 // 4 // (rows * columns * bytes_per_element), 4)
+    # The fewer rows are under way, the more of each is still in L2 for its second reading. With more tiles ahead, a
+    # program would have its multiprocessor to itself, and nothing would hide its reductions.
+    tiles_ahead = min(card.shared_memory * 3 // 4 // (rows * columns * bytes_per_element), 2)
     return SoftmaxTiles(rows, columns, stages=tiles_ahead + 1)

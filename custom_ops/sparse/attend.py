@@ -9,7 +9,7 @@ import triton.language as tl
 from opweld.custom_ops.cache.merge import shifted_exp
 from opweld.custom_ops.runtime.chain import follow
 from opweld.custom_ops.runtime.numerics import INFINITY
-from opweld.custom_ops.runtime.tensor_cores import dot
+from opweld.custom_ops.runtime.tensor_cores import accumulate, dot
 from opweld.custom_ops.runtime.tiles import address_3d
 from opweld.custom_ops.sparse.fp8 import GROUP, decode_group, load_encoded
 from opweld.custom_ops.sparse.keys import CAPACITY, entries_in, reach_of, rows_in
@@ -61,10 +61,11 @@ def attend(
     CHAINED: tl.constexpr,
 ) -> None:
     follow(CHAINED)
-    # The channels are taken in blocks: an FP8 row's groups, or else all at once.
+    # The channels are taken in blocks: an FP8 row's groups, or else all at once. True float32 adds term by term, and
+    # one sum over a whole head would be less accurate than torch's.
     QUANTIZED: tl.constexpr = window[0].dtype.element_ty == tl.uint8
-    BLOCK: tl.constexpr = GROUP if QUANTIZED else _padded(SIZE)
-    BLOCKS: tl.constexpr = SIZE // GROUP if QUANTIZED else 1
+    BLOCK: tl.constexpr = GROUP if QUANTIZED or (PRECISION == "ieee" and SIZE > GROUP) else _padded(SIZE)
+    BLOCKS: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
     lanes, channels = tl.arange(0, KEYS), tl.arange(0, BLOCK)[None, :]
     for job in range(tl.program_id(0), job_count(slots, HEADS, ROWS), tl.num_programs(0)):
         slot, first_head, token, part, parts = part_of_job(job, plan, tokens, slots, HEADS, ROWS)
@@ -73,7 +74,7 @@ def attend(
             queries: tl.tuple = ()
             sums: tl.tuple = ()
             for INDEX in tl.static_range(BLOCKS):
-                inside = (heads < HEADS) & (channels < SIZE)
+                inside = (heads < HEADS) & (INDEX * BLOCK + channels < SIZE)
                 queries += (tl.load(address_3d(q, token, heads, INDEX * BLOCK + channels), inside, 0.0),)
                 sums += (tl.zeros((ROWS, BLOCK), tl.float32),)
             if rotary is not None:
@@ -105,16 +106,18 @@ def attend(
                     ENTRY_PAGE,
                     HAS_ENTRIES,
                 )
+                keys: tl.tuple = ()
                 if QUANTIZED:
                     encoded = load_encoded(rows[:, None], present[:, None], channels)
-                    keys: tl.tuple = ()
                     for INDEX in tl.static_range(BLOCKS):
                         keys += (decode_group(encoded, INDEX).to(queries[0].dtype),)
                 else:
-                    keys = (tl.load(rows[:, None] + channels, present[:, None] & (channels < SIZE), 0.0),)
+                    for INDEX in tl.static_range(BLOCKS):
+                        block = INDEX * BLOCK + channels
+                        keys += (tl.load(rows[:, None] + block, present[:, None] & (block < SIZE), 0.0),)
                 scores = tl.zeros((ROWS, KEYS), tl.float32)
                 for INDEX in tl.static_range(BLOCKS):
-                    scores = dot(queries[INDEX], keys[INDEX].T, PRECISION, scores)
+                    scores = accumulate(queries[INDEX], keys[INDEX].T, PRECISION, scores)
                 if rotary is not None:
                     inside_rows = present[:, None] & (rotary_channels < ROTARY_SIZE)
                     rotary_keys = tl.load(rotary_rows[:, None] + rotary_channels, inside_rows, 0.0)

@@ -102,6 +102,8 @@ def attend_by_warpgroups(
         [4],
         [_GATHERING_REGISTERS],
     )  # fmt: skip
+    for INDEX in gl.static_range(_SIGNALS):
+        mbarrier.invalidate(signals.index(INDEX))
 
 
 @gluon.jit

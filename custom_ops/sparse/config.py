@@ -8,7 +8,7 @@ from opweld.custom_ops.runtime.card import Card
 from opweld.custom_ops.runtime.launch import ceil_div
 from opweld.custom_ops.runtime.triton_internals import gluon_is_known
 from opweld.custom_ops.sparse.plan import Work, slots_for
-from opweld.fake_impls.sparse import MOST_POSITIONS
+from opweld.fake_impls.paging import MOST_POSITIONS
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.quantized.packing import reinterpret
 from opweld.fake_impls.sparse import FP8_CODES_AT, FP8_GROUP, FP8_SCALES_AT
 
 GROUPS = (FP8_SCALES_AT - FP8_CODES_AT) // FP8_GROUP
@@ -23,13 +24,13 @@ def encode(x: Tensor) -> Tensor:
     exponents = (peaks.clamp(min=LEAST_PEAK) / torch.finfo(torch.float8_e4m3fn).max).log2().ceil()
     codes = torch.where(peaks.isfinite(), groups / exponents.exp2(), 0).float().to(torch.float8_e4m3fn)
     scales = torch.where(peaks.isfinite(), exponents + SCALE_BIAS, NAN_SCALE).to(torch.uint8)
-    parts = (x[..., -FP8_GROUP:].bfloat16().contiguous(), codes.flatten(-2), scales.flatten(-2))
-    return torch.cat([part.view(torch.uint8) for part in parts], -1)
+    parts = (x[..., -FP8_GROUP:].bfloat16(), codes.flatten(-2), scales.flatten(-2))
+    return torch.cat([reinterpret(part, torch.uint8) for part in parts], -1)
 
 
 def decode(rows: Tensor) -> Tensor:
     """Every value is exact in bfloat16."""
     codes = rows[..., FP8_CODES_AT:FP8_SCALES_AT].view(torch.float8_e4m3fn).unflatten(-1, (GROUPS, FP8_GROUP))
     scales = (rows[..., FP8_SCALES_AT : FP8_SCALES_AT + GROUPS, None].int() << 23).view(torch.float32)
-    rotary = rows[..., :FP8_CODES_AT].contiguous().view(torch.bfloat16)
+    rotary = reinterpret(rows[..., :FP8_CODES_AT], torch.bfloat16)
     return torch.cat([(codes.float() * scales).flatten(-2).bfloat16(), rotary], -1)

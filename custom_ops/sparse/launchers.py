@@ -13,7 +13,7 @@ from opweld.custom_ops.runtime.numerics import dot_precision
 from opweld.custom_ops.sparse import attend, config, fp8, parts
 from opweld.custom_ops.sparse.plan import make_plan
 from opweld.fake_impls.checks import empty
-from opweld.fake_impls.sparse import MOST_POSITIONS, capacity_of
+from opweld.fake_impls.paging import MOST_POSITIONS, capacity_of
 
 _MERGED_AT_ONCE = 16
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from opweld.custom_ops.runtime.launch import launch, packed
 from opweld.custom_ops.sparse.tokens import MOST_POSITIONS, place_of
-from opweld.fake_impls.sparse import PLAN_SIZE
+from opweld.fake_impls.paging import PLAN_SIZE
 
 MOST_SLOTS, MOST_TOKENS = PLAN_SIZE // 2, 384
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from opweld.custom_ops.sparse.plan import MOST_SLOTS, Work
-from opweld.fake_impls.sparse import MOST_POSITIONS, PLAN_SIZE
+from opweld.fake_impls.paging import MOST_POSITIONS, PLAN_SIZE
 
 
 def places_of(tokens: int, lengths: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:

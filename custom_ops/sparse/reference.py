@@ -8,7 +8,7 @@ from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.sparse import config, fp8_reference
 from opweld.custom_ops.sparse.plan_reference import make_plan, places_of
 from opweld.fake_impls.checks import accumulator_dtype
-from opweld.fake_impls.sparse import capacity_of
+from opweld.fake_impls.paging import capacity_of
 
 
 def sparse_attn_sharedkv(

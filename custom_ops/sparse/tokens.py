@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from opweld.fake_impls import sparse as layout
+from opweld.fake_impls import paging
 
-MOST_POSITIONS = tl.constexpr(layout.MOST_POSITIONS)
+MOST_POSITIONS = tl.constexpr(paging.MOST_POSITIONS)
 
 
 @triton.jit

@@ -3,13 +3,18 @@
 import argparse
 import contextlib
 import fnmatch
-from collections.abc import Iterator, Sequence
+import itertools
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
 
 from opweld.cli.arguments import Commands, positive_int
-from opweld.custom_ops.runtime.case import KERNEL_DTYPES, Arguments, OpCase
+from opweld.custom_ops.runtime.case import KERNEL_DTYPES
 
 
 def add_parser(commands: Commands) -> None:
@@ -20,56 +25,79 @@ def add_parser(commands: Commands) -> None:
         "--first", type=positive_int, default=1, metavar="N", help="the first call's number (default: 1)"
     )
     parser.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu for Triton's interpreter")
+    parser.add_argument("--jobs", type=positive_int, default=1, metavar="N", help="processes (default: 1)")
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    names, numbers, failed = _select(arguments.patterns), range(arguments.first, arguments.first + arguments.calls), 0
+    _check_usable(arguments.device)
+    with _mapping_in(arguments.jobs) as mapped:
+        outcomes = mapped(partial(_try_call, arguments.device), itertools.product(names, numbers))
+        for name in names:
+            before = failed
+            for number, outcome in zip(numbers, outcomes, strict=False):
+                if outcome.report:
+                    failed += 1
+                    print(outcome.report)
+                    print(
+                        f"    opweld verify {name} --first {number} --calls 1 --device {arguments.device}", flush=True
+                    )
+                if outcome.is_fatal:
+                    return 1
+            print(f"{name}: {len(numbers) - (failed - before)} of {len(numbers)} calls passed", flush=True)
+    return 1 if failed else 0
+
+
+class _Outcome(NamedTuple):
+    report: str = ""
+    is_fatal: bool = False
+
+
+def _try_call(device: str, which: tuple[str, int]) -> _Outcome:
+    from opweld.custom_ops.cases import CASES
     from opweld.verification.drawing import SeededDraw, describe
+    from opweld.verification.fuzzing import assert_sound
 
-    cases, numbers, failures = _select(arguments.patterns), range(arguments.first, arguments.first + arguments.calls), 0
-    with _running_kernels_on(arguments.device):
-        for case in cases:
-            before = failures
-            for number in numbers:
-                dtype = KERNEL_DTYPES[(number - 1) % len(KERNEL_DTYPES)]
-                call = case.sample(SeededDraw(f"{case.name} {number}", dtype, arguments.device))
-                try:
-                    _check(case, call, arguments.device)
-                except Exception as error:
-                    failures += 1
-                    print(f"FAILED {case.name}({describe(call)})\n    {type(error).__name__}: {error}")
-                    print(f"    opweld verify {case.name} --first {number} --calls 1 --device {arguments.device}")
-                    if isinstance(error, torch.AcceleratorError):
-                        return 1
-            print(f"{case.name}: {len(numbers) - (failures - before)} of {len(numbers)} calls passed", flush=True)
-    return 1 if failures else 0
+    name, number = which
+    with triton.knobs.runtime.scope(), torch.cuda.device(-1 if device == "cpu" else device):
+        triton.knobs.runtime.interpret = device == "cpu"
+        draw = SeededDraw(f"{name} {number}", KERNEL_DTYPES[(number - 1) % len(KERNEL_DTYPES)], device)
+        call = CASES[name].sample(draw)
+        try:
+            assert_sound(CASES[name], draw, call)
+        except Exception as error:
+            cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+            is_fatal = isinstance(error, torch.AcceleratorError) or "[CUDA]" in cause  # The second is Triton's.
+            return _Outcome(f"FAILED {name}({describe(call)})\n    {cause}", is_fatal)
+    return _Outcome()
 
 
-def _check(case: OpCase, call: Arguments, device: str) -> None:
-    from opweld.verification.accuracy import assert_meets_contract, with_values
-    from opweld.verification.capture import assert_replays
+@contextlib.contextmanager
+def _mapping_in(processes: int) -> Iterator[Callable[..., Iterator[_Outcome]]]:
+    if processes == 1:
+        yield map
+        return
+    # CUDA does not survive a fork, and the processes already fill the cores.
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
+    try:
+        yield pool.map
+    finally:
+        pool.shutdown(cancel_futures=True)
 
-    if device != "cpu":  # First, so that the graph is captured cold.
-        assert_replays(case, with_values(call, lambda name, tensor: tensor))
-    assert_meets_contract(case, call)
 
-
-def _select(patterns: Sequence[str]) -> list[OpCase]:
+def _select(patterns: Sequence[str]) -> list[str]:
     from opweld.custom_ops.cases import CASES
 
     for pattern in patterns:
         if not fnmatch.filter(CASES, pattern):
             raise ValueError(f"no op is called {pattern!r}: `opweld ops` lists them")
-    return [case for name, case in CASES.items() if any(fnmatch.fnmatch(name, each) for each in patterns or ["*"])]
+    return [name for name in CASES if any(fnmatch.fnmatch(name, each) for each in patterns or ["*"])]
 
 
-@contextlib.contextmanager
-def _running_kernels_on(device: str) -> Iterator[None]:
+def _check_usable(device: str) -> None:
     if not __debug__:
         raise ValueError("the checks are assertions, which Python's -O removes")
     cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if device not in (choices := ["cpu", *(["cuda", *cards] if cards else [])]):
         raise ValueError(f"there is no device {device!r} here: choose from {', '.join(choices)}")
-    with triton.knobs.runtime.scope(), torch.cuda.device(-1 if device == "cpu" else device):
-        triton.knobs.runtime.interpret = device == "cpu"
-        yield

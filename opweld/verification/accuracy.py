@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opweld.custom_ops.runtime.case import Arguments, OpCase
+from opweld.custom_ops.runtime.registration import as_tuple
 
 FEW_VALUES = 64
 
@@ -29,10 +30,6 @@ def poisoned_allocations() -> Iterator[None]:
         yield
 
 
-def as_tuple(outputs: Any) -> tuple[Any, ...]:
-    return outputs if isinstance(outputs, tuple) else (outputs,)
-
-
 def in_float64(arguments: Arguments, stored: Sequence[str] = ()) -> Arguments:
     def widen(value: Any) -> Any:
         if torch.is_tensor(value) and value.is_floating_point():
@@ -49,13 +46,20 @@ def with_gradients(case: OpCase, arguments: Arguments) -> Arguments:
     return arguments | {name: arguments[name].detach().requires_grad_() for name in case.leaves_in(arguments)}
 
 
-def results_of(
-    function: Callable[..., Any], case: OpCase, arguments: Arguments, differentiate: bool
-) -> dict[str, Tensor]:
-    """Outputs and gradients by name. What the op mutates is copied first, and counts among the outputs.
+def _cotangents_for(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """They depend only on the shapes, and are exact in every dtype."""
+    generator = torch.Generator().manual_seed(1 << 20)  # No input has this seed.
+    return [(torch.randn(out.shape, generator=generator) * 16).round().div(16).to(out) for out in outputs]
 
-    The cotangents depend only on the shapes, and are exact in every dtype.
-    """
+
+def results_of(
+    function: Callable[..., Any],
+    case: OpCase,
+    arguments: Arguments,
+    differentiate: bool,
+    cotangents_for: Callable[[Sequence[Tensor]], list[Tensor]] = _cotangents_for,
+) -> dict[str, Tensor]:
+    """Outputs and gradients by name. What the op mutates is copied first, and counts among the outputs."""
     arguments = with_gradients(case, arguments) if differentiate else arguments
     written = with_values({name: arguments.get(name) for name in case.mutates}, lambda name, tensor: tensor)
     outputs = dict(enumerate((*as_tuple(function(**arguments | written)), *written.values())))
@@ -67,14 +71,12 @@ def results_of(
     varying = [output for output in results.values() if output.requires_grad]
     leaves = {name: value for name, value in arguments.items() if torch.is_tensor(value) and value.requires_grad}
     if varying:
-        generator = torch.Generator().manual_seed(1 << 20)  # No input has this seed.
-        cotangents = [(torch.randn(out.shape, generator=generator) * 16).round().div(16).to(out) for out in varying]
-        grads = torch.autograd.grad(varying, list(leaves.values()), cotangents, materialize_grads=True)
+        grads = torch.autograd.grad(varying, list(leaves.values()), cotangents_for(varying), materialize_grads=True)
         results |= {f"gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
     return {name: result.detach() for name, result in results.items()}
 
 
-def errors_of(name: str, ours: Tensor, eager: Tensor, exact: Tensor) -> tuple[float, float]:
+def errors_of(name: str, ours: Tensor, eager: Tensor, exact: Tensor, *, typical: float = 1.0) -> tuple[float, float]:
     """Our root-mean-square error, and the one allowed. All else about the result is asserted."""
     assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), f"{name}: wrong shape or dtype"
     if not ours.is_floating_point():
@@ -89,15 +91,15 @@ def errors_of(name: str, ours: Tensor, eager: Tensor, exact: Tensor) -> tuple[fl
 
     def size(values: Tensor) -> float:
         # Huge entries, such as the log-sum-exp of a row masked by a dtype's minimum, must not drown the others.
-        return (values / (exact.abs() / 1e3).clamp(min=1))[finite].square().mean().sqrt().item()
+        return (values / (exact.abs() / (1e3 * typical)).clamp(min=1))[finite].square().mean().sqrt().item()
 
     # Inputs are of order 1, so a result that cancels to nearly nothing still carries roundings of that order.
     rounding = torch.finfo(ours.dtype).eps * max(size(exact), 1.0)
     return size(ours - exact), 2 * size(eager - exact) + rounding
 
 
-def assert_accurate(name: str, ours: Tensor, eager: Tensor, exact: Tensor) -> None:
-    error, allowed = errors_of(name, ours, eager, exact)
+def assert_accurate(name: str, ours: Tensor, eager: Tensor, exact: Tensor, *, typical: float = 1.0) -> None:
+    error, allowed = errors_of(name, ours, eager, exact, typical=typical)
     assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
 
 

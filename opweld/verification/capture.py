@@ -1,10 +1,14 @@
 """An op in a CUDA graph."""
 
+import os
+import warnings
+
 import torch
 from torch import Tensor
 
 from opweld.custom_ops.runtime.case import Arguments, OpCase
-from opweld.verification.accuracy import as_tuple, results_of
+from opweld.custom_ops.runtime.registration import as_tuple
+from opweld.verification.accuracy import results_of, with_values
 
 
 def rolled(name: str, tensor: Tensor) -> Tensor:
@@ -12,10 +16,18 @@ def rolled(name: str, tensor: Tensor) -> Tensor:
     return tensor.flatten().roll(1).view(tensor.shape)
 
 
+def can_capture(device: torch.device | str) -> bool:
+    """A memory checker needs torch's caching allocator off, and a capture cannot allocate without it."""
+    return torch.device(device).type == "cuda" and os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
+
+
 def assert_replays(case: OpCase, arguments: Arguments) -> None:
-    """A graph replayed on new data gives the bits of a plain call. This overwrites the arguments."""
+    """A graph replayed on new data gives the bits of a plain call."""
+    arguments = with_values(arguments, lambda name, tensor: tensor)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    torch.cuda.current_blas_handle()  # Some ops call cuBLAS, which cannot start during a capture.
+    with warnings.catch_warnings(), torch.cuda.graph(graph):
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # As it is for a call on empty tensors.
         captured = case.op(**arguments)
     for name, value in arguments.items():
         if torch.is_tensor(value):

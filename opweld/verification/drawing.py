@@ -2,7 +2,7 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,18 +15,29 @@ class TensorDraw(ABC):
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str) -> None:
         self.dtype, self.device = dtype, device
+        self.answers: list[int] = []
+        self.floats_drawn = 0
         self.generator = torch.Generator().manual_seed(self.integer(0, 2**16))
         # Half the calls are wholly regular, or hardly any would reach the paths that need every operand aligned.
         self.regular = self.choice(True, False)
 
     @abstractmethod
-    def choice(self, *options: Option) -> Option: ...
+    def _answer(self, lowest: int, highest: int) -> int: ...
 
-    @abstractmethod
-    def integer(self, lowest: int, highest: int) -> int: ...
+    def integer(self, lowest: int, highest: int) -> int:
+        self.answers.append(self._answer(lowest, highest))
+        return self.answers[-1]
+
+    def choice(self, *options: Option) -> Option:
+        return options[self.integer(0, len(options) - 1)]
 
     def floats(self, shape: Sequence[int], dtype: torch.dtype | None = None, scale: float = 1.0) -> Tensor:
-        return self.lay_out((torch.randn(shape, generator=self.generator) * scale).to(dtype or self.dtype))
+        values = self._changed(torch.randn(shape, generator=self.generator) * scale)
+        self.floats_drawn += 1
+        return self.lay_out(values.to(dtype or self.dtype))
+
+    def _changed(self, values: Tensor) -> Tensor:
+        return values
 
     def integers(self, shape: Sequence[int], lowest: int, highest: int) -> Tensor:
         dtype = self.choice(torch.int64, torch.int32)
@@ -44,11 +55,26 @@ class SeededDraw(TensorDraw):
         self._random = random.Random(seed)
         super().__init__(dtype, device)
 
-    def choice(self, *options: Option) -> Option:
-        return self._random.choice(options)
-
-    def integer(self, lowest: int, highest: int) -> int:
+    def _answer(self, lowest: int, highest: int) -> int:
         return self._random.randint(lowest, highest)
+
+
+class Redraw(TensorDraw):
+    """Repeats a draw, with `change` made to one of its `floats`. What a sample derives from those follows them.
+
+    A `salt` gives every tensor other random values.
+    """
+
+    def __init__(self, first: TensorDraw, position: int, change: Callable[[Tensor], Tensor], salt: int = 0) -> None:
+        seed, *choices = first.answers
+        self._earlier, self._position, self._change = iter((seed + salt, *choices)), position, change
+        super().__init__(first.dtype, first.device)
+
+    def _answer(self, lowest: int, highest: int) -> int:
+        return next(self._earlier)
+
+    def _changed(self, values: Tensor) -> Tensor:
+        return self._change(values) if self.floats_drawn == self._position and values.numel() else values
 
 
 def with_layout(values: Tensor, layout: str) -> Tensor:

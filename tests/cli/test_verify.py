@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from opweld.cli import main
@@ -6,9 +8,14 @@ from opweld.custom_ops.runtime.interpreter_internals import interpreting
 from opweld.custom_ops.runtime.replay import Replays
 
 
+def replace_launcher(monkeypatch, launcher):
+    monkeypatch.setattr(gated_activation, "launcher", launcher)
+    monkeypatch.setattr(gated_activation, "replays", Replays(gated_activation._compute))
+
+
 def test_sound_kernels_pass(device, capsys):
-    assert main(["verify", "gated_act*", "rope", "--calls=3", f"--device={device}"]) == 0
-    assert capsys.readouterr().out == "gated_activation: 3 of 3 calls passed\nrope: 3 of 3 calls passed\n"
+    assert main(["verify", "gated_act*", "dot", "--calls=3", f"--device={device}"]) == 0
+    assert capsys.readouterr().out == "gated_activation: 3 of 3 calls passed\ndot: 3 of 3 calls passed\n"
     assert not interpreting()
 
 
@@ -17,8 +24,7 @@ def test_a_wrong_kernel_fails_and_the_printed_command_fails_alike(device, capsys
         launcher(out, *arguments)
         out.mul_(1.001)
 
-    monkeypatch.setattr(gated_activation, "launcher", slightly_off)
-    monkeypatch.setattr(gated_activation, "replays", Replays(gated_activation._compute))
+    replace_launcher(monkeypatch, slightly_off)
     assert main(["verify", "gated_activation", "--calls=6", f"--device={device}"]) == 1
     call, error, command = capsys.readouterr().out.splitlines()[-4:-1]
     assert "gate=torch.float32" in call and "output 0: error" in error
@@ -33,3 +39,20 @@ def test_bad_input_is_refused_before_any_call(argument, message, capsys):
     assert main(["verify", "rope", argument]) == 2
     captured = capsys.readouterr()
     assert message in captured.err and not captured.out
+
+
+def test_a_kernel_that_is_wrong_only_for_extreme_values_fails(device, capsys, monkeypatch):
+    def saturating(out, *arguments, launcher=gated_activation.launcher):
+        launcher(out, *arguments)
+        out.clamp_(-10_000, 10_000)
+
+    replace_launcher(monkeypatch, saturating)
+    assert main(["verify", "gated_activation", "--calls=3", f"--device={device}"]) == 1
+    errors = [line for line in capsys.readouterr().out.splitlines() if "AssertionError" in line]
+    assert errors and all(re.search(r" with .* in (gate|up)$", line) for line in errors)
+
+
+@pytest.mark.slow
+def test_several_processes_print_the_same(device, capsys):
+    assert main(["verify", "gated_act*", "dot", "--calls=2", "--jobs=2", f"--device={device}"]) == 0
+    assert capsys.readouterr().out == "gated_activation: 2 of 2 calls passed\ndot: 2 of 2 calls passed\n"

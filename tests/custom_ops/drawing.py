@@ -5,13 +5,18 @@ import zlib
 from unittest import mock
 
 import hypothesis
+import pytest
+import torch
 from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
-from opweld.verification.drawing import TensorDraw, describe
+from opweld.custom_ops.cases import CASES
+from opweld.verification.drawing import SeededDraw, TensorDraw, describe
 
 # Multiplies the number of examples, for a longer hunt than CI has time for.
 EFFORT = float(os.environ.get("OPWELD_TEST_EFFORT", 1))
+
+every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 class HypothesisDraw(TensorDraw):
@@ -19,11 +24,13 @@ class HypothesisDraw(TensorDraw):
         self.data = data
         super().__init__(dtype, device)
 
-    def choice(self, *options):
-        return options[self.data.draw(st.sampled_from(range(len(options))))]
-
-    def integer(self, lowest, highest):
+    def _answer(self, lowest, highest):
         return self.data.draw(st.integers(lowest, highest))
+
+    def choice(self, *options):
+        # Among integers hypothesis favours the ends, and no option deserves that.
+        self.answers.append(self.data.draw(st.sampled_from(range(len(options)))))
+        return options[self.answers[-1]]
 
 
 def seeded(seed, examples, check):
@@ -61,3 +68,23 @@ def for_samples(case, dtype, device, examples, check, salt=""):
             raise
 
     seeded(f"{case.name} {dtype} {salt}", examples, check_sample)
+
+
+def tensors_in(arguments):
+    return {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+
+
+def calls_by_size(case, dtype, device, count):
+    """Seeded draws and their arguments, smallest first."""
+    draws = (SeededDraw(f"{case.name} {dtype} {number}", dtype, device) for number in range(count))
+    calls = [(draw, case.sample(draw)) for draw in draws]
+    return sorted(calls, key=lambda call: sum(map(torch.numel, tensors_in(call[1]).values())))
+
+
+def covering(calls, features_of):
+    """Those of the calls that have a feature which no earlier one has."""
+    seen = set()
+    for draw, arguments in calls:
+        if not seen.issuperset(features := features_of(arguments)):
+            seen.update(features)
+            yield draw, arguments

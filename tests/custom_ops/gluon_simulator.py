@@ -210,6 +210,7 @@ STAND_INS = {
         expect=lambda memory, bytes: memory.slot.value.signal(_running.partition.known, 1, bytes),
         arrive=lambda memory: memory.slot.value.signal(_running.partition.known, 1, 0),
         wait=_wait,
+        invalidate=lambda memory: setattr(memory.slot, "value", None),
     ),
     "barrier": lambda: None,
     "load_by_tma": _load_by_tma,

@@ -28,3 +28,8 @@ def races_in(ttgir):
             rings = (bases.get(operand, operand) for operand in running[1].split(", "))
             races += [f"{name} has no spare slot" for name in rings if name in is_full]
     return races
+
+
+def leaves_barriers_valid(ttgir):
+    """The compiler may give a barrier's memory to something else, which the card then overwrites now and then."""
+    return ttgir.count("ttng.inval_barrier") < ttgir.count("ttng.init_barrier")

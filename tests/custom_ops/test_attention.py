@@ -9,8 +9,11 @@ import torch.nn.functional as F
 
 import opweld
 from opweld import scaled_dot_product_attention as attention
+from opweld.custom_ops.attention import call, config
 from opweld.custom_ops.cases import CASES
-from opweld.verification.accuracy import assert_meets_contract
+from opweld.custom_ops.runtime import card
+from opweld.custom_ops.runtime.launch import intercepted_launches
+from opweld.verification.accuracy import assert_meets_contract, results_of
 from tests.graph_passes.harness import assert_same_behaviour
 
 
@@ -82,6 +85,28 @@ def test_wide_heads(sizes, dtype, randn, device):
     assert_meets_contract(CASES["flash_attention"], {"q": q, "k": k, "v": v, "mask": randn(1, 1, 20, k_len)})
     totals = {"cu_seqlens_q": torch.tensor([0, 3, 20], device=device), "causal": True}
     assert_meets_contract(CASES["varlen_attention"], {"q": q[0], "k": k[0, :, :20], "v": v[0, :, :20], **totals})
+
+
+@pytest.mark.parametrize("name", ["flash_attention", "varlen_attention"])
+def test_kept_weights_give_the_results_of_computing_them_again(name, randn, device, monkeypatch):
+    """With two multiprocessors and room for one wave, the jobs take several launches."""
+    q, k, v = (
+        randn(1, *shape, dtype=torch.bfloat16, grad=False) for shape in ((3, 40, 24), (1, 270, 24), (1, 270, 520))
+    )
+    arguments = {"q": q, "k": k, "v": v, "mask": torch.arange(270, device=device) >= 5, "sinks": q[0, :, 0, 0]}
+    arguments["mask"] = arguments["mask"].view(1, 1, 1, -1)
+    if name == "varlen_attention":
+        totals = [torch.tensor(each, device=device) for each in ([0, 3, 40], [0, 20, 270])]
+        arguments = {"q": q[0, :1], "k": k[0], "v": v[0], "cu_seqlens_q": totals[0], "cu_seqlens_k": totals[1]}
+    small, results = card.card_of(q.device)._replace(multiprocessors=2), {}
+    monkeypatch.setattr(call, "card_of", lambda device: small)
+    for room in (0, 2 * 128 * 384 * 2):
+        monkeypatch.setattr(config, "KEPT_BYTES", room)
+        launches = []
+        with intercepted_launches(lambda launch, seen=launches: (seen.append(launch.kernel.__name__), launch.run())):
+            results[room] = results_of(CASES[name].op, CASES[name], arguments, differentiate=False)
+        assert ("_sum_slab" in launches) == bool(room)
+    torch.testing.assert_close(*results.values())
 
 
 def test_follows_autocast(qkv, device):
@@ -174,3 +199,10 @@ def test_lengths_do_not_multiply_compilations(qkv):
             q, k, v = (x.transpose(1, 2) for x in torch.randn(3, 1, length, 2, 48, device="cuda").half())
             attention(q, k, v, is_causal=True)
     assert compiled.call_count == 1
+
+
+def test_a_row_that_sees_nothing_is_zero_beside_a_nan_sink(qkv, device):
+    (q, k, v), sinks = qkv(3, 20, heads=2), torch.full((2,), math.nan, device=device)
+    mask = torch.zeros(1, 1, 3, 20, dtype=torch.bool, device=device)
+    assert not attention(q, k, v, mask, sinks=sinks).any()
+    assert not opweld.KVCache(k, v).attend(q, mask=mask, sinks=sinks).any()

@@ -18,9 +18,9 @@ from opweld.verification.accuracy import (
     with_values,
 )
 from opweld.verification.capture import assert_replays, rolled
-from tests.custom_ops.drawing import for_samples
+from opweld.verification.fuzzing import assert_sound
+from tests.custom_ops.drawing import every_op, for_samples
 
-every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 # The ops with the most paths get the most batches of examples. Batches are separate tests so that they run in parallel.
 BATCHES = {"flash_attention": 3, "fused_moe": 2, "cache_attention": 3}
 # A card with two multiprocessors makes small inputs take the paths of large ones, such as persistent loops.
@@ -37,6 +37,13 @@ def test_kernel_meets_the_accuracy_contract(name, batch, dtype, device):
     # The interpreter is slow, and takes nearly the same paths for every dtype. A GPU compiles each one differently.
     examples = 12 if dtype == torch.bfloat16 or torch.cuda.is_available() else 6
     for_samples(CASES[name], dtype, device, examples, check, salt=batch)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+@every_op
+def test_many_calls_with_extreme_values_and_in_a_cuda_graph(case, dtype, device):
+    for_samples(case, dtype, device, 70, lambda arguments, draw: assert_sound(case, draw, arguments), salt="long")
 
 
 @every_op

@@ -82,3 +82,11 @@ def test_packed_sequences_are_as_if_alone_even_beside_a_nan(values, device):
 def test_gradients_where_spans_meet_and_in_the_history(taps, values):
     arguments = {"x": values(1, 17, 16).mT, "weight": values(16, taps), "bias": values(16), "history": values(1, 16, 7)}
     assert_meets_contract(CASES["causal_conv1d"], arguments)
+
+
+def test_no_history_is_a_history_of_zeros_even_to_a_nan_tap(values):
+    x, weight = values(1, 2, CHANNELS).mT, values(CHANNELS, TAPS)
+    weight[0, 0] = torch.nan
+    expected = opweld.causal_conv1d(x, weight, history=x.new_zeros(1, CHANNELS, TAPS))
+    assert expected[0, 0].isnan().all()
+    torch.testing.assert_close(opweld.causal_conv1d(x, weight), expected, rtol=0, atol=0, equal_nan=True)

@@ -1,5 +1,6 @@
 """The linear layer with its cross-entropy, against torch's own two calls."""
 
+import math
 from functools import partial
 
 import pytest
@@ -75,3 +76,18 @@ def test_bad_input(operands):
         opweld.linear_cross_entropy(x, weight, target.flatten())
     with pytest.raises(ValueError, match="reduction is 'max'"):
         opweld.linear_cross_entropy(x, weight, target, reduction="max")
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.7])
+def test_large_logits_do_not_blur_the_probabilities(scale, device):
+    """Two classes tie, far above the third."""
+    x, weight = torch.ones(1, 1, device=device), torch.tensor([[5e4], [5e4], [0.0]], device=device, requires_grad=True)
+    loss = opweld.linear_cross_entropy(x, weight, torch.tensor([2], device=device), logit_scale=scale)
+    (grad,) = torch.autograd.grad(loss, weight)
+    assert grad.flatten().tolist() == pytest.approx([scale / 2, scale / 2, -scale], rel=1e-6)
+
+
+def test_smoothing_does_not_round_at_the_size_of_the_logits(device):
+    x, weight = torch.ones(1, 1, device=device), torch.full((2, 1), 54322.0, device=device)
+    loss = opweld.linear_cross_entropy(x, weight, torch.tensor([1], device=device), label_smoothing=0.1)
+    assert loss.item() == pytest.approx(math.log(2), rel=1e-6)

@@ -7,12 +7,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime import launch, registration, replay, triton_internals
 from opweld.verification.accuracy import results_of
-from tests.custom_ops.drawing import for_samples
-
-every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+from tests.custom_ops.drawing import every_op, for_samples
 
 
 @pytest.mark.gpu
@@ -60,16 +57,16 @@ def test_a_launch_and_its_replay_enter_the_device_and_use_its_stream(monkeypatch
         yield
         current.pop()
 
-    def first_launch(**arguments):
+    def compile_kernel(**arguments):
         seen.append((current[-1], None))
-        return mock.MagicMock(run=lambda x, y, z, stream, *rest: seen.append((current[-1], stream)))
+        return mock.MagicMock(asm={}, run=lambda x, y, z, stream, *rest: seen.append((current[-1], stream)))
 
     for module in (launch, replay):
         monkeypatch.setattr(module, "DeviceGuard", guard)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(triton_internals, "current_stream_handle", "stream of {}".format)
     device = torch.device("cuda", 1)
-    relaunch = launch.Launch({(4,): first_launch}, 4, device, {}).run()
+    relaunch = launch.Launch(mock.Mock(run=compile_kernel, arg_names=[]), 4, device, {}).run()
     replay._Replay(device, [], [replay._Step(relaunch, [], [])], [])([])
-    assert seen == [(1, None), (1, "stream of 1")]
+    assert seen == [(1, None), (1, "stream of 1"), (1, "stream of 1")]
     assert current == [0]

@@ -7,22 +7,20 @@ end is where that shows, and takes a tenth of the time of the whole compiler.
 import contextlib
 from unittest import mock
 
-import pytest
 import torch
 from triton.backends.nvidia.compiler import CUDABackend
 
-from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline
 from opweld.verification.accuracy import results_of
-from tests.custom_ops.drawing import for_samples
+from tests.custom_ops.drawing import every_op, for_samples
 
 
 class Accepted(BaseException):
     pass
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@every_op
 def test_drawn_calls_pass_the_front_end(case, monkeypatch):
     launches = []
 

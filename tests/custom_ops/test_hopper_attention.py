@@ -1,11 +1,14 @@
 """Attention's Gluon kernels: on a Hopper card if there is one, and otherwise in the simulator."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from opweld.custom_ops.attention import call
-from opweld.custom_ops.attention.hopper import backward, forward
+from opweld.custom_ops.attention.hopper import backward, config, forward
 from opweld.custom_ops.attention.ops import flash_attention
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime import card
@@ -22,6 +25,7 @@ def kernels(device, monkeypatch):
     if not real.is_hopper:
         pytest.skip("needs a Hopper card, or none")
     monkeypatch.setattr(call, "card_of", lambda device: real._replace(attends_by_warpgroups=True, multiprocessors=2))
+    monkeypatch.setattr(config, "pays", lambda problem, differentiates: True)
     run = Launch.run if device == "cuda" else gluon_simulator.simulate
     monkeypatch.setattr(torch.autograd, "grad", torch.autograd.set_multithreading_enabled(False)(torch.autograd.grad))
     with intercepted_launches(lambda launch: (launched.append(launch.kernel), run(launch))):
@@ -50,7 +54,7 @@ def words(*shape):
 DENSE = {
     "causal": ({"q_len": 400, "k_len": 400}, {"causal": True}),
     "full-float16": ({"q_len": 130, "k_len": 530, "sizes": (96, 72), "dtype": torch.float16}, {"scale": -0.1}),
-    "three-groups-window-sinks": (
+    "window-sinks": (
         {"q_len": 450, "k_len": 450, "sizes": (64, 64)},
         {"causal": True, "window_left": 330, "sinks": torch.tensor([1.5, 6.0], dtype=torch.bfloat16)},
     ),
@@ -142,3 +146,18 @@ def test_the_simulator_notices_a_broken_handover(part, name, fault, message, ker
     monkeypatch.setattr(gluon_simulator.STAND_INS[part], name, fault)
     with pytest.raises(Exception, match=message):
         torch.ops.opweld.flash_attention(**operands(randn, 70, 400))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workload", ["causal", "dropout"])
+def test_the_bits_stay_the_same_while_another_process_takes_turns_on_the_card(workload):
+    case = CASES["flash_attention"]
+    arguments = case.workloads[workload](torch.device("cuda"))
+    expected = case.op(**arguments)[0]
+    busy = "import torch\nx = torch.ones(2**24, device='cuda')\nprint(flush=True)\nwhile True: x.sum().item()"
+    with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as rival:
+        try:
+            rival.stdout.readline()
+            assert all(torch.equal(case.op(**arguments)[0], expected) for _ in range(200))
+        finally:
+            rival.kill()

@@ -7,6 +7,7 @@ import opweld
 from opweld import scaled_dot_product_attention as attention
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime.case import normal
+from opweld.fake_impls.nms import MOST_BOXES
 from opweld.verification.accuracy import assert_meets_contract
 
 pytestmark = pytest.mark.gpu
@@ -87,6 +88,27 @@ def test_attention_on_a_huge_batch(shape):
         return attention(q, k, k, is_causal=True)
 
     assert_tail_is_as_if_alone(attend, normal(CUDA, *shape), tail=2)
+
+
+def test_packed_sequences_past_2_to_the_31():
+    def attend(x):
+        bounds = torch.arange(0, len(x) + 1, 128, device=CUDA)
+        return torch.ops.opweld.varlen_attention(*[x.transpose(0, 1)] * 3, bounds, causal=True)[0].transpose(0, 1)
+
+    assert_tail_is_as_if_alone(attend, normal(CUDA, 2**22 + 256, 4, 128, scale=0.1), tail=256)
+
+
+def test_grouped_rows_past_2_to_the_31():
+    x, weight = normal(CUDA, 2**23 + 256, 256).sign_(), normal(CUDA, 2, 256, 256).sign_()
+    out = opweld.group_gemm(x, weight, torch.tensor([2**23, 256], device=CUDA))
+    assert torch.equal(out[-256:], x[-256:] @ weight[1].T), "sums of signs are exact"
+
+
+def test_nms_of_as_many_boxes_as_it_takes():
+    """Each box comes twice, and touches no other."""
+    numbers = torch.arange(MOST_BOXES, device=CUDA)
+    corners = 2.0 * torch.stack((numbers // 2 // 512, numbers // 2 % 512), 1)
+    assert torch.equal(opweld.nms(torch.cat((corners, corners + 1), 1), -numbers.float(), 0.5), numbers[::2])
 
 
 @pytest.mark.parametrize("tokens", [1, 300])

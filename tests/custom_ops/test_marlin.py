@@ -60,6 +60,22 @@ def test_w8a16_with_rows_first_into_given_outputs(dtype, scale, format, group_si
     assert_is_product(outputs.transpose(0, 1), inputs.transpose(0, 1), codes * spread(scales, group_size, across))
 
 
+@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize("format", ["k16n16", "k16n16_grouped_n", "k16n32"])
+def test_large_scales_overflow_float16_only_where_a_weight_does(format, rows, randn, device):
+    """The depth fills no whole step, so the kernel decodes codes past the last input too."""
+    depth, across = 48, format.endswith("_n")
+    codes, inputs = torch.randint(-1, 2, (1, depth, N), device=device), randn(1, rows, depth, dtype=torch.float16) / 64
+    scales = torch.full((1, N // 16, depth) if across else (1, depth // 16, N), 2.0**14, device=device)
+    if format == "k16n32":
+        weights = opweld.marlin_w4_weight_repack(words(codes + 8, ORDERS["gptq"], 1))
+        actual = opweld.marlin_w4a16(inputs, weights, scales.half(), None, None, 16)
+    else:
+        weights = opweld.marlin_w8_weight_repack(codes.to(torch.int8), reformat=format)
+        actual = opweld.marlin_w8a16(inputs, weights, scales, None, 16, format)
+    assert_is_product(actual, inputs, codes * 2**14)
+
+
 def test_zero_points_of_both_gptq_versions(device):
     """Version 1 subtracts from the whole word, so that the 0 here borrows from the 3."""
     zeros = torch.tensor([8, 0, 3, 8, 15, 8, 8, 8] * 4, device=device).view(1, 1, 32)

@@ -14,7 +14,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opweld import fused_gate_up, linear_swiglu
 from opweld.custom_ops.cases import CASES
-from opweld.custom_ops.linear import config as linear_config
 from opweld.custom_ops.linear import ops as linear_ops
 from opweld.custom_ops.matmul import config, ops
 from opweld.custom_ops.runtime import card
@@ -189,8 +188,7 @@ def test_gate_and_up_are_found_wherever_each_call_has_them(target, whole, monkey
         torch.testing.assert_close(fused_gate_up(x, gate, up), gate_up(x, gate, up))
 
 
-def test_linear_swiglu_can_take_the_dense_product(whole, monkeypatch):
-    monkeypatch.setattr(linear_config, "SWIGLU_IS_GROUPED", False)
+def test_linear_swiglu_takes_the_dense_product(whole):
     x, weight = whole(2, 64, 16), whole(2 * 136, 16)
     out, launches = run(linear_swiglu, x, weight, target=SMALL_HOPPER)
     assert names(launches) == [TILED]

@@ -87,3 +87,39 @@ def test_a_padding_row_gets_distinct_experts_and_disturbs_no_other(padding, opti
 def test_sort_is_stable_and_puts_unknown_ids_last(device):
     ids = torch.tensor([[2, 0], [-1, 2], [0, 9]], device=device)
     assert [part.tolist() for part in opweld.moe_sort(ids, 3)] == [[1, 4, 0, 3, 2, 5], [2, 0, 4, 3, 1, 5], [2, 0, 2]]
+
+
+def test_a_float16_gradient_overflows_no_sooner_than_its_routing_weight_makes_it(device):
+    x, w13, w2 = (torch.full(shape, 2**-4, device=device).half() for shape in ((2, 16), (1, 32, 16), (1, 16, 16)))
+    weights, ids = torch.full((2, 1), 2**-6, device=device), torch.zeros(2, 1, dtype=torch.int64, device=device)
+    grads = [
+        torch.autograd.grad(experts(x.requires_grad_(), w13, 32 * w2, weights, ids), x, torch.full_like(x, 2**13))
+        for experts in (opweld.fused_moe, token_by_token)
+    ]
+    assert grads[0][0].isfinite().all()
+    torch.testing.assert_close(*grads, rtol=4e-3, atol=0)
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_weighted_outputs_past_float16s_range_may_cancel(quantized, tokens, device):
+    x, w13, w2 = (torch.ones(shape, device=device).half() for shape in ((tokens, 32), (2, 64, 32), (2, 32, 32)))
+    weights = torch.tensor([1024.0, -1023.0], device=device).expand(tokens, 2)
+    ids = torch.arange(2, device=device).expand(tokens, 2)
+    w13, w2 = (opweld.QuantizedWeight.quantize(w, "int8") if quantized else w for w in (w13 / 2, w2 / 8))
+    out = opweld.fused_moe(x, w13, w2, weights, ids)
+    torch.testing.assert_close(out, torch.full_like(x, 16 * 16 * 4))
+
+
+@pytest.mark.parametrize("group_score", ["max", "top2_sum"])
+def test_a_nan_logit_is_not_dropped_with_its_group(group_score, device):
+    logits = torch.tensor([[-9, math.nan, -9, -9, 1, 2, 3, 4]], device=device)
+    weights, ids = opweld.moe_route(logits, 2, score="sigmoid", groups=2, top_groups=1, group_score=group_score)
+    assert ids[0, 0] == 1 and weights.isnan().all()
+
+
+def test_an_unchosen_score_of_zero_has_a_gradient_of_zero(device):
+    logits = torch.tensor([[-1000.0, 1.0]], device=device, requires_grad=True)
+    for each in (logits, logits.double()):
+        weights, _ = opweld.moe_route(each, 1, score="sqrt_softplus", renormalize=False)
+        assert torch.autograd.grad(weights.sum(), logits)[0][0, 0] == 0

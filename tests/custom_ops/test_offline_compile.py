@@ -11,6 +11,7 @@ import torch
 import triton
 
 from opweld import KVCache, custom_ops
+from opweld.custom_ops.attention.hopper import config as warpgroup_config
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.quantized import config as quantized_config
 from opweld.custom_ops.runtime import card, interpreter_internals
@@ -20,7 +21,7 @@ from opweld.fake_impls.weight_layout import parse_layout
 from tests.custom_ops import offline
 from tests.custom_ops.fitting import lowered
 from tests.custom_ops.offline import blank
-from tests.custom_ops.races import races_in
+from tests.custom_ops.races import leaves_barriers_valid, races_in
 
 CARDS = {"sm_80": card.A100, "sm_86": card.RTX_3090, "sm_90": card.H100}
 WITH_WARPGROUPS = card.H100._replace(attends_by_warpgroups=True)
@@ -213,7 +214,7 @@ def assert_fit(launches, target):
     for kernel, _, _, arguments in launches:
         shared_memory, ttgir = lowered(kernel, target.capability, arguments)
         assert shared_memory <= target.shared_memory, kernel.__name__
-        assert not races_in(ttgir), kernel.__name__
+        assert not races_in(ttgir) and not leaves_barriers_valid(ttgir), kernel.__name__
 
 
 # Each of these takes long, and has a quicker neighbour that differs only in size or in an option.
@@ -222,6 +223,10 @@ SLOW = {
     "attention-d64-mask",
     "attention-d256-causal",
     "attention-d64-causal",
+    "attention-d256-mask",
+    "attention-d264-40",
+    "attention-d512-float32",
+    "delta-float32-wide",
     "experts-gpt-oss-train",
 }
 
@@ -236,7 +241,7 @@ def test_kernels_fit_the_card(call, target, launches_of):
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])
 @pytest.mark.parametrize(
     "call",
-    slow_among([call for call in CALLS if "float32" in call], SLOW | {"attention-d64-float32", "delta-float32-wide"}),
+    slow_among([call for call in CALLS if "float32" in call], SLOW | {"attention-d64-float32"}),
 )
 def test_kernels_fit_the_card_in_tf32(call, target, launches_of):
     assert_fit(launches_of(call, CARDS[target]), CARDS[target])
@@ -262,7 +267,7 @@ def test_hopper_uses_tma_and_warpgroup_products(call, launches_of):
     products = [
         launch
         for launch in launches_of(call, card.H100)
-        if launch.kernel.__name__ in ("attention_forward", "_grouped_gemm")
+        if launch.kernel.__name__ in ("attention_forward", "_grouped_gemm", "_outer_products")
     ]
     assert products
     for kernel, _, _, arguments in products:
@@ -278,13 +283,15 @@ ATTENTION = [f"attention-d{size}-{name}" for size in (64, 128, 256) for name in 
 @pytest.mark.parametrize("call", slow_among([*ATTENTION, "varlen-alibi"], set(ATTENTION) - {"attention-d128-causal"}))
 def test_attention_by_warpgroups_fits_the_card(call, launches_of, monkeypatch):
     """These leave products running on purpose. The simulator checks that their operands outlive them."""
+    monkeypatch.setattr(warpgroup_config, "pays", lambda problem, differentiates: True)
     name, make_arguments, _ = CALLS[call]
     if call.endswith("mask"):  # A float32 mask's gradient is for the portable kernels.
         monkeypatch.setitem(CALLS, call, (name, partial(make_arguments, mask=torch.bool), True))
-    launches = [launch for launch in launches_of(call, WITH_WARPGROUPS) if launch.kernel.is_gluon()]
-    assert len(launches) >= 3
+    launches = launches_of(call, WITH_WARPGROUPS)
+    assert sum(launch.kernel.is_gluon() for launch in launches) >= 3
     for kernel, _, _, arguments in launches:
-        assert lowered(kernel, 90, arguments).shared_memory <= card.H100.shared_memory
+        shared_memory, ttgir = lowered(kernel, 90, arguments)
+        assert shared_memory <= card.H100.shared_memory and not leaves_barriers_valid(ttgir)
 
 
 def test_attention_by_warpgroups_takes_its_softmax_while_the_values_are_multiplied(launches_of):

@@ -84,3 +84,10 @@ def test_gradients_at_exactly_the_limit_are_eagers(device):
     ours = opweld.gated_activation(gate, up, limit=7.0)
     eager = torch.nn.functional.silu(gate.clamp(max=7)) * up.clamp(-7, 7)
     torch.testing.assert_close(*(torch.autograd.grad(out.sum(), (gate, up)) for out in (ours, eager)))
+
+
+def test_the_slope_of_gelus_tanh_form_keeps_its_bits_where_it_nears_one(device):
+    gate = torch.linspace(3, 6, 256, device=device, requires_grad=True)
+    (ours,) = torch.autograd.grad(opweld.gated_activation(gate, torch.ones_like(gate), "gelu_tanh").sum(), gate)
+    (exact,) = torch.autograd.grad(F.gelu(gate.double(), approximate="tanh").sum(), gate)
+    assert (ours - exact).abs().max() < 5e-7

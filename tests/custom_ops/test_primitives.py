@@ -320,3 +320,34 @@ def test_refusals(message):
     with pytest.raises(TypeError if " is torch." in message else ValueError, match=re.escape(message)):
         REFUSALS[message]()
     assert X.eq(1).all()
+
+
+def lookup(**settings):
+    return lambda table: opweld.embedding(torch.tensor([[0, 2, 2], [1, 7, 2]], device=table.device), table, **settings)
+
+
+TWICE_DIFFERENTIABLE = {
+    **{name: getattr(opweld, name) for name in ("relu", "gelu", "silu", "sigmoid", "softmax")},
+    "gelu_tanh": lambda x: opweld.gelu(x, "tanh"),
+    "softmax of columns": lambda x: opweld.softmax(x, 0),
+    "embedding": lookup(),
+    "padded embedding by frequency": lookup(padding_idx=-2, scale_grad_by_freq=True),
+    "activated product": lambda x: opweld.matmul(x, x.T, x[:, 0], "gelu"),
+    "sum": lambda x: opweld.sum(x, 1),
+    "dot": lambda x: opweld.dot(x[0], x[1]),
+}
+
+
+@pytest.mark.parametrize("name", TWICE_DIFFERENTIABLE)
+def test_second_derivatives(name, randn):
+    """Finite differences check the formulas in float64, and those the kernels."""
+    function, x = TWICE_DIFFERENTIABLE[name], randn(3, 5, dtype=torch.float64)
+    assert torch.autograd.gradgradcheck(function, x)
+
+    def gradient_of_a_penalty(x):
+        (slopes,) = torch.autograd.grad(function(x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slopes.square().sum(), x)[0]
+
+    torch.testing.assert_close(
+        gradient_of_a_penalty(x.float()).double(), gradient_of_a_penalty(x), rtol=1e-4, atol=1e-4
+    )

@@ -1,12 +1,15 @@
 """Where torch allows TF32, products round their float32 operands, which the tensor cores would cut off."""
 
+import dataclasses
+import functools
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import opweld
-from opweld.custom_ops.cases import CASES
 from opweld.verification.accuracy import assert_meets_contract
-from tests.custom_ops.drawing import for_samples
+from tests.custom_ops.drawing import every_op, for_samples
 
 # TF32 has ten bits after the point. Rounded, this is 1 + 2^-10; cut off, it would be 1.
 NEARLY = 1 + 0.75 * 2**-10
@@ -25,10 +28,29 @@ def test_operands_are_rounded(name, device):
     assert result.unique().tolist() == [1 + 2**-10]
 
 
+@pytest.mark.usefixtures("tf32")
+def test_a_product_with_a_vector_is_not_rounded(device):
+    matrices, vector = torch.full((2, 40, 32), NEARLY, device=device), torch.eye(32, device=device)[0]
+    assert opweld.matmul(matrices.mT.contiguous().mT, vector).unique().tolist() == [NEARLY]
+
+
+class AlwaysTF32(TorchDispatchMode):
+    """cuBLAS passes over TF32 at some small sizes, where eager's error would then not be TF32's."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default) and args[0].dtype == torch.float32:
+            args = [((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for x in args]
+        return func(*args, **kwargs or {})
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("tf32")
-@pytest.mark.parametrize("name", ["flash_attention", "group_gemm", "fused_moe", "chunk_gated_delta_rule"])
-def test_the_accuracy_contract_holds(name):
-    for_samples(
-        CASES[name], torch.float32, "cuda", 6, lambda arguments, draw: assert_meets_contract(CASES[name], arguments)
-    )
+@every_op
+def test_the_accuracy_contract_holds(case):
+    @functools.wraps(case.reference)
+    def reference(**arguments):
+        with AlwaysTF32():
+            return case.reference(**arguments)
+
+    rounding = dataclasses.replace(case, reference=reference)
+    for_samples(case, torch.float32, "cuda", 6, lambda arguments, draw: assert_meets_contract(rounding, arguments))

@@ -10,9 +10,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from opweld.custom_ops.attention.backward import grad_of_products, recompute_weights, row_state
+from opweld.custom_ops.attention.backward import grad_of_products, recompute_weights
 from opweld.custom_ops.attention.forward import RUN_TIME_SIZES
 from opweld.custom_ops.attention.hopper.loader import (
+    GROUPS,
     HEAD,
     JOB_NOTES,
     ROWS,
@@ -34,25 +35,20 @@ from opweld.custom_ops.attention.hopper.products import (
 )
 from opweld.custom_ops.attention.hopper.rings import (
     Ring,
-    allocate_barriers,
     allocate_ring,
     await_filled,
-    await_turn,
     keep_order,
     leave,
     matrix_at,
     matrix_shape,
-    pass_turn,
     read_note,
     slot_of,
 )
 from opweld.custom_ops.attention.hopper.warps import Scoring, divide_warps, kept_in
 from opweld.custom_ops.attention.packing import padded_start
+from opweld.custom_ops.attention.row_state import row_state
 from opweld.custom_ops.attention.scores import load_alibi
 from opweld.custom_ops.attention.tile_walk import SUMMARY_BLOCK, load_shifts
-
-# The row state is padded to blocks of this many warpgroups' rows.
-GROUPS = gl.constexpr(SUMMARY_BLOCK.value // ROWS.value)
 
 
 @gluon.jit(do_not_specialize=[*RUN_TIME_SIZES, "jobs", "share"])
@@ -91,17 +87,15 @@ def backward_by_warpgroups(
     VALUE_SIZE: tl.constexpr,
     BOTTOM_RIGHT: tl.constexpr,
     SLOTS: tl.constexpr,
-    TAKES_TURNS: tl.constexpr,
 ) -> None:
     """Queries' jobs are given the row `state`, and keys' jobs `streamed_state`. Either gradient may be None."""
     own = allocate_ring(own_first, own_second, SLOTS[0], GROUPS, JOB_NOTES, GROUPS)
     firsts = allocate_ring(streamed_first, streamed_state, SLOTS[1], 1, TILE_NOTES, GROUPS)
     seconds = allocate_ring(streamed_second, streamed_state, SLOTS[2], 1, 1, GROUPS)
-    turns = allocate_barriers(GROUPS if TAKES_TURNS else 1, 1)
     divide_warps(
         _differentiate,
         (
-            own, firsts, seconds, turns, grad_first, grad_second, state, segments, share, scale, mask, summary, slopes,
+            own, firsts, seconds, grad_first, grad_second, state, segments, share, scale, mask, summary, slopes,
             Scoring(
                 score_scale, cap_scale, mask_fill, noise, drop_below, keep_scale, bounds, heads, q_len, k_len,
                 BOTTOM_RIGHT,
@@ -113,7 +107,6 @@ def backward_by_warpgroups(
             summary, bounds, segments, (q_len, k_len, lowest, highest), jobs, heads, group, share, section,
             BOTTOM_RIGHT, False,
         ),
-        GROUPS,
     )  # fmt: skip
 
 
@@ -122,7 +115,6 @@ def _differentiate(
     own: Ring,
     firsts: Ring,
     seconds: Ring,
-    turns: gl.shared_memory_descriptor,
     grad_first: tl.tuple,
     grad_second: tl.tuple,
     state: tl.tensor,
@@ -148,7 +140,7 @@ def _differentiate(
     count, edges = await_job(own, taken)
     while count >= 0:
         slot = slot_of(own, taken)
-        index = own_index(own, slot, GROUP)
+        index = own_index(slot, GROUP)
         if not OWNS_KEYS:
             own_lse, own_mean = _load_own_state(state, segments, read_job(own, slot), scoring, SCORES, GROUP)
         first_sums, second_sums = zero_sums(FIRST_WIDTH), zero_sums(SECOND_WIDTH)
@@ -156,13 +148,11 @@ def _differentiate(
             for _step in range(count - edges if FULL else edges):
                 at_first = await_filled(firsts, passed)
                 first_tile = matrix_at(firsts.tiles, at_first)
-                await_turn(turns, passed, GROUP)
                 scores_running = begin_products(own.tiles, index, first_tile, passed)
                 at_second = await_filled(seconds, passed)
                 second_tile = matrix_at(seconds.tiles, at_second)
                 if FIRST:
                     grads_running = begin_products(own.companions, index, second_tile, passed)
-                pass_turn(turns, GROUP)
                 products = hopper.warpgroup_mma_wait(1 if FIRST else 0, deps=[scores_running])
 
                 job, head = read_job(own, slot), read_note(firsts, at_first, HEAD)

@@ -7,31 +7,41 @@ import torch
 from opweld.custom_ops.attention.config import Problem
 from opweld.fake_impls.attention import MAX_HEAD_SIZE
 
+# Of the output, for each program that finds the row state.
+STATE_VALUES = 4096
+
 
 class Plan(NamedTuple):
     streamed: int
     """Rows of a streamed tile."""
     slots: tuple[int, int, int]
     """Of the rings of own tiles, of streamed first operands and of streamed second ones."""
-    groups: int = 2
-    takes_turns: bool = True
 
 
-def serves(problem: Problem, narrower_width: int) -> bool:
+def fits(problem: Problem, narrower_width: int) -> bool:
     """A tile's rows are swizzled in runs of 64 channels. A warpgroup with no queries would only multiply zeros."""
-    fits = narrower_width >= 64 and problem.width <= MAX_HEAD_SIZE and problem.dtype != torch.float32
-    return problem.card.attends_by_warpgroups and fits and problem.q_len > 64
+    suits = narrower_width >= 64 and problem.width <= MAX_HEAD_SIZE and problem.dtype != torch.float32
+    return problem.card.attends_by_warpgroups and suits and problem.q_len > 64
 
 
-def forward_plan(problem: Problem, is_light: bool) -> Plan:
-    """`is_light` if most steps need no registers for a cap, a bias or dropout."""
-    if problem.width > 64:
-        return Plan(64, (1, 2, 2)) if problem.width > 128 else Plan(128, (2, 2, 2))
-    # The exponentials take as long as the products, which a third group hides. A mask's summary has no tiles for three.
-    return Plan(128, (2, 3, 3), groups=3 if is_light and not problem.mask_bytes else 2)
+def pays(problem: Problem, differentiates: bool) -> bool:
+    """The full steps are quicker than the portable kernels', and the edge steps slower, most of all under a mask.
+
+    So narrow heads, whose full steps gain least, need long lines of them.
+    """
+    if differentiates and problem.mask_bytes:
+        return problem.width > 128 or (problem.width > 64 and problem.q_len > 4096)
+    return problem.width > 64 or (problem.q_len >= 2048 and not problem.mask_bytes) or problem.q_len >= 4096
+
+
+def forward_plan(problem: Problem) -> Plan:
+    if problem.width > 128:
+        return Plan(64, (1, 2, 2))
+    return Plan(128, (2, 2, 2) if problem.width > 64 else (2, 3, 3))
 
 
 def queries_plan(problem: Problem, is_light: bool) -> Plan:
+    """`is_light` if most steps need no registers for a cap, a bias or dropout."""
     if problem.width > 128:
         return Plan(64, (1, 2, 1))
     if not is_light:

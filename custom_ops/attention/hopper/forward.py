@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from opweld.custom_ops.attention.forward import RUN_TIME_SIZES, close_rows, weigh_products
 from opweld.custom_ops.attention.hopper.loader import (
+    GROUPS,
     JOB_NOTES,
     ROWS,
     START,
@@ -28,15 +29,12 @@ from opweld.custom_ops.attention.hopper.products import (
 )
 from opweld.custom_ops.attention.hopper.rings import (
     Ring,
-    allocate_barriers,
     allocate_ring,
     await_filled,
-    await_turn,
     keep_order,
     leave,
     matrix_at,
     matrix_shape,
-    pass_turn,
     read_note,
     slot_of,
 )
@@ -80,18 +78,15 @@ def forward_by_warpgroups(
     keep_scale: tl.tensor,
     VALUE_SIZE: tl.constexpr,
     BOTTOM_RIGHT: tl.constexpr,
-    GROUPS: tl.constexpr,
     SLOTS: tl.constexpr,
-    TAKES_TURNS: tl.constexpr,
 ) -> None:
     own = allocate_ring(q, None, SLOTS[0], GROUPS, JOB_NOTES, GROUPS)
     keys = allocate_ring(k, None, SLOTS[1], 1, TILE_NOTES, GROUPS)
     values = allocate_ring(v, None, SLOTS[2], 1, 1, GROUPS)
-    turns = allocate_barriers(GROUPS if TAKES_TURNS else 1, 1)
     divide_warps(
         _attend,
         (
-            own, keys, values, turns, out, lse, shifted_lse, sinks, mask, summary, slopes,
+            own, keys, values, out, lse, shifted_lse, sinks, mask, summary, slopes,
             Scoring(
                 score_scale, cap_scale, mask_fill, noise, drop_below, keep_scale, bounds, heads, q_len, k_len,
                 BOTTOM_RIGHT,
@@ -102,7 +97,6 @@ def forward_by_warpgroups(
             own, keys, values, q, None, k, v, None, counter, summary, bounds, segments, (q_len, k_len, lowest, highest),
             jobs, heads, group, 1, section, BOTTOM_RIGHT, True,
         ),
-        GROUPS,
     )  # fmt: skip
 
 
@@ -111,7 +105,6 @@ def _attend(
     own: Ring,
     keys: Ring,
     values: Ring,
-    turns: gl.shared_memory_descriptor,
     out: tl.tuple,
     lse: tl.tensor,
     shifted_lse: tl.tensor,
@@ -134,8 +127,7 @@ def _attend(
         weighted = zero_sums(WIDTH)
         if count > 0:
             # The first tile is masked whatever its kind, which spares the code of one more step.
-            running = _begin_scores(own, slot, keys, turns, passed, None, GROUP)
-            pass_turn(turns, GROUP)
+            running = _begin_scores(own, slot, keys, passed, None, GROUP)
             products = hopper.warpgroup_mma_wait(0, deps=[running])
             weights, _, top, total = _weigh(
                 products, top, total, own, slot, keys, passed, mask, summary, slopes, scoring, GROUP, True
@@ -145,9 +137,8 @@ def _attend(
                 for _step in range(count - edges if FULL else edges - 1):
                     # Carried round the loop in 16 bits, the weights would be unpacked and packed again.
                     operand = as_operand(weights, DTYPE, WIDTH)
-                    running = _begin_scores(own, slot, keys, turns, passed + 1, weights, GROUP)
+                    running = _begin_scores(own, slot, keys, passed + 1, weights, GROUP)
                     summing = _begin_sums(weighted, operand, values, passed)
-                    pass_turn(turns, GROUP)
                     products = hopper.warpgroup_mma_wait(1, deps=[running])
                     weights, decay, top, total = _weigh(
                         products,
@@ -183,14 +174,12 @@ def _begin_scores(
     own: Ring,
     slot: tl.tensor,
     keys: Ring,
-    turns: gl.shared_memory_descriptor,
     passed: tl.tensor,
     spent: tl.tensor,
     GROUP: tl.constexpr,
 ) -> tl.tensor:
     tile = matrix_at(keys.tiles, await_filled(keys, passed))
-    await_turn(turns, passed, GROUP)
-    return begin_products(own.tiles, own_index(own, slot, GROUP), tile, passed, spent)
+    return begin_products(own.tiles, own_index(slot, GROUP), tile, passed, spent)
 
 
 @gluon.jit

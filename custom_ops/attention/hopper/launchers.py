@@ -1,5 +1,6 @@
 """Launches of the kernels that attend by warpgroups."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,29 +8,31 @@ from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from opweld.custom_ops.attention import row_state
 from opweld.custom_ops.attention.call import Call, padded_width
 from opweld.custom_ops.attention.hopper import backward, config, forward, loader
 from opweld.custom_ops.runtime.launch import launch, packed
 from opweld.fake_impls.checks import empty
 
 _ROWS = loader.ROWS.value
-KEYS_PER_JOB = backward.GROUPS.value * _ROWS
+ROWS_PER_JOB = loader.GROUPS.value * _ROWS
 
 
-def serves(call: Call, *operands: Tensor) -> bool:
-    narrower = padded_width(min(operand.shape[3] for operand in operands))
-    return config.serves(call.problem, narrower) and call.reads_by_tma(*operands)
+def serves(call: Call, *operands: Tensor, differentiates: bool = False) -> bool:
+    problem, narrower = call.problem, padded_width(min(operand.shape[3] for operand in operands))
+    return config.fits(problem, narrower) and config.pays(problem, differentiates) and call.reads_by_tma(*operands)
 
 
 def attend(outputs: tuple[Tensor, Tensor, Tensor], call: Call, q: Tensor, k: Tensor, v: Tensor) -> None:
     out, lse, shifted_lse = outputs
-    plan = config.forward_plan(call.problem, _is_light(call))
+    plan, counter = config.forward_plan(call.problem), _counter(q)
+    launch(loader.reset_counter, 1, q.device, counter=counter, num_warps=1)
     _launch(
         forward.forward_by_warpgroups,
         call,
         plan,
-        q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], plan.groups * _ROWS),
-        q,
+        q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], ROWS_PER_JOB),
+        counter,
         out=call.target(out),
         lse=lse,
         shifted_lse=shifted_lse,
@@ -38,18 +41,46 @@ def attend(outputs: tuple[Tensor, Tensor, Tensor], call: Call, q: Tensor, k: Ten
         v=_descriptor(call, v, plan.streamed),
         sinks=packed(call.sinks),
         section=call.section,
-        GROUPS=plan.groups,
     )
 
 
+def prepare_backward(
+    call: Call, state: Tensor, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, shifted_lse: Tensor
+) -> tuple[Tensor, ...]:
+    """Fills `state`. Returns a counter for each of the launches that follow, the queries' first."""
+    (batch, heads, q_len, value_size), width = out.shape, padded_width(out.shape[3])
+    counters = tuple(_counter(out) for _ in range(2 if config.values_plan(call.problem) is None else 3))
+    rows = config.STATE_VALUES // width
+    launch(
+        row_state.prepare_backward,
+        batch * heads * state.shape[3] // rows,
+        out.device,
+        state=state,
+        counters=counters,
+        grad_out=call.target(grad_out),
+        grad_lse=packed(grad_lse),
+        out=call.target(out),
+        shifted_lse=packed(shifted_lse),
+        bounds=call.arguments["bounds"],
+        segments=call.segments,
+        q_total=q_len,
+        heads=heads,
+        VALUE_SIZE=value_size,
+        PADDED_VALUE=width,
+        QUERIES=rows,
+    )
+    return counters
+
+
 def differentiate_queries(
-    grad_q: Tensor, call: Call, state: Tensor, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor
+    grad_q: Tensor, call: Call, counter: Tensor, state: Tensor, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor
 ) -> None:
     plan = config.queries_plan(call.problem, _is_light(call))
     _differentiate(
         (grad_q, None),
         call,
         plan,
+        counter,
         (q, grad_out),
         (k, v),
         state=state,
@@ -63,6 +94,7 @@ def differentiate_keys(
     grad_k: Tensor,
     grad_v: Tensor,
     call: Call,
+    counters: Sequence[Tensor],
     state: Tensor,
     section: int,
     grad_out: Tensor,
@@ -75,18 +107,17 @@ def differentiate_keys(
     launches = (
         [(plan, (grad_k, grad_v))] if values_plan is None else [(plan, (grad_k, None)), (values_plan, (None, grad_v))]
     )
-    for plan, grads in launches:
+    for (plan, grads), counter in zip(launches, counters, strict=True):
         rows = TensorDescriptor(state, [state.numel()], [1], [plan.streamed], NVMMASharedLayout(0, 32, rank=1))
-        share = q.shape[1] // grad_k.shape[1]
-        _differentiate(
-            grads, call, plan, (k, v), (q, grad_out), state=None, streamed_state=rows, share=share, section=section
-        )
+        walk = {"share": q.shape[1] // grad_k.shape[1], "section": section}
+        _differentiate(grads, call, plan, counter, (k, v), (q, grad_out), state=None, streamed_state=rows, **walk)
 
 
 def _differentiate(
     grads: tuple[Tensor | None, Tensor | None],
     call: Call,
     plan: config.Plan,
+    counter: Tensor,
     own: tuple[Tensor, Tensor],
     streamed: tuple[Tensor, Tensor],
     **arguments: Any,
@@ -97,8 +128,8 @@ def _differentiate(
         backward.backward_by_warpgroups,
         call,
         plan,
-        batch * heads * call.count_tiles(length, KEYS_PER_JOB),
-        own[0],
+        batch * heads * call.count_tiles(length, ROWS_PER_JOB),
+        counter,
         grad_first=grad_first,
         grad_second=grad_second,
         own_first=_descriptor(call, own[0], _ROWS),
@@ -110,17 +141,18 @@ def _differentiate(
     )
 
 
-def _launch(kernel: Any, call: Call, plan: config.Plan, jobs: int, like: Tensor, /, **arguments: Any) -> None:
-    counter = empty(like, (1,), torch.int32)
-    launch(loader.reset_counter, 1, like.device, counter=counter, num_warps=1)
+def _counter(like: Tensor) -> Tensor:
+    return empty(like, (1,), torch.int32)
+
+
+def _launch(kernel: Any, call: Call, plan: config.Plan, jobs: int, counter: Tensor, /, **arguments: Any) -> None:
     launch(
         kernel,
         min(jobs, call.problem.card.multiprocessors),
-        like.device,
+        counter.device,
         counter=counter,
         jobs=jobs,
         SLOTS=plan.slots,
-        TAKES_TURNS=plan.takes_turns,
         num_warps=4,
         **arguments,
         **{name: value for name, value in call.arguments.items() if name in kernel.arg_names},

@@ -13,7 +13,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.tools.ragged_tma import to_ragged_indices
 
-from opweld.custom_ops.attention.backward import state_offset
 from opweld.custom_ops.attention.hopper.rings import (
     Ring,
     await_filled,
@@ -23,11 +22,14 @@ from opweld.custom_ops.attention.hopper.rings import (
     write_notes,
 )
 from opweld.custom_ops.attention.packing import count_tiles, enter_sequence, padded_start
+from opweld.custom_ops.attention.row_state import state_offset
 from opweld.custom_ops.attention.tile_walk import SUMMARY_BLOCK, find_line, locate_job, tile_start
 from opweld.custom_ops.runtime.gluon_internals import load_by_tma
 
 ROWS = gl.constexpr(64)
 """Of a warpgroup."""
+# Their rows are a block of a mask's summary, and of the row state.
+GROUPS = gl.constexpr(SUMMARY_BLOCK.value // ROWS.value)
 _NO_JOB = gl.constexpr(-1)
 
 
@@ -78,9 +80,9 @@ def await_job(own: Ring, taken: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @gluon.jit
-def own_index(own: Ring, slot: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+def own_index(slot: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     """Of a warpgroup's tile."""
-    return slot * (own.tiles.shape[0] // own.filled.shape[0]) + GROUP
+    return slot * GROUPS + GROUP
 
 
 @gluon.jit
@@ -117,7 +119,6 @@ def load_jobs(
     the extent of the tensors. With LAGS a second operand is loaded one step late, which is when forward multiplies it.
     """
     OWNS_KEYS: gl.constexpr = state is not None
-    GROUPS: gl.constexpr = own.tiles.shape[0] // own.filled.shape[0]
     OWN: gl.constexpr = GROUPS * ROWS
     TILE: gl.constexpr = matrix_shape(firsts.tiles.shape)[0]
     tiles = count_tiles(whole[1] if OWNS_KEYS else whole[0], segments, OWN)
@@ -183,16 +184,13 @@ def _load_own(
     place: tl.tuple,
     first: tl.tensor,
 ) -> None:
-    GROUPS: gl.constexpr = own.tiles.shape[0] // own.filled.shape[0]
     BYTES: gl.constexpr = source.block_type.nbytes + (0 if companion is None else companion.block_type.nbytes)
     filled = own.filled.index(slot)
     mbarrier.expect(filled, GROUPS * BYTES)
     for GROUP in gl.static_range(GROUPS):
-        _load_rows(source, place, first + GROUP * ROWS, filled, own.tiles.index(own_index(own, slot, GROUP)))
+        _load_rows(source, place, first + GROUP * ROWS, filled, own.tiles.index(own_index(slot, GROUP)))
         if companion is not None:
-            _load_rows(
-                companion, place, first + GROUP * ROWS, filled, own.companions.index(own_index(own, slot, GROUP))
-            )
+            _load_rows(companion, place, first + GROUP * ROWS, filled, own.companions.index(own_index(slot, GROUP)))
 
 
 @gluon.jit
@@ -220,7 +218,7 @@ def _load_rows(
     filled: gl.shared_memory_descriptor,
     target: gl.shared_memory_descriptor,
 ) -> None:
-    """As `packing.load_rows`."""
+    """As `ragged.load_rows`."""
     origin, head, length = place
     if len(source.block_shape) == 5:
         wrap, end, row = to_ragged_indices(origin, length, first)

@@ -39,7 +39,7 @@ def allocate_ring(
     tiles = _allocate_tiles(source, SLOTS * TILES)
     companions = tiles if companion is None else _allocate_tiles(companion, SLOTS * TILES)
     notes = gl.allocate_shared_memory(gl.int32, [SLOTS * NOTES, 1], _WORDS)
-    return Ring(tiles, companions, notes, allocate_barriers(SLOTS, 1), allocate_barriers(SLOTS, READERS))
+    return Ring(tiles, companions, notes, _allocate_barriers(SLOTS, 1), _allocate_barriers(SLOTS, READERS))
 
 
 @gluon.jit
@@ -53,11 +53,23 @@ def _stacked(count: int, shape: tuple[int, ...]) -> list[int]:
 
 
 @gluon.jit
-def allocate_barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> gl.shared_memory_descriptor:
+def _allocate_barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for INDEX in gl.static_range(COUNT):
         mbarrier.init(barriers.index(INDEX), count=ARRIVALS)
     return barriers
+
+
+@gluon.jit
+def retire(ring: Ring) -> None:
+    """A multiprocessor caches its barriers, and writes them back when another process takes over the card.
+
+    That would spoil whatever else had been given their memory. This last use also keeps the compiler from giving it.
+    """
+    SLOTS: gl.constexpr = ring.filled.shape[0]
+    for SLOT in gl.static_range(SLOTS):
+        mbarrier.invalidate(ring.filled.index(SLOT))
+        mbarrier.invalidate(ring.freed.index(SLOT))
 
 
 @gluon.jit
@@ -132,17 +144,3 @@ def matrix_shape(shape: tuple[int, ...]) -> list[int]:
 def matrix_at(tiles: gl.shared_memory_descriptor, index: tl.tensor) -> gl.shared_memory_descriptor:
     """A tile without its descriptor's outer dimensions, which have size 1."""
     return tiles.index(index).reshape(matrix_shape(tiles.shape))
-
-
-@gluon.jit
-def await_turn(turns: gl.shared_memory_descriptor, passed: tl.tensor, GROUP: tl.constexpr) -> None:
-    """Warpgroups that start their products in turn stay out of step, so one multiplies while another exponentiates."""
-    if turns.shape[0] > 1:
-        mbarrier.wait(turns.index(GROUP), (passed + 1 if GROUP == 0 else passed) & 1)
-
-
-@gluon.jit
-def pass_turn(turns: gl.shared_memory_descriptor, GROUP: tl.constexpr) -> None:
-    if turns.shape[0] > 1:
-        barrier()  # A warp that had yet to see this turn could miss its phase.
-        mbarrier.arrive(turns.index((GROUP + 1) % turns.shape[0]))

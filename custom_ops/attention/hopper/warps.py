@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from opweld.custom_ops.attention.dropout import find_words, is_kept, load_words
 from opweld.custom_ops.attention.hopper.loader import Job, load_jobs
+from opweld.custom_ops.attention.hopper.rings import retire
 
 
 class Scoring(NamedTuple):
@@ -27,26 +28,16 @@ class Scoring(NamedTuple):
 
 
 @gluon.jit
-def divide_warps(multiply: tl.constexpr, work: tl.tuple, loading: tl.tuple, GROUPS: tl.constexpr) -> None:
-    """Runs `multiply(*work, group)` in each warpgroup, and `load_jobs(*loading)` in one more warp.
+def divide_warps(multiply: tl.constexpr, work: tl.tuple, loading: tl.tuple) -> None:
+    """Runs `multiply(*work, group)` in two warpgroups, and `load_jobs(*loading)` in one more warp.
 
     That warp's group gives up its registers. Of the 512 in a lane, the first warpgroup gets what the others leave.
     """
-    if GROUPS == 2:
-        gl.warp_specialize(
-            [(_run, (multiply, work, 0)), (_run, (multiply, work, 1)), (load_jobs, loading)], [4, 1], [232, 40]
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_run, (multiply, work, 0)),
-                (_run, (multiply, work, 1)),
-                (_run, (multiply, work, 2)),
-                (load_jobs, loading),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )
+    gl.warp_specialize(
+        [(_run, (multiply, work, 0)), (_run, (multiply, work, 1)), (load_jobs, loading)], [4, 1], [232, 40]
+    )
+    for RING in gl.static_range(3):
+        retire(loading[RING])
 
 
 @gluon.jit

@@ -12,6 +12,10 @@ def attention(head_size, mask=None, dtype=torch.bfloat16, q_len=1024, **options)
     return {"q": q, "k": k, "v": v, "mask": mask, "noise": noise, **options}
 
 
+def uneven(head_size, value_size):
+    return attention(head_size, **_MASKED) | {"v": blank(1, 2, 1024, value_size)}
+
+
 def packed(head_size, dtype=torch.bfloat16, **options):
     q, k, v = (blank(1024, heads, head_size, dtype=dtype).transpose(0, 1) for heads in (8, 2, 2))
     return {"q": q, "k": k, "v": v, "cu_seqlens_q": blank(5, dtype=torch.int32), "bottom_right": True, **options}
@@ -30,6 +34,9 @@ CALLS = {
         f"attention-d{size}-float32": ("flash_attention", partial(attention, size, torch.bool, torch.float32), True)
         for size in (64, 256)
     },
+    "attention-d40-264": ("flash_attention", partial(uneven, 40, 264), True),
+    "attention-d264-40": ("flash_attention", partial(uneven, 264, 40), True),
+    "attention-d512-kept": ("flash_attention", partial(attention, 512, q_len=2560, **_CAUSAL), False),
     "attention-d512-float32": ("flash_attention", partial(attention, 512, dtype=torch.float32), False),
     **{
         f"attention-d{size}-decode": ("flash_attention", partial(attention, size, torch.float32, q_len=1), False)
