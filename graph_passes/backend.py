@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from opweld.custom_ops.runtime.registration import OPS
+from opweld.graph_passes import tied_gradient
 from opweld.graph_passes.ddp_internals import compile_by_bucket, insist_on_whole_graph
 from opweld.graph_passes.driver import rewrite
 from opweld.graph_passes.lifting import compile_with_lifted_integers
@@ -42,6 +43,7 @@ class Backend:
         report = rewrite(module, parsed)
         log.info("rewrote %s:\n%s", name or "a graph", report)
         call_directly(op.overload for op in OPS)
+        tied_gradient.install()
         # torch's caches key on the forward graph, which names our ops but not their backward formulas or layouts.
         tag = f"{torch.compiler.config.cache_key_tag}+opweld.{source_hash()}"
         with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]

@@ -91,12 +91,11 @@ class _Pass:
             rule.finish(editor)
 
     def _unprofitable(self, plan: safety.Plan, effects: Effects) -> str | None:
-        if self.options.policy == "always":
-            return None
         result = tensor(plan.match.results[0])
         device, profit = result.device, policy.unmeasured if is_sharded(result) else plan.match.profit
         setting = policy.Setting(plan.match.dtype, device.type in effects.autocast_devices(plan.before))
-        return policy.hardware(device) or profit(setting)
+        reason = profit(setting)  # asked under either policy, so that a rule cannot break on a GPU alone
+        return None if self.options.policy == "always" else policy.hardware(device) or reason
 
 
 def _children(module: GraphModule, graph: Graph) -> Iterator[tuple[GraphModule, Node]]:

@@ -16,6 +16,11 @@ TENSOR_CORE_DTYPES = (torch.float16, torch.bfloat16)
 # which only a large tensor earns back.
 MIN_NORM_ELEMENTS = 1 << 23
 MIN_ROPE_ELEMENTS = 1 << 22
+# Sorting the indices takes several launches, which only a large table earns back.
+MIN_TABLE_ELEMENTS = 1 << 26
+# The fewest rows of a prefill's gated product, and the fewest logits, at which a saved pass outweighs the host's time.
+MIN_GATED_ROWS = 1024
+MIN_LOGITS = 1 << 26
 
 # The most rows of a product, and the most queries of a sequence, that count as a decode step.
 FEW_ROWS = 32
@@ -46,12 +51,23 @@ def hardware(device: torch.device) -> str | None:
     return None
 
 
-def attention(setting: Setting, *, by_hand: bool, masked: bool, measured: bool) -> str | None:
+def attention(setting: Setting, *, by_hand: bool, masked: bool, biased: bool, wide: bool, trains: bool) -> str | None:
+    """A site is `biased` if it has an additive mask for each head, and `wide` if its heads are past a tile."""
     if setting.dtype not in TENSOR_CORE_DTYPES:
         return "only float16 and bfloat16 attention gains"
-    if not by_hand and not masked:
-        return "SDPA without a mask tensor already runs a flash kernel"
-    return None if measured else unmeasured(setting)
+    if wide:
+        return "for heads above 256, backward computes the scores many times over" if trains else None
+    if by_hand:
+        return None
+    if biased and not trains:
+        return "a bias leaves no tile to skip, and SDPA reads it faster"
+    return None if masked else "SDPA without a mask tensor already runs a flash kernel"
+
+
+def cross_entropy(setting: Setting, *, logits: int) -> str | None:
+    if setting.dtype not in TENSOR_CORE_DTYPES:
+        return "only a float16 or bfloat16 loss gains"
+    return _too_small(logits, MIN_LOGITS)
 
 
 def unmeasured(setting: Setting) -> str | None:
@@ -63,12 +79,20 @@ def saves_launches(setting: Setting) -> str | None:
     return None
 
 
-def linear(setting: Setting, *, streams: bool, inputs: int, prefill: bool) -> str | None:
+def linear(setting: Setting, *, streams: bool, inputs: int) -> str | None:
     if setting.dtype not in TENSOR_CORE_DTYPES:
         return "only float16 and bfloat16 linear layers gain"
     if not streams or inputs % 16:
         return "the rows of its weight are not contiguous and aligned, and cannot be read in vectors"
-    return unmeasured(setting) if prefill else None
+    return None
+
+
+def gated_prefill(setting: Setting, *, streams: bool, inputs: int, rows: int, device: torch.device) -> str | None:
+    if rows < MIN_GATED_ROWS:
+        return f"too few rows to gain: {rows:,}, below {MIN_GATED_ROWS:,}"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) != (9, 0):
+        return "the tiled product has been timed against cuBLAS only on Hopper"
+    return linear(setting, streams=streams, inputs=inputs)
 
 
 def norm(setting: Setting, *, elements: int) -> str | None:
@@ -88,6 +112,12 @@ def conv(setting: Setting, *, by_token: bool) -> str | None:
 
 def rope(setting: Setting, *, elements: int, upcasts: bool) -> str | None:
     return _UPCASTS if upcasts else _too_small(elements, MIN_ROPE_ELEMENTS)
+
+
+def embedding(setting: Setting, *, elements: int) -> str | None:
+    if setting.dtype not in TENSOR_CORE_DTYPES:
+        return "only a float16 or bfloat16 table gains, whose gradient Inductor first sums in float32"
+    return _too_small(elements, MIN_TABLE_ELEMENTS)
 
 
 def glu(setting: Setting) -> str | None:

@@ -23,6 +23,7 @@ _CALLS = {
     "sub subtract": "input other",
     "mul multiply": "input other",
     "div truediv divide true_divide": "input other",
+    "addcmul": "input tensor1 tensor2 value=1",
     "floordiv floor_divide": "input other",
     "pow": "input exponent",
     "neg negative": "input",
@@ -73,6 +74,7 @@ _CALLS = {
     "cross_entropy": (
         "input target weight=None size_average=None ignore_index=-100 reduce=None reduction='mean' label_smoothing=0.0"
     ),
+    "embedding": "input weight padding_idx=None max_norm=None norm_type=2.0 scale_grad_by_freq=False sparse=False",
     "addmm": "input mat1 other",
     "grouped_mm _grouped_mm grouped_mm_fallback": "input other offs=None bias=None out_dtype=None",
     "scaled_dot_product_attention": (
@@ -89,6 +91,7 @@ _CALLS = {
     "permute": "input *dims",
     "mT t": "input",
     "getitem": "input index",
+    "select": "input dim index",
     "narrow": "input dim start length",
     "split chunk split_with_sizes": "input sizes dim=0",
     "tensor_split": "input sizes dim=0",

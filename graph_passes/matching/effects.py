@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from opweld.graph_passes.matching.calls import AUGMENTED_OPERATORS, spelling_of
-from opweld.graph_passes.matching.values import value
+from opweld.graph_passes.matching.values import is_tensor, rank, tensor, value
 from opweld.graph_passes.torch_internals import (
     HigherOrderOperator,
     Symbolic,
@@ -28,6 +28,7 @@ from opweld.graph_passes.torch_internals import (
 
 _TRUSTED_MODULES = frozenset({"torch", "_operator", "operator", "builtins", "math"})
 _NOT_IN_PLACE = frozenset({"and_", "or_", "not_", "is_"})
+_KEEP_RUNNING_STATISTICS = ("batch_norm", "instance_norm", "batch_norm_update_stats", "_batch_norm_with_update")
 _NO_EFFECT_ON_MODE = ("_log_api_usage", "_assert", "_check", "sym_constrain_range")
 
 
@@ -78,6 +79,9 @@ class Effects:
     def writes(self, node: Node) -> bool:
         return bool(self._written[node])
 
+    def returns_what_it_writes(self, node: Node) -> bool:
+        return not self._written[node].isdisjoint(self._storages[node])
+
     def is_write_seen(self, writer: Node, ignored: Callable[[Node], bool]) -> bool:
         """Whether an in-place call can be observed other than through its own node, and by a node not `ignored`."""
         return any(
@@ -118,7 +122,28 @@ def written_operands(node: Node) -> list[Node]:
         return node.all_input_nodes
     if _is_in_place(node):
         return nodes_in(node.args[0]) if node.args else node.all_input_nodes
-    return nodes_in(node.kwargs.get("out"))
+    return nodes_in(node.kwargs.get("out")) + _written_on_the_side(node)
+
+
+def _written_on_the_side(node: Node) -> list[Node]:
+    """A few of torch's functions update an operand, though neither their name nor their schema says so."""
+    spelling = spelling_of(node)
+    if spelling.endswith(_KEEP_RUNNING_STATISTICS):
+        # Their parameters come in several orders, but the statistics are vectors that need no gradient.
+        operands = [operand for operand in node.all_input_nodes if is_tensor(operand)]
+        return [operand for operand in operands if rank(operand) == 1 and not tensor(operand).requires_grad]
+    if (
+        spelling in ("embedding", "embedding_bag")
+        and (arguments := _python_arguments(node)).get("max_norm") is not None
+    ):
+        return nodes_in(arguments["weight"])
+    return []
+
+
+def _python_arguments(node: Node) -> dict[str, Any]:
+    """By parameter, for a function that is written in Python."""
+    names = node.target.__code__.co_varnames if inspect.isfunction(node.target) else ()
+    return dict(zip(names, node.args, strict=False)) | node.kwargs
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
@@ -138,10 +163,7 @@ def _is_in_place(node: Node) -> bool:
         return True
     if spelling.endswith("_"):
         return not spelling.endswith("__") and spelling not in _NOT_IN_PLACE
-    if inspect.isfunction(node.target):  # F.relu(x, True)
-        positional = dict(zip(node.target.__code__.co_varnames, node.args, strict=False))
-        return bool(positional.get("inplace") or node.kwargs.get("inplace"))
-    return False
+    return bool(_python_arguments(node).get("inplace"))  # F.relu(x, True)
 
 
 def _storages_of(example: object) -> set[int]:

@@ -31,7 +31,7 @@ def restore_layouts(editor: Editor) -> None:
             _protect_saved_operands(node, editor)
         if node in editor.replacements:
             differs = not editor.replacements[node]
-        elif relaid.isdisjoint(node.all_input_nodes) or _has_own_layout(node) or effects.writes(node):
+        elif relaid.isdisjoint(node.all_input_nodes) or _has_own_layout(node) or effects.returns_what_it_writes(node):
             continue
         elif bases := [base for base in node.all_input_nodes if is_tensor(base) and effects.overlap(node, base)]:
             if not relaid.isdisjoint(bases):

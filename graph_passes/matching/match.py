@@ -38,6 +38,7 @@ class Match:
     updates: Sequence[Node] = ()  # results that write in place; for each, `build` writes and returns the same tensor
     recomputed: Sequence[Node] = ()  # nodes of the span that may stay, with their operands, for other users
     any_size: Sequence[Node] = ()  # slices of the span whose bounds may vary, since the matcher compared their shapes
+    unwritten: Sequence[Node] = ()  # inputs whose values the matcher inferred from the calls that made them
     draws: bool = False  # whether the site draws random numbers, which `build` does in another way
 
     def or_else(self, fallback: "Match") -> "Match":

@@ -19,7 +19,7 @@ def normalize(editor: Editor) -> None:
     for node in list(editor.graph.nodes):
         if node.target is operator.setitem:
             node = _as_index_put(node, editor)
-        if editor.effects.writes(node) and (call := parse(node)) and is_tensor(call.input) and is_tensor(node):
+        if editor.effects.returns_what_it_writes(node) and (call := parse(node)) and is_tensor(call.input):
             editor.stand_in(node, call.input)
         elif (whole := _only_piece_of(node)) and not editor.effects.writers(node):
             node.replace_all_uses_with(whole, delete_user_cb=lambda user: user.op != "output")

@@ -83,7 +83,24 @@ def along_last_axis(call: Call) -> bool:
 def find_reduction(argument: object, *names: str, keepdim: bool = True) -> Call | None:
     """A reduction over the last axis. "amax" also stands for the values of `max`."""
     call = find(argument, *names) or ("amax" in names and find_output(argument, 0, "max"))
-    return call if call and along_last_axis(call) and call["keepdim"] == keepdim and is_float(call.input) else None
+    if not call or not along_last_axis(call) or call["keepdim"] != keepdim:
+        return None
+    return call if is_float(call.input) and is_float(argument) else None
+
+
+def counts_from_zero(argument: object) -> bool:
+    """Whether `argument` is `arange(n)`."""
+    call = find(argument, "arange")
+    if not call or not call.arguments.keys().isdisjoint(("start", "end", "step")):
+        return False
+    bounds = call["bounds"]
+    return len(bounds) == 1 or (len(bounds) == 2 and type(bounds[0]) is int and bounds[0] == 0)
+
+
+def find_softplus(argument: object) -> Call | None:
+    """A softplus with torch's default settings, which are the ops' too."""
+    call = find(argument, "softplus")
+    return call if call and (number(call["beta"]), number(call["threshold"])) == (1, 20) else None
 
 
 def either_order(call: Call | None) -> Iterator[tuple[Any, Any]]:

@@ -24,8 +24,8 @@ from opweld.graph_passes.torch_internals import (
 # Calls that only move data or make constants. One that has users outside the span can stay for them.
 _CHEAP = frozenset(
     {"cast", "contiguous", "clone", "detach", "reshape", "expand", "transpose", "permute", "mT", "getitem", "narrow"}
-    | {"split", "unbind", "repeat_interleave", "view_as_complex", "invert", "logical_not", "eq", "ne"}
-    | {"tensor", "full", "zeros", "arange"}
+    | {"select", "split", "tensor_split", "unbind", "repeat_interleave", "view_as_complex", "invert", "logical_not"}
+    | {"eq", "ne", "tensor", "full", "zeros", "arange"}
 )
 # Calls whose other arguments give no more than a shape or dtype, which matchers read off the result.
 _SHAPED_BY_ARGUMENTS = frozenset({"cast", "reshape", "expand", "repeat", "arange", "zeros", "zeros_like", "empty_like"})
@@ -173,6 +173,9 @@ def _check_mutation(
     match: Match, span: set[Node], dead: set[Node], inputs: set[Node], before: Node, effects: Effects
 ) -> None:
     """Each operand must hold what its node computed when the span reads it, and inputs also when the op does."""
+    for node in match.unwritten:
+        if writers := effects.writers(node):
+            raise Decline(f"one of its tensors is modified midway, at {source_line(min(writers))}")
     for node in sorted(span):
         if effects.writes(node) and node not in match.updates and effects.is_write_seen(node, dead.__contains__):
             raise Decline(f"its `{spelling_of(node)}` updates a tensor that is used elsewhere")

@@ -1,4 +1,4 @@
-"""Sees through the calls that rearrange a tensor: reshapes, permutations, broadcasts, repeats and channel slices."""
+"""Sees through the calls that rearrange a tensor: reshapes, permutations, broadcasts and repeats."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,18 +9,15 @@ from torch.fx import Node
 
 from opweld.graph_passes.matching.calls import parse
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.patterns import along_last_axis, find, is_basic_index, source, strip
+from opweld.graph_passes.matching.patterns import is_basic_index, source, strip
 from opweld.graph_passes.matching.values import (
     Size,
     axis,
     dtype,
     has_shape,
-    hint,
     is_tensor,
     rank,
     same,
-    same_sizes,
-    scalar,
     shape,
     tensor,
     value,
@@ -69,7 +66,7 @@ class Permuted:
     def of(cls, node: Node, order: Sequence[int] | None = None) -> "Permuted":
         """Folds in the permutations and upcasts that made `node`."""
         order = range(rank(node)) if order is None else order
-        while step := _permutation(node := source(node)):
+        while step := permutation(node := source(node)):
             node, order = step[0], [step[1][dim] for dim in order]
         return cls(node, tuple(order))
 
@@ -85,7 +82,8 @@ class Permuted:
         return emit.permute(emit.cast(self.node, to), self.order)
 
 
-def _permutation(node: Node) -> tuple[Node, list[int]] | None:
+def permutation(node: Node) -> tuple[Node, list[int]] | None:
+    """The operand and the order of the one call that permutes it into `node`."""
     call = parse(node)
     if not call or call.name not in ("transpose", "mT", "permute"):
         return None
@@ -125,78 +123,3 @@ def unrepeated(node: Node, dim: int) -> Node | None:
     original = reshape_operand(source(expand.input))
     fits = original and has_shape(expand.input, *outer, count, 1, *inner) and has_shape(original, *outer, count, *inner)
     return original if fits else None
-
-
-def channels(node: Node) -> dict[Node, range]:
-    """Every tensor that `node` is a slice of along the last axis, nearest first, and which of its channels."""
-    node = source(node)
-    picked = range(hint(shape(node)[-1]))
-    found = {node: picked}
-    while step := _channel_slice(node):
-        node, window = source(step[0]), step[1]
-        picked = window[picked.start : picked.stop : picked.step]
-        found[node] = picked
-    return found
-
-
-def common_channels(*nodes: Node) -> tuple[Node, list[range]] | None:
-    """The nearest tensor that all of `nodes` are slices of, and the channels of each."""
-    first, *others = lineages = [channels(node) for node in nodes]
-    base = next((base for base in first if all(base in other for other in others)), None)
-    return (base, [lineage[base] for lineage in lineages]) if base else None
-
-
-def pairing(first: range, second: range) -> tuple[str, range] | None:
-    """How two slices divide the run of channels that they cover: into "half"s, or "interleaved"."""
-    whole = range(first.start, first.start + 2 * len(first))
-    if (first, second) == (whole[: len(first)], whole[len(first) :]):
-        return "half", whole
-    return ("interleaved", whole) if (first, second) == (whole[::2], whole[1::2]) else None
-
-
-def as_pairs(node: Node) -> Node | None:
-    """`x`, if `node` is `x.reshape(..., -1, 2)`."""
-    operand = reshape_operand(source(node))
-    fits = operand and rank(node) > 1 and same(shape(node)[-1], 2) and same_sizes(shape(node)[:-2], shape(operand)[:-1])
-    return operand if fits else None
-
-
-def _channel_slice(node: Node) -> tuple[Node, range] | None:
-    call = parse(node)
-    if call and call.name == "narrow" and along_last_axis(call):
-        start = scalar(call["start"])
-        return (call.input, _all_channels(call.input)[start:][: hint(shape(node)[-1])]) if type(start) is int else None
-    if not call or call.name != "getitem":
-        return None
-    if is_tensor(call.input):
-        parent, picked = call.input, _constant_index(last_axis_index(call["index"], rank(call.input)))
-    elif (pieces := find(call.input, "split", "unbind")) and along_last_axis(pieces) and type(call["index"]) is int:
-        parent, picked = pieces.input, call["index"]
-        if pieces.name == "split":
-            widths = [hint(piece.shape[-1]) for piece in value(pieces.node)]
-            start = sum(widths[:picked])
-            picked = slice(start, start + widths[picked])
-    else:
-        return None
-    if isinstance(picked, slice):
-        return parent, _all_channels(parent)[picked]
-    unpaired = as_pairs(parent) if picked is not None else None
-    return (unpaired, _all_channels(unpaired)[picked % 2 :: 2]) if unpaired and picked is not None else None
-
-
-def _all_channels(node: Node) -> range:
-    return range(hint(shape(node)[-1]))
-
-
-def last_axis_index(index: object, ndim: int) -> object:
-    """What `x[index]` picks from the last axis, if it leaves all others whole."""
-    *leading, last = index if isinstance(index, tuple) and index else (index,)
-    whole = all(item is ... or item == slice(None) for item in leading)
-    return last if whole and (... in leading or len(leading) == ndim - 1) else None
-
-
-def _constant_index(last: object) -> slice | int | None:
-    if not isinstance(last, slice):
-        return last if type(last) is int else None
-    bounds = (last.start, last.stop, last.step)
-    return slice(*map(scalar, bounds)) if all(b is None or type(scalar(b)) is int for b in bounds) else None

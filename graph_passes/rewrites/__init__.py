@@ -9,6 +9,7 @@ from opweld.graph_passes.rewrites import (
     cross_entropy,
     delta_gates,
     dense_experts,
+    embedding,
     experts,
     gated_delta,
     gated_norm,
@@ -27,6 +28,6 @@ from opweld.graph_passes.rewrites import (
 # A delta net's gates go before other linear layers take their projections in, and before the rule absorbs their cast.
 _DELTA_NET = (conv, delta_gates, gated_delta, gated_norm)
 _MOE = (router, experts, dense_experts, quantized_experts)
-_MODULES = (cross_entropy, *_MOE, attention, cache, rope, *_DELTA_NET, hyper_mix, linear, norm, glu)
+_MODULES = (cross_entropy, *_MOE, attention, cache, rope, *_DELTA_NET, hyper_mix, linear, norm, glu, embedding)
 REWRITES = tuple(module.REWRITE for module in _MODULES)
 KINDS = tuple(sorted({*capture.KINDS, *(rewrite.kind for rewrite in REWRITES)}))

@@ -17,10 +17,11 @@ from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match, Rewrite
 from opweld.graph_passes.matching.patterns import number, rounded
 from opweld.graph_passes.matching.sharing import shared, shared_call
-from opweld.graph_passes.matching.values import at_most, dtype, hint, is_float, rank, same, scalar, tensor
+from opweld.graph_passes.matching.values import at_most, dtype, hint, is_float, rank, same, scalar, shape, tensor
 from opweld.graph_passes.matching.views import Permuted, unrepeated
 from opweld.graph_passes.rewrites.attention_masks import Mask, check_masks, merge, split_heads
 from opweld.graph_passes.rewrites.attention_steps import DROPOUT_VARIES, Attention, read_written_out
+from opweld.graph_passes.torch_internals import is_sharded
 
 _SDPA = "scaled_dot_product_attention"
 
@@ -77,10 +78,6 @@ def _precision(site: Attention) -> tuple[Node, torch.dtype]:
     return site.result, working
 
 
-def _learns_bias(site: Attention) -> bool:
-    return tensor(site.result).requires_grad and any(tensor(mask.node).requires_grad for mask in site.masks)
-
-
 def _width(site: Attention) -> int:
     return max(hint(site.q.shape[-1]), hint(site.v.shape[-1]))
 
@@ -97,7 +94,8 @@ def _over_cache(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> No
     options: dict[str, Any] = {"scale": site.scale, "causal": site.causal, "bottom_right": False}
     if site.masks:
         options["mask"] = shared(emit, merge(emit, site.masks, site.folded_heads)[0])
-    if site.masks and not site.causal:
+    # The bounds only spare reads, and `visible_range` takes no DTensor.
+    if site.masks and not site.causal and not is_sharded(tensor(q)):
         bounds = shared_call(emit, torch.ops.opweld.visible_range.default, options["mask"], emit.size(k, 2))
         options["starts"], options["lengths"] = emit.outputs(bounds)
     op = torch.ops.opweld.cache_attention.default
@@ -127,6 +125,19 @@ def _build(site: Attention, precision: torch.dtype, emit: Emitter) -> list[Node]
     return [emit.permute(out, site.result_order)]
 
 
+def _profit(site: Attention) -> policy.Rule:
+    by_tiles = not _splits_keys(site)
+    by_head = (mask.node for mask in site.masks if rank(mask.node) == 4 and hint(shape(mask.node)[1]) > 1)
+    return partial(
+        policy.attention,
+        by_hand=site.by_hand,
+        masked=bool(site.masks),
+        biased=by_tiles and any(map(is_float, by_head)),
+        wide=by_tiles and _width(site) > MAX_HEAD_SIZE,
+        trains=tensor(site.result).requires_grad,
+    )
+
+
 def _match(anchor: Node, effects: Effects) -> Match | None:
     call = parse(anchor)
     site = call and (_read_sdpa(call, effects) if call.name == _SDPA else read_written_out(call))
@@ -136,15 +147,13 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     k, v = _without_repeats(site.k, site.v)
     site = replace(site, k=k, v=v)
     result, precision = _precision(site)
-    is_wide = _width(site) > MAX_HEAD_SIZE and not _splits_keys(site)
-    measured = not (site.dropout_p or _learns_bias(site) or is_wide)
     return Match(
         results=[result],
         inputs=[site.q.node, k.node, v.node, site.sinks, *(mask.node for mask in site.masks)],
         build=partial(_build, site, precision),
         dtype=precision,
         features=(site.q.shape[-1], v.shape[-1], site.folded_heads),
-        profit=partial(policy.attention, by_hand=site.by_hand, masked=bool(site.masks), measured=measured),
+        profit=_profit(site),
         draws=site.dropout_p > 0,
     )
 

@@ -15,7 +15,8 @@ from opweld.graph_passes.matching.values import axis, dtype, hint, is_float, ran
 from opweld.graph_passes.matching.views import Permuted
 from opweld.graph_passes.rewrites import cache_positions
 from opweld.graph_passes.rewrites.norm import Norm, find_rms_norm
-from opweld.graph_passes.rewrites.rope import Rotation, find_query_and_key
+from opweld.graph_passes.rewrites.rope import find_query_and_key
+from opweld.graph_passes.rewrites.rope_forms import Rotation
 
 _TOKEN_AXIS = 2
 _VALUES_DISTANCE = 16

@@ -8,6 +8,7 @@ the bounds are asserted here.
 import functools
 import itertools
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +18,7 @@ from opweld.graph_passes.matching.calls import parse
 from opweld.graph_passes.matching.editor import Editor
 from opweld.graph_passes.matching.effects import Effects, named_arguments
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.patterns import either_order, find
+from opweld.graph_passes.matching.patterns import counts_from_zero, either_order, find, strip
 from opweld.graph_passes.matching.values import dtype, is_tensor, rank, value
 from opweld.graph_passes.matching.views import unreshaped
 from opweld.graph_passes.torch_internals import add_to_each, assert_on_device
@@ -91,12 +92,12 @@ def _counter_behind(positions: Node, append: Node, effects: Effects) -> _Counter
     """The counter in `arange(tokens) + counter`, if it is then advanced once and not looked at again."""
     total = find(unreshaped(positions), "add")
     for offsets, counter in either_order(total):
-        steps = find(offsets, "arange")
-        if not total or not steps or len(steps["bounds"]) != 1 or "end" in steps.arguments:
+        if not total or not counts_from_zero(offsets):
             continue
         if not is_tensor(counter) or counter.op != "placeholder" or rank(counter) or dtype(counter) != torch.int64:
             continue
-        if value(counter).device != value(positions).device or effects.writers(positions) or effects.writers(offsets):
+        steps = (*_copies(positions, total.node), *_copies(offsets, strip(offsets)))
+        if value(counter).device != value(positions).device or any(map(effects.writers, steps)):
             return None
         writers = list(effects.writers(counter))
         advance = parse(writers[0]) if len(writers) == 1 else None
@@ -108,3 +109,10 @@ def _counter_behind(positions: Node, append: Node, effects: Effects) -> _Counter
         in_order = total.node < advance.node and effects.region(advance.node) == effects.region(append)
         return _Counter(counter, advance.node, advance["other"]) if in_order and not reads_later else None
     return None
+
+
+def _copies(node: Node, origin: Node) -> Iterator[Node]:
+    """The views and copies that lead from `origin` to `node`, with both ends."""
+    yield node
+    while node is not origin and (call := parse(node)):
+        yield (node := call.input)

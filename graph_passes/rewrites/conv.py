@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import Call, parse
+from opweld.graph_passes.matching.channels import last_axis_index
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.layouts import observes_layout
@@ -27,7 +28,6 @@ from opweld.graph_passes.matching.values import (
     shape,
     tensor,
 )
-from opweld.graph_passes.matching.views import last_axis_index
 
 _ops = torch.ops.opweld
 
@@ -68,7 +68,7 @@ def _dropped_columns(node: Node) -> Size | None:
     picked = last_axis_index(call["index"], 3) if call and call.name == "getitem" and is_float(call.input) else None
     if not call or not isinstance(picked, slice) or picked.step is not None:
         return None
-    if picked.start is None:
+    if picked.start in (None, 0):
         return 0
     return shape(call.input)[2] - shape(node)[2] if picked.stop is None else None
 

@@ -12,9 +12,9 @@ from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match, Rewrite
 from opweld.graph_passes.matching.patterns import find, number, split_scale, strip
-from opweld.graph_passes.matching.values import dtype, is_float, rank, same, scalar, shape
+from opweld.graph_passes.matching.values import dtype, elements, is_float, rank, same, scalar, shape
 from opweld.graph_passes.matching.views import reshape_operand
-from opweld.graph_passes.torch_internals import assert_on_device
+from opweld.graph_passes.rewrites.range_check import assert_rows_exist
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,7 @@ def _build(site: _Site, emit: Emitter) -> list[Node]:
     settings = (site.ignore_index, site.label_smoothing, site.scale, site.softcap)
     call = emit(torch.ops.opweld.linear_cross_entropy_forward.default, rows, weight, target, bias, *settings)
     losses, counts = emit.outputs(call)[0], emit("ne", target, site.ignore_index)
-    # The op gives NaN where torch fails an assertion.
-    is_stray = emit("logical_or", emit("lt", target, 0), emit("ge", target, emit.size(weight, 0)))
-    none_stray = emit("logical_not", emit("any", emit("logical_and", is_stray, counts)))
-    emit.keep(emit(assert_on_device, none_stray, "a target of cross_entropy is out of range"))
+    assert_rows_exist(emit, target, weight, "a target of cross_entropy", among=counts)
     if site.reduction == "none":
         return [losses]
     total = emit("sum", losses)
@@ -93,7 +90,7 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         build=partial(_build, site),
         dtype=dtype(site.linear.node),
         features=(shape(site.linear.node)[-1],),
-        profit=policy.unmeasured,
+        profit=partial(policy.cross_entropy, logits=elements(site.linear.node)),
     )
 
 

@@ -7,15 +7,20 @@ import torch
 from torch.fx import Node
 
 from opweld.graph_passes import policy
-from opweld.graph_passes.matching.calls import Call, parse
+from opweld.graph_passes.matching.calls import Call
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match, Rewrite
-from opweld.graph_passes.matching.patterns import either_order, find, is_channel_vector, next_call, number, source
+from opweld.graph_passes.matching.patterns import (
+    either_order,
+    find,
+    find_softplus,
+    is_channel_vector,
+    next_call,
+    source,
+)
 from opweld.graph_passes.matching.values import dtype, hint, is_float, rank, same, same_shape, shape, tensor
 from opweld.graph_passes.rewrites.surroundings import AUTOCAST, Surroundings, with_surroundings
-
-_SOFTPLUS_THRESHOLD = 20
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,6 @@ def _strength(a: Call) -> tuple[Call, Call] | None:
 def _read(softplus: Call) -> _Gates | None:
     product = next_call(softplus.node, "mul")
     log_of_rate = _log_of_rate(product)
-    if (number(softplus["beta"]), number(softplus["threshold"])) != (1, _SOFTPLUS_THRESHOLD):
-        return None
     for projected, bias in either_order(find(softplus.input, "add")):
         a = _projection(projected)
         fits = a and is_channel_vector(bias, a.node) and is_channel_vector(log_of_rate, a.node)
@@ -87,7 +90,7 @@ def _as_match(site: _Gates, around: Surroundings) -> Match:
 
 
 def _match(anchor: Node, effects: Effects) -> Match | None:
-    call = parse(anchor)
+    call = find_softplus(anchor)
     site = call and _read(call)
     # As with other linear layers, those that are trained are no site.
     if not site or tensor(site.g).requires_grad or tensor(site.beta).requires_grad:

@@ -14,7 +14,7 @@ from opweld.graph_passes.matching.calls import Call, parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match, Rewrite
-from opweld.graph_passes.matching.patterns import along_last_axis, either_order, find, find_output, source
+from opweld.graph_passes.matching.patterns import along_last_axis, either_order, find, find_output, source, strip
 from opweld.graph_passes.matching.values import Size, axis, dtype, has_shape, hint, is_float, rank, same_shape, shape
 from opweld.graph_passes.matching.views import Permuted, unreshaped
 from opweld.graph_passes.rewrites.experts import ungated
@@ -45,17 +45,17 @@ def _scaled_copies(rows: Node) -> tuple[Node, Node] | None:
     return None
 
 
-def _choices(scores: Node, effects: Effects) -> tuple[Node, Node] | None:
+def _choices(scores: Node) -> tuple[Node, Node] | None:
     """The logits and the ids of the chosen experts, if `scores` is their sigmoid and zero for all others."""
     sigmoid = find(scores, "sigmoid")
     scatter = sigmoid and find(sigmoid.input, "scatter")
     blank = scatter and find(scatter.input, "full_like")
     if not scatter or not blank or blank["fill_value"] != -math.inf or not along_last_axis(scatter):
         return None
-    logits, ids = scatter["value"], scatter["index"]
+    logits, ids = scatter["value"], strip(scatter["index"])
     # An expert that was named twice would count twice in the op.
     topk = find_output(ids, 1, "topk")
-    if not topk or not along_last_axis(topk) or effects.writers(ids) or not hint(shape(ids)[1]):
+    if not topk or not along_last_axis(topk) or not hint(shape(ids)[1]):
         return None
     fits = is_float(logits) and same_shape(logits, ids) and same_shape(topk.input, scores)
     return (logits, ids) if fits else None
@@ -63,7 +63,9 @@ def _choices(scores: Node, effects: Effects) -> tuple[Node, Node] | None:
 
 def _match(anchor: Node, effects: Effects) -> Match | None:
     total = parse(anchor)
-    if not total or not is_float(total.input) or (rank(total.input), rank(anchor), axis(total["dim"], 3)) != (3, 2, 0):
+    if not total or not is_float(total.input) or not is_float(anchor):
+        return None
+    if (rank(total.input), rank(anchor), axis(total["dim"], 3)) != (3, 2, 0):
         return None
     experts, tokens, hidden = shape(total.input)
     down = _projection(total.input, experts, tokens)
@@ -76,7 +78,7 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         return None
     gate_up = _projection(projected, experts, tokens)
     copies = gate_up and _scaled_copies(gate_up.input)
-    choices = copies and _choices(copies[1], effects)
+    choices = copies and _choices(copies[1])
     if not gate_up or not copies or not choices:
         return None
     x, (logits, ids), precision = copies[0], choices, dtype(down.node)
@@ -97,7 +99,7 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
 
     inputs = [x, logits, ids, *(weight.node for weight in weights)]
     features = (top_k, experts, hidden, shape(projected)[2])
-    return Match([anchor], inputs, build, precision, features, policy.unmeasured)
+    return Match([anchor], inputs, build, precision, features, policy.unmeasured, unwritten=[ids])
 
 
 REWRITE = Rewrite("moe", {"sum"}, _match)

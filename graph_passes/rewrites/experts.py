@@ -13,10 +13,19 @@ from torch.fx import Node
 
 from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import Call, parse
+from opweld.graph_passes.matching.channels import common_channels, pairing
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match, Rewrite
-from opweld.graph_passes.matching.patterns import comes_from, either_order, find, find_output, number, rounded, source
+from opweld.graph_passes.matching.patterns import (
+    comes_from,
+    either_order,
+    find,
+    find_output,
+    number,
+    rounded,
+    source,
+)
 from opweld.graph_passes.matching.values import (
     Size,
     axis,
@@ -24,17 +33,22 @@ from opweld.graph_passes.matching.values import (
     has_shape,
     hint,
     is_float,
-    is_tensor,
     rank,
     same,
     shape,
-    value,
 )
-from opweld.graph_passes.matching.views import Permuted, common_channels, pairing, unrepeated, unreshaped
+from opweld.graph_passes.matching.views import Permuted, unrepeated, unreshaped
+from opweld.graph_passes.rewrites.expert_ids import (
+    batched_ids,
+    find_lookup,
+    inverted,
+    origin,
+    sorted_by,
+    sorted_by_call,
+    uncast,
+)
 from opweld.graph_passes.rewrites.glu import Gating, find_gating
 from opweld.graph_passes.rewrites.surroundings import Surroundings, is_decode_step, with_surroundings
-
-_INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 class _Mismatch(Exception):
@@ -87,9 +101,9 @@ class _Reader:
             fresh = find(call.input, "empty_like", "zeros_like") and axis(call["dim"], 2) == 0
             rows, order = call["source"], call["index"] if fresh else None
         else:
-            rows, inverse = _lookup(call.node) or (node, None)
-            order = _inverted(inverse)
-        self.ids = _sorted_by(order)
+            rows, inverse = find_lookup(call.node) or (node, None)
+            order = inverted(inverse)
+        self.ids = sorted_by(order)
         if not self.ids or not has_shape(source(order), self.pairs):
             raise _Mismatch("the way the rows are put back in order")
         self.order = source(order)
@@ -104,7 +118,7 @@ class _Reader:
             if same(width, self.hidden) and has_shape(rows, *leading, width) and has_shape(weights, *leading, 1):
                 if not self.order:
                     return rows, unreshaped(weights)
-                unsorted, index = _lookup(unreshaped(weights)) or (None, None)
+                unsorted, index = find_lookup(unreshaped(weights)) or (None, None)
                 if unsorted and rank(unsorted) == 1 and source(index) is self.order:
                     return rows, unreshaped(unsorted)
         raise _Mismatch("the weighting")
@@ -125,7 +139,7 @@ class _Reader:
         node = self._without_remote(self._rows(node))
         bias = None
         for product, addend in either_order(find(node, "add")):
-            if (lookup := _lookup(addend)) and rank(lookup[0]) == 2 and has_shape(addend, *shape(node)):
+            if (lookup := find_lookup(addend)) and rank(lookup[0]) == 2 and has_shape(addend, *shape(node)):
                 self._check_row_ids(lookup[1])
                 node, bias = product, source(lookup[0])
                 break
@@ -140,22 +154,24 @@ class _Reader:
 
     def _grouped(self, call: Call) -> tuple[Node, Permuted]:
         ends = find(call["offs"], "cumsum")
-        counts = ends and find(_integers(ends.input), "histc")
+        counts = ends and find(uncast(ends.input), "histc")
         if not counts or call["bias"] is not None or rank(call.input) != 2 or rank(call["other"]) != 3:
             raise _Mismatch("the offsets of `grouped_mm`")
-        counted = _integers(counts.input)
+        counted = uncast(counts.input)
         last = number(counts["max"])
-        if not (counted is self.ids or self._is_sorted_ids(counted)) or number(counts["min"]) != 0 or last is None:
+        if not (self._is_ids(counted) or self._is_sorted_ids(counted)) or number(counts["min"]) != 0 or last is None:
             raise _Mismatch("the count of rows per expert")
         self._expert_counts += [number(counts["bins"]), last + 1]
         return call.input, Permuted.of(call["other"]).transposed
 
     def _batched(self, call: Call) -> tuple[Node, Permuted]:
         for gathered, column, transposed in ((call.input, call["other"], False), (call["other"], call.input, True)):
-            lookup = _lookup(gathered)
-            if not lookup or rank(lookup[0]) != 3:
+            matrices = Permuted.of(gathered)
+            lookup = find_lookup(matrices.node)
+            if not lookup or rank(lookup[0]) != 3 or matrices.order[0] != 0:
                 continue
-            weight = Permuted.of(lookup[0]).transposed if transposed else Permuted.of(lookup[0])
+            weight = Permuted.of(lookup[0], matrices.order)
+            weight = weight.transposed if transposed else weight
             width = weight.shape[2]
             rows = _with_shape(column, self.pairs, width)
             if rows and has_shape(column, self.pairs, *((1, width) if transposed else (width, 1))):
@@ -163,12 +179,15 @@ class _Reader:
                 return rows, weight
         raise _Mismatch("the operands of `bmm`")
 
+    def _is_ids(self, node: Node) -> bool:
+        return self.ids is not None and origin(node) is origin(self.ids) and has_shape(node, self.pairs)
+
     def _is_sorted_ids(self, node: Any) -> bool:
         sort = find_output(node, 0, "sort")
         if sort:
-            return _sorted_by_call(sort) is self.ids
-        lookup = _lookup(node)
-        return lookup is not None and _integers(lookup[0]) is self.ids and source(lookup[1]) is self.order
+            return sorted_by_call(sort) is self.ids
+        lookup = find_lookup(node)
+        return lookup is not None and self._is_ids(lookup[0]) and source(lookup[1]) is self.order
 
     def _check_row_ids(self, node: Node) -> None:
         """`node` must give each row's expert."""
@@ -193,7 +212,7 @@ class _Reader:
     def _tokens(self, node: Node) -> Node:
         rows = self._without_remote(node)
         if self.order:
-            x, index = _lookup(rows) or (None, None)
+            x, index = find_lookup(rows) or (None, None)
             token = find(index, "floordiv")
             if not token or source(token.input) is not self.order or number(token["other"]) != hint(self.top_k):
                 x = None
@@ -213,24 +232,6 @@ def ungated(gating: Gating, ndim: int) -> tuple[Node, bool]:
     return base, layout == "interleaved"
 
 
-def _lookup(node: Any) -> tuple[Node, Node] | None:
-    """`table` and `index`, if `node` is `table[index]` with a vector of integers."""
-    call = find(node, "getitem", "index_select")
-    if not call or not is_tensor(call.input) or not is_tensor(index := call["index"]):
-        return None
-    by_row = call.name == "getitem" or axis(call["dim"], rank(call.input)) == 0
-    return (call.input, index) if by_row and rank(index) == 1 and dtype(index) in _INDEX_DTYPES else None
-
-
-def _integers(node: Any) -> Any:
-    """Looks through casts of integers that keep any plausible count or id exact."""
-    while (cast := find(node, "cast")) and dtype(cast.node) in (*_INDEX_DTYPES, torch.float32):
-        if dtype(cast.input) not in _INDEX_DTYPES or value(cast.input).device != value(cast.node).device:
-            break
-        node = cast.input
-    return source(node)
-
-
 def _with_shape(node: Node, *sizes: Size) -> Node | None:
     """The tensor of this shape that `node` is a reshape of."""
     while not has_shape(node, *sizes):
@@ -241,59 +242,11 @@ def _with_shape(node: Node, *sizes: Size) -> Node | None:
     return node
 
 
-def _sorted_by_call(sort: Call) -> Node | None:
-    return _integers(sort.input) if rank(sort.input) == 1 and sort["descending"] is False else None
-
-
-def _sorted_by(order: Any) -> Node | None:
-    """`ids`, if `order` is `argsort(ids)`."""
-    sort = find_output(order, 1, "sort") or find(order, "argsort")
-    return _sorted_by_call(sort) if sort else None
-
-
-def _inverted(node: Any) -> Node | None:
-    """`order`, if `node` is the inverse of that permutation."""
-    put = find(node, "index_put")
-    if not put:
-        return _sorted_by(node)
-    positions = find(put["values"], "arange")
-    from_zero = positions and len(positions["bounds"]) == 1 and "end" not in positions.arguments
-    counts_up = positions and from_zero and has_shape(positions.node, *shape(put.node))
-    return put["indices"][0] if counts_up and len(put["indices"]) == 1 else None
-
-
-def _origin(ids: Node) -> Node:
-    """The ids as the router made them, before any reshape or cast."""
-    while (earlier := _integers(unreshaped(ids))) is not ids:
-        ids = earlier
-    return ids
-
-
-def _are_in_range(ids: Node, experts: Size) -> bool:
-    item = find(ids, "getitem")
-    chooser = item.input if item and item["index"] == 1 else None
-    if not isinstance(chooser, Node):
-        return False
-    if chooser.target is torch.ops.opweld.moe_route.default:
-        return chooser.args[-1] is None and same(value(chooser.args[0]).shape[-1], experts)
-    topk = find(chooser, "topk")
-    return topk is not None and topk["dim"] in (-1, rank(ids) - 1) and same(shape(topk.input)[-1], experts)
-
-
-def _batched_ids(ids: Node, experts: Size) -> tuple[Node, bool]:
-    """The ids, and whether some may be negative. Indexing counts those from the end, and the op would skip them."""
-    clamp = find(ids, "clamp")
-    if clamp and (number(clamp["min"]), number(clamp["max"])) == (0, hint(experts) - 1):
-        unclamped = _origin(clamp.input)
-        return unclamped if _are_in_range(unclamped, experts) else ids, False
-    return ids, not _are_in_range(ids, experts)
-
-
 def _match(anchor: Node, effects: Effects) -> Match | None:
     total = parse(anchor)
     if not total or not is_float(total.input) or rank(total.input) != 3 or rank(anchor) != 2:
         return None
-    if axis(total["dim"], 3) != 1:
+    if axis(total["dim"], 3) != 1 or not is_float(anchor):
         return None
     try:
         layer = _Reader(total.input)
@@ -303,7 +256,8 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         return None
     assert layer.ids is not None
     experts, _, width = layer.down.weight.shape
-    ids, wraps = (_origin(layer.ids), False) if layer.order else _batched_ids(_origin(layer.ids), experts)
+    ids = origin(layer.ids)
+    ids, wraps = (ids, False) if layer.order else batched_ids(ids, experts, effects)
     precision = dtype(layer.down.node)  # under autocast, not that of the operands
     if dtype(layer.gate_up.node) != precision:
         raise Decline("its two projections differ in dtype")

@@ -10,28 +10,21 @@ from opweld.graph_passes.matching.calls import parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match, Rewrite
-from opweld.graph_passes.matching.patterns import either_order, find, is_basic_index, source
-from opweld.graph_passes.matching.values import axis, dtype, has_shape, is_float, rank, same_shape, shape, tensor
-
-
-def _before(node: Node, name: str) -> Node | None:
-    """The operand of the one view of this kind that makes `node`."""
-    call = parse(source(node))
-    return call.input if call and call.name == name else None
+from opweld.graph_passes.matching.patterns import either_order, find, source
+from opweld.graph_passes.matching.values import dtype, has_shape, is_float, rank, same_shape, shape, tensor
+from opweld.graph_passes.matching.views import permutation, reshape_operand
 
 
 def _untransposed(node: Node) -> Node | None:
-    if (call := find(node, "transpose")) is None:
-        return _before(node, "mT")
-    swapped = {axis(call[dim], rank(node)) for dim in ("dim0", "dim1")}
-    return _before(node, "transpose") if swapped == {rank(node) - 2, rank(node) - 1} else None
+    operand, order = permutation(source(node)) or (None, [])
+    *leading, rows, columns = range(rank(node))
+    return operand if order == [*leading, columns, rows] else None
 
 
 def _unsqueezed(node: Node) -> Node | None:
     """The tensor that `node` gives a last axis of size one."""
-    call = parse(source(node))
-    is_view = call and (call.name == "reshape" or (call.name == "getitem" and is_basic_index(call["index"])))
-    return call.input if call and is_view and has_shape(call.input, *shape(node)[:-1]) else None
+    operand = reshape_operand(source(node))
+    return operand if operand and has_shape(operand, *shape(node)[:-1]) else None
 
 
 def _unrounded(node: Node, precision: torch.dtype) -> Node:

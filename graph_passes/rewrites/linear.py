@@ -13,12 +13,12 @@ from torch.fx import Node
 
 from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import name_of, parse
+from opweld.graph_passes.matching.channels import channels
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match, Rewrite
 from opweld.graph_passes.matching.patterns import downstream
-from opweld.graph_passes.matching.values import axis, dtype, hint, is_float, rank, same, scalar, shape, tensor
-from opweld.graph_passes.matching.views import channels
+from opweld.graph_passes.matching.values import axis, dtype, elements, hint, is_float, rank, same, scalar, shape, tensor
 from opweld.graph_passes.rewrites.glu import Gating, find_gating
 from opweld.graph_passes.rewrites.surroundings import AUTOCAST, Surroundings, is_decode_step, with_surroundings
 
@@ -123,9 +123,11 @@ def _are_whole(gate: _Layer, up: _Layer) -> bool:
 def _as_match(layers: list[_Layer], around: Surroundings, results: list[Node], build: partial[list[Node]]) -> Match:
     first = layers[0]
     streams = all(same(tensor(layer.weight).stride(1), 1) for layer in layers)
-    dense_profit = partial(
-        policy.linear, streams=streams, inputs=hint(shape(first.x)[-1]), prefill=first.is_dense_prefill
-    )
+    inputs = hint(shape(first.x)[-1])
+    dense_profit = partial(policy.linear, streams=streams, inputs=inputs)
+    if first.is_dense_prefill:
+        rows, device = elements(first.x) // max(inputs, 1), tensor(first.x).device
+        dense_profit = partial(policy.gated_prefill, streams=streams, inputs=inputs, rows=rows, device=device)
     return Match(
         results=results,
         inputs=[*around.inputs, *first.gather, *(node for layer in layers for node in (layer.weight, layer.bias))],
@@ -134,6 +136,7 @@ def _as_match(layers: list[_Layer], around: Surroundings, results: list[Node], b
         features=[size for layer in layers for size in (shape(layer.node)[-1], shape(layer.x)[-1])],
         profit=policy.saves_launches if first.layout else dense_profit,
         recomputed=around.recomputed,
+        unwritten=[first.x] if any(layer.x is not first.x for layer in layers) else (),
     )
 
 

@@ -1,255 +1,42 @@
-"""Rotary position embeddings, with a layer's query and key in one call.
+"""Rotary position embeddings, with a layer's query and key in one call."""
 
-All spellings turn pairs of channels (a, b) into (a cos - b sin, b cos + a sin). They differ in which channels pair up,
-in where the results go, and in whether they work on a whole tensor, on its two parts or on complex numbers.
-"""
-
-import itertools
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable
 from functools import partial
-from typing import Any
 
 import torch
 from torch.fx import Node
 
 from opweld.graph_passes import policy
-from opweld.graph_passes.matching.calls import Call, name_of, parse
+from opweld.graph_passes.matching.calls import name_of
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match, Rewrite
 from opweld.graph_passes.matching.patterns import (
-    along_last_axis,
-    either_order,
-    find,
     fingerprint,
     neighbours,
-    next_call,
-    rounded,
-    source,
     strip,
     upstream,
 )
-from opweld.graph_passes.matching.sharing import shared
 from opweld.graph_passes.matching.values import (
-    Size,
     dtype,
     elements,
-    hint,
-    is_float,
-    is_tensor,
     rank,
-    same,
-    same_shape,
     same_sizes,
     shape,
     tensor,
 )
-from opweld.graph_passes.matching.views import as_pairs, channels, common_channels, pairing
+from opweld.graph_passes.rewrites.rope_forms import ANCHORS, Rotation, find_rotation
 
-_ANCHORS = frozenset({"add", "cat", "stack", "view_as_real"})
-# How the op names (which channels pair up, where the results go).
-_LAYOUTS = {
-    ("half", "half"): "half",
-    ("interleaved", "interleaved"): "interleaved",
-    ("interleaved", "half"): "interleaved_to_half",
-}
 # How many nodes may stand between the query's rotation and the key's.
 _PARTNER_DISTANCE = 96
 _STEPS_FROM_ANCHOR = 4
 
 
-@dataclass(frozen=True)
-class Rotation:
-    """`result` is the channels `window` of `base`, of which those in `rotated` turn."""
-
-    result: Node
-    base: Node
-    window: range
-    rotated: range
-    layout: str
-    cos: Node
-    sin: Node | None  # None if `cos` is complex and holds both
-    clockwise: bool = False
-    twins: tuple[Node, ...] = ()  # other nodes with the values of `cos` and `sin`, which the second half reads
-
-    @property
-    def tables(self) -> list[Node]:
-        return [self.cos] if self.sin is None else [self.cos, self.sin]
-
-    @property
-    def precision(self) -> torch.dtype:
-        return torch.promote_types(dtype(self.base), dtype(self.result))
-
-    @property
-    def head_axis(self) -> int | None:
-        """Which of the three axes before the channels the angles broadcast over. One is added to a 3-D operand."""
-        batch, first, second = (1, 1, 1, *shape(self.base)[:-1])[-3:]
-        over_batch, over_first, over_second = (1, 1, 1, *shape(self.cos)[:-1])[-3:]
-        if rank(self.base) > 4 or not (same(over_batch, 1) or same(over_batch, batch)):
-            return None
-        if same(over_first, 1) and same(over_second, second):
-            return 1
-        if same(over_first, first) and same(over_second, 1):
-            return 2
-        return 0 if same(batch, 1) and same(over_first, first) and same(over_second, second) else None
-
-    @property
-    def order(self) -> tuple[int, ...]:
-        """The permutation that puts the heads second. It is its own inverse."""
-        return {0: (1, 0, 2, 3), 1: (0, 1, 2, 3), 2: (0, 2, 1, 3)}[self.head_axis or 0]
-
-    @property
-    def features(self) -> list[Size]:
-        return [shape(node)[-1] for node in (self.base, *self.tables)]
-
-    def operand(self, emit: Emitter) -> Node:
-        x = self.base
-        if len(self.window) < hint(shape(x)[-1]):
-            x = emit("narrow", x, -1, self.window.start, len(self.window))
-        return emit.permute(emit.pad_rank(emit.cast(x, self.precision), 4), self.order)
-
-    def cos_and_sin(self, emit: Emitter) -> list[Node]:
-        if self.sin is None:
-            parts = emit(torch.view_as_real, emit("resolve_conj", self.cos))
-            tables = [emit("select", parts, -1, index) for index in (0, 1)]
-        else:
-            tables = [self.cos, emit("neg", self.sin) if self.clockwise else self.sin]
-        return [shared(emit, emit("squeeze", emit.pad_rank(table, 4), self.head_axis)) for table in tables]
-
-
-@dataclass(frozen=True)
-class _Term:
-    sign: int
-    factors: tuple[Node, Node]
-
-
-def _signed(node: Any) -> tuple[int, Any]:
-    negation = find(node, "neg")
-    return (-1, negation.input) if negation else (1, node)
-
-
-def _terms(node: Any) -> list[_Term]:
-    """`node` as the sum of two signed products, or []."""
-    total = find(node, "add", "sub")
-    terms = []
-    for sign, operand in ((1, total.input), (1 if total.name == "add" else -1, total["other"])) if total else ():
-        outer_sign, operand = _signed(operand)
-        product = find(operand, "mul")
-        if not product or not all(is_float(factor) and rank(factor) for factor in (product.input, product["other"])):
-            return []
-        (left_sign, left), (right_sign, right) = _signed(product.input), _signed(product["other"])
-        terms.append(_Term(sign * outer_sign * left_sign * right_sign, (left, right)))
-    return terms
-
-
-def _readings(terms: list[_Term]) -> Iterator[tuple[Node, Node, int, Node, Node]]:
-    """Every way to read two terms as `x * cos + sign * y * sin`."""
-    for direct, crossed in itertools.permutations(terms, 2):
-        if direct.sign > 0:
-            for x, cos in itertools.permutations(direct.factors):
-                for y, sin in itertools.permutations(crossed.factors):
-                    yield x, cos, crossed.sign, y, sin
-
-
-def _joined(node: Any) -> tuple[str, list[Node]] | None:
-    """The tensors that `node` lays side by side, in "half"s (with any others after those), or "interleaved"."""
-    if is_tensor(node) and (cat := find(node, "cat")) and along_last_axis(cat):
-        return ("half", list(cat.input)) if isinstance(cat.input, list | tuple) and len(cat.input) > 1 else None
-    flat = find(node, "reshape")
-    stack = flat and find(flat.input, "stack")
-    if not flat or not stack or not along_last_axis(stack) or not isinstance(stack.input, list | tuple):
-        return None
-    merges_last_two = same_sizes(shape(flat.node)[:-1], shape(stack.node)[:-2]) and rank(stack.node) > 1
-    return ("interleaved", list(stack.input)) if len(stack.input) == 2 and merges_last_two else None
-
-
-def _whole_form(total: Node) -> Rotation | None:
-    """`x * cos + join(-b, a) * sin`"""
-    for x, cos, sign, swapped, sin in _readings(_terms(total)):
-        join, parts = _joined(swapped) or (None, [])
-        if len(parts) != 2:
-            continue
-        (b_sign, b), (a_sign, a) = map(_signed, parts)
-        base, picked = (a_sign != b_sign and common_channels(x, a, b)) or (None, [])
-        if base and pairing(*picked[1:]) == (join, picked[0]):
-            return Rotation(total, base, picked[0], picked[0], str(join), cos, sin, clockwise=sign * a_sign < 0)
-    return None
-
-
-def _split_form(node: Node, effects: Effects) -> Rotation | None:
-    """`join(a * cos - b * sin, b * cos + a * sin)`"""
-    joined = _joined(node)
-    if not joined:
-        return None
-    join, parts = joined
-    for first, second in itertools.product(_readings(_terms(parts[0])), _readings(_terms(parts[1]))):
-        (a, cos, b_sign, b, sin), (b_again, cos_again, a_sign, a_again, sin_again) = first, second
-        base, picked = (a_sign != b_sign and common_channels(a, b, a_again, b_again)) or (None, [])
-        split, rotated = (base and picked[:2] == picked[2:] and pairing(*picked[:2])) or (None, None)
-        layout = _LAYOUTS.get((str(split), str(join)))
-        if not base or not rotated or not layout or hint(shape(cos)[-1]) != len(picked[0]):
-            continue
-        if fingerprint((cos, sin), node, effects) == fingerprint((cos_again, sin_again), node, effects):
-            twins = (source(cos_again), source(sin_again))
-            rotation = Rotation(node, base, rotated, rotated, layout, cos, sin, clockwise=a_sign < 0, twins=twins)
-            return _with_unrotated(rotation, node, [], parts[2:])
-    return None
-
-
-def _complex_form(real: Call) -> Rotation | None:
-    """`view_as_real(view_as_complex(pairs) * turns).flatten(-2)`"""
-    flat = next_call(real.node, "reshape")
-    for operand, turns in either_order(find(real.input, "mul")):
-        pairs = find(operand, "view_as_complex")
-        x = pairs and as_pairs(pairs.input)
-        if flat and x and is_tensor(turns) and dtype(turns) == torch.complex64 and same_shape(flat.node, x):
-            base, picked = next(iter(channels(x).items()))
-            if rank(turns) and hint(shape(turns)[-1]) * 2 == len(picked):
-                return Rotation(flat.node, base, picked, picked, "interleaved", turns, None)
-    return None
-
-
-def _with_unrotated(rotation: Rotation, result: Node, before: list[Node], after: list[Node]) -> Rotation | None:
-    """Extends the rotation to `result`, which has the operand's other channels before and after it."""
-    found = common_channels(rotation.base, *before, *after) if all(map(is_float, before + after)) else None
-    if not found:
-        return None
-    base, (inner, *others) = found
-    rotated = inner[rotation.rotated.start : rotation.rotated.stop]
-    pieces = [*others[: len(before)], rotated, *others[len(before) :]]
-    pieces = [piece for piece in pieces if piece]
-    if any(piece.step != 1 for piece in pieces) or any(a.stop != b.start for a, b in itertools.pairwise(pieces)):
-        return None
-    return replace(rotation, result=result, base=base, window=range(pieces[0].start, pieces[-1].stop), rotated=rotated)
-
-
-def _find_rotation(anchor: Node, effects: Effects) -> Rotation | None:
-    call = parse(anchor)
-    if not call or not is_float(anchor):
-        return None
-    if call.name == "add":
-        rotation = _whole_form(anchor)
-    elif call.name == "view_as_real":
-        rotation = _complex_form(call)
-    else:
-        joining = call if call.name == "cat" else next_call(anchor, "reshape")
-        rotation = _split_form(joining.node, effects) if joining else None
-    if not rotation:
-        return None
-    cat = next_call(rotation.result, "cat")
-    if cat and along_last_axis(cat) and rotation.window == rotation.rotated:
-        parts = list(cat.input)
-        position = [strip(part) for part in parts].index(rotation.result)
-        rotation = _with_unrotated(rotation, cat.node, parts[:position], parts[position + 1 :]) or rotation
-    tables = {"cos": source(rotation.cos), "sin": source(rotation.sin)}
-    return replace(rotation, result=rounded(rotation.result), **tables)
-
-
 def _obstacle(rotation: Rotation) -> str | None:
     if any(tensor(table).requires_grad for table in rotation.tables) and tensor(rotation.result).requires_grad:
         return "its angles need a gradient"
-    if not all(same_shape(table, rotation.cos) for table in rotation.tables):
+    cos, sin = ((1, 1, 1, *shape(table))[-4:] for table in (rotation.cos, rotation.tables[-1]))
+    if not same_sizes(cos, sin):
         return "its cosines and sines differ in shape"
     if not same_sizes(shape(rotation.result)[:-1], shape(rotation.base)[:-1]) or rotation.head_axis is None:
         return "its angles are not one set per position, shared by the heads"
@@ -268,7 +55,7 @@ def _signature(rotation: Rotation, effects: Effects) -> Hashable:
 def _partner(rotation: Rotation, candidates: Iterable[Node], effects: Effects) -> Rotation | None:
     """The first other rotation among the candidates, if one call can do both."""
     for node in candidates:
-        other = _find_rotation(node, effects) if name_of(node) in _ANCHORS else None
+        other = find_rotation(node, effects) if name_of(node) in ANCHORS else None
         if other and other.result is not rotation.result:
             fits = not _obstacle(other) and _signature(other, effects) == _signature(rotation, effects)
             return other if fits else None
@@ -278,7 +65,7 @@ def _partner(rotation: Rotation, candidates: Iterable[Node], effects: Effects) -
 def find_query_and_key(key: Node, effects: Effects) -> tuple[Rotation, Rotation] | None:
     """The rotation that computes `key`, after that of the query which goes with it."""
     for anchor in upstream(strip(key), _STEPS_FROM_ANCHOR):
-        rotation = _find_rotation(anchor, effects) if name_of(anchor) in _ANCHORS else None
+        rotation = find_rotation(anchor, effects) if name_of(anchor) in ANCHORS else None
         if rotation and strip(rotation.result) is strip(key) and not _obstacle(rotation):
             query = _partner(rotation, neighbours(anchor, _PARTNER_DISTANCE), effects)
             return (query, rotation) if query else None
@@ -309,7 +96,7 @@ def _as_match(*rotations: Rotation) -> Match:
 
 
 def _match(anchor: Node, effects: Effects) -> Match | None:
-    query = _find_rotation(anchor, effects)
+    query = find_rotation(anchor, effects)
     if not query:
         return None
     if reason := _obstacle(query):
@@ -318,4 +105,4 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     return _as_match(query, key).or_else(_as_match(query)) if key else _as_match(query)
 
 
-REWRITE = Rewrite("rope", _ANCHORS, _match)
+REWRITE = Rewrite("rope", ANCHORS, _match)

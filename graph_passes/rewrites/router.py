@@ -19,6 +19,7 @@ from opweld.graph_passes.matching.patterns import (
     find,
     find_output,
     find_reduction,
+    find_softplus,
     is_channel_vector,
     next_call,
     number,
@@ -27,12 +28,14 @@ from opweld.graph_passes.matching.patterns import (
     strip,
 )
 from opweld.graph_passes.matching.values import (
+    Size,
     dtype,
     has_shape,
     hint,
     is_float,
     is_tensor,
     rank,
+    same_shape,
     same_sizes,
     scalar,
     shape,
@@ -42,7 +45,7 @@ from opweld.graph_passes.matching.views import unreshaped
 
 @dataclass(frozen=True)
 class _Groups:
-    count: int = 1
+    count: Size = 1
     kept: int = 1
     score: str = "max"
     fill: float | None = None
@@ -83,9 +86,8 @@ def _scoring(node: Any) -> tuple[Node, str] | None:
     """The logits behind a tensor of scores, and the function that scores them."""
     call = find(node, "softmax", "sigmoid", "sqrt")
     if call and call.name == "sqrt":
-        softplus = find(call.input, "softplus")
-        standard = softplus and (number(softplus["beta"]), number(softplus["threshold"])) == (1, 20)
-        return (source(softplus.input), "sqrt_softplus") if softplus and standard else None
+        softplus = find_softplus(call.input)
+        return (source(softplus.input), "sqrt_softplus") if softplus else None
     if call and is_float(call.input) and (call.name == "sigmoid" or along_last_axis(call)):
         return source(call.input), call.name
     return None
@@ -109,15 +111,15 @@ def _from_top_values(topk: Call) -> _Routing | None:
         return None
     choice, groups = _ungrouped(topk.input)
     if scoring := _scoring(choice):
-        if groups.count > 1:
+        if hint(groups.count) > 1:
             # A dropped expert's value would be the fill, not its score. Make sure that none is ever chosen.
-            candidates = hint(shape(choice)[-1]) // groups.count * groups.kept
+            candidates = hint(shape(choice)[-1]) // hint(groups.count) * groups.kept
             if candidates < hint(shape(values)[-1]) or (groups.fill or 0) > 0:
                 raise Decline("it can choose experts from the groups that it drops")
             groups = replace(groups, fill=None)
         return _Routing(*scoring, values, _output(topk, 1), groups=groups)
     softmax = next_call(values, "softmax")
-    if softmax and along_last_axis(softmax) and groups.count == 1:
+    if softmax and along_last_axis(softmax) and choice is topk.input:
         # A softmax over the best logits is the softmax over all of them, renormalised.
         return _Routing(source(choice), "softmax", softmax.node, _output(topk, 1), renormalize=True)
     return None
@@ -157,9 +159,10 @@ def _ungrouped(node: Node) -> tuple[Node, _Groups]:
     grouped, score = rating
     tokens, count, size = shape(grouped)
     fits = has_shape(spread.input, tokens, count, 1) and has_shape(spread.node, tokens, count, size)
-    if not fits or not has_shape(marks.node, tokens, count) or unreshaped(grouped) is not unreshaped(masking.input):
+    by_token = same_shape(masking.input, node) and has_shape(marks.node, shape(node)[0], count)
+    if not fits or not by_token or unreshaped(grouped) is not unreshaped(masking.input):
         return node, _Groups()
-    return masking.input, _Groups(hint(count), scalar(best["k"]), score, None if fill == -math.inf else fill)
+    return masking.input, _Groups(count, scalar(best["k"]), score, None if fill == -math.inf else fill)
 
 
 def _group_rating(node: Node) -> tuple[Node, str] | None:
@@ -196,7 +199,7 @@ def _as_match(routing: _Routing) -> Match:
         def by_token(node: Node | None) -> Node | None:
             return node if node is None or rank(node) == 2 else emit("flatten", node, 0, -2)
 
-        choice = (emit.vector(routing.bias), groups.count, groups.kept, groups.score, groups.fill)
+        choice = (emit.vector(routing.bias), hint(groups.count), groups.kept, groups.score, groups.fill)
         route = emit(
             torch.ops.opweld.moe_route.default,
             *(by_token(logits), hint(top_k), routing.score, routing.renormalize),
@@ -208,7 +211,8 @@ def _as_match(routing: _Routing) -> Match:
         leading = tuple(emit.size(logits, dim) for dim in range(rank(logits) - 1))
         return [emit("unflatten", output, 0, leading) for output in outputs]
 
-    return Match(results, [logits, routing.bias, given], build, dtype(logits), (experts, top_k), policy.saves_launches)
+    features = (experts, top_k, groups.count)
+    return Match(results, [logits, routing.bias, given], build, dtype(logits), features, policy.saves_launches)
 
 
 REWRITE = Rewrite("router", {"topk", "gather"}, _match)

@@ -1,7 +1,6 @@
 """`generate()` with compiled steps. The loop stays transformers' own, with its sampling, stopping and streaming."""
 
 import inspect
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,30 +12,24 @@ from transformers.masking_utils import create_masks_for_generate
 
 from opweld.fake_impls.cache import FORMATS
 from opweld.fake_impls.checks import Checks
-from opweld.graph_passes import policy
 from opweld.graph_passes.backend import backend
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.torch_internals import (
     cuda_graphs_in_this_thread,
     maybe_mark_dynamic,
-    options_of_mode,
-    without_recompile_limit,
 )
 from opweld.hf import attention, masks
 from opweld.hf.cache import GenerationCache, capacity_for
-from opweld.hf.deepseek_v4 import stand_ins as deepseek_v4
 from opweld.hf.deepseek_v4.cache import CompressedCache
 from opweld.hf.methods import replace_method
+from opweld.hf.refusals import compresses, makes_own_masks, refusal
+from opweld.hf.steps import decode_options, prefill_options, turn
 from opweld.hf.stopping import deferred_stop_checks
 
 _MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
-_DENSE_MASK_IMPLEMENTATIONS = ("sdpa", "eager", attention.NAME)
 # Newer releases have renamed the argument.
 CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(create_masks_for_generate).parameters else "past_key_values"
 _TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "token_type_ids": 1}
-
-# A device's CUDA graphs share their memory, so one call at a time may replay them.
-ONE_AT_A_TIME = threading.RLock()
 
 
 class Generation:
@@ -45,7 +38,7 @@ class Generation:
     def __init__(self, model: Any, format: str, options: Mapping[str, Any], caller: str = "accelerate") -> None:
         """`caller` is the public function that errors name."""
         Checks(caller, torch.device("cpu")).choice("cache", format, FORMATS)
-        if reason := _refusal(model, format, Options.parse(options=options)):
+        if reason := refusal(model, format, Options.parse(options=options)):
             raise ValueError(f"opweld.{caller}: {reason}")
         self.model, self.format, self.options, self.caller = model, format, dict(options), caller
         self.stand_ins: dict[str, Callable[..., Any]] = {
@@ -66,7 +59,7 @@ class Generation:
         cuda_graphs_in_this_thread()  # Other threads then share this one's, which `torch.compiler.reset()` can reach.
         for name, stand_in in self.stand_ins.items():
             replace_method(self.model, name, stand_in, self.originals[name])
-        if not _makes_own_masks(self.model):
+        if not makes_own_masks(self.model):
             self.model.create_masks_for_generate = self._padding_mask
         self.model._opweld_generation = self
 
@@ -91,7 +84,7 @@ class Generation:
     def _new_cache(self, batch: int, capacity: int) -> GenerationCache:
         """One token goes through it first, which tells each layer its shapes and its device."""
         cache: GenerationCache
-        if _compresses(self.model):
+        if compresses(self.model):
             cache = CompressedCache(self.model.config, batch, capacity, self.model.device)
         else:
             cache = GenerationCache(self.model.config, capacity, self.format)
@@ -100,8 +93,7 @@ class Generation:
         return cache
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        with ONE_AT_A_TIME, without_recompile_limit(), deferred_stop_checks(self._is_active_cache):
-            cuda_graphs_in_this_thread()
+        with turn(), deferred_stop_checks(self._is_active_cache):
             outer, self.active, self.reusable_for = (self.active, self.reusable_for), None, None
             try:
                 return self.originals["generate"](*args, **kwargs)
@@ -176,10 +168,9 @@ class Generation:
 
     def _compiled_steps(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
         if self.steps is None:
-            replayed = options_of_mode("reduce-overhead") | self.options
             self.steps = (
-                torch.compile(_prefill, backend=backend, options=self.options | {"triton.cudagraphs": False}),
-                torch.compile(_decode, backend=backend, options=replayed, dynamic=False),
+                torch.compile(_prefill, backend=backend, options=prefill_options(self.options)),
+                torch.compile(_decode, backend=backend, options=decode_options(self.options), dynamic=False),
             )
         return self.steps
 
@@ -195,34 +186,6 @@ def _prefill(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
 
 def _decode(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     return forward(**inputs)
-
-
-def _refusal(model: Any, format: str, options: Options) -> str | None:
-    name = type(model).__name__
-    if not hasattr(model, "_prepare_cache_for_generation") or model.config.is_encoder_decoder:
-        return f"{name} is not a decoder-only model with generate()"
-    if _compresses(model):
-        if format != "16-bit":
-            return f'{name} compresses its keys itself, so its cache must be "16-bit"'
-        reason = policy.DISABLED if deepseek_v4.KIND in options.disabled else deepseek_v4.refusal(model.base_model)
-        if reason:
-            return f"{name} needs {deepseek_v4.KIND}, which is declined: {reason}"
-    elif not model._can_compile_fullgraph:  # GPT-Neo, for one, would take the whole cache for filled
-        return f"transformers does not support a static cache for {name}"
-    if (implementation := model.config._attn_implementation) not in _DENSE_MASK_IMPLEMENTATIONS:
-        allowed = " or ".join(map(repr, _DENSE_MASK_IMPLEMENTATIONS))
-        return f"attn_implementation is {implementation!r}, but must be {allowed}"
-    if format != "16-bit" and (_makes_own_masks(model) or not getattr(model.config, "is_causal", True)):
-        return f'{name} may look ahead, so its cache must be "16-bit"'
-    return None
-
-
-def _compresses(model: Any) -> bool:
-    return model.config.model_type == "deepseek_v4"
-
-
-def _makes_own_masks(model: Any) -> bool:
-    return hasattr(type(model), "create_masks_for_generate")
 
 
 def _circumstances(model: Any) -> tuple[Any, ...]:

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opweld.graph_passes.backend import backend
-from opweld.graph_passes.torch_internals import cuda_graphs_in_this_thread, options_of_mode, without_recompile_limit
+from opweld.graph_passes.torch_internals import cuda_graphs_in_this_thread
 from opweld.hf.cache import capacity_for
-from opweld.hf.generation import ONE_AT_A_TIME
+from opweld.hf.steps import decode_options, prefill_options, turn
 from opweld.speculation import decoder, refusals
 from opweld.speculation.rounds import Rounds
 from opweld.speculation.settings import Settings
@@ -27,12 +27,8 @@ class Speculator:
         refusals.check_pair(model, drafter, drafts, format, options)
         self._model, self._drafter, self._drafts, self._format = model, drafter, drafts, format
         self._kept: tuple[tuple[Any, ...], Rounds] | None = None
-        uncaptured, replayed = (
-            {**options, "triton.cudagraphs": False},
-            {**options_of_mode("reduce-overhead"), **options},
-        )
-        self._prefill = torch.compile(decoder.run, backend=backend, options=uncaptured, dynamic=False)
-        self._round = torch.compile(Rounds.run, backend=backend, options=replayed, dynamic=False)
+        self._prefill = torch.compile(decoder.run, backend=backend, options=prefill_options(options), dynamic=False)
+        self._round = torch.compile(Rounds.run, backend=backend, options=decode_options(options), dynamic=False)
         cuda_graphs_in_this_thread()
 
     def generate(
@@ -46,8 +42,7 @@ class Speculator:
         parsed = Settings.of(self._model, settings)
         refusals.check_call(self._model, self._drafter, input_ids, attention_mask, parsed.max_new_tokens)
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask != 0
-        with ONE_AT_A_TIME, without_recompile_limit(), torch.inference_mode(False), torch.no_grad():
-            cuda_graphs_in_this_thread()
+        with turn(), torch.inference_mode(False), torch.no_grad():
             transcript = Transcript(input_ids, parsed, streamer)
             padding = (max(self._drafts + 1, _SHORTEST_PROMPT, mask.shape[1]) - mask.shape[1], 0)
             self._continue(F.pad(input_ids.long(), padding), F.pad(mask.long(), padding), transcript)

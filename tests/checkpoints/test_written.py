@@ -159,6 +159,7 @@ assert growth < dense / 4, (growth, dense)
 """
 
 
+@pytest.mark.slow
 def test_loading_needs_no_other_library_and_no_room_for_the_dense_model(tmp_path):
     command = [sys.executable, "-c", ALONE, str(tmp_path)]
     process = subprocess.run(command, cwd=WRITTEN.parents[2], capture_output=True, text=True)

@@ -24,7 +24,8 @@ from tests.distributed.ranks import gathered, mesh_of
 from tests.graph_passes.harness import ALWAYS, assert_close, ops_run
 from tests.models import VOCABULARY, tiny_model
 
-EVERY_SITE = Counter(norm=3, rope=1, attention=1, router=1, moe=1)
+LAYER_SITES = Counter(norm=3, rope=1, attention=1, router=1, moe=1)
+EVERY_SITE = LAYER_SITES + Counter(embedding=1)
 
 
 @contextlib.contextmanager
@@ -116,7 +117,7 @@ def under_fsdp(group):
 
 def test_under_fsdp2(ranks):
     for record in ranks.run(2, under_fsdp):
-        assert (record.fused, record.reasons) == (EVERY_SITE, [])
+        assert (record.fused, record.reasons) == (LAYER_SITES, [])
 
 
 def by_plan(group, folder, expert_parallel, trains):
@@ -144,7 +145,8 @@ def by_plan(group, folder, expert_parallel, trains):
 def test_under_the_plans_of_transformers(ranks, tmp_path, family, expert_parallel, trains):
     one_layer(family).save_pretrained(tmp_path)
     for record in ranks.run(2, by_plan, tmp_path, expert_parallel, trains):
-        assert (record.fused, record.reasons) == (EVERY_SITE, [])
+        # Releases differ in whether a plan shards the table, which is then no site of ours.
+        assert (record.fused - Counter(embedding=1), record.reasons) == (LAYER_SITES, [])
 
 
 def with_our_experts(group, folder):
@@ -190,6 +192,27 @@ def on_dtensors(group, dim):
 def test_sites_on_dtensors_are_fused(ranks, dim):
     for record in ranks.run(2, on_dtensors, dim):
         assert (record.fused, record.reasons) == (Counter(norm=1, rope=1, attention=1, glu=1), [])
+
+
+@torch.no_grad()
+def decoding_on_dtensors(group, dim):
+    def step(q, k, v, mask):
+        return torch.softmax(q @ k.mT * 0.3 + mask, -1) @ v
+
+    mask = torch.randn(2 - dim, 1, 1, 6).masked_fill(torch.arange(6) > torch.arange(3, 5 - dim).view(-1, 1, 1, 1), -1e9)
+    operands = [torch.randn(2 - dim, 2, 1, 8), *torch.randn(2, 2 - dim, 2, 6, 8), mask]
+    placements = [Shard(dim)] * 3 + [Replicate() if dim else Shard(0)]
+    spread = [distribute_tensor(x, mesh_of(group), [place]) for x, place in zip(operands, placements, strict=True)]
+    with recorded() as record:
+        actual = compiled(step, fullgraph=True)(*spread)
+    assert_close([gathered(actual)], [step(*operands)])
+    return record
+
+
+@pytest.mark.parametrize("dim", [0, 1], ids=["by batch", "by head"])
+def test_a_masked_decode_step_on_dtensors_is_fused(ranks, dim):
+    for record in ranks.run(2, decoding_on_dtensors, dim):
+        assert (record.fused, record.reasons) == (Counter(attention=1), [])
 
 
 def reasons_on_dtensors(group):

@@ -46,6 +46,11 @@ def decoding():
     return {name: Frozen(value) for name, value in frozen.items()} | {"lengths": torch.tensor([6, 1, 4])}
 
 
+def masked_decoding(*leading):
+    mask = (torch.rand(*leading, 1, 6) > 0.4) | (torch.arange(6) == 3)
+    return decoding() | {"mask": mask, "starts": torch.tensor([2, 0, 1]), "causal": False}
+
+
 def attend_with_summary(attn_mask, **operands):
     summary = opweld.summarize_mask(attn_mask, 5, 6)
     return opweld.scaled_dot_product_attention(**operands, attn_mask=attn_mask, mask_summary=summary)
@@ -71,8 +76,9 @@ def split(placement, names):
     return dict.fromkeys(names.split(), placement)
 
 
-sdpa = opweld.scaled_dot_product_attention
+sdpa, cached = opweld.scaled_dot_product_attention, opweld.cache_attention
 HEADS, BATCH = split(S1, "query key value") | {"sinks": S0}, split(S0, "query key value")
+CACHE_BATCH, CACHE_HEADS = (split(placement, "q k_cache v_cache") for placement in (S0, S1))
 BY_EXPERT, BY_TOKEN = split(S0, "w13 w2 b13 b2"), split(S0, "x topk_weights topk_ids")
 BY_WIDTH = split(HALVES, "w13 b13") | {"w2": S2}
 
@@ -98,8 +104,11 @@ FITTING = {
         BATCH | {"attn_mask": S0},
         S0,
     ),
-    "decoding by batch": (opweld.cache_attention, decoding, split(S0, "q k_cache v_cache"), S0),
-    "decoding by head": (opweld.cache_attention, decoding, split(S1, "q k_cache v_cache"), S1),
+    "decoding by batch": (cached, decoding, CACHE_BATCH, S0),
+    "decoding by head": (cached, decoding, CACHE_HEADS, S1),
+    "masked decoding by batch": (cached, lambda: masked_decoding(3, 1), CACHE_BATCH | {"mask": S0}, S0),
+    "masked decoding by batch with one mask": (cached, lambda: masked_decoding(1, 1), CACHE_BATCH, S0),
+    "masked decoding by head": (cached, lambda: masked_decoding(3, 4), CACHE_HEADS, S1),
     "router": (opweld.moe_route, lambda: floats(logits=(5, 8)) | {"top_k": 2}, {"logits": S0}, S0),
     "experts by token": (opweld.fused_moe, experts, BY_TOKEN, S0),
     "experts by expert": (opweld.fused_moe, experts, BY_EXPERT, Partial()),

@@ -1,5 +1,6 @@
 """Runs a program eagerly and rewritten, and holds the two to the same outputs, strides, side effects and gradients."""
 
+import contextlib
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -117,6 +118,15 @@ def launches(code):
     lines = [line for line in code[code.rindex("def call(") :].splitlines() if not line.lstrip().startswith("#")]
     calls = [line for line in lines if ".direct(" in line or "_fused_" in line.partition("(")[0]]
     return [line.partition("torch.ops.opweld.")[2].partition(".")[0] for line in calls]
+
+
+@contextlib.contextmanager
+def cacheable():
+    """One node that torch does not trust would keep its whole graph out of the compile cache."""
+    torch._dynamo.utils.counters.clear()
+    yield
+    counts = torch._dynamo.utils.counters["aot_autograd"]
+    assert counts["autograd_cache_hit"] + counts["autograd_cache_miss"] and not counts["autograd_cache_bypass"]
 
 
 def replaying(model):

@@ -19,6 +19,7 @@ from tests.graph_passes.harness import (
     assert_close,
     assert_graphs_were_recorded,
     assert_same_behaviour,
+    cacheable,
     observe,
     ops_run,
     replaying,
@@ -34,7 +35,8 @@ def test_a_model_trains(device):
     model = tiny_model("qwen3_moe", device=device, num_hidden_layers=1)
     compiled = torch.compile(model, backend="opweld", options=ALWAYS, fullgraph=True)
     inputs = padded_batch(device=device) | {"use_cache": False}
-    assert_same_behaviour(compiled, model, kwargs=inputs)
+    with cacheable():
+        assert_same_behaviour(compiled, model, kwargs=inputs)
     assert {"flash_attention", "moe_route", "rope", "add_rms_norm"} <= ops_run(compiled, **inputs)
 
 
@@ -141,9 +143,16 @@ probe.register_autograd(lambda ctx, grad: (probe(grad, {slope}), None))
 DIFFERENTIATE = """
 import torch
 from opweld.probe import probe
+from opweld.recording import recorded_rewrites
+
+def program(x, rows):
+    return probe(x, 1.0), torch.nn.functional.rms_norm(rows, (4,))
 
 x = torch.ones(1, requires_grad=True)
-torch.compile(lambda x: probe(x, 1.0), backend="opweld")(x).backward()
+compiled = torch.compile(program, backend="opweld", options={"opweld.policy": "always"})
+with recorded_rewrites() as report:
+    compiled(x, torch.ones(2, 4))[0].backward()
+assert report.fused == {"norm": 1}
 print(x.grad.item(), torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
 """
 

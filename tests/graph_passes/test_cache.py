@@ -67,7 +67,21 @@ def twice(keys, values, counter, q, k, v, *_):
     return q + 1
 
 
+def moved_and_copied(keys, values, counter, q, k, v, *_, offsets_move=False):
+    offsets = torch.arange(TOKENS, device=k.device)
+    if offsets_move:
+        offsets[0] = -2
+    positions = offsets.clone() + counter
+    if not offsets_move:
+        positions[0] = 0
+    positions = positions.clone()
+    counter.add_(TOKENS)
+    return keys.index_copy_(2, positions, k) + values.index_copy_(2, positions, v)
+
+
 FUSED = {
+    "positions moved and copied": (moved_and_copied, ONE, "kv_cache_append"),
+    "offsets moved and copied": (partial(moved_and_copied, offsets_move=True), ONE, "kv_cache_append"),
     "plain": (plain, ONE, "kv_cache_append"),
     "counter stays": (partial(plain, advance=False), ONE, "kv_cache_append"),
     "any positions": (scattered, ONE, "kv_cache_append"),

@@ -94,7 +94,7 @@ def test_the_loss_of_a_model(family, device):
 def test_accelerate_with_the_loss_only(device):
     eager = tiny_model("gpt2", n_layer=1, device=device)
     batch = padded_batch(device=device)
-    others = ["attention", "norm"]
+    others = ["attention", "norm", "embedding"]
     ours = opweld.accelerate(copy.deepcopy(eager), options=ALWAYS | {"opweld.disable": others}, loss_only=True)
     with recorded_rewrites() as report:
         outputs = [model(**batch, labels=batch["input_ids"], use_cache=False) for model in (ours, eager)]

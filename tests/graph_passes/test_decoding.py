@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch._inductor.utils import run_and_get_code
 
-from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, launches, replaying
+from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, cacheable, launches, replaying
 from tests.models import padded_batch, tiny_model
 
 DENSE = {"attention": 2, "cache": 2, "linear": 9}
@@ -63,7 +63,8 @@ def test_dynamic_cache(device):
 def test_the_layers_are_one_chain_of_ops_that_write_the_cache_in_place(device):
     model = small_model("qwen3", device)
     compiled = torch.compile(model, backend="opweld", options=ALWAYS, fullgraph=True)
-    actual, (code,) = run_and_get_code(decode, model, compiled, prompt=5, steps=2)
+    with cacheable():
+        actual, (code,) = run_and_get_code(decode, model, compiled, prompt=5, steps=2)
     assert_close(actual, decode(model, model, prompt=5, steps=2))
 
     names = launches(code)

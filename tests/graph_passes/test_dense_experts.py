@@ -59,7 +59,8 @@ NEAR_MISSES = {
     "a bias": ({"shift": lambda projected: projected + 1}, None),
     "summed over tokens": ({"dim": 1}, None),
     "an expert named twice": ({"pick": torch.zeros_like}, None),
-    "ids overwritten": ({"pick": overwritten}, None),
+    "ids overwritten": ({"pick": overwritten}, "modified midway"),
+    "ids overwritten and copied": ({"pick": lambda ids: overwritten(ids).clone()}, "modified midway"),
     "scores overwritten": ({"by_expert": raised}, "used elsewhere"),
 }
 

@@ -6,10 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
 import opweld
-from tests.graph_passes.harness import Recorder, assert_close, check
+from tests.distributed.ranks import without_cpp
+from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, assert_same_behaviour, check, ops_run
+from tests.graph_passes.test_decoding import assert_decodes_alike, small_model
 from tests.graph_passes.test_models import DENSE, Logits
 from tests.models import VOCABULARY, padded_batch, tiny_model
 
@@ -45,6 +48,36 @@ def test_inference_mode(family, device):
         batch = padded_batch(device=device)
         assert_close([torch.compile(model, backend=recorder, fullgraph=True)(**batch)], [model(**batch)])
     assert recorder.fused["attention"] == 2
+
+
+def attend_and_gate(x, gain):
+    x = F.rms_norm(x, (16,), gain, 1e-6)
+    return F.silu((x @ x.mT / 4).softmax(-1) @ x) * x.sin()
+
+
+def test_one_compiled_function_goes_in_and_out_of_each_mode(randn, device):
+    """Through Inductor, whose code calls the ops without the dispatcher."""
+    compiled = torch.compile(attend_and_gate, backend="opweld", options=ALWAYS, fullgraph=True)
+    modes = [(torch.inference_mode(), None), (torch.autocast(device, torch.bfloat16), torch.bfloat16)]
+    for mode, precision in (*modes, (torch.enable_grad(), None)):
+        with mode, without_cpp:
+            operands = randn(2, 3, 19, 16), randn(16)
+            assert_same_behaviour(compiled, attend_and_gate, operands, precision=precision)
+            assert {"rms_norm", "flash_attention"} <= ops_run(compiled, *operands)
+
+
+def test_a_decode_step_in_inference_mode_writes_its_cache(device):
+    model, recorder = small_model("llama", device, num_hidden_layers=1), Recorder()
+    with torch.inference_mode():
+        assert_decodes_alike(model, torch.compile(model, backend=recorder, fullgraph=True), prompt=5, steps=2)
+    assert recorder.fused["cache"] == 1
+
+
+def test_the_ops_run_on_tensors_of_inference_mode(randn, device):
+    block, x = Block().to(device), randn(2, 3, 9, 16, grad=False)
+    with torch.inference_mode():
+        result = block(x.clone())
+    torch.testing.assert_close(result, block(x))
 
 
 def test_lora_trains_its_adapters(device):

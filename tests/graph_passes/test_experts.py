@@ -27,12 +27,24 @@ def swiglu(projected):
     return F.silu(gate) * up
 
 
-def batched(x, w13, w2, b2, weights, ids, gating=swiglu, select=lambda ids: ids, down_ids=lambda ids: ids, tiled=False):
+def batched(
+    x,
+    w13,
+    w2,
+    b2,
+    weights,
+    ids,
+    gating=swiglu,
+    select=lambda ids: ids,
+    down_ids=lambda ids: ids,
+    tiled=False,
+    total=None,
+):
     ids = select(ids.reshape(-1))
     rows = x.repeat(K, 1) if tiled else x.repeat_interleave(K, dim=0)
     hidden = gating(torch.bmm(w13[ids], rows.unsqueeze(-1)).squeeze(-1))
     out = torch.bmm(hidden[:, None], w2.mT[down_ids(ids)]).squeeze(1) + b2[ids]
-    return (out.view(T, K, H) * weights[..., None]).sum(1)
+    return (out.view(T, K, H) * weights[..., None]).sum(1, dtype=total)
 
 
 def grouped(x, w13, w2, b2, weights, ids, token=lambda order: order // K, unsort=torch.argsort, sort_weights=True):
@@ -92,6 +104,16 @@ def test_a_decode_step_takes_in_its_norm_and_its_residual(layer):
     assert recorder.argument("fused_moe_step", "residual") is not None
 
 
+@pytest.mark.parametrize("select", [lambda ids: ids, lambda ids: ids.clamp(0, E - 1)], ids=["wrapped", "clamped"])
+def test_a_routers_ids_that_are_overwritten_may_be_out_of_range(select, layer):
+    def program(x, w13, w2, b2, weights, _):
+        ids = x[:, :E].detach().topk(K).indices
+        ids[0] = -1
+        return batched(x, w13, w2, b2, weights, ids, select=select)
+
+    check(program, *layer(), fused=ONE)
+
+
 # Where the experts stay, the activation inside them is still a site of its own.
 NEAR_MISSES = {
     "tiled tokens": (partial(batched, tiled=True), None, 1),
@@ -107,3 +129,8 @@ NEAR_MISSES = {
 @pytest.mark.parametrize(("program", "reason", "activations"), **cases(NEAR_MISSES))
 def test_near_misses(program, reason, activations, layer):
     check(program, *layer(torch.bfloat16), fused={"glu": activations}, declined=reason, functionalize=False)
+
+
+@torch.no_grad()
+def test_a_sum_in_integers_is_no_site(layer):
+    check(partial(batched, total=torch.int32), *layer(), fused={"glu": 1})

@@ -10,7 +10,7 @@ import opweld
 from tests.graph_passes.harness import Recorder
 from tests.models import padded_batch, tiny_model
 
-LLAMA_SITES = Counter({"attention": 2, "rope": 2, "norm": 5, "glu": 2})
+LLAMA_SITES = Counter({"attention": 2, "rope": 2, "norm": 5, "glu": 2, "embedding": 1})
 
 
 def normalize(x):

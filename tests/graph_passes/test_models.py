@@ -36,6 +36,8 @@ SITES = {
     "bloom": {"attention": 2, "norm": 6},
     "bert": {"attention": 2, "norm": 6},
 }
+TABLES = {"gpt2": 2, "bert": 3}
+TRAINED = {family: sites | {"embedding": TABLES.get(family, 1)} for family, sites in SITES.items()}
 # In 16 bits a near tie between experts may fall either way. With all four chosen, there is none to break.
 ALL_EXPERTS = {"num_experts_per_tok": 4}
 
@@ -54,20 +56,20 @@ class Logits(torch.nn.Module):
 def test_families(family, device):
     model = Logits(tiny_model(family, device=device))
     declined = policy.NEEDS_GRADIENT if family == "deepseek_v4" else None
-    check(model, **padded_batch(device=device), fused=SITES[family], declined=declined, functionalize=False)
+    check(model, **padded_batch(device=device), fused=TRAINED[family], declined=declined, functionalize=False)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "bert", "deepseek_v3"])
 def test_written_out_attention(family, device):
     model = Logits(tiny_model(family, attention="eager", device=device))
-    check(model, **padded_batch(device=device), fused=SITES[family], functionalize=False)
+    check(model, **padded_batch(device=device), fused=TRAINED[family], functionalize=False)
 
 
 @pytest.mark.parametrize("experts", ["grouped_mm", "batched_mm"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_experts_in_bfloat16_with_nothing_copied_between_ops(family, experts, device):
     model = Logits(tiny_model(family, experts=experts, dtype=torch.bfloat16, device=device, **ALL_EXPERTS))
-    recorder = check(model, **padded_batch(device=device), fused=SITES[family], functionalize=False)
+    recorder = check(model, **padded_batch(device=device), fused=TRAINED[family], functionalize=False)
     assert len(recorder.calls("summarize_mask")) == (2 if family == "gpt_oss" else 1)
     for experts_call, route in zip(recorder.calls("fused_moe"), recorder.calls("moe_route"), strict=True):
         assert [operand.args[0] for operand in experts_call.args[3:5]] == [route, route]
@@ -82,16 +84,16 @@ def test_experts_that_ask_for_the_gpus_capability(device, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(major=9, minor=0))
     monkeypatch.setattr(moe, "_can_use_grouped_mm", lambda x, *_: torch.cuda.get_device_capability(x.device) >= (8, 0))
     model = Logits(tiny_model("qwen3_moe", dtype=torch.bfloat16, device=device, **ALL_EXPERTS))
-    check(model, **padded_batch(device=device), fused=SITES["qwen3_moe"], functionalize=False)
+    check(model, **padded_batch(device=device), fused=TRAINED["qwen3_moe"], functionalize=False)
 
 
 @pytest.mark.parametrize(("family", "attention"), [("llama", "sdpa"), ("bert", "eager")])
 def test_autocast(family, attention, device):
     model = Logits(tiny_model(family, attention=attention, device=device), autocast=True)
-    check(model, **padded_batch(device=device), fused=SITES[family], precision=torch.bfloat16)
+    check(model, **padded_batch(device=device), fused=TRAINED[family], precision=torch.bfloat16)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("gpt_oss", marks=pytest.mark.slow)])
 def test_one_graph_serves_all_shapes(family, device):
     model, recorder = Logits(tiny_model(family, device=device, num_hidden_layers=1)), Recorder()
     compiled = torch.compile(model, backend=recorder, dynamic=True, fullgraph=True)
@@ -108,7 +110,7 @@ def test_gradient_checkpointing(device):
     model = tiny_model("qwen3_moe", device=device).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()
-    recorder = check(Logits(model), **padded_batch(device=device), fused=SITES["qwen3_moe"])
+    recorder = check(Logits(model), **padded_batch(device=device), fused=TRAINED["qwen3_moe"])
     assert recorder.calls("fused_moe")[0].graph is not recorder.graphs[0].graph
 
 

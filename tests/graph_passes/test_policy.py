@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import opweld
 from opweld.graph_passes import policy
+from tests.graph_passes.test_delta_net import gates
 
 
 @pytest.fixture
@@ -31,12 +32,15 @@ def test_sdpa_is_fused_when_it_has_a_mask_in_16_bits(dtype, masked, fused):
 
 
 @pytest.mark.usefixtures("any_hardware")
-@pytest.mark.parametrize(("width", "rate", "learns"), [(512, 0.0, False), (64, 0.1, False), (64, 0.0, True)])
-def test_attention_that_has_not_been_timed_is_left_to_inductor(width, rate, learns):
-    q = torch.empty(1, 8, 64, width, dtype=torch.bfloat16, device="meta")
-    bias = q.new_empty(64, 64).requires_grad_(learns)
-    (site,) = opweld.explain(lambda q, bias: F.scaled_dot_product_attention(q, q, q, bias, rate), q, bias).declined
-    assert "not been timed" in site.reason
+@pytest.mark.parametrize(
+    ("width", "mask_heads", "trains", "fused"),
+    [(512, 1, False, 1), (512, 1, True, 0), (64, 1, True, 1), (64, 8, True, 1), (64, 8, False, 0)],
+)
+def test_wide_heads_gain_in_inference_and_a_bias_in_training(width, mask_heads, trains, fused):
+    q = torch.empty(1, 8, 64, width, dtype=torch.bfloat16, device="meta", requires_grad=trains)
+    bias = q.new_empty(1, mask_heads, 64, 64).requires_grad_(trains)
+    report = opweld.explain(lambda q, bias: F.scaled_dot_product_attention(q, q, q, bias, 0.1), q, bias)
+    assert (report.matched["attention"], report.fused["attention"]) == (1, fused)
 
 
 @pytest.mark.usefixtures("any_hardware")
@@ -48,9 +52,37 @@ def test_small_norms_are_left_to_inductor(rows, fused):
 
 
 @pytest.mark.usefixtures("any_hardware")
-@pytest.mark.parametrize(("rows", "fused"), [(policy.FEW_ROWS, 1), (4096, 0)])
-def test_the_gating_of_a_prefill_has_not_been_timed(rows, fused):
+@pytest.mark.parametrize(
+    ("rows", "fused"), [(policy.FEW_ROWS, 1), (policy.FEW_ROWS + 1, 0), (policy.MIN_GATED_ROWS, 1)]
+)
+def test_gating_is_fused_in_decoding_and_in_a_long_prefill(rows, fused):
     x, gate, up = (torch.empty(height, 64, dtype=torch.bfloat16, device="meta") for height in (rows, 128, 128))
     report = opweld.explain(lambda x: F.silu(F.linear(x, gate)) * F.linear(x, up), x)
     assert (report.matched["linear"], report.fused["linear"]) == (1, fused)
-    assert all("not been timed" in site.reason for site in report.declined if site.kind == "linear")
+
+
+@pytest.mark.usefixtures("any_hardware")
+@pytest.mark.parametrize(("logits", "fused"), [(policy.MIN_LOGITS // 2, 0), (policy.MIN_LOGITS, 1)])
+def test_a_loss_is_fused_when_it_has_many_logits(logits, fused):
+    x, weight = (torch.empty(height, 64, dtype=torch.bfloat16, device="meta") for height in (logits >> 16, 1 << 16))
+    target = x.new_empty(len(x), dtype=torch.int64)
+    report = opweld.explain(lambda x: F.cross_entropy(F.linear(x, weight), target), x)
+    assert (report.matched["cross_entropy"], report.fused["cross_entropy"]) == (1, fused)
+
+
+@pytest.mark.usefixtures("any_hardware")
+@pytest.mark.parametrize(
+    ("dtype", "rows", "fused"), [(torch.bfloat16, 1, 1), (torch.float32, 1, 0), (torch.float16, 0, 0)]
+)
+def test_only_large_16_bit_tables_are_fused(dtype, rows, fused):
+    table = torch.empty(1 + rows * policy.MIN_TABLE_ELEMENTS // 64, 64, dtype=dtype, device="meta", requires_grad=True)
+    report = opweld.explain(F.embedding, table.new_empty(5, dtype=torch.int64), table)
+    assert (report.matched["embedding"], report.fused["embedding"]) == (1, fused)
+
+
+@pytest.mark.usefixtures("any_hardware")
+@pytest.mark.parametrize("rows", [1, 4096])
+def test_a_delta_nets_gates_are_fused_at_any_length(rows):
+    shapes = (rows, 64), (4, 64), (4, 64), (4,), (4,)
+    report = opweld.explain(gates, *(torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes))
+    assert report.fused == {"linear": 1}

@@ -49,6 +49,12 @@ def reordered_after_a_change(x, m):
     return first, linear(x.mul_(2).index_select(-1, m.order), m.other)
 
 
+def reordered_and_changed(x, m):
+    rows = x.index_select(-1, m.order)
+    rows[0] = 1
+    return linear(rows, m.w), linear(x.index_select(-1, m.order), m.other)
+
+
 ALONE, TWO, GATED = {"quantized_linear": 1}, {"quantized_linear": 2}, {"quantized_gate_up": 1}
 PROGRAMS = {
     "norm and residual": (lambda x, m: x + linear(norm(x), m.w), ALONE, {}),
@@ -62,6 +68,7 @@ PROGRAMS = {
     "one order": (lambda x, m: reordered(x, m, m.order), GATED, {}),
     "two orders": (lambda x, m: reordered(x, m, m.another_order), TWO, {"glu": 1}),
     "reordered after a change": (reordered_after_a_change, TWO, {}),
+    "reordered and changed": (reordered_and_changed, TWO, {}),
 }
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.graph_passes.harness import cases, check
+from tests.graph_passes.harness import Recorder, assert_same_behaviour, cases, check
 
 T, E, K = 11, 16, 3
 ONE = {"router": 1}
@@ -93,7 +93,15 @@ def strided_groups(logits, bias):
     return deepseek_v3(logits, bias, spread=lambda marks: marks.unsqueeze(1))
 
 
+def groups_by_half_row(logits, bias):
+    scores = logits.sigmoid()
+    ratings = scores.view(-1, 2, 4).amax(-1)
+    marks = torch.zeros_like(ratings).scatter(1, ratings.topk(1)[1], 1)
+    return tuple(scores.masked_fill(~marks[..., None].expand(-1, 2, 4).reshape(T, E).bool(), 0.0).topk(K))
+
+
 NEAR_MISSES = {
+    "groups by half row": (groups_by_half_row, None),
     "smallest": (lambda logits, bias: tuple(logits.softmax(-1).topk(K, largest=False)), None),
     "tokens chosen": (lambda logits, bias: tuple(logits.softmax(-1).topk(K, dim=0)), None),
     "softmax over tokens": (lambda logits, bias: tuple(logits.softmax(0).topk(K)), None),
@@ -109,3 +117,27 @@ NEAR_MISSES = {
 @pytest.mark.parametrize(("program", "reason"), **cases(NEAR_MISSES))
 def test_near_misses(program, reason, randn):
     check(program, randn(T, E), randn(E, grad=False), fused={}, declined=reason, functionalize=False)
+
+
+def test_a_sum_in_integers_is_no_renormalisation(randn):
+    def program(logits):
+        weights = logits.sigmoid().topk(K).values
+        return weights / (weights.sum(-1, True, dtype=torch.int64) + 1)
+
+    recorder = check(program, randn(T, E, grad=False), fused=ONE)
+    assert not recorder.argument("moe_route", "renormalize")
+
+
+def test_a_number_of_groups_that_changes_is_not_kept(randn):
+    def program(logits, like):
+        scores = logits.sigmoid()
+        groups = scores.view(T, like.shape[0], -1)
+        ratings = groups.amax(-1)
+        marks = torch.zeros_like(ratings).scatter(1, ratings.topk(1)[1], 1)
+        return scores.masked_fill(~marks[..., None].expand_as(groups).reshape(T, 24).bool(), 0.0).topk(K).values
+
+    recorder, logits = Recorder(functionalize=False), randn(T, 24)
+    compiled = torch.compile(program, backend=recorder, fullgraph=True)
+    for groups in (2, 3, 4, 6):
+        assert_same_behaviour(compiled, program, (logits, randn(groups, grad=False)))
+    assert recorder.fused["router"] > 1

@@ -53,6 +53,18 @@ def changed_by_custom_op(x):
     return x * factor
 
 
+def changed_as_running_statistics(x):
+    factor = inverse_rms(x)
+    normed = F.batch_norm(x[0, 0], x[1, 0, 0], x[1, 0, 1], training=True)
+    return x * factor, normed
+
+
+def changed_by_a_lookup(x):
+    factor = inverse_rms(x)
+    rows = F.embedding(torch.arange(3, device=x.device), x[0, 0], max_norm=1.0)
+    return x * factor, rows
+
+
 def step_changed(x):
     scores = x @ x.mT
     scores[..., 0] = 0
@@ -91,6 +103,8 @@ UNSAFE = {
     "changed by flag": (changed_by_flag, "modified midway"),
     "changed through out": (changed_through_out, "modified midway"),
     "changed by custom op": (changed_by_custom_op, "modified midway"),
+    "changed as running statistics": (changed_as_running_statistics, "modified midway"),
+    "changed by a lookup": (changed_by_a_lookup, "modified midway"),
     "step changed": (step_changed, "used elsewhere"),
     "step changed through alias": (step_changed_through_alias, "used elsewhere"),
     "normalizes its argument": (normalizes_its_argument, "updates a tensor"),

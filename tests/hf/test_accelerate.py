@@ -79,6 +79,7 @@ def test_calls_that_need_more_of_a_cache_run_as_before(settings, recorder, devic
     assert not recorder.graphs
 
 
+@pytest.mark.slow
 def test_a_returned_cache_is_the_callers_and_grows(recorder, device, monkeypatch):
     recorder.functionalize = False
     monkeypatch.setattr("opweld.hf.cache._LEAST_CAPACITY", 16)
@@ -123,6 +124,7 @@ def test_a_hybrid_model_searches_padded_prompts_of_any_length_in_two_graphs(reco
     assert len(recorder.calls("chunk_gated_delta_rule")) == len(recorder.calls("gated_delta_update")) == 1
 
 
+@pytest.mark.slow
 def test_a_hybrid_model_with_a_quantized_cache_makes_no_mask_for_each_query(recorder, device):
     recorder.functionalize = False
     ours, plain = twins("qwen3_next", device, "int8-group64", head_dim=64, num_experts_per_tok=4)

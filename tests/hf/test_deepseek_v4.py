@@ -75,6 +75,7 @@ def test_generates_the_same_tokens_and_logits(recorder, device):
     assert step_of(recorder.graphs[1].graph)
 
 
+@pytest.mark.slow
 def test_through_inductor(device):
     model = tiny_model("deepseek_v4", device=device, **SELECTING)
     compiled = torch.compile(model, backend="opweld", options=ALWAYS, fullgraph=True)

@@ -13,6 +13,7 @@ def calls_in(graph, op):
     return sum(node.target in (op, op.default) for node in graph.graph.nodes)
 
 
+@pytest.mark.slow
 def test_a_hybrids_round_is_one_fused_graph_for_all_lengths(recorder, device):
     model, head = pair("qwen3_5_text", "head", device)
     speculator = opweld.speculate(model, head, drafts=1)
