@@ -8,7 +8,7 @@ from torch import Tensor
 from opweld.benchmarks.peers.entrants import Function
 from opweld.benchmarks.results import Errors
 from opweld.custom_ops.runtime.case import Arguments, OpCase
-from opweld.verification.accuracy import in_float64
+from opweld.verification.accuracy import in_float64, results_of
 
 
 def errors_of(case: OpCase, arguments: Arguments, backward: bool) -> Errors:
@@ -32,19 +32,8 @@ def gradients_for(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _results(case: OpCase, function: Function, arguments: Arguments, backward: bool) -> dict[str, Tensor]:
-    written = {name: arguments[name].clone() for name in case.mutates if arguments.get(name) is not None}
-    leaves = {name: arguments[name].detach().requires_grad_() for name in case.leaves_in(arguments) if backward}
-    returned = function(**arguments | written | leaves)
-    outputs = {
-        f"output {position}": output
-        for position, output in enumerate(returned if isinstance(returned, tuple) else [returned])
-        if output is not None and output.numel() and position not in case.private_outputs
-    }
-    if not backward:
-        return outputs | written
-    varying = [output for output in outputs.values() if output.requires_grad]
-    gradients = torch.autograd.grad(varying, list(leaves.values()), gradients_for(varying), materialize_grads=True)
-    return dict(zip(leaves, gradients, strict=True))
+    results = results_of(function, case, arguments, backward, gradients_for)
+    return {name: result for name, result in results.items() if name.startswith("gradient") == backward}
 
 
 def _relative_error(actual: Tensor, exact: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from opweld.benchmarks.quality import windows_of
@@ -31,7 +32,7 @@ def losses_of(
 
     def loss_of(window: Tensor) -> Tensor:
         with torch.autocast("cuda", torch.bfloat16, enabled=window.is_cuda):
-            return trained(window[None], labels=window[None], use_cache=False).loss
+            return F.cross_entropy(trained(window[None, :-1], use_cache=False).logits.flatten(0, 1).float(), window[1:])
 
     step = prepare(loss_of)
     optimizer, losses = torch.optim.AdamW(trained.parameters(), LEARNING_RATE), []

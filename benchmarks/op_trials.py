@@ -69,7 +69,9 @@ class OpTrial(Trial):
     def time_round(self) -> None:
         if self.device.type == "cuda" and not any(measurement.samples for measurement in self.row.measurements):
             self._capture_if_short()
-        for measurement in self._remaining():
+        # A card at its power limit slows down as a round goes on, so the order alternates.
+        turns = list(self._remaining())
+        for measurement in reversed(turns) if turns and len(turns[0].samples) % 2 else turns:
             with recording_failure(measurement):
                 if graph := self._graphs.get(measurement.contender):
                     seconds = timing.sample_device_seconds(graph, self.device) / self._calls_per_graph

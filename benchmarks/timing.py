@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -62,14 +61,16 @@ def sample_device_seconds(call: Call, device: torch.device) -> float:
 
 def waits_for_device(call: Call) -> bool:
     """Whether the call reads a result back to the host, which a CUDA graph cannot record."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            call()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    return any("called a synchronizing CUDA operation" in str(warning.message) for warning in caught)
+    torch.cuda.set_sync_debug_mode("error")  # An extension's warnings would not reach Python.
+    try:
+        call()
+    except RuntimeError as error:
+        if "called a synchronizing CUDA operation" not in str(error):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
 
 
 def capture(call: Call, repeats: int) -> Call:

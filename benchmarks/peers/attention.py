@@ -115,7 +115,7 @@ LINEUPS: dict[str, Lineup] = {
     "flash_attention:causal": _PLAIN,
     **{f"flash_attention:{workload}": _ONLY_CUDNN for workload in SWEEP},
     **{f"flash_attention:full-d{size}": _ONLY_SDPA | _FFPA for size in (512, 1024)},
-    **{f"flash_attention:{workload}": _ONLY_SDPA for workload in ("dense-mask", "dropout", "bias")},
+    **{f"flash_attention:{workload}": _ONLY_SDPA for workload in ("dense-mask", "dropout", "padded-dropout", "bias")},
     "varlen_attention": {
         OURS: as_is(lambda **arguments: torch.ops.opweld.varlen_attention(**arguments)[0]),
         "FlashAttention-2": _sequence_by_sequence(SDPBackend.FLASH_ATTENTION),

@@ -52,7 +52,7 @@ def add_parser(commands: Commands) -> None:
         "selectors",
         nargs="*",
         metavar="MODEL[:TASK]",
-        help=f"TASK is prefill, decode, verify, generate or train; MODEL is {MODEL_HELP}",
+        help=f"TASK is prefill, decode, verify, generate, train or loss; MODEL is {MODEL_HELP}",
     )
     models.add_argument("--tokens", type=positive_int, metavar="N", help="the prompt's length (default: by task)")
     models.add_argument("--batch", type=positive_int, default=1, metavar="N", help="sequences per call (default: 1)")

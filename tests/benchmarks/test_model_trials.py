@@ -53,6 +53,7 @@ def test_both_compilers_are_measured_and_checked_against_eager(bench):
     assert eager.compile_seconds is None
 
 
+@pytest.mark.slow
 def test_quantized_weights_are_one_more_contender(bench):
     status, (row,) = bench("decoder", "--tokens=8", "--weights=int8")
     assert (status, [each.contender for each in row.ours]) == (0, ["opweld", "opweld[int8]"])
@@ -83,6 +84,7 @@ def test_generation_is_checked_on_its_own_tokens(bench, monkeypatch):
     assert max(ours.difference, static.difference) < 0.03
 
 
+@pytest.mark.slow
 def test_verifying_races_against_our_own_decode_step(bench, compilations):
     status, (row,) = bench("decoder:verify", "--tokens=8")
     verifying, decoding = row.measurements
@@ -92,6 +94,7 @@ def test_verifying_races_against_our_own_decode_step(bench, compilations):
     assert max(verifying.difference, decoding.difference) < 0.03
 
 
+@pytest.mark.slow
 def test_default_length_fits_a_table_of_positions(bench):
     status, (row,) = bench("encoder")
     assert (status, row.name) == (0, "encoder prefill 1x16")

@@ -1,6 +1,7 @@
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
@@ -9,6 +10,7 @@ from tests.models import VOCABULARY, tiny_model
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.slow
 def test_compiling_a_model_agrees_with_torch(capsys):
     runpy.run_path(str(EXAMPLES / "compile_transformers_model.py"), run_name="__main__")
     assert "Largest difference" in capsys.readouterr().out
