@@ -13,6 +13,8 @@ _NORMAL_DENSITY = tl.constexpr(1 / math.sqrt(2 * math.pi))
 # (1 + tanh(y)) / 2 is sigmoid(2y), so GELU's tanh form is a sigmoid of this cubic.
 _GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 _GELU_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
+# Below this, torch's 1 + tanh(y) is exactly 0. Ours must be too, to make NaN of an infinite factor as torch does.
+_GELU_SHUT = tl.constexpr(-24.0)
 
 # A 16-bit value often equals the limit exactly, so its gradient must follow the installed torch.
 _LIMIT_IS_WITHIN = tl.constexpr(clamp_passes_gradient_at_bound())
@@ -47,7 +49,7 @@ def _openness(gate: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr) -> tu
         slope = _NORMAL_DENSITY * tl.exp(-0.5 * gate * gate)
     elif ACTIVATION == "gelu_tanh":
         cubic = gate * (_GELU_LINEAR + _GELU_CUBIC * gate * gate)
-        openness = tl.sigmoid(cubic)
+        openness = tl.where(cubic < _GELU_SHUT, 0.0, tl.sigmoid(cubic))
         tail = tl.sigmoid(-tl.abs(cubic))  # Near 1, `1 - openness` has few bits left, and the cubic's slope is steep.
         slope = tail * (1 - tail) * (_GELU_LINEAR + 3 * _GELU_CUBIC * gate * gate)
     else:

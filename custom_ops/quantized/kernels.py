@@ -78,8 +78,9 @@ def quantized_project(
             source, where = x, (batch, first_row)
         else:
             source, where = address_4d(x, 0, batch, rows, 0), (rows < row_count, x[4])
+        first = split * SHARE
         result = multiply(
-            weight, F, batch, strips, source, where, split * SHARE, ROWS, SHARE, SLICES, DEPTH, STAGES, PRECISION
+            weight, F, batch, strips, source, where, first, ROWS, SHARE, SLICES, DEPTH, STAGES, PRECISION, L.clamped
         )
 
     if not FINISHES:

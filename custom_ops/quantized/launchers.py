@@ -32,6 +32,8 @@ class Layers:
     biased: tuple[bool, ...]
     tiles: int
     first_up_strip: int
+    clamped: bool
+    """Whether a clamp follows. It makes an infinity finite again, so that one must not turn into NaN."""
 
 
 def dequantize(out: Tensor, weight: Tensor, layout: str, outputs: int, inputs: int, dtype: torch.dtype) -> None:
@@ -83,16 +85,17 @@ def quantized_gate_up(
     out: Tensor, x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, layout: str, outputs: int, *rest: Any
 ) -> None:
     biases, gating, rows = rest[:2], rest[2:6], _normed_rows(x, rest[6:])
-    gate = source_of(gate_weight, layout, x.shape[-1])
+    gate, clamped = source_of(gate_weight, layout, x.shape[-1]), gating[2] is not None
     if up_weight is not None:
-        project([out], rows, [gate, source_of(up_weight, layout, x.shape[-1])], biases, gating=gating)
+        project([out], rows, [gate, source_of(up_weight, layout, x.shape[-1])], biases, gating=gating, clamped=clamped)
     elif outputs % gate.format.strip == 0:
-        project([out], rows, [gate, gate], biases, gating=gating, first_up_strip=outputs // gate.format.strip)
+        first_up_strip = outputs // gate.format.strip
+        project([out], rows, [gate, gate], biases, gating=gating, first_up_strip=first_up_strip, clamped=clamped)
     else:
         # The up layer starts within a strip, so no thread would hold both halves of a result.
         both = empty(x, (*x.shape[:-1], 2 * outputs), torch.float32)
         bias = torch.cat([both.new_zeros(outputs) if bias is None else bias for bias in biases])
-        project([both], rows, [gate], [bias])
+        project([both], rows, [gate], [bias], clamped=clamped)
         glu.gated_activation(out, *both.chunk(2, -1), *gating)
 
 
@@ -109,6 +112,7 @@ def project(
     residual: Tensor | None = None,
     gating: Sequence[Any] | None = None,
     first_up_strip: int = 0,
+    clamped: bool = False,
     out_strides: tuple[int, ...] | None = None,
 ) -> None:
     """x is [batch, rows, inputs], with a weight for each of the batch. The outputs are contiguous, or else one."""
@@ -131,7 +135,7 @@ def project(
         "row_count": rows,
         **(gating_arguments(*gating) if gating else NO_GATING),
         "F": format,
-        "L": Layers(len(sources), widths, biased, output_tiles, first_up_strip),
+        "L": Layers(len(sources), widths, biased, output_tiles, first_up_strip, clamped),
         "OUTPUTS": tiles.outputs,
         "SLICES": tiles.slices,
         "DEPTH": tiles.depth,

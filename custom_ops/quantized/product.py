@@ -65,16 +65,19 @@ def multiply(
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    KEEPS_INFINITY: tl.constexpr = False,
 ) -> tl.tensor:
     """[outputs, ROWS] in float32, summed over INPUTS inputs.
 
     If `x` is a descriptor, `rows` is the batch and the first row. If it is the pointers of the rows, `rows` is which of
-    them are there and the stride along one.
+    them are there and the stride along one. Unless it KEEPS_INFINITY, an infinite input may give NaN.
     """
     WHOLE: tl.constexpr = F.inputs % INPUTS == 0 and INPUTS % (SLICES * DEPTH) == 0
     channel_scales = load_channel_scales(weight, F, expert, strips)
     if SLICES > 1:
-        sums = _multiply_slices(weight, F, expert, strips, x, rows, first_input, INPUTS, SLICES, DEPTH, STAGES, WHOLE)
+        sums = _multiply_slices(
+            weight, F, expert, strips, x, rows, first_input, INPUTS, SLICES, DEPTH, STAGES, WHOLE, KEEPS_INFINITY
+        )
     else:
         sums = tl.zeros((strips.shape[1] * F.strip, ROWS), tl.float32)
         for step in range(0, INPUTS, DEPTH):
@@ -103,6 +106,7 @@ def _multiply_slices(
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
     WHOLE: tl.constexpr,
+    KEEPS_INFINITY: tl.constexpr,
 ) -> tl.tensor:
     """Instructions bound this, not memory. So each plane is a product of its own, which spares reordering registers.
 
@@ -112,7 +116,7 @@ def _multiply_slices(
     KIND: tl.constexpr = F.kind
     IN_WORD: tl.constexpr = F.in_word
     HEIGHT: tl.constexpr = strips.shape[1] * 8
-    LATE: tl.constexpr = KIND == "int4" and span(F, DEPTH) == DEPTH
+    LATE: tl.constexpr = KIND == "int4" and span(F, DEPTH) == DEPTH and not KEEPS_INFINITY
     sums = (tl.zeros((SLICES, HEIGHT, x.shape[0]), tl.float32),) * IN_WORD
     # Unless it is told the stages here, Triton pipelines only the loads of a product's operands.
     for step in tl.range(0, INPUTS, SLICES * DEPTH, num_stages=STAGES):

@@ -106,6 +106,11 @@ def quantized(layout, rows, outputs=14336, inputs=4096, dtype=torch.bfloat16):
     return {"x": blank(rows, inputs, dtype=dtype), "weight": weight, "layout": layout, "outputs": outputs}
 
 
+def clamped_gate_up(rows):
+    weights = {name: packed_weight(INT4, 2048, 4096) for name in ("gate_weight", "up_weight")}
+    return {"x": blank(rows, 4096), **weights, "layout": INT4, "outputs": 2048, "limit": 10.0}
+
+
 def quantized_experts(tokens, layout):
     routing = {name: value for name, value in experts(tokens).items() if name not in ("w13", "w2")}
     weights = {"w13": packed_weight(layout, 768, 512, 32), "w2": packed_weight(layout, 512, 384, 32)}
@@ -172,6 +177,7 @@ CALLS = {
     "experts-gpt-oss-train": ("fused_moe", partial(experts, 4096, gpt_oss=True), True),
     "experts-float32": ("fused_moe", partial(experts, 512, torch.float32), True),
     **{call: ("quantized_linear", make, call == "int4-m1") for call, make in QUANTIZED.items()},
+    "int4-clamped": ("quantized_gate_up", partial(clamped_gate_up, 16), False),
     "int4-float32": ("quantized_linear", partial(quantized, INT4, 16, dtype=torch.float32), False),
     "mxfp4-experts-t1": ("quantized_moe", partial(quantized_experts, 1, "v1:fp4:group32:e8m0"), False),
     "marlin-across": ("marlin_w4a16", partial(marlin_across, 16), False),

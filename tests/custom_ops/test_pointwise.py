@@ -91,3 +91,11 @@ def test_the_slope_of_gelus_tanh_form_keeps_its_bits_where_it_nears_one(device):
     (ours,) = torch.autograd.grad(opweld.gated_activation(gate, torch.ones_like(gate), "gelu_tanh").sum(), gate)
     (exact,) = torch.autograd.grad(F.gelu(gate.double(), approximate="tanh").sum(), gate)
     assert (ours - exact).abs().max() < 5e-7
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_a_shut_gelu_makes_nan_of_an_infinite_factor(approximate, device):
+    gate = torch.tensor([-20.0, -9.0, -7.5, -6.5, -4.0, 1.0], device=device)
+    up = torch.full_like(gate, torch.inf)
+    ours = opweld.gated_activation(gate, up, "gelu_tanh" if approximate == "tanh" else "gelu")
+    torch.testing.assert_close(ours, F.gelu(gate, approximate=approximate) * up, equal_nan=True)

@@ -1,6 +1,7 @@
 """The quantised formats and products, against values that are worked out without the packing."""
 
 import io
+import math
 import re
 from unittest import mock
 
@@ -81,7 +82,7 @@ def test_nvfp4_scales_a_block_by_the_matrixs_peak():
 
 
 @pytest.mark.parametrize(
-    ("format", "error"), zip(FORMATS, (0.11, 0.09, 0.008, 0.007, 0.03, 0.03, 0.1, 0.13), strict=True)
+    ("format", "error"), list(zip(FORMATS, (0.11, 0.09, 0.008, 0.007, 0.03, 0.03, 0.1, 0.13), strict=True))
 )
 def test_rounding_is_close_and_leaves_zeros_alone(format, error, randn):
     dense = randn(140, 300, grad=False)
@@ -108,6 +109,18 @@ def test_a_large_mean_does_not_drown_the_zero_points(dtype, randn):
     x = (randn(8, 1024, grad=False) + 30).to(dtype)
     exact = x.double() @ weight.dequantize(torch.float64).T
     assert_accurate("out", opweld.linear(x, weight), x @ weight.dequantize(dtype).T, exact)
+
+
+@HALVES
+@pytest.mark.parametrize("outputs", [32, 20], ids=["one launch", "gated apart"])
+def test_an_infinite_input_is_clamped_to_the_limit(outputs, dtype, randn):
+    weight = QuantizedWeight.quantize(randn(2 * outputs, 256, grad=False).abs() + 1, "int4")
+    x = randn(2, 256, dtype=dtype, grad=False)
+    x[:, 5] = torch.inf
+    ours = CASES["quantized_gate_up"].op(
+        x=x, gate_weight=weight.data, up_weight=None, layout=weight.layout, outputs=outputs, limit=2.0
+    )
+    torch.testing.assert_close(ours, torch.full_like(ours, 4 / (1 + math.exp(-2))))
 
 
 @pytest.mark.parametrize("rows", [3, 40])
