@@ -136,10 +136,16 @@ def rounded_differently(case: OpCase, arguments: Arguments, step: int) -> Argume
     return with_values(arguments, rescaled)
 
 
+def _values_behind_error(ours: Tensor, exact: Tensor) -> float:
+    """How many equal errors would be as concentrated as these. It is 1 if a single one dwarfs the rest."""
+    squares = (ours - exact)[exact.isfinite()].square()
+    return (squares.sum().square() / squares.square().sum()).item()
+
+
 def assert_meets_contract(case: OpCase, arguments: Arguments, differentiate: bool = True) -> None:
     for name, results in three_results(case, arguments, differentiate).items():
         error, allowed = errors_of(name, *results)
-        if error > allowed and results[0].numel() < FEW_VALUES:
+        if error > allowed and _values_behind_error(results[0], results[2]) < FEW_VALUES:
             # Among a few values eager is sometimes lucky. The same bound is put to more values, these included.
             variants = (rounded_differently(case, arguments, step) for step in range(1, 16))
             more = [three_results(case, variant, differentiate)[name] for variant in variants]

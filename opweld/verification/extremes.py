@@ -49,10 +49,12 @@ _REORDERING_OPS = re.compile("attention|attn|mla|^quantized|^marlin")
 # Attention's backward rebuilds the weights from a float32 log-sum-exp, and their mean gradient from the rounded output.
 # Both roundings grow with the scores, where eager's do not. So these gradients need only be finite.
 _COARSE_GRADIENTS = "(flash|varlen)_attention: (outliers|large values|values near)"
+# Their triangular products hand NaN to a whole chunk, and to other tokens than eager's do. So where eager's output is
+# not finite, any entry may be NaN. Those that are finite must still be right.
+_SPREADING_OPS = ("chunk_gated_delta_rule",)
 # Calls that are run, and not compared.
 _BEYOND_THE_CONTRACT = (
     "kv_compress_epilog: NaN",  # It stores bfloat16 as bytes, and casts do not agree on a NaN's bits.
-    "chunk_gated_delta_rule: .*(NaN|infinity)",  # A triangular product hands it to the chunk's earlier tokens too.
     ".*quantize.*: (NaN|.*infinity) in ((q_|k_|v_|gate_|up_)?weight|w13|w2)$",  # `QuantizedWeight` refuses these.
     "(flash|varlen)_attention: .* limit in v$",  # The scores' gradient is an operand of the tensor cores, in float16.
 )
@@ -108,10 +110,13 @@ def _comparable_results(case: OpCase, kind: str, arguments: Arguments) -> dict[s
     results = three_results(case, arguments, differentiate=kind not in _NOT_FINITE)
     if any(not (eager.is_floating_point() or eager.equal(exact)) for _, eager, exact in results.values()):
         return {}  # A rounding decides a choice.
+    spreads = case.name in _SPREADING_OPS and not results["output 0"][1].isfinite().all()
 
     def where_defined(ours: Tensor, eager: Tensor, exact: Tensor) -> tuple[Tensor, ...]:
         defined = eager.isfinite() & exact.to(eager.dtype).isfinite()
-        if not (kind in _NOT_FINITE and _REORDERING_OPS.search(case.name)):
+        if spreads:
+            defined &= ours.isfinite()
+        elif not (kind in _NOT_FINITE and _REORDERING_OPS.search(case.name)):
             defined |= (eager == exact) | (eager.isnan() & exact.isnan())
         return tuple(result.masked_fill(~defined, 0) for result in (ours, eager, exact))
 

@@ -52,6 +52,21 @@ def test_a_kernel_that_is_wrong_only_for_extreme_values_fails(device, capsys, mo
     assert errors and all(re.search(r" with .* in (gate|up)$", line) for line in errors)
 
 
+def test_a_kernel_that_is_wrong_in_a_single_entry_fails(device, capsys, monkeypatch):
+    def one_off(out, *arguments, launcher=gated_activation.launcher):
+        launcher(out, *arguments)
+        out[(0,) * out.dim()] += 0.001
+
+    replace_launcher(monkeypatch, one_off)
+    assert main(["verify", "gated_activation", "--first=156", "--calls=1", f"--device={device}"]) == 1
+    assert re.search(r"output 0: error [^ ]+, allowed [^ ]+$", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_one_ill_conditioned_row_does_not_fail_a_sound_kernel(device):
+    """Nine tenths of this call's error are in one entry, where eager happens to round well."""
+    assert main(["verify", "rms_norm", "--first=39", "--calls=1", f"--device={device}"]) == 0
+
+
 @pytest.mark.slow
 def test_several_processes_print_the_same(device, capsys):
     assert main(["verify", "gated_act*", "dot", "--calls=2", "--jobs=2", f"--device={device}"]) == 0

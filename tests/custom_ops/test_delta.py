@@ -72,6 +72,17 @@ def test_every_tile_is_compiled_correctly(sizes, dtype, normalize, is_packed):
     assert_follows_the_recurrence(inputs, states(inputs, 1 + is_packed), **settings)
 
 
+@pytest.mark.parametrize("spoiled", ["q", "k", "v", "g", "beta"])
+def test_a_nan_is_never_lost_and_never_reaches_an_earlier_chunk_or_another_head(spoiled, device):
+    inputs = tokens(device, 150, key_heads=2)
+    inputs[["q", "k", "v", "g", "beta"].index(spoiled)][0, 100, 0] = torch.nan
+    ours, _ = opweld.chunk_gated_delta_rule(*inputs, **UNIT)
+    exact, _ = reference.recurrent_gated_delta_rule(*(x.double() for x in inputs), **UNIT)
+    assert exact[0, 100, 0].isnan().all() and ours[exact.isnan()].isnan().all()
+    assert ours[0, :64].isfinite().all() and ours[0, :, 1].isfinite().all()
+    torch.testing.assert_close(ours[ours.isfinite()], exact[ours.isfinite()].float())
+
+
 def test_a_chunk_of_equal_keys(device):
     """The worst case for the triangular system: all its entries are 1."""
     q, k, v, g, beta = tokens(device, 64, (64, 64), torch.bfloat16, heads=1)
