@@ -9,8 +9,8 @@ With unit keys K, scaled queries Q, the state S that enters the chunk, and c the
     out = exp(c) * (Q @ S) + P @ N
     S = exp(c[-1]) * S + K.T @ (exp(c[-1] - c) * N)
 
-This kernel stores X, P and the factors of each token. Queries and keys are never normalised in memory: the tensor cores
-read them as they came, with no rounding, and their lengths go into the factors.
+This kernel stores X, P and the factors of each token. It does not normalise queries and keys in memory: the tensor
+cores read them as they came, with no rounding, and their lengths go into the factors. `unit_length` is the exception.
 """
 
 import triton

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.delta import chunks, config, gradients, recurrent, scans
+from opweld.custom_ops.delta import chunks, config, gradients, recurrent, scans, unit_length
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.chain import chained
 from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, power_of_two_above, strided
@@ -30,6 +30,8 @@ def chunk_gated_delta_rule(
     out, final_state = outputs
     if cu_seqlens is not None:
         out.zero_()
+    if unit_length.is_needed(k, normalize):
+        q, k, normalize = unit_length.forward(q), unit_length.forward(k), False
     call = _Chunked(q, k, v, g, beta, scale, normalize, cu_seqlens)
     call.scan_states(out, initial_state, final_state if output_final_state else None, None)
 
@@ -49,6 +51,13 @@ def chunk_gated_delta_rule_backward(
     cu_seqlens: Tensor | None,
 ) -> None:
     """The chunks' states are computed again, since they take twice the memory of the values."""
+    if unit_length.is_needed(k, normalize):
+        units, grad_units = (unit_length.forward(q), unit_length.forward(k)), (empty(q), empty(k))
+        rest = (v, g, beta, scale, initial_state, False, cu_seqlens)
+        chunk_gated_delta_rule_backward((*grad_units, *outputs[2:]), grad, grad_final_state, *units, *rest)
+        for grad_x, grad_unit, x in zip(outputs[:2], grad_units, (q, k), strict=True):
+            unit_length.backward(grad_x, grad_unit, x)
+        return
     call = _Chunked(q, k, v, g, beta, scale, normalize, cu_seqlens)
     if call.tiles.uses_warpgroups and not tma_can_read(grad):
         grad = empty(v).copy_(grad)

@@ -59,6 +59,16 @@ def test_gradients_are_those_of_the_recurrence(device):
     assert_follows_the_recurrence(inputs, states(inputs), **UNIT)
 
 
+@pytest.mark.parametrize(("lengths", "values"), [(8000, 0.1), (0.002, 1000)], ids=["long", "short"])
+def test_float16_queries_and_keys_of_any_length(lengths, values, device):
+    q, k, v, g, beta = tokens(device, 70, (64, 64), key_heads=2)
+    inputs = [(q * lengths).half(), (k * lengths).half(), (v * values).half(), g, beta]
+    ours = opweld.chunk_gated_delta_rule(*inputs, **UNIT)
+    exact = reference.recurrent_gated_delta_rule(*(x.double() for x in inputs), **UNIT)
+    for actual, expected in zip(ours, exact, strict=True):
+        assert (actual - expected).norm() <= 2 * torch.finfo(torch.float16).eps * expected.norm()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_packed", [False, True])
 @pytest.mark.parametrize(("dtype", "normalize"), [(torch.bfloat16, True), (torch.float16, False)], ids=str)
