@@ -50,15 +50,26 @@ def chunk_gated_delta_rule_backward(
     normalize: bool,
     cu_seqlens: Tensor | None,
 ) -> None:
-    """The chunks' states are computed again, since they take twice the memory of the values."""
-    if unit_length.is_needed(k, normalize):
-        units, grad_units = (unit_length.forward(q), unit_length.forward(k)), (empty(q), empty(k))
-        rest = (v, g, beta, scale, initial_state, False, cu_seqlens)
-        chunk_gated_delta_rule_backward((*grad_units, *outputs[2:]), grad, grad_final_state, *units, *rest)
-        for grad_x, grad_unit, x in zip(outputs[:2], grad_units, (q, k), strict=True):
-            unit_length.backward(grad_x, grad_unit, x)
+    if not unit_length.is_needed(k, normalize):
+        call = _Chunked(q, k, v, g, beta, scale, normalize, cu_seqlens)
+        _differentiate(outputs, call, grad, grad_final_state, initial_state)
         return
-    call = _Chunked(q, k, v, g, beta, scale, normalize, cu_seqlens)
+    call = _Chunked(unit_length.forward(q), unit_length.forward(k), v, g, beta, scale, False, cu_seqlens)
+    grad_units = empty(q), empty(k)
+    _differentiate((*grad_units, *outputs[2:]), call, grad, grad_final_state, initial_state)
+    for grad_x, grad_unit, x in zip(outputs[:2], grad_units, (q, k), strict=True):
+        unit_length.backward(grad_x, grad_unit, x)
+
+
+def _differentiate(
+    outputs: tuple[Tensor, ...],
+    call: "_Chunked",
+    grad: Tensor,
+    grad_final_state: Tensor | None,
+    initial_state: Tensor | None,
+) -> None:
+    """The chunks' states are computed again, since they take twice the memory of the values."""
+    k, v = call.k, call.v
     if call.tiles.uses_warpgroups and not tma_can_read(grad):
         grad = empty(v).copy_(grad)
     corrections, grad_errors = empty(v), empty(v)
@@ -70,7 +81,7 @@ def chunk_gated_delta_rule_backward(
     shared = call.group != 1
     by_head = [empty(x, (*v.shape[:3], k.shape[3])) if shared else x for x in outputs[:2]]
     targets = (*by_head, *outputs[2:5])
-    if cu_seqlens is not None:
+    if call.is_packed:
         for target in targets:
             target.zero_()
     call.token_gradients(targets, grad, grad_errors, grad_states, corrections, states)
