@@ -56,6 +56,7 @@ _SPREADING_OPS = ("chunk_gated_delta_rule",)
 _BEYOND_THE_CONTRACT = (
     "kv_compress_epilog: NaN",  # It stores bfloat16 as bytes, and casts do not agree on a NaN's bits.
     ".*quantize.*: (NaN|.*infinity) in ((q_|k_|v_|gate_|up_)?weight|w13|w2)$",  # `QuantizedWeight` refuses these.
+    "typhoon_mla: (NaN|.*infinity) in wkv_b2$",  # Only its latent form multiplies an empty sequence's zeros by this.
     "(flash|varlen)_attention: .* limit in v$",  # The scores' gradient is an operand of the tensor cores, in float16.
 )
 
