@@ -11,6 +11,7 @@ from torch import Tensor
 from opweld.custom_ops.runtime.case import Arguments, OpCase
 from opweld.verification.accuracy import assert_accurate, errors_of, results_of, three_results
 from opweld.verification.drawing import Redraw, TensorDraw, describe
+from opweld.verification.thresholds import held_at_the_limit, rounding_decides_a_choice
 
 
 def _rare(values: Tensor, one_in: int) -> Tensor:
@@ -57,6 +58,7 @@ _BEYOND_THE_CONTRACT = (
     "kv_compress_epilog: NaN",  # It stores bfloat16 as bytes, and casts do not agree on a NaN's bits.
     ".*quantize.*: (NaN|.*infinity) in ((q_|k_|v_|gate_|up_)?weight|w13|w2)$",  # `QuantizedWeight` refuses these.
     "typhoon_mla: (NaN|.*infinity) in wkv_b2$",  # Only its latent form multiplies an empty sequence's zeros by this.
+    "typhoon_mla: .* limit in .* naive_",  # The expanded prefix overflows, and no longer equals the latent one.
     "(flash|varlen)_attention: .* limit in v$",  # The scores' gradient is an operand of the tensor cores, in float16.
 )
 
@@ -109,11 +111,12 @@ def assert_withstands(case: OpCase, extreme: Extreme) -> None:
 def _comparable_results(case: OpCase, kind: str, arguments: Arguments) -> dict[str, tuple[Tensor, ...]]:
     """Ours, eager's and the exact results, with zeros wherever torch does not define them."""
     results = three_results(case, arguments, differentiate=kind not in _NOT_FINITE)
-    if any(not (eager.is_floating_point() or eager.equal(exact)) for _, eager, exact in results.values()):
-        return {}  # A rounding decides a choice.
+    if rounding_decides_a_choice(case, arguments, results):
+        return {}
     spreads = case.name in _SPREADING_OPS and not results["output 0"][1].isfinite().all()
 
     def where_defined(ours: Tensor, eager: Tensor, exact: Tensor) -> tuple[Tensor, ...]:
+        ours = held_at_the_limit(ours, exact)
         defined = eager.isfinite() & exact.to(eager.dtype).isfinite()
         if spreads:
             defined &= ours.isfinite()
