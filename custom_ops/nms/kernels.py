@@ -1,4 +1,4 @@
-"""Greedy suppression: all the overlaps in parallel, then one program that decides block by block.
+"""Greedy suppression: all the overlaps in parallel, then a chain of programs that decide a block each.
 
 Boxes are ranked by score. A word has a bit for each box of a block. For each block, and each block up to it, `overlaps`
 has a word for each of the former's boxes: the better boxes that overlap it. That is the lower triangle, packed.
@@ -10,6 +10,7 @@ import triton.language as tl
 from opweld.custom_ops.runtime.tiles import address_2d, load_float
 
 FIELDS = tl.constexpr(5)
+HALF_WORD = tl.constexpr(2**32 - 1)
 
 
 @triton.jit(do_not_specialize=["box_count"])
@@ -86,40 +87,61 @@ def _settle(candidates: tl.tensor, rivals: tl.tensor, lanes: tl.tensor) -> tl.te
     return kept
 
 
+@triton.jit
+def _publish(verdicts: tl.tensor, block: tl.tensor, kept: tl.tensor, found: tl.tensor) -> None:
+    """Half of `kept` goes in each of two words, under `found + 1`. So a word is its own flag, and needs no fence."""
+    stamp = (found + 1).to(tl.int64) << 32
+    tl.atomic_xchg(verdicts + 2 * block, stamp | kept & HALF_WORD, sem="relaxed")
+    tl.atomic_xchg(verdicts + 2 * block + 1, stamp | kept >> 32 & HALF_WORD, sem="relaxed")
+
+
+@triton.jit
+def _await_verdict(verdicts: tl.tensor, block: tl.tensor) -> tl.tuple:
+    """The word of the boxes that a block keeps, and the number kept up to its end."""
+    low, high = tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+    while (low == 0) | (high == 0):
+        low, high = tl.load(verdicts + 2 * block, volatile=True), tl.load(verdicts + 2 * block + 1, volatile=True)
+    return high << 32 | low & HALF_WORD, (low >> 32).to(tl.int32) - 1
+
+
 @triton.jit(do_not_specialize=["box_count", "capacity"])
 def sweep(
     indices: tl.tensor,
     count: tl.tensor,
-    kept_words: tl.tensor,
+    tickets: tl.tensor,
+    verdicts: tl.tensor,
     overlaps: tl.tensor,
     order: tl.tensor,
     box_count: tl.tensor,
     capacity: tl.tensor,
     BLOCK: tl.constexpr,
-    WORDS: tl.constexpr,
 ) -> None:
-    """Fills `indices`, which has room for `capacity`. `kept_words` is scratch, with a word for each block."""
-    lanes = tl.arange(0, BLOCK)
-    block, found = 0, 0
-    while (block * BLOCK < box_count) & (found < capacity):
-        ranks = block * BLOCK + lanes
-        rivals = tl.load(_words_of(overlaps, block, block, BLOCK) + lanes)
-        own_indices = tl.load(order + ranks, ranks < box_count)
-        hits = tl.zeros((WORDS, BLOCK), tl.int1)
-        for first in range(0, block, WORDS):
-            earlier = first + tl.arange(0, WORDS)[:, None]
-            words = tl.load(_words_of(overlaps, block, earlier, BLOCK) + lanes[None, :], earlier < block, 0)
-            hits |= words & tl.load(kept_words + earlier, earlier < block, 0) != 0
-        kept = _settle((tl.max(hits.to(tl.int32), 0) == 0) & (ranks < box_count), rivals, lanes)
-        tl.store(kept_words + block, kept)
+    """Fills `indices`, which has room for `capacity`. `tickets` and `verdicts` start as zeros.
 
-        is_kept = (kept >> lanes & 1).to(tl.int32)
-        places = found + tl.cumsum(is_kept, 0) - 1
-        tl.store(indices + places, own_indices, (is_kept != 0) & (places < capacity))
-        block, found = block + 1, found + tl.sum(is_kept)
-        tl.debug_barrier()  # One thread wrote this block's word, and all will read it.
+    Each program applies the earlier blocks' verdicts as they come, so that only the last of them holds it up.
+    """
+    # CUDA starts programs in no promised order. With tickets, those that one waits for are already running.
+    block, lanes = tl.atomic_add(tickets, 1, sem="relaxed"), tl.arange(0, BLOCK)
+    ranks = block * BLOCK + lanes
+    candidates = ranks < box_count
+    rivals = tl.load(_words_of(overlaps, block, block, BLOCK) + lanes, candidates, 0)
+    own_indices = tl.load(order + ranks, candidates)
+    earlier, found = 0, 0
+    while (earlier < block) & (found < capacity):
+        better_rivals = tl.load(_words_of(overlaps, block, earlier, BLOCK) + lanes)
+        better_kept, found = _await_verdict(verdicts, earlier)
+        candidates &= better_rivals & better_kept == 0
+        earlier += 1
 
-    tl.store(count, tl.minimum(found, capacity))
-    for first_place in range(found, capacity, 16 * BLOCK):
-        padding = first_place + tl.arange(0, 16 * BLOCK)
-        tl.store(indices + padding, -1, padding < capacity)
+    kept = _settle(candidates & (found < capacity), rivals, lanes)
+    is_kept = (kept >> lanes & 1).to(tl.int32)
+    total = found + tl.sum(is_kept)
+    _publish(verdicts, block, kept, total)
+    places = found + tl.cumsum(is_kept, 0) - 1
+    tl.store(indices + places, own_indices, (is_kept != 0) & (places < capacity))
+
+    if block == tl.num_programs(0) - 1:
+        tl.store(count, tl.minimum(total, capacity))
+        for first_place in range(total, capacity, 16 * BLOCK):
+            padding = first_place + tl.arange(0, 16 * BLOCK)
+            tl.store(indices + padding, -1, padding < capacity)

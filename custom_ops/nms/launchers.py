@@ -29,17 +29,18 @@ def nms_padded(
         enable_fp_fusion=False,
         **shared,
     )
+    programs = max(blocks, 1)  # Without boxes, one still writes the count and the padding.
     launch(
         kernels.sweep,
-        1,
+        programs,
         boxes.device,
         indices=indices,
         count=count,
-        kept_words=empty(boxes, (blocks,), torch.int64),
+        tickets=boxes.new_zeros(1, dtype=torch.int32),
+        verdicts=boxes.new_zeros((programs, 2), dtype=torch.int64),
         overlaps=overlaps,
         order=order,
         capacity=len(indices),
-        WORDS=config.SWEEP_WORDS,
         num_warps=config.SWEEP_WARPS,
         **shared,
     )

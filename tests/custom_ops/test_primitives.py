@@ -248,8 +248,7 @@ def scattered_boxes(count, device):
 
 
 @pytest.mark.parametrize("count", [0, 1, 330])
-def test_nms_is_the_greedy_rule(count, device, monkeypatch):
-    monkeypatch.setattr("opweld.custom_ops.nms.config.SWEEP_WORDS", 2)
+def test_nms_is_the_greedy_rule(count, device):
     boxes, scores = scattered_boxes(count, device)
     expected = greedy(boxes, scores, 0.25)
     with poisoned_allocations():
