@@ -5,12 +5,12 @@ in place. That spares writing a second table, and reading both.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opweld.graph_passes.matching.values import at_most, same_sizes
 from opweld.graph_passes.pattern_internals import replace_sums_with
 
 
@@ -29,13 +29,10 @@ def add_to_used_rows(
 
 
 def _pays(total: Any, grad: Tensor, input: Tensor, row_count: Any, *settings: Any) -> bool:
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
     if not (isinstance(total, Tensor) and isinstance(row_count, int)) or total.dtype != grad.dtype:
         return False
-    shape: Sequence[Any] = (row_count, grad.shape[-1])
-    is_whole = total.dim() == 2 and all(statically_known_true(a == b) for a, b in zip(total.shape, shape, strict=True))
-    return is_whole and row_count > 0 and not statically_known_true(input.numel() >= row_count)
+    is_whole = same_sizes(total.shape, (row_count, grad.shape[-1]))
+    return is_whole and row_count > 0 and not at_most(row_count, input.numel())
 
 
 @functools.cache

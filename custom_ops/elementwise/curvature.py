@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-_TANH_SCALE, _TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+from opweld.custom_ops.glu.gating import GELU_CUBIC, GELU_LINEAR
 
 
 def curvature(x: Tensor, function: str) -> Tensor:
@@ -15,8 +15,8 @@ def curvature(x: Tensor, function: str) -> Tensor:
         return (2 - x * x) * torch.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
     # The others have a gate, `sigmoid(inner(x))`.
     if function == "gelu_tanh":
-        inner = _TANH_SCALE * x * (1 + _TANH_CUBIC * x * x)
-        slope, bend = _TANH_SCALE * (1 + 3 * _TANH_CUBIC * x * x), 6 * _TANH_SCALE * _TANH_CUBIC * x
+        linear, cubic = GELU_LINEAR.value, GELU_CUBIC.value
+        inner, slope, bend = x * (linear + cubic * x * x), linear + 3 * cubic * x * x, 6 * cubic * x
     else:
         inner, slope, bend = x, torch.ones_like(x), torch.zeros_like(x)
     gate, rest = inner.sigmoid(), (-inner).sigmoid()

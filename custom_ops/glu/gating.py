@@ -11,8 +11,8 @@ from opweld.custom_ops.runtime.torch_internals import clamp_passes_gradient_at_b
 _INVERSE_SQRT_2 = tl.constexpr(math.sqrt(0.5))
 _NORMAL_DENSITY = tl.constexpr(1 / math.sqrt(2 * math.pi))
 # (1 + tanh(y)) / 2 is sigmoid(2y), so GELU's tanh form is a sigmoid of this cubic.
-_GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
-_GELU_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
+GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
+GELU_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
 # Below this, torch's 1 + tanh(y) is exactly 0. Ours must be too, to make NaN of an infinite factor as torch does.
 _GELU_SHUT = tl.constexpr(-24.0)
 
@@ -48,10 +48,10 @@ def _openness(gate: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr) -> tu
         openness = 0.5 + 0.5 * tl.erf(gate * _INVERSE_SQRT_2)
         slope = _NORMAL_DENSITY * tl.exp(-0.5 * gate * gate)
     elif ACTIVATION == "gelu_tanh":
-        cubic = gate * (_GELU_LINEAR + _GELU_CUBIC * gate * gate)
+        cubic = gate * (GELU_LINEAR + GELU_CUBIC * gate * gate)
         openness = tl.where(cubic < _GELU_SHUT, 0.0, tl.sigmoid(cubic))
         tail = tl.sigmoid(-tl.abs(cubic))  # Near 1, `1 - openness` has few bits left, and the cubic's slope is steep.
-        slope = tail * (1 - tail) * (_GELU_LINEAR + 3 * _GELU_CUBIC * gate * gate)
+        slope = tail * (1 - tail) * (GELU_LINEAR + 3 * GELU_CUBIC * gate * gate)
     else:
         openness = tl.sigmoid(alpha * gate)
         slope = openness * (1 - openness) * alpha

@@ -54,7 +54,7 @@ def same(a: Size, b: Size) -> bool:
     return statically_known_true(a == b)
 
 
-def at_most(size: Size, most: int) -> bool:
+def at_most(size: Size, most: Size) -> bool:
     return statically_known_true(size <= most)
 
 

@@ -99,7 +99,10 @@ def errors_of(name: str, ours: Tensor, eager: Tensor, exact: Tensor, *, typical:
 
 
 def assert_accurate(name: str, ours: Tensor, eager: Tensor, exact: Tensor, *, typical: float = 1.0) -> None:
-    error, allowed = errors_of(name, ours, eager, exact, typical=typical)
+    assert_within(name, *errors_of(name, ours, eager, exact, typical=typical))
+
+
+def assert_within(name: str, error: float, allowed: float) -> None:
     assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
 
 
@@ -149,5 +152,5 @@ def assert_meets_contract(case: OpCase, arguments: Arguments, differentiate: boo
             # Among a few values eager is sometimes lucky. The same bound is put to more values, these included.
             variants = (rounded_differently(case, arguments, step) for step in range(1, 16))
             more = [three_results(case, variant, differentiate)[name] for variant in variants]
-            results = tuple(torch.stack(column) for column in zip(results, *more, strict=True))
-        assert_accurate(name, *results)
+            error, allowed = errors_of(name, *map(torch.stack, zip(results, *more, strict=True)))
+        assert_within(name, error, allowed)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opweld.custom_ops.runtime.case import Arguments, OpCase
-from opweld.verification.accuracy import assert_accurate, errors_of, results_of, three_results
+from opweld.verification.accuracy import assert_within, errors_of, results_of, three_results
 from opweld.verification.drawing import Redraw, TensorDraw, describe
 from opweld.verification.thresholds import held_at_the_limit, rounding_decides_a_choice
 
@@ -105,7 +105,7 @@ def assert_withstands(case: OpCase, extreme: Extreme) -> None:
             error, allowed = errors_of(name, ours, eager, exact, typical=_typical_size(exact))
             if not error > allowed:
                 break
-        assert_accurate(name, ours, eager, exact, typical=_typical_size(exact))
+        assert_within(name, error, allowed)
 
 
 def _comparable_results(case: OpCase, kind: str, arguments: Arguments) -> dict[str, tuple[Tensor, ...]]:

@@ -27,8 +27,11 @@ def rounding_decides_a_choice(case: OpCase, arguments: Arguments, results: Mappi
     if any(not eager.equal(exact) for _, eager, exact in choices.values()):
         return True
     unexplained = {name: ours != exact for name, (ours, _, exact) in choices.items() if not ours.equal(exact)}
-    for step in range(1, _NUDGES + 1) if unexplained else ():
-        nudged = results_of(case.reference, case, _nudged(in_float64(arguments, case.stored), step), False)
+    if not unexplained:
+        return False
+    widened = in_float64(arguments, case.stored)
+    for step in range(1, _NUDGES + 1):
+        nudged = results_of(case.reference, case, _nudged(widened, step), False)
         for name, differs in unexplained.items():
             differs &= nudged[name] != choices[name][0]
         if not any(differs.any() for differs in unexplained.values()):
