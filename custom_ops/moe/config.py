@@ -28,7 +28,7 @@ class GemvTiles:
     warps: int
 
 
-def gemm_tiles(card: Card, dtype: torch.dtype, pairs: int, experts: int, gathers: bool) -> GemmTiles:
+def gemm_tiles(card: Card, dtype: torch.dtype, pairs: int, experts: int, gathers: bool, widens: bool) -> GemmTiles:
     """Tiles of a grouped product. They grow with an expert's mean load, since each expert pads its last tile."""
     load = pairs / experts
     if dtype == torch.float32:
@@ -42,7 +42,8 @@ def gemm_tiles(card: Card, dtype: torch.dtype, pairs: int, experts: int, gathers
     if not card.is_hopper:
         return GemmTiles(128, 128, 32, 4, 4)
     # A flattened loop loads the next tile during this one's epilogue, which it cannot do through a gather.
-    return GemmTiles(128, 256, 64, 8, 4, programs_per_multiprocessor=1, flatten=not gathers)
+    # Those loads leave no shared memory in which to rearrange a result that is wider than the operands.
+    return GemmTiles(128, 256, 64, 8, 4, programs_per_multiprocessor=1, flatten=not (gathers or widens))
 
 
 def weight_grad_tiles(card: Card, dtype: torch.dtype, tma: bool) -> tuple[GemmTiles, int]:

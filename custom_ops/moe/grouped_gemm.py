@@ -181,7 +181,8 @@ class SortedRows:
         went into it. With `scatter`, `out` is in pair order.
         """
         card, (experts, _, inputs), outputs = card_of(x.device), weight.shape, out.shape[1]
-        tiles = config.gemm_tiles(card, x.dtype, self.row_count, experts, gathers=pairs_per_input is not None)
+        gathers, widens = pairs_per_input is not None, out.dtype != x.dtype
+        tiles = config.gemm_tiles(card, x.dtype, self.row_count, experts, gathers, widens)
         if self._schedule is None or self._schedule.rows_per_tile != tiles.rows:
             self._schedule = schedule_tiles(self.sizes, self.row_count, tiles.rows, self.cover_leftovers)
 

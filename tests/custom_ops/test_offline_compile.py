@@ -173,6 +173,7 @@ CALLS = {
     "combine": ("moe_combine", lambda: {"rows": blank(32, 2048), "topk_weights": blank(4, 8)}, True),
     **{f"experts-t{tokens}": ("fused_moe", partial(experts, tokens), False) for tokens in (1, 32, 128, 512)},
     "experts-train": ("fused_moe", partial(experts, 4096), True),
+    "float16-experts-train": ("fused_moe", partial(experts, 4096, torch.float16), True),
     "experts-gpt-oss-t1": ("fused_moe", partial(experts, 1, gpt_oss=True), False),
     "experts-gpt-oss-train": ("fused_moe", partial(experts, 4096, gpt_oss=True), True),
     "experts-float32": ("fused_moe", partial(experts, 512, torch.float32), True),
