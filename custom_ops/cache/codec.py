@@ -15,8 +15,8 @@ from opweld.custom_ops.runtime.tiles import address_4d
 _LARGEST_INT8, _LARGEST_INT4, _LARGEST_FP8 = (tl.constexpr(reference.LARGEST_CODE[k]) for k in ("int8", "int4", "fp8"))
 _LARGEST_SCALE = tl.constexpr(reference.LARGEST_SCALE)
 _SMALLEST_FP8_SCALE = tl.constexpr(reference.SMALLEST_FP8_SCALE)
-# Floats near 1.5 * 2^23 are one apart, so their low bits are an integer in two's complement.
-UNIT_SPACING = tl.constexpr(1.5 * 2**23)
+# Floats near 1.5 * 2^23 are one apart, so adding it rounds to an integer, with ties to even.
+_UNIT_SPACING = tl.constexpr(1.5 * 2**23)
 # An e4m3 code shifted into a float32's fields is its value over this, the difference between the exponents' biases.
 _FP8_REBIAS, _FP8_SHIFT = tl.constexpr(2.0**120), tl.constexpr(20)
 
@@ -70,11 +70,17 @@ def _encode(x: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.
     scales = tl.where(peaks < INFINITY, scales, float("nan")).to(tl.float16)
     rounded = scales.to(tl.float32)[:, :, None]
     scaled = tl.clamp(tl.where(rounded > 0, groups * tl.div_rn(1.0, rounded), 0.0), -LARGEST, LARGEST).reshape(x.shape)
-    codes = fp8_codes(scaled) if KIND == "fp8" else (scaled + UNIT_SPACING).to(tl.int32, bitcast=True)
+    codes = fp8_codes(scaled) if KIND == "fp8" else integer_codes(scaled)
     if KIND == "int4":
         even, odd = (codes & 15).reshape(x.shape[0], x.shape[1] // 2, 2).split()
         codes = even | odd << 4
     return codes, scales
+
+
+@triton.jit
+def integer_codes(x: tl.tensor) -> tl.tensor:
+    # The sum's low byte is the code already. But told to store that byte, ptxas 12.8 converts the float's value.
+    return ((x + _UNIT_SPACING) - _UNIT_SPACING).to(tl.int32)
 
 
 @triton.jit

@@ -37,7 +37,7 @@ def gates_of_few_tokens(
     prefetch(gates[_DT_BIAS] + head, CHAINED)
     follow(CHAINED)
 
-    log_rate, shift = _load_decay(gates, head, head_count)
+    rate, shift = _load_decay(gates, head, head_count)
     if normed is not None:
         share = head * SHARE + tl.arange(0, SHARE)
         gained, _ = load_gained(x, norm, row, share, INPUTS)
@@ -53,7 +53,7 @@ def gates_of_few_tokens(
     inverse = inverse_deviation(squares, norm, INPUTS)
     if normed is not None:
         tl.store(normed + row * INPUTS + share, gained * inverse, share < INPUTS)
-    _store_gates(gates, tl.program_id(0), tl.sum(a) * inverse, tl.sum(b) * inverse, log_rate, shift, None)
+    _store_gates(gates, tl.program_id(0), tl.sum(a) * inverse, tl.sum(b) * inverse, rate, shift, None)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -89,14 +89,16 @@ def gates_of_many_tokens(
 
     a, b = sums.T.reshape(ROWS, HEADS, 2).split()
     heads = first_head + tl.arange(0, HEADS)[None, :]
-    log_rate, shift = _load_decay(gates, heads, head_count)
-    _store_gates(gates, rows * head_count + heads, a, b, log_rate, shift, (rows < row_count) & (heads < head_count))
+    rate, shift = _load_decay(gates, heads, head_count)
+    _store_gates(gates, rows * head_count + heads, a, b, rate, shift, (rows < row_count) & (heads < head_count))
 
 
 @triton.jit
 def _load_decay(gates: tl.tuple, heads: tl.tensor, head_count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     inside = heads < head_count
-    return load_float(gates[_A_LOG] + heads, inside), load_float(gates[_DT_BIAS] + heads, inside)
+    # In float32, `tl.exp` loses as many bits as its argument has before the point.
+    rate = tl.exp(load_float(gates[_A_LOG] + heads, inside).to(tl.float64)).to(tl.float32)
+    return rate, load_float(gates[_DT_BIAS] + heads, inside)
 
 
 @triton.jit
@@ -105,9 +107,9 @@ def _store_gates(
     offsets: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
-    log_rate: tl.tensor,
+    rate: tl.tensor,
     shift: tl.tensor,
     inside: tl.tensor,
 ) -> None:
-    tl.store(gates[_G] + offsets, -tl.exp(log_rate) * softplus(a + shift), inside)
+    tl.store(gates[_G] + offsets, -rate * softplus(a + shift), inside)
     tl.store(gates[_BETA] + offsets, tl.sigmoid(b), inside)

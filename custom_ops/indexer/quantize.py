@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.cache.codec import UNIT_SPACING, fp8_codes, hadamard
+from opweld.custom_ops.cache.codec import fp8_codes, hadamard, integer_codes
 from opweld.custom_ops.runtime.numerics import INFINITY
 from opweld.custom_ops.runtime.tiles import address_2d, address_4d, load_float
 
@@ -37,7 +37,7 @@ def quantize(
     values = tl.where(peaks < INFINITY, values * tl.div_rn(1.0, scale.to(tl.float32)), 0.0)
     values = tl.clamp(values, -LARGEST_CODE, LARGEST_CODE)
     if codes[0].dtype.element_ty == tl.int8:
-        encoded = (values + UNIT_SPACING).to(tl.int32, bitcast=True).to(tl.int8)
+        encoded = integer_codes(values).to(tl.int8)
     else:
         encoded = fp8_codes(values).to(tl.uint8).to(codes[0].dtype.element_ty, bitcast=True)
 

@@ -41,9 +41,17 @@ def _words_of(overlaps: tl.tensor, block: tl.tensor, other_block: tl.tensor, BLO
 
 
 @triton.jit
-def _as_word(flags: tl.tensor, lanes: tl.tensor) -> tl.tensor:
-    """Packs the first axis, whose positions are `lanes`."""
-    return tl.sum(tl.where(flags, 1 << lanes.to(tl.int64), 0), 0)
+def _overlap(boxes: tl.tuple, other: tl.tuple, threshold: tl.tensor) -> tl.tensor:
+    """The arithmetic is torchvision's, step for step, since one rounding can decide a box."""
+    left, top, right, bottom, area = boxes
+    other_left, other_top, other_right, other_bottom, other_area = other
+    width = tl.maximum(tl.minimum(right, other_right) - tl.maximum(left, other_left), 0.0)
+    height = tl.maximum(tl.minimum(bottom, other_bottom) - tl.maximum(top, other_top), 0.0)
+    shared = width * height
+    # Most pairs share nothing, and an exact division of 0 takes a slow path.
+    union, apart = area + other_area - shared, shared == 0
+    exceeds = tl.div_rn(tl.where(apart, 1.0, shared), union) > threshold
+    return tl.where(apart, (threshold < 0) & (tl.abs(union) > 0), exceeds)
 
 
 @triton.jit(do_not_specialize=["box_count"])
@@ -54,23 +62,22 @@ def mark_overlaps(
     threshold: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The arithmetic is torchvision's, step for step, since one rounding can decide a box."""
     block_count, lanes = tl.cdiv(box_count, BLOCK), tl.arange(0, BLOCK)
     block, better_block = tl.program_id(0) // block_count, tl.program_id(0) % block_count
     if better_block <= block:
-        ranks, better_ranks = block * BLOCK + lanes[None, :], better_block * BLOCK + lanes[:, None]
-        left, top, right, bottom, area = _load_boxes(ranked, block, lanes[None, :], BLOCK)
-        other_left, other_top, other_right, other_bottom, other_area = _load_boxes(
-            ranked, better_block, lanes[:, None], BLOCK
-        )
-        width = tl.maximum(tl.minimum(right, other_right) - tl.maximum(left, other_left), 0.0)
-        height = tl.maximum(tl.minimum(bottom, other_bottom) - tl.maximum(top, other_top), 0.0)
-        shared = width * height
-        # Most pairs share nothing, and an exact division of 0 takes a slow path.
-        union, apart = area + other_area - shared, shared == 0
-        exceeds = tl.div_rn(tl.where(apart, 1.0, shared), union) > threshold
-        overlap = tl.where(apart, (threshold < 0) & (tl.abs(union) > 0), exceeds) & (better_ranks < ranks)
-        tl.store(_words_of(overlaps, block, better_block, BLOCK) + lanes, _as_word(overlap, lanes[:, None]))
+        own, words = _load_boxes(ranked, block, lanes, BLOCK), tl.zeros((BLOCK,), tl.int64)
+        # A thread builds the words of its own boxes bit by bit, so nothing crosses between threads.
+        for better in tl.range(0, BLOCK, loop_unroll_factor=4):
+            overlap = _overlap(own, _load_boxes(ranked, better_block, better, BLOCK), threshold)
+            words |= overlap.to(tl.int64) << better
+        if better_block == block:
+            words &= (1 << lanes.to(tl.int64)) - 1
+        tl.store(_words_of(overlaps, block, better_block, BLOCK) + lanes, words)
+
+
+@triton.jit
+def _as_word(flags: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(flags, 1 << lanes.to(tl.int64), 0))
 
 
 @triton.jit

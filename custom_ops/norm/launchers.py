@@ -153,6 +153,7 @@ def norm_backward(
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
         STAGES=tiles.stages,
+        enable_fp_fusion=width > 1,  # A lone product must cancel its own mean, which an unrounded one does not.
         num_warps=tiles.warps,
         **operands,
     )

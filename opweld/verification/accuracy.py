@@ -13,6 +13,8 @@ from opweld.custom_ops.runtime.case import Arguments, OpCase
 from opweld.custom_ops.runtime.registration import as_tuple
 
 FEW_VALUES = 64
+# Each step of a comparison reads a number back, which waits for a turn on a card that other processes use too.
+_MOST_COMPARED_ON_THE_HOST = 1 << 15
 
 
 @contextmanager
@@ -49,7 +51,9 @@ def with_gradients(case: OpCase, arguments: Arguments) -> Arguments:
 def _cotangents_for(outputs: Sequence[Tensor]) -> list[Tensor]:
     """They depend only on the shapes, and are exact in every dtype."""
     generator = torch.Generator().manual_seed(1 << 20)  # No input has this seed.
-    return [(torch.randn(out.shape, generator=generator) * 16).round().div(16).to(out) for out in outputs]
+    return [
+        (torch.randn(out.shape, generator=generator) * 16).round().div(16).to(out, non_blocking=True) for out in outputs
+    ]
 
 
 def results_of(
@@ -113,7 +117,11 @@ def three_results(case: OpCase, arguments: Arguments, differentiate: bool) -> di
     eager = results_of(case.reference, case, arguments, differentiate)
     exact = results_of(case.reference, case, in_float64(arguments, case.stored), differentiate)
     assert ours.keys() == exact.keys()
-    return {name: (ours[name], eager[name], exact[name]) for name in ours}
+    return {name: tuple(_where_compared(each[name]) for each in (ours, eager, exact)) for name in ours}
+
+
+def _where_compared(result: Tensor) -> Tensor:
+    return result.cpu() if result.numel() <= _MOST_COMPARED_ON_THE_HOST else result
 
 
 def with_values(arguments: Arguments, change: Callable[[str, Tensor], Tensor]) -> Arguments:

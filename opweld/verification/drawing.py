@@ -47,7 +47,7 @@ class TensorDraw(ABC):
         layouts = (
             ("contiguous", "swapped") if self.regular else ("contiguous", "padded", "offset", "stepped", "reversed")
         )
-        return with_layout(values.to(self.device), self.choice(*layouts))
+        return with_layout(values.to(self.device, non_blocking=True), self.choice(*layouts))
 
 
 class SeededDraw(TensorDraw):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from opweld.custom_ops.runtime.case import Arguments, OpCase
 from opweld.verification.accuracy import in_float64, results_of, with_values
+from opweld.verification.dispatch_internals import ProductsOverflowIfTheyCan
 
 _NUDGES = 48
 _NEAR_THE_LIMIT = 0.98
@@ -21,6 +22,18 @@ def held_at_the_limit(ours: Tensor, exact: Tensor) -> Tensor:
     return ours.clamp(-limit, limit).where(is_near, ours)
 
 
+def overflowing_with_a_product(
+    case: OpCase, arguments: Arguments, results: Mapping[str, tuple[Tensor, ...]], differentiate: bool
+) -> dict[str, Tensor]:
+    """The entries that only ours overflows, and that eager computes from a product which all but overflows float16."""
+    lost = {name: ~ours.isfinite() & eager.isfinite() for name, (ours, eager, _) in results.items()}
+    if not any(entries.any() for entries in lost.values()):
+        return {}
+    with ProductsOverflowIfTheyCan():
+        early = results_of(case.reference, case, arguments, differentiate)
+    return {name: entries & ~early[name].isfinite().to(entries.device) for name, entries in lost.items()}
+
+
 def rounding_decides_a_choice(case: OpCase, arguments: Arguments, results: Mapping[str, tuple[Tensor, ...]]) -> bool:
     """Whether eager's integers differ from the exact ones, or ours do only where one rounding of the inputs can."""
     choices = {name: three for name, three in results.items() if not three[0].is_floating_point()}
@@ -33,7 +46,7 @@ def rounding_decides_a_choice(case: OpCase, arguments: Arguments, results: Mappi
     for step in range(1, _NUDGES + 1):
         nudged = results_of(case.reference, case, _nudged(widened, step), False)
         for name, differs in unexplained.items():
-            differs &= nudged[name] != choices[name][0]
+            differs &= nudged[name].to(differs.device) != choices[name][0]
         if not any(differs.any() for differs in unexplained.values()):
             return True
     return False

@@ -5,7 +5,7 @@ import torch
 
 from opweld.custom_ops.cases import CASES
 from opweld.verification.accuracy import three_results
-from opweld.verification.thresholds import held_at_the_limit, rounding_decides_a_choice
+from opweld.verification.thresholds import held_at_the_limit, overflowing_with_a_product, rounding_decides_a_choice
 
 
 def test_only_an_overflow_beside_the_limit_counts_as_the_limit():
@@ -26,3 +26,11 @@ def test_only_a_near_tie_excuses_another_choice(second, chosen, is_excused):
     assert eager.item() == exact.item() == 0
     results = {"output 1": (torch.full_like(eager, chosen), eager, exact)}
     assert rounding_decides_a_choice(case, call, results) == is_excused
+
+
+def test_an_overflow_is_excused_only_after_a_product_beside_the_limit():
+    weight = torch.tensor([[65_440.0], [65_000.0], [65_440.0]], dtype=torch.float16)
+    call = {"x": weight.new_ones(1, 1), "weight": weight[None], "sizes": torch.tensor([1])}
+    ours = torch.tensor([[torch.inf, torch.inf, 1.0]], dtype=torch.float16)
+    excused = overflowing_with_a_product(CASES["group_gemm"], call, {"output 0": (ours, weight.T, weight.T)}, False)
+    assert excused["output 0"].tolist() == [[True, False, False]]

@@ -7,14 +7,18 @@ from unittest import mock
 from triton.backends.nvidia.compiler import CUDABackend
 
 from opweld.custom_ops.runtime.triton_internals import compile_offline
+from tests.custom_ops.races import leaves_barriers_valid, races_in
 
 _INSTRUCTION = re.compile(r"(?:^|[;{])\s*(?:@!?%?\w+\s+)?([a-z][\w.:]*)", re.MULTILINE)
+_FLOAT_RESULT = re.compile(r"\b(?:add|sub|mul|fma|div|min|max|abs|neg|selp)[\w.]*\.f32\s+(%r\d+),")
+_NARROW_STORE = re.compile(r"\bst\.[\w.:]*\.b(?:8|16)\s+\[[^]]*\], (%r\d+);")
 _assembled = set()
 
 
 class Lowered(NamedTuple):
     shared_memory: int
     ttgir: str
+    ptx: str
 
 
 class _NothingNew(BaseException):
@@ -30,7 +34,8 @@ def lowered(kernel, capability, arguments):
         return to_llvm(backend, module, *rest)
 
     def assemble_if_new(backend, ptx, metadata, *rest):
-        seen["shared"], used = metadata["shared"], {(capability, name) for name in _INSTRUCTION.findall(ptx)}
+        seen.update(shared=metadata["shared"], ptx=ptx)
+        used = {(capability, name) for name in _INSTRUCTION.findall(ptx)}
         if used <= _assembled:
             raise _NothingNew
         binary = assemble(backend, ptx, metadata, *rest)
@@ -45,5 +50,18 @@ def lowered(kernel, capability, arguments):
         try:
             compiled = compile_offline(kernel, capability, arguments)
         except _NothingNew:
-            return Lowered(seen["shared"], seen["ttgir"])
-    return Lowered(compiled.metadata.shared, compiled.asm["ttgir"])
+            return Lowered(seen["shared"], seen["ttgir"], seen["ptx"])
+    return Lowered(compiled.metadata.shared, compiled.asm["ttgir"], compiled.asm["ptx"])
+
+
+def stores_part_of_a_float(ptx):
+    """Triton 3.6's assembler then stores the float's value, converted, where its low bits were meant."""
+    return not set(_FLOAT_RESULT.findall(ptx)).isdisjoint(_NARROW_STORE.findall(ptx))
+
+
+def assert_fit(launches, target):
+    for kernel, _, _, arguments in launches:
+        shared_memory, ttgir, ptx = lowered(kernel, target.capability, arguments)
+        assert shared_memory <= target.shared_memory, kernel.__name__
+        assert not races_in(ttgir) and not leaves_barriers_valid(ttgir), kernel.__name__
+        assert not stores_part_of_a_float(ptx), kernel.__name__

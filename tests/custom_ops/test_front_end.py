@@ -7,31 +7,49 @@ end is where that shows, and takes a tenth of the time of the whole compiler.
 import contextlib
 from unittest import mock
 
+import pytest
 import torch
 from triton.backends.nvidia.compiler import CUDABackend
 
+from opweld.custom_ops.runtime import card
+from opweld.custom_ops.runtime.case import KERNEL_DTYPES
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline
 from opweld.verification.accuracy import results_of
 from tests.custom_ops.drawing import every_op, for_samples
+from tests.custom_ops.fitting import assert_fit
 
 
 class Accepted(BaseException):
     pass
 
 
-@every_op
-def test_drawn_calls_pass_the_front_end(case, monkeypatch):
+def drawn_launches(case, dtype, examples):
     launches = []
 
     def record(arguments, draw):
         with intercepted_launches(launches.append):
             results_of(case.op, case, arguments, True)
 
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    for_samples(case, torch.bfloat16, "cpu", 16, record, salt="front end")
-    monkeypatch.delenv("TRITON_INTERPRET")
+    with mock.patch.dict("os.environ", TRITON_INTERPRET="1"):
+        for_samples(case, dtype, "cpu", examples, record, salt="front end")
     assert launches
-    for kernel, _, _, arguments in launches:
+    return launches
+
+
+@every_op
+def test_drawn_calls_pass_the_front_end(case, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    for kernel, _, _, arguments in drawn_launches(case, torch.bfloat16, 16):
         with mock.patch.object(CUDABackend, "make_ttir", side_effect=Accepted), contextlib.suppress(Accepted):
             compile_offline(kernel, 90, arguments)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", [card.RTX_3090, card.H100], ids=["sm_86", "sm_90"])
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+@every_op
+def test_drawn_calls_fit_the_card(case, dtype, target, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(card, "stand_in", target)
+    assert_fit(drawn_launches(case, dtype, 16), target)

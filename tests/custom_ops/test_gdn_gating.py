@@ -45,6 +45,14 @@ def test_gates_far_from_zero_keep_their_relative_accuracy(tokens, device):
     torch.testing.assert_close(beta, logits.sigmoid().expand_as(g), rtol=1e-5, atol=0)
 
 
+@both_paths
+def test_a_steep_rate_of_decay_keeps_its_bits(tokens, device):
+    x, log_rates = torch.ones(tokens, 1, device=device), torch.linspace(10, 80, 16, device=device)
+    weight = torch.full((16, 1), 64.0, device=device)  # Its softplus is itself.
+    g, _ = opweld.gdn_gating_proj(x, weight, weight, log_rates, torch.zeros_like(log_rates))
+    torch.testing.assert_close(g.double(), -64 * log_rates.double().exp().expand_as(g), rtol=2e-7, atol=0)
+
+
 def test_gated_norm_is_transformers_and_reads_a_part_of_a_projection_in_place(randn):
     x, projected, weight = (
         randn(*shape, dtype=torch.bfloat16, grad=False) for shape in ((2, 5, HEADS, 128), (2, 5, 8, 128), (128,))

@@ -19,9 +19,9 @@ from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline, resources_of
 from opweld.fake_impls.weight_layout import parse_layout
 from tests.custom_ops import offline
-from tests.custom_ops.fitting import lowered
+from tests.custom_ops.fitting import assert_fit, lowered
 from tests.custom_ops.offline import blank
-from tests.custom_ops.races import leaves_barriers_valid, races_in
+from tests.custom_ops.races import leaves_barriers_valid
 
 CARDS = {"sm_80": card.A100, "sm_86": card.RTX_3090, "sm_90": card.H100}
 WITH_WARPGROUPS = card.H100._replace(attends_by_warpgroups=True)
@@ -68,6 +68,15 @@ def append(tokens, format):
     heads = {"q": blank(1, 8, tokens, 256), "k": blank(1, 2, tokens, 256), "v": blank(1, 2, tokens, 256)}
     rotation = {"cos": blank(tokens, 128), "sin": blank(tokens, 128), "k_norm_weight": blank(256)}
     return heads | rotation | cache(256, format) | {"positions": blank(1, dtype=torch.int64)}
+
+
+def append_with_gaps():
+    """Bytes that cannot be stored in vectors change threads one by one, through shared memory."""
+    rows = {name: blank(4, 2, 64, size + 1, dtype=torch.int8)[..., 1:] for name, size in (("k", 256), ("v", 64))}
+    scales = {name: blank(4, 2, 64, groups, dtype=torch.float16) for name, groups in (("k", 4), ("v", 1))}
+    stored = {"k_cache": rows["k"], "v_cache": rows["v"], "k_scales": scales["k"], "v_scales": scales["v"]}
+    new = {"k": blank(4, 2, 37, 256), "v": blank(4, 2, 37, 64), "positions": blank(4, dtype=torch.int64)}
+    return new | stored | {"block_table": None, "format": "int8-group64"}
 
 
 def gate_up(rows, outputs, dtype=torch.bfloat16, inputs=2048):
@@ -172,6 +181,7 @@ CALLS = {
                                     "groups": 8, "top_groups": 4, "group_score": "top2_sum"}, True),
     "combine": ("moe_combine", lambda: {"rows": blank(32, 2048), "topk_weights": blank(4, 8)}, True),
     **{f"experts-t{tokens}": ("fused_moe", partial(experts, tokens), False) for tokens in (1, 32, 128, 512)},
+    "append-with-gaps": ("kv_cache_append", append_with_gaps, False),
     "experts-train": ("fused_moe", partial(experts, 4096), True),
     "float16-experts-train": ("fused_moe", partial(experts, 4096, torch.float16), True),
     "experts-gpt-oss-t1": ("fused_moe", partial(experts, 1, gpt_oss=True), False),
@@ -207,6 +217,7 @@ def launches_of(monkeypatch):
                 out = outputs[0] if isinstance(outputs, tuple) else outputs
                 torch.autograd.grad(out, leaves, torch.empty_like(out), allow_unused=True)
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+        assert launches
         return launches
 
     return record
@@ -214,14 +225,6 @@ def launches_of(monkeypatch):
 
 def slow_among(calls, slow):
     return [pytest.param(call, marks=[pytest.mark.slow] * (call in slow)) for call in calls]
-
-
-def assert_fit(launches, target):
-    assert launches
-    for kernel, _, _, arguments in launches:
-        shared_memory, ttgir = lowered(kernel, target.capability, arguments)
-        assert shared_memory <= target.shared_memory, kernel.__name__
-        assert not races_in(ttgir) and not leaves_barriers_valid(ttgir), kernel.__name__
 
 
 # Each of these takes long, and has a quicker neighbour that differs only in size or in an option.
@@ -297,7 +300,7 @@ def test_attention_by_warpgroups_fits_the_card(call, launches_of, monkeypatch):
     launches = launches_of(call, WITH_WARPGROUPS)
     assert sum(launch.kernel.is_gluon() for launch in launches) >= 3
     for kernel, _, _, arguments in launches:
-        shared_memory, ttgir = lowered(kernel, 90, arguments)
+        shared_memory, ttgir, _ = lowered(kernel, 90, arguments)
         assert shared_memory <= card.H100.shared_memory and not leaves_barriers_valid(ttgir)
 
 

@@ -40,6 +40,12 @@ def test_layer_norm_survives_a_large_mean(width, randn):
     )
 
 
+def test_layer_norm_of_one_column_has_no_slope(randn):
+    x = randn(50, 1)
+    opweld.layer_norm(x, 1, randn(1), randn(1), 1e-6).backward(randn(50, 1, grad=False))
+    assert not x.grad.any()
+
+
 @pytest.mark.parametrize("tables", [2, 1], ids=["own positions", "shared positions"])
 def test_rope_on_the_tail_of_wider_heads(tables, randn):
     q, k = (randn(2, 5, heads, 192, grad=False).transpose(1, 2) for heads in (4, 2))
