@@ -53,30 +53,50 @@ def append_tokens(
     sequence, first = tl.program_id(0) // ROLES // tiles, tl.program_id(0) // ROLES % tiles * TOKENS
     tokens = first + tl.arange(0, TOKENS)[:, None]
 
-    if role < 2 * KEY_HEADS:
-        counted = tokens < load_bound(counts, sequence, length, length)
-        places = tl.load(address_2d(positions, sequence, tokens), counted, -1).to(tl.int64)
-        if CONSECUTIVE:
-            places += tokens
-        inside = counted & (places >= 0) & (places < capacity)
-        pages = pages_of(table, sequence, places.to(tl.int32), inside, PAGE)
-        slots, written = locate(pages, places.to(tl.int32), inside, page_count, PAGE)
-        if role < KEY_HEADS:
-            new_keys = _turned(
-                k, sequence, role, tokens, length, tables, k_gain, eps, gain_offset,
-                HEAD_SIZE, PADDED_HEAD, ROTATED, TABLE_WIDTH, INTERLEAVED,
-            )  # fmt: skip
-            store_rows(keys, pages, role, slots, written, new_keys, HEAD_SIZE, KEY_KIND, KEY_GROUPS, True)
-        else:
-            head = role - KEY_HEADS
-            new_values = load_tile(v, sequence, head, first, 0, length, VALUE_SIZE, TOKENS, PADDED_VALUE)
-            store_rows(values, pages, head, slots, written, new_values, VALUE_SIZE, VALUE_KIND, VALUE_GROUPS, False)
+    bounds = length, capacity, page_count
+    # Each branch finds its own places. Given one set, Triton 3.6 can fail to compile two branches that store to it.
+    if role < KEY_HEADS:
+        pages, slots, written = _places(positions, counts, table, sequence, tokens, *bounds, PAGE, CONSECUTIVE)
+        new_keys = _turned(
+            k, sequence, role, tokens, length, tables, k_gain, eps, gain_offset,
+            HEAD_SIZE, PADDED_HEAD, ROTATED, TABLE_WIDTH, INTERLEAVED,
+        )  # fmt: skip
+        store_rows(keys, pages, role, slots, written, new_keys, HEAD_SIZE, KEY_KIND, KEY_GROUPS, True)
+    elif role < 2 * KEY_HEADS:
+        pages, slots, written = _places(positions, counts, table, sequence, tokens, *bounds, PAGE, CONSECUTIVE)
+        head = role - KEY_HEADS
+        new_values = load_tile(v, sequence, head, first, 0, length, VALUE_SIZE, TOKENS, PADDED_VALUE)
+        store_rows(values, pages, head, slots, written, new_values, VALUE_SIZE, VALUE_KIND, VALUE_GROUPS, False)
     elif q is not None:
         queries = _turned(
             q, sequence, role - 2 * KEY_HEADS, tokens, length, tables, q_gain, eps, gain_offset,
             HEAD_SIZE, PADDED_HEAD, ROTATED, TABLE_WIDTH, INTERLEAVED,
         )  # fmt: skip
         store_tile(q_out, sequence, role - 2 * KEY_HEADS, first, length, HEAD_SIZE, queries)
+
+
+@triton.jit
+def _places(
+    positions: tl.tuple,
+    counts: tl.tuple,
+    table: tl.tuple,
+    sequence: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    capacity: tl.tensor,
+    page_count: tl.tensor,
+    PAGE: tl.constexpr,
+    CONSECUTIVE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each token's page and slot, and whether it is written."""
+    counted = tokens < load_bound(counts, sequence, length, length)
+    places = tl.load(address_2d(positions, sequence, tokens), counted, -1).to(tl.int64)
+    if CONSECUTIVE:
+        places += tokens
+    inside = counted & (places >= 0) & (places < capacity)
+    pages = pages_of(table, sequence, places.to(tl.int32), inside, PAGE)
+    slots, written = locate(pages, places.to(tl.int32), inside, page_count, PAGE)
+    return pages, slots, written
 
 
 @triton.jit

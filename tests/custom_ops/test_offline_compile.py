@@ -18,6 +18,7 @@ from opweld.custom_ops.runtime import card, interpreter_internals
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline, resources_of
 from opweld.fake_impls.weight_layout import parse_layout
+from opweld.verification.drawing import SeededDraw
 from tests.custom_ops import offline
 from tests.custom_ops.fitting import assert_fit, lowered
 from tests.custom_ops.offline import blank
@@ -77,6 +78,11 @@ def append_with_gaps():
     stored = {"k_cache": rows["k"], "v_cache": rows["v"], "k_scales": scales["k"], "v_scales": scales["v"]}
     new = {"k": blank(4, 2, 37, 256), "v": blank(4, 2, 37, 64), "positions": blank(4, dtype=torch.int64)}
     return new | stored | {"block_table": None, "format": "int8-group64"}
+
+
+def append_with_scattered_scales():
+    """The keys' and the values' stores want the same places in different layouts."""
+    return CASES["kv_cache_append"].sample(SeededDraw("kv_cache_append 46", torch.bfloat16, "cpu"))
 
 
 def gate_up(rows, outputs, dtype=torch.bfloat16, inputs=2048):
@@ -182,6 +188,7 @@ CALLS = {
     "combine": ("moe_combine", lambda: {"rows": blank(32, 2048), "topk_weights": blank(4, 8)}, True),
     **{f"experts-t{tokens}": ("fused_moe", partial(experts, tokens), False) for tokens in (1, 32, 128, 512)},
     "append-with-gaps": ("kv_cache_append", append_with_gaps, False),
+    "append-scattered-scales": ("kv_cache_append", append_with_scattered_scales, False),
     "experts-train": ("fused_moe", partial(experts, 4096), True),
     "float16-experts-train": ("fused_moe", partial(experts, 4096, torch.float16), True),
     "experts-gpt-oss-t1": ("fused_moe", partial(experts, 1, gpt_oss=True), False),
