@@ -90,6 +90,9 @@ def fused_moe_backward(
     grad_hidden = empty(hidden, dtype=torch.float32) if x.dtype == torch.float16 else hidden
     # The weights' gradients read each row many times, which pays for sorted copies. They take turns in one buffer.
     by_pair = empty(x, (pairs, hidden_size))
+    # Either operand of w2's gradient can carry the routing weight. In float16 it must be eager's, or a weight above 1
+    # could overflow an activation. That takes a pass over the wider rows.
+    weighted_grad = by_pair if weight_grads and x.dtype == torch.float16 else None
     if weight_grads:
         rows.multiply(grad_hidden, sort_rows(by_pair, grad, dst_src, top_k), w2.mT)
     else:
@@ -101,6 +104,7 @@ def fused_moe_backward(
         grad_projection=grad_projection,
         grad_pair_weights=grad_topk_weights,
         hidden=hidden,
+        weighted_grad=weighted_grad,
         grad_hidden=grad_hidden,
         projection=projection.contiguous(),
         grad=strided(grad),
@@ -119,7 +123,7 @@ def fused_moe_backward(
     if weight_grads:
         weight_gradient(grad_w2, by_pair, hidden, sizes)
         if b2 is not None:
-            bias_gradient(grad_b2, by_pair, sizes, pair_weights, dst_src)
+            bias_gradient(grad_b2, by_pair, sizes, *((pair_weights, dst_src) if weighted_grad is None else ()))
         weight_gradient(grad_w13, grad_projection, sort_rows(by_pair, x, dst_src, top_k), sizes)
         if b13 is not None:
             bias_gradient(grad_b13, grad_projection, sizes)
@@ -132,6 +136,7 @@ def _gate_backward(
     grad_projection: tl.tensor,
     grad_pair_weights: tl.tensor,
     hidden: tl.tensor,
+    weighted_grad: tl.tensor,
     grad_hidden: tl.tensor,
     projection: tl.tensor,
     grad: tl.tuple,
@@ -152,9 +157,9 @@ def _gate_backward(
 ) -> None:
     """Backward through the routing weight and the gate, for one sorted row.
 
-    `grad_hidden` holds `grad @ w2`. `hidden`, which may be the same memory, gets the weighted activation that w2's
-    gradient needs. The routing weight's gradient is the dot product of the first with the activation, so forward need
-    not keep the experts' outputs, which are the layer's largest tensor.
+    `grad_hidden` holds `grad @ w2`. `hidden`, which may be the same memory, gets the activation that w2's gradient
+    needs, weighted unless there is a `weighted_grad`. The routing weight's gradient is the dot product of the first
+    with the activation, so forward need not keep the experts' outputs, which are the layer's largest tensor.
     """
     row = tl.program_id(0).to(tl.int64)
     pair = tl.load(dst_src + row)
@@ -185,12 +190,15 @@ def _gate_backward(
             tl.store(grad_projection + WIDTH + columns, grad_up, inside)
         # Where several threads hold one element, all must have read it before one overwrites it.
         tl.debug_barrier()
-        tl.store(hidden + columns, activated * weight, inside)
+        tl.store(hidden + columns, activated * weight if weighted_grad is None else activated, inside)
 
-    if b2 is not None:
+    if b2 is not None or weighted_grad is not None:
         for first in range(0, HIDDEN, COLUMNS):
             columns = first + tl.arange(0, COLUMNS)
             inside = known & (columns < HIDDEN)
             grads = load_float(address_2d(grad, pair // TOP_K, columns), inside)
-            products += grads * load_float(address_2d(b2, expert, columns), inside)
+            if b2 is not None:
+                products += grads * load_float(address_2d(b2, expert, columns), inside)
+            if weighted_grad is not None:
+                tl.store(weighted_grad + row * HIDDEN + columns, grads * weight, inside)
     tl.store(grad_pair_weights + pair, tl.sum(products))

@@ -52,16 +52,25 @@ def _standardize(
     CENTER: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The normalised tile and each row's inverse deviation, both 0 past the last row."""
-    values = values.to(tl.float32)
     if statistics is not None:
-        values -= load_float(statistics + rows * STATISTICS, rows < row_count)
+        values = values.to(tl.float32) - load_float(statistics + rows * STATISTICS, rows < row_count)
         inverse = load_float(statistics + rows * STATISTICS + 1, rows < row_count)
     else:
-        if CENTER:
-            values = tl.where(inside, values - _mean(tl.sum(values, 1, keep_dims=True), width), 0.0)
+        values = _centered(values, inside, width)[0] if CENTER else values.to(tl.float32)
         inverse = tl.rsqrt(_mean(tl.sum(values * values, 1, keep_dims=True), width) + eps)
         inverse = tl.where(rows < row_count, inverse, 0.0)
     return values * inverse, inverse
+
+
+@triton.jit
+def _centered(values: tl.tensor, inside: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Rows less their means, in float32, and those means."""
+    centered, means = values.to(tl.float32), 0.0
+    # A sum of equal float32 values rounds. What that leaves of a constant row is small, and sums exactly.
+    for _ in tl.static_range(2 if values.dtype == tl.float32 else 1):
+        shifts = _mean(tl.sum(centered, -1, keep_dims=True), width)
+        centered, means = tl.where(inside, centered - shifts, 0.0), means + shifts
+    return centered, means
 
 
 @triton.jit
@@ -191,7 +200,7 @@ def chunk_moments(
     COLUMNS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """The sums behind a wide row's statistics, over one chunk and about that chunk's own mean.
+    """A chunk's mean, and the sums about it that are behind a wide row's statistics.
 
     With a program for each chunk, a few rows fill the card.
     """
@@ -200,25 +209,31 @@ def chunk_moments(
     row, first_column = tl.program_id(0) // chunks, tl.program_id(0) % chunks * COLUMNS
     columns = first_column + tl.arange(0, COLUMNS)
     inside = columns < width
-    values = _load_input(x, residual, row, columns, inside).to(tl.float32)
-    total, along, grad_total = 0.0, 0.0, 0.0
+    values = _load_input(x, residual, row, columns, inside)
+    mean, along, grad_total = 0.0, 0.0, 0.0
     if grad is not None:
         grad_normed = load_float(address_2d(grad, row, columns), inside) * _gain(weight, weight_offset, columns, width)
         if ACTIVATION is not None:
             grad_normed *= activated(_load_gate(gate, row, columns, inside), ACTIVATION)[0]
     if CENTER:
-        total = tl.sum(values)
-        values = tl.where(inside, values - _mean(total, tl.minimum(width - first_column, COLUMNS)), 0.0)
+        values, means = _centered(values, inside, tl.minimum(width - first_column, COLUMNS))
+        mean = tl.sum(means)
+    values = values.to(tl.float32)
     if grad is not None:
         along = tl.sum(grad_normed * values)
         if CENTER:
             grad_total = tl.sum(grad_normed)
 
     moments += tl.program_id(0).to(tl.int64) * STATISTICS
-    tl.store(moments, total)
+    tl.store(moments, mean)
     tl.store(moments + 1, tl.sum(values * values))
     tl.store(moments + 2, along)
     tl.store(moments + 3, grad_total)
+
+
+@triton.jit
+def _columns_in(chunks: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.minimum(width - chunks.to(tl.int64) * COLUMNS, COLUMNS)
 
 
 @triton.jit
@@ -235,11 +250,12 @@ def merge_moments(
     follow(CHAINED)
     row, chunk_count = tl.program_id(0).to(tl.int64), tl.cdiv(width, COLUMNS)
     moments += row * chunk_count * STATISTICS
-    totals = tl.zeros((CHUNKS,), tl.float32)
+    first_mean, totals = tl.load(moments), tl.zeros((CHUNKS,), tl.float32)  # Equal means then add nothing.
     for first_chunk in range(0, chunk_count, CHUNKS):
         chunks = first_chunk + tl.arange(0, CHUNKS)
-        totals += load_float(moments + chunks * STATISTICS, chunks < chunk_count)
-    mean = _mean(tl.sum(totals), width)
+        means = tl.load(moments + chunks * STATISTICS, chunks < chunk_count, first_mean)
+        totals += _columns_in(chunks, width, COLUMNS) * (means - first_mean)
+    mean = first_mean + _mean(tl.sum(totals), width)
 
     squares = tl.zeros((CHUNKS,), tl.float32)
     along = tl.zeros((CHUNKS,), tl.float32)
@@ -247,10 +263,9 @@ def merge_moments(
     for first_chunk in range(0, chunk_count, CHUNKS):
         chunks = first_chunk + tl.arange(0, CHUNKS)
         sums, inside = moments + chunks * STATISTICS, chunks < chunk_count
-        counts = tl.minimum(width - chunks.to(tl.int64) * COLUMNS, COLUMNS)
-        shift = tl.where(inside, _mean(load_float(sums, inside), counts) - mean, 0.0)
+        shift = tl.load(sums, inside, mean) - mean
         grad_total = load_float(sums + 3, inside)
-        squares += load_float(sums + 1, inside) + counts * shift * shift
+        squares += load_float(sums + 1, inside) + _columns_in(chunks, width, COLUMNS) * shift * shift
         along += load_float(sums + 2, inside) + shift * grad_total
         grad_totals += grad_total
 

@@ -45,16 +45,15 @@ KINDS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 # What is not finite depends on the order of their operations: a reference multiplies a hidden value by 0, where a
-# kernel skips it, and scales each code, where a kernel scales their sum.
-_REORDERING_OPS = re.compile("attention|attn|mla|^quantized|^marlin")
+# kernel skips it, and scales each code, where a kernel scales their sum. An infinite routing weight takes its sign from
+# an expert's result, however near to 0 that is.
+_ORDER_DECIDES = re.compile("attention|attn|mla|^quantized|^marlin|^fused_moe.*infinity in topk_weights")
 # Attention's backward rebuilds the weights from a float32 log-sum-exp, and their mean gradient from the rounded output.
 # Both roundings grow with the scores, where eager's do not. So these gradients need only be finite.
 _COARSE_GRADIENTS = "(flash|varlen)_attention: (outliers|large values|values near)"
 # Their triangular products hand NaN to a whole chunk, and to other tokens than eager's do. So where eager's output is
 # not finite, any entry may be NaN. Those that are finite must still be right.
 _SPREADING_OPS = ("chunk_gated_delta_rule",)
-# Ours rounds the activation times its routing weight to float16, where eager rounds the gradient times that weight.
-_OTHER_INTERMEDIATE = "fused_moe: .* limit in topk_weights: gradient of w2"
 # Calls that are run, and not compared.
 _BEYOND_THE_CONTRACT = (
     "kv_compress_epilog: NaN",  # It stores bfloat16 as bytes, and casts do not agree on a NaN's bits.
@@ -92,18 +91,16 @@ def assert_withstands(case: OpCase, extreme: Extreme) -> None:
     if any(re.match(pattern, f"{case.name}: {extreme}") for pattern in _BEYOND_THE_CONTRACT):
         results_of(case.op, case, extreme.arguments, differentiate=True)
         return
-    samples = [_comparable_results(case, extreme.kind, extreme.arguments)]
+    samples = [_comparable_results(case, extreme, extreme.arguments)]
     for name, (ours, _, exact) in samples[0].items():
         if name.startswith("gradient") and re.match(_COARSE_GRADIENTS, f"{case.name}: {extreme}"):
             assert ours.isfinite().equal(exact.isfinite()), f"{name}: non-finite values"
-            continue
-        if re.match(_OTHER_INTERMEDIATE, f"{case.name}: {extreme}: {name}"):
             continue
         # A few entries make up the error, and eager may be lucky in those. Then the same bound is put to more draws.
         for count in (1, 8, 48):
             for salt in range(len(samples), count):
                 arguments = case.sample(Redraw(extreme.draw, extreme.position, KINDS[extreme.kind], salt))
-                samples.append(_comparable_results(case, extreme.kind, arguments))
+                samples.append(_comparable_results(case, extreme, arguments))
             columns = zip(*(sample[name] for sample in samples[:count] if name in sample), strict=True)
             ours, eager, exact = map(torch.stack, columns)
             error, allowed = errors_of(name, ours, eager, exact, typical=_typical_size(exact))
@@ -112,9 +109,9 @@ def assert_withstands(case: OpCase, extreme: Extreme) -> None:
         assert_within(name, error, allowed)
 
 
-def _comparable_results(case: OpCase, kind: str, arguments: Arguments) -> dict[str, tuple[Tensor, ...]]:
+def _comparable_results(case: OpCase, extreme: Extreme, arguments: Arguments) -> dict[str, tuple[Tensor, ...]]:
     """Ours, eager's and the exact results, with zeros wherever torch does not define them."""
-    differentiate = kind not in _NOT_FINITE
+    differentiate = extreme.kind not in _NOT_FINITE
     results = three_results(case, arguments, differentiate)
     if rounding_decides_a_choice(case, arguments, results):
         return {}
@@ -128,7 +125,7 @@ def _comparable_results(case: OpCase, kind: str, arguments: Arguments) -> dict[s
             defined &= ~barely_finite[name]
         if spreads:
             defined &= ours.isfinite()
-        elif not (kind in _NOT_FINITE and _REORDERING_OPS.search(case.name)):
+        elif not (extreme.kind in _NOT_FINITE and _ORDER_DECIDES.search(f"{case.name}: {extreme}")):
             defined |= ~eager.isfinite() & (eager == exact) | (eager.isnan() & exact.isnan())
         return tuple(result.masked_fill(~defined, 0) for result in (ours, eager, exact))
 

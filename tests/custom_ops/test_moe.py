@@ -100,6 +100,14 @@ def test_a_float16_gradient_overflows_no_sooner_than_its_routing_weight_makes_it
     torch.testing.assert_close(*grads, rtol=4e-3, atol=0)
 
 
+def test_a_routing_weight_above_one_does_not_overflow_a_float16_activation(device):
+    x, w13, w2 = (torch.ones(shape, device=device).half() for shape in ((2, 16), (1, 32, 16), (1, 16, 16)))
+    weights, ids = torch.full((2, 1), 2.5, device=device), torch.zeros(2, 1, dtype=torch.int64, device=device)
+    w2 = (w2 / 256).requires_grad_()
+    opweld.fused_moe(x, 12 * w13, w2, weights, ids).backward(torch.full_like(x, 2**-6))
+    torch.testing.assert_close(w2.grad, torch.full_like(w2, 2 * 2.5 * 192**2 / 64))
+
+
 @pytest.mark.parametrize("tokens", [1, 40])
 @pytest.mark.parametrize("quantized", [False, True])
 def test_weighted_outputs_past_float16s_range_may_cancel(quantized, tokens, device):

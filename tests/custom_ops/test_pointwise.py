@@ -40,6 +40,12 @@ def test_layer_norm_survives_a_large_mean(width, randn):
     )
 
 
+@pytest.mark.parametrize("width", [7, 64, 200, 20000])
+def test_layer_norm_of_a_constant_row_is_zero(width, randn):
+    x = (100 * randn(8, 1, grad=False)).repeat(1, width)
+    assert not opweld.layer_norm(x, width).any()
+
+
 def test_layer_norm_of_one_column_has_no_slope(randn):
     x = randn(50, 1)
     opweld.layer_norm(x, 1, randn(1), randn(1), 1e-6).backward(randn(50, 1, grad=False))
