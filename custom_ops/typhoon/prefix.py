@@ -32,9 +32,21 @@ def _load_parts(
 
 
 @triton.jit
+def _multiply_in_short_chains(queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """True float32 is added term by term. For one sequence torch adds in a tree, with a third of one chain's error."""
+    CHAINS: tl.constexpr = min(4, queries.shape[1] // 16)
+    LENGTH: tl.constexpr = queries.shape[1] // CHAINS
+    queries = queries.reshape(queries.shape[0], CHAINS, LENGTH).permute(1, 0, 2)
+    return tl.sum(dot(queries, keys.reshape(keys.shape[0], CHAINS, LENGTH).permute(1, 2, 0), "ieee"), 0)
+
+
+@triton.jit
 def _multiply_parts(queries: tl.tuple, keys: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
-    products = dot(queries[0], keys[0].T, PRECISION)
-    return dot(queries[1], keys[1].T, PRECISION, products)
+    if PRECISION == "ieee":
+        products = _multiply_in_short_chains(queries[0], keys[0]) + _multiply_in_short_chains(queries[1], keys[1])
+    else:
+        products = dot(queries[1], keys[1].T, PRECISION, dot(queries[0], keys[0].T, PRECISION))
+    return products
 
 
 @triton.jit(do_not_specialize=["batch", "capacity", "splits"])

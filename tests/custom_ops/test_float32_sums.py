@@ -9,6 +9,8 @@ import opweld
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.delta.reference import recurrent_gated_delta_rule
 from opweld.verification.accuracy import assert_meets_contract
+from opweld.verification.drawing import SeededDraw
+from opweld.verification.extremes import assert_withstands, extremes_of
 
 DEPTH = 8192
 
@@ -57,6 +59,13 @@ def test_a_long_sum_is_as_accurate_as_torchs(call, randn, monkeypatch):
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", term_by_term)
     name, make_arguments = CALLS[call]
     assert_meets_contract(CASES[name], make_arguments(lambda *shape: randn(*shape, grad=False)))
+
+
+def test_a_prefix_is_scored_as_accurately_as_by_torch(device, monkeypatch):
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", term_by_term)
+    case, draw = CASES["typhoon_mla"], SeededDraw("typhoon_mla 99", torch.float32, device)
+    (outliers,) = extremes_of(case, draw, case.sample(draw), ["outliers"])
+    assert_withstands(case, outliers)
 
 
 def test_gentle_decays_after_steep_ones_keep_their_bits(randn, device, monkeypatch):
