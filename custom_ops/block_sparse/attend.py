@@ -3,11 +3,10 @@
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.online_softmax import absorb_last_tile, absorb_tile, conclude, empty_state
+from opweld.custom_ops.attention.online_softmax import absorb_last_tile, absorb_tile, conclude, empty_state, score
 from opweld.custom_ops.attention.scores import load_mask
 from opweld.custom_ops.block_sparse.plan import load_length, locate_plan
 from opweld.custom_ops.runtime.numerics import INFINITY
-from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import load_tile, store_tile
 
 
@@ -63,7 +62,7 @@ def attend_to_blocks(
     for walked in range(0, whole, KEYS):
         start = tl.multiple_of(block * KEY_BLOCK + walked % KEY_BLOCK, KEYS)
         keys = load_tile(k, batch, head // group, start, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
-        products = dot(queries, keys.T, PRECISION)
+        products = score(queries, keys, PRECISION)
         values = load_tile(v, batch, head // group, start, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
         visible = None if hidden is None else load_mask(hidden, batch, head, rows[:, None], start + lanes, q_len) == 0
         state = absorb_tile(state, products, score_scale, visible, values, PRECISION)
@@ -72,7 +71,7 @@ def attend_to_blocks(
     if whole < count:
         start = tl.multiple_of(block * KEY_BLOCK + whole % KEY_BLOCK, KEYS)
         keys = load_tile(k, batch, head // group, start, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
-        products = dot(queries, keys.T, PRECISION)
+        products = score(queries, keys, PRECISION)
         values = load_tile(v, batch, head // group, start, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
         visible = None if hidden is None else load_mask(hidden, batch, head, rows[:, None], start + lanes, q_len) == 0
         state = absorb_last_tile(state, products, score_scale, visible, values, count - whole, PRECISION)

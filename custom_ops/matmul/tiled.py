@@ -45,7 +45,7 @@ def _multiply(out: Tensor, left: Operand, right: Operand, batch: tuple[int, int]
     card, parts = card_of(out.device), 1 if epilogue.gate_part is None else 2
     (rows, depth), columns = left.shape[2:], right.shape[2]
     # As in cuBLAS, a product with a vector keeps all of float32's bits.
-    precision = "ieee" if out.dtype == torch.float32 and 1 in (rows, columns) else dot_precision(out.dtype)
+    precision = "ieee" if out.dtype == torch.float32 and 1 in (rows, columns, depth) else dot_precision(out.dtype)
     problem = config.Problem(math.prod(batch), rows, columns, depth, parts, out.element_size())
     is_tf32 = precision == "rounded_tf32"
     if is_tf32 or out.dtype != torch.float32:

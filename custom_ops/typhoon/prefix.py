@@ -6,10 +6,9 @@ A key is read as a front and a back part, each a power of two wide, so that 192 
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.online_softmax import absorb_last_tile, absorb_tile, conclude, empty_state
+from opweld.custom_ops.attention.online_softmax import absorb_last_tile, absorb_tile, conclude, empty_state, score
 from opweld.custom_ops.block_sparse.plan import load_length
 from opweld.custom_ops.runtime.numerics import LN_2
-from opweld.custom_ops.runtime.tensor_cores import dot
 from opweld.custom_ops.runtime.tiles import load_tile, store_tile
 
 
@@ -32,21 +31,8 @@ def _load_parts(
 
 
 @triton.jit
-def _multiply_in_short_chains(queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """True float32 is added term by term. For one sequence torch adds in a tree, with a third of one chain's error."""
-    CHAINS: tl.constexpr = min(4, queries.shape[1] // 16)
-    LENGTH: tl.constexpr = queries.shape[1] // CHAINS
-    queries = queries.reshape(queries.shape[0], CHAINS, LENGTH).permute(1, 0, 2)
-    return tl.sum(dot(queries, keys.reshape(keys.shape[0], CHAINS, LENGTH).permute(1, 2, 0), "ieee"), 0)
-
-
-@triton.jit
 def _multiply_parts(queries: tl.tuple, keys: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
-    if PRECISION == "ieee":
-        products = _multiply_in_short_chains(queries[0], keys[0]) + _multiply_in_short_chains(queries[1], keys[1])
-    else:
-        products = dot(queries[1], keys[1].T, PRECISION, dot(queries[0], keys[0].T, PRECISION))
-    return products
+    return score(queries[1], keys[1], PRECISION, score(queries[0], keys[0], PRECISION))
 
 
 @triton.jit(do_not_specialize=["batch", "capacity", "splits"])

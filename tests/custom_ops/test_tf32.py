@@ -1,8 +1,5 @@
 """Where torch allows TF32, products round their float32 operands, which the tensor cores would cut off."""
 
-import dataclasses
-import functools
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -32,25 +29,28 @@ def test_operands_are_rounded(name, device):
 def test_a_product_with_a_vector_is_not_rounded(device):
     matrices, vector = torch.full((2, 40, 32), NEARLY, device=device), torch.eye(32, device=device)[0]
     assert opweld.matmul(matrices.mT.contiguous().mT, vector).unique().tolist() == [NEARLY]
+    assert opweld.matmul(matrices[..., :1], torch.ones(1, 40, device=device)).unique().tolist() == [NEARLY]
+
+
+def rounded(x):
+    return ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) if x.dtype == torch.float32 else x
 
 
 class AlwaysTF32(TorchDispatchMode):
     """cuBLAS passes over TF32 at some small sizes, where eager's error would then not be TF32's."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default) and args[0].dtype == torch.float32:
-            args = [((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for x in args]
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm):
+            args = [*args[:-2], *map(rounded, args[-2:])]
         return func(*args, **kwargs or {})
 
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("tf32")
 @every_op
-def test_the_accuracy_contract_holds(case):
-    @functools.wraps(case.reference)
-    def reference(**arguments):
-        with AlwaysTF32():
-            return case.reference(**arguments)
+def test_the_accuracy_contract_holds(case, device):
+    def check(arguments, draw):
+        with AlwaysTF32():  # Around the gradients too.
+            assert_meets_contract(case, arguments)
 
-    rounding = dataclasses.replace(case, reference=reference)
-    for_samples(case, torch.float32, "cuda", 6, lambda arguments, draw: assert_meets_contract(rounding, arguments))
+    for_samples(case, torch.float32, device, 6, check)
