@@ -190,7 +190,7 @@ CALLS = {
     "append-with-gaps": ("kv_cache_append", append_with_gaps, False),
     "append-scattered-scales": ("kv_cache_append", append_with_scattered_scales, False),
     "experts-train": ("fused_moe", partial(experts, 4096), True),
-    "float16-experts-train": ("fused_moe", partial(experts, 4096, torch.float16), True),
+    "moe-float16-train": ("fused_moe", partial(experts, 4096, torch.float16), True),
     "experts-gpt-oss-t1": ("fused_moe", partial(experts, 1, gpt_oss=True), False),
     "experts-gpt-oss-train": ("fused_moe", partial(experts, 4096, gpt_oss=True), True),
     "experts-float32": ("fused_moe", partial(experts, 512, torch.float32), True),
