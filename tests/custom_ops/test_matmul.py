@@ -148,17 +148,17 @@ NEARLY = 1 + 3 * 2**-12
 
 @pytest.mark.parametrize("side", [16, 256], ids=["in the loop", "staged"])
 def test_tf32_rounds_both_operands(side, device):
-    input, other = torch.full((side, 1), NEARLY, device=device), torch.full((1, side), -NEARLY, device=device)
+    input, other = torch.full((side, 2), NEARLY, device=device), torch.full((2, side), -NEARLY, device=device)
     with matmul_precision("tf32"):
         out, _ = run(matmul, input, other, target=SMALL_HOPPER)
-    assert out.unique().tolist() == [-((1 + 2**-10) ** 2)]
+    assert out.unique().tolist() == [-2 * (1 + 2**-10) ** 2]
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["replayed", "compiled"])
 def test_a_change_of_precision_is_noticed(compiled, device):
     options = {"mode": "reduce-overhead"} if device == "cuda" else {}
     function = torch.compile(matmul, backend="opweld", fullgraph=True, **options) if compiled else matmul
-    input, other = torch.full((16, 1), NEARLY, device=device), torch.ones(1, 16, device=device)
+    input, other = torch.full((16, 2), NEARLY, device=device), torch.full((2, 16), 0.5, device=device)
     for name, expected in [("ieee", NEARLY), ("tf32", 1 + 2**-10), ("ieee", NEARLY)]:
         with matmul_precision(name):
             assert [function(input, other)[0, 0].item() for _ in range(3)] == [expected] * 3
