@@ -67,11 +67,11 @@ def test_one_ill_conditioned_row_does_not_fail_a_sound_kernel(device):
     assert main(["verify", "rms_norm", "--first=39", "--calls=1", f"--device={device}"]) == 0
 
 
-@pytest.mark.slow
 def test_a_call_without_tokens_has_no_output_to_compare(device):
     assert main(["verify", "chunk_gated_delta_rule", "--first", "7", "--calls", "1", "--device", device]) == 0
 
 
+@pytest.mark.slow
 def test_several_processes_print_the_same(device, capsys):
     assert main(["verify", "gated_act*", "dot", "--calls=2", "--jobs=2", f"--device={device}"]) == 0
     assert capsys.readouterr().out == "gated_activation: 2 of 2 calls passed\ndot: 2 of 2 calls passed\n"
