@@ -21,7 +21,7 @@ from opweld.benchmarks.tiny_architectures import GROUPS, NoSuchAttention, inputs
 from opweld.graph_passes.driver import rewrite
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.report import Report
-from opweld.graph_passes.torch_internals import lookup_backend, tree_leaves, without_recompile_limit
+from opweld.graph_passes.torch_internals import tree_leaves, without_recompile_limit
 
 ATTENTIONS = ("sdpa", "eager")
 TOLERANCE = 2e-5
@@ -56,7 +56,7 @@ class _Backend:
 
     def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         report = rewrite(module, self.rewrite_options())
-        compiled = lookup_backend("aot_eager")(module, inputs) if self.functionalize else module.forward
+        compiled = torch._dynamo.lookup_backend("aot_eager")(module, inputs) if self.functionalize else module.forward
 
         # After a graph break one graph may serve several layers, so it counts each time that it runs.
         def run(*args: Any) -> Any:

@@ -18,7 +18,7 @@ from opweld.graph_passes.driver import rewrite
 from opweld.graph_passes.lifting import compile_with_lifted_integers
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.stepping import compile_as_step
-from opweld.graph_passes.torch_internals import call_directly, reset_cuda_graphs
+from opweld.graph_passes.torch_internals import REWRITING, call_directly, reset_cuda_graphs
 
 log = logging.getLogger("opweld")
 
@@ -39,11 +39,11 @@ class Backend:
         name: str | None = None,  # newer releases pass on the label given to torch.compile
     ) -> Callable[..., Any]:
         parsed = Options.parse(mode, options)
-        insist_on_whole_graph()
-        report = rewrite(module, parsed)
-        log.info("rewrote %s:\n%s", name or "a graph", report)
+        if REWRITING.is_on:
+            insist_on_whole_graph()
+            log.info("rewrote %s:\n%s", name or "a graph", rewrite(module, parsed))
+            tied_gradient.install()
         call_directly(op.overload for op in OPS)
-        tied_gradient.install()
         # torch's caches key on the forward graph, which names our ops but not their backward formulas or layouts.
         tag = f"{torch.compiler.config.cache_key_tag}+opweld.{source_hash()}"
         with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
@@ -55,7 +55,7 @@ class Backend:
 
 
 def _compile(options: Options, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    if options.inductor.records_cuda_graphs and "cache" not in options.disabled:
+    if REWRITING.is_on and options.inductor.records_cuda_graphs and "cache" not in options.disabled:
         as_step = functools.partial(compile_as_step, options.inductor.compile)
         return compile_with_lifted_integers(module, inputs, as_step)
     return options.inductor.compile(module, inputs)

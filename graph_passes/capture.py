@@ -11,7 +11,7 @@ import torch
 
 from opweld.graph_passes import policy
 from opweld.graph_passes.report import Report
-from opweld.graph_passes.torch_internals import current_trace, is_tracing_a_transform, tracing_compiler
+from opweld.graph_passes.torch_internals import REWRITING, current_trace, is_tracing_a_transform, tracing_compiler
 
 KINDS = ("sparse_attention",)
 """Those that no rewrite has."""
@@ -21,13 +21,13 @@ _reports: WeakKeyDictionary[object, Report] = WeakKeyDictionary()
 
 @torch.compiler.assume_constant_result
 def is_for_us() -> bool:
-    return hasattr(tracing_compiler()[0], "rewrite_options")
+    return REWRITING.is_on and hasattr(tracing_compiler()[0], "rewrite_options")
 
 
 def captures(kind: str, source: str, device: torch.device, obstacle: Callable[[], str | None], sites: int = 1) -> bool:
     """Whether to call the op. `obstacle` gives the site's own reason not to, and is asked last."""
     compiler, arguments = tracing_compiler()
-    if not hasattr(compiler, "rewrite_options"):
+    if not (REWRITING.is_on and hasattr(compiler, "rewrite_options")):
         return False
     options = compiler.rewrite_options(arguments.get("mode"), arguments.get("options"))
     reason: str | None
@@ -45,11 +45,12 @@ def captures(kind: str, source: str, device: torch.device, obstacle: Callable[[]
 
 def count(kind: str) -> None:
     """For a captured site that no rewrite will count."""
-    _report().add_fused(kind)
+    if REWRITING.is_on:
+        _report().add_fused(kind)
 
 
 def has_declined(kind: str) -> bool:
-    return any(site.kind == kind for site in _report().declined)
+    return REWRITING.is_on and any(site.kind == kind for site in _report().declined)
 
 
 def source_of(function: object) -> str:

@@ -9,20 +9,32 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch.fx import GraphModule
 
+from opweld.custom_ops.runtime.features import Feature
 from opweld.graph_passes.lifting import Compiler
 from opweld.graph_passes.torch_internals import ddp_splitter
+
+WHOLE_GRAPHS = Feature(
+    "the rewriting of whole graphs under DistributedDataParallel",
+    "a site that lies across two buckets is not fused",
+    "torch._dynamo.backends.distributed:DDPOptimizer.compile_fn",
+)
+# The one restart that a backend may ask for.
+_Restart = WHOLE_GRAPHS.get("torch._dynamo.exc:TensorifyScalarRestartAnalysis")
 
 
 def insist_on_whole_graph() -> None:
     """If the backend was given a piece, have Dynamo trace the frame again and leave it uncut."""
     splitter = ddp_splitter()
-    if splitter is not None and len(splitter.buckets) > 1:
+    if splitter is None:
+        return
+    with WHOLE_GRAPHS.attempt():
+        buckets, _, _ = splitter.buckets, splitter.first_bucket_cap, splitter.bucket_bytes_cap
+    if WHOLE_GRAPHS.is_on and len(buckets) > 1:
         splitter.as_it_was = copy.copy(splitter)
         splitter.first_bucket_cap = splitter.bucket_bytes_cap = math.inf
-        raise TensorifyScalarRestartAnalysis  # The one restart that a backend may ask for.
+        raise _Restart
 
 
 def compile_by_bucket(compiler: Compiler, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

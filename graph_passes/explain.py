@@ -9,11 +9,12 @@ import torch
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
+from opweld.custom_ops.runtime.features import turned_off
 from opweld.graph_passes.ddp_internals import insist_on_whole_graph
 from opweld.graph_passes.driver import rehearse
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.report import Report
-from opweld.graph_passes.torch_internals import scratch_compilation, uncompiled
+from opweld.graph_passes.torch_internals import REWRITING, scratch_compilation, uncompiled
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -26,6 +27,8 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         raise TypeError(f"explain needs a module or a function, got {type(model).__name__}")
     model = uncompiled(model)
     options, report = Options.parse(), Report()
+    if not REWRITING.is_on:
+        return Report(turned_off=turned_off())
 
     def survey(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         insist_on_whole_graph()
@@ -44,6 +47,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with _spare_buffers(model, copies), torch.random.fork_rng(gpus), scratch_compilation():
         torch.compile(call, backend=survey, dynamic=False)()
+    report.turned_off = turned_off()
     return report
 
 

@@ -7,7 +7,19 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_arg
 
+from opweld.custom_ops.runtime.features import Feature
 from opweld.custom_ops.runtime.torch_internals import OpOverload
+
+PATTERNS = Feature(
+    "the rewrites of backward graphs",
+    "a tied table's two gradients are added whole",
+    "torch._inductor.fx_passes.post_grad:pass_patterns",
+    "torch._inductor.pattern_matcher:CallFunction",
+    "torch._inductor.pattern_matcher:KeywordArg",
+    "torch._inductor.pattern_matcher:Match.output_node",
+    "torch._inductor.pattern_matcher:Match.replace_by_example",
+    "torch._inductor.pattern_matcher:register_graph_pattern",
+)
 
 
 def replace_sums_with(op: OpOverload, replacement: Callable[..., Tensor], applies: Callable[..., bool]) -> None:

@@ -23,6 +23,8 @@ class Report:
     fused: Counter[str] = field(default_factory=Counter)
     declined: list[Declined] = field(default_factory=list)
     graphs: int = 0
+    turned_off: dict[str, str] = field(default_factory=dict)
+    """The reason for each feature that these releases of torch, Triton and transformers do not allow."""
 
     def add_fused(self, kind: str) -> None:
         self.matched[kind] += 1
@@ -45,6 +47,8 @@ class Report:
             sections.append(_table(("declined", "sites", "source", "reason"), reasons))
         if self.graphs > 1:
             sections.append(f"Graph breaks cut the call into {self.graphs} graphs; no site is matched across a break.")
+        if self.turned_off:
+            sections.append(_table(("turned off", "reason"), sorted(self.turned_off.items())))
         return "\n\n".join(sections)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opweld.graph_passes.matching.values import at_most, same_sizes
-from opweld.graph_passes.pattern_internals import replace_sums_with
+from opweld.graph_passes.pattern_internals import PATTERNS, replace_sums_with
 
 
 def add_to_used_rows(
@@ -37,4 +37,6 @@ def _pays(total: Any, grad: Tensor, input: Tensor, row_count: Any, *settings: An
 
 @functools.cache
 def install() -> None:
-    replace_sums_with(torch.ops.opweld.embedding_backward.default, add_to_used_rows, _pays)
+    if PATTERNS.is_on:
+        with PATTERNS.attempt():
+            replace_sums_with(torch.ops.opweld.embedding_backward.default, add_to_used_rows, _pays)

@@ -1,43 +1,132 @@
-"""Every private or experimental torch API that the graph passes use, so that a new release touches one file."""
+"""The private or experimental torch APIs that the graph passes use, under the features that need them."""
 
 import operator
 import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
-from unittest import mock
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torch._dynamo
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import convert_frame, pgo, symbolic_convert
-from torch._dynamo.source import AttrSource, ChainedSource, LocalSource, TypeSource
-from torch._guards import TracingContext
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, fake_tensor_tls, maybe_get_fake_mode
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_scalar, statically_known_true
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves
 
-__all__ = [
-    "GuardOnDataDependentSymNode",
-    "HigherOrderOperator",
-    "OpOverload",
-    "guard_scalar",
-    "statically_known_true",
-    "tree_leaves",
-]
+from opweld.custom_ops.runtime.features import Feature, Missing
+from opweld.custom_ops.runtime.overrides import overridden
+from opweld.custom_ops.runtime.torch_internals import DIRECT_CALLS, OpOverload
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverloadPacket
+else:
+    OpOverloadPacket = type(torch.ops.aten.add)
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
-assert_on_device = torch._assert_async
-add_to_each = torch._foreach_add_
-lookup_backend = torch._dynamo.lookup_backend
-mark_static_address = torch._dynamo.mark_static_address
-maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
+_SHAPES = "torch.fx.experimental.symbolic_shapes"
+_FAKES = "torch._subclasses.fake_tensor"
+
+
+def _assert_on_host(condition: torch.Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _leave_unmarked(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _read_attributes_of_instances() -> object:
+    return torch.ops.aten.add_._qualified_op_name, torch.ops.aten.add_.Tensor._schema.arguments[0].alias_info.is_write
+
+
+_SHARDED = (
+    "torch.distributed.tensor:DTensor._local_tensor",
+    "torch.distributed._functional_collectives:AsyncCollectiveTensor.elem",
+)
+REWRITING = Feature(
+    "the rewrites",
+    "Inductor compiles each graph as it is",
+    "torch:UntypedStorage._cdata",
+    "torch._C:_are_functorch_transforms_active",
+    "torch._C:_functorch.get_unwrapped",
+    "torch._C:_functorch.is_functorch_wrapped_tensor",
+    "torch._dynamo:config.assume_static_by_default",
+    "torch._inductor.inductor_prims:force_stride_order",
+    "torch._prims_common:is_contiguous_or_false",
+    "torch.autograd.forward_ad:_current_level",
+    "torch.fx.experimental.sym_node:SymNode.expr",
+    "torch.fx.experimental.sym_node:SymNode.hint",
+    *(_SHARDED if torch.distributed.is_available() else ()),
+    _read_attributes_of_instances,
+)
+AttrSource = REWRITING.get("torch._dynamo.source:AttrSource")
+ChainedSource = REWRITING.get("torch._dynamo.source:ChainedSource")
+FakeTensor = REWRITING.get(f"{_FAKES}:FakeTensor")
+GuardOnDataDependentSymNode = REWRITING.get(f"{_SHAPES}:GuardOnDataDependentSymNode")
+HigherOrderOperator = REWRITING.get("torch._ops:HigherOrderOperator")
+LocalSource = REWRITING.get("torch._dynamo.source:LocalSource")
+TypeSource = REWRITING.get("torch._dynamo.source:TypeSource")
+add_to_each = REWRITING.get("torch:_foreach_add_")
+current_trace = REWRITING.get("torch._guards:TracingContext.get")
+"""Its result stands for one graph, from the start of its tracing until its backend returns."""
+enable_python_dispatcher = REWRITING.get("torch._dispatch.python:enable_python_dispatcher")
+is_traceable_wrapper_subclass = REWRITING.get("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
+maybe_get_fake_mode = REWRITING.get(f"{_FAKES}:maybe_get_fake_mode")
+tree_leaves = REWRITING.get("torch.utils._pytree:tree_leaves")
+_InductorWrapper = REWRITING.get("torch:_TorchCompileInductorWrapper")
+# Code that runs without the rewrites calls these too.
+assert_on_device = REWRITING.get("torch:_assert_async", _assert_on_host)
+guard_scalar = REWRITING.get(f"{_SHAPES}:guard_scalar", lambda value: value)
+statically_known_true = REWRITING.get(f"{_SHAPES}:statically_known_true", bool)
+
+SEEING_THE_TRACER = Feature(
+    "what acts while Dynamo traces",
+    "transformers' loops are traced as they are, and DistributedDataParallel cuts a graph before it is rewritten",
+    "torch:_TorchCompileWrapper",
+    "torch._dynamo.symbolic_convert:tls",
+)
+QUIET_FALLBACKS = Feature(
+    "the shortening of Inductor's log",
+    "a deep model may take longer to compile",
+    "torch._inductor.exc:OperatorIssue.operator_str",
+)
+DIRECT_CODE = Feature(
+    "direct calls in Inductor's code",
+    "it calls the ops through the dispatcher",
+    "torch._inductor.codegen.custom_extern_kernel_codegen:CUSTOM_EXTERN_KERNEL_CODEGEN",
+    "torch._inductor.codegen.custom_extern_kernel_codegen:CustomCodegen",
+    "torch._inductor.codegen.wrapper:PythonWrapperCodegen.generate_fallback_kernel",
+    "torch._inductor.virtualized:V.graph",
+)
+GRAPHS_OF_STEPS = Feature(
+    "the CUDA graphs of decode steps",
+    "accelerate and speculate launch each kernel by itself",
+    "torch._inductor:list_mode_options",
+    "torch._inductor.cudagraph_trees:local",
+    "torch._inductor.cudagraph_trees:reset_cudagraph_trees",
+)
+mark_static_address = GRAPHS_OF_STEPS.get("torch._dynamo:mark_static_address", _leave_unmarked)
+
+SHAPE_HINTS = Feature("marking lengths as dynamic", "a second length compiles once more")
+maybe_mark_dynamic = SHAPE_HINTS.get("torch._dynamo:maybe_mark_dynamic", _leave_unmarked)
+
+SCRATCH = Feature(
+    "the tidying up after explain",
+    "explain ends with torch.compiler.reset()",
+    "torch._dynamo:OptimizedModule",
+    "torch._dynamo:reset_code",
+    "torch._dynamo.convert_frame:input_codes.seen",
+    "torch._dynamo.convert_frame:input_codes.seen_ids",
+    "torch._dynamo.eval_frame:innermost_fn",
+    "torch._dynamo.pgo:_CODE_STATE",
+    f"{_FAKES}:fake_tensor_tls.allow_non_fake_inputs_override",
+)
+SEEING_HOOKS = Feature(
+    "the search for a module's hooks",
+    "every module is taken to have some",
+    lambda: (torch.nn.Module()._forward_hooks, torch.nn.Module()._forward_pre_hooks),
+)
+_SEES_HOOKS = SEEING_HOOKS.is_on  # A constant, since Dynamo traces `has_hooks`.
 
 _CUDA_GRAPH_STATE: dict[str, Any] = {"tree_manager_containers": {}, "tree_manager_locks": defaultdict(threading.Lock)}
 
@@ -46,7 +135,11 @@ class Inductor:
     """Inductor as `torch.compile` sets it up for a mode and options. Raises RuntimeError for unknown ones."""
 
     def __init__(self, mode: str | None, options: dict[str, Any]) -> None:
-        self._compiler = torch._TorchCompileInductorWrapper(mode, options, None)
+        self._compiler: Any
+        if issubclass(_InductorWrapper, Missing):  # Dynamo then traces the graph once more.
+            self._compiler = lambda module, inputs: torch.compile(module, mode=mode, options=options or None)
+        else:
+            self._compiler = _InductorWrapper(mode, options, None)
 
     @property
     def records_cuda_graphs(self) -> bool:
@@ -62,12 +155,20 @@ class Inductor:
         return self._compiler.config.get(option, operator.attrgetter(option)(config))
 
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        from torch._inductor.exc import OperatorIssue
-
-        # On first meeting a custom op, torch 2.11 prints its operands for a log that is off, and theirs in turn. After
-        # a chain of ops with no kernel of Inductor's between them, that takes time exponential in the number of layers.
-        with mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: f"  target: {target}")):
+        with _quiet_fallbacks():
             return self._compiler(module, inputs)
+
+
+def _quiet_fallbacks() -> AbstractContextManager[None]:
+    """On first meeting a custom op, torch 2.11 prints its operands for a log that is off, and theirs in turn.
+
+    After a chain of ops with no kernel of Inductor's between them, that takes time exponential in the number of layers.
+    """
+    if not QUIET_FALLBACKS.is_on:
+        return nullcontext()
+    from torch._inductor.exc import OperatorIssue
+
+    return overridden(OperatorIssue, "operator_str", lambda original, target, *_: f"  target: {target}")
 
 
 def storing_op() -> OpOverload:
@@ -79,7 +180,7 @@ def storing_op() -> OpOverload:
 
 def options_of_mode(mode: str) -> dict[str, Any]:
     """`torch.compile` takes a mode or options but not both. This spells a mode out as options."""
-    return dict(torch._inductor.list_mode_options(mode))
+    return dict(torch._inductor.list_mode_options(mode)) if GRAPHS_OF_STEPS.is_on else {}
 
 
 def call_directly(ops: Iterable[OpOverload]) -> None:
@@ -88,6 +189,8 @@ def call_directly(ops: Iterable[OpOverload]) -> None:
     That code holds plain tensors and records no gradients, so the dispatcher has nothing to decide, and yet would take
     longer than the launch.
     """
+    if not (DIRECT_CALLS.is_on and DIRECT_CODE.is_on):
+        return
     from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
     from torch._inductor.virtualized import V
 
@@ -95,16 +198,19 @@ def call_directly(ops: Iterable[OpOverload]) -> None:
         node.python_kernel_name += ".direct"
         V.graph.wrapper_code.generate_fallback_kernel(node)
 
-    CUSTOM_EXTERN_KERNEL_CODEGEN.update({f"torch.ops.{op}": CustomCodegen(python=write_call) for op in ops})
+    with DIRECT_CODE.attempt():
+        CUSTOM_EXTERN_KERNEL_CODEGEN.update({f"torch.ops.{op}": CustomCodegen(python=write_call) for op in ops})
 
 
 def reset_cuda_graphs() -> None:
-    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+    if (trees := sys.modules.get("torch._inductor.cudagraph_trees")) and GRAPHS_OF_STEPS.is_on:
         trees.reset_cudagraph_trees()
 
 
 def cuda_graphs_in_this_thread() -> None:
     """Inductor sets its CUDA graphs up only for the thread that first imports them. The callers must take turns."""
+    if not GRAPHS_OF_STEPS.is_on:
+        return
     from torch._inductor.cudagraph_trees import local
 
     for name, state in _CUDA_GRAPH_STATE.items():
@@ -112,12 +218,21 @@ def cuda_graphs_in_this_thread() -> None:
 
 
 def without_recompile_limit() -> AbstractContextManager[Any]:
-    return torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit)
+    config: Any = torch.compiler.config
+    return config.patch(recompile_limit=config.accumulated_recompile_limit)
 
 
 @contextmanager
 def scratch_compilation() -> Iterator[None]:
     """Dynamo forgets the shapes it sees in this block, and the code it compiles for the first time."""
+    if not SCRATCH.is_on:
+        with without_recompile_limit(), ExitStack() as afterwards:
+            afterwards.callback(torch.compiler.reset)
+            yield
+        return
+    from torch._dynamo import convert_frame, pgo
+    from torch._subclasses.fake_tensor import fake_tensor_tls
+
     known_code = len(convert_frame.input_codes.seen)
     known_shapes, pgo._CODE_STATE = pgo._CODE_STATE, None
     # On the meta device, `torch.tensor(0.0)` comes out of tracing as a real tensor among the fake ones.
@@ -137,6 +252,8 @@ def scratch_compilation() -> Iterator[None]:
 
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     """What was given to `torch.compile`, if `model` came from there."""
+    if not SCRATCH.is_on:
+        return model
     if isinstance(model, torch._dynamo.OptimizedModule):
         return model._orig_mod
     return torch._dynamo.eval_frame.innermost_fn(model)
@@ -144,6 +261,8 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
 
 def tracing_compiler() -> tuple[object, dict[str, Any]]:
     """The backend that Dynamo is tracing for, and the `mode` or `options` that it will be called with."""
+    if not SEEING_THE_TRACER.is_on:
+        return None, {}
     splitter = ddp_splitter()
     compiler = _unwrapped(splitter.backend_compile_fn) if splitter else _outermost_compiler()
     if isinstance(compiler, torch._TorchCompileWrapper):
@@ -158,6 +277,10 @@ def ddp_splitter() -> Any:
 
 
 def _outermost_compiler() -> Any:
+    if not SEEING_THE_TRACER.is_on:
+        return None
+    from torch._dynamo import symbolic_convert
+
     tracer = getattr(symbolic_convert.tls, "current_tx", None)  # None if the backend is called by hand
     return _unwrapped(tracer.output.compiler_fn) if tracer else None
 
@@ -168,11 +291,6 @@ def _unwrapped(compiler: Any) -> Any:
     return compiler
 
 
-def current_trace() -> object:
-    """Stands for one graph, from the start of its tracing until its backend returns."""
-    return TracingContext.get()
-
-
 def is_tracing_a_transform() -> bool:
     """Whether Dynamo is within `torch.func` or forward-mode differentiation."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
@@ -180,6 +298,8 @@ def is_tracing_a_transform() -> bool:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module runs more than its class's `forward`."""
+    if not _SEES_HOOKS:
+        return True
     return bool(module._forward_hooks) or bool(module._forward_pre_hooks) or "forward" in module.__dict__
 
 

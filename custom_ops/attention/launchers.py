@@ -9,11 +9,16 @@ from torch import Tensor
 
 from opweld.custom_ops.attention import backward, config, forward, kept_weights, mask_gradient, packing
 from opweld.custom_ops.attention.call import Call, bytes_per_head, head_widths, padded_width
-from opweld.custom_ops.attention.hopper import launchers as hopper
+from opweld.custom_ops.attention.hopper.config import serves
+from opweld.custom_ops.runtime.gluon_internals import GLUON
 from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, strided
 from opweld.custom_ops.runtime.numerics import LOG2_E
 from opweld.fake_impls import attention as fake
 from opweld.fake_impls.checks import absent, empty
+
+if GLUON.is_on:
+    with GLUON.attempt():
+        from opweld.custom_ops.attention.hopper import launchers as hopper
 
 
 def flash_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
@@ -25,7 +30,7 @@ def flash_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor
         # The kernel scales a row's maximum rather than the row, which is right only for a positive factor.
         q = -q
         call.arguments["score_scale"] *= -1
-    if hopper.serves(call, q, k, v):
+    if serves(call, q, k, v):
         hopper.attend(outputs, call, q, k, v)
         return
     tiles = config.forward_tiles(call.problem)
@@ -82,7 +87,7 @@ def flash_attention_backward(
     fits = not exact_mean and state.numel() < 2**31
 
     counters: Sequence[Tensor] = ()
-    if fits and hopper.serves(call, grad_out, q, k, v, differentiates=True):
+    if fits and serves(call, grad_out, q, k, v, differentiates=True):
         counter, *counters = hopper.prepare_backward(call, state, grad_out, grad_lse, out, shifted_lse)
         hopper.differentiate_queries(grad_q, call, counter, state, grad_out, q, k, v)
     else:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from opweld.custom_ops.runtime.triton_internals import gluon_is_known
+from opweld.custom_ops.runtime.gluon_internals import GLUON
 
 
 class Card(NamedTuple):
@@ -50,7 +50,7 @@ def _read_card(index: int) -> Card:
     if capability < 80:
         raise RuntimeError(f"opweld's kernels need sm_80 or newer, but {properties.name} is sm_{capability}")
     shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    by_warpgroups = capability == 90 and gluon_is_known()
+    by_warpgroups = capability == 90 and GLUON.is_on
     return Card(capability, properties.multi_processor_count, shared_memory, properties.L2_cache_size, by_warpgroups)
 
 

@@ -8,15 +8,19 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from opweld.custom_ops.runtime.card import Card
+from opweld.custom_ops.runtime.features import Feature
 from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
+
+CHAINING = Feature("programmatic dependent launch", "each kernel starts after the last has ended")
+gdc_wait = CHAINING.get("triton.language.extra.cuda:gdc_wait")
+gdc_launch_dependents = CHAINING.get("triton.language.extra.cuda:gdc_launch_dependents")
 
 
 def chained(card: Card) -> dict[str, Any]:
     """The launch arguments of a kernel that calls `follow(CHAINED)`."""
-    return {"CHAINED": card.chains_launches, "launch_pdl": card.chains_launches}
+    return {"CHAINED": True, "launch_pdl": True} if card.chains_launches and CHAINING.is_on else {"CHAINED": False}
 
 
 @triton.jit

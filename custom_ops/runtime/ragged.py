@@ -9,10 +9,14 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 
+from opweld.custom_ops.runtime.features import Feature
 from opweld.custom_ops.runtime.launch import strided
 from opweld.custom_ops.runtime.tiles import TMA_ALIGNMENT, load_tile
+
+RAGGED_TMA = Feature("TMA for packed tensors", "their tiles are read through pointers")
+create_ragged_descriptor = RAGGED_TMA.get("triton.tools.ragged_tma:create_ragged_descriptor")
+to_ragged_indices = RAGGED_TMA.get("triton.tools.ragged_tma:to_ragged_indices")
 
 
 def strided_by_token(tensor: Tensor) -> tuple[Any, ...] | None:
@@ -23,7 +27,8 @@ def strided_by_token(tensor: Tensor) -> tuple[Any, ...] | None:
 
 def has_ragged_descriptor(tensor: Tensor) -> bool:
     """Beyond `tma_can_read`: a ragged descriptor keeps the strides of dimensions of size 1."""
-    return all(stride and stride * tensor.element_size() % TMA_ALIGNMENT == 0 for stride in tensor.stride()[1:3])
+    steps = (stride * tensor.element_size() for stride in tensor.stride()[1:3])
+    return RAGGED_TMA.is_on and all(step and step % TMA_ALIGNMENT == 0 for step in steps)
 
 
 def packed_source(tensor: Tensor, rows: int, columns: int, tma: bool) -> Any:

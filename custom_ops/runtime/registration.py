@@ -13,11 +13,12 @@ from opweld.custom_ops.runtime.interpreter_internals import interpreting
 from opweld.custom_ops.runtime.launch import launches_are_intercepted
 from opweld.custom_ops.runtime.replay import Replays
 from opweld.custom_ops.runtime.torch_internals import (
+    LEAN_REGISTRATION,
     OpOverload,
-    autograd_inside_op,
     autograd_kernel,
     dispatcher_is_observed,
     hidden_from_dynamo,
+    with_autograd,
 )
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -49,20 +50,27 @@ class Op:
         self._defaults = tuple(parameter.default for parameter in parameters.values())
         self.replays = Replays(self._compute)
         schema, full_name = torch.library.infer_schema(fake, mutates_args=mutates), f"opweld::{self.name}"
-        if mutates:  # This also counts the versions of what is written, and refuses to differentiate.
-            torch.library.custom_op(full_name, self._run, mutates_args=mutates, schema=schema).register_fake(fake)
-        else:
+        self._gradient = gradient = Gradient(self.name, self._names, self._defaults)
+        is_lean = LEAN_REGISTRATION.is_on and not mutates
+        if is_lean:
             _library.define(self.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
             run = hidden_from_dynamo(lambda *arguments: self._run(*arguments))
             _library.impl(self.name, run, "CompositeExplicitAutograd")
             torch.library.register_fake(full_name, fake, lib=_library)
+        else:  # This also counts the versions of what is written, and refuses to differentiate a write.
+            torch.library.custom_op(full_name, self._run, mutates_args=mutates, schema=schema).register_fake(fake)
         self.overload: OpOverload = getattr(torch.ops.opweld, self.name).default
         # For generated code, which can reach the overload with no import. The name is in compile caches.
         self.overload.direct = self._run_directly
-        if not mutates:
-            self._gradient = Gradient(self.name, self._names, self._defaults)
-            kernel = autograd_kernel(self.overload, self._gradient.remember, self._gradient.differentiate)
+        if is_lean:
+            kernel = autograd_kernel(self.overload, gradient.remember, gradient.differentiate)
             _library.impl(self.name, kernel, "Autograd", with_keyset=True)
+        elif not mutates:
+            torch.library.register_autograd(
+                full_name,
+                lambda ctx, *grads: tuple(gradient.differentiate(ctx, ctx.needs_input_grad, grads)),
+                setup_context=lambda ctx, inputs, output: gradient.remember(ctx, inputs, output),
+            )
         OPS.append(self)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -135,7 +143,8 @@ def reference_gradients(
     function: Callable[..., Any], inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None]
 ) -> tuple[Tensor | None, ...]:
     """Differentiate a reference, so that each op is specified once. Inputs and gradients may be None."""
-    with autograd_inside_op():
+
+    def differentiate() -> tuple[Tensor | None, ...]:
         leaves = [None if tensor is None else tensor.detach().clone().requires_grad_() for tensor in inputs]
         results = zip(as_tuple(function(*leaves)), grads, strict=False)
         outputs, cotangents = zip(
@@ -143,7 +152,9 @@ def reference_gradients(
         )
         given = [leaf for leaf in leaves if leaf is not None]
         found = iter(torch.autograd.grad(outputs, given, cotangents, materialize_grads=True))
-    return tuple(None if leaf is None else next(found) for leaf in leaves)
+        return tuple(None if leaf is None else next(found) for leaf in leaves)
+
+    return with_autograd(differentiate)
 
 
 def _has_kernels(device: torch.device) -> bool:

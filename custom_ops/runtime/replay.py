@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.interpreter_internals import interpreting
@@ -155,7 +153,7 @@ class _Watcher(TorchFunctionMode):
         if isinstance(argument, Tensor):
             buffer = self._buffer_at(argument)
             return lambda buffers: pointer(buffers[buffer])
-        if isinstance(argument, TensorDescriptor | GluonDescriptor):
+        if hasattr(argument, "block_shape"):  # A tensor descriptor, of Triton's or of Gluon's.
             kind, buffer, fields = type(argument), self._buffer_at(argument.base), vars(argument) | {"base": None}
             return lambda buffers: _descriptor(kind, fields, buffers[buffer])
         if not isinstance(argument, tuple):

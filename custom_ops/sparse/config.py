@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from opweld.custom_ops.runtime.card import Card
+from opweld.custom_ops.runtime.gluon_internals import GLUON
 from opweld.custom_ops.runtime.launch import ceil_div
-from opweld.custom_ops.runtime.triton_internals import gluon_is_known
 from opweld.custom_ops.sparse.plan import Work, slots_for
 from opweld.fake_impls.paging import MOST_POSITIONS
 
@@ -32,7 +32,7 @@ def tiles_of(
         return Tiles(16, 16, 8, 1)
     decodes_to_its_dtype = dtype == torch.bfloat16 or not quantized
     is_regular = aligned and decodes_to_its_dtype and sizes in ((512, 0), (512, 64))
-    if card.is_hopper and gluon_is_known() and is_regular and heads > 16:
+    if card.is_hopper and is_regular and heads > 16 and GLUON.is_on:
         return WARPGROUPS
     return Tiles(16, 32 if card.is_hopper else 16, 4, 2)
 

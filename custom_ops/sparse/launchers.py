@@ -8,12 +8,17 @@ from torch import Tensor
 
 from opweld.custom_ops.runtime.card import card_of
 from opweld.custom_ops.runtime.chain import chained
+from opweld.custom_ops.runtime.gluon_internals import GLUON
 from opweld.custom_ops.runtime.launch import ceil_div, launch, packed, power_of_two_above, strided, strided_rows
 from opweld.custom_ops.runtime.numerics import dot_precision
 from opweld.custom_ops.sparse import attend, config, fp8, parts
 from opweld.custom_ops.sparse.plan import make_plan
 from opweld.fake_impls.checks import empty
 from opweld.fake_impls.paging import MOST_POSITIONS, capacity_of
+
+if GLUON.is_on:
+    with GLUON.attempt():
+        from opweld.custom_ops.sparse.attend_hopper import attend_by_warpgroups
 
 _MERGED_AT_ONCE = 16
 
@@ -153,7 +158,7 @@ def _attend(
     }
     jobs = slots * ceil_div(heads, tiles.heads)
     launch(
-        _kernel_for(tiles),
+        attend_by_warpgroups if tiles == config.WARPGROUPS else attend.attend,
         min(jobs, card.multiprocessors) if tiles == config.WARPGROUPS else jobs,
         q.device,
         q=strided(q),
@@ -178,15 +183,6 @@ def _attend(
     if slots > tokens:
         padded = power_of_two_above(size)
         launch(parts.merge_parts, tokens * heads, q.device, PADDED=padded, PARTS=_MERGED_AT_ONCE, num_warps=2, **shared)
-
-
-def _kernel_for(tiles: config.Tiles) -> Any:
-    if tiles != config.WARPGROUPS:
-        return attend.attend
-    # A release of Triton that opweld does not know may not even import it.
-    from opweld.custom_ops.sparse.attend_hopper import attend_by_warpgroups
-
-    return attend_by_warpgroups
 
 
 def _readable(cache: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ def test_a_launch_and_its_replay_enter_the_device_and_use_its_stream(monkeypatch
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(triton_internals, "current_stream_handle", "stream of {}".format)
     device = torch.device("cuda", 1)
-    relaunch = launch.Launch(mock.Mock(run=compile_kernel, arg_names=[]), 4, device, {}).run()
+    relaunch = launch.Launch(mock.Mock(warmup=compile_kernel, arg_names=[]), 4, device, {}).run()
     replay._Replay(device, [], [replay._Step(relaunch, [], [])], [])([])
     assert seen == [(1, None), (1, "stream of 1"), (1, "stream of 1")]
     assert current == [0]

@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from opweld.custom_ops.attention.call import Call, padded_width
 from opweld.custom_ops.attention.config import Problem
 from opweld.fake_impls.attention import MAX_HEAD_SIZE
 
@@ -16,6 +18,11 @@ class Plan(NamedTuple):
     """Rows of a streamed tile."""
     slots: tuple[int, int, int]
     """Of the rings of own tiles, of streamed first operands and of streamed second ones."""
+
+
+def serves(call: Call, *operands: Tensor, differentiates: bool = False) -> bool:
+    problem, narrower = call.problem, padded_width(min(operand.shape[3] for operand in operands))
+    return fits(problem, narrower) and pays(problem, differentiates) and call.reads_by_tma(*operands)
 
 
 def fits(problem: Problem, narrower_width: int) -> bool:

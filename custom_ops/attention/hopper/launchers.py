@@ -18,11 +18,6 @@ _ROWS = loader.ROWS.value
 ROWS_PER_JOB = loader.GROUPS.value * _ROWS
 
 
-def serves(call: Call, *operands: Tensor, differentiates: bool = False) -> bool:
-    problem, narrower = call.problem, padded_width(min(operand.shape[3] for operand in operands))
-    return config.fits(problem, narrower) and config.pays(problem, differentiates) and call.reads_by_tma(*operands)
-
-
 def attend(outputs: tuple[Tensor, Tensor, Tensor], call: Call, q: Tensor, k: Tensor, v: Tensor) -> None:
     out, lse, shifted_lse = outputs
     plan, counter = config.forward_plan(call.problem), _counter(q)
