@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from opweld.adapters import check_adapters, is_adapter
 from opweld.custom_ops.quantized.rounding import check_format
 from opweld.quantized_weight import QuantizedWeight
 from opweld.weight_slots import Slot, find_slots, is_named, note_packed_weights
@@ -18,7 +19,7 @@ def quantize(model: Model, format: str, skip: str | Collection[str] = (), head: 
 
     format: as for `QuantizedWeight.quantize`.
     skip: names of further modules to leave dense, such as "down_proj", "layers.0" or "layers.*.mlp".
-    head: quantise the output layer too. Tied weights and the routers of experts always stay dense.
+    head: quantise the output layer too. Tied weights and the routers of experts always stay dense, as do adapters.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"opweld.quantize: model is a {type(model).__name__}, but must be a torch.nn.Module")
@@ -37,9 +38,10 @@ def _chosen_slots(model: Any, skip: Collection[str], head: bool) -> list[Slot]:
     for pattern in skip:
         if not any(is_named(name, pattern) for name in names):
             raise ValueError(f"opweld.quantize: skip has {pattern!r}, which names nothing in the model")
-    slots = list(find_slots(model).values())
+    slots = [slot for slot in find_slots(model).values() if not is_adapter(model, slot.module_name)]
     output_layer = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    heads = [slot for slot in slots if slot.module is output_layer or is_named(slot.module_name, "lm_head")]
+    in_head = set(output_layer.modules()) if isinstance(output_layer, nn.Module) else set()  # an adapter may wrap it
+    heads = [slot for slot in slots if slot.module in in_head or is_named(slot.module_name, "lm_head")]
     if head and not heads:
         raise ValueError("opweld.quantize: head is True, but the model has no output layer with a weight of its own")
     chosen = [
@@ -51,6 +53,8 @@ def _chosen_slots(model: Any, skip: Collection[str], head: bool) -> list[Slot]:
     ]
     if not chosen:
         raise ValueError(f"opweld.quantize: {type(model).__name__} has no dense linear layer left to quantise")
+    for slot in chosen:
+        check_adapters(model, slot.module_name)
     return chosen
 
 

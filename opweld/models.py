@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from opweld.checkpoints import load_quantized
@@ -24,8 +23,8 @@ def load_config(name: str) -> PreTrainedConfig:
     if Path(name).exists() and not Path(name, "config.json").is_file():
         raise ValueError(f"cannot load {name!r}: it is not a folder with a config.json")
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, StrictDataclassError) as error:
+        config = Files(name).config()
+    except (OSError, ValueError) as error:
         raise ValueError(
             f"cannot load {name!r} as a folder, a hub name or one of {', '.join(CONFIGURATIONS)}: "
             + str(error).strip().partition("\n")[0]

@@ -1,6 +1,7 @@
 """Modules that hold a `QuantizedWeight`, and the entries that they make in a state dict."""
 
 import json
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +70,11 @@ class PackedWeight(nn.Module):
             bias = nn.Parameter(bias, bias.requires_grad)
         self.register_parameter("bias", bias)
         self.input_order = input_order
+        _prepare_saving()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _prepare_saving()
 
     @property
     def quantized(self) -> QuantizedWeight:
@@ -138,12 +144,31 @@ class QuantizedLinear(PackedWeight, nn.Linear):
         return products.linear(x, self.quantized, self.bias)
 
 
+class ScaledActivation(nn.Module):
+    """AWQ's: an activation divided by the scales that the next layer's weight was multiplied by."""
+
+    def __init__(self, act: nn.Module, scales: Tensor) -> None:
+        super().__init__()
+        self.act, self.scales = act, nn.Parameter(scales, requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(x) / self.scales
+
+
 def share_orders(model: nn.Module) -> None:
     """Give layers with equal orders one tensor, by which the backend sees that they gather the same input."""
     known: dict[tuple[Any, ...], InputOrder | None] = {}
     for layer in list(model.modules()):
         if isinstance(layer, QuantizedLinear) and layer.order is not None:
             layer.input_order = known.setdefault((layer.order.device, *layer.order.tolist()), layer.input_order)
+
+
+def _prepare_saving() -> None:
+    """Only where there is a packed weight, and a model of transformers that may hold it."""
+    if "transformers.modeling_utils" in sys.modules:
+        from opweld.checkpoints.saving import extend_save_pretrained
+
+        extend_save_pretrained()
 
 
 def _input_order(weight: QuantizedWeight, order: Tensor | None) -> InputOrder | None:

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from opweld import custom_ops  # noqa: F401  (registers the ops)
-from opweld.custom_ops.quantized.packing import BYTE_SCALE_DTYPES, pack
+from opweld.custom_ops.quantized.packing import BYTE_SCALE_DTYPES, FP8_NAN, pack
 from opweld.custom_ops.quantized.rounding import round_matrix
 from opweld.fake_impls.checks import FLOATS, Checks
 from opweld.fake_impls.weight_layout import BITS
-
-_FP8_NAN = 0x7F
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,7 @@ def _check_values(
     for name, fields in {"codes": codes, "zeros": zeros}.items():
         if fields is not None and (largest := int(fields.max())) >= 2 ** BITS[kind]:
             raise checks.refuse(name, f"up to {largest}", f"below {2 ** BITS[kind]} for {kind}")
-    if kind == "fp8" and (codes & _FP8_NAN == _FP8_NAN).any():
+    if kind == "fp8" and (codes & FP8_NAN == FP8_NAN).any():
         raise checks.refuse("codes", "NaN in places", "finite")
     for name, values in {"scales": scales.double(), "global_scale": global_scales}.items():
         if not values.isfinite().all():

@@ -16,9 +16,6 @@ from opweld.quantized_weight import QuantizedWeight
 # The children that take the place of experts' parameters. Their names are part of saved checkpoints.
 PACKED_NAMES = {"gate_up_proj": "packed_up", "up_proj": "packed_up", "down_proj": "packed_down"}
 
-# It has no `quant_method`. transformers raises at that, whereas it passes over an unknown one and draws random weights.
-SAVED_CONFIG = {"load_with": "opweld.load_quantized", "version": 1}
-
 # transformers' own classes that compute a plain linear layer, and whether their weight is [inputs, outputs].
 _LINEAR_CLASSES = {"Conv1D": True, "FalconLinear": False}
 # Mamba and its kin multiply by this layer's weight without calling it.
@@ -91,11 +88,15 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
     lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
     dense = [*_READ_BY_THEIR_MODELS, *(pattern for name in lists for pattern in getattr(model, name, None) or ())]
     return {
-        slot.name: slot
-        for name, module in model.named_modules()
-        for slot in _slots_of(name, module)
-        if uses[id(getattr(module, slot.parameter))] == 1 and not any(is_named(slot.name, each) for each in dense)
+        name: slot
+        for name, slot in every_slot(model).items()
+        if uses[id(getattr(slot.module, slot.parameter))] == 1 and not any(is_named(name, each) for each in dense)
     }
+
+
+def every_slot(model: nn.Module) -> dict[str, Slot]:
+    """With those that are better left dense."""
+    return {slot.name: slot for name, module in model.named_modules() for slot in _slots_of(name, module)}
 
 
 def is_named(name: str, pattern: str) -> bool:
@@ -109,11 +110,8 @@ def note_packed_weights(model: nn.Module) -> None:
     for module in model.modules():
         if not any(isinstance(each, PackedWeight) for each in module.modules()):
             continue
-        if hasattr(module, "save_pretrained") and hasattr(module, "config"):
-            module.config.quantization_config = dict(SAVED_CONFIG)
-            module._weight_conversions = []  # or saving would cut and join tensors as the dense checkpoint has them
         # These two have a path for inference that reads their layers' weights.
-        elif isinstance(module, nn.TransformerEncoderLayer):
+        if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0
         elif isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False

@@ -11,6 +11,7 @@ from torch import Tensor
 from opweld.fake_impls.weight_layout import TILE_INPUTS, TILE_WORDS, WORDS_ACROSS, Layout, parse_layout
 
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+FP8_NAN = 0x7F
 # The exponent of 1 in a scale of one byte, and its bits of mantissa. Neither kind has a zero or subnormals.
 BYTE_SCALES = {"e5m3": (29, 3), "e8m0": (127, 0)}
 BYTE_SCALE_DTYPES = {torch.float8_e4m3fn: "e5m3", torch.float8_e8m0fnu: "e8m0"}
@@ -118,6 +119,16 @@ def unpack(data: Tensor, layout: Layout, outputs: int, inputs: int, dtype: torch
     if layout.codes.startswith("int"):
         values -= 2 ** (layout.bits - 1) if zeros is None else by_input(zeros)
     return (values * by_input(scales)).to(dtype)
+
+
+def is_finite(data: Tensor, layout: Layout, inputs: int) -> bool:
+    """Whether every code and scale is, without decoding the weight."""
+    planes = layout.planes(inputs)
+    factors = [reinterpret(data[..., planes.channel_scales : planes.end], torch.float32)]
+    if layout.group:
+        factors.append(_scale_values(data[..., planes.scales : planes.zeros], layout))
+    has_nan = layout.codes == "fp8" and (data[..., : planes.scales] & FP8_NAN).amax() == FP8_NAN
+    return not has_nan and all(factor.isfinite().all() for factor in factors)
 
 
 def code_values(codes: Tensor, kind: str) -> Tensor:

@@ -1,19 +1,16 @@
 """compressed-tensors, whose configuration has groups of layers that are each quantised in their own way."""
 
-import re
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from opweld.checkpoints import floats
-from opweld.checkpoints.matrix import Codes, Reader, Stored, fields_of, group_size_of
-from opweld.checkpoints.refusals import check_choice, unsupported
+from opweld.checkpoints.matrix import Codes, Reader, Stored, fields_of
+from opweld.checkpoints.overrides import compile_pattern
+from opweld.checkpoints.refusals import malformed, unsupported
+from opweld.checkpoints.settings import Block, Settings
 from opweld.custom_ops.runtime.launch import ceil_div
-
-Block = tuple[int | None, int | None]
 
 _FORMATS = (
     "pack-quantized",
@@ -29,62 +26,68 @@ _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 _ZEROS = "weight_zero_point"
 
 
-def compressed_tensors(config: Mapping[str, Any]) -> Reader:
-    if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-        raise unsupported("the sparsity_config's format", sparsity)
-    if transforms := config.get("transform_config"):
-        raise unsupported("transform_config", list(transforms.get("config_groups", transforms)))
-    config = config.get("quantization_config", config)  # the oldest releases nest it
+def compressed_tensors(settings: Settings) -> Reader:
+    settings.section("sparsity_config").choice("format", ("dense",), "dense")  # the rest describes dense tensors
+    settings.refuse_transforms()
+    if nested := settings.section("quantization_config"):  # as the oldest releases have it
+        settings = settings.overridden(nested)
     readers: dict[str, Reader] = {}
-    for name, group in (config.get("config_groups") or {}).items():
-        if not isinstance(group, Mapping):
-            raise unsupported(f"the config group {name}", group)
-        if group.get("weights"):
-            check_choice("compressed-tensors' format", group.get("format") or config.get("format"), _FORMATS)
-            readers |= dict.fromkeys(group.get("targets", ()), _group_reader(group["weights"]))
-    patterns = sorted(target for target in readers if target.startswith("re:"))
+    for group in settings.sections("config_groups").values():
+        targets = group.get("targets", list, [])
+        if not all(isinstance(target, str) for target in targets):
+            raise malformed(group.name("targets"), targets, "a list of strings")
+        if weights := group.section("weights"):
+            (group if "format" in group else settings).choice("format", _FORMATS)
+            readers |= dict.fromkeys(targets, _group_reader(weights))
+        group.finish("format")
+    settings.finish("format", "global_compression_ratio", "quantization_status", "version")
+    patterns = {name: compile_pattern(name[3:], "targets") for name in sorted(readers) if name.startswith("re:")}
 
     def read(stored: Stored) -> Codes:
         # A name goes before a pattern, and a pattern before a class.
         names = (stored.name, stored.module_name)
-        matching = [pattern for pattern in patterns if any(re.match(pattern[3:], name) for name in names)]
+        matching = [target for target, pattern in patterns.items() if any(map(pattern.match, names))]
         for target in (*names, *matching, stored.module_class):
             if target in readers:
-                return _read_with_extras(stored, readers[target])
+                return readers[target](stored)
         raise ValueError(f"{stored.name} is quantised, but no config group targets it")
 
     return read
 
 
-def _group_reader(weights: Mapping[str, Any]) -> Reader:
-    kind, bits, block = weights.get("type", "int"), weights.get("num_bits", 8), _block(weights)
-    check_choice("the weights' type", kind, ("int", "float"))
-    check_choice("the weights' num_bits", bits, (4, 8))
-    symmetric = weights.get("symmetric", True)
+def _group_reader(weights: Settings) -> Reader:
+    block = _block(weights)
+    reader = _codes_reader(weights, block)
+    # The other orders serve calibration alone.
+    order = weights.choice("actorder", ("group", "dynamic", "weight", "static", True, False), False)
+    weights.finish("block_structure", "dynamic")
+    return partial(_read_with_extras, reader=reader, act_order=order in ("group", "dynamic") and block[1] is not None)
+
+
+def _codes_reader(weights: Settings, block: Block) -> Reader:
+    kind, bits = weights.choice("type", ("int", "float"), "int"), weights.choice("num_bits", (4, 8), 8)
     if kind == "int":
-        return partial(_read_integers, bits=bits, block=block, symmetric=symmetric)
-    check_choice("symmetric, for floats,", symmetric, (True,))
+        return partial(_read_integers, bits=bits, block=block, symmetric=weights.flag("symmetric", True))
+    weights.choice("symmetric", (True,), True)
     if bits == 8:
-        return partial(floats.read_fp8, scale="weight_scale", height=block[0], width=block[1])
-    check_choice("the block of FP4 weights", block, ((1, floats.NVFP4_GROUP), (1, floats.MXFP4_GROUP)))
-    if block[1] == floats.MXFP4_GROUP:
+        return partial(floats.read_fp8, scale="weight_scale", block=block)
+    if block == (1, floats.MX_GROUP):
         return partial(floats.read_mxfp4, weight="weight_packed", scale="weight_scale")
+    if block != (1, floats.NVFP4_GROUP):
+        raise unsupported(f"{weights.name('group_size')}, for FP4,", block[1], (floats.NVFP4_GROUP, floats.MX_GROUP))
     return partial(floats.read_nvfp4, weight="weight_packed", global_scale="weight_global_scale", divides=True)
 
 
-def _block(weights: Mapping[str, Any]) -> Block:
-    """The outputs and inputs that share a scale."""
-    size = weights.get("group_size")
-    strategy = weights.get("strategy") or ("tensor" if size is None else "group")
-    check_choice("the weights' strategy", strategy, _STRATEGIES)
+def _block(weights: Settings) -> Block:
+    strategy = weights.choice("strategy", _STRATEGIES, "tensor" if weights.get("group_size") is None else "group")
     if strategy == "block":
-        return floats.block_of(weights.get("block_structure"))
+        return weights.block("block_structure")
     if strategy == "tensor":
         return None, None
-    return 1, None if strategy == "channel" else group_size_of(size)
+    return 1, None if strategy == "channel" else weights.group_size("group_size")
 
 
-def _read_with_extras(stored: Stored, reader: Reader) -> Codes:
+def _read_with_extras(stored: Stored, reader: Reader, act_order: bool) -> Codes:
     if "weight_shape" in stored.tensors:
         shape, needed = stored.tensors.pop("weight_shape").tolist(), [stored.outputs, stored.inputs]
         if shape != needed:
@@ -95,7 +98,8 @@ def _read_with_extras(stored: Stored, reader: Reader) -> Codes:
         raise ValueError(f"{stored.name}.{_ZEROS} is not 0, but the configuration says that the weights are symmetric")
     if "weight_g_idx" in stored.tensors and (stored.tensors["weight_g_idx"] == -1).all():
         del stored.tensors["weight_g_idx"]
-    return stored.grouped_by("weight_g_idx", codes) if "weight_g_idx" in stored.tensors else codes
+        return codes
+    return stored.grouped_by("weight_g_idx", codes) if "weight_g_idx" in stored.tensors or act_order else codes
 
 
 def _read_integers(stored: Stored, bits: int, block: Block, symmetric: bool) -> Codes:

@@ -1,69 +1,77 @@
 """GPTQ and AWQ: `qweight`, `qzeros` and `scales`, as their own libraries and auto-round write them."""
 
-import re
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from opweld.checkpoints.matrix import Codes, Reader, Stored, fields_of, group_size_of
-from opweld.checkpoints.refusals import check_choice, unsupported
+from opweld.checkpoints.matrix import Codes, Reader, Stored, fields_of
+from opweld.checkpoints.refusals import unsupported
+from opweld.checkpoints.settings import Settings
 from opweld.custom_ops.runtime.launch import ceil_div
 from opweld.fake_impls.checks import FLOATS
 
-Settings = Mapping[str, Any]
-
 _WORDS = (torch.int32,)
-_OLDER_KEYS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "groupsize": "group_size"}
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 # The nibble of an AWQ word that holds each of its eight columns.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 _AUTO_ROUND_FORMATS = {
     "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
     "auto_round:gptqmodel": "gptq_v2",
     "auto_round": "gptq_v2",
     "auto_round:auto_awq": "gemm",
+    "auto_round:awq": "gemm",
 }
 
 
-def gptq(config: Settings) -> Reader:
-    format = "marlin" if config.get("is_marlin_format") else config.get("checkpoint_format") or config.get("format")
-    check_choice("GPTQ's checkpoint_format", format or "gptq", ("gptq", "gptq_v2"))
-    return _reader(config, format or "gptq", config.get("dynamic") or {})
+def gptq(settings: Settings) -> Reader:
+    settings.choice("method", ("gptq",), "gptq")
+    if settings.flag("is_marlin_format"):
+        raise unsupported(settings.name("is_marlin_format"), True)
+    return _reader(settings, _format(settings, ("checkpoint_format", "format"), ("gptq", "gptq_v2")))
 
 
-def awq(config: Settings) -> Reader:
-    format = config.get("version") or config.get("checkpoint_format") or config.get("format") or "gemm"
-    check_choice("AWQ's version", str(format).lower(), ("gemm",))
-    if config.get("backend") == "llm-awq":
-        raise unsupported("AWQ's backend", "llm-awq")
-    return _reader(config, "gemm", config.get("dynamic") or {})
+def awq(settings: Settings) -> Reader:
+    settings.choice("method", ("awq",), "awq")
+    return _reader(settings, _format(settings, ("version", "checkpoint_format", "format"), ("gemm",)))
 
 
-def auto_round(config: Settings) -> Reader:
-    check_choice("auto-round's packing_format", config.get("packing_format"), _AUTO_ROUND_FORMATS)
-    check_choice("auto-round's data_type", config.get("data_type", "int"), ("int",))
-    # Its keys are names or patterns, where GPTQ's are always patterns.
-    overrides = {f".*(?:{name})(?:$|\\.)": settings for name, settings in (config.get("extra_config") or {}).items()}
-    return _reader(config, _AUTO_ROUND_FORMATS[config["packing_format"]], overrides)
+def auto_round(settings: Settings) -> Reader:
+    # Before there was a `packing_format`, `backend` named the packing. With neither, auto-round assumes GPTQ v1.
+    in_backend = "packing_format" not in settings and settings.get("backend", str, "").startswith("auto_round")
+    packing = settings.choice("backend" if in_backend else "packing_format", _AUTO_ROUND_FORMATS, "auto_round:gptq")
+    return _reader(settings, _AUTO_ROUND_FORMATS[packing])
 
 
-def _reader(config: Settings, format: str, overrides: Mapping[str, Settings]) -> Reader:
-    config = {_OLDER_KEYS.get(key, key): value for key, value in config.items()}
-    for key in ("rotation", "rotation_config", "transform_config"):
-        if config.get(key):
-            raise unsupported(key, config[key])
-    supported_bits = (4,) if format == "gemm" else (4, 8)
-    check_choice("bits", config.get("bits"), supported_bits)
+def _format(settings: Settings, keys: tuple[str, ...], supported: tuple[str, ...]) -> str:
+    """Libraries differ on which of the keys goes first, so they must agree."""
+    formats = {key: settings.choice(key, supported) for key in keys if key in settings}
+    if len(set(formats.values())) > 1:
+        raise ValueError(", but ".join(f"{settings.name(key)} is {format!r}" for key, format in formats.items()))
+    return next(iter(formats.values()), supported[0])
+
+
+def _reader(settings: Settings, format: str) -> Reader:
+    if settings.get("backend", str) == "llm-awq":  # the one backend that has a packing of its own
+        raise unsupported(settings.name("backend"), "llm-awq")
+    settings.choice("data_type", ("int",), "int")
+    bits = settings.choice(settings.first("bits", "w_bit", "wbits"), (4,) if format == "gemm" else (4, 8))
+    group = settings.group_size(settings.first("group_size", "q_group_size", "groupsize"))
+    symmetric, act_order = settings.flag("sym"), settings.flag("desc_act")
+    settings.finish("zero_point")  # `qzeros` is always read
+    if format == "gemm":
+        return partial(_read_awq, group=group)
+    by_gptqmodel = "gptqmodel" in str(settings.get("meta"))
+    zeros = partial(_gptq_zeros, bits=bits, is_v1=format == "gptq", symmetric=symmetric, by_gptqmodel=by_gptqmodel)
 
     def read(stored: Stored) -> Codes:
-        own = (each for pattern, each in overrides.items() if re.match(pattern.removeprefix("+:"), stored.name))
-        settings = {**config, **next(own, {})}
-        check_choice(f"bits of {stored.name}", settings["bits"], supported_bits)
-        group = group_size_of(settings.get("group_size"))
-        return _read_awq(stored, group) if format == "gemm" else _read_gptq(stored, group, settings, format == "gptq")
+        groups = stored.groups(group)
+        words = stored.take("qweight", _WORDS, (ceil_div(stored.inputs * bits, 32), stored.outputs))
+        scales = stored.take("scales", FLOATS, (groups, stored.outputs)).T
+        codes = Codes(fields_of(words.T, bits, stored.inputs), f"int{bits}", scales, group, zeros(stored, groups))
+        return stored.grouped_by("g_idx", codes) if "g_idx" in stored.tensors or act_order else codes
 
     return read
 
@@ -79,22 +87,14 @@ def _read_awq(stored: Stored, group: int | None) -> Codes:
     return Codes(codes, "int4", stored.take("scales", FLOATS, (groups, stored.outputs)).T, group, zeros)
 
 
-def _read_gptq(stored: Stored, group: int | None, settings: Settings, is_v1: bool) -> Codes:
-    bits, groups = settings["bits"], stored.groups(group)
-    words = stored.take("qweight", _WORDS, (ceil_div(stored.inputs * bits, 32), stored.outputs))
-    scales = stored.take("scales", FLOATS, (groups, stored.outputs)).T
-    zeros = _gptq_zeros(stored, groups, settings, is_v1)
-    codes = Codes(fields_of(words.T, bits, stored.inputs), f"int{bits}", scales, group, zeros)
-    return stored.grouped_by("g_idx", codes) if "g_idx" in stored.tensors or settings.get("desc_act") else codes
-
-
-def _gptq_zeros(stored: Stored, groups: int, settings: Settings, is_v1: bool) -> Tensor | None:
+def _gptq_zeros(
+    stored: Stored, groups: int, bits: int, is_v1: bool, symmetric: bool, by_gptqmodel: bool
+) -> Tensor | None:
     """None where they are all the middle code, which the kernels then need not read."""
-    bits = settings["bits"]
     words = stored.take("qzeros", _WORDS, (groups, ceil_div(stored.outputs * bits, 32)))
     if is_v1:
         has_wrapped = (fields_of(words, bits, stored.outputs) == 2**bits - 1).any()
-        if has_wrapped and "gptqmodel" not in str(settings.get("meta")):
+        if has_wrapped and not by_gptqmodel:
             warnings.warn(
                 "opweld: this GPTQ v1 checkpoint has zero points of 0, which libraries other than GPTQModel store in a"
                 " way that damages their neighbours. Check the model's output.",
@@ -102,7 +102,7 @@ def _gptq_zeros(stored: Stored, groups: int, settings: Settings, is_v1: bool) ->
             )
         words = words + _ONE_IN_EACH_FIELD[bits]  # to whole words: a zero point of 0 has borrowed from the next
     zeros, middle = fields_of(words, bits, stored.outputs).T, 2 ** (bits - 1)
-    if not settings.get("sym"):
+    if not symmetric:
         return zeros
     if (zeros == (middle + 1 if is_v1 else middle - 1)).all():
         said, actual = ("v1", "v2") if is_v1 else ("v2", "v1")

@@ -1,39 +1,49 @@
 """Puts a model together. transformers loads all that is dense, with stand-ins where the packed weights go."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from opweld.checkpoints.activations import scale_activations, take_activation_scales
 from opweld.checkpoints.files import Files
 from opweld.checkpoints.outline import Outline, Packed
-from opweld.checkpoints.refusals import listed, naming
+from opweld.checkpoints.refusals import listed, malformed, naming
 from opweld.checkpoints.repacking import Repacker
 from opweld.checkpoints.saved import is_saved, take_saved
 from opweld.checkpoints.schemes import find_settings, reader_for
+from opweld.checkpoints.settings import Settings
+from opweld.fake_impls.checks import FLOATS
 from opweld.quantized_modules import share_orders
-from opweld.weight_slots import find_slots, note_packed_weights
+from opweld.weight_slots import every_slot, note_packed_weights
 
 
-def load(files: Files, device: torch.device, dtype: torch.dtype | None, attention: str | None) -> Any:
-    config = transformers.AutoConfig.from_pretrained(files.name, revision=files.revision, trust_remote_code=False)
+def load(
+    files: Files, device: torch.device, dtype: torch.dtype | None, attention: str | None, ignore_keys: Collection[str]
+) -> Any:
+    config = files.config()
     settings = find_settings(files, config)
     if settings is None:
         raise ValueError("it is not quantised; load it with transformers, and round it with opweld.quantize")
-    read = None if is_saved(settings) else reader_for(settings)
+    read = None if is_saved(Settings(settings, ignore_keys)) else reader_for(settings, ignore_keys)
     for holder in (config, config.get_text_config(decoder=True)):  # or transformers would call the format's library
         for key in ("quantization_config", "compression_config"):
             vars(holder).pop(key, None)
 
+    dtype = dtype or config.dtype or torch.bfloat16
+    if dtype not in FLOATS:
+        raise malformed("dtype", dtype, "one of " + ", ".join(map(str, FLOATS)))
+
     outline = Outline(_model_class(config), config)
-    tensors = files.tensors(settings.get("model_file_base_name"))
+    tensors = files.tensors(Settings(settings).get("model_file_base_name", str))
+    activation_scales = take_activation_scales(tensors, outline)
     packed = Repacker(tensors, read, outline, device).run() if read else take_saved(tensors, outline, device)
     _check_dense(tensors, packed, outline)
-    dtype = dtype or config.dtype or torch.bfloat16
     model = _load_dense(files, config, tensors | _stand_ins(packed, outline, dtype), outline, dtype, attention)
 
-    slots = find_slots(model)
+    slots = every_slot(model)
     for key, (weight, order, bias) in packed.items():
         slot = slots[key]
         if slot.bias is not None:
@@ -42,9 +52,11 @@ def load(files: Files, device: torch.device, dtype: torch.dtype | None, attentio
             layer = slot.fill(weight, order)
         if bias is not None:
             layer.bias.data = bias.to(layer.bias.dtype)
+    scale_activations(model, activation_scales, dtype)
     share_orders(model)
     note_packed_weights(model)
-    return model.to(device).eval()
+    _check_finite(model.to(device))
+    return model.eval()
 
 
 def _model_class(config: Any) -> Any:
@@ -65,6 +77,16 @@ def _check_dense(tensors: dict[str, Tensor], packed: dict[str, Packed], outline:
             are_codes = tensor.itemsize == 1 or not tensor.is_floating_point()
             if are_codes and outline.tensors[target.key].is_floating_point():
                 raise ValueError(f"{key} is {tensor.dtype}, but comes with nothing that says how to decode it")
+
+
+def _check_finite(model: Any) -> None:
+    """As loaded, since a cast to float16 may overflow."""
+    bounds = {name for name, _ in model.named_buffers() if name.endswith(("_min", "_max"))}  # Gemma 4's, for no clamp
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and tensor.numel():
+            extremes = torch.stack(tensor.aminmax())  # they are NaN if any value is, and need no temporary
+            if (extremes.isnan() if name in bounds else ~extremes.isfinite()).any():
+                raise ValueError(f"{name} is infinite or NaN in places as {tensor.dtype}, but must be finite")
 
 
 def _stand_ins(packed: dict[str, Packed], outline: Outline, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from opweld.checkpoints.refusals import unsupported
 from opweld.custom_ops.quantized.packing import reinterpret, split_fields
 from opweld.custom_ops.runtime.launch import ceil_div
 from opweld.fake_impls.checks import FLOATS
@@ -100,14 +99,6 @@ Reader = Callable[[Stored], Codes]
 def fields_of(words: Tensor, bits: int, count: int) -> Tensor:
     """The first fields of each row of words, from the lowest bits up, as uint8."""
     return split_fields(_bytes(words), bits)[:, :count]
-
-
-def group_size_of(setting: object) -> int | None:
-    if setting is None or setting == -1:
-        return None
-    if not isinstance(setting, int) or setting < 1:
-        raise unsupported("the group size", setting)
-    return setting
 
 
 def _bytes(tensor: Tensor) -> Tensor:

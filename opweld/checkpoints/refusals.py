@@ -2,17 +2,17 @@
 
 import contextlib
 import re
+import reprlib
 from collections.abc import Collection, Iterator
 
 
 def unsupported(what: str, came: object, supported: Collection[object] = ()) -> ValueError:
     only = f", only {', '.join(map(repr, supported))}" if supported else ""
-    return ValueError(f"{what} is {came!r}, which is not supported{only}")
+    return ValueError(f"{what} is {_brief(came)}, which is not supported{only}")
 
 
-def check_choice(what: str, came: object, supported: Collection[object]) -> None:
-    if came not in list(supported):
-        raise unsupported(what, came, supported)
+def malformed(what: str, came: object, needed: str) -> ValueError:
+    return ValueError(f"{what} is {_brief(came)}, but must be {needed}")
 
 
 def listed(keys: Collection[str]) -> str:
@@ -26,3 +26,7 @@ def naming(name: str) -> Iterator[None]:
         yield
     except (ValueError, TypeError) as error:
         raise ValueError(f"{name}: {re.sub(r'^opweld[.A-Za-z_]*: ', '', str(error))}") from error
+
+
+def _brief(value: object) -> str:
+    return reprlib.repr(value) if isinstance(value, dict | list) else repr(value)

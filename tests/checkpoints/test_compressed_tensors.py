@@ -136,6 +136,13 @@ def test_older_files_have_groups_by_index_and_more_tensors(tmp_path, device):
     assert [name for name, layer in packed_layers(model).items() if layer.order is not None] == [Q]
     assert_same_logits(model, dense)
 
+    group = lambda config: config["compression_config"]["config_groups"]["group_0"]  # noqa: E731
+    edit_config(tmp_path, lambda config: group(config)["weights"].update(actorder="group"))
+    assert_same_logits(opweld.load_quantized(tmp_path, device), dense)
+    edit_tensors(tmp_path, lambda tensors: tensors.pop(f"{Q}.weight_g_idx"))
+    with pytest.raises(ValueError, match=f"{Q}.weight_g_idx is missing"):
+        opweld.load_quantized(tmp_path)
+
     edit_tensors(tmp_path, lambda tensors: tensors[f"{Q}.weight_zero_point"].fill_(1))
     with pytest.raises(ValueError, match=f"{Q}.weight_zero_point is not 0"):
         opweld.load_quantized(tmp_path)

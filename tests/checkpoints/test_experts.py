@@ -22,6 +22,7 @@ from tests.checkpoints.support import (
     write_checkpoint,
 )
 from tests.graph_passes.harness import ops_run
+from tests.models import CONFIGS
 
 EXPERTS = "model.layers.0.mlp.experts"
 BLOCK = (16, 16)
@@ -74,6 +75,54 @@ def test_deepseek_v4_has_fp4_experts_in_an_fp8_checkpoint(tmp_path, device):
     model = opweld.load_quantized(write_checkpoint(tmp_path / "fp4", dense.config, settings, tensors), device)
     assert len(packed_layers(model)) == 2
     assert_same_logits(model, type(dense).from_pretrained(None, config=dense.config, state_dict=rounded))
+
+
+def qwen3_vl_moe(width):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    text = CONFIGS["qwen3_moe"] | {"num_hidden_layers": 1, "moe_intermediate_size": width, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": []})
+    torch.manual_seed(0)
+    model = transformers.Qwen3VLMoeForConditionalGeneration(config).eval()
+    model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
+    for parameter in model.model.language_model.layers[0].mlp.parameters():
+        parameter.data.normal_(std=0.2)
+    return model
+
+
+@pytest.mark.parametrize(("width", "transposed"), [(48, True), (32, True), (64, True), (32, False)])
+def test_qwen3_vl_stacks_its_experts_with_the_inputs_first(width, transposed, tmp_path, device):
+    """At a width of 32 gate and up are square, and at 64 down is."""
+    dense = qwen3_vl_moe(width)
+    folder, expected = fp8_checkpoint(dense, tmp_path, dense.state_dict(), chosen=("gate_up_proj", "down_proj"))
+    if transposed:
+        edit_tensors(folder, lambda saved: saved.update({key: saved[key].mT for key in saved if ".experts." in key}))
+    model = opweld.load_quantized(folder, device)
+    assert len(packed_layers(model)) == 2
+    assert_same_logits(model, expected)
+
+
+@pytest.mark.parametrize(
+    "name", [None, "experts.{expert}.{half}", "moe.experts.{expert}.{half}", "experts.{half}.{expert}"]
+)
+def test_gemma_4s_experts_are_stacked_or_taken_apart(name, tmp_path, device):
+    sizes = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32, "global_head_dim": 16}
+    dense = small_model("gemma4_text", enable_moe_block=True, layer_types=["full_attention"], **sizes)
+    folder, expected = fp8_checkpoint(dense, tmp_path, dense.state_dict(), chosen=("gate_up_proj", ".down_proj"))
+
+    def take_apart(tensors):
+        for end in ("", "_scale_inv"):
+            gate, up = tensors.pop(f"model.layers.0.experts.gate_up_proj{end}").chunk(2, 1)
+            down = tensors.pop(f"model.layers.0.experts.down_proj{end}")
+            for half, stack in {"gate_proj": gate, "up_proj": up, "down_proj": down}.items():
+                for expert, matrix in enumerate(stack):
+                    tensors[f"model.layers.0.{name.format(expert=expert, half=half)}.weight{end}"] = matrix.clone()
+
+    if name:
+        edit_tensors(folder, take_apart)
+    model = opweld.load_quantized(folder, device)
+    assert len(packed_layers(model)) == 3
+    assert_same_logits(model, expected)
 
 
 def drop(prefix):

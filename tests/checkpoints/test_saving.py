@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import opweld
 from opweld import QuantizedLinear, QuantizedWeight
+from opweld.checkpoints.saving import extend_save_pretrained
 from tests.checkpoints.support import (
     EVERY_LAYOUT,
     WRITTEN,
@@ -54,6 +55,74 @@ def test_plain_from_pretrained_raises_and_draws_no_random_weights(tmp_path):
     opweld.quantize(small_model("mixtral"), "int8", skip="self_attn").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="quant_method"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+PARTS = {
+    "the layers": ("llama", lambda model: model.model.layers),
+    "the base model": ("mixtral", lambda model: model.model),
+    "experts alone": ("mixtral", lambda model: model.model.layers[0].mlp.experts),
+    "a tied head": ("gpt2", lambda model: model.lm_head),
+}
+
+
+@pytest.mark.parametrize(("family", "part"), PARTS.values(), ids=PARTS)
+def test_a_model_with_a_quantised_part(family, part, tmp_path, device):
+    model = small_model(family, device=device)
+    opweld.quantize(part(model), "int8")
+    model.save_pretrained(tmp_path)
+    assert_same_bits(opweld.load_quantized(tmp_path, device), model)
+    with pytest.raises(ValueError, match="quant_method"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_packed_weights_are_found_in_a_folder_whose_config_does_not_mention_them(tmp_path, device):
+    model = MODELS["mixtral"](device)
+    transformers.PreTrainedModel.save_pretrained.__wrapped__(model, tmp_path)
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+    assert_same_bits(opweld.load_quantized(tmp_path, device), model)
+
+
+def test_dense_models_may_share_the_config_of_a_quantised_one(tmp_path):
+    model = small_model()
+    config, before = model.config, type(model)(model.config)
+    opweld.quantize(model, "int8").save_pretrained(tmp_path / "packed")
+    assert model.config is config
+    saved_config = transformers.AutoConfig.from_pretrained(tmp_path / "packed")
+    for dense in (before, type(model)(config), type(model)(saved_config)):
+        dense.eval().save_pretrained(tmp_path / "dense")
+        assert_same_bits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense"), dense)
+
+
+def test_a_save_that_fails_leaves_the_model_as_it_was(tmp_path):
+    model = opweld.quantize(small_model(), "int8")
+    config, settings = model.config, model.config.to_dict()
+    with pytest.raises(ValueError, match="lots"):
+        model.save_pretrained(tmp_path, max_shard_size="lots")
+    assert model.config is config and config.to_dict() == settings
+    model.save_pretrained(tmp_path)
+    assert_same_bits(opweld.load_quantized(tmp_path, "cpu"), model)
+
+
+def test_an_unpickled_model_is_saved_as_packed(tmp_path):
+    torch.save(opweld.quantize(small_model(), "int8"), tmp_path / "model.pt")
+    with pytest.MonkeyPatch.context() as patch:  # as in a new process
+        original = transformers.PreTrainedModel.save_pretrained.__wrapped__
+        patch.setattr(transformers.PreTrainedModel, "save_pretrained", original)
+        extend_save_pretrained.cache_clear()
+        torch.load(tmp_path / "model.pt", weights_only=False).save_pretrained(tmp_path)
+    assert "opweld.load_quantized" in (tmp_path / "config.json").read_text()
+
+
+def test_a_save_over_another_is_read_or_refused_but_never_stale(tmp_path):
+    old, new = (opweld.quantize(small_model(), format) for format in ("int4", "int8"))
+    old.save_pretrained(tmp_path, max_shard_size="8KB")
+    new.save_pretrained(tmp_path)
+    assert_same_bits(opweld.load_quantized(tmp_path, "cpu"), new)
+    old.save_pretrained(tmp_path, max_shard_size="8KB")
+    with pytest.raises(ValueError, match=r"ambiguous: it has both model\.safetensors and the shards"):
+        opweld.load_quantized(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    assert_same_bits(opweld.load_quantized(tmp_path, "cpu"), old)
 
 
 def test_the_version_1_checkpoint_has_every_layout():

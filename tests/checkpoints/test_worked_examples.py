@@ -118,6 +118,82 @@ def test_fp8_blocks_multiply_and_may_be_cut_short(stored_as, decode):
     assert weight[[127, 127, 130, 128], [127, 128, 5, 143]].tolist() == [-3, -6, -0.75, -24]
 
 
+@pytest.mark.parametrize(
+    ("settings", "divisors", "corners"),
+    [
+        ({"weight_scale_method": "tensor"}, 4.0, [-0.75] * 4),
+        ({"weight_scale_method": "row"}, [4.0, 0.5], [-0.75, -0.75, -6, -6]),
+        ({}, [4.0, 0.5], [-0.75, -0.75, -6, -6]),
+        ({"weight_scale_method": "block", "weight_block_size": [2, 16]}, [[4.0, 0.5]], [-0.75, -6, -0.75, -6]),
+        ({"weight_block_size": [2, 16], "dynamic": {"+:lay": {"weight_scale_method": "tensor"}}}, 2.0, [-1.5] * 4),
+    ],
+)
+def test_gptqmodels_fp8_scales_divide(settings, divisors, corners, decode):
+    settings = {"quant_method": "fp8", "weight_scale_semantics": "inverse"} | settings
+    codes, divisors = octets(0xC4, 2, 32).view(E4M3), torch.tensor(divisors)
+    assert decode(settings, 2, 32, weight=codes, weight_scale_inv=divisors)[:, [0, 31]].flatten().tolist() == corners
+    for spoilt in (0, torch.inf):
+        with pytest.raises(ValueError, match="infinite or NaN"):
+            decode(settings, 2, 32, weight=codes, weight_scale_inv=divisors * spoilt)
+
+
+@pytest.mark.parametrize(
+    ("name", "scales", "corners"),
+    [
+        ("weight_scale", torch.tensor(2.0), [-6] * 4),
+        ("weight_scale_inv", torch.tensor([[2.0]]), [-6] * 4),
+        ("weight_scale", torch.arange(1.0, 131), [-3, -3, -390, -390]),
+        ("weight_scale_inv", torch.arange(1.0, 131)[:, None], [-3, -3, -390, -390]),
+        ("weight_scale_inv", torch.tensor([[1, 2], [0.25, 8]]), [-3, -6, -0.75, -24]),
+    ],
+)
+def test_fp8_without_a_block_size_goes_by_the_scales_shape(name, scales, corners, decode):
+    weight = decode({"quant_method": "fp8"}, 130, 144, weight=octets(0xC4, 130, 144).view(E4M3), **{name: scales})
+    assert weight[[0, 0, 129, 129], [127, 128, 127, 128]].tolist() == corners
+
+
+def test_a_vector_that_may_divide_is_not_multiplied(decode):
+    with pytest.raises(ValueError, match=r"weight_scale_inv is of shape \[2\]"):
+        decode({"quant_method": "fp8"}, 2, 16, weight=octets(0, 2, 16).view(E4M3), weight_scale_inv=torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"quant_method": "mxfp8", "weight_block_size": [1, 32]}, "weight_scale_inv"),
+        ({"quant_method": "mxfp8"}, "weight_scale_inv"),
+        ({"quant_algo": "MXFP8", "group_size": 32}, "weight_scale"),
+    ],
+)
+def test_mxfp8(settings, name, decode):
+    exponents = torch.tensor([[127, 125], [128, 130]], dtype=torch.uint8)
+    weight = decode(settings, 2, 64, weight=octets(0xC4, 2, 64).view(E4M3), **{name: exponents})
+    assert weight[:, 31:33].tolist() == [[-3, -0.75], [-6, -24]]
+
+
+@pytest.mark.parametrize(
+    ("packing", "eights"),
+    [({}, 0x77777777), ({"packing_format": "auto_round:gptq"}, 0x77777777), ({"backend": "auto_round"}, 0x88888888)],
+)
+def test_auto_rounds_packings(packing, eights, decode):
+    tensors = {"qweight": words(0x76543210, 1, 8), "qzeros": words(eights, 1, 1), "scales": torch.full((1, 8), 0.5)}
+    assert decode({"quant_method": "auto-round", "bits": 4} | packing, 8, 8, **tensors).tolist() == [RAMP] * 8
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"dynamic": {"-:(?i).*VISUAL": {}, "+:(?i)LAYER": {"bits": 4}}},
+        {"dynamic": {"-:head": None, "ayer": {"bits": 2}, "^l(?i)AYER$": {"bits": 4}, ".*": {"bits": 3}}},
+        {"extra_config": {"lay": {"bits": 16, "data_type": "float"}, "(?i)L.*R": {"bits": 4}}},
+        {"extra_config": {".*": {"bits": 2}, "layer": {"bits": 4, "super_bits": None}}},
+    ],
+)
+def test_settings_by_layer(overrides, decode):
+    tensors = {"qweight": words(0x76543210, 1, 8), "qzeros": words(0x77777777, 1, 1), "scales": torch.full((1, 8), 0.5)}
+    assert decode(gptq("gptq", bits=8) | overrides, 8, 8, **tensors).tolist() == [RAMP] * 8
+
+
 @pytest.mark.parametrize("format", ["fp8", "fp8-block128", "int4", "int8", "nvfp4", "mxfp4"])
 def test_a_block_of_zeros_stays_zero_and_nothing_becomes_nan(format, device):
     layer = torch.nn.Linear(256, 256, bias=False, device=device)

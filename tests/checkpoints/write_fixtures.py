@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save_file
 
 from opweld import QuantizedWeight
 from opweld.fake_impls.weight_layout import VERSION
-from opweld.weight_slots import find_slots, note_packed_weights
+from opweld.weight_slots import find_slots
 from tests.checkpoints.support import EVERY_LAYOUT, TOKENS, WRITTEN, linear_layers, random_matrix, small_model
 
 _KEPT = ("config.json", "model.safetensors", "quantize_config.json", "hf_quant_config.json")
@@ -137,7 +137,6 @@ def opweld_saved(work):
             value = value.take_along_dim(order.argsort()[..., None, :], -1)
         weights[slot.name] = value.mT if slot.transposed else value
         slot.fill(QuantizedWeight.stack(packed) if experts else packed[0], order)
-    note_packed_weights(model)
     model.save_pretrained(work / "out")
     return dense, weights
 
