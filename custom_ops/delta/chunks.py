@@ -16,7 +16,9 @@ cores read them as they came, with no rounding, and their lengths go into the fa
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.attention.online_softmax import score
 from opweld.custom_ops.delta import reference
+from opweld.custom_ops.delta.decays import decay_of, precise_decay_of
 from opweld.custom_ops.delta.sequences import chunk_in
 from opweld.custom_ops.runtime.numerics import INFINITY
 from opweld.custom_ops.runtime.tensor_cores import dot
@@ -65,13 +67,13 @@ def solve_chunks(
     tl.store(own + PREDICTION * CHUNK, rates * decay_of(since_start) * key_scales)
     tl.store(own + RECALL * CHUNK, decay_of(since_start) * query_scales)
     tl.store(own + CORRECTION * CHUNK, decay_of(whole - since_start) * key_scales)
-    tl.store(carries + tl.program_id(0), decay_of(whole))
+    tl.store(carries + tl.program_id(0), precise_decay_of(whole))
 
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     decays = decay_of(tl.where(i >= j, since_start[:, None] - since_start[None, :], -INFINITY)) * key_scales[None, :]
-    attention = dot(queries, keys.T, PRECISION) * decays * query_scales[:, None]
+    attention = score(queries, keys, PRECISION) * decays * query_scales[:, None]
     store_tile(scores, slot, head, 0, CHUNK, CHUNK, attention)
-    system = dot(keys, keys.T, PRECISION) * decays * (rates * key_scales)[:, None]
+    system = score(keys, keys, PRECISION) * decays * (rates * key_scales)[:, None]
     # Unit keys bound every entry, so float16 gives the precision of tf32 at twice its speed.
     OPERAND: tl.constexpr = tl.float16 if NORMALIZE and keys.dtype != tl.float32 else tl.float32
     store_tile(inverses, slot, head, 0, CHUNK, CHUNK, _invert(tl.where(i > j, -system, 0.0), OPERAND, PRECISION))
@@ -117,12 +119,6 @@ def load_gates(
     since_start = tl.cumsum(tl.where(decays < _STEEPEST_DECAY, _STEEPEST_DECAY, decays))
     # Taken from the running sum, so that the last token's distance from the end is exactly 0.
     return since_start, tl.sum(tl.where(tokens == first + CHUNK - 1, since_start, 0.0)), rates
-
-
-@triton.jit
-def decay_of(sums: tl.tensor) -> tl.tensor:
-    """For sums from `load_gates`, and their differences."""
-    return tl.exp(sums.to(tl.float32))
 
 
 @triton.jit

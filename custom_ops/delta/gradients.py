@@ -8,9 +8,11 @@ transpose on Hopper (fla-org/flash-linear-attention#640), and this way every sum
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.delta.chunks import decay_of, inverse_lengths, load_gates
+from opweld.custom_ops.attention.online_softmax import score
+from opweld.custom_ops.delta.chunks import inverse_lengths, load_gates
+from opweld.custom_ops.delta.decays import decay_of, precise_decay_of
 from opweld.custom_ops.delta.sequences import chunk_in
-from opweld.custom_ops.runtime.tensor_cores import dot
+from opweld.custom_ops.runtime.tensor_cores import accumulate
 from opweld.custom_ops.runtime.tiles import address_3d, address_4d, load_tile, store_tile
 
 
@@ -64,10 +66,10 @@ def token_gradients(
         n = load_tile(corrections, row, head, first, channel, end, VALUE_SIZE, CHUNK, VALUES)
         m = load_tile(grad_errors, row, head, first, channel, end, VALUE_SIZE, CHUNK, VALUES)
         values = load_tile(v, row, head, first, channel, end, VALUE_SIZE, CHUNK, VALUES)
-        by_scores = dot(grads, n.T, PRECISION, by_scores)
-        by_scores_t = dot(n, grads.T, PRECISION, by_scores_t)
-        by_system = dot(m, n.T, PRECISION, by_system)
-        by_system_t = dot(n, m.T, PRECISION, by_system_t)
+        by_scores = accumulate(grads, n.T, PRECISION, by_scores)
+        by_scores_t = accumulate(n, grads.T, PRECISION, by_scores_t)
+        by_system = accumulate(m, n.T, PRECISION, by_system)
+        by_system_t = accumulate(n, m.T, PRECISION, by_system_t)
         grad_rates += tl.sum(m.to(tl.float32) * values, 1)
         channels = channel + tl.arange(0, VALUES)[None, :]
         inside = (tokens[:, None] < end) & (channels < VALUE_SIZE)
@@ -87,13 +89,13 @@ def token_gradients(
     keys_in_keys = (system * tl.where(i > j, rates[:, None], 1.0)).to(DTYPE)
 
     # A pair's decay grows with c at its later token and shrinks with c at its earlier one.
-    system *= dot(keys, keys.T, PRECISION)
+    system *= score(keys, keys, PRECISION)
     as_later = tl.sum(tl.where(i > j, system, 0.0), 1) * key_scales
     grad_rates += as_later
     grad_sums = as_later * rates - tl.sum(tl.where(i < j, system, 0.0), 1) * key_scales
-    pairs = dot(queries, keys.T, PRECISION) * keys_in_queries
+    pairs = score(queries, keys, PRECISION) * keys_in_queries
     grad_sums += tl.sum(tl.where(i > j, pairs, 0.0), 1) * query_scales
-    pairs = dot(keys, queries.T, PRECISION) * queries_in_keys
+    pairs = score(keys, queries, PRECISION) * queries_in_keys
     grad_sums -= tl.sum(tl.where(i < j, pairs, 0.0), 1) * key_scales
     keys_in_queries, queries_in_keys = keys_in_queries.to(DTYPE), queries_in_keys.to(DTYPE)
 
@@ -103,7 +105,7 @@ def token_gradients(
     )
     result *= (scale * decay_of(since_start))[:, None]
     grad_sums += tl.sum(result * queries, 1) * query_scales
-    result = dot(keys_in_queries, keys, PRECISION, result)
+    result = accumulate(keys_in_queries, keys, PRECISION, result)
     store_tile(grad_q, row, head, first, end, KEY_SIZE, _before_norm(result, queries, query_scales, NORMALIZE))
 
     result = _through(
@@ -113,8 +115,8 @@ def token_gradients(
     grad_rates -= predicted
     grad_sums -= predicted * rates
     result *= -(rates * decay_of(since_start))[:, None]
-    result = dot(queries_in_keys, queries, PRECISION, result)
-    result = dot(keys_in_keys, keys, PRECISION, result)
+    result = accumulate(queries_in_keys, queries, PRECISION, result)
+    result = accumulate(keys_in_keys, keys, PRECISION, result)
     written = _through(
         corrections,
         grad_chunk_states,
@@ -140,7 +142,8 @@ def token_gradients(
         grad_state = load_tile(grad_chunk_states, slot, head, channel, 0, VALUE_SIZE, KEY_SIZE, VALUES, KEYS)
         carried += tl.sum(state.to(tl.float32) * grad_state, 1)
     # A token's g is in c from there on, and decays what the earlier tokens wrote.
-    grad_decays = tl.sum(tl.where(j >= i, grad_sums[None, :], lasting[None, :]), 1) + tl.sum(carried) * decay_of(whole)
+    grad_decays = tl.sum(tl.where(j >= i, grad_sums[None, :], lasting[None, :]), 1)
+    grad_decays += tl.sum(carried) * precise_decay_of(whole)
     tl.store(address_3d(grad_g, row, head, tokens), grad_decays, tokens < end)
     tl.store(address_3d(grad_beta, row, head, tokens), grad_rates, tokens < end)
 
@@ -166,7 +169,7 @@ def _through(
     for channel in range(0, VALUE_SIZE, VALUES):
         left = load_tile(rows, row, head, first, channel, end, VALUE_SIZE, CHUNK, VALUES)
         right = load_tile(states, slot, head, channel, 0, VALUE_SIZE, KEY_SIZE, VALUES, KEYS)
-        result = dot(left, right, PRECISION, result)
+        result = accumulate(left, right.to(left.dtype), PRECISION, result)
     return result
 
 

@@ -73,7 +73,10 @@ def _differentiate(
     if call.tiles.uses_warpgroups and not tma_can_read(grad):
         grad = empty(v).copy_(grad)
     corrections, grad_errors = empty(v), empty(v)
-    states, grad_states = (empty(v, (call.slots, call.heads, v.shape[3], k.shape[3])) for _ in range(2))
+    # g's gradient has the inner product of a state and its gradient. What these keep of the initial state and of the
+    # final one's gradient has passed through no 16-bit product, so storing them would be its only rounding.
+    dtype = v.dtype if initial_state is None or grad_final_state is None else torch.float32
+    states, grad_states = (empty(v, (call.slots, call.heads, v.shape[3], k.shape[3]), dtype) for _ in range(2))
     call.scan_states(corrections, initial_state, None, states)
     grad_initial_state = None if initial_state is None else outputs[5]
     call.scan_gradients(grad_errors, grad_initial_state, grad_states, grad_final_state, grad)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.delta.chunks import inverse_length
+from opweld.custom_ops.delta.decays import precise_decay_of
 from opweld.custom_ops.delta.sequences import span_of
 from opweld.custom_ops.delta.states import load_state, share_of, store_state
 from opweld.custom_ops.runtime.chain import follow, prefetch
@@ -81,7 +82,7 @@ def _advance(
         upcoming = _load_token(pointers, strides, channels, token + 1, end)
         key = (key * inverse_length(tl.sum(key * key), NORMALIZE))[:, None]
         query *= scale * inverse_length(tl.sum(query * query), NORMALIZE)
-        state *= tl.exp(decay)
+        state *= precise_decay_of(decay)
         state = tl.fma(key, (rate * (value - tl.sum(state * key, 0)))[None, :], state)
         tl.store(pointers[5] + tl.cast(token, tl.int64) * strides[5], tl.sum(state * query[:, None], 0), channels[1])
     return state

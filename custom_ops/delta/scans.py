@@ -8,10 +8,11 @@ fetched steps ahead. So the chain that no other program can help with never pass
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.attention.online_softmax import score
 from opweld.custom_ops.delta.chunks import CORRECTION, PREDICTION, RECALL, VALUE, load_factors
 from opweld.custom_ops.delta.sequences import span_of
 from opweld.custom_ops.delta.states import load_state, share_of, store_state
-from opweld.custom_ops.runtime.tensor_cores import awaited, dot
+from opweld.custom_ops.runtime.tensor_cores import accumulate, awaited, dot
 from opweld.custom_ops.runtime.tiles import address_4d, load_tile
 
 
@@ -69,25 +70,25 @@ def scan_states(
         inverse = load_tile(inverses, slot, head, 0, 0, CHUNK, CHUNK, CHUNK, CHUNK)
 
         entering = state.to(DTYPE)
-        predictions = dot(entering, keys.T, PRECISION)
+        predictions = score(entering, keys, PRECISION)
         predictions *= load_factors(factors, slot, head, PREDICTION, CHUNK)
         errors = values.T.to(tl.float32) * load_factors(factors, slot, head, VALUE, CHUNK) - predictions
         corrections = dot(errors.to(DTYPE), inverse.T, PRECISION)
         if chunk_states is None:
             queries = load_tile(q, row, head // GROUP, first, 0, end, KEY_SIZE, CHUNK, KEYS)
             attention = load_tile(scores, slot, head, 0, 0, CHUNK, CHUNK, CHUNK, CHUNK)
-            result = dot(entering, queries.T, PRECISION)
+            result = score(entering, queries, PRECISION)
             result *= load_factors(factors, slot, head, RECALL, CHUNK)
-            result = dot(corrections.to(DTYPE), attention.T, PRECISION, result)
+            result = accumulate(corrections.to(DTYPE), attention.T, PRECISION, result)
         else:
-            store_state(chunk_states, slot, head, key_channels, value_channels, inside, entering)
+            store_state(chunk_states, slot, head, key_channels, value_channels, inside, state)
             result = corrections
         tokens = first + columns
         tl.store(
             address_4d(out, row, head, tokens, value_channels), result, (tokens < end) & (value_channels < VALUE_SIZE)
         )
         lasting = corrections * load_factors(factors, slot, head, CORRECTION, CHUNK)
-        state = awaited(dot(lasting.to(DTYPE), keys, PRECISION, state * carry))
+        state = awaited(accumulate(lasting.to(DTYPE), keys, PRECISION, state * carry))
     store_state(final_states, sequence, head, key_channels, value_channels, inside, state)
 
 
@@ -133,17 +134,16 @@ def scan_gradients(
         inverse = load_tile(inverses, slot, head, 0, 0, CHUNK, CHUNK, CHUNK, CHUNK)
         attention = load_tile(scores, slot, head, 0, 0, CHUNK, CHUNK, CHUNK, CHUNK)
 
-        leaving = grad_state.to(DTYPE)
-        store_state(grad_chunk_states, slot, head, key_channels, value_channels, inside, leaving)
-        corrections = dot(leaving, keys.T, PRECISION)
+        store_state(grad_chunk_states, slot, head, key_channels, value_channels, inside, grad_state)
+        corrections = score(grad_state.to(DTYPE), keys, PRECISION)
         corrections *= load_factors(factors, slot, head, CORRECTION, CHUNK)
-        corrections = dot(grads, attention, PRECISION, corrections)
+        corrections = accumulate(grads, attention, PRECISION, corrections)
         errors = dot(corrections.to(DTYPE), inverse, PRECISION)
         tokens = first + columns
         pointers = address_4d(grad_errors, row, head, tokens, value_channels)
         tl.store(pointers, errors, (tokens < end) & (value_channels < VALUE_SIZE))
         recalled = grads.to(tl.float32) * load_factors(factors, slot, head, RECALL, CHUNK)
         predicted = errors * -load_factors(factors, slot, head, PREDICTION, CHUNK)
-        grad_state = dot(recalled.to(DTYPE), queries, PRECISION, grad_state * carry)
-        grad_state = awaited(dot(predicted.to(DTYPE), keys, PRECISION, grad_state))
+        grad_state = accumulate(recalled.to(DTYPE), queries, PRECISION, grad_state * carry)
+        grad_state = awaited(accumulate(predicted.to(DTYPE), keys, PRECISION, grad_state))
     store_state(grad_initial_states, sequence, head, key_channels, value_channels, inside, grad_state)

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,12 @@ import torch.nn.functional as F
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import opweld
+from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.delta import config, reference
+from opweld.custom_ops.runtime import card
+from opweld.custom_ops.runtime.launch import intercepted_launches
+from opweld.verification.accuracy import three_results
+from tests.custom_ops.fitting import assert_fit
 
 FORMS = pytest.mark.parametrize("rule", [opweld.chunk_gated_delta_rule, opweld.recurrent_gated_delta_rule])
 RESULTS = ("out", "state", "dq", "dk", "dv", "dg", "dbeta", "dstate")
@@ -29,8 +35,8 @@ def states(inputs, count=None):
 
 
 def outputs_and_gradients(rule, inputs, state, **settings):
-    leaves = [x.detach().requires_grad_() for x in (*inputs, state)]
-    outputs = rule(*leaves[:5], initial_state=leaves[5], **settings)
+    leaves = [x.detach().requires_grad_() for x in (*inputs, state) if x is not None]
+    outputs = rule(*leaves[:5], initial_state=None if state is None else leaves[5], **settings)
     generator = torch.Generator().manual_seed(1)
     cotangents = [torch.randn(x.shape, generator=generator).bfloat16().to(x) for x in outputs]
     return [*outputs, *torch.autograd.grad(outputs, leaves, cotangents)]
@@ -39,10 +45,10 @@ def outputs_and_gradients(rule, inputs, state, **settings):
 def assert_follows_the_recurrence(inputs, state, **settings):
     """In 16 bits, a result passes through about four roundings of a quarter of eps each."""
     ours = outputs_and_gradients(opweld.chunk_gated_delta_rule, inputs, state, **settings)
-    widened = [x.double() for x in inputs]
-    exact = outputs_and_gradients(reference.recurrent_gated_delta_rule, widened, state.double(), **settings)
+    widened, state = [x.double() for x in inputs], None if state is None else state.double()
+    exact = outputs_and_gradients(reference.recurrent_gated_delta_rule, widened, state, **settings)
     allowed = max(2 * torch.finfo(inputs[0].dtype).eps, 1e-5)
-    for name, actual, expected in zip(RESULTS, ours, exact, strict=True):
+    for name, actual, expected in zip(RESULTS[: len(exact)], ours, exact, strict=True):
         assert (actual - expected).norm() <= allowed * expected.norm(), name
 
 
@@ -57,6 +63,43 @@ def test_agrees_with_transformers(rule, device):
 def test_gradients_are_those_of_the_recurrence(device):
     inputs = tokens(device, 70, (64, 64), torch.float16)
     assert_follows_the_recurrence(inputs, states(inputs), **UNIT)
+
+
+def assert_as_accurate_as_eager(op, name, inputs, state):
+    """With no allowance for the size of the terms, which would hide a rounding of the state."""
+    arguments = dict(zip(("q", "k", "v", "g", "beta"), inputs, strict=True)) | UNIT | {"initial_state": state}
+    ours, eager, exact = three_results(CASES[op], arguments, differentiate=name.startswith("gradient"))[name]
+    assert (ours - exact).norm() <= 2 * (eager - exact).norm() + torch.finfo(ours.dtype).eps * exact.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_decays_gradient_when_tokens_hardly_touch_the_state(dtype, device):
+    """It is then the inner product of the initial state and the final one's gradient, which are float32."""
+    q, k, v, g, beta = tokens(device, 66, (64, 64), dtype, heads=4)
+    inputs = (q * 1e-5, k, v, g, beta * 1e-3)
+    assert_as_accurate_as_eager("chunk_gated_delta_rule", "gradient of g", inputs, states(inputs))
+
+
+@pytest.mark.parametrize(("target", "sizes"), [(card.RTX_3090, (256, 64)), (card.H100, (128, 128))], ids=["86", "90"])
+def test_backward_with_float32_states_fits_the_card(target, sizes, monkeypatch):
+    inputs, launches = tokens("cpu", 128, sizes, torch.bfloat16), []
+    arguments = (inputs[2].clone(), states(inputs), *inputs, None, states(inputs), True, None)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with mock.patch.object(card, "stand_in", target), intercepted_launches(launches.append):
+        torch.ops.opweld.chunk_gated_delta_rule_backward(*arguments)
+    monkeypatch.delenv("TRITON_INTERPRET")
+    _, *with_states = launches
+    assert with_states[0].arguments["chunk_states"][0].dtype == torch.float32
+    assert_fit(with_states, target)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("op", ["chunk_gated_delta_rule", "recurrent_gated_delta_rule"])
+def test_a_steep_decay_of_a_float32_state(op, dtype):
+    q, k, v, g, beta = tokens("cuda", 1, dtype=dtype, batch=64)
+    inputs = (q, k, v, g - 16, 0 * beta)
+    assert_as_accurate_as_eager(op, "output 1", inputs, states(inputs))
 
 
 @pytest.mark.parametrize(("lengths", "values"), [(8000, 0.1), (0.002, 1000)], ids=["long", "short"])
@@ -80,6 +123,7 @@ def test_every_tile_is_compiled_correctly(sizes, dtype, normalize, is_packed):
     cu_seqlens = torch.tensor([0, 200, 333], device="cuda") if is_packed else None
     settings = UNIT | {"use_qk_l2norm_in_kernel": normalize, "cu_seqlens": cu_seqlens}
     assert_follows_the_recurrence(inputs, states(inputs, 1 + is_packed), **settings)
+    assert_follows_the_recurrence(inputs, None, **settings)  # Backward then stores the states in 16 bits.
 
 
 @pytest.mark.parametrize("spoiled", ["q", "k", "v", "g", "beta"])
