@@ -13,7 +13,15 @@ from opweld.fake_impls.checks import INDICES, Checks
 from opweld.functional import dropout_of
 from opweld.packed_queries import attend_to_pages
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
 
 _ops = torch.ops.opweld
 
@@ -101,6 +109,82 @@ def flash_attn_varlen_func(
     return (out, mark_empty_rows(lse).contiguous(), q.new_empty(0)) if return_attn_probs else out
 
 
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    """`flash_attn_func` of a [B, S, 3, heads, D] tensor."""
+    q, k, v = _unstack("flash_attn_qkvpacked_func", "qkv", qkv, ("batch", "tokens"))
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    return flash_attn_func(q, k, v, *options)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    """`flash_attn_func` with keys and values in a [B, keys, 2, heads, D] tensor."""
+    k, v = _unstack("flash_attn_kvpacked_func", "kv", kv, ("batch", "keys"))
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    return flash_attn_func(q, k, v, *options)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    """`flash_attn_varlen_func` of a [tokens, 3, heads, D] tensor."""
+    q, k, v = _unstack("flash_attn_varlen_qkvpacked_func", "qkv", qkv, ("tokens",))
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    """`flash_attn_varlen_func` with keys and values in a [tokens, 2, heads, D] tensor."""
+    k, v = _unstack("flash_attn_varlen_kvpacked_func", "kv", kv, ("tokens",))
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options)
+
+
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -179,6 +263,12 @@ def flash_attn_with_kvcache(
 def mark_empty_rows(lse: Tensor) -> Tensor:
     """The ops give -inf for a row that sees no key, and other libraries +inf."""
     return lse.masked_fill(lse == -torch.inf, torch.inf)
+
+
+def _unstack(function: str, name: str, stacked: Tensor, leading: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """A view for each letter of `name`."""
+    Checks(function, stacked.device).tensor(name, stacked, shape=(*leading, len(name), "heads", "head size"))
+    return stacked.unbind(-3)
 
 
 def _angles(cos: Tensor, sin: Tensor, starts: Tensor, tokens: int, advance: bool) -> tuple[Tensor, Tensor]:

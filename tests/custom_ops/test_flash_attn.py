@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import ones
 
+from opweld import flash_attn
 from opweld.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.custom_ops.attention_oracle import assert_matches, attend, in_each_dtype
 
@@ -42,6 +43,12 @@ def test_the_signatures_are_flash_attentions():
     assert spelt(flash_attn_func) == f"q k v {options}"
     assert spelt(flash_attn_varlen_func) == (
         f"q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k {options} block_table=None"
+    )
+    assert spelt(flash_attn.flash_attn_qkvpacked_func) == f"qkv {options}"
+    assert spelt(flash_attn.flash_attn_kvpacked_func) == f"q kv {options}"
+    assert spelt(flash_attn.flash_attn_varlen_qkvpacked_func) == f"qkv cu_seqlens max_seqlen {options}"
+    assert spelt(flash_attn.flash_attn_varlen_kvpacked_func) == (
+        f"q kv cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k {options}"
     )
     assert spelt(flash_attn_with_kvcache) == (
         "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None cache_seqlens=None cache_batch_idx=None "
@@ -257,6 +264,28 @@ def test_all_three_compile_to_one_graph(randn, ints):
     assert_matches(lambda *x: compiled(*x, *rest), lambda *x: every_function(*x, *rest), [*operands, cache])
 
 
+def test_stacked_operands_give_the_results_of_separate_ones(randn, ints):
+    slopes, totals, other_totals = randn(2, dtype=torch.float64, grad=False), ints([0, 2, 5]), ints([0, 3, 5])
+    options = (0.0, 0.3, True, (2, -1), 5.0, slopes)
+
+    def stacked(qkv):
+        q, kv = qkv[:, :, 0], qkv[:, :, 1:]
+        return (
+            flash_attn.flash_attn_qkvpacked_func(qkv, *options),
+            flash_attn.flash_attn_kvpacked_func(q, kv, *options),
+            flash_attn.flash_attn_varlen_qkvpacked_func(qkv[0], totals, 3, *options),
+            flash_attn.flash_attn_varlen_kvpacked_func(q[0], kv[0], totals, other_totals, 3, 3, *options),
+        )
+
+    def separate(qkv):
+        batched = flash_attn_func(*qkv.unbind(2), *options)
+        packed = [flash_attn_varlen_func(*qkv[0].unbind(1), totals, x, 3, 3, *options) for x in (totals, other_totals)]
+        return batched, batched, *packed
+
+    compiled = torch.compile(stacked, fullgraph=True, backend="aot_eager")
+    assert_matches(compiled, separate, [randn(2, 5, 3, 2, 8, dtype=torch.float64)])
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_follows_new_lengths(randn, ints):
     q, k, v = (randn(210, heads, SIZE, dtype=torch.bfloat16) for heads in (HEADS, KEY_HEADS, KEY_HEADS))
@@ -295,6 +324,9 @@ REFUSALS = {
     ),
     "cu_seqlens_k is of shape [1], but must be of shape [2]": lambda: flash_attn_varlen_func(
         *[PACKED] * 3, TOTALS, ZERO, 2, 2
+    ),
+    "qkv is of shape [1, 2, 4, 8], but must be of shape [batch, tokens, 3,": lambda: (
+        flash_attn.flash_attn_qkvpacked_func(Q)
     ),
     "cu_seqlens_q's length is 0": lambda: flash_attn_varlen_func(*[PACKED] * 3, ZERO[:0], ZERO[:0], 2, 2),
 }
