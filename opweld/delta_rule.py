@@ -1,113 +1,162 @@
-"""The gated delta rule, with flash-linear-attention's keywords."""
+"""The gated delta rule, with flash-linear-attention's keywords.
 
-from typing import TypedDict, Unpack
+Its releases differ in the order of the parameters after `use_qk_l2norm_in_kernel`, so those are taken by keyword only.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from opweld.fake_impls.checks import Checks, accumulator_dtype
+from opweld.functional import autocast
 
 _ops = torch.ops.opweld
-
-
-class GateOptions(TypedDict, total=False):
-    """How `g` and `beta` are made from the raw projections that are passed in their place."""
-
-    use_gate_in_kernel: bool
-    A_log: Tensor | None
-    dt_bias: Tensor | None
-    use_beta_sigmoid_in_kernel: bool
-    allow_neg_eigval: bool
-
-
-_GATE_OPTIONS = frozenset(GateOptions.__annotations__)
 
 
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    g: Tensor,
-    beta: Tensor,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     *,
     cu_seqlens: Tensor | None = None,
-    cu_seqlens_cpu: Tensor | None = None,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
     state_v_first: bool = False,
-    **gate_options: Unpack[GateOptions],
+    transpose_state_layout: bool = False,
+    cp_context: None = None,
+    return_intermediate_states: bool = False,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    chunk_size: int = 64,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The gated delta rule over whole sequences, with gradients. Returns the outputs and the final state or None.
 
     q and k are [B, T, key heads, K], v is [B, T, heads, V], g and beta are [B, T, heads], and states are
-    [sequences, heads, K, V]. `cu_seqlens_cpu` is not needed, since the kernels read `cu_seqlens` on the device.
+    [sequences, heads, K, V]. The outputs have q's dtype.
+
+    The keywords from `cu_seqlens_cpu` on say how flash-linear-attention is to reach the same result. They are not
+    needed, since these kernels choose their own chunks and read `cu_seqlens` on the device.
     """
-    gates = _gates("chunk_gated_delta_rule", g, beta, **gate_options)
-    settings = (scale, _turned(initial_state, state_v_first), output_final_state, use_qk_l2norm_in_kernel, cu_seqlens)
-    out, state = _ops.chunk_gated_delta_rule(q, k, v, *gates, *settings)
-    return out, _turned(state, state_v_first) if output_final_state else None
+    checks = Checks("chunk_gated_delta_rule", q.device)
+    if cp_context is not None:
+        raise checks.refuse("cp_context", "given", "None, since there is no context parallelism")
+    if return_intermediate_states:
+        raise checks.refuse("return_intermediate_states", True, "False, since the chunks' states are not kept")
+    # Autocast leaves `F.normalize(q)` in float32 beside a 16-bit v, for the products to convert back.
+    operands = _in_one_dtype(checks, q, k, v, follows_autocast=True)
+    g = _decays(checks, v, g, use_gate_in_kernel, A_log, dt_bias)
+    beta = _rates(checks, v, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    v_first = state_v_first or transpose_state_layout
+    states = _keys_first(checks, initial_state, k, v) if v_first else initial_state
+    settings = (scale, states, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens)
+    out, state = _ops.chunk_gated_delta_rule(*operands, g, beta, *settings)
+    return out.to(q.dtype), _final_state(state, output_final_state, v_first)
 
 
 def recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    g: Tensor,
-    beta: Tensor,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     *,
     cu_seqlens: Tensor | None = None,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
     state_v_first: bool = False,
+    transpose_state_layout: bool = False,
+    gk: None = None,
+    gv: None = None,
     state_indices: Tensor | None = None,
     steps: Tensor | None = None,
-    **gate_options: Unpack[GateOptions],
 ) -> tuple[Tensor, Tensor | None]:
-    """The same rule token by token, for decoding. It has no gradients.
+    """The same rule token by token, for decoding. The outputs have v's dtype, and no gradients.
 
     With `state_indices` or `steps`, `initial_state` is a pool of states, which is updated in place and returned.
     Sequence b has the state `state_indices[b]`, which takes in only its first `steps[b]` tokens.
     """
-    gates = _gates("recurrent_gated_delta_rule", g, beta, **gate_options)
-    states = _turned(initial_state, state_v_first)
+    checks = Checks("recurrent_gated_delta_rule", q.device)
+    if gk is not None or gv is not None:
+        raise checks.refuse("gv" if gk is None else "gk", "given", "None, since a head's channels share one decay")
+    operands = _in_one_dtype(checks, q, k, v, follows_autocast=False)
+    g = _decays(checks, v, g, use_gate_in_kernel, A_log, dt_bias)
+    beta = _rates(checks, v, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    v_first = state_v_first or transpose_state_layout
+    states = _keys_first(checks, initial_state, k, v) if v_first else initial_state
     if state_indices is None and steps is None:
         settings = (scale, states, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens)
-        out, state = _ops.recurrent_gated_delta_rule(q, k, v, *gates, *settings)
-        return out, _turned(state, state_v_first) if output_final_state else None
-    checks = Checks("recurrent_gated_delta_rule", q.device)
+        out, state = _ops.recurrent_gated_delta_rule(*operands, g, beta, *settings)
+        return out.to(v.dtype), _final_state(state, output_final_state, v_first)
     if states is None:
         raise checks.refuse("initial_state", None, "the pool of states, given state_indices or steps")
     if cu_seqlens is not None:
         raise checks.refuse("cu_seqlens", "given", "None with state_indices or steps")
-    out = _ops.gated_delta_update(q, k, v, *gates, states, state_indices, steps, scale, use_qk_l2norm_in_kernel)
-    return out, initial_state
+    out = _ops.gated_delta_update(*operands, g, beta, states, state_indices, steps, scale, use_qk_l2norm_in_kernel)
+    return out.to(v.dtype), initial_state
 
 
-def _gates(op: str, g: Tensor, beta: Tensor, **options: Unpack[GateOptions]) -> tuple[Tensor, Tensor]:
-    checks = Checks(op, g.device)
-    for name in options:
-        if name not in _GATE_OPTIONS:
-            raise TypeError(f"opweld.{op} got an unexpected keyword argument {name!r}")
-    if options.get("use_gate_in_kernel"):
-        A_log, dt_bias = options.get("A_log"), options.get("dt_bias")
-        if A_log is None:
-            raise checks.refuse("A_log", None, "given with use_gate_in_kernel")
-        checks.tensor("A_log", A_log, shape=g.shape[-1:])
-        checks.tensor("dt_bias", dt_bias, shape=g.shape[-1:])
-        g = g.to(accumulator_dtype(g))
-        g = -A_log.to(g.dtype).exp() * F.softplus(g if dt_bias is None else g + dt_bias)
-    if options.get("use_beta_sigmoid_in_kernel"):
-        beta = beta.to(accumulator_dtype(beta)).sigmoid()
-        return g, 2 * beta if options.get("allow_neg_eigval") else beta
-    if options.get("allow_neg_eigval"):
+def _in_one_dtype(checks: Checks, q: Tensor, k: Tensor, v: Tensor, follows_autocast: bool) -> tuple[Tensor, ...]:
+    """Operands that differ in dtype get the one that holds them all."""
+    if q.dtype == k.dtype == v.dtype:
+        return q, k, v
+    for name, operand in (("q", q), ("k", k), ("v", v)):
+        checks.tensor(name, operand)
+    if follows_autocast:
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+    return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
+def _decays(
+    checks: Checks, v: Tensor, g: Tensor | None, is_raw: bool, A_log: Tensor | None, dt_bias: Tensor | None
+) -> Tensor:
+    if not is_raw:
+        return v.new_zeros(v.shape[:3]) if g is None else g
+    if g is None or A_log is None:
+        raise checks.refuse("g" if g is None else "A_log", None, "given with use_gate_in_kernel")
+    checks.tensor("g", g, shape=v.shape[:3])
+    checks.tensor("A_log", A_log, shape=g.shape[-1:])
+    checks.tensor("dt_bias", dt_bias, shape=g.shape[-1:])
+    g = g.to(accumulator_dtype(g))
+    return -A_log.to(g.dtype).exp() * F.softplus(g if dt_bias is None else g + dt_bias)
+
+
+def _rates(checks: Checks, v: Tensor, beta: Tensor | None, is_raw: bool, doubled: bool) -> Tensor:
+    if doubled and not is_raw:
         raise checks.refuse("allow_neg_eigval", True, "False without use_beta_sigmoid_in_kernel")
-    return g, beta
+    beta = v.new_ones(v.shape[:3]) if beta is None else beta
+    if not is_raw:
+        return beta
+    beta = beta.to(accumulator_dtype(beta)).sigmoid()
+    return 2 * beta if doubled else beta
 
 
-def _turned(state: Tensor | None, v_first: bool) -> Tensor | None:
-    return state.mT if v_first and state is not None else state
+def _keys_first(checks: Checks, state: Tensor | None, k: Tensor, v: Tensor) -> Tensor | None:
+    """The ops check the state too, but would report the shape of this view."""
+    checks.tensor("initial_state", state, shape=("sequences", *v.shape[2:], *k.shape[3:]))
+    return None if state is None else state.mT
+
+
+def _final_state(state: Tensor, wanted: bool, v_first: bool) -> Tensor | None:
+    if not wanted:
+        return None
+    return state.mT if v_first else state
