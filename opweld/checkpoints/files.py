@@ -39,6 +39,10 @@ class Files:
     def config(self) -> Any:
         try:
             return AutoConfig.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+        except OSError as error:
+            if isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError):
+                raise ValueError(str(error)) from error
+            raise
         except (StrictDataclassError, AttributeError, TypeError, KeyError) as error:
             _check_config(self.json(CONFIG_NAME) or {})
             raise ValueError(f"{CONFIG_NAME} is malformed: {' '.join(str(error).split())}") from error

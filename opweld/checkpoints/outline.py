@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from opweld.checkpoints.refusals import unsupported
 from opweld.quantized_weight import QuantizedWeight
 from opweld.weight_slots import find_slots
 
@@ -31,8 +32,7 @@ class Target(NamedTuple):
 
 class Outline:
     def __init__(self, model_class: Any, config: Any) -> None:
-        with torch.device("meta"):
-            self.model = model_class(copy.deepcopy(config))
+        self.model = _build(model_class, config)
         self.tensors: dict[str, Tensor] = self.model.state_dict()
         self.slots = find_slots(self.model)
         transforms = get_model_conversion_mapping(self.model)
@@ -50,3 +50,14 @@ class Outline:
                 operations = tuple(type(operation).__name__ for operation in converter.operations)
                 return Target(renamed, operations, sources.index(pattern))
         return Target(renamed)
+
+
+def _build(model_class: Any, config: Any) -> Any:
+    try:
+        with torch.device("meta"):
+            return model_class(copy.deepcopy(config))
+    except KeyError as error:  # transformers looks up such settings as `hidden_act` in its tables
+        for key, value in vars(config.get_text_config(decoder=True)).items():
+            if isinstance(value, str) and error.args == (value,):
+                raise unsupported(key, value) from error
+        raise

@@ -44,7 +44,9 @@ def find_settings(files: Files, config: Any) -> dict[str, Any] | None:
         return dict(SAVED_CONFIG)
     for file, methods in _OWN_FILES.items():
         if settings.get("quant_method", methods[0]) in methods and (own := files.json(file)):
-            return {"quant_method": methods[0]} | own | settings
+            # config.json has its keys sorted, which loses the order in which `dynamic` tries its patterns.
+            differing = {key: value for key, value in settings.items() if key not in own or own[key] != value}
+            return {"quant_method": methods[0]} | own | differing
     return settings or None
 
 

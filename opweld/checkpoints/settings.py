@@ -10,7 +10,7 @@ Block = tuple[int | None, int | None]
 """The outputs and inputs that share a scale. None stands for all."""
 
 _TRANSFORMS = ("rotation", "rotation_config", "rotation_configs", "spinquant_config", "transform_config")
-_KINDS = {dict: "a JSON object", list: "a list", str: "a string"}
+_KINDS: dict[type, str] = {dict: "a JSON object", list: "a list", str: "a string"}
 
 
 class Settings:

@@ -145,11 +145,15 @@ def test_files(tmp_path):
     assert_refused(folder, "model.safetensors.index.json is not valid JSON")
     (folder / "model.safetensors.index.json").write_text('{"weight_map": ["model.safetensors"]}')
     assert_refused(folder, "weight_map in model.safetensors.index.json is [")
+    (folder / "config.json").write_text("{")
+    assert_refused(folder, "config.json' is not a valid JSON file")
     small_model().save_pretrained(tmp_path / "dense")
     assert_refused(tmp_path / "dense", "it is not quantised")
 
 
-@pytest.mark.parametrize(("key", "value"), [("hidden_size", "wide"), ("dtype", "half-ish"), ("dtype", "int8")])
+@pytest.mark.parametrize(
+    ("key", "value"), [("hidden_size", "wide"), ("hidden_act", "SILU"), ("dtype", "half-ish"), ("dtype", "int8")]
+)
 def test_the_rest_of_the_config(key, value, tmp_path):
     folder = copy_of(GPTQ, tmp_path)
     edit_config(folder, lambda config: config.update({key: value}))

@@ -88,9 +88,18 @@ def test_older_checkpoints_have_their_settings_in_a_file_of_their_own(name, file
     assert_loads_right(folder, device)
 
 
-def test_quantize_config_supplies_what_config_json_leaves_out(tmp_path, device):
-    folder = copy_of("gptqmodel-v2-mixed", tmp_path)
-    edit_config(folder, lambda config: config.update(quantization_config={"quant_method": "gptq", "bits": 4}))
+@pytest.mark.parametrize(("name", "method"), [("gptqmodel-v2-mixed", "gptq"), ("gptqmodel-fp8", "fp8")])
+def test_quantize_config_supplies_what_config_json_leaves_out(name, method, tmp_path, device):
+    folder = copy_of(name, tmp_path)
+    edit_config(folder, lambda config: config.update(quantization_config={"quant_method": method}))
+    assert_loads_right(folder, device)
+
+
+def test_patterns_keep_the_order_that_config_json_loses(tmp_path, device):
+    folder, dynamic = copy_of("gptqmodel-v2-mixed", tmp_path), {"+:model.*mlp": {"bits": 8}, "+:.*": {"bits": 4}}
+    own = json.loads((folder / "quantize_config.json").read_text())
+    (folder / "quantize_config.json").write_text(json.dumps(own | {"dynamic": dynamic}))
+    edit_config(folder, lambda config: config["quantization_config"].update(dynamic=dict(sorted(dynamic.items()))))
     assert_loads_right(folder, device)
 
 

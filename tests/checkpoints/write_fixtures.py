@@ -45,6 +45,27 @@ def gptqmodel(work, **settings):
     return dense, weights
 
 
+def gptqmodel_fp8(work):
+    """Each of its three methods."""
+    from gptqmodel import BACKEND, GPTQModel
+    from gptqmodel.quantization.config import FP8Config
+
+    dense = _saved_with_tokenizer(work)
+    dynamic = {
+        r"-:(?i).*VISUAL": {},
+        r"+:.*\.mlp\.": {"weight_scale_method": "block", "weight_block_size": [16, 32]},
+        r"+:.*\.o_proj": {"weight_scale_method": "tensor"},
+    }
+    settings = FP8Config(weight_scale_method="row", dynamic=dynamic, device="cpu", offload_to_disk=False)
+    quantizer = GPTQModel.load(str(work / "dense"), settings)
+    quantizer.quantize(None, backend=BACKEND.FP8_TORCH)
+    quantizer.save(str(work / "out"))
+    # In float32, since it casts the scales to the model's dtype.
+    loaded = GPTQModel.load(str(work / "out"), device="cpu", backend=BACKEND.FP8_TORCH, dtype=torch.float32).model
+    layers = {name: layer for name, layer in loaded.named_modules() if hasattr(layer, "weight_scale_inv")}
+    return dense, {f"{name}.weight": layer.dequantize_weight(dtype=torch.float32).T for name, layer in layers.items()}
+
+
 def auto_round(work, format, **settings):
     from auto_round import AutoRound
 
@@ -158,6 +179,7 @@ WRITERS = {
     "gptqmodel-v2-mixed": partial(
         gptqmodel, bits=4, group_size=32, sym=False, format="gptq_v2", dynamic={r"+:.*\.mlp\.": {"bits": 8}}
     ),
+    "gptqmodel-fp8": gptqmodel_fp8,
     "auto-round-gptq": partial(auto_round, format="auto_gptq", bits=4, group_size=32, sym=True),
     "auto-round-awq": partial(auto_round, format="auto_awq", bits=4, group_size=32, sym=False),
     "auto-round-mixed": partial(
