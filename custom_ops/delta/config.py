@@ -43,6 +43,15 @@ def chunk_tiles(card: Card, dtype: torch.dtype, key_size: int, value_size: int, 
     return ChunkTiles(32, keys, Tiles(32, 4, 2 if keys > 128 else 3), Tiles(32, 8 if keys > 128 else 4))
 
 
+def stored_state_dtype(dtype: torch.dtype, has_both_ends: bool) -> torch.dtype:
+    """For the chunks' states and their gradients, whose inner product is a term of g's gradient.
+
+    With an initial state and a gradient of the final one, most of both may have passed through no 16-bit product, and
+    storing them would be that term's only rounding. In float16, a small state would also underflow.
+    """
+    return dtype if dtype == torch.bfloat16 and not has_both_ends else torch.float32
+
+
 def step_tiles(key_size: int) -> Tiles:
     """The same for every batch and length, so that a state does not depend on how its tokens were grouped."""
     return Tiles(64 if key_size <= 128 else 32, 4)

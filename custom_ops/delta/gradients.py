@@ -80,8 +80,9 @@ def token_gradients(
     query_scales, key_scales = inverse_lengths(queries, NORMALIZE), inverse_lengths(keys, NORMALIZE)
     distances = since_start[:, None] - since_start[None, :]
     decays = decay_of(tl.where(i > j, distances, -distances))
-    # The weight of each raw key or query in the gradient of each unit one.
-    keys_in_queries = tl.where(i >= j, by_scores * decays, 0.0) * (scale * key_scales)[None, :]
+    # The weight of each raw key or query in the gradient of each unit one. A query's gradient is scaled last, as in
+    # the reference, or small weights would underflow float16 sooner.
+    keys_in_queries = tl.where(i >= j, by_scores * decays, 0.0) * key_scales[None, :]
     queries_in_keys = tl.where(i <= j, by_scores_t * decays, 0.0) * (scale * query_scales)[None, :]
     system = (
         tl.where(i > j, by_system, tl.where(i < j, by_system_t * rates[None, :], 0.0)) * -decays * key_scales[None, :]
@@ -94,7 +95,7 @@ def token_gradients(
     grad_rates += as_later
     grad_sums = as_later * rates - tl.sum(tl.where(i < j, system, 0.0), 1) * key_scales
     pairs = score(queries, keys, PRECISION) * keys_in_queries
-    grad_sums += tl.sum(tl.where(i > j, pairs, 0.0), 1) * query_scales
+    grad_sums += tl.sum(tl.where(i > j, pairs, 0.0), 1) * (scale * query_scales)
     pairs = score(keys, queries, PRECISION) * queries_in_keys
     grad_sums -= tl.sum(tl.where(i < j, pairs, 0.0), 1) * key_scales
     keys_in_queries, queries_in_keys = keys_in_queries.to(DTYPE), queries_in_keys.to(DTYPE)
@@ -103,9 +104,9 @@ def token_gradients(
     result = _through(
         grad, chunk_states, row, head, slot, first, end, KEY_SIZE, VALUE_SIZE, CHUNK, KEYS, VALUES, PRECISION
     )
-    result *= (scale * decay_of(since_start))[:, None]
-    grad_sums += tl.sum(result * queries, 1) * query_scales
-    result = accumulate(keys_in_queries, keys, PRECISION, result)
+    result *= decay_of(since_start)[:, None]
+    grad_sums += tl.sum(result * queries, 1) * (scale * query_scales)
+    result = accumulate(keys_in_queries, keys, PRECISION, result) * scale
     store_tile(grad_q, row, head, first, end, KEY_SIZE, _before_norm(result, queries, query_scales, NORMALIZE))
 
     result = _through(

@@ -55,7 +55,8 @@ def chunk_gated_delta_rule_backward(
         _differentiate(outputs, call, grad, grad_final_state, initial_state)
         return
     call = _Chunked(unit_length.forward(q), unit_length.forward(k), v, g, beta, scale, False, cu_seqlens)
-    grad_units = empty(q), empty(k)
+    # These are yet to be divided by the lengths, so they may lie outside float16's range.
+    grad_units = empty(q, dtype=torch.float32), empty(k, dtype=torch.float32)
     _differentiate((*grad_units, *outputs[2:]), call, grad, grad_final_state, initial_state)
     for grad_x, grad_unit, x in zip(outputs[:2], grad_units, (q, k), strict=True):
         unit_length.backward(grad_x, grad_unit, x)
@@ -73,9 +74,7 @@ def _differentiate(
     if call.tiles.uses_warpgroups and not tma_can_read(grad):
         grad = empty(v).copy_(grad)
     corrections, grad_errors = empty(v), empty(v)
-    # g's gradient has the inner product of a state and its gradient. What these keep of the initial state and of the
-    # final one's gradient has passed through no 16-bit product, so storing them would be its only rounding.
-    dtype = v.dtype if initial_state is None or grad_final_state is None else torch.float32
+    dtype = config.stored_state_dtype(v.dtype, initial_state is not None and grad_final_state is not None)
     states, grad_states = (empty(v, (call.slots, call.heads, v.shape[3], k.shape[3]), dtype) for _ in range(2))
     call.scan_states(corrections, initial_state, None, states)
     grad_initial_state = None if initial_state is None else outputs[5]
