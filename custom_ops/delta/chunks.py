@@ -126,7 +126,8 @@ def load_factors(
     factors: tl.tuple, slot: tl.tensor, head: tl.tensor, WHICH: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tensor:
     """One factor of each token, as a row."""
-    return load_tile(factors, slot, head, WHICH, 0, FACTORS, CHUNK, 1, CHUNK)
+    # Triton 3.9's interpreter takes a global constant plus a tensor for a constant.
+    return load_tile(factors, slot, head, tl.cast(WHICH, tl.int32), 0, FACTORS, CHUNK, 1, CHUNK)
 
 
 @triton.jit

@@ -82,7 +82,7 @@ def test_the_decays_gradient_when_tokens_hardly_touch_the_state(dtype, device):
 
 @pytest.mark.parametrize(("normalize", "cotangents"), [(False, 1.0), (True, 1e-3)])
 def test_small_float16_values_underflow_no_sooner_than_eagers(normalize, cotangents, device):
-    q, k, v, g, beta = tokens(device, 64, (64, 64), key_heads=2)
+    q, k, v, g, beta = tokens(device, 64, (48, 32), key_heads=2)
     inputs = [(q * 2e-4).half(), (k * 2e-4).half(), (v * 1e-3).half(), g, beta]
     grads = ((torch.randn_like(v) * cotangents).half(), states(inputs) * cotangents)
 
