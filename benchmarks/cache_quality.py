@@ -7,7 +7,7 @@ from torch import Tensor
 from opweld.benchmarks.quality import Quality, predict, stored_bytes
 from opweld.fake_impls.cache import FORMATS
 from opweld.hf import attention
-from opweld.hf.cache import GenerationCache
+from opweld.hf.cache import StepCache
 
 
 def measure_formats(model: Any, windows: Tensor) -> list[Quality]:
@@ -17,7 +17,7 @@ def measure_formats(model: Any, windows: Tensor) -> list[Quality]:
     for window in windows:
         exact = None
         for quality in qualities:
-            cache: Any = GenerationCache(model.config, len(window), quality.format)
+            cache: Any = StepCache(model.config, len(window), quality.format)
             predicted = predict(model, window, past_key_values=cache)
             exact = predicted if exact is None else exact
             quality.add(window, predicted, exact)

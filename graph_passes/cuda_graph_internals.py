@@ -3,10 +3,24 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.fx import Node
+
+from opweld.custom_ops.runtime.features import Feature
+from opweld.custom_ops.runtime.overrides import overridden
+
+Pool = Any
+"""What `torch.cuda.graph_pool_handle` returns."""
+
+_WITH_CUDA = ("clearCublasWorkspaces", "beginAllocateCurrentStreamToPool", "endAllocateToPool", "releasePool")
+OWN_GRAPHS = Feature(
+    "the backend's own CUDA graphs",
+    "decode steps are left to torch's, and accelerate and speculate use none",
+    "torch._inductor.compile_fx:cudagraphify",
+    "torch._inductor:config.graph_partition",
+    *(f"torch._C:_cuda_{name}" for name in _WITH_CUDA if torch.backends.cuda.is_built()),
+)
 
 
 @contextmanager
@@ -14,15 +28,15 @@ def recording_left_to_us() -> Iterator[list[Callable[..., Any]]]:
     """Inductor judges whether what it compiles can be recorded whole. If so it is listed here, and left unrecorded."""
     from torch._inductor import compile_fx, config
 
-    cudagraphify, approved = compile_fx.cudagraphify, []
+    approved = []
 
-    def note(code: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        if config.graph_partition:  # The user's options, or another thread's, ask for parts.
+    def note(cudagraphify: Callable[..., Any], code: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if config.graph_partition:  # The user's options ask for parts.
             return cudagraphify(code, *args, **kwargs)
         approved.append(code)
         return code
 
-    with config.patch(graph_partition=False), mock.patch.object(compile_fx, "cudagraphify", note):
+    with config.patch(graph_partition=False), overridden(compile_fx, "cudagraphify", note):
         yield approved
 
 
@@ -39,3 +53,17 @@ def own_cublas_workspace() -> Iterator[None]:
         yield
     finally:
         torch._C._cuda_clearCublasWorkspaces()
+
+
+@contextmanager
+def allocating_from(pool: Pool, device_index: int) -> Iterator[None]:
+    """The current stream allocates from the pool, which keeps that memory until a `release_pool`."""
+    torch._C._cuda_beginAllocateCurrentStreamToPool(device_index, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device_index, pool)
+
+
+def release_pool(pool: Pool, device_index: int) -> None:
+    torch._C._cuda_releasePool(device_index, pool)

@@ -6,9 +6,12 @@ cache has few and small inputs and outputs. Copying those in and out costs less,
 """
 
 import itertools
+import logging
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,14 +20,19 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from opweld.custom_ops.runtime.torch_internals import current_stream_handle
-from opweld.graph_passes.cuda_graph_internals import keeps_its_address, own_cublas_workspace, recording_left_to_us
+from opweld.graph_passes import stream_capture
+from opweld.graph_passes.cuda_graph_internals import OWN_GRAPHS, keeps_its_address, recording_left_to_us
 from opweld.graph_passes.lifting import Compiler
 from opweld.graph_passes.matching.effects import Effects, is_opaque
 from opweld.graph_passes.matching.values import is_tensor, tensor, value
-from opweld.graph_passes.torch_internals import Symbolic, is_collective, is_plain, symbols
+from opweld.graph_passes.torch_internals import Symbolic, is_collective, is_plain, is_sharded, symbols
 
 MOST_COPIED_BYTES = 64 << 20
 _MOST_RECORDINGS = 128
+_MOST_FAILED_CAPTURES = 3
+
+log = logging.getLogger("opweld")
+_steps_only: ContextVar[bool] = ContextVar("steps_only", default=False)
 
 
 @dataclass(frozen=True)
@@ -41,11 +49,37 @@ class Step:
 def compile_as_step(compiler: Compiler, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """Any other graph is left to torch's CUDA graphs."""
     step = step_of(module.graph)
-    if step is None or step.device.type != "cuda":
+    if step is None or step.device.type != "cuda" or not OWN_GRAPHS.is_on:
         return compiler(module, inputs)
     with recording_left_to_us() as approved:
         compiled = compiler(module, inputs)
-    return _Stepper(compiled, step).run if approved else compiled
+    return _Stepper(compiled, step, _captures_to_try()).run if approved else compiled
+
+
+@contextmanager
+def steps_only(graph: Graph) -> Iterator[None]:
+    """If the graph is compiled in this block and is no step, it is not recorded.
+
+    torch's next replay would overwrite its results, and a model may have kept one, as dynamic RoPE does its
+    frequencies. Only work on several ranks is left to torch, which keeps their recordings in step.
+    """
+    if not OWN_GRAPHS.is_on or any(is_collective(node.target) or is_sharded(value(node)) for node in graph.nodes):
+        yield
+        return
+    token = _steps_only.set(True)
+    try:
+        with recording_left_to_us():
+            yield
+    finally:
+        _steps_only.reset(token)
+
+
+def _captures_to_try() -> list[stream_capture.Capture]:
+    if not stream_capture.TORCH_HOLDS_THE_GENERATOR:
+        return [stream_capture.by_torch] * _MOST_FAILED_CAPTURES
+    if _steps_only.get():
+        return [stream_capture.by_driver] * _MOST_FAILED_CAPTURES
+    return [stream_capture.by_driver, stream_capture.by_torch]  # The second is for a step that draws random numbers.
 
 
 def step_of(graph: Graph) -> Step | None:
@@ -68,7 +102,9 @@ def step_of(graph: Graph) -> Step | None:
     shared = itertools.chain(itertools.product(results, inputs), itertools.combinations(results, 2))
     if not written or not set(written) <= set(resident) or any(effects.overlap(*pair) for pair in shared):
         return None
-    if not all(map(_can_be_copied, moved)) or sum(tensor(node).nbytes for node in moved) > MOST_COPIED_BYTES:
+    if not all(map(_can_be_copied, moved)):
+        return None
+    if sum(tensor(node).nbytes for node in moved) > MOST_COPIED_BYTES and not _steps_only.get():
         return None
     return Step(devices.pop(), resident, written, copied)
 
@@ -92,15 +128,15 @@ def _can_be_copied(node: Node) -> bool:
 
 @dataclass(frozen=True)
 class _Recording:
-    graph: torch.cuda.CUDAGraph
+    graph: stream_capture.CudaGraph
     outputs: Sequence[Tensor]
 
 
 class _Stepper:
     """The recordings share their input buffers and their memory, so calls take turns, on the host and on the GPU."""
 
-    def __init__(self, compiled: Callable[..., Any], step: Step) -> None:
-        self._compiled, self._step = compiled, step
+    def __init__(self, compiled: Callable[..., Any], step: Step, captures: list[stream_capture.Capture]) -> None:
+        self._compiled, self._step, self._captures = compiled, step, captures
         self._turn = threading.Lock()
         self._stream = torch.cuda.current_stream(step.device)
         self._resident, self._written = _getter(step.resident), _getter(step.written)
@@ -126,6 +162,8 @@ class _Stepper:
                 self._recordings[addresses] = None
                 return self._call(inputs)
             recording = self._recordings[addresses] or self._record(addresses, inputs)
+            if recording is None:
+                return self._call(inputs)
             recording.graph.replay()
             torch.autograd.graph.increment_version(self._written(inputs))
             return list(map(_copy_of, recording.outputs))
@@ -133,12 +171,19 @@ class _Stepper:
     def _call(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return self._compiled(*(self._buffers.get(index, given) for index, given in enumerate(inputs)))
 
-    def _record(self, addresses: tuple[int, ...], inputs: Sequence[Tensor]) -> _Recording:
-        pool = next((other.graph.pool() for other in self._recordings.values() if other), None)
-        with torch.cuda.device(self._step.device), own_cublas_workspace():
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
-                outputs = self._call(inputs)
+    def _record(self, addresses: tuple[int, ...], inputs: Sequence[Tensor]) -> _Recording | None:
+        """A capture runs nothing, so one that fails has changed nothing. Any thread's wait for the device spoils it."""
+        if not self._captures:
+            return None
+        pools = (other.graph.pool() for other in self._recordings.values() if other)
+        pool = next(pools, None) or torch.cuda.graph_pool_handle()
+        try:
+            graph, outputs = self._captures[0](lambda: self._call(inputs), self._step.device, pool)
+        except RuntimeError as error:
+            del self._captures[0]
+            if not self._captures:
+                log.warning("opweld could not record a decode step, and launches each kernel by itself: %s", error)
+            return None
         recording = self._recordings[addresses] = _Recording(graph, outputs)
         return recording
 

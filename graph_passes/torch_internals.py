@@ -109,6 +109,7 @@ mark_static_address = GRAPHS_OF_STEPS.get("torch._dynamo:mark_static_address", _
 
 SHAPE_HINTS = Feature("marking lengths as dynamic", "a second length compiles once more")
 maybe_mark_dynamic = SHAPE_HINTS.get("torch._dynamo:maybe_mark_dynamic", _leave_unmarked)
+mark_static = SHAPE_HINTS.get("torch._dynamo:mark_static", _leave_unmarked)
 
 SCRATCH = Feature(
     "the tidying up after explain",

@@ -54,7 +54,7 @@ from opweld.functional import (
 )
 from opweld.graph_passes.explain import explain
 from opweld.graph_passes.report import Report
-from opweld.hf import accelerate, hook
+from opweld.hf import accelerate, hook, restore
 from opweld.infer_attention import fused_infer_attention_score
 from opweld.kv_cache import KVCache
 from opweld.marlin import marlin_w4_weight_repack, marlin_w4a16, marlin_w8_weight_repack, marlin_w8a16
@@ -148,6 +148,7 @@ __all__ = [
     "quantize",
     "recurrent_gated_delta_rule",
     "relu",
+    "restore",
     "rms_norm",
     "rope",
     "rope_cache_append",

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.patterns import fingerprint
-from opweld.graph_passes.matching.values import tensor
+from opweld.graph_passes.matching.values import shape, tensor
 from opweld.graph_passes.torch_internals import OpOverload, is_contiguous, is_plain, storing_op
 
 
@@ -36,6 +36,9 @@ def shared_call(emit: Emitter, op: OpOverload, *args: Any, **kwargs: Any) -> Nod
 def _stored(emit: Emitter, node: Node) -> Node:
     is_input = any(alias.op == "placeholder" for alias in emit.effects.aliases(node))
     if is_input or emit.effects.writers(node) or not is_plain(tensor(node)) or not is_contiguous(tensor(node)):
+        return node
+    # Before 2.13, Inductor cannot sort strides that are products of two dynamic sizes.
+    if torch.__version__ < "2.13" and sum(not isinstance(size, int) for size in shape(node)[1:]) > 1:
         return node
     key = (storing_op(), node)
     if not _is_available(emit.memo.get(key), emit):

@@ -1,18 +1,33 @@
-"""The cache of an accelerated `generate()`: tensors of a fixed size and address, as CUDA graphs need."""
+"""The cache that compiled steps run on: tensors of a fixed size and address, as CUDA graphs need.
 
+It never leaves `generate()`. A kept cache is copied into it before the first step, and out of it after the last.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import PreTrainedConfig
-from transformers.cache_utils import Cache, LinearAttentionLayer, StaticCache, StaticLayer, StaticSlidingWindowLayer
+from transformers import DynamicCache, PreTrainedConfig
+from transformers.cache_utils import (
+    Cache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+    StaticCache,
+    StaticLayer,
+    StaticSlidingWindowLayer,
+)
 
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 from opweld.graph_passes.rewrites.cache_positions import OVERFLOW
-from opweld.graph_passes.torch_internals import assert_on_device, mark_static_address
+from opweld.graph_passes.torch_internals import assert_on_device, mark_static, mark_static_address
 from opweld.hf import delta_rule
 from opweld.hf.attention import Stored
+from opweld.hf.kept_cache import QUANTIZED_TENSORS, GenerationCache, KeptQuantizedLayer, allocate
 from opweld.kv_cache import KVCache
 
 _LEAST_CAPACITY, _LARGEST_STEP = 1024, 16384
@@ -21,6 +36,20 @@ _LEAST_CAPACITY, _LARGEST_STEP = 1024, 16384
 def capacity_for(tokens: int) -> int:
     """Each capacity is compiled for, so there are few of them."""
     return min(power_of_two_above(tokens, least=_LEAST_CAPACITY), ceil_div(tokens, _LARGEST_STEP) * _LARGEST_STEP)
+
+
+def resident(tensor: Tensor) -> Tensor:
+    """A CUDA graph may read it in place. Of its sizes, only the batch's may become dynamic."""
+    mark_static_address(tensor)
+    mark_static(tensor, list(range(1, tensor.dim())))
+    return tensor
+
+
+@contextmanager
+def lasting_tensors() -> Iterator[None]:
+    """A tensor that is made in inference mode could not be updated outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class Layer(StaticLayer):
@@ -48,29 +77,63 @@ class Layer(StaticLayer):
         self._hold(grown)
         self.max_cache_len = capacity
 
+    def new_kept(self) -> Any:
+        return DynamicLayer()
+
+    def can_resume(self, kept: Any, length: int) -> bool:
+        if not self._is_counterpart(kept) or kept.get_seq_length() != length:
+            return False
+        pairs = [(tensor, getattr(kept, name)) for name, tensor in self._named_tensors()] if length else []
+        return all((a.shape[:2], a.shape[3], a.device) == (b.shape[:2], b.shape[3], b.device) for a, b in pairs)
+
+    def resume(self, kept: Any, length: int) -> None:
+        """A sliding window holds only its latest tokens."""
+        held = kept.keys.shape[2]
+        for name, tensor in self._named_tensors():
+            tensor[:, :, length - held : length] = getattr(kept, name)[:, :, :held]
+        self.cumulative_length.fill_(length)
+
+    def keep(self, kept: Any, length: int) -> Any:
+        """Gives `kept` views of the tokens so far."""
+        start = max(length - kept.sliding_window + 1, 0) if kept.is_sliding else 0
+        kept.lazy_initialization(*self.tensors[:2])
+        vars(kept).update({name: tensor[:, :, start:length] for name, tensor in self._named_tensors()})
+        if kept.is_sliding:
+            kept.cumulative_length = length
+        return kept
+
+    def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return zip(self.tensor_names, self.tensors, strict=True)
+
+    def _is_counterpart(self, kept: Any) -> bool:
+        return type(kept) in (DynamicLayer, DynamicSlidingWindowLayer)
+
     def _allocate(self, keys: Tensor, values: Tensor) -> list[Tensor]:
         """Under autocast, the two differ in dtype."""
         return [rows.new_zeros(*rows.shape[:2], self.max_cache_len, rows.shape[3]) for rows in (keys, values)]
 
     def _hold(self, tensors: list[Tensor]) -> None:
         for name, tensor in zip(self.tensor_names, tensors, strict=True):
-            mark_static_address(tensor)
-            setattr(self, name, tensor)
+            setattr(self, name, resident(tensor))
 
 
 class QuantizedLayer(Layer):
     """Codes and scales, which only `attn_implementation="opweld"` can read."""
 
-    tensor_names = (*Layer.tensor_names, "key_scales", "value_scales")
+    tensor_names = QUANTIZED_TENSORS
 
     def __init__(self, max_cache_len: int, format: str) -> None:
         super().__init__(max_cache_len)
         self.format = format
 
+    def new_kept(self) -> Any:
+        return KeptQuantizedLayer(self.format)
+
+    def _is_counterpart(self, kept: Any) -> bool:
+        return type(kept) is KeptQuantizedLayer and kept.format == self.format
+
     def _allocate(self, keys: Tensor, values: Tensor) -> list[Tensor]:
-        batch, heads, _, head_size = keys.shape
-        sizes = (batch, heads, self.max_cache_len, head_size)
-        return KVCache.allocate(*sizes, self.format, value_size=values.shape[3], device=keys.device).tensors
+        return allocate(keys, values, self.max_cache_len, self.format).tensors
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self.is_initialized:
@@ -88,12 +151,13 @@ class QuantizedLayer(Layer):
 class StateLayer(LinearAttentionLayer):
     """The convolution's history and the state of a gated delta net. Neither grows with the sequence."""
 
+    tensor_names: tuple[str, ...] = ()
     tensors: tuple[Tensor, ...] = ()
     """As in `Layer`, what holds a row for each token."""
 
     @property
     def states(self) -> list[Tensor]:
-        return [state for state in (*self.conv_states.values(), *self.recurrent_states.values()) if state is not None]
+        return _states(self)
 
     def reset(self) -> None:
         """A past of zeros is as good as none, and lets one graph serve a first prompt and a later one."""
@@ -104,13 +168,43 @@ class StateLayer(LinearAttentionLayer):
     def reorder_cache(self, beam_idx: Any) -> None:
         _reorder(self.states, beam_idx)
 
+    def new_kept(self) -> Any:
+        return LinearAttentionLayer(self.number_of_states)
+
+    def can_resume(self, kept: Any, length: int) -> bool:
+        if type(kept) is not LinearAttentionLayer or any(kept.has_previous_state.values()) != bool(length):
+            return False
+        return not length or [(x.shape, x.device) for x in self.states] == [(x.shape, x.device) for x in _states(kept)]
+
+    def resume(self, kept: Any, length: int) -> None:
+        counters = [(x, vars(kept)[name]) for name, x in vars(self).items() if isinstance(x, Tensor)]
+        for own, theirs in (*zip(self.states, _states(kept), strict=True), *counters):
+            own.copy_(theirs)
+
+    def keep(self, kept: Any, length: int) -> Any:
+        """Gives `kept` the states themselves."""
+        vars(kept).update({name: copy.copy(x) if isinstance(x, dict) else x for name, x in vars(self).items()})
+        return kept
+
+
+def _states(layer: LinearAttentionLayer) -> list[Tensor]:
+    return [state for state in (*layer.conv_states.values(), *layer.recurrent_states.values()) if state is not None]
+
+
+def _unshare(layer: Any) -> None:
+    """Replaces each tensor of a kept layer with a copy."""
+    for table in (vars(layer), *(x for x in vars(layer).values() if isinstance(x, dict))):
+        for name, x in table.items():
+            if isinstance(x, Tensor):
+                table[name] = x.clone(memory_format=torch.contiguous_format)
+
 
 def _reorder(tensors: list[Tensor], order: Tensor) -> None:
     for tensor in tensors:
         tensor.copy_(tensor[order.to(tensor.device)])
 
 
-class GenerationCache(Cache):
+class StepCache(Cache):
     """A sliding window keeps every token too. Its mask hides the old ones, and attention does not read them."""
 
     layers: list[Any]
@@ -141,9 +235,45 @@ class GenerationCache(Cache):
     def is_hybrid(self) -> bool:
         return any(isinstance(layer, StateLayer) for layer in self.layers)
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether the model has written to every layer."""
+        return all(layer.is_initialized if isinstance(layer, Layer) else layer.states for layer in self.layers)
+
     def make_room(self, tokens: int) -> None:
+        """After a failure, another call goes on where this one stopped."""
         if self.capacity < tokens:
+            with lasting_tensors():
+                for layer in self.layers:
+                    if isinstance(layer, Layer):
+                        layer.grow(capacity_for(tokens))
             self.capacity = capacity_for(tokens)
-            for layer in self.layers:
-                if isinstance(layer, Layer):
-                    layer.grow(self.capacity)
+
+    def can_resume(self, kept: Any) -> bool:
+        if type(kept) not in (DynamicCache, GenerationCache) or kept.offloading:
+            return False
+        if not kept.layers:  # It was made without a configuration.
+            return self.format == "16-bit" and not self.is_hybrid
+        if len(kept.layers) != len(self.layers) or any(getattr(layer, "record_past", False) for layer in kept.layers):
+            return False
+        length = int(kept.get_seq_length())
+        return all(own.can_resume(theirs, length) for own, theirs in zip(self.layers, kept.layers, strict=True))
+
+    def resume(self, kept: Any) -> None:
+        """The cache is empty, and has room."""
+        if length := int(kept.get_seq_length()):
+            for own, theirs in zip(self.layers, kept.layers, strict=True):
+                own.resume(theirs, length)
+
+    def keep(self, kept: Any, length: int) -> Any:
+        """Returns the kept cache, which now reads this one's memory. That cannot fail halfway, as copying could."""
+        kept.layers = kept.layers or [layer.new_kept() for layer in self.layers]
+        for own, theirs in zip(self.layers, kept.layers, strict=True):
+            own.keep(theirs, length)
+        return kept
+
+    def release(self, kept: Any) -> None:
+        """Gives the kept cache memory of its own, so that this one can serve the next call."""
+        with lasting_tensors():
+            for layer in kept.layers:
+                _unshare(layer)

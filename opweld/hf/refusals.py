@@ -1,13 +1,20 @@
-"""The models that cannot generate from opweld's caches, each with its reason."""
+"""The models and calls that cannot generate from opweld's caches, each with its reason."""
 
+from collections.abc import Mapping
 from typing import Any
+
+from transformers import DynamicCache, GenerationConfig, StaticCache
+from transformers.generation.configuration_utils import GenerationMode
 
 from opweld.graph_passes import policy
 from opweld.graph_passes.options import Options
 from opweld.hf import attention
 from opweld.hf.deepseek_v4 import stand_ins as deepseek_v4
+from opweld.hf.deepseek_v4.cache import CompressedCache
+from opweld.hf.kept_cache import GenerationCache
 
 _DENSE_MASK_IMPLEMENTATIONS = ("sdpa", "eager", attention.NAME)
+_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 
 
 def refusal(model: Any, format: str, options: Options) -> str | None:
@@ -27,6 +34,25 @@ def refusal(model: Any, format: str, options: Options) -> str | None:
         return f"attn_implementation is {implementation!r}, but must be {allowed}"
     if format != "16-bit" and (makes_own_masks(model) or not getattr(model.config, "is_causal", True)):
         return f'{name} may look ahead, so its cache must be "16-bit"'
+    return None
+
+
+def refusal_of_call(
+    config: GenerationConfig, mode: GenerationMode, arguments: Mapping[str, Any], cache: Any, is_given: bool
+) -> str | None:
+    if mode not in _MODES or config.is_assistant:
+        return f"it is part of {GenerationMode.ASSISTED_GENERATION.value if config.is_assistant else mode.value}"
+    if arguments.get("custom_generate"):
+        return "it has a custom_generate"
+    for name in ("output_attentions", "output_hidden_states", "disable_compile"):
+        if getattr(config, name):
+            return f"it has {name}=True"
+    if cache is None or config.use_cache is False:
+        return "it has use_cache=False"
+    if getattr(cache, "offloading", False):
+        return "its cache is offloaded"
+    if type(cache) not in (DynamicCache, GenerationCache, CompressedCache if is_given else StaticCache):
+        return f"it has a {type(cache).__name__}"
     return None
 
 

@@ -1,11 +1,22 @@
 """How the steps of `accelerate` and `speculate` are compiled, and how their callers take turns."""
 
 import contextlib
+import functools
+import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch.fx import GraphModule
+
+from opweld.graph_passes.backend import backend
+from opweld.graph_passes.cuda_graph_internals import OWN_GRAPHS
+from opweld.graph_passes.stepping import steps_only
 from opweld.graph_passes.torch_internals import cuda_graphs_in_this_thread, options_of_mode, without_recompile_limit
+
+log = logging.getLogger("opweld")
 
 _ONE_AT_A_TIME = threading.RLock()
 
@@ -15,13 +26,64 @@ def prefill_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, "triton.cudagraphs": False}
 
 
-def decode_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {**options_of_mode("reduce-overhead"), **options}
-
-
 @contextlib.contextmanager
 def turn() -> Iterator[None]:
     """A device's CUDA graphs share their memory, so one call at a time may replay them."""
     with _ONE_AT_A_TIME, without_recompile_limit():
         cuda_graphs_in_this_thread()
         yield
+
+
+class Compiled:
+    """A function that calls a model, with code of its own for each `Survey.key`."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Mapping[str, Any],
+        *,
+        dynamic: bool | None = None,
+        records_steps_only: bool = False,
+    ) -> None:
+        self._compile = functools.partial(torch.compile, function, options=dict(options), dynamic=dynamic)
+        self._records_steps_only = records_steps_only
+        self._by_key: dict[int, Callable[..., Any]] = {}
+
+    def under(self, key: int) -> Callable[..., Any]:
+        if key not in self._by_key:
+            self._by_key[key] = self._compile(backend=_KeyedBackend(backend, key, self._records_steps_only))
+        return self._by_key[key]
+
+
+def compiled_step(function: Callable[..., Any], options: Mapping[str, Any]) -> Compiled:
+    """For a function of fixed shapes that updates a cache, which is replayed from a CUDA graph."""
+    options = {**options_of_mode("reduce-overhead"), **options} if OWN_GRAPHS.is_on else prefill_options(options)
+    return Compiled(function, options, dynamic=False, records_steps_only=True)
+
+
+@dataclass(frozen=True)
+class _KeyedBackend:
+    """Dynamo reuses a frame's code only for an equal backend, after a graph break too."""
+
+    backend: Any
+    key: int
+    records_steps_only: bool
+
+    def __call__(self, module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+        with steps_only(module.graph) if self.records_steps_only else contextlib.nullcontext():
+            return self.backend(module, inputs, **settings)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("backend"), name)
+
+
+class Notices:
+    """Logs each distinct reason once."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject, self._given = subject, set[str]()
+
+    def give(self, reason: str) -> None:
+        if reason not in self._given:
+            self._given.add(reason)
+            log.warning("%s: %s", self._subject, reason)

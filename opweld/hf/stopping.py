@@ -1,24 +1,85 @@
-"""Has `generate()` learn one step late that it may stop, so that the host prepares a step while the GPU runs the last.
+"""Has `generate()` launch the next step before it learns whether it may stop, so that the GPU never waits for the host.
 
-transformers has the means, and uses them on CUDA only in newer releases, for steps that it compiled itself.
+The answer is awaited right after that launch, and if it is to stop, the loop is left there. So streamers, logits
+processors, stopping criteria and the random generator see what they would have seen, and in the same order.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
-from transformers.generation.utils import DeferredStopCheck
+from torch import Tensor
+
+from opweld.custom_ops.runtime.features import Feature, Untested
+from opweld.custom_ops.runtime.overrides import overridden
+
+DEVICES = ("cuda",)
+"""Those that run on while the host waits."""
 
 
-def deferred_stop_checks(is_ours: Callable[[Any], bool]) -> AbstractContextManager[Any]:
-    """Applies to the caches that `is_ours` accepts. One that is returned could not take the step too many back."""
-    is_supported = DeferredStopCheck.is_supported
+def _try_the_signatures() -> None:
+    methods = (StopCheck.__init__, StopCheck.__call__)
+    found = [name for method in methods for name in list(inspect.signature(method).parameters)[1:]]
+    if found != ["streamer", "unfinished_sequences", "tokens", "length"]:
+        raise Untested("transformers' StopCheck has other parameters")
 
-    def supports(device: torch.device, cache: Any, cache_is_returned: bool, *args: Any, **kwargs: Any) -> bool:
-        if is_ours(cache):
-            return device.type == "cuda" and not cache_is_returned
-        return is_supported(device, cache, cache_is_returned, *args, **kwargs)
 
-    return mock.patch.object(DeferredStopCheck, "is_supported", staticmethod(supports))
+LATE_STOP = Feature("stopping a step late", "generate() waits for the GPU at each token", _try_the_signatures)
+StopCheck = LATE_STOP.get("transformers.generation.utils:StopCheck")
+
+
+class Finished(Exception):
+    """The step that has just been launched is one too many."""
+
+
+def fetch(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start a copy to the host. The result waits for that copy alone, and not for work that was launched after it."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    copy = tensor.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> Tensor:
+        copied.synchronize()
+        return copy
+
+    return wait
+
+
+class LateStop:
+    """Takes over the first stop check that transformers makes after `limit` is set."""
+
+    def __init__(self) -> None:
+        self.limit: int | None = None
+        """From this length on, the answer is awaited at once."""
+        self.streamer: Any = None
+        self._check: object = None
+        self._pending: Callable[[], Tensor] | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with overridden(StopCheck, "__init__", self._adopt), overridden(StopCheck, "__call__", self._ask):
+            yield
+
+    def has_finished(self) -> bool:
+        """Awaits the last step's answer, and streams its tokens."""
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return False
+        unfinished, tokens = pending()
+        if self.streamer is not None:
+            self.streamer.put(tokens.clone())
+        return not unfinished.any()
+
+    def _adopt(self, initialize: Callable[..., None], check: Any, streamer: Any = None) -> None:
+        initialize(check, streamer)
+        if self.limit is not None and self._check is None:
+            self._check, self.streamer = check, streamer
+
+    def _ask(self, ask: Callable[..., bool], check: Any, unfinished: Tensor, tokens: Tensor, length: int) -> bool:
+        if check is not self._check or self.limit is None or length >= self.limit:
+            return ask(check, unfinished, tokens, length)
+        self._pending = fetch(torch.stack((unfinished, tokens)))
+        return False

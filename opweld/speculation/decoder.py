@@ -10,8 +10,8 @@ from transformers.masking_utils import create_causal_mask
 
 from opweld.graph_passes.torch_internals import maybe_mark_dynamic
 from opweld.hf import masks
-from opweld.hf.cache import GenerationCache, StateLayer
-from opweld.hf.generation import CACHE_ARGUMENT
+from opweld.hf.cache import StateLayer, StepCache
+from opweld.hf.masks import CACHE_ARGUMENT
 from opweld.speculation.progress import Progress
 from opweld.speculation.tentative import Tentative
 
@@ -30,7 +30,7 @@ class Decoder:
         self.model, self.progress, self.head = model, progress, head or nn.Identity()
         self.config, self.dtype = model.config.get_text_config(decoder=True), model.dtype
         batch, capacity = progress.mask.shape
-        self.cache = GenerationCache(model.config, capacity, format)
+        self.cache = StepCache(model.config, capacity, format)
         self.convolutions = {
             index: model.get_decoder().layers[index].linear_attn.conv1d
             for index, layer in enumerate(self.cache.layers)

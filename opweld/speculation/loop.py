@@ -7,14 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opweld.graph_passes.backend import backend
 from opweld.graph_passes.torch_internals import cuda_graphs_in_this_thread
 from opweld.hf.cache import capacity_for
-from opweld.hf.steps import decode_options, prefill_options, turn
+from opweld.hf.steps import Compiled, Notices, compiled_step, prefill_options, turn
+from opweld.hf.stopping import fetch
+from opweld.hf.survey import survey
 from opweld.speculation import decoder, refusals
 from opweld.speculation.rounds import Rounds
 from opweld.speculation.settings import Settings
-from opweld.speculation.transcript import Speculation, Transcript, fetch
+from opweld.speculation.transcript import Speculation, Transcript
 
 # The drafter's prefill is a token shorter, and a length of 1 would be compiled for on its own.
 _SHORTEST_PROMPT = 3
@@ -27,8 +28,9 @@ class Speculator:
         refusals.check_pair(model, drafter, drafts, format, options)
         self._model, self._drafter, self._drafts, self._format = model, drafter, drafts, format
         self._kept: tuple[tuple[Any, ...], Rounds] | None = None
-        self._prefill = torch.compile(decoder.run, backend=backend, options=prefill_options(options), dynamic=False)
-        self._round = torch.compile(Rounds.run, backend=backend, options=decode_options(options), dynamic=False)
+        self._prefill = Compiled(decoder.run, prefill_options(options), dynamic=False)
+        self._round = compiled_step(Rounds.run, options)
+        self._notices = Notices("opweld.speculate")
         cuda_graphs_in_this_thread()
 
     def generate(
@@ -51,21 +53,26 @@ class Speculator:
     def _continue(self, tokens: Tensor, mask: Tensor, transcript: Transcript) -> None:
         batch, length = tokens.shape
         places = max(length + transcript.room, transcript.settings.least_capacity)
+        found = survey(torch.nn.ModuleDict({"model": self._model, "drafter": self._drafter}))
+        if obstacle := found.obstacle:
+            self._notices.give(f"a call is not compiled, since {obstacle}")
+        prefill = decoder.run if obstacle else self._prefill.under(found.key)
+        run_round = Rounds.run if obstacle else self._round.under(found.key)
         # The last round may run past the end, and one more is under way before the host knows of it.
-        rounds = self._rounds_for(batch, places + 2 * (self._drafts + 1))
-        transcript.add_token(rounds.start(tokens, mask, transcript.settings, self._prefill)[:, 0].tolist())
+        rounds = self._rounds_for(batch, found.key, places + 2 * (self._drafts + 1))
+        transcript.add_token(rounds.start(tokens, mask, transcript.settings, prefill)[:, 0].tolist())
         running, report = set(range(batch)), None
         while transcript.room:
             for row in running - transcript.running:
                 rounds.progress.finished[row].fill_(True)
             running = set(transcript.running)
             rounds.chooser.refresh()
-            earlier, report = report, fetch(self._round(rounds))
+            earlier, report = report, fetch(run_round(rounds))
             if earlier:
-                transcript.add_round(earlier())
+                transcript.add_round(earlier().tolist())
 
-    def _rounds_for(self, batch: int, places: int) -> Rounds:
-        purpose = (batch, self._model.device, self._model.dtype, self._drafter.dtype)
+    def _rounds_for(self, batch: int, key: int, places: int) -> Rounds:
+        purpose = (batch, key)
         if self._kept is None or self._kept[0] != purpose or self._kept[1].capacity < places:
             self._kept = None  # before another is allocated
             rounds = Rounds(self._model, self._drafter, self._drafts, self._format, batch, capacity_for(places))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks
 from opweld.fake_impls.speculation import MOST_DRAFTS
-from opweld.hf.cache import GenerationCache, Layer, QuantizedLayer
+from opweld.hf.cache import Layer, QuantizedLayer, StepCache
 from opweld.hf.generation import Generation
 from opweld.models import prompt_length
 from opweld.speculation.mtp import MTPHead
@@ -59,7 +59,7 @@ def check_decoder(model: Any, format: str, options: Mapping[str, Any]) -> Genera
     generation = Generation(model, format, options, caller="speculate")
     if not model._can_compile_fullgraph:  # `accelerate` has a cache of its own for some of these
         raise ValueError(f"opweld.speculate: the cache of {type(model).__name__} cannot be rolled back")
-    kinds = {type(layer) for layer in GenerationCache(model.config, 1, format).layers}
+    kinds = {type(layer) for layer in StepCache(model.config, 1, format).layers}
     config, name = _text_config(model), type(model).__name__
     if kinds - {Layer, QuantizedLayer} and config.model_type not in _HYBRIDS:
         raise ValueError(f"opweld.speculate: {name} has states, and only those of {', '.join(_HYBRIDS)} roll back")

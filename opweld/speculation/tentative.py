@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from opweld.hf.attention import Stored
-from opweld.hf.cache import GenerationCache, QuantizedLayer, StateLayer
+from opweld.hf.cache import QuantizedLayer, StateLayer, StepCache
 from opweld.kv_cache import KVCache
 
 
@@ -70,7 +70,7 @@ class Tentative(Cache):
 
     layers: list[Any]
 
-    def __init__(self, cache: GenerationCache, convolutions: Mapping[int, nn.Conv1d], length: Tensor) -> None:
+    def __init__(self, cache: StepCache, convolutions: Mapping[int, nn.Conv1d], length: Tensor) -> None:
         layers = list(cache.layers)
         for index, convolution in convolutions.items():
             layers[index] = _TentativeStates(layers[index], convolution)

@@ -1,6 +1,5 @@
 """What the host does: it collects the rounds' tokens, streams them, and ends each row where `generate()` would."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,20 +22,6 @@ class Speculation:
 def pack_report(tokens: Tensor, accepted: Tensor, steps: Tensor) -> Tensor:
     """One tensor, so that a round takes one copy to the host."""
     return torch.cat((steps[:, None], accepted[:, None], tokens), 1)
-
-
-def fetch(tensor: Tensor) -> Callable[[], list[Any]]:
-    """Start a copy to the host. The result waits for that copy alone, and not for work that was launched after it."""
-    if not tensor.is_cuda:
-        return tensor.tolist
-    copy = tensor.to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(tensor.device).record_event()
-
-    def wait() -> list[Any]:
-        copied.synchronize()
-        return copy.tolist()
-
-    return wait
 
 
 class Transcript:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from opweld.hf.call import Call
 from tests.graph_passes.harness import Recorder
 
 
@@ -13,5 +14,19 @@ def _fresh_compiler():
 def recorder(monkeypatch):
     """Takes the backend's place in `accelerate`, which spares the time of generating code."""
     recorder = Recorder()
-    monkeypatch.setattr("opweld.hf.generation.backend", recorder)
+    monkeypatch.setattr("opweld.hf.steps.backend", recorder)
     return recorder
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The lengths of the steps that `accelerate` takes on. They are left uncompiled, for speed."""
+    lengths, step = [], Call.step
+
+    def note(call, forward, inputs):
+        lengths.append(inputs["input_ids"].shape[1] if inputs.get("input_ids") is not None else None)
+        return step(call, forward, inputs)
+
+    monkeypatch.setattr(Call, "step", note)
+    with torch.compiler.set_stance("force_eager"):
+        yield lengths

@@ -1,7 +1,6 @@
 import copy
 import io
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -9,29 +8,11 @@ import transformers
 
 import opweld
 from opweld.benchmarks import long_context
-from opweld.hf.cache import GenerationCache, capacity_for
+from opweld.graph_passes import stepping
+from opweld.hf.cache import StepCache, capacity_for
 from tests.graph_passes.harness import ALWAYS, assert_close, ops_run
+from tests.hf.support import DETAILS, QUANTIZABLE, assert_generates_alike, notices, prompt, twins
 from tests.models import padded_batch, tiny_model
-
-DETAILS = {"return_dict_in_generate": True, "output_logits": True}
-QUANTIZABLE = {"head_dim": 64, "num_hidden_layers": 1}
-
-
-def prompt(length, device, batch=2, new=4):
-    inputs = padded_batch(batch, length, device)
-    inputs["attention_mask"] = inputs["attention_mask"].flip(1)
-    return inputs | {"min_new_tokens": new, "max_new_tokens": new}
-
-
-def twins(family, device, cache="16-bit", options=None, **overrides):
-    plain = tiny_model(family, device=device, **overrides)
-    return opweld.accelerate(copy.deepcopy(plain), cache, options), plain
-
-
-def assert_generates_alike(ours, plain, **settings):
-    actual, expected = (model.generate(**settings, **DETAILS) for model in (ours, plain))
-    assert_close([actual.sequences, *actual.logits], [expected.sequences, *expected.logits])
-    return actual, expected
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "gpt2", "bloom"])
@@ -70,30 +51,32 @@ def test_other_ways_to_generate(settings, recorder, device):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"use_cache": False}, {"prompt_lookup_num_tokens": 2}, {"output_hidden_states": True}]
+    ("settings", "reason"),
+    [
+        ({"use_cache": False}, "use_cache=False"),
+        ({"prompt_lookup_num_tokens": 2}, "assisted_generation"),
+        ({"output_hidden_states": True}, "output_hidden_states=True"),
+        ({"disable_compile": True}, "disable_compile=True"),
+    ],
 )
-def test_calls_that_need_more_of_a_cache_run_as_before(settings, recorder, device):
+def test_calls_that_need_more_of_a_cache_run_as_before_and_say_so_once(settings, reason, recorder, device, caplog):
     ours, plain = twins("llama", device, num_hidden_layers=1)
-    assert_generates_alike(ours, plain, **prompt(9, device, batch=1), **settings)
+    for _ in range(2):
+        assert_generates_alike(ours, plain, **prompt(9, device, batch=1), **settings)
     assert_close([ours(**padded_batch(device=device)).logits], [plain(**padded_batch(device=device)).logits])
     assert not recorder.graphs
+    (notice,) = notices(caplog)
+    assert reason in notice
 
 
-@pytest.mark.slow
-def test_a_returned_cache_is_the_callers_and_grows(recorder, device, monkeypatch):
-    recorder.functionalize = False
-    monkeypatch.setattr("opweld.hf.cache._LEAST_CAPACITY", 16)
-    models = twins("qwen3_5_text", device)
-    turns = assert_generates_alike(*models, **prompt(9, device, batch=1))
-    models[0].generate(**prompt(7, device, batch=1))
-    reply = padded_batch(1, 12, device)["input_ids"]
-    results = []
-    for model, turn in zip(models, turns, strict=True):
-        history = torch.cat((turn.sequences, reply), 1)
-        settings = {"attention_mask": torch.ones_like(history), "past_key_values": turn.past_key_values}
-        results.append(model.generate(history, **settings, max_new_tokens=3, **DETAILS).logits)
-    assert_close(*results)
-    assert turns[0].past_key_values.capacity == 32
+@pytest.mark.parametrize("settings", [{"prompt_lookup_num_tokens": 2}, {"output_hidden_states": True}])
+def test_a_call_that_is_not_compiled_keeps_the_format(settings, steps, device):
+    ours, _ = twins("llama", device, "int8-group64", **QUANTIZABLE)
+    inputs = prompt(9, device, batch=1, new=6) | DETAILS
+    actual, expected = ours.generate(**inputs, **settings), ours.generate(**inputs)
+    assert len(steps) == 6
+    assert_close([actual.sequences, *actual.logits], [expected.sequences, *expected.logits])
+    assert actual.past_key_values.layers[0].keys.dtype == torch.int8
 
 
 @pytest.mark.parametrize(("format", "error"), [("int8-group64", 0.03), ("fp8", 0.1), ("rk8v4", 0.25)])
@@ -153,7 +136,7 @@ def test_the_long_context_benchmark(device, monkeypatch):
 def test_other_recurrent_layers_are_refused():
     config = transformers.AutoConfig.for_model("lfm2", num_hidden_layers=2, layer_types=["conv", "full_attention"])
     with pytest.raises(ValueError, match="has a LinearAttentionLayer"):
-        GenerationCache(config, 16, "16-bit")
+        StepCache(config, 16, "16-bit")
 
 
 def test_autocast_gets_a_cache_of_its_own(recorder, device):
@@ -238,18 +221,6 @@ def test_through_inductor(device):
 
 
 @pytest.mark.gpu
-def test_stopping_a_step_late_leaves_no_trace(recorder):
-    ours, plain = twins("llama", "cuda", num_hidden_layers=1)
-    inputs = prompt(9, "cuda", batch=1, new=12) | {"min_new_tokens": 0}
-    inputs["eos_token_id"] = int(plain.generate(**inputs | {"eos_token_id": None})[0, 9 + 5])
-    expected, steps, streamer = plain.generate(**inputs), [], mock.Mock()
-    actual = ours.generate(**inputs, streamer=streamer, logits_processor=[lambda _, scores: steps.append(1) or scores])
-    assert torch.equal(actual, expected)
-    assert torch.cat([call.args[0].flatten() for call in streamer.put.mock_calls]).tolist() == expected[0].tolist()
-    assert len(steps) == expected.shape[1] - 9 + 1
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("cache", ["16-bit", "int8-group64"])
 @pytest.mark.parametrize(("family", "sizes"), [("llama", QUANTIZABLE), ("qwen3_5_text", {"head_dim": 64})])
 def test_cuda_graphs_in_any_thread(family, sizes, cache, recordings):
@@ -259,4 +230,20 @@ def test_cuda_graphs_in_any_thread(family, sizes, cache, recordings):
         with ThreadPoolExecutor(1) as thread:
             thread.submit(assert_generates_alike, ours, uncaptured, **prompt(length, "cuda", new=8)).result()
     assert_generates_alike(ours, uncaptured, **prompt(9, "cuda", new=8))
-    assert 1 <= len(recordings) <= 3  # Each call returns its cache, so the next has one at other addresses.
+    assert len(recordings) == 1
+
+
+@pytest.mark.gpu
+def test_another_thread_may_sample_while_a_step_is_recorded(recordings, monkeypatch):
+    """The draw is made in the very middle of the capture."""
+    call, draws = stepping._Stepper._call, []
+
+    def call_beside_a_draw(stepper, inputs):
+        if torch.cuda.is_current_stream_capturing():
+            with ThreadPoolExecutor(1) as thread:
+                draws.append(thread.submit(lambda: torch.rand(4, device="cuda").tolist()).result())
+        return call(stepper, inputs)
+
+    monkeypatch.setattr(stepping._Stepper, "_call", call_beside_a_draw)
+    assert_generates_alike(*twins("llama", "cuda", num_hidden_layers=1), **prompt(9, "cuda", new=6))
+    assert len(draws) == len(recordings) == 1

@@ -9,7 +9,7 @@ from opweld.benchmarks import prefill_memory
 from opweld.graph_passes import policy
 from opweld.graph_passes.stepping import step_of
 from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, cases, ops_run
-from tests.hf.test_accelerate import assert_generates_alike, prompt, twins
+from tests.hf.support import assert_generates_alike, prompt, twins
 from tests.models import padded_batch, tiny_model
 
 KIND = "sparse_attention"

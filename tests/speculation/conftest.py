@@ -15,5 +15,5 @@ def recorder(monkeypatch):
     """Takes the backend's place in `speculate`, which spares the time of generating code."""
     torch.compiler.reset()
     recorder = Recorder(functionalize=False)
-    monkeypatch.setattr("opweld.speculation.loop.backend", recorder)
+    monkeypatch.setattr("opweld.hf.steps.backend", recorder)
     return recorder

@@ -1,5 +1,6 @@
-"""What DeepSeek-V4 keeps between the steps of an accelerated `generate()`, at fixed addresses."""
+"""What DeepSeek-V4 keeps between the steps of an accelerated `generate()`, and between calls."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import Cache
 
-from opweld.graph_passes.rewrites.cache_positions import OVERFLOW
-from opweld.graph_passes.torch_internals import assert_on_device, mark_static_address
-from opweld.hf.cache import GenerationCache, Layer
-
-
-def _resident(tensor: Tensor) -> Tensor:
-    mark_static_address(tensor)
-    return tensor
+from opweld.hf.cache import Layer, StepCache, lasting_tensors, resident
 
 
 def _slide(history: Tensor, new: Tensor) -> Tensor:
@@ -46,20 +40,20 @@ class CompressedLayer(Layer):
 
     def with_window(self, keys: Tensor) -> Tensor:
         if self.keys is None:
-            self.keys = _resident(keys.new_zeros(len(keys), self.window - 1, *keys.shape[2:]))
+            self.keys = resident(keys.new_zeros(len(keys), self.window - 1, *keys.shape[2:]))
             self.is_initialized = True
         return _slide(self.keys, keys)
 
     def state(self, name: str, x: Tensor, rows: int, width: int) -> Tensor:
         if name not in self.states:
-            self.states[name] = _resident(x.new_zeros(len(x), rows, width, dtype=torch.float32))
+            self.states[name] = resident(x.new_zeros(len(x), rows, width, dtype=torch.float32))
         return self.states[name]
 
     def with_entries(self, name: str, new: Tensor, numbers: Tensor, ratio: int) -> Tensor:
         """Rows that hold no entry yet are overwritten later, and a spare row takes those past the end."""
         if name not in self.entries:
             self.ratio = ratio
-            self.entries[name] = _resident(new.new_zeros(len(new), self._rows, new.shape[2]))
+            self.entries[name] = resident(new.new_zeros(len(new), self._rows, new.shape[2]))
         entries = self.entries[name]
         sequences = torch.arange(len(new), device=new.device)[:, None]
         return entries.index_put_((sequences, numbers.clamp(max=entries.shape[1] - 1)), new)
@@ -67,7 +61,7 @@ class CompressedLayer(Layer):
     def grow(self, capacity: int) -> None:
         self.max_cache_len = capacity
         for name, entries in self.entries.items():
-            self.entries[name] = _resident(F.pad(entries, (0, 0, 0, self._rows - entries.shape[1])))
+            self.entries[name] = resident(F.pad(entries, (0, 0, 0, self._rows - entries.shape[1])))
 
     def reset(self) -> None:
         for tensor in self.tensors:
@@ -78,30 +72,74 @@ class CompressedLayer(Layer):
         return self.max_cache_len // self.ratio + 1
 
 
-class CompressedCache(GenerationCache):
+class CompressedCache(StepCache):
     """Only the stand-in for the model's attention can read it, so that runs with it under any backend, or none."""
 
     keeps_padding_mask = True
+    is_kept = True
+    """transformers has no cache in this layout, so a caller keeps a copy of this one."""
 
     def __init__(self, config: Any, batch: int, capacity: int, device: torch.device) -> None:
         Cache.__init__(self, [CompressedLayer(capacity, config.sliding_window) for _ in config.layer_types])
-        self.capacity, self.format = capacity, "16-bit"
-        self.length = _resident(torch.zeros((), dtype=torch.int64, device=device))
-        self.compressed = _resident(torch.zeros(batch, dtype=torch.int64, device=device))
+        self.capacity, self.format, self.is_kept = capacity, "16-bit", False
+        self.length = resident(torch.zeros((), dtype=torch.int64, device=device))
+        self.compressed = resident(torch.zeros(batch, dtype=torch.int64, device=device))
         """How many tokens of each sequence the compressors have taken."""
-        self.is_real = _resident(torch.zeros(batch, config.sliding_window - 1, dtype=torch.bool, device=device))
+        self.is_real = resident(torch.zeros(batch, config.sliding_window - 1, dtype=torch.bool, device=device))
         """Which keys of the window exist, and are not padding."""
 
     def advance(self, is_real: Tensor, compressed: Tensor) -> Tensor:
         """Counts a call's tokens. Returns `is_real` with that of the window before it."""
+        if self.is_kept:  # Otherwise `generate()` has made room beforehand.
+            self._make_room_for(is_real.shape[1])
         self.length.add_(is_real.shape[1])
         self.compressed.add_(compressed)
-        if not torch.compiler.is_compiling():  # `generate()` has made room beforehand
-            assert_on_device(self.length <= self.capacity, OVERFLOW)
         return _slide(self.is_real, is_real)
 
+    @torch.compiler.disable
+    def _make_room_for(self, tokens: int) -> None:
+        self.make_room(int(self.length) + tokens)
+
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        return self.length
+        return int(self.length) if self.is_kept else self.length
+
+    @property
+    def is_compileable(self) -> bool:
+        """transformers would make dense masks for it."""
+        return not self.is_kept
+
+    def can_resume(self, kept: Any) -> bool:
+        def layout(cache: CompressedCache) -> list[Any]:
+            return [(len(tensor), tensor.shape[2:], tensor.device) for tensor in cache._tensors]
+
+        return isinstance(kept, CompressedCache) and layout(kept) == layout(self)
+
+    def resume(self, kept: Any) -> None:
+        self.length.copy_(kept.length)
+        for own, theirs in zip(self._tensors, kept._tensors, strict=True):
+            both = tuple(slice(min(sizes)) for sizes in zip(own.shape, theirs.shape, strict=True))
+            own[both] = theirs[both]
+
+    def keep(self, kept: Any, length: int) -> Any:
+        kept = kept if isinstance(kept, CompressedCache) else copy.copy(self)
+        vars(kept).update(vars(self), is_kept=True)
+        return kept
+
+    def release(self, kept: Any) -> None:
+        with lasting_tensors():
+            vars(kept).update(copy.deepcopy(vars(kept)))
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            raise RuntimeError("opweld: DeepSeek-V4's cache cannot be cropped, since it has pooled its tokens")
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self.compressed)).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Any) -> None:
+        with lasting_tensors():
+            chosen = {id(tensor): resident(tensor[indices]) for tensor in self._tensors}
+            vars(self).update(copy.deepcopy(vars(self), chosen))
 
     def reset(self) -> None:
         super().reset()
@@ -112,6 +150,11 @@ class CompressedCache(GenerationCache):
         super().reorder_cache(beam_idx)
         for tensor in self._by_sequence:
             tensor.copy_(tensor[beam_idx.to(tensor.device)])
+
+    @property
+    def _tensors(self) -> list[Tensor]:
+        """All that have a row for each sequence."""
+        return [*self._by_sequence, *(tensor for layer in self.layers for tensor in layer.tensors)]
 
     @property
     def _by_sequence(self) -> Sequence[Tensor]:

@@ -1,0 +1,69 @@
+"""The cache that a caller keeps between calls. It is transformers' own, unless its keys and values are quantised."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedConfig
+from transformers.cache_utils import DynamicLayer
+
+from opweld.hf.attention import Stored
+from opweld.kv_cache import KVCache
+
+QUANTIZED_TENSORS = ("keys", "values", "key_scales", "value_scales")
+
+
+def allocate(keys: Tensor, values: Tensor, capacity: int, format: str) -> KVCache:
+    batch, heads, _, head_size = keys.shape
+    return KVCache.allocate(batch, heads, capacity, head_size, format, value_size=values.shape[3], device=keys.device)
+
+
+class KeptQuantizedLayer(DynamicLayer):
+    """Codes and scales, which only `attn_implementation="opweld"` can read. `crop` leaves the scales longer."""
+
+    def __init__(self, format: str) -> None:
+        super().__init__()
+        self.format = format
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        past = self.get_seq_length()
+        length = past + key_states.shape[2]
+        cache = allocate(key_states, value_states, length, self.format)
+        for name, tensor in zip(QUANTIZED_TENSORS, cache.tensors, strict=True) if past else ():
+            tensor[:, :, :past] = getattr(self, name)[:, :, :past]
+        start = torch.full((), past, device=key_states.device)
+        cache.append(key_states, value_states, start)
+        self.lazy_initialization(key_states, value_states)
+        vars(self).update(zip(QUANTIZED_TENSORS, cache.tensors, strict=True))
+        stored = Stored(cache, start + key_states.shape[2])
+        return stored, stored
+
+    def batch_select_indices(self, indices: Any) -> None:
+        if self.get_seq_length():
+            vars(self).update({name: getattr(self, name)[indices] for name in QUANTIZED_TENSORS})
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        if self.get_seq_length():
+            self.batch_select_indices(beam_idx.to(self.device))
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.get_seq_length():
+            self.batch_select_indices(torch.arange(len(vars(self)["keys"])).repeat_interleave(repeats))
+
+
+class GenerationCache(DynamicCache):
+    """A `DynamicCache` in one of opweld's quantised formats. A sliding window keeps every token."""
+
+    layers: list[Any]
+
+    def __init__(self, config: PreTrainedConfig, format: str) -> None:
+        super().__init__(config=config)
+        self.layers = [KeptQuantizedLayer(format) if isinstance(each, DynamicLayer) else each for each in self.layers]
+        self.format = format
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "capacity" in state:  # Format version 1 has the layers of a `StepCache`.
+            length = max(int(vars(layer).get("cumulative_length", 0)) for layer in state["layers"])
+            state["layers"] = [layer.keep(layer.new_kept(), length) for layer in state["layers"]]
+            del state["capacity"]
+        vars(self).update(state)
