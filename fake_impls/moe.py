@@ -7,7 +7,7 @@ from opweld.fake_impls.checks import INDICES, Checks, absent, accumulator_dtype,
 from opweld.fake_impls.glu import check_activation
 from opweld.fake_impls.norm import check_input_norm
 
-SCORES = ("softmax", "sigmoid", "sqrt_softplus")
+SCORES = ("softmax", "sigmoid", "sqrt_softplus", "chosen_softmax")
 GROUP_SCORES = ("max", "top2_sum")
 MAX_EXPERTS = 4096
 MAX_GROUPS = 64

@@ -13,7 +13,7 @@ from opweld.fake_impls.checks import accumulator_dtype
 
 
 def _scored(values: Tensor, score: str) -> Tensor:
-    if score == "softmax":
+    if score in ("softmax", "chosen_softmax"):
         return values
     return values.sigmoid() if score == "sigmoid" else F.softplus(values).sqrt()
 
@@ -45,7 +45,10 @@ def moe_route(
             choice = grouped.masked_fill(dropped[..., None], -math.inf if group_fill is None else group_fill).flatten(1)
         ids = _best(choice, top_k)
     known = (ids >= 0) & (ids < experts)
-    weights = _scored(values.gather(1, ids.where(known, 0).long()).where(known, 0), score).where(known, 0)
+    weights = _scored(values.gather(1, ids.where(known, 0).long()).where(known, 0), score)
+    if score == "chosen_softmax":
+        weights = weights.where(known, -math.inf).softmax(-1)
+    weights = weights.where(known, 0)
     if renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + eps)
     return weights * scale, ids.where(known, -1).int()

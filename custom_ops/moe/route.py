@@ -22,9 +22,21 @@ def _score(logits: tl.tensor, row: tl.tensor, present: tl.tensor, SCORE: tl.cons
         scores = tl.exp(logits - top) / tl.sum(tl.where(present, tl.exp(row - top), 0.0))
     elif SCORE == "sigmoid":
         scores = tl.sigmoid(logits)
-    else:
+    elif SCORE == "sqrt_softplus":
         scores = tl.sqrt_rn(softplus(logits))
+    else:
+        scores = logits
     return scores
+
+
+@triton.jit
+def _weigh(picked: tl.tensor, known: tl.tensor, row: tl.tensor, present: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
+    """The weights of the `picked` logits, before they are renormalised and scaled."""
+    if SCORE == "chosen_softmax":
+        weights = _score(picked, picked, known, "softmax")
+    else:
+        weights = _score(picked, row, present, SCORE)
+    return tl.where(known, weights, 0.0)
 
 
 @triton.jit
@@ -100,8 +112,7 @@ def _route(
         given = tl.load(address_2d(ids, token, slots), slots < TOP_K, -1)
         picks = tl.where((given >= 0) & (given < EXPERTS), given, -1).to(tl.int32)
 
-    picked = _score(load_float(address_2d(logits, token, picks), picks >= 0), row, present, SCORE)
-    picked = tl.where(picks >= 0, picked, 0.0)
+    picked = _weigh(load_float(address_2d(logits, token, picks), picks >= 0), picks >= 0, row, present, SCORE)
     if RENORMALIZE:
         picked /= tl.sum(picked) + eps
     tl.store(weights + token * TOP_K + slots, picked * scale, slots < TOP_K)
@@ -129,7 +140,7 @@ def _route_backward(
     picks = tl.load(address_2d(ids, token, slots), slots < TOP_K, -1)
     known = (picks >= 0) & (picks < EXPERTS)
     picked_logits = load_float(address_2d(logits, token, picks), known)
-    picked = tl.where(known, _score(picked_logits, row, present, SCORE), 0.0)
+    picked = _weigh(picked_logits, known, row, present, SCORE)
 
     grads = load_float(address_2d(grad_weights, token, slots), known) * scale
     if RENORMALIZE:
@@ -139,8 +150,10 @@ def _route_backward(
         grads *= picked
     elif SCORE == "sigmoid":
         grads *= picked * (1 - picked)
-    else:
+    elif SCORE == "sqrt_softplus":
         grads *= tl.sigmoid(picked_logits) / (2 * picked)
+    else:
+        grads = picked * (grads - tl.sum(grads * picked))
     grads = tl.where(known, grads, 0.0)
 
     result = tl.zeros((PADDED_EXPERTS,), tl.float32)

@@ -14,7 +14,7 @@ from opweld.graph_passes.matching.match import Decline, Match, Rewrite
 from opweld.graph_passes.matching.patterns import find, number, split_scale, strip
 from opweld.graph_passes.matching.values import dtype, elements, is_float, rank, same, scalar, shape
 from opweld.graph_passes.matching.views import reshape_operand
-from opweld.graph_passes.rewrites.range_check import assert_rows_exist
+from opweld.graph_passes.rewrites.range_check import assert_in_range
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _build(site: _Site, emit: Emitter) -> list[Node]:
     settings = (site.ignore_index, site.label_smoothing, site.scale, site.softcap)
     call = emit(torch.ops.opweld.linear_cross_entropy_forward.default, rows, weight, target, bias, *settings)
     losses, counts = emit.outputs(call)[0], emit("ne", target, site.ignore_index)
-    assert_rows_exist(emit, target, weight, "a target of cross_entropy", among=counts)
+    assert_in_range(emit, target, emit.size(weight, 0), "a target of cross_entropy", among=counts)
     if site.reduction == "none":
         return [losses]
     total = emit("sum", losses)

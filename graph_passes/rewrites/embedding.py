@@ -12,7 +12,7 @@ from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match, Rewrite
 from opweld.graph_passes.matching.values import dtype, hint, is_float, rank, scalar, shape, tensor
-from opweld.graph_passes.rewrites.range_check import assert_rows_exist
+from opweld.graph_passes.rewrites.range_check import assert_in_range
 from opweld.graph_passes.torch_internals import is_sharded
 
 
@@ -30,7 +30,7 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         raise Decline(f"its table is no matrix of up to {MOST_ROWS:,} rows")
 
     def build(emit: Emitter) -> list[Node]:
-        assert_rows_exist(emit, indices, table, "an index of embedding")
+        assert_in_range(emit, indices, emit.size(table, 0), "an index of embedding")
         return [emit(torch.ops.opweld.embedding.default, indices, table, padding, bool(lookup["scale_grad_by_freq"]))]
 
     profit = partial(policy.embedding, elements=rows * hint(shape(table)[1]))

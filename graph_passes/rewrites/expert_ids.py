@@ -85,12 +85,17 @@ def _are_in_range(ids: Node, experts: Size) -> bool:
     return topk is not None and topk["dim"] in (-1, rank(ids) - 1) and same(shape(topk.input)[-1], experts)
 
 
+def may_stray(ids: Node, experts: Size, effects: Effects) -> bool:
+    """Whether an id may be outside `range(experts)`. The op skips such ids, where indexing wraps round or fails."""
+    return not _are_in_range(ids, experts) or bool(effects.writers(ids))
+
+
 def batched_ids(ids: Node, experts: Size, effects: Effects) -> tuple[Node, bool]:
-    """The ids, and whether some may be negative. Indexing counts those from the end, and the op would skip them."""
+    """The ids, less a clamp that does nothing, and whether they may stray."""
     clamp = find(ids, "clamp")
     is_clamped = clamp and (number(clamp["min"]), number(clamp["max"])) == (0, hint(experts) - 1)
     if not clamp or not is_clamped or effects.writers(ids) - {ids}:
-        return ids, not _are_in_range(ids, experts) or bool(effects.writers(ids))
+        return ids, may_stray(ids, experts, effects)
     unclamped = origin(clamp.input)
     is_idle = _are_in_range(unclamped, experts) and effects.writers(unclamped) <= {ids}
     return unclamped if is_idle else ids, False

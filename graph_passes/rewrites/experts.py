@@ -42,12 +42,14 @@ from opweld.graph_passes.rewrites.expert_ids import (
     batched_ids,
     find_lookup,
     inverted,
+    may_stray,
     origin,
     sorted_by,
     sorted_by_call,
     uncast,
 )
 from opweld.graph_passes.rewrites.glu import Gating, find_gating
+from opweld.graph_passes.rewrites.range_check import assert_in_range
 from opweld.graph_passes.rewrites.surroundings import Surroundings, is_decode_step, with_surroundings
 
 
@@ -73,6 +75,7 @@ class _Reader:
         self.pairs = self.tokens * self.top_k
         self.order: Node | None = None  # the permutation that sorts the rows, in the grouped form
         self.ids: Node | None = None
+        self.indexes_bias = False  # whether the grouped form looks up a bias by ids that it has not clamped
         self._expert_counts: list[Size | float | None] = []  # every statement of how many experts there are
 
         rows, self.weights = self._weighting(self._unsort(terms))
@@ -201,6 +204,8 @@ class _Reader:
             last = number(clamp["max"])
             self._expert_counts.append(None if last is None else last + 1)
             node = clamp.input
+        else:
+            self.indexes_bias = True
         if not self._is_sorted_ids(node):
             raise _Mismatch("the ids that select the bias")
 
@@ -257,7 +262,10 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     assert layer.ids is not None
     experts, _, width = layer.down.weight.shape
     ids = origin(layer.ids)
-    ids, wraps = (ids, False) if layer.order else batched_ids(ids, experts, effects)
+    if layer.order:
+        strays = layer.indexes_bias and may_stray(ids, experts, effects)
+    else:
+        ids, strays = batched_ids(ids, experts, effects)
     precision = dtype(layer.down.node)  # under autocast, not that of the operands
     if dtype(layer.gate_up.node) != precision:
         raise Decline("its two projections differ in dtype")
@@ -267,10 +275,12 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         def by_token(node: Node) -> Node:
             return node if has_shape(node, layer.tokens, layer.top_k) else emit("reshape", node, -1, hint(layer.top_k))
 
+        if strays:
+            assert_in_range(emit, ids, hint(experts), "the id of an expert", start=-hint(experts))
         return (
             *(projection.weight.build(emit, precision) for projection in projections),
             by_token(layer.weights),
-            by_token(emit("remainder", ids, hint(experts)) if wraps else ids),
+            by_token(emit("remainder", ids, hint(experts)) if strays and not layer.order else ids),
             *(projection.bias and emit.cast(projection.bias, precision) for projection in projections),
             *layer.gating.options,
             layer.interleaved,

@@ -6,9 +6,11 @@ from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.torch_internals import assert_on_device
 
 
-def assert_rows_exist(emit: Emitter, indices: Node, table: Node, what: str, among: Node | None = None) -> None:
+def assert_in_range(
+    emit: Emitter, indices: Node, stop: Node | int, what: str, *, start: int = 0, among: Node | None = None
+) -> None:
     """Only the indices where `among` is true count, if it is given."""
-    is_stray = emit("logical_or", emit("lt", indices, 0), emit("ge", indices, emit.size(table, 0)))
+    is_stray = emit("logical_or", emit("lt", indices, start), emit("ge", indices, stop))
     if among is not None:
         is_stray = emit("logical_and", is_stray, among)
     emit.keep(emit(assert_on_device, emit("logical_not", emit("any", is_stray)), f"{what} is out of range"))

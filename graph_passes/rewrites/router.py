@@ -41,6 +41,7 @@ from opweld.graph_passes.matching.values import (
     shape,
 )
 from opweld.graph_passes.matching.views import unreshaped
+from opweld.graph_passes.rewrites.range_check import assert_in_range
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,7 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     routing = _from_top_values(call) if call.name == "topk" else _from_gather(call)
     if not routing:
         return None
-    if not routing.renormalize:
-        routing = _with_renormalization(routing)
+    routing = _with_renormalization(routing)
     if routing.ids_given and not routing.renormalize:
         return None  # any lookup of a probability looks like this
     product = next_call(routing.weights, "mul", "div")
@@ -114,14 +114,14 @@ def _from_top_values(topk: Call) -> _Routing | None:
         if hint(groups.count) > 1:
             # A dropped expert's value would be the fill, not its score. Make sure that none is ever chosen.
             candidates = hint(shape(choice)[-1]) // hint(groups.count) * groups.kept
-            if candidates < hint(shape(values)[-1]) or (groups.fill or 0) > 0:
+            if candidates < hint(shape(values)[-1]) or not (groups.fill or 0) <= 0:
                 raise Decline("it can choose experts from the groups that it drops")
             groups = replace(groups, fill=None)
         return _Routing(*scoring, values, _output(topk, 1), groups=groups)
     softmax = next_call(values, "softmax")
     if softmax and along_last_axis(softmax) and choice is topk.input:
-        # A softmax over the best logits is the softmax over all of them, renormalised.
-        return _Routing(source(choice), "softmax", softmax.node, _output(topk, 1), renormalize=True)
+        # Not the softmax of all logits, renormalised: that ties those which underflow, and spreads a NaN over all.
+        return _Routing(source(choice), "chosen_softmax", softmax.node, _output(topk, 1))
     return None
 
 
@@ -199,6 +199,8 @@ def _as_match(routing: _Routing) -> Match:
         def by_token(node: Node | None) -> Node | None:
             return node if node is None or rank(node) == 2 else emit("flatten", node, 0, -2)
 
+        if given:
+            assert_in_range(emit, given, hint(experts), "an index of gather")
         choice = (emit.vector(routing.bias), hint(groups.count), groups.kept, groups.score, groups.fill)
         route = emit(
             torch.ops.opweld.moe_route.default,

@@ -36,6 +36,21 @@ def test_spellings(program, operands):
     check(program, *operands, fused=ONE)
 
 
+@pytest.mark.usefixtures("either_path")
+@torch.no_grad()
+def test_an_ignored_token_may_be_nan_and_a_class_may_be_ruled_out(operands):
+    x, w, t = operands
+    x[0, 2], bias = torch.nan, torch.zeros_like(w[:, 0])
+    bias[1:4] = -torch.inf
+
+    def program(x, w, bias, t):
+        return F.cross_entropy(F.linear(x, w, bias).view(-1, V), t)
+
+    recorder = Recorder()
+    torch.testing.assert_close(torch.compile(program, backend=recorder)(x, w, bias, t), program(x, w, bias, t))
+    assert recorder.fused == ONE
+
+
 def test_one_graph_serves_all_lengths(randn, device):
     recorder, program = Recorder(), SPELLINGS["plain"]
     compiled = torch.compile(program, backend=recorder, fullgraph=True, dynamic=True)

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.graph_passes.harness import cases, check
+from tests.graph_passes.harness import Recorder, assert_close, cases, check
 
 # As many tokens as experts, so that no mix-up of the two shows in a shape.
 T, E, H, WIDTH = 4, 4, 32, 16
@@ -39,6 +39,16 @@ def test_only_the_chosen_pairs_are_computed(k, dtype, dynamic, layer, randn):
     operands = [operand.detach().to(dtype).requires_grad_() for operand in operands]
     recorder = check(partial(dense, k=k), *operands, fused={"moe": 1}, dynamic=dynamic)
     assert recorder.argument("fused_moe", "topk_ids").shape == (7 * k, 1)
+
+
+@torch.no_grad()
+def test_an_expert_that_no_token_chose_is_not_read(layer):
+    x, w13, w2, logits = layer
+    logits[:, 2], recorder = -9, Recorder()
+    expected = dense(x, w13, w2, logits)
+    w13[2], w2[2] = math.nan, math.inf
+    assert_close([torch.compile(dense, backend=recorder)(x, w13, w2, logits)], [expected])
+    assert recorder.fused == {"moe": 1}
 
 
 def overwritten(ids):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.graph_passes.harness import cases, check
+from tests.graph_passes.harness import Recorder, cases, check
 
 T, E, K, H, WIDTH = 11, 4, 2, 64, 32
 ONE = {"moe": 1}
@@ -74,6 +74,19 @@ def test_grouped(layer):
     check(grouped, *layer(torch.bfloat16), fused=ONE)
 
 
+@pytest.mark.parametrize("index", [-E - 1, E])
+@pytest.mark.parametrize("program", [batched, grouped])
+def test_an_id_out_of_range_still_fails(program, index, layer):
+    """On the CPU, since a failed assertion would end a GPU's context."""
+    *operands, ids = (operand.detach().cpu() for operand in layer(torch.bfloat16))
+    ids[3, 1], recorder = index, Recorder()
+    with pytest.raises(IndexError):
+        program(*operands, ids)
+    with pytest.raises(RuntimeError, match="the id of an expert is out of range"):
+        torch.compile(program, backend=recorder)(*operands, ids)
+    assert recorder.fused == ONE
+
+
 def test_autocast(layer, device):
     def program(*operands):
         with torch.autocast(device, torch.bfloat16):
@@ -92,6 +105,16 @@ def test_a_fused_router_feeds_the_experts_directly(layer):
     (route,), (experts,) = recorder.calls("moe_route"), recorder.calls("fused_moe")
     assert [operand.args for operand in experts.args[3:5]] == [(route, 0), (route, 1)]
     assert not recorder.calls("to")
+
+
+@pytest.mark.parametrize("experts", [batched, grouped])
+def test_a_routers_ids_need_no_check(experts, layer):
+    def program(x, w13, w2, b2, *_):
+        logits, ids = x[:, :E].float().topk(K)
+        return experts(x, w13, w2, b2, logits.softmax(-1).to(x.dtype), ids)
+
+    recorder = check(program, *layer(torch.bfloat16), fused=ONE | {"router": 1})
+    assert not recorder.calls("any") and not recorder.calls("remainder")
 
 
 @torch.no_grad()

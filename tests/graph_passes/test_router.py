@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.graph_passes.harness import Recorder, assert_same_behaviour, cases, check
+from tests.graph_passes.harness import Recorder, assert_same_behaviour, cases, check, observe
 
 T, E, K = 11, 16, 3
 ONE = {"router": 1}
@@ -84,6 +84,58 @@ def test_variants(program, randn):
     check(program, randn(T, E), randn(E, grad=False), fused=ONE)
 
 
+FAR_APART = {
+    "underflow": [-math.inf, -900.0, -800.0, 0.0, -150.0, -120.0],
+    "too close for their exponentials": [1e-9, 3e-9, 2e-9, -1e-9, 5e-9, 4e-9],
+    "masked": [-math.inf, -math.inf, 3.0, -math.inf, -2e38, 2e38],
+    "infinity": [0.0, 1.0, 2.0, 3.0, math.inf, 4.0],
+    "NaN": [0.0, 1.0, 2.0, 3.0, math.nan, 4.0],
+}
+
+
+@pytest.mark.usefixtures("either_path")
+def test_a_softmax_after_topk_has_no_say_in_the_choice(device):
+    logits, recorder = torch.tensor([*FAR_APART.values()], device=device, requires_grad=True), Recorder()
+    ours, eagers = (observe(f, (logits, None)) for f in (torch.compile(gpt_oss, backend=recorder), gpt_oss))
+    assert recorder.fused == ONE and ours[0][1][0].tolist() == [3, 5, 4]
+    torch.testing.assert_close(ours, eagers, equal_nan=True)
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("score", [lambda x: x.softmax(-1), lambda x: F.softplus(x).sqrt()], ids=["softmax", "root"])
+def test_scores_below_the_normal_floats_keep_their_order(score, device):
+    logits = torch.tensor([[-99.0, -97.0, -200.0, 0.0, -95.0, -93.0]], device=device)
+    check(lambda logits: tuple(score(logits).topk(K)), logits, fused=ONE)
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_saturated_scores_give_one_of_the_results_that_torch_allows(dtype, device):
+    def program(logits):
+        return tuple(logits.sigmoid().topk(K))
+
+    logits = torch.tensor([[0, 30, 7, 90, 8, 40, 50, 9], [-200, -300, 1, -400, -500, -600, -700, -150]])
+    logits, recorder = logits.to(device, dtype), Recorder()
+    values, ids = torch.compile(program, backend=recorder)(logits)
+    assert recorder.fused == ONE and all(len(set(row)) == K for row in ids.tolist())
+    assert torch.equal(logits.sigmoid().gather(1, ids), program(logits)[0])
+    torch.testing.assert_close(values, program(logits)[0])
+
+
+@pytest.mark.parametrize("index", [-1, E])
+def test_a_given_expert_out_of_range_still_fails(index):
+    """On the CPU, since a failed assertion would end a GPU's context."""
+    recorder = Recorder()
+    compiled = torch.compile(lambda logits, ids: renormalized(logits.softmax(-1).gather(-1, ids)), backend=recorder)
+    with pytest.raises(RuntimeError, match="an index of gather is out of range"):
+        compiled(torch.randn(1, E), torch.tensor([[1, index, 2]]))
+    assert recorder.fused == ONE
+
+
+def dropped_as_nan(logits, bias):
+    return best_groups(logits.softmax(-1), top2_sum, math.nan).topk(K).values.isnan()
+
+
 def scores_too(logits, bias):
     scores = logits.softmax(-1)
     return *scores.topk(K), scores
@@ -110,6 +162,7 @@ NEAR_MISSES = {
     "a plain lookup": (lambda logits, bias: logits.softmax(-1).gather(1, logits.argmin(1, keepdim=True)), None),
     "scores too": (scores_too, "also used elsewhere"),
     "strided groups": (strided_groups, "also used elsewhere"),
+    "dropped groups rank first": (dropped_as_nan, "groups that it drops"),
     "too few candidates": (lambda logits, bias: deepseek_v2(logits, bias, k=5, kept=1)[0], "groups that it drops"),
 }
 
