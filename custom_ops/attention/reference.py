@@ -40,7 +40,7 @@ def flash_attention(
     batch, heads, q_len, head_size = q.shape
     _, kv_heads, k_len, _ = k.shape
     k, v = (x.repeat_interleave(heads // kv_heads, 1) for x in (k, v))
-    scores = (q @ k.mT).to(accumulator_dtype(q)) * (head_size**-0.5 if scale is None else scale)
+    scores = _products(q, k) * (head_size**-0.5 if scale is None else scale)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     if alibi_slopes is not None:
@@ -50,7 +50,10 @@ def flash_attention(
     shift = scores.new_zeros(())
     if mask is not None:
         values = _mask_values(mask, mask_fill, scores.dtype)
-        scores = torch.where(mask, scores, values) if mask.dtype == torch.bool else scores + values
+        if mask.dtype == torch.bool:
+            scores = scores.where(mask, values)
+        else:
+            scores = (scores + values).masked_fill(values == -math.inf, -math.inf)
         shift = _shift(values.where(in_band, -math.inf))
     # The last column is the sink: it takes part in the softmax, and has no value.
     sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks.to(scores.dtype)
@@ -164,6 +167,12 @@ def summarize_mask(
 def needed_keys(values: Tensor) -> Tensor:
     """Where an additive mask leaves a key any weight."""
     return ~(values - _shift(values) < -HIDING_GAP)
+
+
+def _products(q: Tensor, k: Tensor) -> Tensor:
+    """Rounded as in eager code, but for those that overflow float16, which the scale may yet bring back in range."""
+    products = (q @ k.mT).to(accumulator_dtype(q))
+    return products.where(products.isfinite(), q.float() @ k.float().mT) if q.dtype == torch.float16 else products
 
 
 def _segments(cu_seqlens: Tensor, tokens: int) -> list[slice]:

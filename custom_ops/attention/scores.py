@@ -75,7 +75,8 @@ def apply_mask(
 
     A row that is masked wholly by a huge finite value comes out uniform in eager mode, because the addition absorbs
     the scores. The same addition is made here, and the row's shift then brings the sum back to where base 2 does not
-    overflow and the log-sum-exp is not absorbed in its turn.
+    overflow and the log-sum-exp is not absorbed in its turn. An entry of -inf hides a key just as False does: added, it
+    would let a score of NaN or +inf through.
     """
     visible = in_band(rows, columns, extent)
     live = visible
@@ -83,6 +84,7 @@ def apply_mask(
         entries = load_mask(mask, batch, head, rows, columns, extent[0])
         if entries.dtype.is_floating():
             scores = (scores * LN_2 + entries.to(tl.float32) - shifts) * LOG2_E
+            visible &= entries.to(tl.float32) != -INFINITY
         elif mask_fill is not None:
             live = entries != 0
             scores = tl.where(live, scores, (mask_fill - shifts) * LOG2_E)

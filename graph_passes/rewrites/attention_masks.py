@@ -37,13 +37,21 @@ class Mask:
         return cls(node, rank(scores) == 3, fill=fill, keeps=keeps)
 
     def scaled(self, factor: float) -> "Mask":
-        return replace(self, scale=factor) if self.fill is None else replace(self, fill=self.fill * factor)
+        if self.fill is None:
+            return replace(self, scale=factor)
+        return replace(self, fill=as_stored(self.fill * factor, torch.float32))
+
+
+def as_stored(fill: float, to: torch.dtype) -> float:
+    """-1e9, say, is -inf in float16."""
+    return float(torch.tensor(fill, dtype=torch.float64).to(to)) if math.isfinite(fill) else fill
 
 
 def check_masks(masks: list[Mask]) -> None:
     fills = {mask.fill for mask in masks}
-    if any(fill is not None and not fill < math.inf for fill in fills):
-        raise Decline("it fills masked scores with +inf or NaN")
+    # The op takes a huge negative fill out of a row's log-sum-exp. A positive one would absorb that, or overflow.
+    if any(fill is not None and not fill <= 0 for fill in fills):
+        raise Decline("it fills masked scores with a positive value or NaN")
     # A row that is masked throughout shows the differences between finite fills, so they cannot be merged.
     if len(fills) > 1 and fills != {None, -math.inf}:
         raise Decline("it combines a finite fill value with another mask")

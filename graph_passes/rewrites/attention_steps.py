@@ -1,6 +1,5 @@
 """Reads written-out attention backwards: value product, softmax, sinks, masks, softcap, scale, score product."""
 
-import math
 import string
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,7 +35,7 @@ from opweld.graph_passes.matching.values import (
     shape,
 )
 from opweld.graph_passes.matching.views import Permuted, reshape_operand, unexpanded
-from opweld.graph_passes.rewrites.attention_masks import Mask
+from opweld.graph_passes.rewrites.attention_masks import Mask, as_stored
 
 DROPOUT_VARIES = "its rate of dropout is not a constant"
 
@@ -198,20 +197,16 @@ def _masking(node: Node) -> tuple[Node, Mask] | None:
         return is_float(operand) and same_shape(operand, node) and comes_from(operand, _PRODUCTS, _STEPS_TO_PRODUCT)
 
     if (call := find(node, "masked_fill")) and are_scores(call.input) and (fill := number(call["value"])) is not None:
-        return call.input, Mask.boolean(call["mask"], node, keeps=False, fill=_as_stored(fill, call.node))
+        return call.input, Mask.boolean(call["mask"], node, keeps=False, fill=as_stored(fill, dtype(call.node)))
     if call := find(node, "where"):
         for scores, other, keeps in ((call.input, call["other"], True), (call["other"], call.input, False)):
             if are_scores(scores) and (fill := number(other)) is not None:
-                return scores, Mask.boolean(call["condition"], node, keeps=keeps, fill=_as_stored(fill, call.node))
+                fill = as_stored(fill, dtype(call.node))
+                return scores, Mask.boolean(call["condition"], node, keeps=keeps, fill=fill)
     for scores, bias in either_order(find(node, "add")):
         if is_float(bias) and are_scores(scores):
             return scores, Mask.additive(bias, node)
     return None
-
-
-def _as_stored(fill: float, scores: Node) -> float:
-    """-1e9, say, is -inf in float16."""
-    return float(torch.tensor(fill, dtype=torch.float64).to(dtype(scores))) if math.isfinite(fill) else fill
 
 
 def _without_scale(operand: Permuted) -> tuple[Permuted, float]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.graph_passes.harness import cases, check
+from tests.graph_passes.harness import Recorder, cases, check
 
 B, H, Q, K, D = 2, 4, 9, 13, 16
 ONE = {"attention": 1}
@@ -111,6 +111,40 @@ def test_a_wholly_masked_row_is_uniform_as_in_eager(mask, qkv, keep):
     check(program, *qkv, mask(keep), fused=ONE)
 
 
+HIDING = {
+    "fill": lambda scores, bias, keep: scores.masked_fill(~keep, -math.inf),
+    "finite fill": lambda scores, bias, keep: scores.masked_fill(~keep, LOWEST),
+    "finite fill that overflows": lambda scores, bias, keep: scores.masked_fill(~keep, LOWEST) * 2,
+    "bias, then fill": lambda scores, bias, keep: (scores + bias).masked_fill(~keep, -math.inf),
+    "fill, then bias": lambda scores, bias, keep: scores.where(keep, -math.inf) + bias,
+}
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("queries", [2, 20], ids=["decode", "prefill"])
+@pytest.mark.parametrize("hide", **cases(HIDING))
+def test_a_fill_hides_keys_that_are_not_finite(hide, queries, randn, device):
+    def program(q, k, v, bias, keep):
+        return hide(q @ k.mT / 4, bias, keep).softmax(-1) @ v
+
+    q, k, v = (randn(1, 2, length, D, grad=False) for length in (queries, K, K))
+    k[:, :, 3], k[:, :, 7, 0], k[:, :, -1] = math.nan, math.inf, math.nan
+    keep = k[0, 0].isfinite().all(-1).repeat(queries, 1)
+    keep[0, 3] = True
+    operands, recorder = (q, k, v, randn(queries, K, grad=False), keep), Recorder()
+    out = torch.compile(program, backend=recorder)(*operands)
+    assert recorder.fused == ONE and out[:, :, 0].isnan().all() and out[:, :, 1:].isfinite().all()
+    torch.testing.assert_close(out, program(*operands), equal_nan=True)
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("queries", [2, 20], ids=["decode", "prefill"])
+def test_a_scale_that_keeps_the_scores_within_float16_still_does(queries, randn):
+    q, k, v = (randn(1, 2, length, D, dtype=torch.float16, grad=False) for length in (queries, K, K))
+    q[..., 0], k[:, :, 5, 0] = 400, 400
+    check(lambda q, k, v: ((q * 0.125) @ k.mT).softmax(-1) @ v, q, k, v, fused=ONE)
+
+
 def test_sinks(qkv, keep, randn):
     def program(q, k, v, keep, sinks):
         scores = torch.cat([q @ k.mT / 4 + additive(keep), sinks.view(1, H, 1, 1).expand(B, -1, Q, -1)], dim=-1)
@@ -204,6 +238,7 @@ DECLINED = {
     "scaled addend": (lambda q, k, v, keep: torch.add(q @ k.mT, keep * 1.0, alpha=2).softmax(-1) @ v, "no option"),
     "masked weights": (lambda q, k, v, keep: ((q @ k.mT).softmax(-1) * keep) @ v, "after the softmax"),
     "fill and bias": (lambda q, k, v, keep: ((q @ k.mT).where(keep, -2.0) + keep * 1.0).softmax(-1) @ v, "finite"),
+    "positive fill": (lambda q, k, v, keep: (q @ k.mT).where(keep, -LOWEST).softmax(-1) @ v, "positive value"),
     "quantised weights": (lambda q, k, v, keep: (q @ k.mT).softmax(-1).half().float() @ v, "rounds to"),
     "wide heads": (lambda q, k, v, keep: plain(q, k, v.repeat(1, 1, 1, 65)), "head size"),
     "broadcast batch": (lambda q, k, v, keep: plain(q, k[:1], v[:1]), "flash_attention"),
