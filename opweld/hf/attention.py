@@ -1,6 +1,5 @@
 """`attn_implementation="opweld"`."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,7 +92,8 @@ def _check(module: torch.nn.Module, dropout_on_cache: float, others: dict[str, A
 def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     if mask is None or bias is None:
         return bias if mask is None else mask
-    return bias.where(mask, -math.inf) if mask.dtype == torch.bool else bias + mask
+    # Finite as in transformers, so that a row which is hidden wholly attends to all keys.
+    return bias.where(mask, torch.finfo(bias.dtype).min) if mask.dtype == torch.bool else bias + mask
 
 
 def _is_decode_step(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Any) -> bool:

@@ -41,7 +41,7 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
         return out.to(hidden_states.dtype)
 
     pairs, rows_of_pairs, sizes = functional.moe_sort(top_k_index, experts)
-    owners = top_k_index.flatten()[pairs].clamp(max=experts - 1)
+    owners = top_k_index.flatten()[pairs].clamp(0, experts - 1)
     projected = up.apply(x[pairs // top_k_index.shape[1]], sizes, owners)
     if regrouped:
         projected = projected.unflatten(1, (2, -1)).mT.flatten(1)
@@ -50,8 +50,8 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     if has_norm:
         rows = module._apply_post_expert_norm(rows, owners)
     # Under expert parallelism, an id past the last marks a pair that another rank computes.
-    weights = top_k_weights.where(top_k_index < experts, 0)
-    return functional.moe_combine(rows, weights, rows_of_pairs).to(hidden_states.dtype)
+    is_remote = (top_k_index < 0) | (top_k_index >= experts)
+    return functional.moe_combine(rows, top_k_weights, rows_of_pairs, is_remote).to(hidden_states.dtype)
 
 
 def _projection(module: Any, name: str, dtype: torch.dtype) -> _Projection:
