@@ -48,8 +48,9 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         if not same_shape(streams, anchor) or not _fits(product.input, *tokens, count, count):
             continue
         for post, update in either_order(outer):
-            if _fits(post, *tokens, count, 1) and _fits(update, *tokens, 1, channels):
-                return _as_match(anchor, source(streams), source(update), post, product.input)
+            fits = _fits(post, *tokens, count, 1) and _fits(update, *tokens, 1, channels)
+            if fits and (match := _as_match(anchor, source(streams), source(update), post, product.input)):
+                return match
     return None
 
 
