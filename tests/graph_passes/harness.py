@@ -13,7 +13,7 @@ from opweld.graph_passes.options import Options
 ALWAYS = {"opweld.policy": "always"}
 
 # Error in the 2-norm, relative to the eager tensor. In 16 bits both sides round at every step, eager more often.
-_TOLERANCES = {torch.float32: 2e-5, torch.float16: 4 * 2**-10, torch.bfloat16: 4 * 2**-7, torch.float64: 1e-6}
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4 * 2**-10, torch.bfloat16: 4 * 2**-7, torch.float64: 1e-6}
 
 
 @dataclass(eq=False)
@@ -77,7 +77,7 @@ def assert_close(actual, expected, precision=None):
             assert torch.equal(a, e)
         elif not torch.equal(a, e):
             error = (a.detach().double() - e.detach().double()).norm() / max(e.detach().double().norm(), floor)
-            assert error <= max(_TOLERANCES[e.dtype], _TOLERANCES[precision or e.dtype]), f"relative error {error:.1e}"
+            assert error <= max(TOLERANCES[e.dtype], TOLERANCES[precision or e.dtype]), f"relative error {error:.1e}"
 
 
 def assert_same_behaviour(compiled, program, args=(), kwargs=None, precision=None):

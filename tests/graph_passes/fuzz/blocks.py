@@ -191,6 +191,10 @@ def attention(write):
         "s.masked_fill(torch.ones_like(b).triu(1) > 0, -torch.inf)",
         "torch.where(b > -1, s, -1e4)",
         "s + w",
+        "(s + b).masked_fill(torch.ones_like(b).triu(1) > 0, -torch.inf)",
+        "torch.where(torch.ones_like(b).tril() > 0, s, -torch.inf) + w",
+        "s.masked_fill(b > 0, torch.finfo(s.dtype).min)",
+        "s.masked_fill(torch.ones_like(b).triu(1) > 0, torch.finfo(s.dtype).min) * 2",
         misses=(
             "s - b",
             "torch.add(s, b, alpha=2)",
@@ -216,6 +220,16 @@ def attention(write):
         "p @ y",
         misses=("z @ p", "p @ z.mT", "p @ b", "p @ p"),
     )
+    return "flash_attention", "cache_attention"
+
+
+def sdpa(write):
+    write.size(T=(8, 3, 20), B=(8, 1, 2), N=(8, 1, 3), D=(8, 16))
+    write.given(x="B N T D", y="B N T D", z="B N T D", b="T T")
+    misses = ("b[None, None, None]", "b[:, :1] > 0", "b.masked_fill(b > 0, torch.finfo(b.dtype).min)")
+    write.step("m", "b", "b > 0", "b.masked_fill(b > 0, -torch.inf)", "b[:1]", misses=misses)
+    call = "F.scaled_dot_product_attention(x, y, z, {})"
+    write.step("out", *map(call.format, ("m", "attn_mask=m, scale=0.01", "is_causal=True")))
     return "flash_attention", "cache_attention"
 
 

@@ -58,6 +58,29 @@ def router(write):
     return ("moe_route",)
 
 
+def softmax_of_the_best(write):
+    write.size(T=(4, 1, 3), E=(4, 6, 16), K=(4, 2, 3))
+    write.given(x="T E", b="E")
+    write.step("s", "x", "x.float()", "x + b")
+    write.step("v, i", "s.topk(K)", "torch.topk(s, k=K, dim=1)", misses=("s.topk(K, 0)", "s.topk(K, largest=False)"))
+    write.step("v", "v.softmax(-1)", "F.softmax(v, 1, dtype=torch.float32)", misses=("v.softmax(0)", "v.sigmoid()"))
+    if write.pick(False, True):
+        _weighting_steps(write)
+    else:
+        write.step("out", "v, i", "v * 2.5, i")
+    return ("moe_route",)
+
+
+def given_experts(write):
+    write.size(T=(4, 1, 3), E=(4, 6, 16), K=(4, 2, 3))
+    write.given(x="T E", b="E", ids=Integers("T K", "0", "E"))
+    _scoring_step(write)
+    write.step("i", "ids", "ids.flip(1)", misses=("ids[:1]", "ids.repeat(1, 9)"))
+    write.step("v", "s.gather(1, i)", "torch.gather(s, dim=-1, index=i)", misses=("s.gather(0, i)",))
+    _weighting_steps(write)
+    return ("moe_route",)
+
+
 def grouped_router(write):
     write.size(T=(4, 1, 3), G=(4, 2, 6), S=(4, 6), K=(4, 2, 3))
     write.given(x="T G*S", b="G*S")
