@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import opweld
+from opweld.custom_ops.runtime.card import card_of
 from opweld import scaled_dot_product_attention as attention
 from opweld.custom_ops.attention import call, config
 from opweld.custom_ops.cases import CASES
@@ -198,7 +199,10 @@ def test_lengths_do_not_multiply_compilations(qkv):
         for length in range(1000, 50_000, 997):
             q, k, v = (x.transpose(1, 2) for x in torch.randn(3, 1, length, 2, 48, device="cuda").half())
             attention(q, k, v, is_causal=True)
-    assert compiled.call_count == 1
+    # Hopper takes long sequences on a kernel of its own. An earlier test may have compiled the reset of its counter.
+    kernels = [call.kwargs["fn"].name.rpartition(".")[2] for call in compiled.mock_calls]
+    expected = ["attention_forward", *["forward_by_warpgroups"] * card_of(q.device).attends_by_warpgroups]
+    assert kernels.count("reset_counter") <= 1 and [name for name in kernels if name != "reset_counter"] == expected
 
 
 def test_a_row_that_sees_nothing_is_zero_beside_a_nan_sink(qkv, device):

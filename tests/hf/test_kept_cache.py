@@ -197,11 +197,7 @@ def test_a_mask_that_is_dynamic_in_both_lengths(device):
         mask = torch.arange(k.shape[2], device=device) <= torch.arange(q.shape[2], device=device)[:, None] + start
         return torch.nn.functional.scaled_dot_product_attention(q, k, k, mask[None, None].clone())
 
-    inputs = (
-        torch.randn(1, 2, 20, 16, device=device),
-        torch.randn(1, 2, 33, 16, device=device),
-        torch.tensor(3).to(device),
-    )
+    inputs = [x.to(device) for x in (torch.randn(1, 2, 20, 16), torch.randn(1, 2, 33, 16), torch.tensor(3))]
     compiled = torch.compile(attend, backend="opweld", options=ALWAYS, dynamic=True)
     assert_close([compiled(*inputs)], [attend(*inputs)])
     assert "flash_attention" in ops_run(compiled, *inputs)
@@ -281,6 +277,9 @@ def test_a_model_and_a_cache_that_were_pickled_in_format_version_1(steps):
     """The model is quantised, and accelerated with a quantised cache and `loss_only`. The file is never rewritten."""
     saved = torch.load(Path(__file__).with_name("pickled") / "opweld-v1.pt", weights_only=False)
     model, history = saved["model"], saved["history"]
+    assert saved["cache"].get_seq_length() == 12
+    if not transformers.__version__.startswith("5.17."):
+        pytest.skip("transformers' own modules run only in the release that pickled them")
     settings = {"attention_mask": torch.ones_like(history), "min_new_tokens": 4, "max_new_tokens": 4, **DETAILS}
     for cache in (saved["cache"], None):
         assert_close(model.generate(history, past_key_values=cache, **settings).logits, saved["logits"].unbind())

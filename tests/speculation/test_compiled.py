@@ -75,3 +75,12 @@ def test_sampling_from_a_cuda_graph_draws_the_uncompiled_tokens(cache, recording
             results.append(speculator.generate(**prompts(9, "cuda"), do_sample=True, top_p=0.9).sequences.tolist())
     assert results[0] == results[1] == results[2]
     assert len(recordings) == 1
+
+
+def test_a_hook_that_is_added_between_calls_takes_effect(recorder, device, caplog):
+    model, drafter = pair("llama", "model", device, num_hidden_layers=1)
+    speculator, inputs = opweld.speculate(model, drafter, drafts=1), prompts(9, device, new=4)
+    before = assert_decodes_alike(speculator, model, **inputs)
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output * -3)
+    assert not torch.equal(assert_decodes_alike(speculator, model, **inputs).sequences, before.sequences)
+    assert "model.model.layers.0.mlp has a hook" in caplog.text
