@@ -33,7 +33,10 @@ class Card(NamedTuple):
 
 A100 = Card(80, 108, 166_912, 40 << 20)
 RTX_3090 = Card(86, 82, 101_376, 6 << 20)
+RTX_4090 = Card(89, 128, 101_376, 72 << 20)
 H100 = Card(90, 132, 232_448, 50 << 20)
+B200 = Card(100, 148, 232_448, 126 << 20)
+RTX_5090 = Card(120, 170, 101_376, 96 << 20)
 
 # The card that the interpreter and offline compilation choose tiles for. Tests swap it to reach the other cards' paths.
 stand_in = H100

@@ -12,6 +12,7 @@ from tests.custom_ops.races import leaves_barriers_valid, races_in
 _INSTRUCTION = re.compile(r"(?:^|[;{])\s*(?:@!?%?\w+\s+)?([a-z][\w.:]*)", re.MULTILINE)
 _FLOAT_RESULT = re.compile(r"\b(?:add|sub|mul|fma|div|min|max|abs|neg|selp)[\w.]*\.f32\s+(%r\d+),")
 _NARROW_STORE = re.compile(r"\bst\.[\w.:]*\.b(?:8|16)\s+\[[^]]*\], (%r\d+);")
+_TENSOR_MEMORY_COLUMNS = 512
 _assembled = set()
 
 
@@ -19,6 +20,8 @@ class Lowered(NamedTuple):
     shared_memory: int
     ttgir: str
     ptx: str
+    tensor_memory: int
+    """In columns. Only sm_100 has any."""
 
 
 class _NothingNew(BaseException):
@@ -34,7 +37,7 @@ def lowered(kernel, capability, arguments):
         return to_llvm(backend, module, *rest)
 
     def assemble_if_new(backend, ptx, metadata, *rest):
-        seen.update(shared=metadata["shared"], ptx=ptx)
+        seen.update(shared=metadata["shared"], ptx=ptx, columns=metadata["tmem_size"])
         used = {(capability, name) for name in _INSTRUCTION.findall(ptx)}
         if used <= _assembled:
             raise _NothingNew
@@ -50,8 +53,9 @@ def lowered(kernel, capability, arguments):
         try:
             compiled = compile_offline(kernel, capability, arguments)
         except _NothingNew:
-            return Lowered(seen["shared"], seen["ttgir"], seen["ptx"])
-    return Lowered(compiled.metadata.shared, compiled.asm["ttgir"], compiled.asm["ptx"])
+            return Lowered(seen["shared"], seen["ttgir"], seen["ptx"], seen["columns"] or 0)
+    metadata = compiled.metadata
+    return Lowered(metadata.shared, compiled.asm["ttgir"], compiled.asm["ptx"], metadata.tmem_size or 0)
 
 
 def stores_part_of_a_float(ptx):
@@ -61,7 +65,8 @@ def stores_part_of_a_float(ptx):
 
 def assert_fit(launches, target):
     for kernel, _, _, arguments in launches:
-        shared_memory, ttgir, ptx = lowered(kernel, target.capability, arguments)
+        shared_memory, ttgir, ptx, tensor_memory = lowered(kernel, target.capability, arguments)
         assert shared_memory <= target.shared_memory, kernel.__name__
+        assert tensor_memory <= _TENSOR_MEMORY_COLUMNS, kernel.__name__
         assert not races_in(ttgir) and not leaves_barriers_valid(ttgir), kernel.__name__
         assert not stores_part_of_a_float(ptx), kernel.__name__

@@ -46,7 +46,7 @@ def test_drawn_calls_pass_the_front_end(case, monkeypatch):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("target", [card.RTX_3090, card.H100], ids=["sm_86", "sm_90"])
+@pytest.mark.parametrize("target", [card.RTX_3090, card.H100, card.RTX_5090], ids=["sm_86", "sm_90", "sm_120"])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 @every_op
 def test_drawn_calls_fit_the_card(case, dtype, target, monkeypatch):

@@ -1,4 +1,4 @@
-"""Every kernel compiles for sm_80, sm_86 and sm_90, and fits that card's shared memory. No GPU is needed."""
+"""Every kernel compiles for each architecture from sm_80 to sm_120, and fits that card's memories. No GPU is needed."""
 
 import importlib
 import pkgutil
@@ -25,6 +25,8 @@ from tests.custom_ops.offline import blank
 from tests.custom_ops.races import leaves_barriers_valid
 
 CARDS = {"sm_80": card.A100, "sm_86": card.RTX_3090, "sm_90": card.H100}
+# These run the tiles of sm_86 with other instructions, and from sm_100 on with TMA.
+LATER_CARDS = {"sm_89": card.RTX_4090, "sm_100": card.B200, "sm_120": card.RTX_5090}
 WITH_WARPGROUPS = card.H100._replace(attends_by_warpgroups=True)
 
 
@@ -254,6 +256,34 @@ def test_kernels_fit_the_card(call, target, launches_of):
     assert_fit(launches_of(call, CARDS[target]), CARDS[target])
 
 
+# What is new to each card: FP8 on sm_89, tensor memory on sm_100, and TMA in little shared memory on sm_120.
+SAMPLE = {
+    "sm_89": ["indexer-fp8", "fp8-m64"],
+    "sm_100": ["attention-d512-kept", "experts-t32", "fp8-m64"],
+    "sm_120": ["attention-d256-decode", "experts-t32", "nvfp4-m2048"],
+}
+
+
+@pytest.mark.parametrize(
+    ("call", "target"),
+    [
+        pytest.param(call, target, marks=[pytest.mark.slow] * (call not in SAMPLE[target]))
+        for call in CALLS
+        for target in LATER_CARDS
+    ],
+)
+def test_kernels_fit_the_later_card(call, target, launches_of):
+    assert_fit(launches_of(call, LATER_CARDS[target]), LATER_CARDS[target])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tf32")
+@pytest.mark.parametrize("target", LATER_CARDS)
+@pytest.mark.parametrize("call", [call for call in CALLS if "float32" in call])
+def test_kernels_fit_the_later_card_in_tf32(call, target, launches_of):
+    assert_fit(launches_of(call, LATER_CARDS[target]), LATER_CARDS[target])
+
+
 @pytest.mark.usefixtures("tf32")
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])
 @pytest.mark.parametrize(
@@ -307,7 +337,7 @@ def test_attention_by_warpgroups_fits_the_card(call, launches_of, monkeypatch):
     launches = launches_of(call, WITH_WARPGROUPS)
     assert sum(launch.kernel.is_gluon() for launch in launches) >= 3
     for kernel, _, _, arguments in launches:
-        shared_memory, ttgir, _ = lowered(kernel, 90, arguments)
+        shared_memory, ttgir, *_ = lowered(kernel, 90, arguments)
         assert shared_memory <= card.H100.shared_memory and not leaves_barriers_valid(ttgir)
 
 
