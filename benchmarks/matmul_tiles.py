@@ -2,10 +2,10 @@
 
 import argparse
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from unittest import mock
+from typing import Any
 
 import torch
 
@@ -17,6 +17,7 @@ from opweld.benchmarks.table import markdown_table
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.matmul import config
 from opweld.custom_ops.runtime.launch import Launch, intercepted_launches
+from opweld.custom_ops.runtime.overrides import overridden
 
 _LARGEST = config.THROUGH_TMA[0]
 CANDIDATES = (
@@ -40,8 +41,11 @@ def speedups(op_name: str, workload: str, device: torch.device) -> list[float]:
         return timing.capture(call, repeats=4) if device.type == "cuda" else call
 
     def with_tiles(tiles: config.Tiles) -> None:
+        def plan(original: Callable[..., Any], card: Any, problem: Any, own: Any, may_split: bool) -> Any:
+            return original(card, problem, tiles if own in config.THROUGH_TMA else own, may_split)
+
         # An intercepted call is never replayed, which would repeat another candidate's launch.
-        with mock.patch.object(config, "THROUGH_TMA", (tiles,)), intercepted_launches(Launch.run):
+        with overridden(config, "_plan", plan), intercepted_launches(Launch.run):
             CASES[op_name].op(**arguments)
 
     with hardware.float32_precision(precision_for(workload)):

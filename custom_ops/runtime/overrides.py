@@ -28,7 +28,8 @@ def overridden(owner: object, name: str, replacement: Callable[..., Any]) -> Ite
 
 
 def _install(owner: object, name: str) -> ContextVar[Any]:
-    original, is_static = getattr(owner, name), isinstance(inspect.getattr_static(owner, name), staticmethod)
+    original = getattr(owner, name)
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod)
     current: ContextVar[Any] = ContextVar(name, default=None)
 
     @functools.wraps(original)

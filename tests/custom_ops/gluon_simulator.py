@@ -7,6 +7,7 @@ last write, and to write it must know every access since. So a race shows in any
 Layouts are ignored, and a partition is one actor, so a missing barrier among its own warps goes unseen.
 """
 
+import contextvars
 import itertools
 import math
 import sys
@@ -130,7 +131,7 @@ def _warp_specialize(functions, warps, registers):
     partitions = [Partition(f"partition {index}") for index in range(len(functions))]
     scheduler = Scheduler(partitions)
     threads = [
-        threading.Thread(target=scheduler.run, args=(partition, *call))
+        threading.Thread(target=contextvars.copy_context().run, args=(scheduler.run, partition, *call))
         for partition, call in zip(partitions, functions, strict=True)
     ]
     for thread in threads:
