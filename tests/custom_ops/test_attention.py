@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import opweld
-from opweld.custom_ops.runtime.card import card_of
 from opweld import scaled_dot_product_attention as attention
 from opweld.custom_ops.attention import call, config
 from opweld.custom_ops.cases import CASES
@@ -201,7 +200,7 @@ def test_lengths_do_not_multiply_compilations(qkv):
             attention(q, k, v, is_causal=True)
     # Hopper takes long sequences on a kernel of its own. An earlier test may have compiled the reset of its counter.
     kernels = [call.kwargs["fn"].name.rpartition(".")[2] for call in compiled.mock_calls]
-    expected = ["attention_forward", *["forward_by_warpgroups"] * card_of(q.device).attends_by_warpgroups]
+    expected = ["attention_forward", *["forward_by_warpgroups"] * card.card_of(q.device).attends_by_warpgroups]
     assert kernels.count("reset_counter") <= 1 and [name for name in kernels if name != "reset_counter"] == expected
 
 
