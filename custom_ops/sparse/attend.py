@@ -11,7 +11,7 @@ from opweld.custom_ops.runtime.chain import follow
 from opweld.custom_ops.runtime.numerics import INFINITY
 from opweld.custom_ops.runtime.tensor_cores import accumulate, dot
 from opweld.custom_ops.runtime.tiles import address_3d
-from opweld.custom_ops.sparse.fp8 import GROUP, decode_group, load_encoded
+from opweld.custom_ops.sparse.fp8 import GROUP, decode_group, load_encoded, narrowed
 from opweld.custom_ops.sparse.keys import CAPACITY, entries_in, reach_of, rows_in
 from opweld.custom_ops.sparse.parts import conclude, job_count, part_of_job, store_sums
 from opweld.custom_ops.sparse.plan import tiles_in
@@ -110,7 +110,7 @@ def attend(
                 if QUANTIZED:
                     encoded = load_encoded(rows[:, None], present[:, None], channels)
                     for INDEX in tl.static_range(BLOCKS):
-                        keys += (decode_group(encoded, INDEX).to(queries[0].dtype),)
+                        keys += (narrowed(decode_group(encoded, INDEX), queries[0].dtype),)
                 else:
                     for INDEX in tl.static_range(BLOCKS):
                         block = INDEX * BLOCK + channels

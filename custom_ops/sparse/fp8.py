@@ -79,6 +79,15 @@ def decode_group(encoded: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def narrowed(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """As `fp8_reference.narrowed`."""
+    if dtype == tl.float16:
+        values = values.to(tl.float32)
+        values = tl.where(tl.abs(values) == 65536.0, values * (65504 / 65536), values)
+    return values.to(dtype)
+
+
+@triton.jit
 def _plain_scaled(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
     bits = codes.to(tl.int8, bitcast=True).to(tl.int32) << 20 & ~0x78000000
     return (bits.to(tl.float32, bitcast=True) * 2.0**120 * scales.to(tl.float32)).to(tl.bfloat16)

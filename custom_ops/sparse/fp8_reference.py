@@ -34,3 +34,10 @@ def decode(rows: Tensor) -> Tensor:
     scales = (rows[..., FP8_SCALES_AT : FP8_SCALES_AT + GROUPS, None].int() << 23).view(torch.float32)
     rotary = reinterpret(rows[..., :FP8_CODES_AT], torch.bfloat16)
     return torch.cat([(codes.float() * scales).flatten(-2).bfloat16(), rotary], -1)
+
+
+def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Decoded values in `dtype`. Float16's largest numbers are stored as 65,536, and must not come back infinite."""
+    if dtype == torch.float16:
+        values = values.float().where(values.abs() != 65536, values.sign().float() * 65504)
+    return values.to(dtype)

@@ -100,7 +100,7 @@ def gather_rows(
 
 
 def _decoded(rows: Tensor, q: Tensor) -> Tensor:
-    return fp8_reference.decode(rows).to(q.dtype) if rows.dtype == torch.uint8 else rows
+    return fp8_reference.narrowed(fp8_reference.decode(rows), q.dtype) if rows.dtype == torch.uint8 else rows
 
 
 def _attend(

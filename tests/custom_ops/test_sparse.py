@@ -103,6 +103,15 @@ def test_fp8_rows_give_what_their_decoded_values_give(device):
     torch.testing.assert_close(actual, ops.sparse_attn_sharedkv(**arguments | decoded))
 
 
+def test_float16s_largest_numbers_come_back_finite_from_fp8_rows(device):
+    row = torch.ones(1, 1, 1, 512, dtype=torch.float16, device=device)
+    row[..., 0], row[..., -1] = 65_000, -65_504
+    cache = row.new_zeros(1, 1, 1, 640, dtype=torch.uint8)
+    ops.kv_compress_epilog(row, cache, torch.zeros(1, 1, 1, dtype=torch.int64, device=device))
+    for attend in (ops.kv_quant_sparse_attn_sharedkv, reference.sparse_attn_sharedkv):
+        assert attend(torch.zeros_like(row), cache).flatten()[[0, 1, -1]].tolist() == [65_504, 1, -65_504]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "workload"),
