@@ -9,7 +9,17 @@ from torch import Tensor
 
 from opweld.custom_ops.attention import ops
 from opweld.custom_ops.attention.band import band_of
-from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
+from opweld.custom_ops.runtime.case import (
+    NOT_FINITE,
+    Arguments,
+    Cost,
+    Draw,
+    Exemption,
+    OpCase,
+    Waived,
+    bytes_of,
+    normal,
+)
 from opweld.fake_impls.attention import noise_shape
 
 
@@ -189,6 +199,24 @@ def _attention_cost(arguments: Arguments) -> Cost:
     return Cost(bytes_of(q, k, v, mask) + written, 2 * pairs * (head_size + value_size))
 
 
+SKIPS_HIDDEN_KEYS = Exemption(
+    Waived.PROPAGATION, NOT_FINITE, "The reference multiplies a hidden value by 0, where the kernel skips its tile."
+)
+_EXEMPTIONS = (
+    SKIPS_HIDDEN_KEYS,
+    Exemption(
+        Waived.GRADIENTS,
+        "(outliers|large values|values near float16's limit) in (?!v$)",
+        "Backward rebuilds the weights from a float32 log-sum-exp, whose rounding grows with the scores.",
+    ),
+    Exemption(
+        Waived.ALL,
+        "values near float16's limit in v$",
+        "The scores' gradient overflows as an operand of the tensor cores, before the scale that would shrink it.",
+        dtypes=(torch.float16,),
+    ),
+)
+
 CASES = (
     OpCase.of(
         ops.flash_attention,
@@ -208,6 +236,8 @@ CASES = (
         differentiable=("q", "k", "v", "sinks", "mask"),
         measure=_attention_cost,
         private_outputs=(2,),
+        sums_stored_output=True,
+        exemptions=_EXEMPTIONS,
     ),
     OpCase.of(
         ops.varlen_attention,
@@ -216,6 +246,8 @@ CASES = (
         differentiable=("q", "k", "v"),
         measure=_packed_cost,
         private_outputs=(2,),
+        sums_stored_output=True,
+        exemptions=_EXEMPTIONS,
     ),
     OpCase.of(
         ops.summarize_mask,

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from opweld.custom_ops.attention.cases import SKIPS_HIDDEN_KEYS
 from opweld.custom_ops.block_sparse import ops
 from opweld.custom_ops.block_sparse.reference import kept_blocks
 from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
@@ -69,5 +70,6 @@ CASES = (
             "7680-128x128": partial(_workload, heads=12, length=7680, k_block=128),
         },
         measure=_cost,
+        exemptions=(SKIPS_HIDDEN_KEYS,),
     ),
 )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.attention.cases import SKIPS_HIDDEN_KEYS
 from opweld.custom_ops.cache import ops
 from opweld.custom_ops.cache.codec_reference import encode
 from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
@@ -164,6 +165,7 @@ CASES = (
             **{f"1x70000-{name}": partial(_decode, batch=1, length=70_000, format=name) for name in list(FORMATS)[1:]},
         },
         stored=_SCALES,
+        exemptions=(SKIPS_HIDDEN_KEYS,),
     ),
     OpCase.of(
         ops.kv_cache_append,

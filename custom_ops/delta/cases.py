@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from opweld.custom_ops.delta import ops
-from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
+from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, Exemption, OpCase, Waived, bytes_of, normal
 
 
 def _sample_tokens(draw: Draw, batch: int, length: int, sizes: tuple[int, int]) -> Arguments:
@@ -105,6 +105,13 @@ CASES = (
             "packed-t8192-h32": _packed,
         },
         differentiable=ops.DIFFERENTIABLE,
+        exemptions=(
+            Exemption(
+                Waived.CONTAINMENT,
+                ".*",
+                "The triangular products hand a NaN to a whole chunk, and to other tokens than the reference's do.",
+            ),
+        ),
     ),
     OpCase.of(
         ops.recurrent_gated_delta_rule,

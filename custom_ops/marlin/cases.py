@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opweld.custom_ops.marlin import ops
-from opweld.custom_ops.quantized.cases import INPUTS, OUTPUTS
+from opweld.custom_ops.quantized.cases import INPUTS, OUTPUTS, SCALES_THE_SUM
 from opweld.custom_ops.quantized.packing import reinterpret
 from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
 from opweld.fake_impls.marlin import ACROSS, FORMATS, SCALE_DTYPES, TILE_INTS, strip_of
@@ -65,6 +65,7 @@ CASES = tuple(
         differentiable=("inputs", "bias"),
         measure=_cost,
         stored=("scales",),
+        exemptions=(SCALES_THE_SUM,),
     )
     for op, bits in ((ops.marlin_w4a16, 4), (ops.marlin_w8a16, 8))
 )

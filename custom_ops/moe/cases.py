@@ -11,7 +11,7 @@ from torch import Tensor
 from opweld.custom_ops.glu.cases import sample_gating
 from opweld.custom_ops.moe import ops, reference
 from opweld.custom_ops.norm.cases import sample_input_norm
-from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
+from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, Exemption, OpCase, Waived, bytes_of, normal
 from opweld.fake_impls.moe import GROUP_SCORES, SCORES
 
 EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS = 128, 8, 2048, 768, 8192
@@ -154,6 +154,12 @@ def _fused_moe_reference(**arguments: Any) -> Tensor:
     return reference.fused_moe_forward(**arguments)[0]
 
 
+_INFINITE_WEIGHT = Exemption(
+    Waived.PROPAGATION,
+    ".*infinity in topk_weights",
+    "The product takes its sign from an expert's result, however near to 0 that is.",
+)
+
 CASES = (
     OpCase.of(
         ops.moe_route,
@@ -187,6 +193,9 @@ CASES = (
         {f"T{tokens}": partial(experts_workload, tokens=tokens) for tokens in (1, 64, TOKENS)},
         differentiable=("x", "w13", "w2", "topk_weights", "b13", "b2"),
         measure=_experts_cost,
+        exemptions=(_INFINITE_WEIGHT,),
     ),
-    OpCase.of(ops.fused_moe_step, _sample_step, {"T1": _step_workload}, measure=_experts_cost),
+    OpCase.of(
+        ops.fused_moe_step, _sample_step, {"T1": _step_workload}, measure=_experts_cost, exemptions=(_INFINITE_WEIGHT,)
+    ),
 )

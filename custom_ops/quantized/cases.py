@@ -13,7 +13,17 @@ from opweld.custom_ops.norm.cases import sample_input_norm
 from opweld.custom_ops.quantized import ops
 from opweld.custom_ops.quantized.packing import pack
 from opweld.custom_ops.quantized.rounding import round_matrix
-from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
+from opweld.custom_ops.runtime.case import (
+    NOT_FINITE,
+    Arguments,
+    Cost,
+    Draw,
+    Exemption,
+    OpCase,
+    Waived,
+    bytes_of,
+    normal,
+)
 
 OUTPUTS, INPUTS = WIDTH, HIDDEN
 
@@ -184,8 +194,18 @@ def _experts_cost(arguments: Arguments) -> Cost:
 
 _EXPERT_FORMATS = ("int4", "fp8-block128", "mxfp4")
 
+SCALES_THE_SUM = Exemption(
+    Waived.PROPAGATION,
+    NOT_FINITE,
+    "The reference scales each code and takes off its zero point, where the kernel does so to their sum.",
+)
+_REFUSED_WEIGHTS = Exemption(
+    Waived.ALL, rf"{NOT_FINITE} in (\w*(?<!norm_)weight|w13|w2)$", "`QuantizedWeight` refuses to pack such values."
+)
+_EXEMPTIONS = (SCALES_THE_SUM, _REFUSED_WEIGHTS)
+
 CASES = (
-    OpCase.of(ops.dequantize, _sample_dense, {"int4": _dense_workload}),
+    OpCase.of(ops.dequantize, _sample_dense, {"int4": _dense_workload}, exemptions=(_REFUSED_WEIGHTS,)),
     OpCase.of(
         ops.quantized_linear,
         _sample_linear,
@@ -196,8 +216,9 @@ CASES = (
         differentiable=("x", "bias", "residual"),
         frozen_by=("eps",),
         measure=_product_cost,
+        exemptions=_EXEMPTIONS,
     ),
-    OpCase.of(ops.quantized_qkv, _sample_qkv, _workloads(_qkv_workload, ("int4",), (1, 16))),
+    OpCase.of(ops.quantized_qkv, _sample_qkv, _workloads(_qkv_workload, ("int4",), (1, 16)), exemptions=_EXEMPTIONS),
     OpCase.of(
         ops.quantized_gate_up,
         _sample_gate_up,
@@ -205,6 +226,7 @@ CASES = (
         differentiable=("x", "gate_bias", "up_bias"),
         frozen_by=("eps",),
         measure=partial(_product_cost, layers=2),
+        exemptions=_EXEMPTIONS,
     ),
     OpCase.of(
         ops.quantized_group_gemm,
@@ -212,6 +234,7 @@ CASES = (
         _workloads(_group_gemm_workload, ("int4",), (moe.TOKENS,), "T"),
         differentiable=("x",),
         measure=_product_cost,
+        exemptions=_EXEMPTIONS,
     ),
     OpCase.of(
         ops.quantized_moe,
@@ -219,5 +242,6 @@ CASES = (
         _workloads(_experts_workload, _EXPERT_FORMATS, (1, 64, moe.TOKENS), "T"),
         differentiable=("x", "topk_weights", "residual"),
         measure=_experts_cost,
+        exemptions=_EXEMPTIONS,
     ),
 )

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -44,6 +45,30 @@ class Cost(NamedTuple):
     """Floating-point operations of the matrix products; 0 for an op that memory bounds."""
 
 
+class Waived(Enum):
+    """What is not asked of an op for some extreme values."""
+
+    PROPAGATION = auto()
+    """That it is NaN or infinite wherever torch is. It must still be right wherever torch is finite."""
+    CONTAINMENT = auto()
+    """That it is finite anywhere, once torch's first output is not. Its finite entries must still be right."""
+    GRADIENTS = auto()
+    """That its gradients are accurate. They must still be finite."""
+    ALL = auto()
+    """The call is run, and not compared."""
+
+
+class Exemption(NamedTuple):
+    waived: Waived
+    values: str
+    """A pattern for the start of what `opweld verify` calls them, such as "large values in q"."""
+    reason: str
+    dtypes: Sequence[torch.dtype] = KERNEL_DTYPES
+
+
+NOT_FINITE = "(NaN|infinity|minus infinity)"
+
+
 @dataclass(frozen=True)
 class OpCase:
     op: OpOverload
@@ -65,6 +90,9 @@ class OpCase:
     """Arguments that make a call one for inference, with no gradients."""
     forward_only: Sequence[str] = ()
     """Workloads that have no gradient, though the op has."""
+    sums_stored_output: bool = False
+    """Whether backward takes a sum from the stored output, so that its terms have that dtype and not float32."""
+    exemptions: Sequence[Exemption] = ()
 
     @staticmethod
     def of(registered: Op, *fields: Any, **named: Any) -> "OpCase":

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
+from opweld.custom_ops.attention.cases import SKIPS_HIDDEN_KEYS
+from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, Exemption, OpCase, Waived, bytes_of, normal
 from opweld.custom_ops.runtime.launch import ceil_div
 from opweld.custom_ops.sparse import fp8_reference, ops, reference
 from opweld.custom_ops.sparse.plan_reference import places_of
@@ -190,6 +191,8 @@ def _write(device: torch.device) -> Arguments:
     }
 
 
+_NAN_BYTES = Exemption(Waived.ALL, "NaN", "It stores bfloat16 as bytes, and casts do not agree on a NaN's bits.")
+
 CASES = (
     OpCase.of(
         ops.sparse_attn_sharedkv,
@@ -201,15 +204,17 @@ CASES = (
             "ragged-r4": partial(_flash, lengths=RAGGED, top_k=None, planned=True),
         },
         measure=_attention_cost,
+        exemptions=(SKIPS_HIDDEN_KEYS,),
     ),
     OpCase.of(
         ops.kv_quant_sparse_attn_sharedkv,
         partial(_sample_attention, True),
         {"decode-b128-top512": partial(_flash, lengths=[8192] * 128, quantized=True)},
         measure=_attention_cost,
+        exemptions=(SKIPS_HIDDEN_KEYS,),
     ),
-    OpCase.of(ops.mla_decode, _sample_mla, {"b64-4096": _mla}, measure=_mla_cost),
+    OpCase.of(ops.mla_decode, _sample_mla, {"b64-4096": _mla}, measure=_mla_cost, exemptions=(SKIPS_HIDDEN_KEYS,)),
     OpCase.of(ops.sparse_attn_sharedkv_metadata, _sample_plan, {"ragged": _plan}),
     OpCase.of(ops.kv_quant_sparse_attn_sharedkv_metadata, _sample_plan, {"ragged": _plan}),
-    OpCase.of(ops.kv_compress_epilog, _sample_write, {"t8192": _write}),
+    OpCase.of(ops.kv_compress_epilog, _sample_write, {"t8192": _write}, exemptions=(_NAN_BYTES,)),
 )

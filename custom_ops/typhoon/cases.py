@@ -4,7 +4,18 @@ from functools import partial
 
 import torch
 
-from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
+from opweld.custom_ops.attention.cases import SKIPS_HIDDEN_KEYS
+from opweld.custom_ops.runtime.case import (
+    NOT_FINITE,
+    Arguments,
+    Cost,
+    Draw,
+    Exemption,
+    OpCase,
+    Waived,
+    bytes_of,
+    normal,
+)
 from opweld.custom_ops.typhoon import config, ops
 from opweld.custom_ops.typhoon.reference import expand_prefix
 
@@ -73,5 +84,19 @@ CASES = (
         _sample,
         {f"batch-{batch}": partial(_workload, batch=batch) for batch in (512, 64, 16)},
         measure=_cost,
+        exemptions=(
+            SKIPS_HIDDEN_KEYS,
+            Exemption(
+                Waived.ALL,
+                f"{NOT_FINITE} in wkv_b2$",
+                "The latent form multiplies the zeros of a sequence with no keys by it, and the reference does not.",
+            ),
+            Exemption(
+                Waived.ALL,
+                "values near float16's limit in .* naive_",
+                "The expanded prefix overflows, and no longer equals the latent one that comes with it.",
+                dtypes=(torch.float16,),
+            ),
+        ),
     ),
 )

@@ -3,8 +3,9 @@
 import argparse
 import contextlib
 import fnmatch
-import itertools
 import multiprocessing
+import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -30,23 +31,23 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    names, numbers, failed = _select(arguments.patterns), range(arguments.first, arguments.first + arguments.calls), 0
+    names, numbers = _select(arguments.patterns), range(arguments.first, arguments.first + arguments.calls)
     _check_usable(arguments.device)
+    # The ops take turns. So processes seldom compile one kernel at once, and a run that is cut off has tried them all.
+    calls, failures = [(name, number) for number in numbers for name in names], Counter[str]()
     with _mapping_in(arguments.jobs) as mapped:
-        outcomes = mapped(partial(_try_call, arguments.device), itertools.product(names, numbers))
-        for name in names:
-            before = failed
-            for number, outcome in zip(numbers, outcomes, strict=False):
-                if outcome.report:
-                    failed += 1
-                    print(outcome.report)
-                    print(
-                        f"    opweld verify {name} --first {number} --calls 1 --device {arguments.device}", flush=True
-                    )
-                if outcome.is_fatal:
-                    return 1
-            print(f"{name}: {len(numbers) - (failed - before)} of {len(numbers)} calls passed", flush=True)
-    return 1 if failed else 0
+        for (name, number), outcome in zip(calls, mapped(partial(_try_call, arguments.device), calls), strict=True):
+            if outcome.report:
+                failures[name] += 1
+                print(outcome.report)
+                print(f"    opweld verify {name} --first {number} --calls 1 --device {arguments.device}", flush=True)
+            if outcome.is_fatal:
+                return 1
+            if name == names[-1]:
+                print(f"calls {numbers[0]} to {number} are done, and {failures.total()} failed", file=sys.stderr)
+    for name in names:
+        print(f"{name}: {len(numbers) - failures[name]} of {len(numbers)} calls passed")
+    return 1 if failures else 0
 
 
 class _Outcome(NamedTuple):

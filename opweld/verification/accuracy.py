@@ -1,35 +1,25 @@
-"""The accuracy contract: against the reference in float64, at most twice eager's error, plus one rounding."""
+"""Running an op, its reference and the reference in float64, to hold the op to the accuracy contract."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from inspect import signature
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from opweld.custom_ops.runtime.case import Arguments, OpCase
 from opweld.custom_ops.runtime.registration import as_tuple
+from opweld.verification.bounds import Results, Trial, assert_within_bounds
+from opweld.verification.dispatch_internals import PoisonedAllocations, RoundedTerms
 
-FEW_VALUES = 64
-# Each step of a comparison reads a number back, which waits for a turn on a card that other processes use too.
-_MOST_COMPARED_ON_THE_HOST = 1 << 15
+_ROUNDED_RUNS, _VARIANTS = 4, 16
 
 
-@contextmanager
-def poisoned_allocations() -> Iterator[None]:
+def poisoned_allocations() -> AbstractContextManager[Any]:
     """Outputs and scratch start out as NaN (integers as a huge value), so that what a kernel fails to write shows."""
-
-    def poisoning(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def allocate_poisoned(*args: Any, **kwargs: Any) -> Tensor:
-            tensor = allocate(*args, **kwargs)
-            return tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max // 2)
-
-        return allocate_poisoned
-
-    with mock.patch.multiple(torch, empty=poisoning(torch.empty), empty_strided=poisoning(torch.empty_strided)):
-        yield
+    return PoisonedAllocations()
 
 
 def in_float64(arguments: Arguments, stored: Sequence[str] = ()) -> Arguments:
@@ -80,48 +70,47 @@ def results_of(
     return {name: result.detach() for name, result in results.items()}
 
 
-def errors_of(name: str, ours: Tensor, eager: Tensor, exact: Tensor, *, typical: float = 1.0) -> tuple[float, float]:
-    """Our root-mean-square error, and the one allowed. All else about the result is asserted."""
-    assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), f"{name}: wrong shape or dtype"
-    if not ours.is_floating_point():
-        assert torch.equal(ours, eager), f"{name}: wrong integers"
-        return 0.0, 0.0
-    finite = exact.isfinite()
-    torch.testing.assert_close(
-        ours[~finite].double(), exact[~finite].double(), equal_nan=True, msg=f"{name}: non-finite values"
-    )
-    if not finite.any():
-        return 0.0, 0.0
-
-    def size(values: Tensor) -> float:
-        # Huge entries, such as the log-sum-exp of a row masked by a dtype's minimum, must not drown the others.
-        return (values / (exact.abs() / (1e3 * typical)).clamp(min=1))[finite].square().mean().sqrt().item()
-
-    # Inputs are of order 1, so a result that cancels to nearly nothing still carries roundings of that order.
-    rounding = torch.finfo(ours.dtype).eps * max(size(exact), 1.0)
-    return size(ours - exact), 2 * size(eager - exact) + rounding
+def errors_of(name: str, ours: Tensor, eager: Tensor, exact: Tensor) -> tuple[float, float]:
+    """Our root-mean-square error, and the one allowed if no terms cancel. All else about the result is asserted."""
+    return Trial({name: (ours, eager, exact)}).error_and_bound(name)
 
 
-def assert_accurate(name: str, ours: Tensor, eager: Tensor, exact: Tensor, *, typical: float = 1.0) -> None:
-    assert_within(name, *errors_of(name, ours, eager, exact, typical=typical))
+def assert_accurate(name: str, ours: Tensor, eager: Tensor, exact: Tensor | Callable[[], Tensor]) -> None:
+    """Given the function that computes `exact`, it can size the terms. Otherwise they must not cancel."""
+    if isinstance(exact, Tensor):
+        assert_within_bounds([Trial({name: (ours, eager, exact)})])
+    else:
+        assert_within_bounds([Trial({name: (ours, eager, exact())}, with_rounded_terms(lambda: {name: exact()}))])
 
 
-def assert_within(name: str, error: float, allowed: float) -> None:
-    assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
-
-
-def three_results(case: OpCase, arguments: Arguments, differentiate: bool) -> dict[str, tuple[Tensor, ...]]:
-    """Ours, eager's and the exact one, by name."""
+def three_results(case: OpCase, arguments: Arguments, differentiate: bool) -> Results:
     with poisoned_allocations():
         ours = results_of(case.op, case, arguments, differentiate)
     eager = results_of(case.reference, case, arguments, differentiate)
-    exact = results_of(case.reference, case, in_float64(arguments, case.stored), differentiate)
+    exact = exact_results(case, arguments, differentiate)
     assert ours.keys() == exact.keys()
-    return {name: tuple(_where_compared(each[name]) for each in (ours, eager, exact)) for name in ours}
+    return {name: (ours[name], eager[name], exact[name]) for name in ours}
 
 
-def _where_compared(result: Tensor) -> Tensor:
-    return result.cpu() if result.numel() <= _MOST_COMPARED_ON_THE_HOST else result
+def exact_results(case: OpCase, arguments: Arguments, differentiate: bool) -> dict[str, Tensor]:
+    return results_of(case.reference, case, in_float64(arguments, case.stored), differentiate)
+
+
+def with_rounded_terms(
+    exact: Callable[[], dict[str, Tensor]], backward_sums: bool = False
+) -> Callable[[torch.dtype], dict[str, Tensor]]:
+    """`Trial.rounded`, for a computation in float64."""
+
+    def run(dtype: torch.dtype, salt: int) -> dict[str, Tensor]:
+        with RoundedTerms(dtype, salt, backward_sums):
+            return exact()
+
+    @cache
+    def rounded(dtype: torch.dtype) -> dict[str, Tensor]:
+        runs = [run(dtype, salt) for salt in range(_ROUNDED_RUNS)]
+        return {name: torch.stack([results[name] for results in runs]) for name in runs[0]}
+
+    return rounded
 
 
 def with_values(arguments: Arguments, change: Callable[[str, Tensor], Tensor]) -> Arguments:
@@ -147,18 +136,13 @@ def rounded_differently(case: OpCase, arguments: Arguments, step: int) -> Argume
     return with_values(arguments, rescaled)
 
 
-def _values_behind_error(ours: Tensor, exact: Tensor) -> float:
-    """How many equal errors would be as concentrated as these. It is 1 if a single one dwarfs the rest."""
-    squares = (ours - exact)[exact.isfinite()].square()
-    return (squares.sum().square() / squares.square().sum()).item()
+def trials_of(case: OpCase, arguments: Arguments, differentiate: bool = True) -> Iterator[Trial]:
+    """The call, and then variants of it."""
+    for step in range(_VARIANTS):
+        variant = rounded_differently(case, arguments, step) if step else arguments
+        rounded = with_rounded_terms(partial(exact_results, case, variant, differentiate), case.sums_stored_output)
+        yield Trial(three_results(case, variant, differentiate), rounded)
 
 
 def assert_meets_contract(case: OpCase, arguments: Arguments, differentiate: bool = True) -> None:
-    for name, results in three_results(case, arguments, differentiate).items():
-        error, allowed = errors_of(name, *results)
-        if error > allowed and _values_behind_error(results[0], results[2]) < FEW_VALUES:
-            # Among a few values eager is sometimes lucky. The same bound is put to more values, these included.
-            variants = (rounded_differently(case, arguments, step) for step in range(1, 16))
-            more = [three_results(case, variant, differentiate)[name] for variant in variants]
-            error, allowed = errors_of(name, *map(torch.stack, zip(results, *more, strict=True)))
-        assert_within(name, error, allowed)
+    assert_within_bounds(trials_of(case, arguments, differentiate))

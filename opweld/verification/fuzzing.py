@@ -2,7 +2,7 @@
 
 from opweld.custom_ops.runtime.case import Arguments, OpCase
 from opweld.verification.accuracy import assert_meets_contract
-from opweld.verification.capture import assert_replays, can_capture
+from opweld.verification.capture import assert_repeats, assert_replays, can_capture
 from opweld.verification.drawing import TensorDraw
 from opweld.verification.extremes import assert_withstands, extremes_of
 
@@ -12,6 +12,7 @@ def assert_sound(case: OpCase, draw: TensorDraw, call: Arguments) -> None:
     if can_capture(draw.device):  # First, so that the graph is captured cold.
         assert_replays(case, call)
     assert_meets_contract(case, call)
+    assert_repeats(case, call)
     for extreme in extremes_of(case, draw, call):
         try:
             assert_withstands(case, extreme)

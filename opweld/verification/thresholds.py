@@ -1,15 +1,14 @@
 """Results that lie at a threshold, where one rounding makes another choice or an infinity, and either is right."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
 from opweld.custom_ops.runtime.case import Arguments, OpCase
-from opweld.verification.accuracy import in_float64, results_of, with_values
-from opweld.verification.dispatch_internals import ProductsOverflowIfTheyCan
+from opweld.verification.accuracy import exact_results, results_of
+from opweld.verification.bounds import Results
+from opweld.verification.dispatch_internals import ProductsOverflowIfTheyCan, RoundedTerms
 
-_NUDGES = 48
+_ROUNDED_RUNS = 48
 _NEAR_THE_LIMIT = 0.98
 
 
@@ -23,41 +22,33 @@ def held_at_the_limit(ours: Tensor, exact: Tensor) -> Tensor:
 
 
 def overflowing_with_a_product(
-    case: OpCase, arguments: Arguments, results: Mapping[str, tuple[Tensor, ...]], differentiate: bool
+    case: OpCase, arguments: Arguments, results: Results, differentiate: bool
 ) -> dict[str, Tensor]:
     """The entries that only ours overflows, and that eager computes from a product which all but overflows float16."""
+    if not results or not any(torch.is_tensor(value) and value.dtype == torch.float16 for value in arguments.values()):
+        return {}
     lost = {name: ~ours.isfinite() & eager.isfinite() for name, (ours, eager, _) in results.items()}
-    if not any(entries.any() for entries in lost.values()):
+    if not torch.stack([entries.any() for entries in lost.values()]).any():
         return {}
     with ProductsOverflowIfTheyCan():
         early = results_of(case.reference, case, arguments, differentiate)
-    return {name: entries & ~early[name].isfinite().to(entries.device) for name, entries in lost.items()}
+    return {name: entries & ~early[name].isfinite() for name, entries in lost.items()}
 
 
-def rounding_decides_a_choice(case: OpCase, arguments: Arguments, results: Mapping[str, tuple[Tensor, ...]]) -> bool:
-    """Whether eager's integers differ from the exact ones, or ours do only where one rounding of the inputs can."""
+def rounding_decides_a_choice(case: OpCase, arguments: Arguments, results: Results) -> bool:
+    """Whether eager's integers differ from the exact ones, or ours do only where a rounding of the terms can."""
     choices = {name: three for name, three in results.items() if not three[0].is_floating_point()}
+    differing = [((ours != exact) | (eager != exact)).any() for ours, eager, exact in choices.values()]
+    if not differing or not torch.stack(differing).any():
+        return False
     if any(not eager.equal(exact) for _, eager, exact in choices.values()):
         return True
-    unexplained = {name: ours != exact for name, (ours, _, exact) in choices.items() if not ours.equal(exact)}
-    if not unexplained:
-        return False
-    widened = in_float64(arguments, case.stored)
-    for step in range(1, _NUDGES + 1):
-        nudged = results_of(case.reference, case, _nudged(widened, step), False)
+    unexplained = {name: ours != exact for name, (ours, _, exact) in choices.items()}
+    for salt in range(_ROUNDED_RUNS):
+        with RoundedTerms(torch.float32, salt):
+            rounded = exact_results(case, arguments, False)
         for name, differs in unexplained.items():
-            differs &= nudged[name].to(differs.device) != choices[name][0]
+            differs &= rounded[name] != choices[name][0]
         if not any(differs.any() for differs in unexplained.values()):
             return True
     return False
-
-
-def _nudged(arguments: Arguments, step: int) -> Arguments:
-    """By up to a rounding of float32. Equal values stay equal, so a true tie must still be broken as torch does."""
-
-    def nudge(name: str, x: Tensor) -> Tensor:
-        if x.dtype != torch.float64:
-            return x
-        return x + torch.finfo(torch.float32).eps * (x.abs().clamp(min=1) * (x * step * 1e12).sin()).nan_to_num()
-
-    return with_values(arguments, nudge)

@@ -1,11 +1,14 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from opweld.cli import main
-from opweld.custom_ops.glu.ops import gated_activation
+from opweld.custom_ops.glu.ops import gated_activation, gated_activation_backward
 from opweld.custom_ops.runtime.interpreter_internals import interpreting
 from opweld.custom_ops.runtime.replay import Replays
+from opweld.verification.accuracy import poisoned_allocations
 
 
 def replace_launcher(monkeypatch, launcher):
@@ -75,3 +78,27 @@ def test_a_call_without_tokens_has_no_output_to_compare(device):
 def test_several_processes_print_the_same(device, capsys):
     assert main(["verify", "gated_act*", "dot", "--calls=2", "--jobs=2", f"--device={device}"]) == 0
     assert capsys.readouterr().out == "gated_activation: 2 of 2 calls passed\ndot: 2 of 2 calls passed\n"
+
+
+def test_what_a_kernel_leaves_unwritten_is_nan_in_a_backward_and_in_a_repeated_call(device, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(device == "cpu")))
+    for op in (gated_activation, gated_activation_backward):
+        monkeypatch.setattr(op, "launcher", lambda *arguments: None)
+        monkeypatch.setattr(op, "replays", Replays(op._compute))
+    gate, up = (torch.ones(8, device=device, requires_grad=True) for _ in range(2))
+    for _ in range(3):
+        gated_activation(gate, up).sum().backward()
+    with poisoned_allocations():
+        out = gated_activation(gate, up)
+        assert out.isnan().all() and torch.autograd.grad(out.sum(), gate)[0].isnan().all()
+
+
+def test_other_threads_allocate_as_ever():
+    with poisoned_allocations(), ThreadPoolExecutor(1) as pool:
+        own, others = torch.empty(1000, dtype=torch.int32), pool.submit(torch.empty, 9, dtype=torch.int16)
+        assert (own == 2**30 - 1).all() and not (others.result() == 2**14 - 1).all()
+
+
+def test_a_run_says_how_far_it_has_come(device, capsys):
+    assert main(["verify", "dot", "transpose", "--first=4", "--calls=2", f"--device={device}"]) == 0
+    assert capsys.readouterr().err == "".join(f"calls 4 to {last} are done, and 0 failed\n" for last in (4, 5))

@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from opweld.verification.accuracy import assert_accurate, poisoned_allocations
+from opweld.verification.accuracy import poisoned_allocations, with_rounded_terms
+from opweld.verification.bounds import Trial, assert_within_bounds
 
 
 def attend(q, k, v, scale=None, causal=False, window=(-1, -1), softcap=0.0, slopes=None, bias=None, top_left=False):
@@ -33,9 +34,9 @@ def assert_matches(ours, oracle, operands):
         copies = [x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad) for x in operands]
         outputs, leaves = function(*copies), [x for x in copies if x.requires_grad]
         if not leaves:
-            return outputs
+            return [x.detach() for x in outputs]
         cotangent = torch.randn(outputs[0].shape, generator=torch.Generator().manual_seed(1)).bfloat16()
-        return *outputs, *torch.autograd.grad(outputs[0], leaves, cotangent.to(outputs[0]))
+        return [x.detach() for x in (*outputs, *torch.autograd.grad(outputs[0], leaves, cotangent.to(outputs[0])))]
 
     dtype, exact = operands[0].dtype, results(oracle, torch.float64)
     if dtype == torch.float64:
@@ -43,8 +44,9 @@ def assert_matches(ours, oracle, operands):
         return
     with poisoned_allocations():
         found = results(ours, dtype)
-    for index, triple in enumerate(zip(found, results(oracle, dtype), exact, strict=True)):
-        assert_accurate(f"result {index}", *(x.detach() for x in triple))
+    triples = dict(enumerate(zip(found, results(oracle, dtype), exact, strict=True)))
+    rounded = with_rounded_terms(lambda: dict(enumerate(results(oracle, torch.float64))), backward_sums=True)
+    assert_within_bounds([Trial(triples, rounded)])
 
 
 def in_each_dtype(cases, on_kernels):

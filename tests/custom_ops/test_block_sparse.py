@@ -42,7 +42,7 @@ def assert_matches_sdpa(out, q, k, v, mask):
         result = F.scaled_dot_product_attention(*inputs, mask, scale=SCALE, enable_gqa=True)
         return result.where(mask.any(-1, keepdim=True), 0)
 
-    assert_accurate("out", out, attend(q, k, v), attend(q.double(), k.double(), v.double()))
+    assert_accurate("out", out, attend(q, k, v), lambda: attend(q.double(), k.double(), v.double()))
 
 
 @pytest.mark.parametrize("block_shape", [(128, 128), (128, 512), (256, 1024), (512, 256), (1024, 128)], ids=str)

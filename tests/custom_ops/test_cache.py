@@ -47,11 +47,10 @@ def contents(cache):
 
 
 def assert_matches_sdpa(out, q, k, v, mask=None):
-    eager, exact = (
-        F.scaled_dot_product_attention(q.to(dtype), k.to(dtype), v.to(dtype), mask, enable_gqa=True)
-        for dtype in (q.dtype, torch.float64)
-    )
-    assert_accurate("out", out, eager, exact)
+    def attend(dtype):
+        return F.scaled_dot_product_attention(q.to(dtype), k.to(dtype), v.to(dtype), mask, enable_gqa=True)
+
+    assert_accurate("out", out, attend(q.dtype), lambda: attend(torch.float64))
 
 
 def paged(format, page_size, device, dtype=torch.bfloat16):

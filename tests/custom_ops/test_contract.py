@@ -15,9 +15,8 @@ from opweld.verification.accuracy import (
     in_float64,
     results_of,
     with_gradients,
-    with_values,
 )
-from opweld.verification.capture import assert_replays, rolled
+from opweld.verification.capture import assert_repeats, assert_replays
 from opweld.verification.fuzzing import assert_sound
 from tests.custom_ops.drawing import every_op, for_samples
 
@@ -86,15 +85,7 @@ def test_float64_runs_the_reference_and_its_backward_op(case, device):
 
 @every_op
 def test_a_repeated_signature_gives_the_same_bits(case, device):
-    """The first call is worked out, the second is watched, and the third is replayed if it can be."""
-
-    def check(arguments, draw):
-        first = results_of(case.op, case, arguments, True)
-        results_of(case.op, case, with_values(arguments, rolled), True)
-        third = results_of(case.op, case, arguments, True)
-        torch.testing.assert_close(third, first, rtol=0, atol=0, equal_nan=True)
-
-    for_samples(case, torch.bfloat16, device, 4, check, salt="replay")
+    for_samples(case, torch.bfloat16, device, 4, lambda arguments, draw: assert_repeats(case, arguments), salt="replay")
 
 
 @pytest.mark.gpu

@@ -25,7 +25,7 @@ def weight(values):
 def assert_matches(fused, unfused, *tensors):
     with poisoned_allocations():
         ours = fused(*tensors)
-    assert_accurate("out", ours, unfused(*tensors), unfused(*(tensor.double() for tensor in tensors)))
+    assert_accurate("out", ours, unfused(*tensors), lambda: unfused(*(tensor.double() for tensor in tensors)))
 
 
 def normed(x, gain):
