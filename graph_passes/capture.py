@@ -36,7 +36,7 @@ def captures(kind: str, source: str, device: torch.device, obstacle: Callable[[]
     elif is_tracing_a_transform():
         reason = "it is under a torch.func transform or forward-mode differentiation"
     else:
-        reason = (None if options.policy == "always" else policy.hardware(device)) or obstacle()
+        reason = (None if options.policy == "always" else options.unfit_hardware(device)) or obstacle()
     if reason:
         for _ in range(sites):
             _report().add_declined(kind, source, reason)

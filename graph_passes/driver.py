@@ -93,9 +93,10 @@ class _Pass:
     def _unprofitable(self, plan: safety.Plan, effects: Effects) -> str | None:
         result = tensor(plan.match.results[0])
         device, profit = result.device, policy.unmeasured if is_sharded(result) else plan.match.profit
-        setting = policy.Setting(plan.match.dtype, device.type in effects.autocast_devices(plan.before))
+        autocast = device.type in effects.autocast_devices(plan.before)
+        setting = policy.Setting(plan.match.dtype, autocast, self.options.previewed)
         reason = profit(setting)  # asked under either policy, so that a rule cannot break on a GPU alone
-        return None if self.options.policy == "always" else policy.hardware(device) or reason
+        return None if self.options.policy == "always" else self.options.unfit_hardware(device) or reason
 
 
 def _children(module: GraphModule, graph: Graph) -> Iterator[tuple[GraphModule, Node]]:

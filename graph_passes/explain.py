@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,30 +14,53 @@ from torch.overrides import TorchFunctionMode
 from opweld.custom_ops.runtime.features import turned_off
 from opweld.graph_passes.ddp_internals import insist_on_whole_graph
 from opweld.graph_passes.driver import rehearse
-from opweld.graph_passes.options import Options
+from opweld.graph_passes.options import POLICIES, Options
 from opweld.graph_passes.report import Report
-from opweld.graph_passes.torch_internals import REWRITING, scratch_compilation, uncompiled
+from opweld.graph_passes.torch_internals import (
+    REWRITING,
+    confirm_tracing_for,
+    fake_meta_constants,
+    scratch_compilation,
+    uncompiled,
+)
 
 
-def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Report what `torch.compile(model, backend="opweld")` would fuse in the call `model(*args, **kwargs)`.
+class Explain:
+    """Reports what `torch.compile(model, backend="opweld")` would fuse in the call `model(*args, **kwargs)`.
 
     The model runs once, unfused, on copies of its buffers and of the arguments. The outcome depends on the device,
     dtype, sizes and grad mode of the call, and on `OPWELD_POLICY`.
     """
+
+    def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+        return _report(Options.parse(), model, args, kwargs)
+
+    def on(self, gpu: str) -> Callable[..., Report]:
+        """An `explain` for the default policy on a GPU such as "sm_90". The model may be on any device, even meta."""
+        if not isinstance(gpu, str) or not (named := re.fullmatch(r"sm_(\d\d?)(\d)[af]?", gpu)):
+            raise ValueError(f'the GPU is {gpu!r}, but must be an architecture, such as "sm_80" or "sm_90"')
+        default = Options.parse(options={"opweld.policy": POLICIES[0]})
+        options = dataclasses.replace(default, previewed=(int(named[1]), int(named[2])))
+        return lambda model, /, *args, **kwargs: _report(options, model, args, kwargs)
+
+
+explain = Explain()
+
+
+def _report(options: Options, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Report:
     if not callable(model):
         raise TypeError(f"explain needs a module or a function, got {type(model).__name__}")
-    model = uncompiled(model)
-    options, report = Options.parse(), Report()
     if not REWRITING.is_on:
         return Report(turned_off=turned_off())
+    model, report = uncompiled(model), Report()
 
     def survey(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        confirm_tracing_for(survey)
         insist_on_whole_graph()
         rehearse(module, options, report)
         return module.forward
 
-    survey.rewrite_options = Options.parse  # type: ignore[attr-defined]
+    survey.rewrite_options = lambda *_: options  # type: ignore[attr-defined]
 
     # Dynamo caches by code object. Entering through one of ours keeps the entry off the model's own.
     def call() -> Any:
@@ -45,7 +70,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     args = tuple(_copy(value, copies) for value in args)
     kwargs = {name: _copy(value, copies) for name, value in kwargs.items()}
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with _spare_buffers(model, copies), torch.random.fork_rng(gpus), scratch_compilation():
+    with _spare_buffers(model, copies), torch.random.fork_rng(gpus), scratch_compilation(), fake_meta_constants():
         torch.compile(call, backend=survey, dynamic=False)()
     report.turned_off = turned_off()
     return report

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from opweld.graph_passes import policy as rules
 from opweld.graph_passes.rewrites import KINDS
 from opweld.graph_passes.torch_internals import Inductor
 
@@ -17,6 +20,11 @@ class Options:
     policy: str
     disabled: frozenset[str]
     inductor: Inductor
+    previewed: rules.Capability | None = None
+    """For `explain`: the GPU to decide for, wherever the tensors are."""
+
+    def unfit_hardware(self, device: torch.device) -> str | None:
+        return rules.too_old(self.previewed) if self.previewed else rules.hardware(device)
 
     @classmethod
     def parse(cls, mode: str | None = None, options: Mapping[str, Any] | None = None) -> "Options":

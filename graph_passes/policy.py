@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+Capability = tuple[int, int]
+
 MIN_CAPABILITY = (8, 0)
 TENSOR_CORE_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -37,6 +39,8 @@ class Setting:
 
     dtype: torch.dtype
     autocast: bool
+    previewed: Capability | None = None
+    """The GPU to decide for in place of the site's own device."""
 
 
 Rule = Callable[[Setting], str | None]
@@ -46,9 +50,11 @@ def hardware(device: torch.device) -> str | None:
     """Asked for every site, ahead of its own rule."""
     if device.type != "cuda" or torch.version.hip:
         return "not on an NVIDIA GPU (OPWELD_POLICY=always fuses it all the same)"
-    if torch.cuda.get_device_capability(device) < MIN_CAPABILITY:
-        return "the GPU is older than sm_{}{}".format(*MIN_CAPABILITY)
-    return None
+    return too_old(torch.cuda.get_device_capability(device))
+
+
+def too_old(capability: Capability) -> str | None:
+    return "the GPU is older than sm_{}{}".format(*MIN_CAPABILITY) if capability < MIN_CAPABILITY else None
 
 
 def attention(setting: Setting, *, by_hand: bool, masked: bool, biased: bool, wide: bool, trains: bool) -> str | None:
@@ -90,7 +96,8 @@ def linear(setting: Setting, *, streams: bool, inputs: int) -> str | None:
 def gated_prefill(setting: Setting, *, streams: bool, inputs: int, rows: int, device: torch.device) -> str | None:
     if rows < MIN_GATED_ROWS:
         return f"too few rows to gain: {rows:,}, below {MIN_GATED_ROWS:,}"
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) != (9, 0):
+    capability = setting.previewed or (torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
+    if capability not in (None, (9, 0)):
         return "the tiled product has been timed against cuBLAS only on Hopper"
     return linear(setting, streams=streams, inputs=inputs)
 

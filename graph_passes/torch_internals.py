@@ -1,5 +1,6 @@
 """The private or experimental torch APIs that the graph passes use, under the features that need them."""
 
+import inspect
 import operator
 import sys
 import threading
@@ -36,7 +37,10 @@ def _leave_unmarked(*args: Any, **kwargs: Any) -> None:
 
 
 def _read_attributes_of_instances() -> object:
-    return torch.ops.aten.add_._qualified_op_name, torch.ops.aten.add_.Tensor._schema.arguments[0].alias_info.is_write
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    op: Any = torch.ops.aten.add_
+    return op._qualified_op_name, op.Tensor._schema.arguments[0].alias_info.is_write, ShapeEnv().var_to_sources
 
 
 _SHARDED = (
@@ -51,11 +55,14 @@ REWRITING = Feature(
     "torch._C:_functorch.get_unwrapped",
     "torch._C:_functorch.is_functorch_wrapped_tensor",
     "torch._dynamo:config.assume_static_by_default",
+    "torch._inductor.config:fallback_random",
+    "torch._inductor.config:triton.cudagraphs",
     "torch._inductor.inductor_prims:force_stride_order",
     "torch._prims_common:is_contiguous_or_false",
     "torch.autograd.forward_ad:_current_level",
     "torch.fx.experimental.sym_node:SymNode.expr",
     "torch.fx.experimental.sym_node:SymNode.hint",
+    f"{_SHAPES}:ShapeEnv",
     *(_SHARDED if torch.distributed.is_available() else ()),
     _read_attributes_of_instances,
 )
@@ -74,6 +81,10 @@ is_traceable_wrapper_subclass = REWRITING.get("torch.utils._python_dispatch:is_t
 maybe_get_fake_mode = REWRITING.get(f"{_FAKES}:maybe_get_fake_mode")
 tree_leaves = REWRITING.get("torch.utils._pytree:tree_leaves")
 _InductorWrapper = REWRITING.get("torch:_TorchCompileInductorWrapper")
+_wraps_inductor = False
+with REWRITING.attempt():
+    inspect.signature(_InductorWrapper).bind("mode", "options", "dynamic")
+    _wraps_inductor = not issubclass(_InductorWrapper, Missing)
 # Code that runs without the rewrites calls these too.
 assert_on_device = REWRITING.get("torch:_assert_async", _assert_on_host)
 guard_scalar = REWRITING.get(f"{_SHAPES}:guard_scalar", lambda value: value)
@@ -120,7 +131,11 @@ SCRATCH = Feature(
     "torch._dynamo.convert_frame:input_codes.seen_ids",
     "torch._dynamo.eval_frame:innermost_fn",
     "torch._dynamo.pgo:_CODE_STATE",
-    f"{_FAKES}:fake_tensor_tls.allow_non_fake_inputs_override",
+)
+META_CONSTANTS = Feature(
+    "explain's help with constants on the meta device",
+    "a model that calls torch.tensor there must be explained on another device",
+    "torch._dynamo.utils:run_node",
 )
 SEEING_HOOKS = Feature(
     "the search for a module's hooks",
@@ -137,10 +152,10 @@ class Inductor:
 
     def __init__(self, mode: str | None, options: dict[str, Any]) -> None:
         self._compiler: Any
-        if issubclass(_InductorWrapper, Missing):  # Dynamo then traces the graph once more.
-            self._compiler = lambda module, inputs: torch.compile(module, mode=mode, options=options or None)
-        else:
+        if _wraps_inductor:
             self._compiler = _InductorWrapper(mode, options, None)
+        else:  # Dynamo then traces the graph once more.
+            self._compiler = lambda module, inputs: torch.compile(module, mode=mode, options=options or None)
 
     @property
     def records_cuda_graphs(self) -> bool:
@@ -219,8 +234,8 @@ def cuda_graphs_in_this_thread() -> None:
 
 
 def without_recompile_limit() -> AbstractContextManager[Any]:
-    config: Any = torch.compiler.config
-    return config.patch(recompile_limit=config.accumulated_recompile_limit)
+    settings: Any = torch.compiler.config
+    return settings.patch(recompile_limit=settings.accumulated_recompile_limit)
 
 
 @contextmanager
@@ -232,17 +247,14 @@ def scratch_compilation() -> Iterator[None]:
             yield
         return
     from torch._dynamo import convert_frame, pgo
-    from torch._subclasses.fake_tensor import fake_tensor_tls
 
     known_code = len(convert_frame.input_codes.seen)
     known_shapes, pgo._CODE_STATE = pgo._CODE_STATE, None
-    # On the meta device, `torch.tensor(0.0)` comes out of tracing as a real tensor among the fake ones.
-    strictness, fake_tensor_tls.allow_non_fake_inputs_override = fake_tensor_tls.allow_non_fake_inputs_override, True
     try:
         with without_recompile_limit():
             yield
     finally:
-        pgo._CODE_STATE, fake_tensor_tls.allow_non_fake_inputs_override = known_shapes, strictness
+        pgo._CODE_STATE = known_shapes
         tracker = convert_frame.input_codes
         for reference in tracker.seen[known_code:]:
             if code := reference():
@@ -251,24 +263,45 @@ def scratch_compilation() -> Iterator[None]:
         del tracker.seen[known_code:]
 
 
+def fake_meta_constants() -> AbstractContextManager[None]:
+    """On the meta device, `torch.tensor(0.0)` would come out of tracing as a real tensor among the fake ones."""
+    if not META_CONSTANTS.is_on:
+        return nullcontext()
+    from torch._dynamo import utils
+
+    def run_node(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if type(result) is not torch.Tensor or not result.is_meta:
+            return result
+        return torch.empty(result.shape, dtype=result.dtype, device="meta", requires_grad=result.requires_grad)
+
+    return overridden(utils, "run_node", run_node)
+
+
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     """What was given to `torch.compile`, if `model` came from there."""
     if not SCRATCH.is_on:
         return model
     if isinstance(model, torch._dynamo.OptimizedModule):
-        return model._orig_mod
+        return getattr(model, "_orig_mod", model)
     return torch._dynamo.eval_frame.innermost_fn(model)
 
 
 def tracing_compiler() -> tuple[object, dict[str, Any]]:
     """The backend that Dynamo is tracing for, and the `mode` or `options` that it will be called with."""
-    if not SEEING_THE_TRACER.is_on:
-        return None, {}
-    splitter = ddp_splitter()
-    compiler = _unwrapped(splitter.backend_compile_fn) if splitter else _outermost_compiler()
-    if isinstance(compiler, torch._TorchCompileWrapper):
-        return compiler.compiler_fn, compiler.kwargs
-    return compiler, {}
+    if SEEING_THE_TRACER.is_on:
+        with SEEING_THE_TRACER.attempt():
+            splitter = ddp_splitter()
+            compiler = _unwrapped(splitter.backend_compile_fn) if splitter else _outermost_compiler()
+            is_wrapped = isinstance(compiler, torch._TorchCompileWrapper)
+            return (compiler.compiler_fn, compiler.kwargs) if is_wrapped else (compiler, {})
+    return None, {}
+
+
+def confirm_tracing_for(backend: object) -> None:
+    """If torch has wrapped the backend in a new way, `tracing_compiler` would miss it without a word."""
+    if tracing_compiler()[0] is not backend:
+        SEEING_THE_TRACER.turn_off("the backend is not where Dynamo used to keep it")
 
 
 def ddp_splitter() -> Any:
@@ -278,12 +311,13 @@ def ddp_splitter() -> Any:
 
 
 def _outermost_compiler() -> Any:
-    if not SEEING_THE_TRACER.is_on:
-        return None
-    from torch._dynamo import symbolic_convert
+    if SEEING_THE_TRACER.is_on:
+        from torch._dynamo import symbolic_convert
 
-    tracer = getattr(symbolic_convert.tls, "current_tx", None)  # None if the backend is called by hand
-    return _unwrapped(tracer.output.compiler_fn) if tracer else None
+        with SEEING_THE_TRACER.attempt():
+            tracer = getattr(symbolic_convert.tls, "current_tx", None)  # None if the backend is called by hand
+            return _unwrapped(tracer.output.compiler_fn) if tracer else None
+    return None
 
 
 def _unwrapped(compiler: Any) -> Any:
@@ -364,7 +398,7 @@ def is_contiguous(value: torch.Tensor) -> bool:
     return torch._prims_common.is_contiguous_or_false(value)
 
 
-def storage_ids(value: torch.Tensor) -> set[int]:
+def storage_ids(value: Any) -> set[int]:
     """Fake tensors share a storage exactly where real ones would."""
     if is_traceable_wrapper_subclass(value):
         parts = (getattr(value, name) for name in value.__tensor_flatten__()[0])

@@ -15,9 +15,9 @@ def add_parser(commands: Commands) -> None:
     parser = commands.add_parser("explain", help="show what would be fused in a model, and what not and why")
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--tokens", type=positive_int, metavar="N", help=f"the prompt's length (default: {_TOKENS})")
-    parser.add_argument(
-        "--gpu", action="store_true", help="build the model on the GPU, to see also which sites pay at this length"
-    )
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--on", metavar="SM", help="show which sites pay on such a GPU, as in sm_90; needs no GPU")
+    where.add_argument("--gpu", action="store_true", help="build the model on this GPU, and show which sites pay there")
     parser.set_defaults(run=_run)
 
 
@@ -26,7 +26,9 @@ def _run(arguments: argparse.Namespace) -> int:
 
     if arguments.gpu and not torch.cuda.is_available():
         raise ValueError("--gpu needs a CUDA device, and torch finds none")
-    if not arguments.gpu:
+    explain = opweld.explain if arguments.on is None else opweld.explain.on(arguments.on)
+    counts_all = not arguments.gpu and arguments.on is None
+    if counts_all:
         os.environ["OPWELD_POLICY"] = "always"  # Off a GPU, the default policy would decline every site.
     config = load_config(arguments.model)
     tokens = prompt_length(config, arguments.tokens, default=_TOKENS)
@@ -36,8 +38,9 @@ def _run(arguments: argparse.Namespace) -> int:
     else:  # Only shapes matter, so the weights are never read.
         model = random_model(config, device, torch.bfloat16)
     with torch.no_grad():
-        report = opweld.explain(model, **prefill_arguments(model, random_tokens(model, 1, tokens)))
-    print(f"{arguments.model} ({type(model).__name__}): a prompt of {tokens} tokens, in {model.dtype}\n\n{report}")
-    if not arguments.gpu:
-        print("\nThis counts every site that can be fused. The backend fuses those that pay; --gpu shows which.")
+        report = explain(model, **prefill_arguments(model, random_tokens(model, 1, tokens)))
+    call = f"a prompt of {tokens} tokens, in {model.dtype}" + (f", on {arguments.on}" if arguments.on else "")
+    print(f"{arguments.model} ({type(model).__name__}): {call}\n\n{report}")
+    if counts_all:
+        print("\nThis counts every site that can be fused. To see those that pay, add --on sm_90 or --gpu.")
     return 0

@@ -1,0 +1,125 @@
+"""What the default policy fuses in the benchmarks' models, at their real widths and lengths.
+
+The published timings were taken with these sites fused. Time a model again before changing its line.
+"""
+
+import copy
+import re
+
+import pytest
+import torch
+import transformers
+
+import opweld
+from opweld.benchmarks.model_trials import DEFAULT_TASKS, DTYPE
+from opweld.benchmarks.tasks import TASKS
+from opweld.cli import main
+from opweld.configurations import CONFIGURATIONS
+from opweld.graph_passes import policy
+from opweld.models import random_model
+
+# One layer of each type.
+LAYERS = {
+    "gpt-oss-20b-4L": ["sliding_attention", "full_attention"],
+    "qwen3.5-9b-4L": ["linear_attention", "full_attention"],
+    "deepseek-v4-4L-16E": ["heavily_compressed_attention", "compressed_sparse_attention"],
+}
+# Newer releases rotate the query and the key next to each other, where they can share a call.
+V4_ROPES = 7 if transformers.__version__.startswith("5.17.") else 5
+# On sm_90: each kind's fused sites, of those that matched.
+SITES = {
+    "llama-1b": {
+        "prefill": "attention 1/1, linear 2/2, norm 3/3, rope 1/1",
+        "decode": "attention 1/1, cache 1/1, linear 5/5",
+        "train": "attention 1/1, cross_entropy 0/1, embedding 1/1, glu 0/1, norm 0/3, rope 1/1",
+        "loss": "attention 1/1, cross_entropy 1/1, embedding 1/1, glu 0/1, norm 0/3, rope 1/1",
+    },
+    "llama-8b-8L": {
+        "prefill": "attention 1/1, linear 2/2, norm 3/3, rope 1/1",
+        "decode": "attention 1/1, cache 1/1, linear 5/5",
+        "train": "attention 1/1, cross_entropy 0/1, embedding 1/1, glu 0/1, norm 3/3, rope 1/1",
+    },
+    "qwen3-30b-a3b-4L": {
+        "prefill": "attention 1/1, linear 1/1, moe 1/1, norm 4/5, rope 1/1, router 1/1",
+        "decode": "attention 1/1, cache 1/1, linear 4/4, moe 1/1, router 1/1",
+        "train": "attention 1/1, cross_entropy 0/1, embedding 1/1, moe 1/1, norm 1/5, rope 1/1, router 1/1",
+    },
+    "gpt-oss-20b-4L": {
+        "prefill": "attention 2/2, linear 1/1, moe 2/2, norm 5/5, rope 2/2, router 2/2",
+        "decode": "attention 2/2, cache 1/1, linear 7/7, moe 2/2, rope 0/1, router 2/2",
+        "train": "attention 2/2, cross_entropy 0/1, embedding 1/1, moe 2/2, norm 0/5, rope 2/2, router 2/2",
+    },
+    "qwen3.5-9b-4L": {
+        "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 4/4, norm 7/8, rope 1/1",
+        "decode": "attention 1/1, cache 1/1, conv 1/1, gated_delta 1/1, linear 10/10, norm 1/1",
+        "train": "attention 1/1, conv 1/1, cross_entropy 0/1, embedding 1/1, gated_delta 1/1, glu 0/2, norm 7/8, "
+        "rope 1/1",
+    },
+    "deepseek-v4-4L-16E": {
+        "prefill": f"hyper_connection 9/9, linear 3/3, moe 2/2, norm 7/11, rope 5/{V4_ROPES}, "
+        "router 2/2, sparse_attention 2/2",
+    },
+}
+PINNED = {(name, task): sites for name, tasks in SITES.items() for task, sites in tasks.items()}
+
+
+def counts(name, task, explain, device="meta"):
+    layers = {"num_hidden_layers": 2, "layer_types": LAYERS[name]} if name in LAYERS else {"num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGURATIONS[name] | layers))
+    task = TASKS[task](random_model(config, torch.device(device), DTYPE), 1, TASKS[task].default_tokens)
+    with torch.set_grad_enabled(task.trains):
+        report = explain(task.forward, **task.arguments)
+    assert report.graphs == 1
+    return ", ".join(f"{kind} {report.fused[kind]}/{matched}" for kind, matched in sorted(report.matched.items()))
+
+
+@pytest.mark.parametrize(("name", "task"), PINNED)
+def test_the_sites_that_are_fused_on_hopper(name, task):
+    assert counts(name, task, opweld.explain.on("sm_90")) == PINNED[name, task]
+
+
+def test_every_default_benchmark_is_pinned():
+    runs = {(name, task) for name, tasks in DEFAULT_TASKS.items() for task in tasks}
+    assert {(name, task) for name, task in runs if task in ("prefill", "decode", "train")} <= PINNED.keys()
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "task"),
+    [("norm", "llama-1b", "train"), ("glu", "llama-1b", "train"), ("rope", "gpt-oss-20b-4L", "decode")],
+)
+def test_a_rule_that_is_emptied_shows(rule, name, task, monkeypatch):
+    monkeypatch.setattr(policy, rule, lambda setting, **sizes: None)
+    changed = set(counts(name, task, opweld.explain.on("sm_90")).split(", ")) - set(PINNED[name, task].split(", "))
+    assert [entry.split()[0] for entry in changed] == [rule]
+
+
+def test_other_gpus_leave_a_prefills_gated_product_to_cublas(monkeypatch):
+    monkeypatch.setenv("OPWELD_POLICY", "always")  # A preview is of the default policy all the same.
+    sites = "attention 1/1, glu 0/1, linear 1/2, norm 3/3, rope 1/1"
+    assert counts("llama-1b", "prefill", opweld.explain.on("sm_120")) == sites
+
+
+def test_an_old_gpu_has_nothing_fused_even_while_tracing():
+    assert set(re.findall(r"(\d+)/", counts("qwen3.5-9b-4L", "decode", opweld.explain.on("sm_75")))) == {"0"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "task"), PINNED)
+def test_the_preview_is_what_this_gpu_does(name, task, monkeypatch):
+    monkeypatch.delenv("OPWELD_POLICY", raising=False)
+    preview = opweld.explain.on("sm_{}{}".format(*torch.cuda.get_device_capability()))
+    assert counts(name, task, preview) == counts(name, task, opweld.explain, "cuda")
+
+
+@pytest.mark.parametrize("gpu", ["H100", "sm_9", 90, None])
+def test_a_gpu_is_named_by_its_architecture(gpu):
+    with pytest.raises(ValueError, match="must be an architecture"):
+        opweld.explain.on(gpu)
+
+
+def test_the_command_previews_too(monkeypatch, capsys):
+    monkeypatch.setitem(CONFIGURATIONS, "short", CONFIGURATIONS["llama-1b"] | {"num_hidden_layers": 1})
+    assert main(["explain", "short", "--on", "sm_80", "--tokens", "64"]) == 0
+    output = capsys.readouterr().out
+    assert "on sm_80" in output and "too small to gain" in output and re.search(r"attention +1 +1 +0", output)
+    assert main(["explain", "short", "--on", "H100"]) == 2
