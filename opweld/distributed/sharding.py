@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from opweld.custom_ops.runtime.registration import OPS, Op, as_tuple
 from opweld.distributed.axes import RULES, Axes, Call
+from opweld.distributed.collective_internals import name_of
 from opweld.distributed.own_rank import own_rank
 
 # `dropout_noise` draws it for the whole batch, whatever its operands are.
@@ -75,7 +76,7 @@ class _Split:
         """Which of the parts along these axes is this rank's. None if there is only one."""
         position = None
         for mesh_dim in self._along(axes):
-            rank = own_rank(like, self._mesh.get_group(mesh_dim).group_name)
+            rank = own_rank(like, name_of(self._mesh.get_group(mesh_dim)))
             position = rank if position is None else position * self._mesh.size(mesh_dim) + rank
         return position
 

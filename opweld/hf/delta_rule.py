@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.backends import mkldnn
 
+from opweld.custom_ops.runtime.features import Untested
 from opweld.fake_impls.delta import MOST_KEY_CHANNELS
 from opweld.graph_passes import capture
 
@@ -40,6 +41,12 @@ class _Original:
     def of(cls, function: Callable[..., Any], parameters: tuple[str, ...]) -> "_Original":
         choice = _enclosed(function)
         torch_code, runs_fla = choice.get("torch_function", function), choice.get("is_new_implementation", False)
+        # The stand-in would misread a parameter that is renamed or moved, and pass over a new one.
+        code = torch_code.forward if isinstance(torch_code, torch.nn.Module) else torch_code
+        every = inspect.signature(code).parameters.values()
+        names = tuple(each.name for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+        if names != parameters[: len(names)]:
+            raise Untested(f"the gated delta rule there takes {', '.join(names)}, which opweld does not know")
         return cls(function, torch_code, runs_fla, parameters)
 
 
@@ -47,17 +54,23 @@ _originals: dict[str, _Original] = {}
 
 
 def stand_in(module: ModuleType) -> None:
-    """Replaces the rule's functions in a modeling module that has them."""
-    for name, parameters in _PARAMETERS.items():
-        function, path = vars(module).get(name), f"{module.__name__}.{name}"
+    """Replaces the rule's functions in a modeling module that has them. If it raises, none is replaced."""
+    found = {name: function for name in _PARAMETERS if callable(function := vars(module).get(name))}
+    originals = {name: _Original.of(_unwrapped(function), _PARAMETERS[name]) for name, function in found.items()}
+    for name, function in found.items():
+        path, parameters = f"{module.__name__}.{name}", _PARAMETERS[name]
+        _originals[path] = originals[name]
         if isinstance(function, torch.nn.Module):
             # The `kernels` package gives the function a class of its own, which unpickling finds by this name.
-            forward = type(function).forward
-            _originals[path] = _Original.of(_enclosed(forward).get("func", function), parameters)
-            type(function).forward = _stand_in_for(forward, path, ("self", *parameters))
-        elif callable(function):
-            _originals[path] = _Original.of(function, parameters)
+            type(function).forward = _stand_in_for(type(function).forward, path, ("self", *parameters))
+        else:
             setattr(module, name, _stand_in_for(function, path, parameters))
+
+
+def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    if not isinstance(function, torch.nn.Module):
+        return function
+    return _enclosed(type(function).forward).get("func", function)
 
 
 def _enclosed(function: object) -> Mapping[str, Any]:

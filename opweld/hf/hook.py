@@ -8,6 +8,7 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from opweld.custom_ops.runtime.features import Feature
 from opweld.hf import deepseek_v4, delta_rule
 
 _INTERFACES = "transformers.modeling_utils"
@@ -26,18 +27,27 @@ def _is_watched(name: str) -> bool:
 
 
 def _register(name: str) -> None:
+    """This runs within the user's import, which must not fail for anything that goes wrong here."""
+    if name == _INTERFACES:
+        for part, setting in (("attention", "attn_implementation"), ("experts", "experts_implementation")):
+            with Feature(f'{setting}="opweld"', "transformers does not know that name").attempt():
+                if _is_supported():
+                    importlib.import_module(f"opweld.hf.{part}")
+        return
+    with Feature(f"the stand-ins for {name.rpartition('.')[2]}", "its own code is traced").attempt():
+        if not _is_supported():
+            return
+        if name == deepseek_v4.MODELING:
+            importlib.import_module("opweld.hf.deepseek_v4.stand_ins").stand_in(sys.modules[name])
+        else:
+            delta_rule.stand_in(sys.modules[name])
+
+
+def _is_supported() -> bool:
+    """An older release has other interfaces, and must keep working for those who use opweld without it."""
     import transformers
 
-    # An older release has other interfaces, and must keep working for those who use opweld without it.
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST_RELEASE:
-        return
-    if name == _INTERFACES:
-        for implementation in ("attention", "experts"):
-            importlib.import_module(f"opweld.hf.{implementation}")
-    elif name == deepseek_v4.MODELING:
-        importlib.import_module("opweld.hf.deepseek_v4.stand_ins").stand_in(sys.modules[name])
-    else:
-        delta_rule.stand_in(sys.modules[name])
+    return tuple(map(int, transformers.__version__.split(".")[:2])) >= _OLDEST_RELEASE
 
 
 class _Watcher(MetaPathFinder, Loader):

@@ -1,5 +1,7 @@
 """`distributed.fused_moe` on real processes, against one process that holds every token and expert."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opweld
-from opweld.distributed import fused_moe
+from opweld.distributed import collective_internals, fused_moe
 from opweld.verification.accuracy import assert_accurate, poisoned_allocations
 from tests.distributed.layer import HIDDEN, alone, assert_equals_one_process, share_of, whole_layer, with_gradients
 from tests.distributed.ranks import run_kernels, without_cpp
@@ -143,3 +145,19 @@ def bytes_sent(group):
 def test_a_token_crosses_to_a_rank_once(ranks):
     """The figure that the docs give: for each rank that it chose, 2H bytes each way, and a route of 2k + 1 floats."""
     assert ranks.run(2, bytes_sent) == [5 * 2 * (2 * 2 * HIDDEN + 4 * 7)] * 2
+
+
+def compare_over_public_collectives(group):
+    def compiled(*args, **kwargs):
+        return torch.compile(fused_moe, backend="aot_eager")(*args, **kwargs)
+
+    with (
+        mock.patch.object(collective_internals, "_FUNCTIONAL", False),
+        mock.patch.object(collective_internals, "_collectives", None),
+    ):
+        for function, capacity in ((fused_moe, None), (compiled, 9)):
+            assert_equals_one_process(function, group, (5, 9), None, capacity=capacity)
+
+
+def test_a_release_without_the_functional_collectives_gives_the_same(ranks):
+    ranks.run(2, compare_over_public_collectives)

@@ -30,9 +30,11 @@ def stand_in(modeling: ModuleType) -> None:
         "DeepseekV4Attention": functools.partial(_attention_forward, modeling),
         **{name: functools.partial(_hyper_forward, name) for name in hyper.BY_CLASS},
     }
-    for name, wrap in wrappers.items():
-        if kind := getattr(modeling, name, None):
-            kind.forward = functools.wraps(kind.forward)(wrap(kind.forward))
+    classes = {getattr(modeling, name): wrap for name, wrap in wrappers.items() if hasattr(modeling, name)}
+    # All are made before any is put in place, since the model's wrapper is of no use without its layers'.
+    methods = {kind: functools.wraps(kind.forward)(wrap(kind.forward)) for kind, wrap in classes.items()}
+    for kind, method in methods.items():
+        kind.forward = method
 
 
 def refusal(decoder: Any) -> str | None:
@@ -63,8 +65,9 @@ def _runs_on_ops(decoder: Any, call: dict[str, Any]) -> bool:
         return True
     if not torch.compiler.is_dynamo_compiling() or not capture.is_for_us():
         return False
-    misfit = obstacles.in_model(decoder) or obstacles.in_call(decoder, call)
-    return _captures(tokens_in(call).device, misfit, len(decoder.layers))
+    # The trial comes first, since other code may lack the attributes that the obstacles read.
+    misfit = (obstacles.in_model(decoder) or obstacles.in_call(decoder, call)) if _is_known() else _OTHER_CODE
+    return _captures(tokens_in(call).device, misfit, decoder.config.num_hidden_layers)
 
 
 def _attention_forward(modeling: ModuleType, original: Method) -> Method:
@@ -74,8 +77,8 @@ def _attention_forward(modeling: ModuleType, original: Method) -> Method:
         call = dict(zip(parameters, args, strict=False)) | kwargs
         mask = call.get("attention_mask")
         reach = mask.get(MASK_NAME) if isinstance(mask, dict) else mask
-        if torch.compiler.is_dynamo_compiling():
-            _report_layer(self.sinks.device, isinstance(reach, Reach))
+        if torch.compiler.is_dynamo_compiling() and capture.is_for_us():
+            _report_layer(next(self.parameters()).device, isinstance(reach, Reach))
         if not isinstance(reach, Reach):
             return original(self, *args, **kwargs)
         x, tables = call["hidden_states"], call["position_embeddings"][self.rope_layer_type]
@@ -88,7 +91,8 @@ def _hyper_forward(class_name: str, original: Method) -> Method:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() and capture.is_for_us():
             streams, *others = *args, *kwargs.values()
-            misfit = _OTHER_CODE if others else obstacles.in_hyper_connection(self, streams)
+            is_known = not others and _has_known_gates(class_name)
+            misfit = obstacles.in_hyper_connection(self, streams) if is_known else _OTHER_CODE
             if _captures_gates(class_name, streams.device, misfit):
                 return hyper.BY_CLASS[class_name](self, streams)
         return original(self, *args, **kwargs)
@@ -98,12 +102,19 @@ def _hyper_forward(class_name: str, original: Method) -> Method:
 
 @torch.compiler.assume_constant_result
 def _captures_gates(class_name: str, device: torch.device, misfit: str | None) -> bool:
-    def obstacle() -> str | None:
-        return misfit or (None if trial.has_the_same_gates(class_name) else _OTHER_CODE)
-
-    if captured := capture.captures(_HYPER_KIND, _source(class_name), device, obstacle):
+    if captured := capture.captures(_HYPER_KIND, _source(class_name), device, lambda: misfit):
         capture.count(_HYPER_KIND)
     return captured
+
+
+@torch.compiler.assume_constant_result
+def _has_known_gates(class_name: str) -> bool:
+    return trial.has_the_same_gates(class_name)
+
+
+@torch.compiler.assume_constant_result
+def _is_known() -> bool:
+    return trial.skips_padding() is not None
 
 
 @torch.compiler.assume_constant_result
@@ -113,10 +124,7 @@ def _skips_padding() -> bool:
 
 @torch.compiler.assume_constant_result
 def _captures(device: torch.device, misfit: str | None, layers: int) -> bool:
-    def obstacle() -> str | None:
-        return misfit or (_OTHER_CODE if trial.skips_padding() is None else None)
-
-    return capture.captures(KIND, _source("DeepseekV4Attention"), device, obstacle, sites=layers)
+    return capture.captures(KIND, _source("DeepseekV4Attention"), device, lambda: misfit, sites=layers)
 
 
 @torch.compiler.assume_constant_result
@@ -130,4 +138,5 @@ def _report_layer(device: torch.device, runs_on_ops: bool) -> bool:
 
 
 def _source(class_name: str) -> str:
-    return capture.source_of(inspect.unwrap(getattr(sys.modules[MODELING], class_name).forward))
+    kind = getattr(sys.modules[MODELING], class_name, None)
+    return capture.source_of(kind and inspect.unwrap(kind.forward))

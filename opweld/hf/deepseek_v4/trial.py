@@ -4,17 +4,18 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.backends import mkldnn
 
-from opweld.hf.deepseek_v4 import MODELING, hyper
+from opweld.hf.deepseek_v4 import MODELING, hyper, obstacles
 from opweld.hf.deepseek_v4.reach import with_reach
 
 _LENGTH, _HIDDEN = 14, 16
+_SIGNS_OF_OTHER_CODE = (AssertionError, AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError)
 _CONFIG = {
     "vocab_size": 4,
     "hidden_size": _HIDDEN,
@@ -50,7 +51,9 @@ def skips_padding() -> bool | None:
 
 @functools.cache
 def _skips_padding(code: Hashable) -> bool | None:
-    with _tiny_decoder() as decoder:
+    with suppress(*_SIGNS_OF_OTHER_CODE), _tiny_decoder() as decoder:
+        obstacles.in_model(decoder)
+        obstacles.in_call(decoder, {"inputs_embeds": torch.zeros(1, 1, _HIDDEN)})
         for skips in (True, False):
             if all(_agree(functools.partial(_both_ways, decoder, call, skips)) for call in _calls()):
                 return skips
@@ -63,10 +66,12 @@ def has_the_same_gates(class_name: str) -> bool:
 
 @functools.cache
 def _has_the_same_gates(class_name: str, code: Hashable) -> bool:
-    with _tiny_decoder() as decoder:
+    with suppress(*_SIGNS_OF_OTHER_CODE), _tiny_decoder() as decoder:
         module = next(module for module in decoder.modules() if type(module).__name__ == class_name)
         streams = torch.randn(2, 3, decoder.config.hc_mult, _HIDDEN).float()
+        obstacles.in_hyper_connection(module, streams)
         return _agree(lambda: (hyper.BY_CLASS[class_name](module, streams), module(streams)))
+    return False
 
 
 def _both_ways(decoder: Any, call: dict[str, Any], skips: bool) -> tuple[Tensor, Tensor]:
@@ -83,7 +88,7 @@ def _calls() -> Iterator[dict[str, Any]]:
 def _agree(results: Callable[[], tuple[Any, Any]]) -> bool:
     try:
         torch.testing.assert_close(*results(), rtol=1e-3, atol=1e-3)
-    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+    except _SIGNS_OF_OTHER_CODE:
         return False
     return True
 
