@@ -56,6 +56,7 @@ REWRITING = Feature(
     "torch._C:_functorch.is_functorch_wrapped_tensor",
     "torch._dynamo:config.assume_static_by_default",
     "torch._inductor.config:fallback_random",
+    "torch._inductor.config:patch",
     "torch._inductor.config:triton.cudagraphs",
     "torch._inductor.inductor_prims:force_stride_order",
     "torch._prims_common:is_contiguous_or_false",
