@@ -47,6 +47,11 @@ def test_private_modules_of_torch_and_triton_are_imported_only_by_the_internals(
     assert private == []
 
 
+@pytest.mark.parametrize("folder", [*LAYERS, "opweld", "benchmarks"])
+def test_nothing_is_mocked_for_the_whole_process(folder):
+    assert [(path, name) for path, name in imports_under(folder) if name.startswith("unittest")] == []
+
+
 UNSTABLE = re.compile(r"(torch|triton)\b.*\.(_(?!_)|experimental|ragged_tma|runtime\.(cache|interpreter|jit))")
 # Only tests call these, and only mypy reads what is under TYPE_CHECKING.
 NOT_FOR_USERS = ("compile_offline", "resources_of")
