@@ -7,6 +7,7 @@ number of keys: inside the tuple Triton notes whether that is a multiple of 16, 
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 from opweld.custom_ops.runtime.numerics import INFINITY, LN_2, LOG2_E, tanh
 from opweld.custom_ops.runtime.tiles import address_2d, address_4d, load_float
 
@@ -60,6 +61,22 @@ def load_mask(
 
 
 @triton.jit
+def _plain_hide(scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    return tl.where(bias == -INFINITY, -INFINITY, scores)
+
+
+@interpreted_as(_plain_hide)
+@triton.jit
+def _hide(scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """-inf wherever the bias is, even for a NaN, as under a boolean mask. A comparison would spill registers.
+
+    A GPU's minimum passes over a NaN. Under any other bias that leaves 3e38, which overflows in base 2, and so still
+    makes its row NaN.
+    """
+    return tl.minimum(scores, tl.fma(bias, 1e-37, 3e38))
+
+
+@triton.jit
 def apply_mask(
     scores: tl.tensor,
     mask: tl.tuple,
@@ -75,16 +92,15 @@ def apply_mask(
 
     A row that is masked wholly by a huge finite value comes out uniform in eager mode, because the addition absorbs
     the scores. The same addition is made here, and the row's shift then brings the sum back to where base 2 does not
-    overflow and the log-sum-exp is not absorbed in its turn. An entry of -inf hides a key just as False does: added, it
-    would let a score of NaN or +inf through.
+    overflow and the log-sum-exp is not absorbed in its turn.
     """
     visible = in_band(rows, columns, extent)
     live = visible
     if mask is not None:
         entries = load_mask(mask, batch, head, rows, columns, extent[0])
         if entries.dtype.is_floating():
-            scores = (scores * LN_2 + entries.to(tl.float32) - shifts) * LOG2_E
-            visible &= entries.to(tl.float32) != -INFINITY
+            bias = entries.to(tl.float32)
+            scores = _hide(scores * LN_2 + bias - shifts, bias) * LOG2_E
         elif mask_fill is not None:
             live = entries != 0
             scores = tl.where(live, scores, (mask_fill - shifts) * LOG2_E)

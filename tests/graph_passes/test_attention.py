@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.graph_passes.harness import Recorder, cases, check
+from tests.graph_passes.harness import Recorder, assert_close, cases, check
 
 B, H, Q, K, D = 2, 4, 9, 13, 16
 ONE = {"attention": 1}
@@ -135,6 +135,20 @@ def test_a_fill_hides_keys_that_are_not_finite(hide, queries, randn, device):
     out = torch.compile(program, backend=recorder)(*operands)
     assert recorder.fused == ONE and out[:, :, 0].isnan().all() and out[:, :, 1:].isfinite().all()
     torch.testing.assert_close(out, program(*operands), equal_nan=True)
+
+
+@pytest.mark.gpu
+def test_a_fill_hides_a_nan_key_from_the_kernels_for_long_16_bit_calls(randn, device):
+    def program(q, k, v, bias, keep):
+        return HIDING["bias, then fill"](q @ k.mT / 16, bias, keep).softmax(-1) @ v
+
+    q, k, v = (randn(1, 2, 256, 128, dtype=torch.bfloat16, grad=False) for _ in range(3))
+    k[:, :, 200] = math.nan
+    keep = torch.ones(256, 256, dtype=torch.bool, device=device).tril()
+    operands, recorder = (q, k, v, randn(256, 256, dtype=torch.bfloat16, grad=False), keep), Recorder()
+    out = torch.compile(program, backend=recorder)(*operands)
+    assert recorder.fused == ONE and out[:, :, 200:].isnan().all()
+    assert_close([out[:, :, :200]], [program(*operands)[:, :, :200]])
 
 
 @pytest.mark.usefixtures("either_path")
