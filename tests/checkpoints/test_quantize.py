@@ -161,7 +161,7 @@ def test_siblings_reach_the_backend_with_one_input_and_one_order(device):
 @pytest.mark.parametrize("name", ["gptqmodel-v1-act-order", "torchao-gpt-oss"])
 def test_accelerate_generates_the_same_tokens(name, monkeypatch, device):
     recorder = Recorder(functionalize=False)
-    monkeypatch.setattr("opweld.hf.generation.backend", lambda module, inputs, **_: recorder(module, inputs))
+    monkeypatch.setattr("opweld.hf.steps.backend", lambda module, inputs, **_: recorder(module, inputs))
     model = opweld.load_quantized(WRITTEN / name, device, torch.float32)
     settings = {"input_ids": TOKENS.to(device), "max_new_tokens": 5, "eos_token_id": None}
     expected = model.generate(**settings)
