@@ -108,8 +108,9 @@ def scaled(codes: tl.tuple, scales: tl.tuple, zeros: tl.tuple, F: tl.constexpr) 
             values -= tl.full((), middle(KIND, BFLOAT), dtype)
         if F.scales is not None:
             scale = scales[INDEX]
-            if KIND == "int8" and F.channel_scales is None and not BFLOAT:
+            if INTEGERS and F.channel_scales is None and F.scale_kind != "float16" and not BFLOAT:
                 # The marlin ops' scales come as they are. A small one would underflow, so its codes lend it their bits.
+                scale = scale.to(tl.float32)
                 small = tl.abs(scale) < 1
                 values *= tl.where(small, 1 / 128, 1.0).to(dtype)
                 scale = tl.where(small, scale * 128, scale)

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import opweld
+from opweld.custom_ops.marlin.reference import tiled
+from opweld.verification.accuracy import assert_accurate
 
 BATCH, ROWS, K, N = 2, 3, 96, 64
 ORDERS = {"gptq": "01234567", "awq": "02461357", "gptq_grouped_n": "02461357"}
@@ -120,3 +122,12 @@ REFUSALS = {
 def test_refusals(message):
     with pytest.raises(TypeError if " is torch." in message else ValueError, match=re.escape(message)):
         REFUSALS[message]()
+
+
+def test_bfloat16_scales_below_float16s_range_keep_their_bits(randn, device):
+    codes = torch.randint(16, (1, K, N), device=device)
+    scales = randn(1, K // 32, N, dtype=torch.bfloat16, grad=False) * 1e-6
+    inputs = randn(1, 20, K, dtype=torch.float16, grad=False) * 1000
+    out = torch.ops.opweld.marlin_w4a16(inputs, tiled(codes.byte(), 4), scales, None, group_size=32)
+    dense = (codes - 8) * spread(scales, 32, False).double()
+    assert_accurate("out", out, inputs @ dense.half(), inputs.double() @ dense)
