@@ -88,9 +88,11 @@ def merge_pair(
     b = load_tile(out_b, sequence, head, first, 0, q_len, SIZE, ROWS, PADDED).to(tl.float32)
 
     top = tl.maximum(log_a, log_b)
+    is_infinite = (top == INFINITY) & (log_a == log_a) & (log_b == log_b)
     weight_a, weight_b = shifted_exp(log_a, top), shifted_exp(log_b, top)
     factor, log_total = normalize(top, weight_a + weight_b, None, head)
     # Other libraries leave the output of a row without keys unwritten.
     weighted = tl.where(log_a == -INFINITY, 0.0, a * weight_a) + tl.where(log_b == -INFINITY, 0.0, b * weight_b)
     store_tile(out, sequence, head, first, q_len, SIZE, weighted * factor)
-    tl.store(address_3d(lse, sequence, head, rows), log_total, rows < q_len)
+    # An infinite part makes its weight NaN, but the sum is known.
+    tl.store(address_3d(lse, sequence, head, rows), tl.where(is_infinite, INFINITY, log_total), rows < q_len)

@@ -163,6 +163,13 @@ def test_two_empty_states_merge_into_an_empty_one(device):
     assert not out.any() and lse.item() == -torch.inf
 
 
+def test_an_infinite_log_sum_exp_stays_so_in_a_merge(device):
+    out = torch.ones(1, 1, 3, 8, device=device)
+    parts = torch.tensor([[torch.inf] * 3, [0, torch.inf, torch.nan]], device=device).view(2, 1, 1, 3)
+    _, lse = opweld.merge_attention_states(out, parts[0], out, parts[1])
+    torch.testing.assert_close(lse, parts.logsumexp(0), equal_nan=True)
+
+
 @pytest.mark.parametrize("hidden", [False, -torch.inf, torch.finfo(torch.float32).min])
 def test_visible_range_encloses_what_attention_needs(hidden, heads, device):
     shown = torch.zeros(3, 1, 2, 40, dtype=torch.bool, device=device)
