@@ -19,7 +19,7 @@ _SUMS = {
     aten.add, aten.sub, aten.rsub, aten.sum, aten.mean, aten.cumsum,
     aten.index_put, aten.index_add, aten.scatter_add, aten.embedding_dense_backward,
 }  # fmt: skip
-_EXPONENTIALS = {aten.exp, aten.sigmoid}
+_APPROXIMATED = {aten.exp, aten.sigmoid, aten.rsqrt}
 # These have sums or exponentials inside.
 _DECOMPOSITIONS = get_decompositions([
     aten._softmax, aten._softmax_backward_data, aten._log_softmax, aten._log_softmax_backward_data, aten.logsumexp,
@@ -52,9 +52,9 @@ def _run_unobserved(launch: Launch) -> None:
 class RoundedTerms(TorchDispatchMode):
     """Within it, every float64 term of a sum is moved by about one rounding. Each `salt` moves them otherwise.
 
-    That is a rounding to float32, in which kernels add. The argument and the value of an exponential get one too, since
-    kernels take it in base 2. Operands of the tensor cores and stored products are rounded to `dtype`, unless they are
-    values of it. So are the terms of a backward's reductions, with `backward_sums`.
+    That is a rounding to float32, in which kernels add. The arguments and values of `exp` and `rsqrt` get one too,
+    since a GPU approximates them. Operands of the tensor cores and stored products are rounded to `dtype`, unless they
+    are values of it. So are the terms of a backward's reductions, with `backward_sums`.
     """
 
     def __init__(self, dtype: torch.dtype, salt: int, backward_sums: bool = False) -> None:
@@ -66,7 +66,7 @@ class RoundedTerms(TorchDispatchMode):
             with self:
                 return _DECOMPOSITIONS[func](*args, **kwargs or {})
         op = func.overloadpacket
-        if op in _PRODUCTS or op in _SUMS or op in _EXPONENTIALS:
+        if op in _PRODUCTS or op in _SUMS or op in _APPROXIMATED:
             is_stored = self._backward_sums and op is aten.sum and torch._C._current_autograd_node() is not None
             dtype = self._dtype if op in _PRODUCTS or is_stored else torch.float32
             result = func(*(self._rounded(value, dtype) for value in args), **kwargs or {})
