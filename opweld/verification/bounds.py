@@ -128,7 +128,8 @@ def _assert_small_error(name: str, trials: Iterator[Trial]) -> None:
         usual = statistics.median(bound for _, bound in pairs)
         weighted = [(error, bound) if bound <= usual else (error * usual / bound, usual) for error, bound in pairs]
         error, allowed = (math.hypot(*column) / len(pairs) ** 0.5 for column in zip(*weighted, strict=True))
-        if not allowed < error < math.inf:
+        is_beyond_luck = len(pairs) > 3 and error > 8 * allowed
+        if is_beyond_luck or not allowed < error < math.inf:
             break
     assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
 

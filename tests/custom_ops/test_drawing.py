@@ -1,8 +1,12 @@
 import importlib
+import itertools
+import re
 from types import SimpleNamespace
 
 import torch
 
+from opweld.custom_ops.cases import CASES
+from opweld.verification.extremes import KINDS
 from tests.custom_ops.drawing import for_samples
 
 
@@ -19,3 +23,11 @@ def test_examples_do_not_depend_on_the_loaded_modules(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     importlib.import_module("many_literals")
     assert examples() == before
+
+
+def test_every_exemption_names_a_kind_of_values_and_arguments_that_its_op_has():
+    for case in CASES.values():
+        names = [argument.name for argument in case.op._schema.arguments]
+        changed = [*names, *map(" and ".join, itertools.combinations(names, 2))]
+        for exemption in case.exemptions:
+            assert any(re.match(exemption.values, f"{kind} in {each}") for kind in KINDS for each in changed), case.name
