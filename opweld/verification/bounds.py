@@ -136,7 +136,7 @@ def _assert_small_error(name: str, trials: Iterator[Trial]) -> None:
 
 def _assert_unbiased(name: str, trials: Iterator[Trial]) -> None:
     """Roundings go either way. So an error of scale shows even where it is smaller than they are."""
-    biases = []
+    biases: list[list[float]] = []
     for trial in islice(trials, _BIAS_TRIALS):
         if not biases and not abs(trial.errors[name].bias) > MOST_BIAS:
             return

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,5 +52,5 @@ def assert_replays(case: OpCase, arguments: Arguments) -> None:
             value.copy_(rolled(name, value))
     expected = results_of(case.op, case, arguments, False)
     graph.replay()
-    outputs = (*as_tuple(captured), *map(arguments.get, case.mutates))
+    outputs: tuple[Any, ...] = (*as_tuple(captured), *map(arguments.get, case.mutates))
     _assert_same_bits({f"output {index}": output for index, output in enumerate(outputs)}, expected, "a CUDA graph")

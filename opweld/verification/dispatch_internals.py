@@ -16,7 +16,7 @@ _ALLOCATIONS = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty,
 _MATRIX_PRODUCTS = {aten.mm, aten.addmm, aten.bmm}
 _PRODUCTS = {*_MATRIX_PRODUCTS, aten.mv, aten.dot, aten.linalg_solve_triangular}
 _SUMS = {
-    aten.add, aten.sub, aten.rsub, aten.sum, aten.mean, aten.cumsum,
+    aten.add, aten.sub, aten.sum, aten.mean, aten.cumsum,
     aten.index_put, aten.index_add, aten.scatter_add, aten.embedding_dense_backward,
 }  # fmt: skip
 _APPROXIMATED = {aten.exp, aten.sigmoid, aten.rsqrt}
@@ -66,6 +66,8 @@ class RoundedTerms(TorchDispatchMode):
             with self:
                 return _DECOMPOSITIONS[func](*args, **kwargs or {})
         op = func.overloadpacket
+        if op is aten.rsub:  # A saturated tanh is 1 in any precision, and GELU multiplies `1 - tanh^2` by a cube.
+            return func(self._rounded(args[0], torch.float32).where(args[0] != 1, args[0]), *args[1:], **kwargs or {})
         if op in _PRODUCTS or op in _SUMS or op in _APPROXIMATED:
             is_stored = self._backward_sums and op is aten.sum and torch._C._current_autograd_node() is not None
             dtype = self._dtype if op in _PRODUCTS or is_stored else torch.float32
