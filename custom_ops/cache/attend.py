@@ -132,6 +132,7 @@ def attend_to_split(
             entries = tl.load(address_4d(mask, sequence, heads, tokens, columns), inside, 0)
             if entries.dtype.is_floating():
                 scores += entries.to(tl.float32)
+                visible &= entries != -INFINITY  # Adding it would not hide a NaN.
             else:
                 visible &= entries != 0
         scores = tl.where(visible, scores, -INFINITY)

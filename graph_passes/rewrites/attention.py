@@ -84,8 +84,8 @@ def _width(site: Attention) -> int:
 
 def _splits_keys(site: Attention) -> bool:
     """Few queries leave most of the card idle unless the keys are split among programs."""
-    # That op adds a mask or hides by one. A NaN would get through a fill that is merged into a bias.
-    is_plain = {mask.fill for mask in site.masks} in (set(), {None}, {-math.inf})
+    # That op hides a key only under -inf. A NaN would get through a finite fill that is merged into a bias.
+    is_plain = {mask.fill for mask in site.masks} <= {None, -math.inf}
     trains = tensor(site.result).requires_grad or site.dropout_p > 0
     fits = at_most(site.q.shape[-2], policy.FEW_QUERIES) and _width(site) <= cache.MAX_HEAD_SIZE
     return fits and not trains and is_plain

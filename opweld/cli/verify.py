@@ -16,6 +16,7 @@ import triton
 
 from opweld.cli.arguments import Commands, positive_int
 from opweld.custom_ops.runtime.case import KERNEL_DTYPES
+from opweld.custom_ops.runtime.interpreter_internals import INTERPRETER
 
 
 def add_parser(commands: Commands) -> None:
@@ -99,6 +100,8 @@ def _select(patterns: Sequence[str]) -> list[str]:
 def _check_usable(device: str) -> None:
     if not __debug__:
         raise ValueError("the checks are assertions, which Python's -O removes")
+    if device == "cpu":
+        INTERPRETER.require()  # Otherwise each reference would be compared with itself.
     cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if device not in (choices := ["cpu", *(["cuda", *cards] if cards else [])]):
         raise ValueError(f"there is no device {device!r} here: choose from {', '.join(choices)}")

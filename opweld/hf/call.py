@@ -44,10 +44,13 @@ class Call:
         self.stop = LateStop()
         self.stop_limit: int | None = None
 
+    def runs_on(self, cache: object) -> bool:
+        return cache is not None and cache is self.cache
+
     def prepare_inputs(self, prepare: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Around `prepare_inputs_for_generation`."""
         cache = self.cache
-        if cache is None or kwargs.get(CACHE_ARGUMENT) is not cache:
+        if cache is None or not self.runs_on(kwargs.get(CACHE_ARGUMENT)):
             return prepare(*args, **kwargs)
         if self.sequences is None:  # PEFT's prefix tuning brings a cache of its own, of the kind that it is shown.
             inputs = prepare(*args, **kwargs | {CACHE_ARGUMENT: self.kept})

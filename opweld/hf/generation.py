@@ -149,7 +149,7 @@ class Generation:
             self._notices.give("a call is not accelerated, since its cache or its forward was replaced")
         if call.keeps and call.sequences is not None:
             kept = cache.keep(call.kept, call.length)
-            if isinstance(result, dict) and result.get(CACHE_ARGUMENT) is cache:
+            if isinstance(result, dict) and call.runs_on(result.get(CACHE_ARGUMENT)):
                 result[CACHE_ARGUMENT] = kept
             try:
                 cache.release(kept)
@@ -242,7 +242,7 @@ class Generation:
 
     def _forward(self, *args: Any, **inputs: Any) -> Any:
         forward, cache = self._original("forward"), inputs.get(CACHE_ARGUMENT)
-        if isinstance(cache, StepCache) and not args and (current := _current.get()) and current[1].cache is cache:
+        if isinstance(cache, StepCache) and not args and (current := _current.get()) and current[1].runs_on(cache):
             return current[1].step(forward, inputs)
         return forward(*args, **inputs)
 
