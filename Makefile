@@ -25,6 +25,7 @@ lint: $(BIN)/uv
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy -p opweld
+	$(BIN)/lint-imports
 
 # uv fetches and unpacks torch's gigabytes in parallel, which pip does not.
 $(BIN)/uv:

@@ -14,14 +14,14 @@ import transformers
 from torch import Tensor
 from torch.fx import GraphModule
 
-from opweld.benchmarks.census import KINDS, counting_sites
-from opweld.benchmarks.errors import gradients_for
-from opweld.benchmarks.table import markdown_table
-from opweld.benchmarks.tiny_architectures import GROUPS, NoSuchAttention, inputs_for, tiny_model
+from opweld.benchmarks.accuracy.census import KINDS, counting_sites
+from opweld.benchmarks.accuracy.errors import gradients_for
+from opweld.benchmarks.accuracy.tiny_architectures import GROUPS, NoSuchAttention, inputs_for, tiny_model
+from opweld.benchmarks.reporting.table import markdown_table
+from opweld.graph_passes.compat.torch_internals import tree_leaves, without_recompile_limit
 from opweld.graph_passes.driver import rewrite
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.report import Report
-from opweld.graph_passes.torch_internals import tree_leaves, without_recompile_limit
 
 ATTENTIONS = ("sdpa", "eager")
 TOLERANCE = 2e-5

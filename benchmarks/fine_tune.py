@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opweld.benchmarks.quality import windows_of
-from opweld.benchmarks.table import markdown_table
-from opweld.models import load_text_generator
-from opweld.recording import recorded_rewrites
+from opweld.benchmarks.accuracy.quality import windows_of
+from opweld.benchmarks.reporting.table import markdown_table
+from opweld.graph_passes.recording import recorded_rewrites
+from opweld.hf.models import load_text_generator
 
 STEPS, WINDOW, LEARNING_RATE = 200, 256, 5e-5
 _LINES = 10

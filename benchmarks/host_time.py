@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from opweld.benchmarks.peers import lineup_of
-from opweld.benchmarks.table import format_seconds, markdown_table
-from opweld.benchmarks.timing import Call, synchronize
+from opweld.benchmarks.baselines import lineup_of
+from opweld.benchmarks.harness.timing import Call, synchronize
+from opweld.benchmarks.reporting.table import format_seconds, markdown_table
 from opweld.custom_ops.runtime.case import normal
 from opweld.functional import rms_norm
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.benchmarks.table import format_seconds, markdown_table
-from opweld.benchmarks.timing import synchronize
+from opweld.benchmarks.harness.timing import synchronize
+from opweld.benchmarks.reporting.table import format_seconds, markdown_table
 from opweld.hf import accelerate
 from opweld.hf.cache import StateLayer
-from opweld.models import load_model, prompt_length, random_tokens
+from opweld.hf.models import load_model, prompt_length, random_tokens
 
 FORMAT = "int8-group64"
 PROMPTS = (1024, 70_000)

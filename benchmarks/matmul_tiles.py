@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from opweld.benchmarks import hardware, timing
-from opweld.benchmarks.op_trials import precision_for
-from opweld.benchmarks.peers import lineup_of
-from opweld.benchmarks.peers.entrants import OURS
-from opweld.benchmarks.table import markdown_table
+from opweld.benchmarks.baselines import lineup_of
+from opweld.benchmarks.baselines.entrants import OURS
+from opweld.benchmarks.harness import hardware, timing
+from opweld.benchmarks.harness.op_trials import precision_for
+from opweld.benchmarks.reporting.table import markdown_table
 from opweld.custom_ops.cases import CASES
-from opweld.custom_ops.matmul import config
+from opweld.custom_ops.gemm.dense import config
 from opweld.custom_ops.runtime.launch import Launch, intercepted_launches
 from opweld.custom_ops.runtime.overrides import overridden
 
@@ -41,8 +41,8 @@ def speedups(op_name: str, workload: str, device: torch.device) -> list[float]:
         return timing.capture(call, repeats=4) if device.type == "cuda" else call
 
     def with_tiles(tiles: config.Tiles) -> None:
-        def plan(original: Callable[..., Any], card: Any, problem: Any, own: Any, may_split: bool) -> Any:
-            return original(card, problem, tiles if own in config.THROUGH_TMA else own, may_split)
+        def plan(original: Callable[..., Any], gpu: Any, problem: Any, own: Any, may_split: bool) -> Any:
+            return original(gpu, problem, tiles if own in config.THROUGH_TMA else own, may_split)
 
         # An intercepted call is never replayed, which would repeat another candidate's launch.
         with overridden(config, "_plan", plan), intercepted_launches(Launch.run):

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from opweld.benchmarks.table import format_seconds, markdown_table
-from opweld.benchmarks.timing import synchronize
+from opweld.benchmarks.harness.timing import synchronize
+from opweld.benchmarks.reporting.table import format_seconds, markdown_table
 from opweld.graph_passes.backend import backend
-from opweld.graph_passes.torch_internals import maybe_mark_dynamic
-from opweld.models import load_model, prefill_arguments, prompt_length, random_tokens
+from opweld.graph_passes.compat.torch_internals import maybe_mark_dynamic
+from opweld.hf.models import load_model, prefill_arguments, prompt_length, random_tokens
 
 PROMPTS = (4096, 8192, 16384, 32768)
 CALLS = 3

@@ -1,13 +1,10 @@
 """The ops. Importing this package registers all of them under `torch.ops.opweld`."""
 
 import importlib
-import pkgutil
+from pathlib import Path
 
-FAMILIES = tuple(
-    folder.name
-    for folder in pkgutil.iter_modules(__path__, f"{__name__}.")
-    if folder.ispkg and folder.name != f"{__name__}.runtime"
-)
+_ROOT = Path(__file__).parent
+FAMILIES = tuple(".".join((__name__, *ops.parent.relative_to(_ROOT).parts)) for ops in sorted(_ROOT.rglob("ops.py")))
 
 for _family in FAMILIES:
     importlib.import_module(f"{_family}.ops")

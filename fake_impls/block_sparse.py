@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opweld.fake_impls.attention import MAX_HEAD_SIZE, check_window
 from opweld.fake_impls.checks import INDICES, Checks, absent, accumulator_dtype, broadcasts, empty, empty_heads
+from opweld.fake_impls.flash import MAX_HEAD_SIZE, check_window
 
 BLOCK_SIZES = (128, 256, 512, 1024)
 SABI_DTYPES = (torch.uint16, torch.int16, *INDICES)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, absent, accumulator_dtype, empty
-from opweld.fake_impls.moe import check_choices, check_pair_count
+from opweld.fake_impls.experts import check_choices, check_pair_count
 
 MAX_GROUPS = 1024
 MAX_TOP_K = 64

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, absent, empty
+from opweld.fake_impls.experts import MAX_EXPERTS, check_choices, check_pair_count
 from opweld.fake_impls.glu import check_activation
 from opweld.fake_impls.linear import check_input
-from opweld.fake_impls.moe import MAX_EXPERTS, check_choices, check_pair_count
 from opweld.fake_impls.weight_layout import parse_layout
 
 _MOST_FEATURES = 2**30

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from opweld.fake_impls.attention import MAX_HEAD_SIZE
 from opweld.fake_impls.checks import INDICES, Checks, empty
+from opweld.fake_impls.flash import MAX_HEAD_SIZE
 from opweld.fake_impls.paging import MOST_POSITIONS, check_paged
 from opweld.fake_impls.sparse import MOST_CHANNELS, MOST_ROPE_CHANNELS
 

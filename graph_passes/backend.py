@@ -13,12 +13,12 @@ from torch.fx import GraphModule
 
 from opweld.custom_ops.runtime.registration import OPS
 from opweld.graph_passes import tied_gradient
-from opweld.graph_passes.ddp_internals import compile_by_bucket, insist_on_whole_graph
+from opweld.graph_passes.compat.ddp_internals import compile_by_bucket, insist_on_whole_graph
+from opweld.graph_passes.compat.torch_internals import REWRITING, call_directly, reset_cuda_graphs
+from opweld.graph_passes.cudagraphs.lifting import compile_with_lifted_integers
+from opweld.graph_passes.cudagraphs.stepping import compile_as_step
 from opweld.graph_passes.driver import rewrite
-from opweld.graph_passes.lifting import compile_with_lifted_integers
 from opweld.graph_passes.options import Options
-from opweld.graph_passes.stepping import compile_as_step
-from opweld.graph_passes.torch_internals import REWRITING, call_directly, reset_cuda_graphs
 
 log = logging.getLogger("opweld")
 

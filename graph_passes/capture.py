@@ -10,8 +10,13 @@ from weakref import WeakKeyDictionary
 import torch
 
 from opweld.graph_passes import policy
+from opweld.graph_passes.compat.torch_internals import (
+    REWRITING,
+    current_trace,
+    is_tracing_a_transform,
+    tracing_compiler,
+)
 from opweld.graph_passes.report import Report
-from opweld.graph_passes.torch_internals import REWRITING, current_trace, is_tracing_a_transform, tracing_compiler
 
 KINDS = ("sparse_attention",)
 """Those that no rewrite has."""

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from opweld.graph_passes import capture, policy
+from opweld.graph_passes.compat.torch_internals import is_sharded
 from opweld.graph_passes.matching import safety
 from opweld.graph_passes.matching.calls import name_of, opweld_op
 from opweld.graph_passes.matching.editor import Editor
@@ -18,7 +19,6 @@ from opweld.graph_passes.matching.values import source_line, tensor
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.report import Report
 from opweld.graph_passes.rewrites import REWRITES
-from opweld.graph_passes.torch_internals import is_sharded
 
 # Higher-order ops that just run their graph. Others give theirs a meaning of its own: flex_attention's, for one,
 # is inlined into a kernel.

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from opweld.graph_passes import policy as rules
+from opweld.graph_passes.compat.torch_internals import Inductor
 from opweld.graph_passes.rewrites import KINDS
-from opweld.graph_passes.torch_internals import Inductor
 
 POLICIES = ("profitable", "always")
 _POLICY, _DISABLE = "opweld.policy", "opweld.disable"

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opweld.graph_passes.compat.pattern_internals import PATTERNS, replace_sums_with
 from opweld.graph_passes.matching.values import at_most, same_sizes
-from opweld.graph_passes.pattern_internals import PATTERNS, replace_sums_with
 
 
 def add_to_used_rows(

@@ -1,8 +1,6 @@
 """Triton kernels, and a torch.compile backend that swaps them into unmodified models."""
 
 from opweld import distributed, flash_attn
-from opweld.checkpoints import load_quantized
-from opweld.delta_rule import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from opweld.functional import (
     accept_drafts,
     add_layer_norm,
@@ -52,14 +50,11 @@ from opweld.functional import (
     typhoon_mla,
     visible_range,
 )
-from opweld.graph_passes.explain import explain
-from opweld.graph_passes.report import Report
-from opweld.hf import accelerate, hook, restore
-from opweld.infer_attention import fused_infer_attention_score
-from opweld.kv_cache import KVCache
-from opweld.marlin import marlin_w4_weight_repack, marlin_w4a16, marlin_w8_weight_repack, marlin_w8a16
-from opweld.model_rounding import quantize
-from opweld.primitives import (
+from opweld.functional.delta_rule import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from opweld.functional.infer_attention import fused_infer_attention_score
+from opweld.functional.kv_cache import KVCache
+from opweld.functional.marlin import marlin_w4_weight_repack, marlin_w4a16, marlin_w8_weight_repack, marlin_w8a16
+from opweld.functional.primitives import (
     add,
     dot,
     embedding,
@@ -74,11 +69,17 @@ from opweld.primitives import (
     swish,
     transpose,
 )
-from opweld.products import fused_moe, group_gemm, linear, linear_swiglu, matmul
+from opweld.functional.products import fused_moe, group_gemm, linear, linear_swiglu, matmul
+from opweld.graph_passes.explain import explain
+from opweld.graph_passes.report import Report
+from opweld.hf import accelerate, hook, restore
+from opweld.hf.speculative import speculate
+from opweld.hf.speculative.mtp import MTPHead
+from opweld.pickles import register_moved_modules
+from opweld.quantization.checkpoints import load_quantized
+from opweld.quantization.quantize import quantize
 from opweld.quantized_modules import QuantizedLinear
 from opweld.quantized_weight import QuantizedWeight
-from opweld.speculation import speculate
-from opweld.speculation.mtp import MTPHead
 
 __all__ = [
     "KVCache",
@@ -169,3 +170,4 @@ __all__ = [
 ]
 
 hook.register_with_transformers()
+register_moved_modules()

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opweld import products
 from opweld.fake_impls.checks import INDICES, Checks
 from opweld.fake_impls.weight_layout import parse_layout
+from opweld.functional import products
 from opweld.quantized_weight import QuantizedWeight
 
 
@@ -166,7 +166,7 @@ def share_orders(model: nn.Module) -> None:
 def _prepare_saving() -> None:
     """Only where there is a packed weight, and a model of transformers that may hold it."""
     if "transformers.modeling_utils" in sys.modules:
-        from opweld.checkpoints.saving import extend_save_pretrained
+        from opweld.quantized_saving import extend_save_pretrained
 
         extend_save_pretrained()
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from opweld import custom_ops  # noqa: F401  (registers the ops)
-from opweld.custom_ops.quantized.packing import BYTE_SCALE_DTYPES, FP8_NAN, pack
-from opweld.custom_ops.quantized.rounding import round_matrix
+from opweld.custom_ops.gemm.quantized.packing import BYTE_SCALE_DTYPES, FP8_NAN, pack
+from opweld.custom_ops.gemm.quantized.rounding import round_matrix
 from opweld.fake_impls.checks import FLOATS, Checks
 from opweld.fake_impls.weight_layout import BITS
 

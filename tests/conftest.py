@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from opweld.graph_passes import stepping
+from opweld.graph_passes.cudagraphs import stepping
 
 
 @pytest.fixture(scope="session")

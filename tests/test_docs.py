@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 
 import opweld
 import opweld.flash_attn
+from tests.hf.speculative.test_mtp import published_weights
 from tests.models import VOCABULARY, padded_batch, tiny_model
-from tests.speculation.test_mtp import published_weights
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

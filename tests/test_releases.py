@@ -18,7 +18,7 @@ import opweld
 from opweld.custom_ops.runtime import features, triton_internals
 from opweld.custom_ops.runtime.features import Feature, turned_off
 from opweld.custom_ops.runtime.overrides import overridden
-from opweld.graph_passes import torch_internals
+from opweld.graph_passes.compat import torch_internals
 
 ROOT = Path(__file__).parents[1]
 DECLARING = sorted(
@@ -133,7 +133,7 @@ def with_names_missing(scenario):
     import opweld
     from opweld.custom_ops.runtime import features
     from opweld.graph_passes.backend import backend
-    from opweld.recording import recorded_rewrites
+    from opweld.graph_passes.recording import recorded_rewrites
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)

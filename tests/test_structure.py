@@ -1,4 +1,4 @@
-"""Imports run one way, and private APIs stay in their own files, where features declare them."""
+"""Private APIs stay in their own files, where features declare them."""
 
 import ast
 import importlib
@@ -11,8 +11,7 @@ from opweld.custom_ops.runtime.features import FEATURES
 from tests.test_releases import DECLARING
 
 ROOT = Path(__file__).parents[1]
-# Each may import those before it.
-LAYERS = ["fake_impls", "custom_ops", "graph_passes"]
+FOLDERS = ["fake_impls", "custom_ops", "graph_passes", "opweld", "benchmarks"]
 
 
 def imports_of(path):
@@ -30,14 +29,7 @@ def imports_under(folder):
     return found
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_only_those_below_it(layer):
-    allowed = LAYERS[: LAYERS.index(layer) + 1]
-    ours = [(path, name) for path, name in imports_under(layer) if name.split(".")[0] == "opweld"]
-    assert [(path, name) for path, name in ours if [*name.split("."), None][1] not in allowed] == []
-
-
-@pytest.mark.parametrize("folder", [*LAYERS, "opweld", "benchmarks"])
+@pytest.mark.parametrize("folder", FOLDERS)
 def test_private_modules_of_torch_and_triton_are_imported_only_by_the_internals(folder):
     private = [
         (path, name)
@@ -47,7 +39,7 @@ def test_private_modules_of_torch_and_triton_are_imported_only_by_the_internals(
     assert private == []
 
 
-@pytest.mark.parametrize("folder", [*LAYERS, "opweld", "benchmarks"])
+@pytest.mark.parametrize("folder", FOLDERS)
 def test_nothing_is_mocked_for_the_whole_process(folder):
     assert [(path, name) for path, name in imports_under(folder) if name.startswith("unittest")] == []
 
@@ -84,8 +76,8 @@ def test_a_feature_declares_each_private_or_experimental_name():
         importlib.import_module(module)
     needs = [need for feature in FEATURES.values() for need in feature.needs if isinstance(need, str)]
     declared = [f"{name.replace(':', '.')}." for need in needs for name in need.split(" or ")]
-    paths = [path for folder in (*LAYERS, "opweld") for path in (ROOT / folder).rglob("*.py")]
-    paths = [path for path in paths if path.parent.name != "verification"]  # A check must not have a lesser way.
+    paths = [path for folder in FOLDERS[:-1] for path in (ROOT / folder).rglob("*.py")]
+    paths = [path for path in paths if path.parent.name != "testing"]  # A check must not have a lesser way.
     used = {(path.name, f"{name}.") for path in paths for name in names_used_in(path) if UNSTABLE.match(name)}
     assert len(used) > 100
     stray = [

@@ -1,1 +1,1 @@
-"""Flash attention."""
+"""Softmax attention, and its caches."""

@@ -1,1 +1,1 @@
-"""Mixture of experts."""
+"""Mixtures of experts."""

@@ -75,7 +75,7 @@ def strided_rows(tensor: Tensor | None, width: int) -> tuple[Any, ...] | None:
     return None if tensor is None else strided(tensor.reshape(-1, width))
 
 
-def packed(tensor: Tensor | None) -> Tensor | None:
+def contiguous(tensor: Tensor | None) -> Tensor | None:
     """A small tensor that the kernel indexes without strides."""
     return None if tensor is None else tensor.contiguous()
 

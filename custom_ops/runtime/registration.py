@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.runtime.card import bind_context
+from opweld.custom_ops.runtime.devices import bind_context
 from opweld.custom_ops.runtime.gradient import Formula, Gradient
 from opweld.custom_ops.runtime.interpreter_internals import interpreting
 from opweld.custom_ops.runtime.launch import launches_are_intercepted

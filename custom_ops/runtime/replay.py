@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opweld.custom_ops.runtime.card import card_of
+from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.interpreter_internals import interpreting
 from opweld.custom_ops.runtime.launch import Launch, intercepted_launches
-from opweld.custom_ops.runtime.numerics import dot_precision
+from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.custom_ops.runtime.torch_internals import DeviceGuard, allocator_for
 
 Run = Callable[[Sequence[Any]], Any]
@@ -61,7 +61,7 @@ class Replays:
 def _signature_of(arguments: Sequence[Any]) -> Hashable:
     """All that a launcher may look at: its settings, and the arguments but for the tensors' contents and places."""
     first = arguments[0]
-    signature: list[Hashable] = [card_of(first.device), dot_precision(first.dtype), interpreting()]
+    signature: list[Hashable] = [device_info(first.device), dot_precision(first.dtype), interpreting()]
     for value in arguments:
         if type(value) in _SCALARS:  # Asked first, since `isinstance` is slow to rule a tensor out.
             signature.append(value)

@@ -1,4 +1,4 @@
-"""The private Triton APIs for launching, and for compiling for a card that is not there."""
+"""The private Triton APIs for launching, and for compiling for a GPU that is not there."""
 
 import atexit
 import functools
@@ -93,14 +93,14 @@ class Resources(NamedTuple):
     spilled_bytes: int
 
 
-def compile_offline(kernel: Any, capability: int, arguments: Mapping[str, Any]) -> Any:
-    """Compile a kernel for `capability` (90 for sm_90), specialised just as a launch with these arguments would be."""
+def compile_offline(kernel: Any, arch: int, arguments: Mapping[str, Any]) -> Any:
+    """Compile a kernel for `arch` (90 for sm_90), specialised just as a launch with these arguments would be."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
     from triton.experimental.gluon._runtime import GluonASTSource
     from triton.runtime.jit import create_function_from_signature
 
-    target, arguments = GPUTarget("cuda", capability, 32), {**_OPTIONS, **arguments}
+    target, arguments = GPUTarget("cuda", arch, 32), {**_OPTIONS, **arguments}
     backend = make_backend(target)
     bound = create_function_from_signature(kernel.signature, kernel.params, backend)(**arguments)
     options, signature, constants, attributes = kernel._pack_args(backend, dict(arguments), *bound)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opweld.graph_passes.torch_internals import registered_op
+from opweld.graph_passes.compat.torch_internals import registered_op
 
 # "name and other spellings": "parameters". A starred parameter takes all remaining arguments; `*_` stands for those
 # whose whole effect shows in the result's shape and dtype.

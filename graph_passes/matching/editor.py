@@ -6,13 +6,18 @@ from contextlib import contextmanager
 import torch
 from torch.fx import Graph, Node
 
+from opweld.graph_passes.compat.torch_internals import (
+    GuardOnDataDependentSymNode,
+    fake_execution,
+    guard_scalar,
+    is_sharded,
+)
 from opweld.graph_passes.matching.calls import parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline
 from opweld.graph_passes.matching.safety import Plan
 from opweld.graph_passes.matching.values import dtype, same, same_shape, shape, tensor
-from opweld.graph_passes.torch_internals import GuardOnDataDependentSymNode, fake_execution, guard_scalar, is_sharded
 
 
 class Editor:

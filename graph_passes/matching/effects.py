@@ -14,9 +14,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from opweld.graph_passes.matching.calls import AUGMENTED_OPERATORS, spelling_of
-from opweld.graph_passes.matching.values import is_tensor, rank, tensor, value
-from opweld.graph_passes.torch_internals import (
+from opweld.graph_passes.compat.torch_internals import (
     HigherOrderOperator,
     Symbolic,
     declares_mutation,
@@ -25,6 +23,8 @@ from opweld.graph_passes.torch_internals import (
     registered_op,
     storage_ids,
 )
+from opweld.graph_passes.matching.calls import AUGMENTED_OPERATORS, spelling_of
+from opweld.graph_passes.matching.values import is_tensor, rank, tensor, value
 
 _TRUSTED_MODULES = frozenset({"torch", "_operator", "operator", "builtins", "math"})
 _NOT_IN_PLACE = frozenset({"and_", "or_", "not_", "is_"})

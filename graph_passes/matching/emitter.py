@@ -8,9 +8,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from opweld.graph_passes.compat.torch_internals import guard_scalar
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.values import dtype, rank, same_shape, shape, value
-from opweld.graph_passes.torch_internals import guard_scalar
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "custom")
 

@@ -6,12 +6,12 @@ A fused op lays its output out to suit the usual next step, and pointwise ops an
 from torch.fx import Node
 from torch.fx.node import Target
 
+from opweld.graph_passes.compat.torch_internals import registered_op
 from opweld.graph_passes.matching.calls import name_of, opweld_op, spelling_of
 from opweld.graph_passes.matching.editor import Editor
 from opweld.graph_passes.matching.effects import is_opaque
 from opweld.graph_passes.matching.values import hint, is_tensor, rank, tensor, value
 from opweld.graph_passes.matching.views import inverse, reshape_operand
-from opweld.graph_passes.torch_internals import registered_op
 
 # These allocate their result, with strides that do not depend on the operands'.
 _OWN_LAYOUT = frozenset({"matmul", "linear", "addmm", "baddbmm"})

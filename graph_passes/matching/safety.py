@@ -6,12 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
-from opweld.graph_passes.matching.calls import name_of, parse, spelling_of
-from opweld.graph_passes.matching.effects import Effects, nodes_in
-from opweld.graph_passes.matching.match import Decline, Match
-from opweld.graph_passes.matching.patterns import is_identity
-from opweld.graph_passes.matching.values import dtype, is_float, is_tensor, rank, source_line, tensor, value
-from opweld.graph_passes.torch_internals import (
+from opweld.graph_passes.compat.torch_internals import (
     Symbolic,
     awaited,
     is_plain,
@@ -20,6 +15,11 @@ from opweld.graph_passes.torch_internals import (
     symbols,
     traced_value,
 )
+from opweld.graph_passes.matching.calls import name_of, parse, spelling_of
+from opweld.graph_passes.matching.effects import Effects, nodes_in
+from opweld.graph_passes.matching.match import Decline, Match
+from opweld.graph_passes.matching.patterns import is_identity
+from opweld.graph_passes.matching.values import dtype, is_float, is_tensor, rank, source_line, tensor, value
 
 # Calls that only move data or make constants. One that has users outside the span can stay for them.
 _CHEAP = frozenset(

@@ -8,10 +8,10 @@ from typing import Any, TypeGuard
 import torch
 from torch.fx import Node
 
+from opweld.graph_passes.compat.torch_internals import OpOverload, is_contiguous, is_plain, storing_op
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.patterns import fingerprint
 from opweld.graph_passes.matching.values import shape, tensor
-from opweld.graph_passes.torch_internals import OpOverload, is_contiguous, is_plain, storing_op
 
 
 def shared(emit: Emitter, node: Node) -> Node:

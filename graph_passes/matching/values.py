@@ -12,7 +12,7 @@ from typing import Any, TypeGuard
 import torch
 from torch.fx import Node
 
-from opweld.graph_passes.torch_internals import Symbolic, statically_known_true, traced_value
+from opweld.graph_passes.compat.torch_internals import Symbolic, statically_known_true, traced_value
 
 Size = int | torch.SymInt
 

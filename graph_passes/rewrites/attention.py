@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opweld.fake_impls import cache
-from opweld.fake_impls.attention import MAX_HEAD_SIZE
+from opweld.fake_impls import kv_cache as fake
+from opweld.fake_impls.flash import MAX_HEAD_SIZE
 from opweld.graph_passes import policy
+from opweld.graph_passes.compat.torch_internals import is_sharded
 from opweld.graph_passes.matching.calls import Call, parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
@@ -21,7 +22,6 @@ from opweld.graph_passes.matching.values import at_most, dtype, hint, is_float, 
 from opweld.graph_passes.matching.views import Permuted, unrepeated
 from opweld.graph_passes.rewrites.attention_masks import Mask, check_masks, merge, split_heads
 from opweld.graph_passes.rewrites.attention_steps import DROPOUT_VARIES, Attention, read_written_out
-from opweld.graph_passes.torch_internals import is_sharded
 
 _SDPA = "scaled_dot_product_attention"
 
@@ -83,11 +83,11 @@ def _width(site: Attention) -> int:
 
 
 def _splits_keys(site: Attention) -> bool:
-    """Few queries leave most of the card idle unless the keys are split among programs."""
+    """Few queries leave most of the GPU idle unless the keys are split among programs."""
     # That op hides a key only under -inf. A NaN would get through a finite fill that is merged into a bias.
     is_plain = {mask.fill for mask in site.masks} <= {None, -math.inf}
     trains = tensor(site.result).requires_grad or site.dropout_p > 0
-    fits = at_most(site.q.shape[-2], policy.FEW_QUERIES) and _width(site) <= cache.MAX_HEAD_SIZE
+    fits = at_most(site.q.shape[-2], policy.FEW_QUERIES) and _width(site) <= fake.MAX_HEAD_SIZE
     return fits and not trains and is_plain
 
 

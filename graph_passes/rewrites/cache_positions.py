@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
+from opweld.graph_passes.compat.torch_internals import add_to_each, assert_on_device
 from opweld.graph_passes.matching.calls import parse
 from opweld.graph_passes.matching.editor import Editor
 from opweld.graph_passes.matching.effects import Effects, named_arguments
@@ -21,7 +22,6 @@ from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.patterns import counts_from_zero, either_order, find, strip
 from opweld.graph_passes.matching.values import dtype, is_tensor, rank, value
 from opweld.graph_passes.matching.views import unreshaped
-from opweld.graph_passes.torch_internals import add_to_each, assert_on_device
 
 OVERFLOW = "index out of bounds: a position is outside the KV cache"
 

@@ -2,8 +2,8 @@
 
 from torch.fx import Node
 
+from opweld.graph_passes.compat.torch_internals import assert_on_device
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.torch_internals import assert_on_device
 
 
 def assert_in_range(

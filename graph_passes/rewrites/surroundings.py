@@ -8,13 +8,13 @@ from typing import Any
 from torch.fx import Node
 
 from opweld.graph_passes import policy
+from opweld.graph_passes.compat.torch_internals import symbols
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Match
 from opweld.graph_passes.matching.patterns import consumers, either_order, is_identity, next_call
 from opweld.graph_passes.matching.values import dtype, is_float, rank, same, same_shape, shape, tensor
 from opweld.graph_passes.matching.views import reshape_operand, unreshaped
 from opweld.graph_passes.rewrites.norm import Norm, find_rms_norm
-from opweld.graph_passes.torch_internals import symbols
 
 AUTOCAST = "autocast converts its operands"
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from opweld.benchmarks import hardware, results
-from opweld.benchmarks.schedule import Race, Settings, run_races
-from opweld.benchmarks.table import format_results, format_row
+from opweld.benchmarks.harness import hardware
+from opweld.benchmarks.harness.schedule import Race, Settings, run_races
+from opweld.benchmarks.reporting import results
+from opweld.benchmarks.reporting.table import format_results, format_row
 from opweld.cli.arguments import MODEL_HELP, Commands, output_file, positive_int
 
 # The rest is left for what the trials' estimates miss.
@@ -92,7 +93,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run_ops(arguments: argparse.Namespace) -> int:
-    from opweld.benchmarks.op_trials import op_races
+    from opweld.benchmarks.harness.op_trials import op_races
 
     device = _device(arguments)
     races = op_races(arguments.selectors, hardware.describe(device), device)
@@ -100,7 +101,7 @@ def _run_ops(arguments: argparse.Namespace) -> int:
 
 
 def _run_models(arguments: argparse.Namespace) -> int:
-    from opweld.benchmarks.model_trials import EAGER, INDUCTOR, OPWELD, liger, model_races, quantized, variant
+    from opweld.benchmarks.harness.model_trials import EAGER, INDUCTOR, OPWELD, liger, model_races, quantized, variant
 
     device = _device(arguments)
     ours = [OPWELD, *map(variant, arguments.variant), *map(quantized, arguments.weights)]
@@ -118,20 +119,20 @@ def _run_models(arguments: argparse.Namespace) -> int:
 
 
 def _run_caches(arguments: argparse.Namespace) -> int:
-    from opweld.benchmarks.cache_quality import measure_formats
+    from opweld.benchmarks.accuracy.cache_quality import measure_formats
 
     return _compare_formats(measure_formats, arguments)
 
 
 def _run_weights(arguments: argparse.Namespace) -> int:
-    from opweld.benchmarks.weight_quality import measure_formats
+    from opweld.benchmarks.accuracy.weight_quality import measure_formats
 
     return _compare_formats(measure_formats, arguments)
 
 
 def _compare_formats(measure_formats: Callable[..., Any], arguments: argparse.Namespace) -> int:
-    from opweld.benchmarks.quality import format_qualities, windows_of
-    from opweld.models import load_text_generator
+    from opweld.benchmarks.accuracy.quality import format_qualities, windows_of
+    from opweld.hf.models import load_text_generator
 
     text = arguments.text.read_text(encoding="utf-8")
     model, tokenizer = load_text_generator(arguments.model)
@@ -190,7 +191,7 @@ def _measure(races: Sequence[Race], device: torch.device, arguments: argparse.Na
 def _show(rows: Sequence[results.Row], chart: Path | None) -> None:
     print(format_results(rows))
     if chart:
-        from opweld.benchmarks.chart import draw
+        from opweld.benchmarks.reporting.chart import draw
 
         draw(rows).savefig(chart, dpi=150)
 

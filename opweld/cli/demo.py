@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opweld.benchmarks.table import format_seconds
-from opweld.benchmarks.timing import wall_seconds
-from opweld.benchmarks.trial import relative_difference
+from opweld.benchmarks.harness.timing import wall_seconds
+from opweld.benchmarks.harness.trial import relative_difference
+from opweld.benchmarks.reporting.table import format_seconds
 from opweld.cli.arguments import MODEL_HELP, Commands, positive_int
-from opweld.configurations import CONFIGURATIONS
+from opweld.hf.configurations import CONFIGURATIONS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TEXT = (
-    "A graphics card spends much of its time waiting for memory. When each step of a model writes its result out "
+    "A graphics GPU spends much of its time waiting for memory. When each step of a model writes its result out "
     "and the next step reads it back, the arithmetic units stand idle. A fused kernel keeps the numbers on the chip "
     "from one step to the next, and so does the same work with far fewer trips. "
 )
@@ -44,7 +44,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from opweld.models import load_model, prefill_arguments, prompt_length
+    from opweld.hf.models import load_model, prefill_arguments, prompt_length
 
     on_gpu = torch.cuda.is_available()
     device, dtype = (torch.device("cuda"), torch.bfloat16) if on_gpu else (torch.device("cpu"), torch.float32)
@@ -79,7 +79,7 @@ def _run(arguments: argparse.Namespace) -> int:
 def _prompt(name: str, model: "PreTrainedModel", tokens: int) -> torch.Tensor:
     from transformers import AutoTokenizer
 
-    from opweld.models import random_tokens
+    from opweld.hf.models import random_tokens
 
     if name in CONFIGURATIONS:
         return random_tokens(model, 1, tokens)
@@ -90,7 +90,7 @@ def _prompt(name: str, model: "PreTrainedModel", tokens: int) -> torch.Tensor:
 
 
 def _compile_and_compare(runs: dict[str, Run]) -> None:
-    from opweld.recording import recorded_rewrites
+    from opweld.graph_passes.recording import recorded_rewrites
 
     expected = runs["eager"]()
     differences = {}

@@ -22,7 +22,14 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from opweld.models import is_quantized, load_config, prefill_arguments, prompt_length, random_model, random_tokens
+    from opweld.hf.models import (
+        is_quantized,
+        load_config,
+        prefill_arguments,
+        prompt_length,
+        random_model,
+        random_tokens,
+    )
 
     if arguments.gpu and not torch.cuda.is_available():
         raise ValueError("--gpu needs a CUDA device, and torch finds none")

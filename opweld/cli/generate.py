@@ -10,7 +10,7 @@ import torch
 
 import opweld
 from opweld.cli.arguments import Commands, positive_int
-from opweld.fake_impls.cache import FORMATS
+from opweld.fake_impls.kv_cache import FORMATS
 
 # The prefill, the decode step's trial run, the recording of its CUDA graph and a replay.
 _WARM_UP_TOKENS = 4
@@ -35,8 +35,8 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from opweld.hf.streaming import TimedStreamer
-    from opweld.models import load_text_generator, prompt_length
+    from opweld.cli.streaming import TimedStreamer
+    from opweld.hf.models import load_text_generator, prompt_length
 
     if arguments.drafts and not arguments.draft:
         raise ValueError("--drafts needs --draft")
@@ -68,7 +68,7 @@ def _accelerated(model: Any, settings: dict[str, Any], arguments: argparse.Names
 
 def _speculative(model: Any, settings: dict[str, Any], arguments: argparse.Namespace) -> Callable[..., Any]:
     """A `generate` that has been compiled."""
-    from opweld.models import load_model
+    from opweld.hf.models import load_model
 
     drafter: Any
     if arguments.draft == _MTP:

@@ -1,4 +1,4 @@
-"""`opweld verify`: check the kernels against their references on this machine's card."""
+"""`opweld verify`: check the kernels against their references on this machine's GPU."""
 
 import argparse
 import contextlib
@@ -58,8 +58,8 @@ class _Outcome(NamedTuple):
 
 def _try_call(device: str, which: tuple[str, int]) -> _Outcome:
     from opweld.custom_ops.cases import CASES
-    from opweld.verification.drawing import SeededDraw, describe
-    from opweld.verification.fuzzing import assert_sound
+    from opweld.testing.drawing import SeededDraw, describe
+    from opweld.testing.fuzzing import assert_sound
 
     name, number = which
     with triton.knobs.runtime.scope(), torch.cuda.device(-1 if device == "cpu" else device):
@@ -102,6 +102,6 @@ def _check_usable(device: str) -> None:
         raise ValueError("the checks are assertions, which Python's -O removes")
     if device == "cpu":
         INTERPRETER.require()  # Otherwise each reference would be compared with itself.
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if device not in (choices := ["cpu", *(["cuda", *cards] if cards else [])]):
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if device not in (choices := ["cpu", *(["cuda", *gpus] if gpus else [])]):
         raise ValueError(f"there is no device {device!r} here: choose from {', '.join(choices)}")

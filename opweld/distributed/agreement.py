@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opweld.distributed.collective_internals import all_gather, size_of
 from opweld.fake_impls.checks import FLOATS
-from opweld.graph_passes.torch_internals import assert_on_device
+from opweld.graph_passes.compat.torch_internals import assert_on_device
 
 _REFUSED = -1
 _DIFFERENTIABLE = ("the tokens", "the routing weights", "the experts")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.dispatch.ops import moe_pack, moe_reduce
+from opweld.custom_ops.moe.dispatch.ops import moe_pack, moe_reduce
 from opweld.custom_ops.runtime.registration import composite
 from opweld.distributed.agreement import Terms, gather_headers, gradient_bits, once_agreed
 from opweld.distributed.collective_internals import size_of

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from opweld.custom_ops.dispatch.ops import moe_pack, moe_reduce
+from opweld.custom_ops.moe.dispatch.ops import moe_pack, moe_reduce
 from opweld.distributed.agreement import (
     Terms,
     agreed_counts,

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from opweld import products
 from opweld.distributed.exchange import checked_group, send
-from opweld.fake_impls import moe
+from opweld.fake_impls import experts as fake
 from opweld.fake_impls.checks import Checks
 from opweld.fake_impls.dispatch import check_packing
+from opweld.functional import products
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -45,7 +45,7 @@ def fused_moe(
 
     def check(checks: Checks, ranks: int) -> None:
         if isinstance(w13, Tensor) and isinstance(w2, Tensor):
-            moe.fused_moe_forward(x, w13, w2, topk_weights, topk_ids, b13, b2, *gating, False)
+            fake.fused_moe_forward(x, w13, w2, topk_weights, topk_ids, b13, b2, *gating, False)
         check_packing(checks, x, topk_weights, topk_ids, ranks * w2.shape[0], ranks, capacity)
 
     ranks, group_name = checked_group(_OP, group, x.device, check)

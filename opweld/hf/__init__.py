@@ -1,4 +1,4 @@
-"""opweld inside transformers. This file, `hook` and `delta_rule` import without it; the other modules need it."""
+"""opweld inside transformers. What `import opweld` reaches here imports without it; the rest needs it."""
 
 import logging
 from collections.abc import Mapping

@@ -23,12 +23,12 @@ from transformers.cache_utils import (
 )
 
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
+from opweld.functional.kv_cache import KVCache
+from opweld.graph_passes.compat.torch_internals import assert_on_device, mark_static, mark_static_address
 from opweld.graph_passes.rewrites.cache_positions import OVERFLOW
-from opweld.graph_passes.torch_internals import assert_on_device, mark_static, mark_static_address
-from opweld.hf import delta_rule
-from opweld.hf.attention import Stored
+from opweld.hf import delta_nets
+from opweld.hf.interfaces.attention import Stored
 from opweld.hf.kept_cache import QUANTIZED_TENSORS, GenerationCache, KeptQuantizedLayer, allocate
-from opweld.kv_cache import KVCache
 
 _LEAST_CAPACITY, _LARGEST_STEP = 1024, 16384
 
@@ -213,7 +213,7 @@ class StepCache(Cache):
 
     def __init__(self, config: PreTrainedConfig, capacity: int, format: str) -> None:
         known: list[type] = [StaticLayer, StaticSlidingWindowLayer]
-        if delta_rule.is_used_by(config):
+        if delta_nets.is_used_by(config):
             known.append(LinearAttentionLayer)
         layers = StaticCache(config, capacity).layers
         if others := {type(layer).__name__ for layer in layers if type(layer) not in known}:

@@ -9,7 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from opweld.custom_ops.runtime.features import Feature
-from opweld.hf import deepseek_v4, delta_rule
+from opweld.hf import deepseek_v4
+from opweld.hf.patches import delta_rule
 
 _INTERFACES = "transformers.modeling_utils"
 _MODELS = re.compile(r"transformers\.models\.\w+\.modeling_\w+")
@@ -32,7 +33,7 @@ def _register(name: str) -> None:
         for part, setting in (("attention", "attn_implementation"), ("experts", "experts_implementation")):
             with Feature(f'{setting}="opweld"', "transformers does not know that name").attempt():
                 if _is_supported():
-                    importlib.import_module(f"opweld.hf.{part}")
+                    importlib.import_module(f"opweld.hf.interfaces.{part}")
         return
     with Feature(f"the stand-ins for {name.rpartition('.')[2]}", "its own code is traced").attempt():
         if not _is_supported():

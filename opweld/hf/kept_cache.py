@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer
 
-from opweld.hf.attention import Stored
-from opweld.kv_cache import KVCache
+from opweld.functional.kv_cache import KVCache
+from opweld.hf.interfaces.attention import Stored
 
 QUANTIZED_TENSORS = ("keys", "values", "key_scales", "value_scales")
 

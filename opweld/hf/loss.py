@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opweld.graph_passes.torch_internals import without_recompile_limit
+from opweld.graph_passes.compat.torch_internals import without_recompile_limit
 from opweld.hf.methods import replace_method, restore_method
 from opweld.hf.steps import Compiled, Notices
 from opweld.hf.survey import survey

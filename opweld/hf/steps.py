@@ -12,9 +12,13 @@ import torch
 from torch.fx import GraphModule
 
 from opweld.graph_passes.backend import backend
-from opweld.graph_passes.cuda_graph_internals import OWN_GRAPHS
-from opweld.graph_passes.stepping import steps_only
-from opweld.graph_passes.torch_internals import cuda_graphs_in_this_thread, options_of_mode, without_recompile_limit
+from opweld.graph_passes.compat.cuda_graph_internals import OWN_GRAPHS
+from opweld.graph_passes.compat.torch_internals import (
+    cuda_graphs_in_this_thread,
+    options_of_mode,
+    without_recompile_limit,
+)
+from opweld.graph_passes.cudagraphs.stepping import steps_only
 
 log = logging.getLogger("opweld")
 

@@ -1,8 +1,8 @@
 import pytest
 
-from opweld.benchmarks import schedule, timing
-from opweld.benchmarks.trial import recording_failure
-from opweld.benchmarks.worker import Worker
+from opweld.benchmarks.harness import schedule, timing
+from opweld.benchmarks.harness.trial import recording_failure
+from opweld.benchmarks.harness.worker import Worker
 
 
 class LocalWorker(Worker):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from opweld.benchmarks.results import Kernel, Machine, Measurement, Row
-from opweld.benchmarks.trial import Trial
+from opweld.benchmarks.harness.trial import Trial
+from opweld.benchmarks.reporting.results import Kernel, Machine, Measurement, Row
 
 
 @dataclass

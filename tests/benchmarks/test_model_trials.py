@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from opweld.benchmarks import results
-from opweld.benchmarks.tasks import Decode, Generate, Train
+from opweld.benchmarks.harness.tasks import Decode, Generate, Train
+from opweld.benchmarks.reporting import results
 from opweld.cli import main
-from opweld.configurations import CONFIGURATIONS
-from opweld.models import load_model
+from opweld.hf.configurations import CONFIGURATIONS
+from opweld.hf.models import load_model
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
 

@@ -7,15 +7,17 @@ from unittest import mock
 import pytest
 import torch
 
-from opweld.benchmarks import hardware, matmul_tiles, op_trials, peers, results, timing
-from opweld.benchmarks.op_trials import input_sets, op_races
-from opweld.benchmarks.peers.entrants import OnOwnInputs, as_is
-from opweld.benchmarks.results import Machine
+from opweld.benchmarks import baselines, matmul_tiles
+from opweld.benchmarks.baselines.entrants import OnOwnInputs, as_is
+from opweld.benchmarks.harness import hardware, op_trials, timing
+from opweld.benchmarks.harness.op_trials import input_sets, op_races
+from opweld.benchmarks.reporting import results
+from opweld.benchmarks.reporting.results import Machine
 from opweld.cli import main
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime.case import normal
 from opweld.custom_ops.runtime.launch import Launch
-from opweld.custom_ops.runtime.numerics import dot_precision
+from opweld.custom_ops.runtime.precision import dot_precision
 
 CPU, MACHINE = torch.device("cpu"), Machine("CPU", {}, 1.0)
 # The sizes of the real workloads, and what stands in for each.
@@ -106,19 +108,19 @@ def test_peers_that_run_on_a_cpu_do_the_same_work(selector, expected_peers, benc
 )
 def test_peers_of_quantized_ops_do_the_same_work(op, workload, monkeypatch):
     sizes = {"INPUTS": 128, "OUTPUTS": 64, "KEYS": 32, "SWIGLU_INPUTS": 64, "SWIGLU_OUTPUTS": 32}
-    for family in ("quantized", "marlin", "moe"):
+    for family in ("gemm.quantized", "gemm.marlin", "moe.experts"):
         for name, size in (sizes | {"EXPERTS": 8, "HIDDEN": 64, "WIDTH": 32}).items():
             monkeypatch.setattr(f"opweld.custom_ops.{family}.cases.{name}", size, raising=False)
     smaller = {"outputs": 64, "inputs": 128} if op == "quantized_linear" else {}
     arguments = CASES[op].workloads[workload](CPU, **smaller)
-    (peer,) = list(peers.lineup_of(op, workload).values())[1:]
+    (peer,) = list(baselines.lineup_of(op, workload).values())[1:]
     own = peer.convert(arguments)
     torch.testing.assert_close(peer(own)(**own), CASES[op].op(**arguments))
 
 
 def test_a_broken_peer_and_a_wrong_one_are_reported_beside_the_rest(bench, monkeypatch, capsys):
     lineup = {"broken": as_is(lambda **_: 1 / 0), "wrong": as_is(lambda x, **_: torch.zeros_like(x))}
-    monkeypatch.setitem(peers.LINEUPS, "rms_norm", lineup)
+    monkeypatch.setitem(baselines.LINEUPS, "rms_norm", lineup)
     status, rows = bench("rms_norm:*:forward", "--profile")
     ours, broken, wrong = rows["rms_norm 32768x4096"].measurements
     assert status == 1
@@ -149,7 +151,7 @@ def test_a_reference_that_does_not_fit_costs_only_the_errors(bench, monkeypatch,
 def test_a_float32_workload_has_its_own_setting_and_ceiling(workload, local_workers, monkeypatch):
     settings, before = set(), torch.backends.cuda.matmul.fp32_precision
     peer = as_is(lambda input, other: settings.add(dot_precision(torch.float32)) or input @ other)
-    monkeypatch.setitem(peers.LINEUPS, "matmul", {"peer": peer})
+    monkeypatch.setitem(baselines.LINEUPS, "matmul", {"peer": peer})
     monkeypatch.setitem(CASES["matmul"].workloads, workload, lambda _: dict.fromkeys(("input", "other"), torch.eye(8)))
     ((trial,),) = op_races([f"matmul:{workload}:forward"], hardware.describe(CPU), CPU)
     trial.prepare()
@@ -174,14 +176,14 @@ def test_the_sweep_launches_each_candidate(bench, monkeypatch, capsys):
 
 
 def test_a_peer_that_leaves_the_cache_unwritten_differs(bench, monkeypatch):
-    monkeypatch.setitem(peers.LINEUPS, "kv_cache_append", {"idle": as_is(lambda **_: None)})
+    monkeypatch.setitem(baselines.LINEUPS, "kv_cache_append", {"idle": as_is(lambda **_: None)})
     _, rows = bench("kv_cache_append:*16-bit")
     (idle,) = rows["kv_cache_append 8192-16-bit"].peers
     assert idle.difference > 0.5
 
 
 def test_a_peer_with_no_outputs_is_compared_by_what_it_writes(bench, monkeypatch):
-    monkeypatch.setitem(peers.LINEUPS, "rope_cache_append", {"idle": as_is(lambda **_: None)})
+    monkeypatch.setitem(baselines.LINEUPS, "rope_cache_append", {"idle": as_is(lambda **_: None)})
     _, rows = bench("rope_cache_append")
     assert all(len(row.peers) == 1 and row.peers[0].difference > 0.5 for row in rows.values())
 
@@ -194,7 +196,7 @@ def test_a_peers_own_inputs_are_converted_beforehand_and_taken_in_turn(bench, mo
         return {"x": arguments["x"], "number": len(converted) - 1}
 
     peer = OnOwnInputs(convert, as_is(lambda x, number: taken.append(number) or x))
-    monkeypatch.setitem(peers.LINEUPS, "rms_norm", {"peer": peer})
+    monkeypatch.setitem(baselines.LINEUPS, "rms_norm", {"peer": peer})
     monkeypatch.setattr(hardware, "cache_bytes", lambda device: 800)
     monkeypatch.setattr(timing, "sample_device_seconds", lambda call, device: call() and 1.0)
     ((trial,),) = op_races(["rms_norm:*:forward"], MACHINE, CPU)
@@ -237,7 +239,7 @@ def test_input_sets_outgrow_the_cache_and_share_what_already_does():
 
 def test_every_named_lineup_has_its_workload():
     known = {key for name, case in CASES.items() for each in case.workloads for key in (name, f"{name}:{each}")}
-    assert peers.LINEUPS.keys() <= known
+    assert baselines.LINEUPS.keys() <= known
 
 
 def test_selectors_choose_each_row_once():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from opweld.benchmarks import host_time
-from opweld.benchmarks.peers import lineup_of
+from opweld.benchmarks.baselines import lineup_of
 from opweld.custom_ops.cases import CASES
 
 CPU = torch.device("cpu")
@@ -15,7 +15,7 @@ SMALLER = {"softmax": {"rows": 3, "width": 50}, "embedding": {"rows": 50, "width
 def test_peers_do_the_same_work(name, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     for family in ("elementwise", "reduction"):
-        monkeypatch.setattr(f"opweld.custom_ops.{family}.cases.GIBIBYTE", (4, 16))
+        monkeypatch.setattr(f"opweld.custom_ops.primitives.{family}.cases.GIBIBYTE", (4, 16))
     for workload, make in CASES[name].workloads.items():
         torch.compiler.reset()
         arguments = make(CPU, **SMALLER.get(name, {}))

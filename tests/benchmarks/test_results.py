@@ -3,16 +3,16 @@ import json
 
 import pytest
 
-from opweld.benchmarks import results
-from opweld.benchmarks.chart import draw
-from opweld.benchmarks.results import Errors, Kernel, Machine, Measurement, Row
-from opweld.benchmarks.table import format_results
+from opweld.benchmarks.reporting import results
+from opweld.benchmarks.reporting.chart import draw
+from opweld.benchmarks.reporting.results import Errors, Kernel, Machine, Measurement, Row
+from opweld.benchmarks.reporting.table import format_results
 from opweld.cli import main
 
-CARD = Machine("Some card", {"torch": "2.11.0"}, copy_bytes_per_second=2e12)
+GPU = Machine("Some GPU", {"torch": "2.11.0"}, copy_bytes_per_second=2e12)
 
 
-def op_row(name="norm wide", seconds=100e-6, machine=CARD):
+def op_row(name="norm wide", seconds=100e-6, machine=GPU):
     measurements = [
         Measurement("opweld", ours=True, samples=[seconds, 9.0, seconds]),
         Measurement("slow", ours=False, samples=[300e-6], difference=1e-3),
@@ -29,7 +29,7 @@ def model_row():
         Measurement("opweld[disable=moe]", True, failure="OutOfMemoryError: full"),
         Measurement("Inductor", False, [0.015], difference=0.01),
     ]
-    return Row("model", "llama prefill", CARD, measurements)
+    return Row("model", "llama prefill", GPU, measurements)
 
 
 def cells(text, first):
@@ -46,7 +46,7 @@ def test_json_keeps_everything_and_the_ratio_to_each_peer(tmp_path):
 
 
 def test_a_later_row_replaces_only_its_twin_on_the_same_device(tmp_path):
-    rerun, elsewhere = op_row(seconds=50e-6), op_row(machine=dataclasses.replace(CARD, device="Other card"))
+    rerun, elsewhere = op_row(seconds=50e-6), op_row(machine=dataclasses.replace(GPU, device="Other GPU"))
     results.save([op_row(), model_row()], tmp_path / "old.json")
     results.save([elsewhere, rerun], tmp_path / "new.json")
     assert results.load([tmp_path / "old.json", tmp_path / "new.json"]) == [rerun, model_row(), elsewhere]
@@ -56,7 +56,7 @@ def test_table_reports_a_loss_against_the_fastest_peer_that_ran():
     text = format_results([op_row()])
     peers = "slow 300.0 us (3.00x), fast 80.0 us (0.80x), broken failed"
     assert cells(text, "norm wide")[1:] == ["100.0 us", "1,000 GB/s, 50% of copy", "0.80x", peers, "2.0e-03"]
-    assert "Some card; torch 2.11.0" in text
+    assert "Some GPU; torch 2.11.0" in text
     assert "norm wide, broken failed: RuntimeError: no kernel" in text
 
 
@@ -69,7 +69,7 @@ def test_table_rates_arithmetic_in_operations():
     ("operations", "rate"), [(5e10, "500 TFLOP/s, 80% of bf16 matmul"), (3e10, "1,000 GB/s, 50% of copy")]
 )
 def test_table_gives_the_share_of_the_ceiling_that_binds(operations, rate):
-    machine = dataclasses.replace(CARD, matmul_operations_per_second={"bf16": 625e12, "fp32": 50e12})
+    machine = dataclasses.replace(GPU, matmul_operations_per_second={"bf16": 625e12, "fp32": 50e12})
     text = format_results([dataclasses.replace(op_row(machine=machine), operations=operations, arithmetic="bf16")])
     assert cells(text, "norm wide")[2] == rate
     assert "625 in bf16, 50 in fp32" in text

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from opweld.benchmarks.schedule import Settings, plan_waves, run_races
-from opweld.benchmarks.worker import Worker
+from opweld.benchmarks.harness.schedule import Settings, plan_waves, run_races
+from opweld.benchmarks.harness.worker import Worker
 from tests.benchmarks.scripted_trial import ScriptedTrial, scripted
 
 SETTINGS = Settings(cores=1, processes=4, memory_bytes=1, rounds=3, timeout=600, profile=True)

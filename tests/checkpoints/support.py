@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from opweld import QuantizedWeight
+from opweld.quantization.weight_slots import PACKED_NAMES, find_slots
 from opweld.quantized_modules import PackedWeight
-from opweld.weight_slots import PACKED_NAMES, find_slots
 from tests.models import tiny_model
 
 WRITTEN = Path(__file__).parent / "written"

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import opweld
 from opweld import QuantizedLinear, QuantizedWeight
-from opweld.checkpoints.saving import extend_save_pretrained
+from opweld.quantized_saving import extend_save_pretrained
 from tests.checkpoints.support import (
     EVERY_LAYOUT,
     WRITTEN,

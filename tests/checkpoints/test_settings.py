@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import opweld
-from opweld.checkpoints.schemes import reader_for
+from opweld.quantization.checkpoints.schemes import reader_for
 from tests.checkpoints.support import WRITTEN, assert_same_logits, copy_of, edit_config
 from tests.graph_passes.harness import cases
 

@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save_file
 
 from opweld import QuantizedWeight
 from opweld.fake_impls.weight_layout import VERSION
-from opweld.weight_slots import find_slots
+from opweld.quantization.weight_slots import find_slots
 from tests.checkpoints.support import EVERY_LAYOUT, TOKENS, WRITTEN, linear_layers, random_matrix, small_model
 
 _KEPT = ("config.json", "model.safetensors", "quantize_config.json", "hf_quant_config.json")

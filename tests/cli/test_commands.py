@@ -7,9 +7,9 @@ import transformers
 
 import opweld
 from opweld.cli import demo, main
-from opweld.configurations import CONFIGURATIONS
 from opweld.custom_ops.cases import CASES
-from opweld.models import load_text_generator
+from opweld.hf.configurations import CONFIGURATIONS
+from opweld.hf.models import load_text_generator
 
 LLAMA = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
 LLAMA |= {"head_dim": 64, "vocab_size": 8, "eos_token_id": None}
@@ -148,7 +148,7 @@ def test_a_missing_gpu_is_named(arguments, no_gpu, capsys):
 
 def test_missing_transformers_gets_a_hint(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.delitem(sys.modules, "opweld.models", raising=False)
+    monkeypatch.delitem(sys.modules, "opweld.hf.models", raising=False)
     assert main(["explain", "llama-1b"]) == 2
     assert capsys.readouterr().err == "opweld: error: this needs transformers: install it, or opweld's extra [hf]\n"
 

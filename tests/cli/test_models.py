@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from opweld.cli import main
-from opweld.configurations import CONFIGURATIONS
-from opweld.models import load_config, load_model, prompt_length, random_model
+from opweld.hf.configurations import CONFIGURATIONS
+from opweld.hf.models import load_config, load_model, prompt_length, random_model
 
 
 @pytest.mark.parametrize(("name", "layers", "billions"), [("llama-1b", 16, 1.24), ("llama-8b-8L", 32, 8.03)])

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from opweld.cli import main
-from opweld.custom_ops.glu.ops import gated_activation, gated_activation_backward
+from opweld.custom_ops.layers.glu.ops import gated_activation, gated_activation_backward
 from opweld.custom_ops.runtime.interpreter_internals import interpreting
 from opweld.custom_ops.runtime.replay import Replays
-from opweld.verification.accuracy import poisoned_allocations
+from opweld.testing.accuracy import poisoned_allocations
 
 
 def replace_launcher(monkeypatch, launcher):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
 from opweld.custom_ops.cases import CASES
-from opweld.verification.drawing import SeededDraw, TensorDraw, describe
+from opweld.testing.drawing import SeededDraw, TensorDraw, describe
 
 # Multiplies the number of examples, for a longer hunt than CI has time for.
 EFFORT = float(os.environ.get("OPWELD_TEST_EFFORT", 1))

@@ -1,4 +1,4 @@
-"""Compiling a kernel only as far as it takes to see that it suits a card."""
+"""Compiling a kernel only as far as it takes to see that it suits a GPU."""
 
 import re
 from typing import NamedTuple
@@ -28,8 +28,8 @@ class _NothingNew(BaseException):
     pass
 
 
-def lowered(kernel, capability, arguments):
-    """The assembler takes a third of the time, so it sees only kernels with an instruction that is new to the card."""
+def lowered(kernel, arch, arguments):
+    """The assembler takes a third of the time, so it sees only kernels with an instruction that is new to the GPU."""
     seen, to_llvm, assemble = {}, CUDABackend.make_llir, CUDABackend.make_cubin
 
     def note_ttgir(backend, module, *rest):
@@ -38,7 +38,7 @@ def lowered(kernel, capability, arguments):
 
     def assemble_if_new(backend, ptx, metadata, *rest):
         seen.update(shared=metadata["shared"], ptx=ptx, columns=metadata["tmem_size"])
-        used = {(capability, name) for name in _INSTRUCTION.findall(ptx)}
+        used = {(arch, name) for name in _INSTRUCTION.findall(ptx)}
         if used <= _assembled:
             raise _NothingNew
         binary = assemble(backend, ptx, metadata, *rest)
@@ -51,7 +51,7 @@ def lowered(kernel, capability, arguments):
         mock.patch.dict("os.environ", DISABLE_PTXAS_OPT="1"),
     ):
         try:
-            compiled = compile_offline(kernel, capability, arguments)
+            compiled = compile_offline(kernel, arch, arguments)
         except _NothingNew:
             return Lowered(seen["shared"], seen["ttgir"], seen["ptx"], seen["columns"] or 0)
     metadata = compiled.metadata
@@ -65,7 +65,7 @@ def stores_part_of_a_float(ptx):
 
 def assert_fit(launches, target):
     for kernel, _, _, arguments in launches:
-        shared_memory, ttgir, ptx, tensor_memory = lowered(kernel, target.capability, arguments)
+        shared_memory, ttgir, ptx, tensor_memory = lowered(kernel, target.arch, arguments)
         assert shared_memory <= target.shared_memory, kernel.__name__
         assert tensor_memory <= _TENSOR_MEMORY_COLUMNS, kernel.__name__
         assert not races_in(ttgir) and not leaves_barriers_valid(ttgir), kernel.__name__

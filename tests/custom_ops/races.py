@@ -31,5 +31,5 @@ def races_in(ttgir):
 
 
 def leaves_barriers_valid(ttgir):
-    """The compiler may give a barrier's memory to something else, which the card then overwrites now and then."""
+    """The compiler may give a barrier's memory to something else, which the GPU then overwrites now and then."""
     return ttgir.count("ttng.inval_barrier") < ttgir.count("ttng.init_barrier")

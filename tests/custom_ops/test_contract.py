@@ -8,29 +8,29 @@ import pytest
 import torch
 
 from opweld.custom_ops.cases import CASES
-from opweld.custom_ops.runtime import card
+from opweld.custom_ops.runtime import devices
 from opweld.custom_ops.runtime.case import KERNEL_DTYPES
-from opweld.verification.accuracy import (
+from opweld.testing.accuracy import (
     assert_meets_contract,
     in_float64,
     results_of,
     with_gradients,
 )
-from opweld.verification.capture import assert_repeats, assert_replays
-from opweld.verification.fuzzing import assert_sound
+from opweld.testing.capture import assert_repeats, assert_replays
+from opweld.testing.fuzzing import assert_sound
 from tests.custom_ops.drawing import every_op, for_samples
 
 # The ops with the most paths get the most batches of examples. Batches are separate tests so that they run in parallel.
 BATCHES = {"flash_attention": 3, "fused_moe": 2, "cache_attention": 3}
-# A card with two multiprocessors makes small inputs take the paths of large ones, such as persistent loops.
-STAND_INS = (card.H100, card.RTX_3090, card.Card(90, 2, card.H100.shared_memory, 1 << 16))
+# A gpu with two multiprocessors makes small inputs take the paths of large ones, such as persistent loops.
+STAND_INS = (devices.H100, devices.RTX_3090, devices.DeviceInfo(90, 2, devices.H100.shared_memory, 1 << 16))
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 @pytest.mark.parametrize(("name", "batch"), [(name, batch) for name in CASES for batch in range(BATCHES.get(name, 1))])
 def test_kernel_meets_the_accuracy_contract(name, batch, dtype, device):
     def check(arguments, draw):
-        with mock.patch.object(card, "stand_in", draw.choice(*STAND_INS)):
+        with mock.patch.object(devices, "stand_in", draw.choice(*STAND_INS)):
             assert_meets_contract(CASES[name], arguments, differentiate=draw.choice(True, True, False))
 
     # The interpreter is slow, and takes nearly the same paths for every dtype. A GPU compiles each one differently.

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from opweld.custom_ops.cases import CASES
-from opweld.verification.extremes import KINDS
+from opweld.testing.extremes import KINDS
 from tests.custom_ops.drawing import for_samples
 
 

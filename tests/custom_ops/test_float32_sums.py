@@ -7,10 +7,10 @@ from triton.runtime import interpreter
 
 import opweld
 from opweld.custom_ops.cases import CASES
-from opweld.custom_ops.delta.reference import recurrent_gated_delta_rule
-from opweld.verification.accuracy import assert_meets_contract
-from opweld.verification.drawing import SeededDraw
-from opweld.verification.extremes import assert_withstands, extremes_of
+from opweld.custom_ops.linear_attention.delta.reference import recurrent_gated_delta_rule
+from opweld.testing.accuracy import assert_meets_contract
+from opweld.testing.drawing import SeededDraw
+from opweld.testing.extremes import assert_withstands, extremes_of
 
 DEPTH = 8192
 

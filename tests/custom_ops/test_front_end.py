@@ -11,11 +11,11 @@ import pytest
 import torch
 from triton.backends.nvidia.compiler import CUDABackend
 
-from opweld.custom_ops.runtime import card
+from opweld.custom_ops.runtime import devices
 from opweld.custom_ops.runtime.case import KERNEL_DTYPES
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline
-from opweld.verification.accuracy import results_of
+from opweld.testing.accuracy import results_of
 from tests.custom_ops.drawing import every_op, for_samples
 from tests.custom_ops.fitting import assert_fit
 
@@ -46,10 +46,10 @@ def test_drawn_calls_pass_the_front_end(case, monkeypatch):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("target", [card.RTX_3090, card.H100, card.RTX_5090], ids=["sm_86", "sm_90", "sm_120"])
+@pytest.mark.parametrize("target", [devices.RTX_3090, devices.H100, devices.RTX_5090], ids=["sm_86", "sm_90", "sm_120"])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 @every_op
-def test_drawn_calls_fit_the_card(case, dtype, target, monkeypatch):
+def test_drawn_calls_fit_the_gpu(case, dtype, target, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(card, "stand_in", target)
+    monkeypatch.setattr(devices, "stand_in", target)
     assert_fit(drawn_launches(case, dtype, 16), target)

@@ -8,7 +8,7 @@ from opweld import scaled_dot_product_attention as attention
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime.case import normal
 from opweld.fake_impls.nms import MOST_BOXES
-from opweld.verification.accuracy import assert_meets_contract
+from opweld.testing.accuracy import assert_meets_contract
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -17,7 +17,7 @@ CUDA = torch.device("cuda")
 @pytest.fixture(autouse=True)
 def _enough_memory():
     if torch.cuda.mem_get_info()[1] < 32 << 30:
-        pytest.skip("needs a 32 GiB card")
+        pytest.skip("needs a 32 GiB gpu")
     yield
     torch.cuda.empty_cache()
 

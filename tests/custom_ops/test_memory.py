@@ -9,9 +9,9 @@ import torch
 
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime.registration import as_tuple
-from opweld.verification.accuracy import assert_meets_contract, results_of, with_values
-from opweld.verification.capture import rolled
-from opweld.verification.drawing import with_layout
+from opweld.testing.accuracy import assert_meets_contract, results_of, with_values
+from opweld.testing.capture import rolled
+from opweld.testing.drawing import with_layout
 from tests.custom_ops.drawing import calls_by_size, covering, every_op, tensors_in
 
 MAP_NORESERVE = 0x4000

@@ -1,4 +1,4 @@
-"""Every kernel compiles for each architecture from sm_80 to sm_120, and fits that card's memories. No GPU is needed."""
+"""Every kernel compiles for each architecture from sm_80 to sm_120, and fits that GPU's memories. No GPU is needed."""
 
 import importlib
 import pkgutil
@@ -11,23 +11,23 @@ import torch
 import triton
 
 from opweld import KVCache, custom_ops
-from opweld.custom_ops.attention.hopper import config as warpgroup_config
+from opweld.custom_ops.attention.flash.hopper import config as warpgroup_config
 from opweld.custom_ops.cases import CASES
-from opweld.custom_ops.quantized import config as quantized_config
-from opweld.custom_ops.runtime import card, interpreter_internals
+from opweld.custom_ops.gemm.quantized import config as quantized_config
+from opweld.custom_ops.runtime import devices, interpreter_internals
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import compile_offline, resources_of
 from opweld.fake_impls.weight_layout import parse_layout
-from opweld.verification.drawing import SeededDraw
+from opweld.testing.drawing import SeededDraw
 from tests.custom_ops import offline
 from tests.custom_ops.fitting import assert_fit, lowered
 from tests.custom_ops.offline import blank
 from tests.custom_ops.races import leaves_barriers_valid
 
-CARDS = {"sm_80": card.A100, "sm_86": card.RTX_3090, "sm_90": card.H100}
+GPUS = {"sm_80": devices.A100, "sm_86": devices.RTX_3090, "sm_90": devices.H100}
 # These run the tiles of sm_86 with other instructions, and from sm_100 on with TMA.
-LATER_CARDS = {"sm_89": card.RTX_4090, "sm_100": card.B200, "sm_120": card.RTX_5090}
-WITH_WARPGROUPS = card.H100._replace(attends_by_warpgroups=True)
+LATER_GPUS = {"sm_89": devices.RTX_4090, "sm_100": devices.B200, "sm_120": devices.RTX_5090}
+WITH_WARPGROUPS = devices.H100._replace(attends_by_warpgroups=True)
 
 
 def experts(tokens, dtype=torch.bfloat16, gpt_oss=False):
@@ -217,7 +217,7 @@ def launches_of(monkeypatch):
             leaf.requires_grad_()
         with (
             monkeypatch.context() as patch,
-            mock.patch.object(card, "stand_in", target),
+            mock.patch.object(devices, "stand_in", target),
             intercepted_launches(launches.append),
         ):
             patch.setenv("TRITON_INTERPRET", "1")
@@ -250,13 +250,13 @@ SLOW = {
 }
 
 
-@pytest.mark.parametrize("target", CARDS)
+@pytest.mark.parametrize("target", GPUS)
 @pytest.mark.parametrize("call", slow_among(CALLS, SLOW))
-def test_kernels_fit_the_card(call, target, launches_of):
-    assert_fit(launches_of(call, CARDS[target]), CARDS[target])
+def test_kernels_fit_the_gpu(call, target, launches_of):
+    assert_fit(launches_of(call, GPUS[target]), GPUS[target])
 
 
-# What is new to each card: FP8 on sm_89, tensor memory on sm_100, and TMA in little shared memory on sm_120.
+# What is new to each GPU: FP8 on sm_89, tensor memory on sm_100, and TMA in little shared memory on sm_120.
 SAMPLE = {
     "sm_89": ["indexer-fp8", "fp8-m64"],
     "sm_100": ["attention-d512-kept", "experts-t32", "fp8-m64"],
@@ -269,19 +269,19 @@ SAMPLE = {
     [
         pytest.param(call, target, marks=[pytest.mark.slow] * (call not in SAMPLE[target]))
         for call in CALLS
-        for target in LATER_CARDS
+        for target in LATER_GPUS
     ],
 )
-def test_kernels_fit_the_later_card(call, target, launches_of):
-    assert_fit(launches_of(call, LATER_CARDS[target]), LATER_CARDS[target])
+def test_kernels_fit_the_later_gpu(call, target, launches_of):
+    assert_fit(launches_of(call, LATER_GPUS[target]), LATER_GPUS[target])
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("tf32")
-@pytest.mark.parametrize("target", LATER_CARDS)
+@pytest.mark.parametrize("target", LATER_GPUS)
 @pytest.mark.parametrize("call", [call for call in CALLS if "float32" in call])
-def test_kernels_fit_the_later_card_in_tf32(call, target, launches_of):
-    assert_fit(launches_of(call, LATER_CARDS[target]), LATER_CARDS[target])
+def test_kernels_fit_the_later_gpu_in_tf32(call, target, launches_of):
+    assert_fit(launches_of(call, LATER_GPUS[target]), LATER_GPUS[target])
 
 
 @pytest.mark.usefixtures("tf32")
@@ -290,16 +290,16 @@ def test_kernels_fit_the_later_card_in_tf32(call, target, launches_of):
     "call",
     slow_among([call for call in CALLS if "float32" in call], SLOW | {"attention-d64-float32"}),
 )
-def test_kernels_fit_the_card_in_tf32(call, target, launches_of):
-    assert_fit(launches_of(call, CARDS[target]), CARDS[target])
+def test_kernels_fit_the_gpu_in_tf32(call, target, launches_of):
+    assert_fit(launches_of(call, GPUS[target]), GPUS[target])
 
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])
 @pytest.mark.parametrize("call", QUANTIZED)
 def test_quantized_weights_are_decoded_in_registers(call, target, launches_of):
     """Triton carries the tensor cores' layout back to the loads only while nothing in the kernel stops it."""
-    kernel, _, _, arguments = launches_of(call, CARDS[target])[0]
-    compiled = compile_offline(kernel, CARDS[target].capability, arguments)
+    kernel, _, _, arguments = launches_of(call, GPUS[target])[0]
+    compiled = compile_offline(kernel, GPUS[target].arch, arguments)
     loop = compiled.asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
     assert "async_copy_global_to_local" in loop
     assert not re.search(r"tt\.load|local_alloc|local_store", loop)
@@ -313,7 +313,7 @@ def test_quantized_weights_are_decoded_in_registers(call, target, launches_of):
 def test_hopper_uses_tma_and_warpgroup_products(call, launches_of):
     products = [
         launch
-        for launch in launches_of(call, card.H100)
+        for launch in launches_of(call, devices.H100)
         if launch.kernel.__name__ in ("attention_forward", "_grouped_gemm", "_outer_products")
     ]
     assert products
@@ -328,7 +328,7 @@ ATTENTION = [f"attention-d{size}-{name}" for size in (64, 128, 256) for name in 
 
 
 @pytest.mark.parametrize("call", slow_among([*ATTENTION, "varlen-alibi"], set(ATTENTION) - {"attention-d128-causal"}))
-def test_attention_by_warpgroups_fits_the_card(call, launches_of, monkeypatch):
+def test_attention_by_warpgroups_fits_the_gpu(call, launches_of, monkeypatch):
     """These leave products running on purpose. The simulator checks that their operands outlive them."""
     monkeypatch.setattr(warpgroup_config, "pays", lambda problem, differentiates: True)
     name, make_arguments, _ = CALLS[call]
@@ -338,7 +338,7 @@ def test_attention_by_warpgroups_fits_the_card(call, launches_of, monkeypatch):
     assert sum(launch.kernel.is_gluon() for launch in launches) >= 3
     for kernel, _, _, arguments in launches:
         shared_memory, ttgir, *_ = lowered(kernel, 90, arguments)
-        assert shared_memory <= card.H100.shared_memory and not leaves_barriers_valid(ttgir)
+        assert shared_memory <= devices.H100.shared_memory and not leaves_barriers_valid(ttgir)
 
 
 def test_attention_by_warpgroups_takes_its_softmax_while_the_values_are_multiplied(launches_of):
@@ -354,7 +354,7 @@ def test_attention_by_warpgroups_takes_its_softmax_while_the_values_are_multipli
 
 def test_the_convolution_walks_its_tokens_in_whole_vectors_and_in_registers(launches_of):
     """The weight's load has another layout than the tokens', and Triton could choose that one for the loop."""
-    for kernel, _, _, arguments in launches_of("conv", card.H100)[:2]:
+    for kernel, _, _, arguments in launches_of("conv", devices.H100)[:2]:
         compiled = compile_offline(kernel, 90, arguments)
         assert "convert_layout" not in compiled.asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
         assert "ld.global.b16" not in compiled.asm["ptx"]
@@ -363,7 +363,7 @@ def test_the_convolution_walks_its_tokens_in_whole_vectors_and_in_registers(laun
 
 def test_the_gates_pipeline_both_weights(launches_of):
     """One load picks between two tensors, and is vectorised only if Triton can follow their alignment through that."""
-    kernel, _, _, arguments = launches_of("gating-4096x32", card.H100)[-1]
+    kernel, _, _, arguments = launches_of("gating-4096x32", devices.H100)[-1]
     loop = compile_offline(kernel, 90, arguments).asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
     assert "warp_group_dot" in loop and "tt.load" not in loop
 
@@ -382,7 +382,7 @@ def test_the_calls_reach_every_kernel(launches_of):
     }
     called = {function.fn.__globals__.get(name) for function in jitted for name in function.fn.__code__.co_names}
     kernels = {function for function in jitted - called if function.fn.__annotations__["return"] is None}
-    launched = {launch.kernel for call in CALLS for launch in launches_of(call, card.H100)}
+    launched = {launch.kernel for call in CALLS for launch in launches_of(call, devices.H100)}
     launched |= {launch.kernel for launch in launches_of("attention-d128-causal", WITH_WARPGROUPS)}
     assert all(function.fn in interpreter_internals._stand_ins.values() for function in kernels - launched)
     assert launched <= kernels

@@ -15,7 +15,7 @@ from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime import registration
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.registration import as_tuple
-from opweld.verification.accuracy import assert_meets_contract, results_of
+from opweld.testing.accuracy import assert_meets_contract, results_of
 from tests.custom_ops.drawing import calls_by_size, covering, every_op, tensors_in
 from tests.custom_ops.sized_calls import sized_call
 
@@ -117,7 +117,7 @@ UNBATCHED = ("varlen", "moe_pack", "moe_reduce", "metadata", "moe_sort", "group_
 @pytest.mark.parametrize("name", [name for name in CASES if not any(part in name for part in UNBATCHED)])
 def test_the_last_sequence_past_2_to_the_31(name):
     if torch.cuda.mem_get_info()[1] < 64 << 30:
-        pytest.skip("needs a 64 GiB card")
+        pytest.skip("needs a 64 GiB gpu")
     case, tokens = CASES[name], 128
     batch = 2**31 // most_elements(case, 1, tokens) + 2
     assert_meets_contract(as_the_last_of(batch, case, tokens), call_of(case, 1, tokens, "cuda"))

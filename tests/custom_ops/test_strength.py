@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from opweld.custom_ops.runtime.case import KERNEL_DTYPES
-from opweld.verification.accuracy import trials_of
-from opweld.verification.bounds import assert_within_bounds
-from opweld.verification.drawing import Redraw
-from opweld.verification.extremes import Extreme, trials_at
+from opweld.testing.accuracy import trials_of
+from opweld.testing.bounds import assert_within_bounds
+from opweld.testing.drawing import Redraw
+from opweld.testing.extremes import Extreme, trials_at
 from tests.custom_ops.drawing import calls_by_size, every_op, tensors_in
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opweld
-from opweld.verification.accuracy import assert_meets_contract
+from opweld.testing.accuracy import assert_meets_contract
 from tests.custom_ops.drawing import every_op, for_samples
 
 # TF32 has ten bits after the point. Rounded, this is 1 + 2^-10; cut off, it would be 1.

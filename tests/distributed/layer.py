@@ -2,7 +2,7 @@
 
 import torch
 
-from opweld.custom_ops.moe import reference
+from opweld.custom_ops.moe.experts import reference
 from tests.graph_passes.harness import assert_close
 
 HIDDEN, WIDTH, TOP_K, LOCAL_EXPERTS = 16, 8, 3, 2

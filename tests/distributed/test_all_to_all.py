@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from opweld.distributed import combine, dispatch
-from opweld.verification.accuracy import poisoned_allocations
+from opweld.testing.accuracy import poisoned_allocations
 from tests.distributed.layer import with_gradients
 from tests.distributed.ranks import run_kernels
 

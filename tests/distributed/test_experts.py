@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opweld
 from opweld.distributed import collective_internals, fused_moe
-from opweld.verification.accuracy import assert_accurate, poisoned_allocations
+from opweld.testing.accuracy import assert_accurate, poisoned_allocations
 from tests.distributed.layer import HIDDEN, alone, assert_equals_one_process, share_of, whole_layer, with_gradients
 from tests.distributed.ranks import run_kernels, without_cpp
 

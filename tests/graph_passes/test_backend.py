@@ -143,7 +143,7 @@ probe.register_autograd(lambda ctx, grad: (probe(grad, {slope}), None))
 DIFFERENTIATE = """
 import torch
 from opweld.probe import probe
-from opweld.recording import recorded_rewrites
+from opweld.graph_passes.recording import recorded_rewrites
 
 def program(x, rows):
     return probe(x, 1.0), torch.nn.functional.rms_norm(rows, (4,))

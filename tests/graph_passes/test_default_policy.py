@@ -11,12 +11,12 @@ import torch
 import transformers
 
 import opweld
-from opweld.benchmarks.model_trials import DEFAULT_TASKS, DTYPE
-from opweld.benchmarks.tasks import TASKS
+from opweld.benchmarks.harness.model_trials import DEFAULT_TASKS, DTYPE
+from opweld.benchmarks.harness.tasks import TASKS
 from opweld.cli import main
-from opweld.configurations import CONFIGURATIONS
 from opweld.graph_passes import policy
-from opweld.models import random_model
+from opweld.hf.configurations import CONFIGURATIONS
+from opweld.hf.models import random_model
 
 # One layer of each type.
 LAYERS = {

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import opweld
 from opweld.graph_passes import policy
-from tests.graph_passes.test_delta_net import gates
+from tests.graph_passes.rewrites.test_delta_net import gates
 
 explain = opweld.explain.on("sm_90")
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from opweld.hf.call import Call
+from opweld.hf.generation.call import Call
 from tests.graph_passes.harness import Recorder
 
 

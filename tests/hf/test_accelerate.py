@@ -8,7 +8,7 @@ import transformers
 
 import opweld
 from opweld.benchmarks import long_context
-from opweld.graph_passes import stepping
+from opweld.graph_passes.cudagraphs import stepping
 from opweld.hf.cache import StepCache, capacity_for
 from tests.graph_passes.harness import ALWAYS, assert_close, ops_run
 from tests.hf.support import DETAILS, QUANTIZABLE, assert_generates_alike, notices, prompt, twins

@@ -7,7 +7,7 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
 import opweld
 from opweld.benchmarks import prefill_memory
 from opweld.graph_passes import policy
-from opweld.graph_passes.stepping import step_of
+from opweld.graph_passes.cudagraphs.stepping import step_of
 from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, cases, ops_run
 from tests.hf.support import assert_generates_alike, prompt, twins
 from tests.models import padded_batch, tiny_model

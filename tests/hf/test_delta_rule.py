@@ -8,7 +8,7 @@ import torch
 from transformers.models.qwen3_next import modeling_qwen3_next as modeling
 
 import opweld
-from opweld.hf import delta_rule
+from opweld.hf.patches import delta_rule
 from tests.graph_passes.harness import Recorder, check
 
 NAMES = ["torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"]

@@ -5,8 +5,8 @@ import math
 import torch
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from opweld.hf.attention import attend
-from opweld.hf.experts import run_experts
+from opweld.hf.interfaces.attention import attend
+from opweld.hf.interfaces.experts import run_experts
 from tests.models import tiny_model
 
 

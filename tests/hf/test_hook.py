@@ -11,8 +11,9 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
 import opweld
 from opweld.custom_ops.runtime import features
-from opweld.hf import delta_rule, hook
+from opweld.hf import hook
 from opweld.hf.deepseek_v4 import obstacles, trial
+from opweld.hf.patches import delta_rule
 from tests.graph_passes.harness import Recorder
 from tests.models import padded_batch, tiny_model
 
@@ -34,7 +35,7 @@ def test_an_import_survives_a_stand_in_that_fails(monkeypatch, caplog):
 
 def test_one_interface_that_has_moved_leaves_the_other(monkeypatch):
     assert transformers.modeling_utils
-    monkeypatch.delitem(sys.modules, "opweld.hf.attention")
+    monkeypatch.delitem(sys.modules, "opweld.hf.interfaces.attention")
     monkeypatch.delattr("transformers.masking_utils.sdpa_mask")
     hook._register("transformers.modeling_utils")
     ((name, reason),) = features.turned_off().items()

@@ -275,7 +275,7 @@ def test_deepseek_v4s_cache_grows_and_is_rearranged(steps, device):
 
 def test_a_model_and_a_cache_that_were_pickled_in_format_version_1(steps):
     """The model is quantised, and accelerated with a quantised cache and `loss_only`. The file is never rewritten."""
-    saved = torch.load(Path(__file__).with_name("pickled") / "opweld-v1.pt", weights_only=False)
+    saved = torch.load(Path(__file__).parents[1] / "pickled" / "opweld-v1.pt", weights_only=False)
     model, history = saved["model"], saved["history"]
     assert saved["cache"].get_seq_length() == 12
     if not transformers.__version__.startswith("5.17."):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from opweld.hf import stopping
+from opweld.hf.generation import stopping
 from tests.hf.support import prompt, twins
 
 PROMPT, LAST = 9, 5

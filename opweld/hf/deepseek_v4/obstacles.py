@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opweld.fake_impls.hyper import MOST_ITERATIONS, MOST_STREAMS
+from opweld.fake_impls.hyper_connections import MOST_ITERATIONS, MOST_STREAMS
 from opweld.fake_impls.indexer import MOST_SELECTED
 from opweld.fake_impls.sparse import MOST_CHANNELS
+from opweld.graph_passes.compat.torch_internals import has_hooks
 from opweld.graph_passes.policy import NEEDS_GRADIENT
-from opweld.graph_passes.torch_internals import has_hooks
 from opweld.hf.deepseek_v4 import MODELING
 from opweld.hf.deepseek_v4.cache import CompressedCache
 from opweld.hf.deepseek_v4.reach import cache_in, tokens_in

@@ -1,0 +1,1 @@
+"""Measures error and quality."""

@@ -1,0 +1,48 @@
+"""Peers of the gated delta rule."""
+
+import importlib.util
+from typing import Any
+
+from torch import Tensor
+
+from opweld.benchmarks.baselines.entrants import Function, Lineup, as_is, under_inductor
+from opweld.custom_ops.linear_attention.delta import reference
+from opweld.custom_ops.runtime.case import Arguments
+
+
+def _fla_chunked(_: Arguments) -> Function:
+    from fla.ops.common import chunk_o
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    # On Hopper it refuses backward before Triton 3.7.1, which can miscompile one tile. Only its time is wanted here,
+    # and the row shows how far its gradients are from ours.
+    chunk_o.TRITON_ABOVE_3_7_1 = True
+    return chunk_gated_delta_rule
+
+
+def _fla_recurrent(**arguments: Any) -> Any:
+    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+
+    return fused_recurrent_gated_delta_rule(**arguments)
+
+
+def _update_under_inductor(states: Tensor, state_indices: Tensor, **tokens: Any) -> Tensor:
+    out, state = reference.recurrent_gated_delta_rule(
+        **tokens, initial_state=states[state_indices], output_final_state=True
+    )
+    assert state is not None
+    states[state_indices] = state
+    return out
+
+
+_HAS_FLA = importlib.util.find_spec("fla") is not None
+
+LINEUPS: dict[str, Lineup] = {
+    # Inductor would unroll the loop over chunks, and take many minutes.
+    "chunk_gated_delta_rule": {"FLA": _fla_chunked} if _HAS_FLA else {"eager": as_is(reference.chunk_gated_delta_rule)},
+    "recurrent_gated_delta_rule": {
+        "Inductor": under_inductor(reference.recurrent_gated_delta_rule),
+        **({"FLA": as_is(_fla_recurrent)} if _HAS_FLA else {}),
+    },
+    "gated_delta_update": {"Inductor": under_inductor(_update_under_inductor)},
+}

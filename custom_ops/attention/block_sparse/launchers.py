@@ -1,0 +1,93 @@
+"""Launches of the block-sparse kernels."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.attention.block_sparse import attend, config, plan
+from opweld.custom_ops.attention.flash.call import head_widths, padded_width
+from opweld.custom_ops.attention.flash.config import Problem
+from opweld.custom_ops.common.numerics import LOG2_E
+from opweld.custom_ops.common.tiles import tile_source, tma_can_read
+from opweld.custom_ops.runtime.devices import device_info
+from opweld.custom_ops.runtime.launch import ceil_div, launch, strided
+from opweld.custom_ops.runtime.precision import dot_precision
+from opweld.fake_impls.block_sparse import block_sizes
+from opweld.fake_impls.checks import empty
+
+
+def blitz_sparse_attention(
+    outputs: tuple[Tensor, Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sabi: Tensor | None,
+    scale_value: float,
+    actual_seq_lengths: Tensor | None,
+    actual_seq_lengths_kv: Tensor | None,
+    block_shape: Sequence[int] | None,
+    softmax_lse_flag: bool,
+    atten_mask: Tensor | None,
+) -> None:
+    (out, lse), (batch, heads, q_len, head_size), (_, kv_heads, k_len, value_size) = outputs, query.shape, value.shape
+    if out.numel() == 0:
+        return
+    if scale_value < 0:
+        # The kernel scales a row's maximum rather than the row.
+        query, scale_value = -query, -scale_value
+    gpu, (q_block, k_block) = device_info(query.device), block_sizes(block_shape)
+    width, mask = padded_width(max(head_size, value_size)), strided(atten_mask, rank=4)
+    tiles = config.attention_tiles(Problem(gpu, query.dtype, width, q_len, mask_bytes=0 if mask is None else 1))
+    tma = gpu.has_tma and query.dtype != torch.float32 and tma_can_read(query, key, value)
+    launch(
+        attend.attend_to_blocks,
+        batch * heads * ceil_div(q_len, tiles.queries),
+        query.device,
+        out=strided(out),
+        lse=lse if softmax_lse_flag else None,
+        q=tile_source(query, tiles.queries, padded_width(head_size), tma),
+        k=tile_source(key, tiles.keys, padded_width(head_size), tma),
+        v=tile_source(value, tiles.keys, padded_width(value_size), tma),
+        plans=None if sabi is None else _plan(sabi, actual_seq_lengths_kv, batch, heads, k_len, k_block),
+        hidden=mask and (*mask, k_len),
+        q_lengths=strided(actual_seq_lengths),
+        k_lengths=strided(actual_seq_lengths_kv),
+        q_len=q_len,
+        k_len=k_len,
+        heads=heads,
+        group=heads // kv_heads,
+        q_block=q_block,
+        score_scale=scale_value * LOG2_E.value,
+        KEY_BLOCK=k_block,
+        QUERIES=tiles.queries,
+        KEYS=tiles.keys,
+        PRECISION=dot_precision(query.dtype),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        maxnreg=tiles.most_registers,
+        **head_widths(head_size, value_size),
+    )
+
+
+def _plan(sabi: Tensor, k_lengths: Tensor | None, batch: int, heads: int, k_len: int, k_block: int) -> Tensor:
+    _, _, q_blocks, entries = sabi.shape
+    rows, k_blocks = batch * heads * q_blocks, ceil_div(k_len, k_block)
+    plans = empty(sabi, (rows, 1 + k_blocks), torch.int32)
+    launch(
+        plan.plan_rows,
+        rows,
+        sabi.device,
+        plans=plans,
+        marks=empty(sabi, (rows, k_blocks), torch.int8),
+        sabi=strided(sabi),
+        k_lengths=strided(k_lengths),
+        heads=heads,
+        q_blocks=q_blocks,
+        entries=entries,
+        k_len=k_len,
+        KEY_BLOCK=k_block,
+        STEP=config.BLOCKS_PER_PLANNING_STEP,
+        num_warps=2,
+    )
+    return plans

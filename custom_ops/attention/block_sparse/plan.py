@@ -1,0 +1,64 @@
+"""From the lists that a caller gives to plans that the attention kernel can follow without a check.
+
+A plan is the number of keys that a block of queries sees, and then the distinct blocks that hold them, in ascending
+order. So only the very last tile can be partial, and programs that run together meet a key at about the same time.
+"""
+
+import triton
+import triton.language as tl
+
+from opweld.custom_ops.common.tiles import address_4d
+
+
+@triton.jit
+def load_length(lengths: tl.tuple, sequence: tl.tensor, capacity: tl.tensor) -> tl.tensor:
+    length = capacity
+    if lengths is not None:
+        given = tl.load(lengths[0] + tl.cast(sequence, tl.int64) * lengths[1])
+        length = tl.minimum(tl.maximum(given, 0), capacity).to(tl.int32)
+    return length
+
+
+@triton.jit
+def locate_plan(plans: tl.tensor, row: tl.tensor, k_len: tl.tensor, KEY_BLOCK: tl.constexpr) -> tl.tensor:
+    return plans + row.to(tl.int64) * (1 + tl.cdiv(k_len, KEY_BLOCK))
+
+
+@triton.jit(do_not_specialize=["heads", "q_blocks", "entries", "k_len"])
+def plan_rows(
+    plans: tl.tensor,
+    marks: tl.tensor,
+    sabi: tl.tuple,
+    k_lengths: tl.tuple,
+    heads: tl.tensor,
+    q_blocks: tl.tensor,
+    entries: tl.tensor,
+    k_len: tl.tensor,
+    KEY_BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """A program marks the blocks that one row lists, and then collects the marked ones."""
+    row, lanes = tl.program_id(0), tl.arange(0, STEP)
+    batch, head = row // q_blocks // heads, row // q_blocks % heads
+    length = load_length(k_lengths, batch, k_len)
+    blocks = tl.cdiv(length, KEY_BLOCK)
+    marks += row.to(tl.int64) * tl.cdiv(k_len, KEY_BLOCK)
+    plan = locate_plan(plans, row, k_len, KEY_BLOCK)
+
+    for first in range(0, blocks, STEP):
+        tl.store(marks + first + lanes, 0, first + lanes < blocks)
+    tl.debug_barrier()
+    for first in range(0, entries, STEP):
+        is_entry = first + lanes < entries
+        listed = tl.load(address_4d(sabi, batch, head, row % q_blocks, first + lanes), is_entry, 0).to(tl.int64)
+        tl.store(marks + listed, 1, is_entry & (listed >= 0) & (listed < blocks))
+    tl.debug_barrier()
+
+    collected, keys = tl.zeros((), tl.int32), tl.zeros((STEP,), tl.int32)
+    for first in range(0, blocks, STEP):
+        block = first + lanes
+        kept = tl.load(marks + block, block < blocks, 0).to(tl.int32)
+        tl.store(plan + collected + tl.cumsum(kept, 0), block, kept != 0)
+        collected += tl.sum(kept)
+        keys += kept * tl.minimum(length - block * KEY_BLOCK, KEY_BLOCK)
+    tl.store(plan, tl.sum(keys))

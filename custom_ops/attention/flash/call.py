@@ -1,0 +1,179 @@
+"""What the launches of one call of attention share: its band, its mask's summary and the forms of its tensors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.attention.flash import config, packing
+from opweld.custom_ops.attention.flash import summary as summary_kernels
+from opweld.custom_ops.attention.flash.band import band_of
+from opweld.custom_ops.attention.flash.dropout import dropout_arguments
+from opweld.custom_ops.common import ragged
+from opweld.custom_ops.common.numerics import LOG2_E
+from opweld.custom_ops.common.tiles import tile_source, tma_can_read
+from opweld.custom_ops.runtime.devices import device_info
+from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided
+from opweld.custom_ops.runtime.precision import dot_precision
+from opweld.fake_impls import flash as fake
+from opweld.fake_impls.checks import empty
+
+
+def summarize_mask(
+    summary: Tensor,
+    mask: Tensor,
+    q_len: int,
+    k_len: int,
+    causal: bool,
+    bottom_right: bool,
+    window_left: int,
+    window_right: int,
+    mask_fill: float | None,
+) -> None:
+    batch, heads, _ = summary.shape
+    q_blocks, k_blocks = fake.summary_blocks(q_len), fake.summary_blocks(k_len)
+    kinds = empty(mask, (batch * heads * q_blocks * k_blocks,), torch.int8)
+    shared = {"summary": strided(summary), "q_len": q_len, "k_len": k_len, "heads": heads}
+    band = band_of(q_len, k_len, causal, bottom_right, window_left, window_right)
+    reading = {"mask": mask_argument(mask, k_len), "mask_fill": mask_fill, **band._asdict(), **shared}
+    rows, device = 4, mask.device
+    launch(
+        summary_kernels.find_shifts, batch * heads * ceil_div(q_len, rows), device, ROWS=rows, COLUMNS=1024, **reading
+    )
+    launch(
+        summary_kernels.classify_blocks,
+        kinds.numel(),
+        device,
+        kinds=kinds,
+        ROWS=16,
+        **reading,
+    )
+    launch(summary_kernels.plan_lines, batch * heads * (q_blocks + k_blocks), device, kinds=kinds, BLOCKS=64, **shared)
+
+
+@dataclass(slots=True)
+class Call:
+    """What forward and backward derive alike from the op's arguments."""
+
+    problem: config.Problem
+    arguments: dict[str, Any]
+    section: int
+    scale: float
+    sinks: Tensor | None
+    summary: Tensor | None
+    segments: int | None
+    """Of packed sequences; None for a dense batch."""
+
+    @staticmethod
+    def of(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        summary: Tensor | None,
+        sinks: Tensor | None,
+        scale: float | None,
+        causal: bool,
+        bottom_right: bool,
+        window_left: int,
+        window_right: int,
+        softcap: float,
+        mask_fill: float | None,
+        alibi_slopes: Tensor | None,
+        dropout_p: float,
+        noise: Tensor | None,
+        bounds: Tensor | None = None,
+    ) -> "Call":
+        (_, heads, q_len, head_size), (_, kv_heads, k_len, value_size) = q.shape, v.shape
+        banding = (q_len, k_len, causal, bottom_right, window_left, window_right)
+        if mask is not None and summary is None:
+            summary = fake.summarize_mask(mask, *banding, mask_fill)
+            summarize_mask(summary, mask, *banding, mask_fill)
+        summary, segments, longest_q = contiguous(summary), None, q_len
+        if bounds is not None:
+            segments, tokens = bounds.shape[1] - 1, max(q_len, k_len)
+            banding = (tokens, tokens, causal, False, window_left, window_right)
+            # Only a choice of tiles rests on this bound, which holds if no sequence is empty.
+            longest_q = q_len - (segments - packing.OUTER_SEGMENTS - 1)
+        scale = head_size**-0.5 if scale is None else scale
+        gpu, group = device_info(q.device), heads // kv_heads
+        arguments = {
+            "mask": mask_argument(mask, k_len),
+            "summary": strided(summary),
+            "mask_fill": mask_fill,
+            "slopes": strided(alibi_slopes, rank=2),
+            **dropout_arguments(dropout_p, noise),
+            "bounds": bounds,
+            "segments": segments,
+            "q_len": q_len,
+            "k_len": k_len,
+            **band_of(*banding)._asdict(),
+            "heads": heads,
+            "group": group,
+            "score_scale": (softcap or scale) * LOG2_E.value,
+            "cap_scale": scale / softcap if softcap else None,
+            "HEAD_SIZE": head_size,
+            "VALUE_SIZE": value_size,
+            # Where the band says it all, the two alignments share a compilation.
+            "BOTTOM_RIGHT": bottom_right and (alibi_slopes is not None or bounds is not None),
+            "PRECISION": dot_precision(q.dtype),
+        }
+        width = padded_width(max(head_size, value_size))
+        problem = config.Problem(gpu, q.dtype, width, longest_q, mask_bytes=0 if mask is None else mask.element_size())
+        section = config.heads_per_section(gpu, bytes_per_head(k, v), group)
+        return Call(problem, arguments, section, scale, sinks, summary, segments)
+
+    def count_tiles(self, length: int, tile: int) -> int:
+        """As `packing.count_tiles`."""
+        return ceil_div(length, tile) if self.segments is None else length // tile + self.segments
+
+    def count_slabs(self, tiles: config.Tiles) -> tuple[int, int]:
+        """Of a key, and of a value."""
+        sizes = self.arguments["HEAD_SIZE"], self.arguments["VALUE_SIZE"]
+        return ceil_div(sizes[0], tiles.slabs[0]), ceil_div(sizes[1], tiles.slabs[1])
+
+    def target(self, tensor: Tensor) -> tuple[Any, ...] | None:
+        return strided(tensor) if self.segments is None else ragged.strided_by_token(tensor)
+
+    def reads_by_tma(self, *operands: Tensor) -> bool:
+        tma = self.problem.gpu.has_tma and self.problem.dtype != torch.float32 and tma_can_read(*operands)
+        return tma and (self.segments is None or all(map(ragged.has_ragged_descriptor, operands)))
+
+    def source(self, tensor: Tensor, rows: int, columns: int, tma: bool) -> Any:
+        return (tile_source if self.segments is None else ragged.packed_source)(tensor, rows, columns, tma)
+
+    def tiled(self, tiles: config.Tiles, by_query: dict[str, Tensor], by_key: dict[str, Tensor]) -> dict[str, Any]:
+        """The kernel arguments that depend on the tiles."""
+        tma = self.reads_by_tma(*by_query.values(), *by_key.values())
+        of_key = min(padded_width(self.arguments["HEAD_SIZE"]), tiles.slabs[0])
+        of_value = min(padded_width(self.arguments["VALUE_SIZE"]), tiles.slabs[1])
+        sources = {
+            name: self.source(tensor, rows, of_key if name in ("q", "k") else of_value, tma)
+            for rows, tensors in ((tiles.queries, by_query), (tiles.keys, by_key))
+            for name, tensor in tensors.items()
+        }
+        sizes = {"QUERIES": tiles.queries, "KEYS": tiles.keys, "PADDED_HEAD": of_key, "PADDED_VALUE": of_value}
+        return dict(sources, **sizes, num_warps=tiles.warps, num_stages=tiles.stages)
+
+
+def mask_argument(mask: Tensor | None, k_len: int) -> tuple[Any, ...] | None:
+    argument = strided(mask)
+    return argument and (*argument, k_len)
+
+
+def head_widths(head_size: int, value_size: int) -> dict[str, int]:
+    return {
+        "HEAD_SIZE": head_size,
+        "VALUE_SIZE": value_size,
+        "PADDED_HEAD": padded_width(head_size),
+        "PADDED_VALUE": padded_width(value_size),
+    }
+
+
+def padded_width(head_size: int) -> int:
+    return power_of_two_above(head_size, least=16)
+
+
+def bytes_per_head(*tensors: Tensor) -> int:
+    return sum(tensor.shape[2] * tensor.shape[3] * tensor.element_size() for tensor in tensors)

@@ -1,0 +1,125 @@
+"""Tiles of the attention kernels."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from opweld.custom_ops.runtime.devices import DeviceInfo
+from opweld.fake_impls.flash import MAX_HEAD_SIZE
+
+# The scratch memory that a wide head's weights may take.
+KEPT_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What tiles depend on."""
+
+    gpu: DeviceInfo
+    dtype: torch.dtype
+    width: int
+    """The larger head size, padded to a power of two."""
+    q_len: int
+    mask_bytes: int
+    """Of each entry of the mask; 0 without one."""
+
+
+@dataclass(frozen=True)
+class Tiles:
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+    buffers_edges: bool = True
+    """Whether edge tiles are loaded ahead too. Their masks then take shared memory."""
+    slabs: tuple[int, int] = (MAX_HEAD_SIZE, MAX_HEAD_SIZE)
+    """The most channels of a key, and of a value, that a tile holds."""
+
+
+def forward_tiles(problem: Problem) -> Tiles:
+    if problem.width > MAX_HEAD_SIZE:
+        return _wide_tiles(problem, Tiles(128, 128, 8, 5, slabs=(64, 256)))
+    if problem.dtype == torch.float32:
+        return _float32_tiles(problem)
+    if problem.q_len <= 16:
+        return Tiles(16, 64 if problem.width <= 128 else 32, 4, 3 if problem.gpu.is_hopper else 2)
+    if not problem.gpu.is_hopper:
+        return Tiles(128, 64, 4, 2) if problem.width <= 64 else Tiles(64, 32, 4, 2)
+    if problem.width > 128:
+        return Tiles(128, 64, 8, 2, buffers_edges=not problem.mask_bytes)
+    # Two programs or more share a multiprocessor, so that one's softmax runs beside another's products.
+    if problem.width > 64:
+        # Three stages leave no room for a mask. An additive one may be a bias, which makes every tile an edge.
+        return Tiles(64, 64, 4, 2) if problem.mask_bytes > 1 else Tiles(64, 64, 4, 3, not problem.mask_bytes)
+    return Tiles(64, 64, 4, 3) if problem.mask_bytes else Tiles(64, 128, 4, 2)
+
+
+def jobs_that_keep_weights(problem: Problem, tiles: Tiles, jobs: int, steps: int) -> int:
+    """For each launch, in whole waves. With less than a wave, slabs that compute their own weights fill the GPU."""
+    fitting = KEPT_BYTES // (max(steps, 1) * tiles.queries * tiles.keys * problem.dtype.itemsize)
+    wave = problem.gpu.num_sms
+    return min(fitting // wave * wave, jobs) if steps and jobs >= wave else 0
+
+
+def other_slab_tiles(first: Tiles) -> Tiles:
+    """Half a slab leaves room for a third stage, without which no load would overlap a product."""
+    return replace(first, stages=3, slabs=(64, 128)) if first.slabs[1] > 128 else first
+
+
+def backward_query_tiles(problem: Problem) -> Tiles:
+    if problem.width > MAX_HEAD_SIZE:
+        return _wide_tiles(problem, Tiles(128, 64, 8, 2, slabs=(128, 128)))
+    if problem.dtype == torch.float32:
+        return _float32_tiles(problem)
+    if problem.width > 128:
+        return Tiles(64, 32, 4, 2) if problem.gpu.is_hopper else Tiles(32, 16, 4, 2)
+    if not problem.gpu.is_hopper:
+        return Tiles(64, 32, 4, 2)
+    return Tiles(128, 64, 8, 3 if problem.mask_bytes <= 2 else 2) if problem.width > 64 else Tiles(64, 64, 4, 3)
+
+
+def backward_key_tiles(problem: Problem) -> Tiles:
+    if problem.width > MAX_HEAD_SIZE:
+        return _wide_tiles(problem, Tiles(32, 128, 8, 2, slabs=(128, 128)))
+    if problem.dtype == torch.float32:
+        return _float32_tiles(problem)
+    if problem.width > 128:
+        return Tiles(32, 64, 8, 2) if problem.gpu.is_hopper else Tiles(16, 32, 4, 2)
+    if not problem.gpu.is_hopper:
+        return Tiles(32, 64, 4, 2)
+    return Tiles(32, 64, 4, 3) if problem.width > 64 else Tiles(64, 64, 4, 3)
+
+
+def mask_gradient_tiles(problem: Problem) -> Tiles:
+    """Each step loads all four operands anew, for another head or sequence."""
+    side = 16 if problem.dtype == torch.float32 else 64
+    return Tiles(side, side, 4, 2, slabs=(64, 64))
+
+
+def heads_per_section(gpu: DeviceInfo, bytes_per_key_head: int, group: int) -> int:
+    """Query heads whose streamed operands fit in half of L2, which is what one side of a split cache holds."""
+    return min(max(gpu.l2_bytes // 2 // max(bytes_per_key_head, 1), 1), 1024) * group
+
+
+def heads_per_key_program(gpu: DeviceInfo, group: int, programs: int) -> int:
+    """How many of a key head's `group` query heads one program sums over, if a whole group gives `programs`.
+
+    Splitting a group costs a pass over partial sums, and pays when there are too few programs to balance the GPU.
+    """
+    shares = (share for share in range(group, 0, -1) if group % share == 0)
+    return next((share for share in shares if programs * (group // share) >= 3 * gpu.num_sms), 1)
+
+
+def bounds_per_step(count: int) -> int:
+    """Two sizes only, so that new numbers of sequences compile nothing."""
+    return 32 if count <= 64 else 1024
+
+
+def _wide_tiles(problem: Problem, on_hopper: Tiles) -> Tiles:
+    if problem.dtype == torch.float32:
+        return Tiles(16, 16, 4, 1, slabs=(128, 128))
+    return on_hopper if problem.gpu.is_hopper else Tiles(32, 32, 4, 2, slabs=(128, 128))
+
+
+def _float32_tiles(problem: Problem) -> Tiles:
+    return Tiles(32, 32, 4, 2) if problem.width <= 64 else Tiles(16, 16, 4, 1)

@@ -1,0 +1,69 @@
+"""When attention runs by warpgroups, and with which tiles."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.attention.flash.call import Call, padded_width
+from opweld.custom_ops.attention.flash.config import Problem
+from opweld.fake_impls.flash import MAX_HEAD_SIZE
+
+# Of the output, for each program that finds the row state.
+STATE_VALUES = 4096
+
+
+class Plan(NamedTuple):
+    streamed: int
+    """Rows of a streamed tile."""
+    slots: tuple[int, int, int]
+    """Of the rings of own tiles, of streamed first operands and of streamed second ones."""
+
+
+def serves(call: Call, *operands: Tensor, differentiates: bool = False) -> bool:
+    problem, narrower = call.problem, padded_width(min(operand.shape[3] for operand in operands))
+    return fits(problem, narrower) and pays(problem, differentiates) and call.reads_by_tma(*operands)
+
+
+def fits(problem: Problem, narrower_width: int) -> bool:
+    """A tile's rows are swizzled in runs of 64 channels. A warpgroup with no queries would only multiply zeros."""
+    suits = narrower_width >= 64 and problem.width <= MAX_HEAD_SIZE and problem.dtype != torch.float32
+    return problem.gpu.attends_by_warpgroups and suits and problem.q_len > 64
+
+
+def pays(problem: Problem, differentiates: bool) -> bool:
+    """The full steps are quicker than the portable kernels', and the edge steps slower, most of all under a mask.
+
+    So narrow heads, whose full steps gain least, need long lines of them.
+    """
+    if differentiates and problem.mask_bytes:
+        return problem.width > 128 or (problem.width > 64 and problem.q_len > 4096)
+    return problem.width > 64 or (problem.q_len >= 2048 and not problem.mask_bytes) or problem.q_len >= 4096
+
+
+def forward_plan(problem: Problem) -> Plan:
+    if problem.width > 128:
+        return Plan(64, (1, 2, 2))
+    return Plan(128, (2, 2, 2) if problem.width > 64 else (2, 3, 3))
+
+
+def queries_plan(problem: Problem, is_light: bool) -> Plan:
+    """`is_light` if most steps need no registers for a cap, a bias or dropout."""
+    if problem.width > 128:
+        return Plan(64, (1, 2, 1))
+    if not is_light:
+        return Plan(64, (2, 3, 3))
+    return Plan(128, (1, 3, 2) if problem.width > 64 else (2, 3, 3))
+
+
+def keys_plan(problem: Problem, is_light: bool) -> Plan:
+    if problem.width > 128:
+        return Plan(64, (1, 2, 1))
+    if problem.width > 64:
+        return Plan(64 if is_light else 32, (2, 3, 2))
+    return Plan(64, (2, 3, 3))
+
+
+def values_plan(problem: Problem) -> Plan | None:
+    """For a launch of its own, where the sums for keys and for values would not fit in the registers together."""
+    return Plan(64, (1, 2, 2)) if problem.width > 128 else None

@@ -1,0 +1,109 @@
+"""From products of q and k to masked scores, in base 2. Forward and backward must agree on these to the bit.
+
+`extent` is (queries, keys, lowest, highest), the last two being the band. A `mask` is a strided tensor followed by the
+number of keys: inside the tuple Triton notes whether that is a multiple of 16, and only then reads the mask in vectors.
+"""
+
+import triton
+import triton.language as tl
+
+from opweld.custom_ops.common.numerics import INFINITY, LN_2, LOG2_E, tanh
+from opweld.custom_ops.common.tiles import address_2d, address_4d, load_float
+from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
+
+
+@triton.jit
+def squash(products: tl.tensor, cap_scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The scores, short of a last positive factor that the caller folds into its exponential."""
+    if cap_scale is not None:
+        products = tanh(products * cap_scale, dtype != tl.float32)
+    return products
+
+
+@triton.jit
+def load_alibi(
+    slopes: tl.tuple,
+    sequence: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    extent: tl.tuple,
+    OWNS_KEYS: tl.constexpr,
+    BOTTOM_RIGHT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The bias for each position of distance, and the row and the column of a point on the diagonal near `first`."""
+    q_len, k_len, _, _ = extent
+    slope = load_float(address_2d(slopes, sequence, head), (q_len > 0) & (k_len > 0))
+    diagonal = k_len - q_len if BOTTOM_RIGHT else 0
+    row = first - diagonal if OWNS_KEYS else first
+    return slope * -LOG2_E, row, row + diagonal
+
+
+@triton.jit
+def add_alibi(scores: tl.tensor, alibi: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """A row and a column are converted to float32 rather than a tile. Counted from nearby, they stay exact."""
+    if alibi is not None:
+        step, row, column = alibi
+        scores = tl.fma(tl.abs((columns - column).to(tl.float32) - (rows - row).to(tl.float32)), step, scores)
+    return scores
+
+
+@triton.jit
+def in_band(rows: tl.tensor, columns: tl.tensor, extent: tl.tuple) -> tl.tensor:
+    _, k_len, lowest, highest = extent
+    return (columns >= rows + lowest) & (columns <= tl.minimum(rows + highest, k_len - 1))
+
+
+@triton.jit
+def load_mask(
+    mask: tl.tuple, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor, q_len: tl.tensor
+) -> tl.tensor:
+    return tl.load(address_4d(mask, batch, head, rows, columns), (rows < q_len) & (columns < mask[5]), 0)
+
+
+@triton.jit
+def _plain_hide(scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    return tl.where(bias == -INFINITY, -INFINITY, scores)
+
+
+@interpreted_as(_plain_hide)
+@triton.jit
+def _hide(scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """-inf wherever the bias is, even for a NaN, as under a boolean mask. A comparison would spill registers.
+
+    A GPU's minimum passes over a NaN. Under any other bias that leaves 3e38, which overflows in base 2, and so still
+    makes its row NaN.
+    """
+    return tl.minimum(scores, tl.fma(bias, 1e-37, 3e38))
+
+
+@triton.jit
+def apply_mask(
+    scores: tl.tensor,
+    mask: tl.tuple,
+    mask_fill: tl.tensor,
+    shifts: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    extent: tl.tuple,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Mask an edge tile. Also returns where the result still depends on the scores.
+
+    A row that is masked wholly by a huge finite value comes out uniform in eager mode, because the addition absorbs
+    the scores. The same addition is made here, and the row's shift then brings the sum back to where base 2 does not
+    overflow and the log-sum-exp is not absorbed in its turn.
+    """
+    visible = in_band(rows, columns, extent)
+    live = visible
+    if mask is not None:
+        entries = load_mask(mask, batch, head, rows, columns, extent[0])
+        if entries.dtype.is_floating():
+            bias = entries.to(tl.float32)
+            scores = _hide(scores * LN_2 + bias - shifts, bias) * LOG2_E
+        elif mask_fill is not None:
+            live = entries != 0
+            scores = tl.where(live, scores, (mask_fill - shifts) * LOG2_E)
+        else:
+            visible &= entries != 0
+    return tl.where(visible, scores, -INFINITY), live

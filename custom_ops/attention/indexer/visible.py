@@ -1,0 +1,44 @@
+"""How many entries a query sees. Queries are counted across the batch."""
+
+import triton
+import triton.language as tl
+
+from opweld.custom_ops.attention.sparse.tokens import clipped
+
+
+@triton.jit
+def visible_to(
+    token: tl.tensor,
+    query_lengths: tl.tensor,
+    key_lengths: tl.tensor,
+    counts: tl.tensor,
+    sequences: tl.tensor,
+    q_len: tl.tensor,
+    capacity: tl.tensor,
+    whole: tl.tensor,
+    ratio: tl.tensor,
+    PACKED: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The sequence of one query or of many, and the number of entries that it sees.
+
+    A sequence can have `capacity` entries, which stand for `whole` tokens.
+    """
+    if PACKED:
+        sequence, span = token * 0, sequences
+        while span > 1:
+            step = span // 2
+            sequence += tl.where(tl.load(query_lengths + sequence + step - 1) <= token, step, 0)
+            span -= step
+        start = clipped(tl.load(query_lengths + sequence - 1, sequence > 0, 0))
+        index, used = token - start, clipped(tl.load(query_lengths + sequence)) - start
+    else:
+        sequence, index, used = token // q_len, token % q_len, q_len
+        if query_lengths is not None:
+            used = tl.minimum(clipped(tl.load(query_lengths + sequence)), q_len)
+    if counts is not None:
+        visible = clipped(tl.load(counts + token))
+    else:
+        length = tl.maximum(whole, used) if key_lengths is None else clipped(tl.load(key_lengths + sequence))
+        visible = (tl.maximum(length - (used - index - 1), 0) if CAUSAL else length) // ratio
+    return sequence, tl.where((index >= 0) & (index < used), tl.minimum(visible, capacity), 0)

@@ -1,0 +1,235 @@
+"""Launches of the cache kernels."""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from opweld.custom_ops.attention.flash.call import head_widths, mask_argument, padded_width
+from opweld.custom_ops.attention.kv_cache import append, attend, config, merge
+from opweld.custom_ops.common.pdl import pdl_options
+from opweld.custom_ops.runtime.devices import device_info
+from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided
+from opweld.custom_ops.runtime.precision import dot_precision
+from opweld.fake_impls.checks import empty
+from opweld.fake_impls.flash import MAX_LENGTH
+from opweld.fake_impls.kv_cache import FORMATS, capacity_of
+from opweld.fake_impls.rope import rotated_channels
+
+_NO_QUERIES: dict[str, Any] = dict.fromkeys(
+    ("q_out", "q", "tables", "q_gain", "k_gain", "eps", "gain_offset", "ROTATED", "TABLE_WIDTH", "INTERLEAVED")
+) | {"HEADS": 0}
+
+
+def kv_cache_append(outputs: None, *arguments: Any) -> None:
+    _append(_NO_QUERIES, *arguments)
+
+
+def rope_cache_append(q_out: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> None:
+    *cache, layout, rotary_dim, q_norm_weight, k_norm_weight, eps, weight_offset = rest
+    queries = {
+        "q_out": strided(q_out),
+        "q": strided(q),
+        "tables": (strided(cos, rank=3), strided(sin, rank=3)),
+        "q_gain": contiguous(q_norm_weight),
+        "k_gain": contiguous(k_norm_weight),
+        "eps": eps,
+        "gain_offset": weight_offset,
+        "HEADS": q.shape[1],
+        "ROTATED": rotated_channels(q, rotary_dim, 0),
+        "TABLE_WIDTH": cos.shape[-1],
+        "INTERLEAVED": layout == "interleaved",
+    }
+    _append(queries, k, v, *cache)
+
+
+def _append(
+    queries: dict[str, Any],
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor,
+    block_table: Tensor | None,
+    k_scales: Tensor | None,
+    v_scales: Tensor | None,
+    format: str,
+    counts: Tensor | None,
+) -> None:
+    batch, key_heads, length, _ = k.shape
+    cache = _cache_arguments(k_cache, v_cache, block_table, k_scales, v_scales, format)
+    width, consecutive = max(cache["PADDED_HEAD"], cache["PADDED_VALUE"]), positions.dim() < 2
+    tokens = config.tokens_per_program(length, width)
+    launch(
+        append.append_tokens,
+        batch * ceil_div(length, tokens) * (2 * key_heads + queries["HEADS"]),
+        k.device,
+        k=strided(k),
+        v=strided(v),
+        positions=strided(positions[..., None] if consecutive else positions, rank=2),
+        counts=strided(counts, rank=1),
+        length=length,
+        CONSECUTIVE=consecutive,
+        TOKENS=tokens,
+        num_warps=1 if tokens == 1 else 4,
+        **queries,
+        **cache,
+    )
+
+
+def cache_attention(
+    outputs: tuple[Tensor, Tensor],
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor | None,
+    block_table: Tensor | None,
+    k_scales: Tensor | None,
+    v_scales: Tensor | None,
+    format: str,
+    scale: float | None,
+    causal: bool,
+    bottom_right: bool,
+    window_left: int,
+    window_right: int,
+    softcap: float,
+    sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
+    mask: Tensor | None,
+    starts: Tensor | None,
+    q_lengths: Tensor | None,
+    q_rope: Tensor | None,
+    k_rope_cache: Tensor | None,
+) -> None:
+    (out, lse), (batch, heads, q_len, head_size), key_heads = outputs, q.shape, k_cache.shape[1]
+    if out.numel() == 0:
+        return
+    gpu, cache = device_info(q.device), _cache_arguments(k_cache, v_cache, block_table, k_scales, v_scales, format)
+    rope_size = 0 if q_rope is None else q_rope.shape[3]
+    scale = (head_size + rope_size) ** -0.5 if scale is None else scale
+    reach_back, reach_ahead = _reach(window_left), 0 if causal else _reach(window_right)
+
+    rows, width = q_len * heads // key_heads, max(cache["PADDED_HEAD"], cache["PADDED_VALUE"])
+    tiles = config.attention_tiles(gpu, q.dtype, rows, width, quantized=k_scales is not None)
+    programs = batch * key_heads * ceil_div(rows, tiles.rows)
+    splits = config.splits_of(gpu, tiles, programs, min(cache["capacity"], reach_back + q_len + reach_ahead))
+    shared = {
+        "out": strided(out),
+        "lse": lse,
+        "partial_sums": empty(q, (lse.numel(), splits, out.shape[3]), torch.float32) if splits > 1 else None,
+        "partial_states": empty(q, (lse.numel(), 2, splits), torch.float32) if splits > 1 else None,
+        "sinks": contiguous(sinks),
+        "q_len": q_len,
+        "splits": splits,
+        "HEADS": heads,
+    }
+    launch(
+        attend.attend_to_split,
+        programs * splits,
+        q.device,
+        q=strided(q),
+        q_rope=strided(q_rope),
+        rope_keys=None if k_rope_cache is None else (_paged(k_rope_cache), None),
+        lengths=strided(lengths, rank=1),
+        starts=strided(starts, rank=1),
+        q_lengths=strided(q_lengths, rank=1),
+        mask=mask_argument(mask, cache["capacity"]),
+        slopes=strided(alibi_slopes, rank=2),
+        reach_back=reach_back,
+        reach_ahead=reach_ahead,
+        score_scale=softcap or scale,
+        cap_scale=scale / softcap if softcap else None,
+        ROPE_SIZE=rope_size,
+        PADDED_ROPE=padded_width(rope_size),
+        ALIGNED=k_scales is not None and _holds_words(k_cache) and _holds_words(v_cache),
+        BOTTOM_RIGHT=bottom_right,
+        ROWS=tiles.rows,
+        KEYS=tiles.keys,
+        PRECISION=dot_precision(q.dtype),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        maxnreg=tiles.most_registers,
+        **shared,
+        **cache,
+    )
+    if splits > 1:
+        padded_splits = power_of_two_above(splits, least=8)
+        channels = min(cache["PADDED_VALUE"], 2048 // padded_splits)
+        launch(
+            merge.merge_splits,
+            lse.numel() * ceil_div(out.shape[3], channels),
+            q.device,
+            VALUE_SIZE=out.shape[3],
+            SPLITS=padded_splits,
+            CHANNELS=channels,
+            **shared,
+            **pdl_options(gpu),
+        )
+
+
+def merge_attention_states(
+    outputs: tuple[Tensor, Tensor], out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> None:
+    batch, heads, q_len, size = out_a.shape
+    rows = config.tokens_per_program(q_len, padded_width(size))
+    launch(
+        merge.merge_pair,
+        batch * heads * ceil_div(q_len, rows),
+        out_a.device,
+        out=strided(outputs[0]),
+        lse=strided(outputs[1]),
+        out_a=strided(out_a),
+        lse_a=strided(lse_a),
+        out_b=strided(out_b),
+        lse_b=strided(lse_b),
+        heads=heads,
+        q_len=q_len,
+        SIZE=size,
+        PADDED=padded_width(size),
+        ROWS=rows,
+        num_warps=1 if rows == 1 else 4,
+    )
+
+
+def _cache_arguments(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor | None,
+    k_scales: Tensor | None,
+    v_scales: Tensor | None,
+    format: str,
+) -> dict[str, Any]:
+    (page_count, key_heads, page_size, head_size), (key_codec, value_codec) = k_cache.shape, FORMATS[format]
+    value_size = v_cache.shape[3] * value_codec.codes_per_element
+    return {
+        "keys": (_paged(k_cache), _paged(k_scales)),
+        "values": (_paged(v_cache), _paged(v_scales)),
+        "table": strided(block_table),
+        "capacity": capacity_of(k_cache, block_table),
+        "page_count": page_count,
+        "KEY_HEADS": key_heads,
+        "KEY_KIND": key_codec.kind,
+        "VALUE_KIND": value_codec.kind,
+        "KEY_GROUPS": key_codec.scales_per_row(head_size),
+        "VALUE_GROUPS": value_codec.scales_per_row(value_size),
+        "PAGE": None if block_table is None else page_size,
+        **head_widths(head_size, value_size),
+        **pdl_options(device_info(k_cache.device)),
+    }
+
+
+def _paged(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """A strided tensor whose step from slot to slot is compiled in. A model has one such step, at any length."""
+    parts = strided(tensor)
+    return parts and (*parts[:3], tl.constexpr(parts[3]), parts[4])
+
+
+def _holds_words(codes: Tensor) -> bool:
+    """Whether rows of bytes can be read as 16-bit words."""
+    *outer, inner = codes.stride()
+    return inner == 1 and not any(offset % 2 for offset in (codes.data_ptr(), *outer))
+
+
+def _reach(window: int) -> int:
+    return 2 * MAX_LENGTH if window < 0 else min(window, 2 * MAX_LENGTH)

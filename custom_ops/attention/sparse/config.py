@@ -1,0 +1,54 @@
+"""Tiles of attention over shared keys and values, and how its keys are split among programs."""
+
+from dataclasses import dataclass
+
+import torch
+
+from opweld.custom_ops.attention.sparse.plan import Work, slots_for
+from opweld.custom_ops.runtime.devices import DeviceInfo
+from opweld.custom_ops.runtime.gluon_internals import GLUON
+from opweld.custom_ops.runtime.launch import ceil_div
+from opweld.fake_impls.paging import MOST_POSITIONS
+
+
+@dataclass(frozen=True)
+class Tiles:
+    heads: int
+    keys: int
+    warps: int
+    stages: int
+    most_registers: int | None = None
+
+
+# Four more warps gather the keys. The twelve start with equal shares of the registers, and then trade them.
+WARPGROUPS = Tiles(64, 64, 8, 2, most_registers=168)
+
+
+def tiles_of(
+    gpu: DeviceInfo, dtype: torch.dtype, heads: int, sizes: tuple[int, int], quantized: bool, aligned: bool
+) -> Tiles:
+    """`sizes` are the channels of a key that are also its value, and those that are not."""
+    if dtype == torch.float32:
+        return Tiles(16, 16, 8, 1)
+    decodes_to_its_dtype = dtype == torch.bfloat16 or not quantized
+    is_regular = aligned and decodes_to_its_dtype and sizes in ((512, 0), (512, 64))
+    if gpu.is_hopper and is_regular and heads > 16 and GLUON.is_on:
+        return WARPGROUPS
+    return Tiles(16, 32 if gpu.is_hopper else 16, 4, 2)
+
+
+def even_slots(gpu: DeviceInfo, tokens: int, heads: int, most_keys: int) -> int:
+    """Without a plan, all tokens have as many parts as fill the GPU once. A part of one tile would not pay."""
+    return tokens * max(min(_resident(gpu, heads) // tokens, most_keys // (2 * WARPGROUPS.keys)), 1)
+
+
+def planned_slots(gpu: DeviceInfo, tokens: int, heads: int) -> int:
+    return slots_for(tokens, _resident(gpu, heads))
+
+
+def work_of(ratio: int, top_k: int | None, reach_back: int) -> Work:
+    return Work(reach_back + 1, ratio, MOST_POSITIONS if top_k is None else top_k, WARPGROUPS.keys)
+
+
+def _resident(gpu: DeviceInfo, heads: int) -> int:
+    return max(gpu.num_sms // ceil_div(heads, WARPGROUPS.heads), 1)

@@ -1,0 +1,202 @@
+"""Launches of attention over shared keys and values, of its plans, and of the FP8 cache's writer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.attention.sparse import attend, config, fp8, parts
+from opweld.custom_ops.attention.sparse.plan import make_plan
+from opweld.custom_ops.common.pdl import pdl_options
+from opweld.custom_ops.runtime.devices import device_info
+from opweld.custom_ops.runtime.gluon_internals import GLUON
+from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided, strided_rows
+from opweld.custom_ops.runtime.precision import dot_precision
+from opweld.fake_impls.checks import empty
+from opweld.fake_impls.paging import MOST_POSITIONS, capacity_of
+
+if GLUON.is_on:
+    with GLUON.attempt():
+        from opweld.custom_ops.attention.sparse.attend_hopper import attend_by_warpgroups
+
+_MERGED_AT_ONCE = 16
+
+
+def sparse_attn_sharedkv(
+    out: Tensor,
+    q: Tensor,
+    ori_kv: Tensor,
+    cmp_kv: Tensor | None,
+    indices: Tensor | None,
+    ori_table: Tensor | None,
+    cmp_table: Tensor | None,
+    cu_seqlens: Tensor | None,
+    lengths: Tensor | None,
+    sinks: Tensor | None,
+    plan: Tensor | None,
+    scale: float | None,
+    ratio: int,
+    reach_back: int,
+    mask: Tensor | None,
+    counts: Tensor | None,
+) -> None:
+    if out.numel() == 0:
+        return
+    window = _Cache.of(ori_kv, ori_table)
+    entries = None if cmp_kv is None else _Cache.of(cmp_kv, cmp_table)
+    most_keys = min(reach_back + 1, window.capacity)
+    if entries:
+        most_keys += entries.capacity if indices is None else indices.shape[-1]
+    selection = {
+        "indices": None if indices is None else (*(strided(indices.flatten(0, -2)) or ()), indices.shape[-1]),
+        "mask": strided_rows(mask, reach_back + 1),
+        "counts": contiguous(counts),
+        "cu_seqlens": contiguous(cu_seqlens),
+        "lengths": contiguous(lengths),
+        "reach_back": reach_back,
+        "ratio": ratio,
+        "scale": q.shape[-1] ** -0.5 if scale is None else scale,
+    }
+    _attend(out, None, q.flatten(0, -3), window, entries, None, sinks, plan, most_keys, selection)
+
+
+def mla_decode(
+    outputs: tuple[Tensor, Tensor],
+    q_nope: Tensor,
+    q_rope: Tensor,
+    kv_cache: Tensor,
+    pe_cache: Tensor,
+    scale: float,
+    lengths: Tensor | None,
+    table: Tensor | None,
+    plan: Tensor | None,
+) -> None:
+    if q_nope.numel() == 0:
+        return
+    window = _Cache.of(kv_cache, table)
+    selection: dict[str, Any] = dict.fromkeys(("indices", "mask", "counts", "cu_seqlens"))
+    selection |= {"lengths": contiguous(lengths), "reach_back": MOST_POSITIONS, "ratio": 1, "scale": scale}
+    _attend(*outputs, q_nope, window, None, (q_rope, _readable(pe_cache)), None, plan, window.capacity, selection)
+
+
+def attention_metadata(
+    plan: Tensor, lengths: Tensor, tokens: int, heads: int, cu_seqlens: Tensor | None, *work: Any
+) -> None:
+    slots = config.planned_slots(device_info(plan.device), tokens, heads)
+    make_plan(plan, lengths, cu_seqlens, tokens, slots, config.work_of(*work))
+
+
+def kv_compress_epilog(_: None, x: Tensor, cache: Tensor, slots: Tensor) -> None:
+    launch(
+        fp8.write_rows,
+        slots.numel() if cache.numel() else 0,
+        x.device,
+        cache=strided(cache.view(torch.uint8)),
+        x=strided_rows(x, x.shape[-1]),
+        slots=contiguous(slots),
+        page_size=cache.shape[1],
+        page_count=cache.shape[0],
+        num_warps=1,
+        **pdl_options(device_info(x.device)),
+    )
+
+
+@dataclass(frozen=True)
+class _Cache:
+    rows: Tensor
+    table: Tensor | None
+
+    @classmethod
+    def of(cls, rows: Tensor, table: Tensor | None) -> "_Cache":
+        return cls(_readable(rows), table)
+
+    @property
+    def capacity(self) -> int:
+        return capacity_of(self.rows, self.table)
+
+    @property
+    def page_size(self) -> int | None:
+        return None if self.table is None else self.rows.shape[1]
+
+    @property
+    def argument(self) -> tuple[Any, ...]:
+        return *_rows_argument(self.rows), *(strided(self.table) or (None, 0, 0)), self.rows.shape[0], self.capacity
+
+
+def _attend(
+    out: Tensor,
+    lse: Tensor | None,
+    q: Tensor,
+    window: _Cache,
+    entries: _Cache | None,
+    rotary: tuple[Tensor, Tensor] | None,
+    sinks: Tensor | None,
+    plan: Tensor | None,
+    most_keys: int,
+    selection: dict[str, Any],
+) -> None:
+    """`rotary` is the queries' and the keys' channels that are not also values."""
+    gpu, (tokens, heads, size) = device_info(q.device), q.shape
+    rotary_size = rotary[0].shape[2] if rotary else 0
+    aligned = all(map(_is_aligned, (q, window.rows, *(rotary or ()), *([entries.rows] if entries else []))))
+    tiles = config.tiles_of(gpu, q.dtype, heads, (size, rotary_size), window.rows.dtype == torch.uint8, aligned)
+    planned = 0 if plan is None else config.planned_slots(gpu, tokens, heads)
+    slots = planned or config.even_slots(gpu, tokens, heads, most_keys)
+    shared = {
+        "out": out,
+        "lse": lse,
+        "partial_sums": empty(q, (slots, heads, size)) if slots > tokens else None,
+        "partial_states": empty(q, (slots, heads, 2), torch.float32) if slots > tokens else None,
+        "sinks": contiguous(sinks),
+        "plan": contiguous(plan) if planned else None,
+        "tokens": tokens,
+        "slots": slots,
+        "HEADS": heads,
+        "SIZE": size,
+        **pdl_options(gpu),
+    }
+    jobs = slots * ceil_div(heads, tiles.heads)
+    launch(
+        attend_by_warpgroups if tiles == config.WARPGROUPS else attend.attend,
+        min(jobs, gpu.num_sms) if tiles == config.WARPGROUPS else jobs,
+        q.device,
+        q=strided(q),
+        q_rotary=rotary and strided(rotary[0]),
+        window=window.argument,
+        entries=entries and entries.argument,
+        rotary=rotary and _rows_argument(rotary[1]),
+        sequences=(window.rows if window.table is None else window.table).shape[0],
+        ROTARY_SIZE=rotary_size,
+        WINDOW_PAGE=window.page_size,
+        ENTRY_PAGE=entries and entries.page_size,
+        HAS_ENTRIES=entries is not None,
+        ROWS=tiles.heads,
+        KEYS=tiles.keys,
+        PRECISION=dot_precision(q.dtype),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        maxnreg=tiles.most_registers,
+        **selection,
+        **shared,
+    )
+    if slots > tokens:
+        padded = power_of_two_above(size)
+        launch(parts.merge_parts, tokens * heads, q.device, PADDED=padded, PARTS=_MERGED_AT_ONCE, num_warps=2, **shared)
+
+
+def _readable(cache: Tensor) -> Tensor:
+    """The kernels take a row's channels to be adjacent, and read words from FP8 rows. Other caches are copied."""
+    cache = cache.view(torch.uint8) if cache.element_size() == 1 else cache
+    is_readable = _is_aligned(cache) if cache.dtype == torch.uint8 else cache.stride(3) == 1
+    return cache if is_readable else empty(cache).copy_(cache)
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    """As Triton sees it, which knows only whether a pointer or a stride is a multiple of 16."""
+    _, *outer, inner = strided(tensor) or ()
+    return inner == 1 and not any(number % 16 for number in (tensor.data_ptr(), *outer))
+
+
+def _rows_argument(cache: Tensor) -> tuple[Any, ...]:
+    return (strided(cache) or ())[:3]

@@ -1,0 +1,116 @@
+"""Attention over keys that are also the values, in plain torch: each query gathers its own keys."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opweld.custom_ops.attention.sparse import config, fp8_reference
+from opweld.custom_ops.attention.sparse.plan_reference import make_plan, places_of
+from opweld.custom_ops.runtime.devices import device_info
+from opweld.fake_impls.checks import accumulator_dtype
+from opweld.fake_impls.paging import capacity_of
+
+
+def sparse_attn_sharedkv(
+    q: Tensor,
+    ori_kv: Tensor,
+    cmp_kv: Tensor | None = None,
+    cmp_sparse_indices: Tensor | None = None,
+    ori_block_table: Tensor | None = None,
+    cmp_block_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    seqused_kv: Tensor | None = None,
+    sinks: Tensor | None = None,
+    metadata: Tensor | None = None,
+    softmax_scale: float | None = None,
+    cmp_ratio: int = 1,
+    ori_win_left: int = 127,
+    ori_mask: Tensor | None = None,
+    cmp_counts: Tensor | None = None,
+) -> Tensor:
+    """The caches may hold FP8 rows."""
+    queries, capacity = q.flatten(0, -3), capacity_of(ori_kv, ori_block_table)
+    if seqused_kv is None:
+        seqused_kv = torch.full(
+            (len(ori_kv if ori_block_table is None else ori_block_table),), capacity, device=q.device
+        )
+    sequences, positions = (x[:, None] for x in places_of(len(queries), seqused_kv, cu_seqlens_q))
+    rows = (positions - ori_win_left).clamp(min=0) + torch.arange(min(ori_win_left + 1, capacity), device=q.device)
+    wanted = rows <= positions
+    if ori_mask is not None:
+        wanted = wanted & ori_mask.flatten(0, -2).gather(1, (rows - positions).clamp(max=0) + ori_win_left)
+    keys, visible = gather_rows(ori_kv, ori_block_table, sequences, rows, wanted)
+    keys = _decoded(keys, q)
+    if cmp_kv is not None:
+        counts = (positions + 1) // cmp_ratio if cmp_counts is None else cmp_counts.reshape(-1, 1)
+        if cmp_sparse_indices is None:
+            entries = torch.arange(capacity_of(cmp_kv, cmp_block_table), device=q.device).expand(len(queries), -1)
+        else:
+            entries = cmp_sparse_indices.flatten(0, -2).long()
+        more, seen = gather_rows(cmp_kv, cmp_block_table, sequences, entries, (entries < counts) & (positions >= 0))
+        keys, visible = torch.cat([keys, _decoded(more, q)], 1), torch.cat([visible, seen], 1)
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+    return _attend(queries, keys, keys, visible, scale, sinks)[0].reshape(q.shape)
+
+
+def mla_decode(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    kv_cache: Tensor,
+    pe_cache: Tensor,
+    softmax_scale: float,
+    kv_seqlens: Tensor | None = None,
+    block_table: Tensor | None = None,
+    metadata: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    sequences = torch.arange(len(q_nope), device=q_nope.device)[:, None]
+    rows = torch.arange(capacity_of(kv_cache, block_table), device=q_nope.device).expand(len(q_nope), -1)
+    wanted = rows >= 0 if kv_seqlens is None else rows < kv_seqlens[:, None]
+    latents, visible = gather_rows(kv_cache, block_table, sequences, rows, wanted)
+    keys = torch.cat([latents, gather_rows(pe_cache, block_table, sequences, rows, wanted)[0]], 2)
+    return _attend(torch.cat([q_nope, q_rope], 2), keys, latents, visible, softmax_scale, None)
+
+
+def attention_metadata(
+    seqused_kv: Tensor,
+    num_tokens: int,
+    num_heads: int,
+    cu_seqlens_q: Tensor | None = None,
+    cmp_ratio: int = 1,
+    cmp_topk: int | None = None,
+    ori_win_left: int = 127,
+) -> Tensor:
+    slots = config.planned_slots(device_info(seqused_kv.device), num_tokens, num_heads)
+    return make_plan(seqused_kv, cu_seqlens_q, num_tokens, slots, config.work_of(cmp_ratio, cmp_topk, ori_win_left))
+
+
+def gather_rows(
+    cache: Tensor, table: Tensor | None, sequences: Tensor, rows: Tensor, wanted: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Rows of each sequence, and which of the wanted ones exist. The others are zeros."""
+    cache = cache.view(torch.uint8) if cache.element_size() == 1 else cache
+    present = wanted & (rows >= 0) & (rows < capacity_of(cache, table))
+    if cache.numel() == 0 or capacity_of(cache, table) == 0:
+        return cache.new_zeros(*rows.shape, cache.shape[3]), torch.zeros_like(present)
+    pages, rows = sequences, rows * present
+    if table is not None:
+        pages = table[sequences, rows // cache.shape[1]]
+        present = present & (pages >= 0) & (pages < len(cache))
+    return torch.where(present[..., None], cache[pages * present, rows % cache.shape[1], 0], 0), present
+
+
+def _decoded(rows: Tensor, q: Tensor) -> Tensor:
+    return fp8_reference.narrowed(fp8_reference.decode(rows), q.dtype) if rows.dtype == torch.uint8 else rows
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    scores = torch.where(visible[:, None], (queries @ keys.mT).to(accumulator_dtype(queries)) * scale, -torch.inf)
+    logits = F.pad(scores, (0, 1), value=-torch.inf)
+    if sinks is not None:
+        logits[..., -1] = sinks
+    lse = logits.logsumexp(2, keepdim=True)
+    # A softmax is more exact than the exponentials of the scores less their log-sum-exp.
+    weights = torch.where(lse == -torch.inf, 0, logits.softmax(2)[..., :-1])
+    return weights.to(values.dtype) @ values, lse[..., 0]

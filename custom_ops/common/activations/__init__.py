@@ -1,0 +1,1 @@
+"""Activations and their derivatives, for any kernel or epilogue."""

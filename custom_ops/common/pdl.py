@@ -1,0 +1,53 @@
+"""Programmatic dependent launch: a kernel starts while the one before it is finishing, and waits only for its results.
+
+A decode step is a chain of kernels of a few microseconds each, so the gaps between them are much of its time. Each
+program of such a kernel calls `gdc_wait_and_launch` before it reads or writes any tensor.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from opweld.custom_ops.runtime.devices import DeviceInfo
+from opweld.custom_ops.runtime.features import Feature
+from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
+
+PDL = Feature("programmatic dependent launch", "each kernel starts after the last has ended")
+gdc_wait = PDL.get("triton.language.extra.cuda:gdc_wait")
+gdc_launch_dependents = PDL.get("triton.language.extra.cuda:gdc_launch_dependents")
+
+
+def pdl_options(gpu: DeviceInfo) -> dict[str, Any]:
+    """The launch arguments of a kernel that calls `gdc_wait_and_launch(USE_GDC)`."""
+    return {"USE_GDC": True, "launch_pdl": True} if gpu.has_pdl and PDL.is_on else {"USE_GDC": False}
+
+
+@triton.jit
+def _in_stream_order(USE_GDC: tl.constexpr) -> None:
+    pass
+
+
+@interpreted_as(_in_stream_order)
+@triton.jit
+def gdc_wait_and_launch(USE_GDC: tl.constexpr) -> None:
+    """Wait for the previous kernel's results, and let the next kernel start."""
+    if USE_GDC:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def _no_prefetch(pointers: tl.tensor, USE_GDC: tl.constexpr) -> None:
+    pass
+
+
+@interpreted_as(_no_prefetch)
+@triton.jit
+def prefetch(pointers: tl.tensor, USE_GDC: tl.constexpr) -> None:
+    """Start bringing the lines at `pointers` into L2, which is the one access that may come before the wait.
+
+    A load would see stale data if the previous kernel wrote these lines. L2 is where that write lands too.
+    """
+    if USE_GDC:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)

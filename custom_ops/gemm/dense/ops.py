@@ -1,0 +1,52 @@
+"""Registration and autograd of the matrix product. Its gradients are products too."""
+
+import math
+from types import SimpleNamespace
+
+from torch import Tensor
+
+from opweld.custom_ops.gemm.dense import launchers, reference
+from opweld.custom_ops.primitives.elementwise.ops import activation_backward
+from opweld.custom_ops.primitives.reduction import ops as reduction
+from opweld.custom_ops.runtime.registration import Op
+from opweld.fake_impls import matmul as fake
+
+matmul = Op(fake.matmul, reference.matmul, launchers.matmul)
+
+
+@matmul.gradient(saves=("input", "other", "bias"))
+def _matmul_gradient(call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
+    """An activation's input is computed again, since forward never writes it."""
+    left, right, gradients = call.input, call.other, {}
+    if call.activation is not None:
+        grad = activation_backward(grad, matmul(left, right, call.bias), call.activation)
+    if right.dim() == 1:
+        right, grad = right[:, None], grad[..., None]
+    if left.dim() == 1:
+        left, grad = left[None], grad[..., None, :]
+    if "input" in call.needs:
+        gradients["input"] = _gradient_for(left, grad, right.mT).reshape(call.input.shape)
+    if "other" in call.needs:
+        gradients["other"] = _gradient_for(right, left.mT, grad).reshape(call.other.shape)
+    if "bias" in call.needs:
+        gradients["bias"] = reduction.sum(grad, list(range(grad.dim() - 1)))
+    return gradients
+
+
+def _gradient_for(operand: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, summed over the batches that share `operand`, and transposed in memory if that is."""
+    if operand.stride(-2) == 1 and operand.stride(-1) != 1:
+        return _summed_product(right.mT, left.mT, operand).mT
+    return _summed_product(left, right, operand)
+
+
+def _summed_product(left: Tensor, right: Tensor, operand: Tensor) -> Tensor:
+    """Those batches join the product's depth, so their sum is neither stored nor rounded on the way."""
+    rank = max(left.dim(), right.dim())
+    left, right, operand = (each[(None,) * (rank - each.dim())] for each in (left, right, operand))
+    shared = [dim for dim in range(rank - 2) if operand.shape[dim] == 1]
+    own = [dim for dim in range(rank - 2) if dim not in shared]
+    depth = left.shape[-1] * math.prod(left.shape[dim] for dim in shared)
+    left = left.permute(*own, -2, *shared, -1).reshape(*(left.shape[dim] for dim in own), left.shape[-2], depth)
+    right = right.permute(*own, *shared, -2, -1).reshape(*(right.shape[dim] for dim in own), depth, right.shape[-1])
+    return matmul(left, right)

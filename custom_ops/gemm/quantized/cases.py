@@ -1,0 +1,247 @@
+"""Test and benchmark cases of the quantised products. The layers have Llama 3.1 8B's sizes, and the experts Qwen3's."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.gemm.linear.cases import HIDDEN, KEYS, SWIGLU_INPUTS, SWIGLU_OUTPUTS, WIDTH
+from opweld.custom_ops.gemm.quantized import ops
+from opweld.custom_ops.gemm.quantized.packing import pack
+from opweld.custom_ops.gemm.quantized.rounding import round_matrix
+from opweld.custom_ops.layers.glu.cases import sample_gating
+from opweld.custom_ops.layers.norm.cases import sample_input_norm
+from opweld.custom_ops.moe.experts import cases as moe
+from opweld.custom_ops.runtime.case import (
+    NOT_FINITE,
+    Arguments,
+    Cost,
+    Draw,
+    Exemption,
+    OpCase,
+    Waived,
+    bytes_of,
+    normal,
+)
+
+OUTPUTS, INPUTS = WIDTH, HIDDEN
+
+_SAMPLED_FORMATS = (
+    "int4-group32", "nvfp4", "fp8-block128", "int8", "mxfp4", "fp8", "int4", "int8-group48", "int4-group4096",
+)  # fmt: skip
+_FORMATS = ("int4", "int8", "fp8", "fp8-block128", "nvfp4", "mxfp4")
+
+Packer = Callable[..., tuple[Tensor, str]]
+
+
+def quantized(weight: Tensor, format: str) -> tuple[Tensor, str]:
+    """The data and the layout of a matrix, or of a stack of them."""
+    packed = [pack(*round_matrix(matrix, format)) for matrix in weight.reshape(-1, *weight.shape[-2:])]
+    data = torch.stack([data for data, _ in packed])
+    return data.view(*weight.shape[:-2], *data.shape[1:]), packed[0][1].name
+
+
+def _sample_packer(draw: Draw) -> Packer:
+    """Makes weights of one format. Beside what rounding gives, 8-bit codes may have zero points, as in GPTQ."""
+    format, stored = draw.choice(*_SAMPLED_FORMATS), draw.choice(torch.bfloat16, torch.float16)
+    shifted = format.startswith("int8") and draw.choice(False, True)
+
+    def make(*shape: int) -> tuple[Tensor, str]:
+        matrices = []
+        for matrix in draw.floats(shape, stored, shape[-1] ** -0.5).reshape(-1, *shape[-2:]):
+            rounded = round_matrix(matrix, format)
+            if shifted:
+                rounded = rounded._replace(zeros=rounded.codes[:, : rounded.scales.shape[1]], scales=rounded.scales / 2)
+            data, layout = pack(*rounded)
+            matrices.append(data)
+        return draw.lay_out(torch.stack(matrices) if len(shape) == 3 else data), layout.name
+
+    return make
+
+
+def _sample_input(draw: Draw) -> Arguments:
+    rows, inputs = draw.choice((1,), (), (2, 7), (24,), (70,), (0,)), draw.choice(256, 1, 200, 1024)
+    return {"x": draw.floats((*rows, inputs)), **draw.choice({}, sample_input_norm(draw, inputs))}
+
+
+def _sample_bias(draw: Draw, *shape: int) -> Tensor | None:
+    return draw.choice(None, draw.floats(shape))
+
+
+def _sample_dense(draw: Draw) -> Arguments:
+    *experts, outputs, inputs = draw.choice((64, 256), (1, 1), (3, 37, 200))
+    weight, layout = _sample_packer(draw)(*experts, outputs, inputs)
+    return {"weight": weight, "layout": layout, "outputs": outputs, "inputs": inputs, "dtype": draw.dtype}
+
+
+def _sample_linear(draw: Draw) -> Arguments:
+    arguments, outputs = _sample_input(draw), draw.choice(64, 1, 139)
+    weight, layout = _sample_packer(draw)(outputs, arguments["x"].shape[-1])
+    residual = draw.choice(None, draw.floats((*arguments["x"].shape[:-1], outputs)))
+    layer = {"weight": weight, "layout": layout, "outputs": outputs, "bias": _sample_bias(draw, outputs)}
+    return arguments | layer | {"residual": residual}
+
+
+def _sample_qkv(draw: Draw) -> Arguments:
+    arguments, make = _sample_input(draw), _sample_packer(draw)
+    arguments |= {"v_weight": None, "outputs": draw.choice([64, 16, 16], [70, 1, 41], [5, 32])}
+    for name, outputs in zip("qkv", arguments["outputs"], strict=False):
+        weight, layout = make(outputs, arguments["x"].shape[-1])
+        arguments |= {f"{name}_weight": weight, f"{name}_bias": _sample_bias(draw, outputs), "layout": layout}
+    return arguments
+
+
+def _sample_gate_up(draw: Draw) -> Arguments:
+    arguments, make, outputs = _sample_input(draw), _sample_packer(draw), draw.choice(32, 96, 1, 75)
+    inputs, joined = arguments["x"].shape[-1], draw.choice(False, True)
+    gate_weight, layout = make(2 * outputs if joined else outputs, inputs)
+    weights = {"gate_weight": gate_weight, "up_weight": None if joined else make(outputs, inputs)[0]}
+    biases = {name: _sample_bias(draw, outputs) for name in ("gate_bias", "up_bias")}
+    return arguments | weights | biases | {"layout": layout, "outputs": outputs} | sample_gating(draw)
+
+
+def _sample_group_gemm(draw: Draw) -> Arguments:
+    experts, rows = draw.choice((4, 14), (1, 1), (3, 0), (2, 40), (2, 150))
+    outputs, inputs = draw.choice((48, 256), (1, 1), (139, 72))
+    weight, layout = _sample_packer(draw)(experts, outputs, inputs)
+    sizes = draw.integers((experts,), draw.choice(0, -2), 2 * rows // experts + 1)
+    layers = {"weight": weight, "layout": layout, "outputs": outputs, "bias": _sample_bias(draw, experts, outputs)}
+    return {"x": draw.floats((rows, inputs)), "sizes": sizes, **layers}
+
+
+def _sample_experts(draw: Draw) -> Arguments:
+    tokens, top_k, experts = draw.choice((1, 3, 4), (5, 2, 3), (0, 2, 3), (40, 2, 2))
+    hidden, width = draw.choice((64, 32), (144, 96), (33, 7))
+    w13, w13_layout = _sample_packer(draw)(experts, 2 * width, hidden)
+    w2, w2_layout = _sample_packer(draw)(experts, hidden, width)
+    return {
+        "x": draw.floats((tokens, hidden)),
+        "w13": w13,
+        "w2": w2,
+        "w13_layout": w13_layout,
+        "w2_layout": w2_layout,
+        "width": width,
+        "topk_weights": draw.floats((tokens, top_k), draw.choice(torch.float32, draw.dtype)),
+        "topk_ids": moe.sample_ids(draw, tokens, top_k, experts),
+        "b13": _sample_bias(draw, experts, 2 * width),
+        "b2": _sample_bias(draw, experts, hidden),
+        "interleaved": draw.choice(False, False, True),
+        "residual": draw.choice(None, draw.floats((tokens, hidden))),
+        **sample_gating(draw),
+    }
+
+
+def _layer(device: torch.device, format: str, outputs: int, inputs: int) -> tuple[Tensor, str]:
+    return quantized(normal(device, outputs, inputs, scale=inputs**-0.5), format)
+
+
+def _dense_workload(device: torch.device) -> Arguments:
+    weight, layout = _layer(device, "int4", OUTPUTS, INPUTS)
+    return {"weight": weight, "layout": layout, "outputs": OUTPUTS, "inputs": INPUTS, "dtype": torch.bfloat16}
+
+
+def _linear_workload(device: torch.device, format: str, rows: int, outputs: int, inputs: int) -> Arguments:
+    weight, layout = _layer(device, format, outputs, inputs)
+    return {"x": normal(device, rows, inputs), "weight": weight, "layout": layout, "outputs": outputs}
+
+
+def _qkv_workload(device: torch.device, format: str, rows: int) -> Arguments:
+    outputs = [INPUTS, KEYS, KEYS]
+    (q, layout), (k, _), (v, _) = (_layer(device, format, count, INPUTS) for count in outputs)
+    layers = {"q_weight": q, "k_weight": k, "v_weight": v, "layout": layout, "outputs": outputs}
+    return {"x": normal(device, rows, INPUTS), **layers, "norm_weight": normal(device, INPUTS), "eps": 1e-5}
+
+
+def _swiglu_workload(device: torch.device, format: str, rows: int) -> Arguments:
+    weight, layout = _layer(device, format, 2 * SWIGLU_OUTPUTS, SWIGLU_INPUTS)
+    layers = {"gate_weight": weight, "up_weight": None, "layout": layout, "outputs": SWIGLU_OUTPUTS}
+    return {"x": normal(device, rows, SWIGLU_INPUTS), **layers}
+
+
+def _group_gemm_workload(device: torch.device, format: str, rows: int) -> Arguments:
+    arguments = moe.group_gemm_workload(device, rows)
+    weight, layout = quantized(arguments["weight"], format)
+    return arguments | {"weight": weight, "layout": layout, "outputs": 2 * moe.WIDTH}
+
+
+def _experts_workload(device: torch.device, format: str, rows: int) -> Arguments:
+    arguments: Arguments = moe.experts_workload(device, rows) | {"width": moe.WIDTH}
+    for name in ("w13", "w2"):
+        arguments[name], arguments[f"{name}_layout"] = quantized(arguments[name], format)
+    return arguments
+
+
+def _workloads(
+    make: Callable[..., Arguments], formats: tuple[str, ...], counts: tuple[int, ...], name: str = "M", **sizes: int
+) -> Mapping[str, Callable[[torch.device], Arguments]]:
+    return {
+        f"{each}-{name}{rows}": partial(make, format=each, rows=rows, **sizes) for each in formats for rows in counts
+    }
+
+
+def _product_cost(arguments: Arguments, layers: int = 1) -> Cost:
+    (rows, inputs), outputs = arguments["x"].shape, arguments["outputs"]
+    return Cost(bytes_of(*arguments.values()) + 2 * rows * outputs, 2 * rows * inputs * outputs * layers)
+
+
+def _experts_cost(arguments: Arguments) -> Cost:
+    """Only the experts that some token chose are counted."""
+    x, ids = arguments["x"], arguments["topk_ids"]
+    weights = bytes_of(arguments["w13"][0], arguments["w2"][0]) * ids.unique().numel()
+    return Cost(weights + 2 * bytes_of(x), 6 * ids.numel() * x.shape[1] * arguments["width"])
+
+
+_EXPERT_FORMATS = ("int4", "fp8-block128", "mxfp4")
+
+SCALES_THE_SUM = Exemption(
+    Waived.PROPAGATION,
+    NOT_FINITE,
+    "The reference scales each code and takes off its zero point, where the kernel does so to their sum.",
+)
+_REFUSED_WEIGHTS = Exemption(
+    Waived.ALL, rf"{NOT_FINITE} in (\w*(?<!norm_)weight|w13|w2)$", "`QuantizedWeight` refuses to pack such values."
+)
+_EXEMPTIONS = (SCALES_THE_SUM, _REFUSED_WEIGHTS)
+
+CASES = (
+    OpCase.of(ops.dequantize, _sample_dense, {"int4": _dense_workload}, exemptions=(_REFUSED_WEIGHTS,)),
+    OpCase.of(
+        ops.quantized_linear,
+        _sample_linear,
+        {
+            **_workloads(_linear_workload, _FORMATS, (1, 4, 16, 64, 256, 2048), outputs=OUTPUTS, inputs=INPUTS),
+            **_workloads(_linear_workload, ("int4",), (1, 16, 64, 256), "down-M", outputs=INPUTS, inputs=OUTPUTS),
+        },
+        differentiable=("x", "bias", "residual"),
+        frozen_by=("eps",),
+        measure=_product_cost,
+        exemptions=_EXEMPTIONS,
+    ),
+    OpCase.of(ops.quantized_qkv, _sample_qkv, _workloads(_qkv_workload, ("int4",), (1, 16)), exemptions=_EXEMPTIONS),
+    OpCase.of(
+        ops.quantized_gate_up,
+        _sample_gate_up,
+        _workloads(_swiglu_workload, ("int4", "nvfp4", "fp8"), (1, 4, 16, 17, 32, 64, 128, 256, 1024, 4096), "T"),
+        differentiable=("x", "gate_bias", "up_bias"),
+        frozen_by=("eps",),
+        measure=partial(_product_cost, layers=2),
+        exemptions=_EXEMPTIONS,
+    ),
+    OpCase.of(
+        ops.quantized_group_gemm,
+        _sample_group_gemm,
+        _workloads(_group_gemm_workload, ("int4",), (moe.TOKENS,), "T"),
+        differentiable=("x",),
+        measure=_product_cost,
+        exemptions=_EXEMPTIONS,
+    ),
+    OpCase.of(
+        ops.quantized_moe,
+        _sample_experts,
+        _workloads(_experts_workload, _EXPERT_FORMATS, (1, 64, moe.TOKENS), "T"),
+        differentiable=("x", "topk_weights", "residual"),
+        measure=_experts_cost,
+        exemptions=_EXEMPTIONS,
+    ),
+)

@@ -1,0 +1,162 @@
+"""Launches of the quantised linear layers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.common.pdl import pdl_options
+from opweld.custom_ops.common.tiles import tile_source, tma_can_read
+from opweld.custom_ops.gemm.quantized import config, kernels
+from opweld.custom_ops.gemm.quantized.source import Source, source_of
+from opweld.custom_ops.layers.glu import launchers as glu
+from opweld.custom_ops.layers.glu.gating import NO_GATING, gating_arguments
+from opweld.custom_ops.layers.norm.prologue import norm_argument, normed_apart
+from opweld.custom_ops.runtime.devices import device_info
+from opweld.custom_ops.runtime.launch import ceil_div, launch, strided, strided_rows
+from opweld.custom_ops.runtime.precision import dot_precision
+from opweld.fake_impls.checks import empty
+
+_DENSE_OUTPUTS, _DENSE_DEPTH = 32, 128
+
+
+@dataclass(frozen=True)
+class Layers:
+    """What is compiled into the kernel about the layers of a launch."""
+
+    count: int
+    outputs: tuple[int, ...]
+    biased: tuple[bool, ...]
+    tiles: int
+    first_up_strip: int
+    clamped: bool
+    """Whether a clamp follows. It makes an infinity finite again, so that one must not turn into NaN."""
+
+
+def dequantize(out: Tensor, weight: Tensor, layout: str, outputs: int, inputs: int, dtype: torch.dtype) -> None:
+    write_dense(out, source_of(weight, layout, inputs))
+
+
+def write_dense(out: Tensor, source: Source) -> None:
+    outputs, inputs = out.shape[-2:]
+    launch(
+        kernels.write_dense,
+        math.prod(out.shape[:-2]) * ceil_div(outputs, _DENSE_OUTPUTS) * ceil_div(inputs, _DENSE_DEPTH),
+        out.device,
+        out=out,
+        weight=source.tensors,
+        outputs=outputs,
+        F=source.format,
+        OUTPUTS=_DENSE_OUTPUTS,
+        DEPTH=_DENSE_DEPTH,
+    )
+
+
+def quantized_linear(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    layout: str,
+    outputs: int,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    *norm: Any,
+) -> None:
+    project([out], _normed_rows(x, norm), [source_of(weight, layout, x.shape[-1])], [bias], residual=residual)
+
+
+def quantized_linear_backward(grad_x: Tensor, grad: Tensor, weight: Tensor, layout: str, inputs: int) -> None:
+    """Training has many rows, so writing one layer's weight out costs little beside the product."""
+    outputs = grad.shape[-1]
+    dense = empty(grad, (outputs, inputs))
+    dequantize(dense, weight, layout, outputs, inputs, grad.dtype)
+    torch.mm(grad.reshape(-1, outputs), dense, out=grad_x.view(-1, inputs))
+
+
+def quantized_qkv(outs: tuple[Tensor, Tensor, Tensor], x: Tensor, *rest: Any) -> None:
+    sources = [source_of(weight, rest[3], x.shape[-1]) for weight in rest[:3] if weight is not None]
+    project(outs[: len(sources)], _normed_rows(x, rest[8:]), sources, rest[5 : 5 + len(sources)])
+
+
+def quantized_gate_up(
+    out: Tensor, x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, layout: str, outputs: int, *rest: Any
+) -> None:
+    biases, gating, rows = rest[:2], rest[2:6], _normed_rows(x, rest[6:])
+    gate, clamped = source_of(gate_weight, layout, x.shape[-1]), gating[2] is not None
+    if up_weight is not None:
+        project([out], rows, [gate, source_of(up_weight, layout, x.shape[-1])], biases, gating=gating, clamped=clamped)
+    elif outputs % gate.format.strip == 0:
+        first_up_strip = outputs // gate.format.strip
+        project([out], rows, [gate, gate], biases, gating=gating, first_up_strip=first_up_strip, clamped=clamped)
+    else:
+        # The up layer starts within a strip, so no thread would hold both halves of a result.
+        both = empty(x, (*x.shape[:-1], 2 * outputs), torch.float32)
+        bias = torch.cat([both.new_zeros(outputs) if bias is None else bias for bias in biases])
+        project([both], rows, [gate], [bias], clamped=clamped)
+        glu.gated_activation(out, *both.chunk(2, -1), *gating)
+
+
+def _normed_rows(x: Tensor, norm: Sequence[Any]) -> Tensor:
+    return normed_apart(x, norm_argument(*norm)).reshape(1, -1, x.shape[-1])
+
+
+def project(
+    outs: Sequence[Tensor],
+    x: Tensor,
+    sources: Sequence[Source],
+    biases: Sequence[Tensor | None],
+    *,
+    residual: Tensor | None = None,
+    gating: Sequence[Any] | None = None,
+    first_up_strip: int = 0,
+    clamped: bool = False,
+    out_strides: tuple[int, ...] | None = None,
+) -> None:
+    """x is [batch, rows, inputs], with a weight for each of the batch. The outputs are contiguous, or else one."""
+    (batch, rows, _), gpu, format = x.shape, device_info(x.device), sources[0].format
+    if batch * rows == 0:
+        return
+    widths, halves = tuple(out.shape[-1] for out in outs), 2 if gating else 1
+    tiles = config.linear_tiles(gpu, x.dtype, format, rows, batch * halves * sum(widths))
+    output_tiles = sum(ceil_div(halves * width, tiles.outputs) for width in widths)
+    x, biased = x[None], tuple(bias is not None for bias in biases)
+    arguments = {
+        "outs": tuple(outs),
+        "out_strides": out_strides,
+        "partial_sums": None,
+        "weights": tuple(source.tensors for source in sources),
+        # A layer without a bias is given its output, which is not read: Triton cannot pass a None here.
+        "biases": tuple((outs[0], 0, 0) if bias is None else strided(bias, rank=2) for bias in biases),
+        "x": tile_source(x, tiles.rows, tiles.depth, tiles.tma and tma_can_read(x)),
+        "residual": strided_rows(residual, widths[0]),
+        "row_count": rows,
+        **(gating_arguments(*gating) if gating else NO_GATING),
+        "F": format,
+        "L": Layers(len(sources), widths, biased, output_tiles, first_up_strip, clamped),
+        "OUTPUTS": tiles.outputs,
+        "SLICES": tiles.slices,
+        "DEPTH": tiles.depth,
+        "STAGES": tiles.stages,
+        "SPLITS": tiles.splits,
+        "SHARE": tiles.share(format.inputs),
+        "PREFETCHES": tiles.prefetched_tiles,
+        "PRECISION": dot_precision(x.dtype),
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+        **pdl_options(gpu),
+    }
+
+    def run(tile_rows: int, copies: int, finishes: bool) -> None:
+        programs = batch * ceil_div(rows, tile_rows) * output_tiles * copies
+        launch(kernels.quantized_project, programs, x.device, ROWS=tile_rows, FINISHES=finishes, **arguments)
+
+    if tiles.splits == 1:
+        run(tiles.rows, 1, finishes=True)
+        return
+    arguments["partial_sums"] = empty(x, (batch, rows, output_tiles, tiles.splits, tiles.outputs), torch.float32)
+    run(tiles.rows, tiles.splits, finishes=False)
+    arguments["x"] = None
+    run(config.FINISHED_ROWS, 1, finishes=True)

@@ -1,0 +1,1 @@
+"""Fused layers: norms, gated activations, RoPE, the loss and hyper-connections."""

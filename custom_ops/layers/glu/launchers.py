@@ -1,0 +1,42 @@
+"""Launches of the gated activation kernel."""
+
+from typing import Any
+
+from torch import Tensor
+
+from opweld.custom_ops.layers.glu import config, kernels
+from opweld.custom_ops.layers.glu.gating import gating_arguments
+from opweld.custom_ops.runtime.launch import ceil_div, launch, strided_rows
+
+
+def gated_activation(out: Tensor, gate: Tensor, up: Tensor, *gating: Any) -> None:
+    _launch(out, None, None, gate, up, *gating)
+
+
+def gated_activation_backward(
+    outputs: tuple[Tensor, Tensor], grad: Tensor, gate: Tensor, up: Tensor, *gating: Any
+) -> None:
+    _launch(*outputs, grad, gate, up, *gating)
+
+
+def _launch(out: Tensor, grad_up: Tensor | None, grad: Tensor | None, gate: Tensor, up: Tensor, *gating: Any) -> None:
+    if gate.numel() == 0:
+        return
+    width = gate.shape[-1] if gate.dim() else 1
+    row_count = gate.numel() // width
+    rows, columns = config.tile_shape(width)
+    launch(
+        kernels.gated_activation,
+        ceil_div(row_count, rows) * ceil_div(width, columns),
+        gate.device,
+        out=out,
+        grad_up=grad_up,
+        grad=strided_rows(grad, width),
+        gate=strided_rows(gate, width),
+        up=strided_rows(up, width),
+        row_count=row_count,
+        width=width,
+        ROWS=rows,
+        COLUMNS=columns,
+        **gating_arguments(*gating),
+    )

@@ -1,0 +1,57 @@
+"""Tiles of the gated delta rule's kernels."""
+
+from dataclasses import dataclass
+
+import torch
+
+from opweld.custom_ops.runtime.devices import DeviceInfo
+from opweld.custom_ops.runtime.launch import power_of_two_above
+
+# Triton 3.6 and its assembler get some chains of warpgroup products wrong: keys of 20 gave a wrong gradient of q. So
+# only these sizes of keys and values use them, and the tests run each on the GPU. The rest keep to tiles of fewer rows.
+WARPGROUP_SIZES = ((64, 64), (64, 128), (128, 128), (128, 256))
+_WARPGROUP_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Tiles:
+    values: int
+    """Channels of the values that a program, or a step of its loop, takes."""
+    warps: int
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class ChunkTiles:
+    tokens: int
+    keys: int
+    """All the channels of a key, padded."""
+    scan: Tiles
+    gradients: Tiles
+
+    @property
+    def uses_warpgroups(self) -> bool:
+        return self.tokens == _WARPGROUP_ROWS
+
+
+def chunk_tiles(gpu: DeviceInfo, dtype: torch.dtype, key_size: int, value_size: int, aligned: bool) -> ChunkTiles:
+    keys = power_of_two_above(key_size, least=16)
+    if dtype == torch.float32:
+        return ChunkTiles(16 if keys > 128 else 32, keys, Tiles(16, 4), Tiles(16, 8))
+    if gpu.is_hopper and aligned and (key_size, value_size) in WARPGROUP_SIZES:
+        return ChunkTiles(_WARPGROUP_ROWS, keys, Tiles(_WARPGROUP_ROWS, 4, 3), Tiles(min(value_size, 128), 4))
+    return ChunkTiles(32, keys, Tiles(32, 4, 2 if keys > 128 else 3), Tiles(32, 8 if keys > 128 else 4))
+
+
+def stored_state_dtype(dtype: torch.dtype, has_both_ends: bool) -> torch.dtype:
+    """For the chunks' states and their gradients, whose inner product is a term of g's gradient.
+
+    With an initial state and a gradient of the final one, most of both may have passed through no 16-bit product, and
+    storing them would be that term's only rounding. In float16, a small state would also underflow.
+    """
+    return dtype if dtype == torch.bfloat16 and not has_both_ends else torch.float32
+
+
+def step_tiles(key_size: int) -> Tiles:
+    """The same for every batch and length, so that a state does not depend on how its tokens were grouped."""
+    return Tiles(64 if key_size <= 128 else 32, 4)

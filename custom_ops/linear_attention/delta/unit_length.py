@@ -1,0 +1,33 @@
+"""Normalising queries and keys ahead of the chunked kernels, for float16.
+
+Those kernels divide the other operand of a product by the lengths. float16 has no range to spare for that: long vectors
+would make the operand subnormal, and short ones would make it overflow.
+"""
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.layers.norm import launchers as norm
+from opweld.custom_ops.linear_attention.delta.reference import L2_EPS
+from opweld.fake_impls.checks import empty
+
+
+def is_needed(x: Tensor, normalize: bool) -> bool:
+    return normalize and x.dtype == torch.float16
+
+
+def forward(x: Tensor) -> Tensor:
+    unit = empty(x)
+    norm.rms_norm(unit, x, *_as_rms_norm(x), False, None)
+    return unit
+
+
+def backward(grad_x: Tensor, grad_unit: Tensor, x: Tensor) -> None:
+    gain, eps, offset = _as_rms_norm(x)
+    norm.norm_backward((grad_x, empty(gain), None), grad_unit, None, x, gain.shape, gain, None, eps, offset, False)
+
+
+def _as_rms_norm(x: Tensor) -> tuple[Tensor, float, float]:
+    """The gain, eps and offset that turn a root of the mean square into a length."""
+    size = x.shape[-1]
+    return x.new_full((size,), size**-0.5, dtype=torch.float32), L2_EPS / size, 0.0

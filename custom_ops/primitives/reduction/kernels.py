@@ -1,0 +1,70 @@
+"""One pass of a sum: each program adds up the rows of one tile.
+
+A row longer than a tile leaves a partial sum for each tile, and the same kernel then sums those. An atomic add would
+save that launch, but the order of the additions, and so the result, would differ from run to run. A tree of sums also
+keeps the rounding error far below that of a running total.
+"""
+
+import triton
+import triton.language as tl
+
+from opweld.custom_ops.common.matrices import address, locate_tile, tiles_over
+from opweld.custom_ops.common.pdl import gdc_wait_and_launch
+from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
+
+
+@triton.jit
+def _decode_e4m3(codes: tl.tensor) -> tl.tensor:
+    """For GPUs before sm_89. A code in the fields of a float16 is its value over 256, subnormals included."""
+    bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000
+    values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
+    return tl.where(codes & 0x7F == 0x7F, float("nan"), values)
+
+
+@triton.jit
+def _float_by_bits(values: tl.tensor) -> tl.tensor:
+    """The interpreter's own conversion takes FP8's NaNs and infinities for numbers."""
+    if values.dtype.is_fp8e4nv():
+        values = _decode_e4m3(values.to(tl.uint8, bitcast=True))
+    elif values.dtype.is_fp8e5():
+        values = (values.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    return values.to(tl.float32)
+
+
+@interpreted_as(_float_by_bits)
+@triton.jit
+def _float(values: tl.tensor) -> tl.tensor:
+    return values.to(tl.float32)
+
+
+@triton.jit
+def _load_widened(pointers: tl.tensor, inside: tl.tensor, E4M3_AS_BYTES: tl.constexpr) -> tl.tensor:
+    values = tl.load(pointers, inside, 0.0)
+    if values.dtype.is_floating():
+        widened = _float(values)
+    elif E4M3_AS_BYTES:
+        widened = _decode_e4m3(values)
+    else:
+        widened = values.to(tl.int32 if values.dtype.primitive_bitwidth <= 8 else tl.int64)
+    return widened
+
+
+@triton.jit
+def sum_tiles(
+    sums: tl.tuple,
+    x: tl.tuple,
+    factor: tl.tuple,
+    sizes: tl.tuple,
+    E4M3_AS_BYTES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    USE_GDC: tl.constexpr,
+) -> None:
+    """`sums` has a column for each tile of a row. With a `factor`, products are summed."""
+    matrix, rows, columns, inside = locate_tile(sizes, ROWS, COLUMNS)
+    gdc_wait_and_launch(USE_GDC)
+    terms = _load_widened(address(x, sizes, matrix, rows, columns), inside, E4M3_AS_BYTES)
+    if factor is not None:
+        terms *= _load_widened(address(factor, sizes, matrix, rows, columns), inside, E4M3_AS_BYTES)
+    tile = tl.program_id(0) % tiles_over(sizes[1], COLUMNS)
+    tl.store(address(sums, sizes, matrix, rows, tile), tl.sum(terms, 1, keep_dims=True), rows < sizes[0])

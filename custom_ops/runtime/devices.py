@@ -1,0 +1,73 @@
+"""The properties of a device that tiles are chosen from."""
+
+import functools
+import threading
+from typing import NamedTuple
+
+import torch
+
+from opweld.custom_ops.runtime.gluon_internals import GLUON
+
+
+class DeviceInfo(NamedTuple):
+    arch: int
+    num_sms: int
+    shared_memory: int
+    """Bytes that one program may use."""
+    l2_bytes: int
+    attends_by_warpgroups: bool = False
+    """Whether attention takes its Gluon kernels, which the interpreter cannot run."""
+
+    @property
+    def has_tma(self) -> bool:
+        return self.arch >= 90
+
+    @property
+    def has_pdl(self) -> bool:
+        return self.arch >= 90
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.arch == 90
+
+
+A100 = DeviceInfo(80, 108, 166_912, 40 << 20)
+RTX_3090 = DeviceInfo(86, 82, 101_376, 6 << 20)
+RTX_4090 = DeviceInfo(89, 128, 101_376, 72 << 20)
+H100 = DeviceInfo(90, 132, 232_448, 50 << 20)
+B200 = DeviceInfo(100, 148, 232_448, 126 << 20)
+RTX_5090 = DeviceInfo(120, 170, 101_376, 96 << 20)
+
+# The GPU that the interpreter and offline compilation choose tiles for. Tests swap it to reach the other GPUs' paths.
+stand_in = H100
+
+
+def device_info(device: torch.device) -> DeviceInfo:
+    return _read_info(device.index) if device.type == "cuda" else stand_in
+
+
+@functools.cache
+def _read_info(index: int) -> DeviceInfo:
+    properties = torch.cuda.get_device_properties(index)
+    arch = 10 * properties.major + properties.minor
+    if arch < 80:
+        raise RuntimeError(f"opweld's kernels need sm_80 or newer, but {properties.name} is sm_{arch}")
+    shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    by_warpgroups = arch == 90 and GLUON.is_on
+    return DeviceInfo(arch, properties.multi_processor_count, shared_memory, properties.L2_cache_size, by_warpgroups)
+
+
+class _BoundDevices(threading.local):
+    def __init__(self) -> None:
+        self.indices: set[int] = set()
+
+
+_bound = _BoundDevices()
+
+
+def bind_context(device: torch.device) -> None:
+    """A new thread, such as autograd's, has no CUDA context until torch does GPU work in it. TMA needs one."""
+    if device.type == "cuda" and device.index not in _bound.indices:
+        with torch.cuda.device(device):
+            torch.cuda.set_device(device)
+        _bound.indices.add(device.index)

@@ -1,0 +1,236 @@
+"""KV caches: writing to one, and attention that reads one.
+
+A cache tensor is [pages, key heads, page size, row]. A block table [batch, pages of a sequence] says where each
+sequence's pages are. Without one, page `b` is the whole of sequence `b`, which is how transformers lays out its caches.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opweld.fake_impls.checks import INDICES, Checks, accumulator_dtype, empty, empty_heads
+from opweld.fake_impls.flash import MAX_LENGTH, check_mask, check_slopes, check_window
+from opweld.fake_impls.rope import check_tables
+
+MAX_HEAD_SIZE = 512
+MAX_ROPE_SIZE = 128
+# The rotation is a Hadamard matrix, and a group of codes is 64 wide.
+QUANTIZED_HEAD_SIZES = (64, 128, 256)
+SCALE_DTYPE = torch.float16
+ROPE_LAYOUTS = ("half", "interleaved")
+
+
+class Codec(NamedTuple):
+    """How a row of keys or of values is stored."""
+
+    kind: str
+    dtype: torch.dtype | None = None
+    group: int = 0
+    """Channels that share a scale; 0 for the whole row."""
+    codes_per_element: int = 1
+
+    def scales_per_row(self, channels: int) -> int:
+        return channels // (self.group or channels)
+
+
+PLAIN = Codec("plain")
+_INT8 = Codec("int8", torch.int8, group=64)
+_INT4 = Codec("int4", torch.uint8, group=32, codes_per_element=2)
+# The bits of float8_e4m3fn. Triton refuses a pointer to that dtype on GPUs before sm_89.
+_FP8 = Codec("fp8", torch.uint8)
+
+# The codecs of keys and of values. Quantised keys are rotated first, which spreads outlying channels over the row.
+FORMATS = {"16-bit": (PLAIN, PLAIN), "int8-group64": (_INT8, _INT8), "fp8": (_FP8, _FP8), "rk8v4": (_INT8, _INT4)}
+
+
+# The scales have no default: the dispatcher drops trailing defaults, and torch then fails to find what was mutated.
+def kv_cache_append(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor,
+    block_table: Tensor | None,
+    k_scales: Tensor | None,
+    v_scales: Tensor | None,
+    format: str = "16-bit",
+    counts: Tensor | None = None,
+) -> None:
+    """Write [B, heads, T, D] keys and values into a cache, quantising them to its format."""
+    checks = Checks("kv_cache_append", k.device)
+    _check_append(checks, k, v, k_cache, v_cache, positions, block_table, k_scales, v_scales, format, counts)
+
+
+def rope_cache_append(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor,
+    block_table: Tensor | None,
+    k_scales: Tensor | None,
+    v_scales: Tensor | None,
+    format: str = "16-bit",
+    counts: Tensor | None = None,
+    layout: str = "half",
+    rotary_dim: int | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    """RMS norm and RoPE of each head of q and k, and the write of k and v to a cache, in one launch. Returns q."""
+    checks = Checks("rope_cache_append", q.device)
+    checks.tensor("q", q, shape=("batch", "heads", "tokens", "head size"))
+    batch, _, tokens, head_size = q.shape
+    checks.tensor("k", k, (q.dtype,), (batch, "key heads", tokens, head_size))
+    _check_append(checks, k, v, k_cache, v_cache, positions, block_table, k_scales, v_scales, format, counts)
+    checks.choice("layout", layout, ROPE_LAYOUTS)
+    check_tables(checks, q, cos, sin, rotary_dim, start=0)
+    checks.tensor("q_norm_weight", q_norm_weight, shape=(head_size,))
+    checks.tensor("k_norm_weight", k_norm_weight, shape=(head_size,))
+    checks.not_negative("eps", eps)
+    return empty_heads(q)
+
+
+def cache_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor | None = None,
+    block_table: Tensor | None = None,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
+    format: str = "16-bit",
+    scale: float | None = None,
+    causal: bool = True,
+    bottom_right: bool = True,
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    mask: Tensor | None = None,
+    starts: Tensor | None = None,
+    q_lengths: Tensor | None = None,
+    q_rope: Tensor | None = None,
+    k_rope_cache: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attention of [B, heads, T, D] queries over the filled part of a cache: the output and its log-sum-exp."""
+    checks = Checks("cache_attention", q.device)
+    checks.tensor("q", q, shape=("batch", "heads", "queries", "head size"))
+    batch, heads, q_len, _ = q.shape
+    value_size = _check_cache(checks, q, k_cache, v_cache, block_table, k_scales, v_scales, format)
+    if k_cache.shape[1] == 0 or heads % k_cache.shape[1]:
+        raise checks.refuse("k_cache's head count", k_cache.shape[1], f"a divisor of q's {heads}")
+    for name, vector in (("lengths", lengths), ("starts", starts), ("q_lengths", q_lengths)):
+        _check_per_sequence(checks, name, vector, batch)
+    check_window(checks, q_len, capacity_of(k_cache, block_table), window_left, window_right)
+    checks.not_negative("softcap", softcap)
+    checks.tensor("sinks", sinks, shape=(heads,))
+    check_slopes(checks, alibi_slopes, batch, heads)
+    if mask is not None:
+        check_mask(checks, mask, (batch, heads, q_len, capacity_of(k_cache, block_table)), None)
+    if (q_rope is None) != (k_rope_cache is None):
+        raise checks.refuse("one of q_rope and k_rope_cache", None, "given along with the other")
+    if q_rope is not None:
+        checks.tensor("q_rope", q_rope, (q.dtype,), (batch, heads, q_len, "rope size"))
+        checks.between("q_rope's size", q_rope.shape[3], 1, MAX_ROPE_SIZE)
+        checks.tensor("k_rope_cache", k_rope_cache, (q.dtype,), (*k_cache.shape[:3], q_rope.shape[3]))
+    return empty_heads(q, value_size), empty(q, q.shape[:3], accumulator_dtype(q))
+
+
+def merge_attention_states(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention over two sets of keys together, from the output and the log-sum-exp over each."""
+    checks = Checks("merge_attention_states", out_a.device)
+    checks.tensor("out_a", out_a, shape=("batch", "heads", "queries", "head size"))
+    checks.between("out_a's head size", out_a.shape[3], 1, 2 * MAX_HEAD_SIZE)
+    checks.tensor("out_b", out_b, (out_a.dtype,), out_a.shape)
+    checks.tensor("lse_a", lse_a, shape=out_a.shape[:3])
+    checks.tensor("lse_b", lse_b, shape=out_a.shape[:3])
+    return empty_heads(out_a), empty(lse_a, dtype=accumulator_dtype(out_a))
+
+
+def capacity_of(cache: Tensor, block_table: Tensor | None) -> int:
+    """The positions that one sequence can hold."""
+    return cache.shape[2] * (1 if block_table is None else block_table.shape[1])
+
+
+def check_head_size(checks: Checks, name: str, size: int, format: str) -> None:
+    checks.between(name, size, 1, MAX_HEAD_SIZE)
+    if FORMATS[format][0] is not PLAIN and not any(size == allowed for allowed in QUANTIZED_HEAD_SIZES):
+        raise checks.refuse(name, size, f"{' or '.join(map(str, QUANTIZED_HEAD_SIZES))} in format {format!r}")
+
+
+def _check_cache(
+    checks: Checks,
+    like: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor | None,
+    k_scales: Tensor | None,
+    v_scales: Tensor | None,
+    format: str,
+) -> int:
+    """Check a cache against the batch, head size and dtype of `like`. Returns the values' head size."""
+    checks.choice("format", format, FORMATS)
+    (key_codec, value_codec), (batch, _, _, head_size) = FORMATS[format], like.shape
+    check_head_size(checks, "the head size", head_size, format)
+    pages = batch if block_table is None else "pages"
+    checks.tensor("k_cache", k_cache, (key_codec.dtype or like.dtype,), (pages, "key heads", "page size", head_size))
+    slots = k_cache.shape[:3]
+    checks.tensor("v_cache", v_cache, (value_codec.dtype or like.dtype,), (*slots, "row"))
+    value_size = v_cache.shape[3] * value_codec.codes_per_element
+    check_head_size(checks, "the values' head size", value_size, format)
+
+    sides = (("k_scales", k_scales, key_codec, head_size), ("v_scales", v_scales, value_codec, value_size))
+    for name, scales, codec, channels in sides:
+        if (scales is None) != (codec is PLAIN):
+            came, needed = (None, "given") if scales is None else ("given", "None")
+            raise checks.refuse(name, came, f"{needed} in format {format!r}")
+        checks.tensor(name, scales, (SCALE_DTYPE,), (*slots, codec.scales_per_row(channels)))
+
+    checks.tensor("block_table", block_table, INDICES, (batch, "pages of a sequence"))
+    if block_table is not None and slots[2] == 0:
+        raise checks.refuse("the page size", 0, "1 or more")
+    if isinstance(capacity := capacity_of(k_cache, block_table), int):
+        checks.between("the cache's capacity", capacity, 0, MAX_LENGTH)
+    return value_size
+
+
+def _check_append(
+    checks: Checks,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor,
+    block_table: Tensor | None,
+    k_scales: Tensor | None,
+    v_scales: Tensor | None,
+    format: str,
+    counts: Tensor | None,
+) -> None:
+    checks.tensor("k", k, shape=("batch", "key heads", "tokens", "head size"))
+    value_size = _check_cache(checks, k, k_cache, v_cache, block_table, k_scales, v_scales, format)
+    batch, heads, tokens, _ = k.shape
+    if heads != k_cache.shape[1]:
+        raise checks.refuse("k's head count", heads, f"k_cache's {k_cache.shape[1]}")
+    checks.tensor("v", v, (k.dtype,), (batch, heads, tokens, value_size))
+    if positions.dim() == 2:
+        checks.tensor("positions", positions, INDICES, (1 if positions.shape[0] == 1 else batch, tokens))
+    else:
+        _check_per_sequence(checks, "positions", positions, batch)
+    _check_per_sequence(checks, "counts", counts, batch)
+    for name, written in (("k_cache", k_cache), ("v_cache", v_cache), ("k_scales", k_scales), ("v_scales", v_scales)):
+        checks.writable(name, written)
+
+
+def _check_per_sequence(checks: Checks, name: str, vector: Tensor | None, batch: int) -> None:
+    """One integer for each sequence, or one for them all."""
+    if vector is not None:
+        checks.tensor(name, vector, INDICES, None if vector.dim() < 2 and vector.numel() == 1 else (batch,))

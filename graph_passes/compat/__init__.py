@@ -1,0 +1,1 @@
+"""The private torch APIs that the passes use."""

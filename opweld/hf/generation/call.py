@@ -1,0 +1,90 @@
+"""One accelerated `generate()`: its steps, and the cache that they run on."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from opweld.graph_passes.compat.torch_internals import maybe_mark_dynamic
+from opweld.hf.cache import StepCache
+from opweld.hf.generation import masks
+from opweld.hf.generation.masks import CACHE_ARGUMENT
+from opweld.hf.generation.stopping import Finished, LateStop
+
+Step = Callable[[Callable[..., Any], dict[str, Any]], Any]
+
+_TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "token_type_ids": 1}
+
+
+# Two functions, since Dynamo keeps what it has learnt about shapes by function.
+def prefill(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    return forward(**inputs)
+
+
+def decode(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    return forward(**inputs)
+
+
+class Call:
+    """It has no `cache` until transformers has settled the call's settings, and none if the call is not accelerated."""
+
+    steps: tuple[Step, Step]
+
+    def __init__(self, pads_masks: bool) -> None:
+        self.pads_masks = pads_masks
+        self.cache: StepCache | None = None
+        self.purpose: tuple[Any, ...] = ()
+        self.kept: Any = None
+        """The cache that the call would have run on. The tokens are left there if the caller `keeps` it."""
+        self.keeps = False
+        self.length = 0
+        """The tokens in `cache`, which the host would otherwise have to wait for."""
+        self.has_stepped = False
+        self.sequences: Tensor | None = None
+        self.stop = LateStop()
+        self.stop_limit: int | None = None
+
+    def runs_on(self, cache: object) -> bool:
+        return cache is not None and cache is self.cache
+
+    def prepare_inputs(self, prepare: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Around `prepare_inputs_for_generation`."""
+        cache = self.cache
+        if cache is None or not self.runs_on(kwargs.get(CACHE_ARGUMENT)):
+            return prepare(*args, **kwargs)
+        if self.sequences is None:  # PEFT's prefix tuning brings a cache of its own, of the kind that it is shown.
+            inputs = prepare(*args, **kwargs | {CACHE_ARGUMENT: self.kept})
+            if inputs.get(CACHE_ARGUMENT) not in (None, self.kept):
+                return inputs
+        inputs, self.sequences = prepare(*args, **kwargs), args[0] if args else kwargs["input_ids"]
+        if inputs.get(CACHE_ARGUMENT) is None:  # Phi-3 starts again where its RoPE changes frequencies.
+            cache.reset()
+            self.length = 0
+        tokens = _tokens(inputs)
+        self.length += tokens.shape[1]
+        if self.length > cache.capacity:
+            cache.make_room(self.length)
+            inputs = prepare(*args, **kwargs)  # A model's own masks are as wide as the cache.
+        mask = inputs.get("attention_mask")
+        if self.pads_masks and (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)):
+            inputs["attention_mask"] = masks.for_step(mask, tokens, cache)
+        return inputs | {CACHE_ARGUMENT: cache}
+
+    def step(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        compiled_prefill, compiled_decode = self.steps
+        if _tokens(inputs).shape[1] == 1:
+            outputs = compiled_decode(forward, inputs)
+        else:
+            for name, axis in _TOKEN_AXES.items():
+                if isinstance(tensor := inputs.get(name), Tensor):
+                    inputs[name] = tensor.clone()  # the mark must not stay on the caller's tensor
+                    maybe_mark_dynamic(inputs[name], axis % tensor.dim())
+            outputs = compiled_prefill(forward, inputs)
+        self.has_stepped, self.stop.limit = True, self.stop_limit
+        if self.stop.has_finished():
+            raise Finished
+        return outputs
+
+
+def _tokens(inputs: dict[str, Any]) -> Tensor:
+    return inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]

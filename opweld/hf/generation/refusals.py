@@ -1,0 +1,64 @@
+"""The models and calls that cannot generate from opweld's caches, each with its reason."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import DynamicCache, GenerationConfig, StaticCache
+from transformers.generation.configuration_utils import GenerationMode
+
+from opweld.graph_passes import policy
+from opweld.graph_passes.options import Options
+from opweld.hf.deepseek_v4 import stand_ins as deepseek_v4
+from opweld.hf.deepseek_v4.cache import CompressedCache
+from opweld.hf.interfaces import attention
+from opweld.hf.kept_cache import GenerationCache
+
+_DENSE_MASK_IMPLEMENTATIONS = ("sdpa", "eager", attention.NAME)
+_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
+
+
+def refusal(model: Any, format: str, options: Options) -> str | None:
+    name = type(model).__name__
+    if not hasattr(model, "_prepare_cache_for_generation") or model.config.is_encoder_decoder:
+        return f"{name} is not a decoder-only model with generate()"
+    if compresses(model):
+        if format != "16-bit":
+            return f'{name} compresses its keys itself, so its cache must be "16-bit"'
+        reason = policy.DISABLED if deepseek_v4.KIND in options.disabled else deepseek_v4.refusal(model.base_model)
+        if reason:
+            return f"{name} needs {deepseek_v4.KIND}, which is declined: {reason}"
+    elif not model._can_compile_fullgraph:  # GPT-Neo, for one, would take the whole cache for filled
+        return f"transformers does not support a static cache for {name}"
+    if (implementation := model.config._attn_implementation) not in _DENSE_MASK_IMPLEMENTATIONS:
+        allowed = " or ".join(map(repr, _DENSE_MASK_IMPLEMENTATIONS))
+        return f"attn_implementation is {implementation!r}, but must be {allowed}"
+    if format != "16-bit" and (makes_own_masks(model) or not getattr(model.config, "is_causal", True)):
+        return f'{name} may look ahead, so its cache must be "16-bit"'
+    return None
+
+
+def refusal_of_call(
+    config: GenerationConfig, mode: GenerationMode, arguments: Mapping[str, Any], cache: Any, is_given: bool
+) -> str | None:
+    if mode not in _MODES or config.is_assistant:
+        return f"it is part of {GenerationMode.ASSISTED_GENERATION.value if config.is_assistant else mode.value}"
+    if arguments.get("custom_generate"):
+        return "it has a custom_generate"
+    for name in ("output_attentions", "output_hidden_states", "disable_compile"):
+        if getattr(config, name):
+            return f"it has {name}=True"
+    if cache is None or config.use_cache is False:
+        return "it has use_cache=False"
+    if getattr(cache, "offloading", False):
+        return "its cache is offloaded"
+    if type(cache) not in (DynamicCache, GenerationCache, CompressedCache if is_given else StaticCache):
+        return f"it has a {type(cache).__name__}"
+    return None
+
+
+def compresses(model: Any) -> bool:
+    return model.config.model_type == "deepseek_v4"
+
+
+def makes_own_masks(model: Any) -> bool:
+    return hasattr(type(model), "create_masks_for_generate")

@@ -1,0 +1,80 @@
+"""The loop of speculative generation. The host reads each round's tokens while the device runs the next."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opweld.graph_passes.compat.torch_internals import cuda_graphs_in_this_thread
+from opweld.hf.cache import capacity_for
+from opweld.hf.generation.stopping import fetch
+from opweld.hf.speculative import decoder, refusals
+from opweld.hf.speculative.rounds import Rounds
+from opweld.hf.speculative.settings import Settings
+from opweld.hf.speculative.transcript import Speculation, Transcript
+from opweld.hf.steps import Compiled, Notices, compiled_step, prefill_options, turn
+from opweld.hf.survey import survey
+
+# The drafter's prefill is a token shorter, and a length of 1 would be compiled for on its own.
+_SHORTEST_PROMPT = 3
+
+
+class Speculator:
+    """What `opweld.speculate` returns. It keeps its caches, and so its CUDA graph, from call to call."""
+
+    def __init__(self, model: Any, drafter: Any, drafts: int, format: str, options: Mapping[str, Any]) -> None:
+        refusals.check_pair(model, drafter, drafts, format, options)
+        self._model, self._drafter, self._drafts, self._format = model, drafter, drafts, format
+        self._kept: tuple[tuple[Any, ...], Rounds] | None = None
+        self._prefill = Compiled(decoder.run, prefill_options(options), dynamic=False)
+        self._round = compiled_step(Rounds.run, options)
+        self._notices = Notices("opweld.speculate")
+        cuda_graphs_in_this_thread()
+
+    def generate(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, *, streamer: Any = None, **settings: Any
+    ) -> Speculation:
+        """Continue a batch of prompts, padded on the left.
+
+        settings: max_new_tokens, max_cache_len, do_sample, temperature, top_k, top_p, eos_token_id and pad_token_id,
+        as in transformers. Those not given come from the model's `generation_config`.
+        """
+        parsed = Settings.of(self._model, settings)
+        refusals.check_call(self._model, self._drafter, input_ids, attention_mask, parsed.max_new_tokens)
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask != 0
+        with turn(), torch.inference_mode(False), torch.no_grad():
+            transcript = Transcript(input_ids, parsed, streamer)
+            padding = (max(self._drafts + 1, _SHORTEST_PROMPT, mask.shape[1]) - mask.shape[1], 0)
+            self._continue(F.pad(input_ids.long(), padding), F.pad(mask.long(), padding), transcript)
+            return transcript.close()
+
+    def _continue(self, tokens: Tensor, mask: Tensor, transcript: Transcript) -> None:
+        batch, length = tokens.shape
+        places = max(length + transcript.room, transcript.settings.least_capacity)
+        found = survey(torch.nn.ModuleDict({"model": self._model, "drafter": self._drafter}))
+        if obstacle := found.obstacle:
+            self._notices.give(f"a call is not compiled, since {obstacle}")
+        prefill = decoder.run if obstacle else self._prefill.under(found.key)
+        run_round = Rounds.run if obstacle else self._round.under(found.key)
+        # The last round may run past the end, and one more is under way before the host knows of it.
+        rounds = self._rounds_for(batch, found.key, places + 2 * (self._drafts + 1))
+        transcript.add_token(rounds.start(tokens, mask, transcript.settings, prefill)[:, 0].tolist())
+        running, report = set(range(batch)), None
+        while transcript.room:
+            for row in running - transcript.running:
+                rounds.progress.finished[row].fill_(True)
+            running = set(transcript.running)
+            rounds.chooser.refresh()
+            earlier, report = report, fetch(run_round(rounds))
+            if earlier:
+                transcript.add_round(earlier().tolist())
+
+    def _rounds_for(self, batch: int, key: int, places: int) -> Rounds:
+        purpose = (batch, key)
+        if self._kept is None or self._kept[0] != purpose or self._kept[1].capacity < places:
+            self._kept = None  # before another is allocated
+            rounds = Rounds(self._model, self._drafter, self._drafts, self._format, batch, capacity_for(places))
+            self._kept = (purpose, rounds)
+        return self._kept[1]

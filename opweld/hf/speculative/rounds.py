@@ -1,0 +1,78 @@
+"""What the device does: a prefill, and then rounds that draft, verify and roll back without the host."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opweld.hf.speculative.choosing import Chooser
+from opweld.hf.speculative.decoder import Decoder, Prefill
+from opweld.hf.speculative.drafters import Drafter, HeadDrafter, ModelDrafter
+from opweld.hf.speculative.mtp import MTPHead
+from opweld.hf.speculative.progress import Progress, fixed_zeros, slide
+from opweld.hf.speculative.settings import Settings
+from opweld.hf.speculative.transcript import pack_report
+
+
+class Verdict(NamedTuple):
+    tokens: Tensor
+    accepted: Tensor
+    steps: Tensor
+    """How many of its tokens each row keeps, which is the same for all."""
+    outputs: Tensor
+
+
+def verify(target: Decoder, chooser: Chooser, tokens: Tensor, draft_logits: Tensor | None = None) -> Verdict:
+    """Read the pending token and the drafts in one step, and keep in the cache those that stand."""
+    cache = target.open_round()
+    outputs = target.step(tokens, cache)
+    chosen, accepted = chooser.judge(target.head(outputs), tokens[:, 1:], draft_logits)
+    steps = target.progress.advance(accepted, tokens.shape[1] - 1)
+    cache.commit(steps)
+    return Verdict(chosen, accepted, steps, outputs)
+
+
+class Rounds:
+    """The caches and the other state for one batch size and capacity."""
+
+    drafter: Drafter
+
+    def __init__(self, model: Any, drafter: Any, drafts: int, format: str, batch: int, capacity: int) -> None:
+        self.drafts, self.capacity = drafts, capacity
+        self.progress = Progress(batch, capacity, model.device)
+        self.chooser = Chooser(batch, drafts, model.device)
+        self.latest = fixed_zeros((batch, drafts + 1), torch.int64, model.device)
+        if isinstance(drafter, MTPHead):
+            self.target = Decoder(model.get_decoder(), self.progress, format, model.get_output_embeddings())
+            self.drafter = HeadDrafter(drafter, self.target, drafts)
+        else:
+            self.target = Decoder(model, self.progress, format)
+            self.drafter = ModelDrafter(drafter, self.progress)
+
+    def start(self, tokens: Tensor, mask: Tensor, settings: Settings, forward: Prefill) -> Tensor:
+        """Read a prompt of more than `drafts` tokens, and return the first new one."""
+        self.progress.restart(mask, settings.max_new_tokens)
+        self.chooser.restart(settings.sampling)
+        outputs = self.target.prefill(tokens, mask, forward)
+        self.drafter.prefill(tokens, mask, outputs, forward)
+        self.chooser.refresh()
+        first, _ = self.chooser.pick(self.target.head(outputs[:, -1:]))
+        self.latest.copy_(torch.cat((tokens[:, -self.drafts :], first), 1))
+        return first
+
+    def run(self) -> Tensor:
+        """One round. Its report is all that the host needs of it."""
+        drafter, decoder = self.drafter, self.drafter.decoder
+        cache, inputs = decoder.open_round(drafter.behind), drafter.first_input(self.latest)
+        tokens, draft_logits = [self.latest[:, -1:]], []
+        for index in range(self.drafts):
+            own = decoder.step(inputs, cache)[:, -1:]
+            draft, logits = self.chooser.pick(decoder.head(own), index)
+            tokens.append(draft)
+            draft_logits.append(logits)
+            if index + 1 < self.drafts:
+                inputs = drafter.next_input(draft, own)
+        verdict = verify(self.target, self.chooser, torch.cat(tokens, 1), torch.cat(draft_logits, 1))
+        drafter.commit(cache, verdict.outputs, verdict.steps)
+        slide(self.latest, verdict.tokens, verdict.steps)
+        return pack_report(verdict.tokens, verdict.accepted, verdict.steps)

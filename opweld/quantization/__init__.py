@@ -1,0 +1,1 @@
+"""Packed weights in whole models: quantising, loading and saving them."""

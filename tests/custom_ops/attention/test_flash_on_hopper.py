@@ -1,0 +1,163 @@
+"""Attention's Gluon kernels: on a Hopper GPU if there is one, and otherwise in the simulator."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from opweld.custom_ops.attention.flash import call
+from opweld.custom_ops.attention.flash.hopper import backward, config, forward
+from opweld.custom_ops.attention.flash.ops import flash_attention
+from opweld.custom_ops.cases import CASES
+from opweld.custom_ops.runtime import devices
+from opweld.custom_ops.runtime.launch import Launch, intercepted_launches
+from opweld.custom_ops.runtime.replay import Replays
+from opweld.testing.accuracy import assert_meets_contract
+from tests.custom_ops.attention import gluon_simulator
+
+
+@pytest.fixture
+def kernels(device, monkeypatch):
+    """Those that were launched. With two multiprocessors, a program takes several jobs."""
+    real, launched = devices.device_info(torch.empty(0, device=device).device), []
+    if not real.is_hopper:
+        pytest.skip("needs a Hopper GPU, or none")
+    monkeypatch.setattr(call, "device_info", lambda device: real._replace(attends_by_warpgroups=True, num_sms=2))
+    monkeypatch.setattr(config, "pays", lambda problem, differentiates: True)
+    run = Launch.run if device == "cuda" else gluon_simulator.simulate
+    monkeypatch.setattr(torch.autograd, "grad", torch.autograd.set_multithreading_enabled(False)(torch.autograd.grad))
+    with intercepted_launches(lambda launch: (launched.append(launch.kernel), run(launch))):
+        yield launched
+
+
+def operands(randn, q_len, k_len, sizes=(128, 128), batch=1, heads=(2, 1), dtype=torch.bfloat16):
+    shapes = {"q": (heads[0], q_len, sizes[0]), "k": (heads[1], k_len, sizes[0]), "v": (heads[1], k_len, sizes[1])}
+    return {name: randn(batch, *shape, dtype=dtype, grad=False) for name, shape in shapes.items()}
+
+
+def padded_causal_mask(batch, q_len, k_len):
+    rows, columns = torch.arange(q_len)[:, None], torch.arange(k_len)
+    return (columns <= rows + k_len - q_len) & (columns >= 150 * torch.arange(batch).view(-1, 1, 1, 1))
+
+
+def additive(visible):
+    return torch.zeros(visible.shape, dtype=torch.bfloat16).masked_fill(~visible, torch.finfo(torch.bfloat16).min)
+
+
+def words(*shape):
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+
+
+# The operands' sizes, and the other arguments.
+DENSE = {
+    "causal": ({"q_len": 400, "k_len": 400}, {"causal": True}),
+    "full-float16": ({"q_len": 130, "k_len": 530, "sizes": (96, 72), "dtype": torch.float16}, {"scale": -0.1}),
+    "window-sinks": (
+        {"q_len": 450, "k_len": 450, "sizes": (64, 64)},
+        {"causal": True, "window_left": 330, "sinks": torch.tensor([1.5, 6.0], dtype=torch.bfloat16)},
+    ),
+    "softcap": ({"q_len": 130, "k_len": 130}, {"softcap": 2.0}),
+    "rows-that-see-nothing": (
+        {"q_len": 300, "k_len": 40, "sizes": (192, 128), "heads": (1, 1)},
+        {"causal": True, "bottom_right": True},
+    ),
+    "d256": ({"q_len": 200, "k_len": 200, "sizes": (256, 256)}, {"causal": True}),
+    "boolean-mask": (
+        {"q_len": 140, "k_len": 400, "batch": 2, "heads": (1, 1)},
+        {"mask": padded_causal_mask(2, 140, 400)},
+    ),
+    "filling-mask-for-each-head": (
+        {"q_len": 260, "k_len": 260, "sizes": (64, 64), "heads": (2, 1)},
+        {"mask": padded_causal_mask(2, 260, 260).transpose(0, 1), "mask_fill": -1e30},
+    ),
+    "additive-mask": (
+        {"q_len": 200, "k_len": 200, "sizes": (64, 64)},
+        {"mask": additive(padded_causal_mask(2, 200, 200)[1:])},
+    ),
+    "alibi-dropout": (
+        {"q_len": 140, "k_len": 270, "sizes": (64, 128)},
+        {"alibi_slopes": torch.tensor([0.1, 0.02]), "bottom_right": True, "dropout_p": 0.3, "noise": words(1, 2, 410)},
+    ),
+}
+
+
+def check(name, arguments, kernels, device):
+    assert_meets_contract(CASES[name], {key: x.to(device) if torch.is_tensor(x) else x for key, x in arguments.items()})
+    assert {forward.forward_by_warpgroups, backward.backward_by_warpgroups} <= set(kernels)
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_dense_batches_meet_the_contract(name, kernels, randn, device):
+    sizes, settings = DENSE[name]
+    check("flash_attention", operands(randn, **sizes) | settings, kernels, device)
+
+
+def test_a_job_sums_over_a_group_of_query_heads(kernels, randn, device):
+    """With jobs enough for the GPU, a key head's group is not split."""
+    check("flash_attention", operands(randn, 70, 390, (64, 64), heads=(4, 2)) | {"window_right": 200}, kernels, device)
+
+
+@pytest.mark.parametrize(
+    "extras",
+    [{}, {"alibi_slopes": torch.rand(3, 2) / 8, "dropout_p": 0.2, "noise": words(2, 690)}],
+    ids=["plain", "alibi-dropout"],
+)
+def test_packed_sequences_meet_the_contract(extras, kernels, randn, device):
+    arguments = {name: x[0] for name, x in operands(randn, 290, 400, (64, 64)).items()}
+    totals = {"cu_seqlens_q": torch.tensor([3, 210, 210, 280]), "cu_seqlens_k": torch.tensor([0, 300, 310, 400])}
+    check("varlen_attention", arguments | totals | extras | {"causal": True, "bottom_right": True}, kernels, device)
+
+
+def test_a_replay_reads_its_own_tensors(randn, device, monkeypatch):
+    real, seen = devices.device_info(torch.empty(0, device=device).device), []
+    monkeypatch.setattr(call, "device_info", lambda device: real._replace(attends_by_warpgroups=True))
+    monkeypatch.setattr(Launch, "run", lambda launch: lambda *values: seen.extend(values))
+    monkeypatch.setattr(flash_attention, "replays", Replays(flash_attention._compute))
+    calls = [operands(randn, 70, 70) for _ in range(3)]
+    for arguments in calls:
+        flash_attention(*arguments.values())
+    bases = [value.base.data_ptr() for value in seen if isinstance(value, TensorDescriptor)]
+    assert bases == [tensor.data_ptr() for tensor in calls[2].values()]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would hang or race")
+@pytest.mark.parametrize(
+    ("part", "name", "fault", "message"),
+    [
+        ("mbarrier", "wait", lambda memory, parity: None, "may not have been written"),
+        ("mbarrier", "arrive", lambda memory: None, "deadlock"),
+        (
+            "hopper",
+            "warpgroup_mma_wait",
+            lambda count, deps: gluon_simulator._await_products(count, deps[:1]),
+            "given up",
+        ),
+        (
+            "hopper",
+            "warpgroup_mma_wait",
+            lambda count, deps: gluon_simulator._await_products(count + 1, deps),
+            "while it runs",
+        ),
+    ],
+)
+def test_the_simulator_notices_a_broken_handover(part, name, fault, message, kernels, randn, monkeypatch):
+    monkeypatch.setattr(gluon_simulator.STAND_INS[part], name, fault)
+    with pytest.raises(Exception, match=message):
+        torch.ops.opweld.flash_attention(**operands(randn, 70, 400))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workload", ["causal", "dropout"])
+def test_the_bits_stay_the_same_while_another_process_takes_turns_on_the_gpu(workload):
+    case = CASES["flash_attention"]
+    arguments = case.workloads[workload](torch.device("cuda"))
+    expected = case.op(**arguments)[0]
+    busy = "import torch\nx = torch.ones(2**24, device='cuda')\nprint(flush=True)\nwhile True: x.sum().item()"
+    with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as rival:
+        try:
+            rival.stdout.readline()
+            assert all(torch.equal(case.op(**arguments)[0], expected) for _ in range(200))
+        finally:
+            rival.kill()

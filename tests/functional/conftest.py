@@ -1,0 +1,3 @@
+from tests.custom_ops.conftest import run_the_kernels, tf32
+
+__all__ = ["run_the_kernels", "tf32"]
