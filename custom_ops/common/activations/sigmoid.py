@@ -1,4 +1,4 @@
-"""SiLU and the sigmoid in few instructions, for kernels that move only 4 or 6 bytes for each value."""
+"""The sigmoid, which is also the distribution function of SiLU."""
 
 import triton
 import triton.language as tl
@@ -20,13 +20,7 @@ def _reciprocal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The function's value and its slope. ACTIVATION is "silu", "sigmoid", or None for the identity."""
-    if ACTIVATION is None:
-        value, slope = x, 1.0
-    else:
-        value = _reciprocal(1 + tl.exp2(x * -LOG2_E))
-        slope = value * (1 - value)
-        if ACTIVATION == "silu":
-            value, slope = x * value, value + x * slope
-    return value, slope
+def sigmoid(x: tl.tensor, FAST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The value and the slope. FAST takes fewer instructions, and flushes a subnormal value to zero."""
+    value = _reciprocal(1 + tl.exp2(x * -LOG2_E)) if FAST else tl.sigmoid(x)
+    return value, value * (1 - value)

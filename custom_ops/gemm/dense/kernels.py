@@ -7,11 +7,11 @@ one's columns, then the dimension that is summed over. TMA sees a TRANSPOSED ope
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.activations.glu import gated
+from opweld.custom_ops.common.activations.pointwise import with_activation
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.common.tensor_cores import accumulate
 from opweld.custom_ops.common.tiles import address_4d, load_float, store_tile
-from opweld.custom_ops.layers.glu.gating import gated
-from opweld.custom_ops.primitives.elementwise.activations import with_activation
 
 
 @triton.jit(do_not_specialize=["batch_count", "inner_count", "splits", "steps"])

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.common.activations.glu import NO_GATING
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.tiles import TMA_ALIGNMENT
 from opweld.custom_ops.gemm.dense import config, kernels
 from opweld.custom_ops.gemm.dense.operands import Operand, side_by_side
 from opweld.custom_ops.gemm.dense.staging import staged
-from opweld.custom_ops.layers.glu.gating import NO_GATING
 from opweld.custom_ops.runtime.devices import DeviceInfo, device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch
 from opweld.custom_ops.runtime.precision import dot_precision

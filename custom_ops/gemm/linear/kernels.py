@@ -7,12 +7,12 @@ that a narrow layer fills the GPU without a second launch.
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.activations.glu import gated
+from opweld.custom_ops.common.activations.pointwise import with_activation
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, prefetch
 from opweld.custom_ops.common.tensor_cores import accumulate, sum_slices
 from opweld.custom_ops.common.tiles import address_2d, load_float
-from opweld.custom_ops.layers.glu.gating import gated
 from opweld.custom_ops.layers.norm.prologue import inverse_deviation, load_gained
-from opweld.custom_ops.primitives.elementwise.activations import with_activation
 
 # A layer is a strided weight, and then these two. Triton 3.6 loses the constants of a tuple that stands beside a value.
 _BIAS, _COUNT = tl.constexpr(3), tl.constexpr(4)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.common.activations.glu import NO_GATING, gating_arguments
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.gemm.dense.tiled import Layer, multiply_gated
 from opweld.custom_ops.gemm.linear import config, kernels
-from opweld.custom_ops.layers.glu.gating import NO_GATING, gating_arguments
 from opweld.custom_ops.layers.norm.prologue import NO_NORM, Norm, norm_argument, normed_apart
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided, strided_rows

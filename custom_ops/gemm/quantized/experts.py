@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opweld.custom_ops.common.activations.glu import NO_GATING, gating_arguments
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, pdl_options
 from opweld.custom_ops.common.tiles import address_2d, load_float
 from opweld.custom_ops.gemm.quantized import config
 from opweld.custom_ops.gemm.quantized.product import gate_halves, multiply, strips_of
 from opweld.custom_ops.gemm.quantized.source import Source, source_of
 from opweld.custom_ops.layers.glu import launchers as glu
-from opweld.custom_ops.layers.glu.gating import NO_GATING, gating_arguments
 from opweld.custom_ops.moe.experts.combine import sum_pairs
 from opweld.custom_ops.moe.experts.config import runs_unsorted
 from opweld.custom_ops.moe.experts.schedule import Schedule, read_tile, schedule_tiles

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.common.activations.glu import NO_GATING, gating_arguments
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.tiles import tile_source, tma_can_read
 from opweld.custom_ops.gemm.quantized import config, kernels
 from opweld.custom_ops.gemm.quantized.source import Source, source_of
 from opweld.custom_ops.layers.glu import launchers as glu
-from opweld.custom_ops.layers.glu.gating import NO_GATING, gating_arguments
 from opweld.custom_ops.layers.norm.prologue import norm_argument, normed_apart
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, launch, strided, strided_rows

@@ -7,6 +7,7 @@ inputs, so that narrow tiles still fill the GPU. With many, there is one slice.
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.activations.glu import gated
 from opweld.custom_ops.common.pdl import prefetch
 from opweld.custom_ops.common.tensor_cores import accumulate, awaited, sum_slices
 from opweld.custom_ops.gemm.quantized.fields import middle
@@ -20,7 +21,6 @@ from opweld.custom_ops.gemm.quantized.weights import (
     scaled,
     span,
 )
-from opweld.custom_ops.layers.glu.gating import gated
 
 
 @triton.jit

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.activations.glu import gated, gated_gradients
 from opweld.custom_ops.common.tiles import address_2d, load_float
-from opweld.custom_ops.layers.glu.gating import gated, gated_gradients
 
 
 @triton.jit(do_not_specialize=["row_count"])

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from opweld.custom_ops.common.activations.glu import gating_arguments
 from opweld.custom_ops.layers.glu import config, kernels
-from opweld.custom_ops.layers.glu.gating import gating_arguments
 from opweld.custom_ops.runtime.launch import ceil_div, launch, strided_rows
 
 

@@ -7,7 +7,7 @@ With an ACTIVATION, the result is multiplied by that function of a gate.
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.common.activations.sigmoid import activated
+from opweld.custom_ops.common.activations.pointwise import value_and_slope
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.common.tiles import address_2d, address_3d, load_float
 
@@ -119,7 +119,7 @@ def norm_forward(
     if bias is not None:
         normed += load_float(bias + columns, columns < width)
     if ACTIVATION is not None:
-        normed *= activated(gates, ACTIVATION)[0]
+        normed *= value_and_slope(gates, ACTIVATION)[0]
     tl.store(out + rows * width + columns, normed, inside)
 
 
@@ -163,7 +163,7 @@ def norm_backward(
             result = load_float(address_2d(grad_sum, rows, columns), inside)
         normed, inverse = _standardize(values, statistics, rows, row_count, inside, width, eps, CENTER)
         if ACTIVATION is not None:
-            opened, slope = activated(_load_gate(gate, rows, columns, inside), ACTIVATION)
+            opened, slope = value_and_slope(_load_gate(gate, rows, columns, inside), ACTIVATION)
             tl.store(grad_gate + rows * width + columns, grad_out * normed * gain * slope, inside)
             grad_out *= opened
         weight_share += grad_out * normed
@@ -214,7 +214,7 @@ def chunk_moments(
     if grad is not None:
         grad_normed = load_float(address_2d(grad, row, columns), inside) * _gain(weight, weight_offset, columns, width)
         if ACTIVATION is not None:
-            grad_normed *= activated(_load_gate(gate, row, columns, inside), ACTIVATION)[0]
+            grad_normed *= value_and_slope(_load_gate(gate, row, columns, inside), ACTIVATION)[0]
     if CENTER:
         values, means = _centered(values, inside, tl.minimum(width - first_column, COLUMNS))
         mean = tl.sum(means)

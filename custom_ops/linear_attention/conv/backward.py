@@ -6,7 +6,7 @@ An input's gradient is complete only when it leaves the window, so a program run
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.common.activations.sigmoid import activated
+from opweld.custom_ops.common.activations.pointwise import value_and_slope
 from opweld.custom_ops.linear_attention.conv.forward import place_of_program
 from opweld.custom_ops.linear_attention.conv.window import (
     filtered,
@@ -65,7 +65,7 @@ def convolve_backward(
         target = grad_x + (sequence * length + token - LAG) * width + channels
         for STEP in tl.static_range(TOKENS):
             window = slid(window, inputs[STEP])
-            slope = activated(filtered(window, factors, offset, reach[STEP], TAPS), ACTIVATION)[1]
+            slope = value_and_slope(filtered(window, factors, offset, reach[STEP], TAPS), ACTIVATION)[1]
             grad_total = tl.where(count > STEP, grads[STEP].to(tl.float32) * slope, 0.0)
             owned = done + STEP < own_count
             grad_offset += tl.where(owned, grad_total, 0.0)

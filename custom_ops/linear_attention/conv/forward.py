@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.common.activations.sigmoid import activated
+from opweld.custom_ops.common.activations.pointwise import value_and_slope
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, prefetch
 from opweld.custom_ops.common.tiles import address_3d
 from opweld.custom_ops.linear_attention.conv.window import (
@@ -80,7 +80,7 @@ def convolve(
         for STEP in tl.static_range(TOKENS):
             window = slid(window, inputs[STEP])
             total = filtered(window, factors, offset, reach[STEP], TAPS)
-            tl.store(target, activated(total, ACTIVATION)[0], inside & (count > STEP))
+            tl.store(target, value_and_slope(total, ACTIVATION)[0], inside & (count > STEP))
             target += width
 
     if SHIFTED_COLUMNS is not None:

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opweld.custom_ops.common.activations.glu import gated
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, pdl_options
 from opweld.custom_ops.common.tiles import address_2d, address_3d, load_float
-from opweld.custom_ops.layers.glu.gating import gated
 from opweld.custom_ops.layers.norm.prologue import NO_NORM, Norm, inverse_deviation, load_gained
 from opweld.custom_ops.moe.experts import config
 from opweld.custom_ops.moe.experts.grouped_gemm import Gate

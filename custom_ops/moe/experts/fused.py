@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opweld.custom_ops.common.activations.glu import gated, gated_gradients
 from opweld.custom_ops.common.tiles import address_2d, load_float
-from opweld.custom_ops.layers.glu.gating import gated, gated_gradients
 from opweld.custom_ops.layers.norm.prologue import norm_argument, normed_apart
 from opweld.custom_ops.moe.experts import config
 from opweld.custom_ops.moe.experts.combine import sum_pairs

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opweld.custom_ops.common.activations.glu import gated, gating_arguments
 from opweld.custom_ops.common.tensor_cores import accumulate
 from opweld.custom_ops.common.tiles import address_2d, address_4d, load_float, load_tile, tile_source, tma_can_read
-from opweld.custom_ops.layers.glu.gating import gated, gating_arguments
 from opweld.custom_ops.moe.experts import config
 from opweld.custom_ops.moe.experts.schedule import Schedule, read_tile, schedule_tiles
 from opweld.custom_ops.moe.experts.weight_grad import bias_gradient, weight_gradient

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.layers.glu.gating import GELU_CUBIC, GELU_LINEAR
+from opweld.custom_ops.common.activations.gelu import GELU_CUBIC, GELU_LINEAR
 
 
 def curvature(x: Tensor, function: str) -> Tensor:

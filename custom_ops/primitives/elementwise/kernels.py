@@ -9,8 +9,8 @@ through shared memory, in a pattern free of bank conflicts. That is all there is
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.activations.pointwise import activation_gradient, with_activation
 from opweld.custom_ops.common.matrices import address, locate_tile
-from opweld.custom_ops.primitives.elementwise.activations import activation_gradient, with_activation
 
 
 @triton.jit

@@ -1,21 +1,16 @@
-"""The gate function and its derivatives, on float32 tiles. The expert GEMMs use them too."""
+"""Gated linear units and their gradients, on float32 tiles: SwiGLU and GeGLU, with an optional clamp."""
 
-import math
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.activations.gelu import gelu_cdf
+from opweld.custom_ops.common.activations.sigmoid import sigmoid
 from opweld.custom_ops.runtime.torch_internals import clamp_passes_gradient_at_bound
 
-_INVERSE_SQRT_2 = tl.constexpr(math.sqrt(0.5))
-_NORMAL_DENSITY = tl.constexpr(1 / math.sqrt(2 * math.pi))
-# (1 + tanh(y)) / 2 is sigmoid(2y), so GELU's tanh form is a sigmoid of this cubic.
-GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
-GELU_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
-# Below this, torch's 1 + tanh(y) is exactly 0. Ours must be too, to make NaN of an infinite factor as torch does.
-_GELU_SHUT = tl.constexpr(-24.0)
-
+# Below this, torch's 1 + erf(y) is exactly 0. Ours must be too, to make NaN of an infinite `up` as torch does.
+_MIN_NORMAL_CDF = tl.constexpr(2.0**-26)
 # A 16-bit value often equals the limit exactly, so its gradient must follow the installed torch.
 _LIMIT_IS_WITHIN = tl.constexpr(clamp_passes_gradient_at_bound())
 
@@ -42,20 +37,16 @@ def _clamp(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor,
 
 
 @triton.jit
-def _openness(gate: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Every activation is `gate * openness`. Returns that factor, and its derivative."""
-    if ACTIVATION == "gelu":
-        openness = 0.5 + 0.5 * tl.erf(gate * _INVERSE_SQRT_2)
-        slope = _NORMAL_DENSITY * tl.exp(-0.5 * gate * gate)
-    elif ACTIVATION == "gelu_tanh":
-        cubic = gate * (GELU_LINEAR + GELU_CUBIC * gate * gate)
-        openness = tl.where(cubic < _GELU_SHUT, 0.0, tl.sigmoid(cubic))
-        tail = tl.sigmoid(-tl.abs(cubic))  # Near 1, `1 - openness` has few bits left, and the cubic's slope is steep.
-        slope = tail * (1 - tail) * (GELU_LINEAR + 3 * GELU_CUBIC * gate * gate)
+def _cdf(gate: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each of these activations is `gate * cdf(gate)`. Returns that factor, and its derivative."""
+    if ACTIVATION == "silu":
+        cdf, pdf = sigmoid(alpha * gate, FAST=False)
+        pdf *= alpha
     else:
-        openness = tl.sigmoid(alpha * gate)
-        slope = openness * (1 - openness) * alpha
-    return openness, slope
+        cdf, pdf = gelu_cdf(gate, ACTIVATION)
+        if ACTIVATION == "gelu":
+            cdf = tl.where(cdf < _MIN_NORMAL_CDF, 0.0, cdf)
+    return cdf, pdf
 
 
 @triton.jit
@@ -63,8 +54,7 @@ def gated(
     gate: tl.tensor, up: tl.tensor, alpha: tl.tensor, limit: tl.tensor, up_offset: tl.tensor, ACTIVATION: tl.constexpr
 ) -> tl.tensor:
     gate, up = _clamp(gate, up, limit)
-    openness, _ = _openness(gate, alpha, ACTIVATION)
-    return gate * openness * (up + up_offset)
+    return gate * _cdf(gate, alpha, ACTIVATION)[0] * (up + up_offset)
 
 
 @triton.jit
@@ -78,9 +68,9 @@ def gated_gradients(
     ACTIVATION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     clamped_gate, clamped_up = _clamp(gate, up, limit)
-    openness, slope = _openness(clamped_gate, alpha, ACTIVATION)
-    grad_gate = grad * (clamped_up + up_offset) * (openness + clamped_gate * slope)
-    grad_up = grad * clamped_gate * openness
+    cdf, pdf = _cdf(clamped_gate, alpha, ACTIVATION)
+    grad_gate = grad * (clamped_up + up_offset) * (cdf + clamped_gate * pdf)
+    grad_up = grad * clamped_gate * cdf
     if limit is not None:
         grad_gate = tl.where(_is_within(gate, limit), grad_gate, 0.0)
         grad_up = tl.where(_is_within(tl.abs(up), limit), grad_up, 0.0)
