@@ -7,7 +7,7 @@
 from torch import Tensor
 
 from opweld.fake_impls.checks import Checks, accumulator_dtype, empty
-from opweld.fake_impls.linear import check_input
+from opweld.fake_impls.dense import check_input
 
 
 def gdn_gating_proj(

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opweld.fake_impls.checks import INDICES, Checks, absent, empty
-from opweld.fake_impls.experts import MAX_EXPERTS, check_choices, check_pair_count
+from opweld.fake_impls.checks import Checks, absent, empty
+from opweld.fake_impls.dense import check_input
 from opweld.fake_impls.glu import check_activation
-from opweld.fake_impls.linear import check_input
 from opweld.fake_impls.weight_layout import parse_layout
 
 _MOST_FEATURES = 2**30
@@ -20,7 +19,7 @@ _MOST_FEATURES = 2**30
 def dequantize(weight: Tensor, layout: str, outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
     """The dense weight that a packed one stands for."""
     checks = Checks("dequantize", weight.device)
-    _check_weight(checks, "weight", weight, layout, outputs, inputs, experts=weight.shape[:-2][:1])
+    check_weight(checks, "weight", weight, layout, outputs, inputs, experts=weight.shape[:-2][:1])
     checks.dtype("dtype", dtype)
     return empty(weight, (*weight.shape[:-2], outputs, inputs), dtype)
 
@@ -46,7 +45,7 @@ def quantized_linear(
 def quantized_linear_backward(grad: Tensor, weight: Tensor, layout: str, inputs: int) -> Tensor:
     """Gradient of quantized_linear for x."""
     checks = check_input("quantized_linear_backward", grad, None, None)
-    _check_weight(checks, "weight", weight, layout, grad.shape[-1], inputs)
+    check_weight(checks, "weight", weight, layout, grad.shape[-1], inputs)
     return empty(grad, (*grad.shape[:-1], inputs))
 
 
@@ -95,60 +94,15 @@ def quantized_gate_up(
 ) -> Tensor:
     """The gated activation of two quantised linear layers on `rms_norm(x)`. One weight may hold both, gate first."""
     checks = check_input("quantized_gate_up", x, norm_weight, eps)
-    _check_weight(checks, "gate_weight", gate_weight, layout, outputs * (2 if up_weight is None else 1), x.shape[-1])
-    _check_weight(checks, "up_weight", up_weight, layout, outputs, x.shape[-1])
+    check_weight(checks, "gate_weight", gate_weight, layout, outputs * (2 if up_weight is None else 1), x.shape[-1])
+    check_weight(checks, "up_weight", up_weight, layout, outputs, x.shape[-1])
     checks.tensor("gate_bias", gate_bias, shape=(outputs,))
     checks.tensor("up_bias", up_bias, shape=(outputs,))
     check_activation(checks, activation, alpha, limit)
     return empty(x, (*x.shape[:-1], outputs))
 
 
-def quantized_group_gemm(
-    x: Tensor, weight: Tensor, layout: str, outputs: int, sizes: Tensor, bias: Tensor | None = None
-) -> Tensor:
-    """group_gemm with quantised weights."""
-    checks = Checks("quantized_group_gemm", x.device)
-    checks.tensor("x", x, shape=("rows", "inputs"))
-    experts = _check_experts(checks, "weight", weight, layout, outputs, x.shape[1], "experts")
-    checks.tensor("sizes", sizes, INDICES, (experts,))
-    checks.tensor("bias", bias, shape=(experts, outputs))
-    check_pair_count(checks, x.shape[0])
-    return empty(x, (x.shape[0], outputs))
-
-
-def quantized_moe(
-    x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    w13_layout: str,
-    w2_layout: str,
-    width: int,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    b13: Tensor | None = None,
-    b2: Tensor | None = None,
-    activation: str = "silu",
-    alpha: float = 1.0,
-    limit: float | None = None,
-    up_offset: float = 0.0,
-    interleaved: bool = False,
-    residual: Tensor | None = None,
-) -> Tensor:
-    """fused_moe with quantised experts, plus an optional residual."""
-    checks = Checks("quantized_moe", x.device)
-    checks.tensor("x", x, shape=("tokens", "hidden"))
-    tokens, hidden = x.shape
-    experts = _check_experts(checks, "w2", w2, w2_layout, hidden, width, "experts")
-    _check_experts(checks, "w13", w13, w13_layout, 2 * width, hidden, experts)
-    check_choices(checks, topk_weights, topk_ids, tokens)
-    checks.tensor("b13", b13, shape=(experts, 2 * width))
-    checks.tensor("b2", b2, shape=(experts, hidden))
-    checks.tensor("residual", residual, (x.dtype,), x.shape)
-    check_activation(checks, activation, alpha, limit)
-    return empty(x)
-
-
-def _check_weight(
+def check_weight(
     checks: Checks,
     name: str,
     weight: Tensor | None,
@@ -162,17 +116,9 @@ def _check_weight(
     checks.tensor(name, weight, (torch.uint8,), (*experts, *parse_layout(layout).shape(outputs, inputs)))
 
 
-def _check_experts(
-    checks: Checks, name: str, weight: Tensor, layout: str, outputs: int, inputs: int, experts: int | str
-) -> int:
-    _check_weight(checks, name, weight, layout, outputs, inputs, (experts,))
-    checks.between("the number of experts", weight.shape[0], 1, MAX_EXPERTS)
-    return weight.shape[0]
-
-
 def _projected(
     checks: Checks, x: Tensor, prefix: str, weight: Tensor, layout: str, outputs: int, bias: Tensor | None
 ) -> Tensor:
-    _check_weight(checks, f"{prefix}weight", weight, layout, outputs, x.shape[-1])
+    check_weight(checks, f"{prefix}weight", weight, layout, outputs, x.shape[-1])
     checks.tensor(f"{prefix}bias", bias, shape=(outputs,))
     return empty(x, (*x.shape[:-1], outputs))

@@ -1,1 +1,1 @@
-"""Dense matrix products of any size."""
+"""Dense matrix products of any size, and linear layers with what surrounds them fused in."""

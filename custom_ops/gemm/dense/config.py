@@ -1,16 +1,17 @@
-"""Tiles of the matrix product, and which kernel a product goes to."""
+"""Tiles of the tiled GEMM and of the skinny one, and which of them a product goes to."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
-from opweld.custom_ops.gemm.linear.config import MOST_ROWS
 from opweld.custom_ops.runtime.devices import DeviceInfo
-from opweld.custom_ops.runtime.launch import ceil_div
+from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 
 STAGED_SIDE = 64
 SUMMED_VALUES = 512
+MAX_SKINNY_M = 32
+_VOCABULARY = 32768
 
 # What a multiprocessor loads in the two microseconds or so that the launch which sums the splits adds.
 _SPLIT_BYTES = 128 << 10
@@ -65,7 +66,7 @@ class Plan(NamedTuple):
 
 def streams_its_weight(dtype: torch.dtype, rows: int, columns: int, depth: int) -> bool:
     """Whether the kernel for few rows takes the product. It does not split, so few deep columns leave the GPU idle."""
-    most_rows = 8 if dtype == torch.float32 else MOST_ROWS  # It multiplies float32 without the tensor cores.
+    most_rows = 8 if dtype == torch.float32 else MAX_SKINNY_M  # It multiplies float32 without the tensor cores.
     return rows <= most_rows and (columns >= 1024 or depth <= 4096)
 
 
@@ -103,3 +104,56 @@ def halvings_of(gpu: DeviceInfo, problem: Problem, tiles: Tiles, stored_bytes: i
     stage = (tiles.rows + tiles.columns * problem.parts) * tiles.depth * problem.value_bytes
     room = gpu.shared_memory - tiles.stages * stage - _SPARE_BYTES
     return (ceil_div(tiles.rows * tiles.columns * stored_bytes, room) - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class SkinnyTiles:
+    rows: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int = 1
+    prefetched_bytes: int = 4096
+    """Of each of a program's rows of weights."""
+    prefetch_step_bytes: int = 64
+
+
+def skinny_tiles(gpu: DeviceInfo, dtype: torch.dtype, rows: int, inputs: int, outputs: int, gated: bool) -> SkinnyTiles:
+    """`outputs` counts those of all the layers in the launch, and a gate and its up layer once."""
+    if rows == 1:
+        return _one_row_tiles(inputs, outputs, gated)
+    tile_rows = min(power_of_two_above(rows, least=8), MAX_SKINNY_M)
+    if dtype == torch.float32:
+        return SkinnyTiles(tile_rows, 16, 64, 4, 2)
+    wide = outputs >= 48 * gpu.num_sms
+    if not gpu.is_hopper:
+        return SkinnyTiles(tile_rows, 32 if wide else 16, 256, 4, 2)
+    if tile_rows == 8:
+        return SkinnyTiles(8, 32, 256, 4, 4) if outputs >= _VOCABULARY else SkinnyTiles(8, 16, 512, 4, 3)
+    return SkinnyTiles(tile_rows, 32, 256, 4, 3) if wide else SkinnyTiles(tile_rows, 16, 512, 4, 3)
+
+
+def transposed_skinny_tiles(gpu: DeviceInfo, dtype: torch.dtype, rows: int, outputs: int) -> SkinnyTiles:
+    """For weights that are contiguous across their outputs, of which a program must take whole sectors.
+
+    Even one row goes to the tensor cores, which turn the tile round as they read it from shared memory.
+    """
+    tile_rows = min(power_of_two_above(rows, least=8), MAX_SKINNY_M)
+    if dtype == torch.float32:
+        return SkinnyTiles(tile_rows, 32, 64, 4, 3)
+    # As wide as leaves a program for nearly every multiprocessor, and as deep as makes a step 32 KiB on Hopper.
+    width = 64 if outputs >= 56 * gpu.num_sms else 32 if outputs >= 28 * gpu.num_sms else 16
+    return SkinnyTiles(tile_rows, width, min((16384 if gpu.is_hopper else 4096) // width, 512), 4, 4)
+
+
+def _one_row_tiles(inputs: int, outputs: int, gated: bool) -> SkinnyTiles:
+    """Chosen by the time of whole decode steps: alone, a launch hides what its start and its tail cost."""
+    if inputs <= 1024:
+        return SkinnyTiles(1, 2, power_of_two_above(inputs, least=256), 1 if inputs <= 512 else 2)
+    if outputs >= _VOCABULARY or (gated and inputs > 2048):
+        # Over many waves of programs, short steps win: they take few registers, so more programs share an SM.
+        return SkinnyTiles(1, 4, 1024, 4)
+    if inputs <= 4096:
+        # A program reads its row in one step, so only many small programs keep loads in flight.
+        return SkinnyTiles(1, 1, 2048, 2) if inputs <= 2048 else SkinnyTiles(1, 1, 4096, 4)
+    return SkinnyTiles(1, 8, 2048, 8) if outputs >= 4096 else SkinnyTiles(1, 2, 4096, 4)

@@ -1,10 +1,13 @@
-"""Which kernel a matrix product goes to."""
+"""Which kernel each op goes to: the skinny GEMM for few rows, or the tiled one."""
+
+from typing import Any
 
 from torch import Tensor
 
-from opweld.custom_ops.gemm.dense import config, tiled
+from opweld.custom_ops.common.activations.glu import gating_arguments
+from opweld.custom_ops.gemm.dense import config, skinny, tiled
 from opweld.custom_ops.gemm.dense.operands import pair_up
-from opweld.custom_ops.gemm.linear.launchers import multiply_few_rows
+from opweld.custom_ops.layers.norm.prologue import NO_NORM, norm_argument, normed_apart
 
 
 def matmul(out: Tensor, input: Tensor, other: Tensor, bias: Tensor | None, activation: str | None) -> None:
@@ -21,6 +24,38 @@ def matmul(out: Tensor, input: Tensor, other: Tensor, bias: Tensor | None, activ
         if columns == 1 and bias is None:  # A column of results lies in memory as a row would.
             input, weight, rows, columns = weight, input.reshape(rows, depth), 1, rows
         if config.streams_its_weight(out.dtype, rows, columns, depth):
-            multiply_few_rows(out, input, weight, bias, activation)
+            skinny.multiply([out], [(weight, bias)], input, NO_NORM, activation=activation, is_matmul=True)
             return
     tiled.multiply(out, left, right, bias, activation, batch)
+
+
+def fused_linear(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *norm: Any
+) -> None:
+    skinny.multiply([out], [(weight, bias)], x, norm_argument(*norm), residual=residual)
+
+
+def fused_qkv(outs: tuple[Tensor, Tensor, Tensor], x: Tensor, *rest: Any) -> None:
+    layers = [(weight, bias) for weight, bias in zip(rest[:3], rest[3:6], strict=True) if weight is not None]
+    skinny.multiply(outs[: len(layers)], layers, x, norm_argument(*rest[6:]))
+
+
+def fused_gate_up(
+    out: Tensor,
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    *rest: Any,
+) -> None:
+    gating, norm = gating_arguments(*rest[:4]), norm_argument(*rest[4:])
+    gate, up, inputs = (gate_weight, gate_bias), (up_weight, up_bias), x.shape[-1]
+    if x.numel() <= config.MAX_SKINNY_M * inputs or out.numel() == 0:
+        skinny.multiply([out], [gate], x, norm, up=up, gating=gating)
+    else:
+        tiled.multiply_gated(out, normed_apart(x, norm).reshape(-1, inputs), gate, up, gating)
+
+
+def linear_swiglu(out: Tensor, x: Tensor, weight: Tensor) -> None:
+    fused_gate_up(out, x, *weight.tensor_split(2), None, None, "silu", 1.0, None, 0.0, *NO_NORM)

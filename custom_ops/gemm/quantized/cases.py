@@ -1,4 +1,4 @@
-"""Test and benchmark cases of the quantised products. The layers have Llama 3.1 8B's sizes, and the experts Qwen3's."""
+"""Test and benchmark cases of the quantised products. The layers have Llama 3.1 8B's sizes."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -6,13 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.gemm.linear.cases import HIDDEN, KEYS, SWIGLU_INPUTS, SWIGLU_OUTPUTS, WIDTH
+from opweld.custom_ops.gemm.dense.cases import HIDDEN, KEYS, SWIGLU_INPUTS, SWIGLU_OUTPUTS, WIDTH
 from opweld.custom_ops.gemm.quantized import ops
 from opweld.custom_ops.gemm.quantized.packing import pack
 from opweld.custom_ops.gemm.quantized.rounding import round_matrix
 from opweld.custom_ops.layers.glu.cases import sample_gating
 from opweld.custom_ops.layers.norm.cases import sample_input_norm
-from opweld.custom_ops.moe.experts import cases as moe
 from opweld.custom_ops.runtime.case import (
     NOT_FINITE,
     Arguments,
@@ -42,7 +41,7 @@ def quantized(weight: Tensor, format: str) -> tuple[Tensor, str]:
     return data.view(*weight.shape[:-2], *data.shape[1:]), packed[0][1].name
 
 
-def _sample_packer(draw: Draw) -> Packer:
+def sample_packer(draw: Draw) -> Packer:
     """Makes weights of one format. Beside what rounding gives, 8-bit codes may have zero points, as in GPTQ."""
     format, stored = draw.choice(*_SAMPLED_FORMATS), draw.choice(torch.bfloat16, torch.float16)
     shifted = format.startswith("int8") and draw.choice(False, True)
@@ -65,71 +64,40 @@ def _sample_input(draw: Draw) -> Arguments:
     return {"x": draw.floats((*rows, inputs)), **draw.choice({}, sample_input_norm(draw, inputs))}
 
 
-def _sample_bias(draw: Draw, *shape: int) -> Tensor | None:
+def sample_bias(draw: Draw, *shape: int) -> Tensor | None:
     return draw.choice(None, draw.floats(shape))
 
 
 def _sample_dense(draw: Draw) -> Arguments:
     *experts, outputs, inputs = draw.choice((64, 256), (1, 1), (3, 37, 200))
-    weight, layout = _sample_packer(draw)(*experts, outputs, inputs)
+    weight, layout = sample_packer(draw)(*experts, outputs, inputs)
     return {"weight": weight, "layout": layout, "outputs": outputs, "inputs": inputs, "dtype": draw.dtype}
 
 
 def _sample_linear(draw: Draw) -> Arguments:
     arguments, outputs = _sample_input(draw), draw.choice(64, 1, 139)
-    weight, layout = _sample_packer(draw)(outputs, arguments["x"].shape[-1])
+    weight, layout = sample_packer(draw)(outputs, arguments["x"].shape[-1])
     residual = draw.choice(None, draw.floats((*arguments["x"].shape[:-1], outputs)))
-    layer = {"weight": weight, "layout": layout, "outputs": outputs, "bias": _sample_bias(draw, outputs)}
+    layer = {"weight": weight, "layout": layout, "outputs": outputs, "bias": sample_bias(draw, outputs)}
     return arguments | layer | {"residual": residual}
 
 
 def _sample_qkv(draw: Draw) -> Arguments:
-    arguments, make = _sample_input(draw), _sample_packer(draw)
+    arguments, make = _sample_input(draw), sample_packer(draw)
     arguments |= {"v_weight": None, "outputs": draw.choice([64, 16, 16], [70, 1, 41], [5, 32])}
     for name, outputs in zip("qkv", arguments["outputs"], strict=False):
         weight, layout = make(outputs, arguments["x"].shape[-1])
-        arguments |= {f"{name}_weight": weight, f"{name}_bias": _sample_bias(draw, outputs), "layout": layout}
+        arguments |= {f"{name}_weight": weight, f"{name}_bias": sample_bias(draw, outputs), "layout": layout}
     return arguments
 
 
 def _sample_gate_up(draw: Draw) -> Arguments:
-    arguments, make, outputs = _sample_input(draw), _sample_packer(draw), draw.choice(32, 96, 1, 75)
+    arguments, make, outputs = _sample_input(draw), sample_packer(draw), draw.choice(32, 96, 1, 75)
     inputs, joined = arguments["x"].shape[-1], draw.choice(False, True)
     gate_weight, layout = make(2 * outputs if joined else outputs, inputs)
     weights = {"gate_weight": gate_weight, "up_weight": None if joined else make(outputs, inputs)[0]}
-    biases = {name: _sample_bias(draw, outputs) for name in ("gate_bias", "up_bias")}
+    biases = {name: sample_bias(draw, outputs) for name in ("gate_bias", "up_bias")}
     return arguments | weights | biases | {"layout": layout, "outputs": outputs} | sample_gating(draw)
-
-
-def _sample_group_gemm(draw: Draw) -> Arguments:
-    experts, rows = draw.choice((4, 14), (1, 1), (3, 0), (2, 40), (2, 150))
-    outputs, inputs = draw.choice((48, 256), (1, 1), (139, 72))
-    weight, layout = _sample_packer(draw)(experts, outputs, inputs)
-    sizes = draw.integers((experts,), draw.choice(0, -2), 2 * rows // experts + 1)
-    layers = {"weight": weight, "layout": layout, "outputs": outputs, "bias": _sample_bias(draw, experts, outputs)}
-    return {"x": draw.floats((rows, inputs)), "sizes": sizes, **layers}
-
-
-def _sample_experts(draw: Draw) -> Arguments:
-    tokens, top_k, experts = draw.choice((1, 3, 4), (5, 2, 3), (0, 2, 3), (40, 2, 2))
-    hidden, width = draw.choice((64, 32), (144, 96), (33, 7))
-    w13, w13_layout = _sample_packer(draw)(experts, 2 * width, hidden)
-    w2, w2_layout = _sample_packer(draw)(experts, hidden, width)
-    return {
-        "x": draw.floats((tokens, hidden)),
-        "w13": w13,
-        "w2": w2,
-        "w13_layout": w13_layout,
-        "w2_layout": w2_layout,
-        "width": width,
-        "topk_weights": draw.floats((tokens, top_k), draw.choice(torch.float32, draw.dtype)),
-        "topk_ids": moe.sample_ids(draw, tokens, top_k, experts),
-        "b13": _sample_bias(draw, experts, 2 * width),
-        "b2": _sample_bias(draw, experts, hidden),
-        "interleaved": draw.choice(False, False, True),
-        "residual": draw.choice(None, draw.floats((tokens, hidden))),
-        **sample_gating(draw),
-    }
 
 
 def _layer(device: torch.device, format: str, outputs: int, inputs: int) -> tuple[Tensor, str]:
@@ -159,20 +127,7 @@ def _swiglu_workload(device: torch.device, format: str, rows: int) -> Arguments:
     return {"x": normal(device, rows, SWIGLU_INPUTS), **layers}
 
 
-def _group_gemm_workload(device: torch.device, format: str, rows: int) -> Arguments:
-    arguments = moe.group_gemm_workload(device, rows)
-    weight, layout = quantized(arguments["weight"], format)
-    return arguments | {"weight": weight, "layout": layout, "outputs": 2 * moe.WIDTH}
-
-
-def _experts_workload(device: torch.device, format: str, rows: int) -> Arguments:
-    arguments: Arguments = moe.experts_workload(device, rows) | {"width": moe.WIDTH}
-    for name in ("w13", "w2"):
-        arguments[name], arguments[f"{name}_layout"] = quantized(arguments[name], format)
-    return arguments
-
-
-def _workloads(
+def by_format_and_rows(
     make: Callable[..., Arguments], formats: tuple[str, ...], counts: tuple[int, ...], name: str = "M", **sizes: int
 ) -> Mapping[str, Callable[[torch.device], Arguments]]:
     return {
@@ -180,19 +135,10 @@ def _workloads(
     }
 
 
-def _product_cost(arguments: Arguments, layers: int = 1) -> Cost:
+def product_cost(arguments: Arguments, layers: int = 1) -> Cost:
     (rows, inputs), outputs = arguments["x"].shape, arguments["outputs"]
     return Cost(bytes_of(*arguments.values()) + 2 * rows * outputs, 2 * rows * inputs * outputs * layers)
 
-
-def _experts_cost(arguments: Arguments) -> Cost:
-    """Only the experts that some token chose are counted."""
-    x, ids = arguments["x"], arguments["topk_ids"]
-    weights = bytes_of(arguments["w13"][0], arguments["w2"][0]) * ids.unique().numel()
-    return Cost(weights + 2 * bytes_of(x), 6 * ids.numel() * x.shape[1] * arguments["width"])
-
-
-_EXPERT_FORMATS = ("int4", "fp8-block128", "mxfp4")
 
 SCALES_THE_SUM = Exemption(
     Waived.PROPAGATION,
@@ -202,7 +148,7 @@ SCALES_THE_SUM = Exemption(
 _REFUSED_WEIGHTS = Exemption(
     Waived.ALL, rf"{NOT_FINITE} in (\w*(?<!norm_)weight|w13|w2)$", "`QuantizedWeight` refuses to pack such values."
 )
-_EXEMPTIONS = (SCALES_THE_SUM, _REFUSED_WEIGHTS)
+EXEMPTIONS = (SCALES_THE_SUM, _REFUSED_WEIGHTS)
 
 CASES = (
     OpCase.of(ops.dequantize, _sample_dense, {"int4": _dense_workload}, exemptions=(_REFUSED_WEIGHTS,)),
@@ -210,38 +156,28 @@ CASES = (
         ops.quantized_linear,
         _sample_linear,
         {
-            **_workloads(_linear_workload, _FORMATS, (1, 4, 16, 64, 256, 2048), outputs=OUTPUTS, inputs=INPUTS),
-            **_workloads(_linear_workload, ("int4",), (1, 16, 64, 256), "down-M", outputs=INPUTS, inputs=OUTPUTS),
+            **by_format_and_rows(_linear_workload, _FORMATS, (1, 4, 16, 64, 256, 2048), outputs=OUTPUTS, inputs=INPUTS),
+            **by_format_and_rows(
+                _linear_workload, ("int4",), (1, 16, 64, 256), "down-M", outputs=INPUTS, inputs=OUTPUTS
+            ),
         },
         differentiable=("x", "bias", "residual"),
         frozen_by=("eps",),
-        measure=_product_cost,
-        exemptions=_EXEMPTIONS,
+        measure=product_cost,
+        exemptions=EXEMPTIONS,
     ),
-    OpCase.of(ops.quantized_qkv, _sample_qkv, _workloads(_qkv_workload, ("int4",), (1, 16)), exemptions=_EXEMPTIONS),
+    OpCase.of(
+        ops.quantized_qkv, _sample_qkv, by_format_and_rows(_qkv_workload, ("int4",), (1, 16)), exemptions=EXEMPTIONS
+    ),
     OpCase.of(
         ops.quantized_gate_up,
         _sample_gate_up,
-        _workloads(_swiglu_workload, ("int4", "nvfp4", "fp8"), (1, 4, 16, 17, 32, 64, 128, 256, 1024, 4096), "T"),
+        by_format_and_rows(
+            _swiglu_workload, ("int4", "nvfp4", "fp8"), (1, 4, 16, 17, 32, 64, 128, 256, 1024, 4096), "T"
+        ),
         differentiable=("x", "gate_bias", "up_bias"),
         frozen_by=("eps",),
-        measure=partial(_product_cost, layers=2),
-        exemptions=_EXEMPTIONS,
-    ),
-    OpCase.of(
-        ops.quantized_group_gemm,
-        _sample_group_gemm,
-        _workloads(_group_gemm_workload, ("int4",), (moe.TOKENS,), "T"),
-        differentiable=("x",),
-        measure=_product_cost,
-        exemptions=_EXEMPTIONS,
-    ),
-    OpCase.of(
-        ops.quantized_moe,
-        _sample_experts,
-        _workloads(_experts_workload, _EXPERT_FORMATS, (1, 64, moe.TOKENS), "T"),
-        differentiable=("x", "topk_weights", "residual"),
-        measure=_experts_cost,
-        exemptions=_EXEMPTIONS,
+        measure=partial(product_cost, layers=2),
+        exemptions=EXEMPTIONS,
     ),
 )

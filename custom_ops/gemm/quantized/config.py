@@ -11,7 +11,8 @@ from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 FINISHED_ROWS = 8
 """Of a program that adds partial sums up."""
 
-_FEW_ROWS, _MOST_SPLITS, _MOST_STAGES = 16, 8, 8
+FEW_ROWS = 16
+_MOST_SPLITS, _MOST_STAGES = 8, 8
 # A second launch takes as long as so many inputs of a tile.
 _LEAST_SHARE = 1024
 _RESERVED_PER_PROGRAM = 1024
@@ -38,16 +39,16 @@ class Tiles:
         return ceil_div(inputs, self.splits * step) * step
 
 
-_FLOAT32 = Tiles(16, 64, 1, 32, 4, 2)
+FLOAT32_TILES = Tiles(16, 64, 1, 32, 4, 2)
 
 
 def linear_tiles(gpu: DeviceInfo, dtype: torch.dtype, format: Format, rows: int, outputs: int) -> Tiles:
     """`outputs` counts those of all the weights in the launch."""
     if dtype == torch.float32:
-        return _FLOAT32
-    if rows <= _FEW_ROWS:
+        return FLOAT32_TILES
+    if rows <= FEW_ROWS:
         return _few_rows(gpu, format, rows, outputs)
-    tiles = _many_rows(gpu, format, rows if rows > 128 else min(rows, 64))
+    tiles = many_row_tiles(gpu, format, rows if rows > 128 else min(rows, 64))
     programs = ceil_div(rows, tiles.rows) * ceil_div(outputs, tiles.outputs)
     if gpu.is_hopper and tiles.rows <= 64 and not format.across:
         # Deeper steps are faster, as long as all the programs are still resident at once.
@@ -56,16 +57,6 @@ def linear_tiles(gpu: DeviceInfo, dtype: torch.dtype, format: Format, rows: int,
         elif tiles.rows == 32:
             tiles = replace(tiles, depth=128, stages=3)
     return _split(gpu, replace(tiles, tma=gpu.has_tma), programs, format.inputs)
-
-
-def expert_tiles(gpu: DeviceInfo, dtype: torch.dtype, format: Format, pairs: int, experts: int) -> Tiles:
-    """They grow with an expert's mean load, since each expert pads its last tile."""
-    if dtype == torch.float32:
-        return _FLOAT32
-    load = ceil_div(pairs, experts)
-    if load <= _FEW_ROWS // 2:
-        return _sliced(format, 2 * load, slices=8 // format.in_word)
-    return _many_rows(gpu, format, 3 * load // 2)
 
 
 def stage_bytes(format: Format, tiles: Tiles) -> int:
@@ -77,14 +68,14 @@ def stage_bytes(format: Format, tiles: Tiles) -> int:
     return inputs * 2 * (tiles.outputs // format.in_word + tiles.rows) + spans * factors
 
 
-def _sliced(format: Format, rows: int, slices: int) -> Tiles:
+def sliced_tiles(format: Format, rows: int, slices: int) -> Tiles:
     # int4 pays for its zero points and scales once for each slice, so that one should be a whole group.
     depth = 128 if format.kind == "int4" and not format.across else 64
     return Tiles(power_of_two_above(rows, least=8), 64, slices, depth, slices, 3)
 
 
 def _few_rows(gpu: DeviceInfo, format: Format, rows: int, outputs: int) -> Tiles:
-    tiles, programs = replace(_sliced(format, rows, slices=4), prefetched_tiles=32), ceil_div(outputs, 64)
+    tiles, programs = replace(sliced_tiles(format, rows, slices=4), prefetched_tiles=32), ceil_div(outputs, 64)
     if not gpu.is_hopper or format.across:
         return _split(gpu, tiles, programs, format.inputs)
     fills_once = 1.5 * gpu.num_sms < programs <= 2 * gpu.num_sms
@@ -98,7 +89,7 @@ def _few_rows(gpu: DeviceInfo, format: Format, rows: int, outputs: int) -> Tiles
     return _spread_evenly(gpu, format, tiles, programs * tiles.splits)
 
 
-def _many_rows(gpu: DeviceInfo, format: Format, rows: int) -> Tiles:
+def many_row_tiles(gpu: DeviceInfo, format: Format, rows: int) -> Tiles:
     """Two programs to a multiprocessor take turns: one decodes while the tensor cores work for the other."""
     tile_rows = min(power_of_two_above(rows, least=32), 128 if gpu.is_hopper else 64)
     return Tiles(tile_rows, 4 * format.strip if tile_rows <= 64 else 128, 1, 64, 4, 4 if gpu.is_hopper else 3)

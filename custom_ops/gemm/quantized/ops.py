@@ -1,13 +1,12 @@
-"""Registration and autograd of the quantised products. The weights are frozen, as are the biases of experts."""
+"""Registration and autograd of the quantised products. The weights are frozen."""
 
 from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.gemm.quantized import experts, launchers, reference
+from opweld.custom_ops.gemm.quantized import launchers, reference
 from opweld.custom_ops.layers.glu.ops import gated_activation_backward
-from opweld.custom_ops.moe.experts import ops as moe
 from opweld.custom_ops.runtime.registration import Op
 from opweld.fake_impls import quantized as fake
 
@@ -18,8 +17,6 @@ quantized_linear_backward = Op(
 )
 quantized_qkv = Op(fake.quantized_qkv, reference.quantized_qkv, launchers.quantized_qkv)
 quantized_gate_up = Op(fake.quantized_gate_up, reference.quantized_gate_up, launchers.quantized_gate_up)
-quantized_group_gemm = Op(fake.quantized_group_gemm, reference.quantized_group_gemm, experts.quantized_group_gemm)
-quantized_moe = Op(fake.quantized_moe, reference.quantized_moe, experts.quantized_moe)
 
 Gradients = dict[str, Tensor | None]
 
@@ -51,24 +48,6 @@ def _gate_up_gradient(call: SimpleNamespace, grad: Tensor) -> Gradients:
         grad_x = grad_x + quantized_linear_backward(grads[1], call.up_weight, layout, inputs)
     biases = zip(("gate_bias", "up_bias"), grads, strict=True)
     return {"x": grad_x} | {name: _summed_rows(each) for name, each in biases if name in call.needs}
-
-
-@quantized_group_gemm.gradient(saves=("weight", "sizes"), shapes=("x",))
-def _group_gemm_gradient(call: SimpleNamespace, grad: Tensor) -> Gradients:
-    weight = dequantize(call.weight, call.layout, call.outputs, call.x_shape[1], grad.dtype)
-    return {"x": moe.group_gemm(grad, weight.mT, call.sizes)}
-
-
-@quantized_moe.gradient(saves=("x", "w13", "w2", "topk_weights", "topk_ids", "b13", "b2"))
-def _moe_gradient(call: SimpleNamespace, grad: Tensor) -> Gradients:
-    x, hidden = call.x, call.x.shape[1]
-    w13 = dequantize(call.w13, call.w13_layout, 2 * call.width, hidden, x.dtype)
-    w2 = dequantize(call.w2, call.w2_layout, hidden, call.width, x.dtype)
-    operands = (x, w13, w2, call.topk_weights, call.topk_ids, call.b13, call.b2)
-    gating = (call.activation, call.alpha, call.limit, call.up_offset, call.interleaved)
-    _, projection = moe.fused_moe_forward(*operands, *gating, True)
-    grad_x, grad_topk_weights, *_ = moe.fused_moe_backward(grad, projection, *operands, *gating, False)
-    return {"x": grad_x, "topk_weights": grad_topk_weights, "residual": grad}
 
 
 def _summed_rows(grad: Tensor) -> Tensor:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.gemm.linear import reference as linear
+from opweld.custom_ops.gemm.dense import reference as dense
 from opweld.custom_ops.gemm.quantized.packing import unpack
-from opweld.custom_ops.moe.experts import reference as moe
 from opweld.fake_impls.weight_layout import parse_layout
 
 
@@ -26,7 +25,9 @@ def quantized_linear(
     eps: float | None = None,
     weight_offset: float = 0.0,
 ) -> Tensor:
-    return linear.fused_linear(x, _dense(x, weight, layout, outputs), bias, residual, norm_weight, eps, weight_offset)
+    return dense.fused_linear(
+        x, dense_weight(x, weight, layout, outputs), bias, residual, norm_weight, eps, weight_offset
+    )
 
 
 def quantized_linear_backward(grad: Tensor, weight: Tensor, layout: str, inputs: int) -> Tensor:
@@ -47,9 +48,9 @@ def quantized_qkv(
     eps: float | None = None,
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    q, k = _dense(x, q_weight, layout, outputs[0]), _dense(x, k_weight, layout, outputs[1])
-    v = None if v_weight is None else _dense(x, v_weight, layout, outputs[2])
-    return linear.fused_qkv(x, q, k, v, q_bias, k_bias, v_bias, norm_weight, eps, weight_offset)
+    q, k = dense_weight(x, q_weight, layout, outputs[0]), dense_weight(x, k_weight, layout, outputs[1])
+    v = None if v_weight is None else dense_weight(x, v_weight, layout, outputs[2])
+    return dense.fused_qkv(x, q, k, v, q_bias, k_bias, v_bias, norm_weight, eps, weight_offset)
 
 
 def quantized_gate_up(
@@ -69,41 +70,12 @@ def quantized_gate_up(
     weight_offset: float = 0.0,
 ) -> Tensor:
     if up_weight is None:
-        gate, up = _dense(x, gate_weight, layout, 2 * outputs).chunk(2)
+        gate, up = dense_weight(x, gate_weight, layout, 2 * outputs).chunk(2)
     else:
-        gate, up = _dense(x, gate_weight, layout, outputs), _dense(x, up_weight, layout, outputs)
+        gate, up = dense_weight(x, gate_weight, layout, outputs), dense_weight(x, up_weight, layout, outputs)
     gating = (activation, alpha, limit, up_offset)
-    return linear.fused_gate_up(x, gate, up, gate_bias, up_bias, *gating, norm_weight, eps, weight_offset)
+    return dense.fused_gate_up(x, gate, up, gate_bias, up_bias, *gating, norm_weight, eps, weight_offset)
 
 
-def quantized_group_gemm(
-    x: Tensor, weight: Tensor, layout: str, outputs: int, sizes: Tensor, bias: Tensor | None = None
-) -> Tensor:
-    return moe.group_gemm(x, _dense(x, weight, layout, outputs), sizes, bias)
-
-
-def quantized_moe(
-    x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    w13_layout: str,
-    w2_layout: str,
-    width: int,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    b13: Tensor | None = None,
-    b2: Tensor | None = None,
-    activation: str = "silu",
-    alpha: float = 1.0,
-    limit: float | None = None,
-    up_offset: float = 0.0,
-    interleaved: bool = False,
-    residual: Tensor | None = None,
-) -> Tensor:
-    experts = _dense(x, w13, w13_layout, 2 * width), dequantize(w2, w2_layout, x.shape[1], width, x.dtype)
-    operands = (x, *experts, topk_weights, topk_ids, b13, b2)
-    return moe.fused_moe_step(*operands, activation, alpha, limit, up_offset, interleaved, residual)
-
-
-def _dense(x: Tensor, weight: Tensor, layout: str, outputs: int) -> Tensor:
+def dense_weight(x: Tensor, weight: Tensor, layout: str, outputs: int) -> Tensor:
     return dequantize(weight, layout, outputs, x.shape[-1], x.dtype)

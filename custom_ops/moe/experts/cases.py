@@ -143,11 +143,12 @@ def _group_gemm_cost(arguments: Arguments) -> Cost:
     return Cost(bytes_of(*arguments.values()) + outputs * x.element_size(), 2 * outputs * x.shape[1])
 
 
-def _experts_cost(arguments: Arguments) -> Cost:
+def experts_cost(arguments: Arguments) -> Cost:
     """Only the experts that some token chose are counted."""
     x, w13, w2, ids = (arguments[name] for name in ("x", "w13", "w2", "topk_ids"))
     weights = bytes_of(w13[0], w2[0]) * ids.unique().numel()
-    return Cost(weights + 2 * bytes_of(x), 2 * ids.numel() * (w13[0].numel() + w2[0].numel()))
+    width = arguments.get("width", w2.shape[2])  # A packed weight's shape does not tell it.
+    return Cost(weights + 2 * bytes_of(x), 6 * ids.numel() * x.shape[1] * width)
 
 
 def _fused_moe_reference(**arguments: Any) -> Tensor:
@@ -192,10 +193,10 @@ CASES = (
         _sample_experts,
         {f"T{tokens}": partial(experts_workload, tokens=tokens) for tokens in (1, 64, TOKENS)},
         differentiable=("x", "w13", "w2", "topk_weights", "b13", "b2"),
-        measure=_experts_cost,
+        measure=experts_cost,
         exemptions=(_INFINITE_WEIGHT,),
     ),
     OpCase.of(
-        ops.fused_moe_step, _sample_step, {"T1": _step_workload}, measure=_experts_cost, exemptions=(_INFINITE_WEIGHT,)
+        ops.fused_moe_step, _sample_step, {"T1": _step_workload}, measure=experts_cost, exemptions=(_INFINITE_WEIGHT,)
     ),
 )

@@ -15,7 +15,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from opweld import fused_gate_up, linear_swiglu
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.gemm.dense import config, ops
-from opweld.custom_ops.gemm.linear import ops as linear_ops
 from opweld.custom_ops.runtime import devices
 from opweld.custom_ops.runtime.case import normal
 from opweld.custom_ops.runtime.launch import intercepted_launches
@@ -181,7 +180,7 @@ def gate_up(x, gate, up):
 def test_gate_and_up_are_found_wherever_each_call_has_them(target, whole, monkeypatch):
     """These calls have one signature, so a replay would read one call's up weight at another's distance."""
     monkeypatch.setattr(devices, "stand_in", target)
-    linear_ops.fused_gate_up.replays.clear()
+    ops.fused_gate_up.replays.clear()
     x, weights = whole(40, 16), whole(4, 24, 16)
     for first, second in [(0, 1), (0, 1), (0, 3), (2, 1), (1, 1)]:
         gate, up = weights[first], weights[second]

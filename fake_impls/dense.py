@@ -1,4 +1,4 @@
-"""Linear layers for few rows, with what surrounds them fused in.
+"""The matrix product, and linear layers with what surrounds them fused in.
 
 Where `eps` is given, the input is RMS-normalised first, with gain `weight_offset + norm_weight`.
 """
@@ -6,8 +6,33 @@ Where `eps` is given, the input is RMS-normalised first, with gain `weight_offse
 from torch import Tensor
 
 from opweld.fake_impls.checks import Checks, absent, empty
+from opweld.fake_impls.conventions import broadcast_shape
+from opweld.fake_impls.elementwise import FUNCTIONS
 from opweld.fake_impls.glu import check_activation
 from opweld.fake_impls.norm import check_input_norm
+
+
+def matmul(input: Tensor, other: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    """`activation(input @ other + bias)`, with the vectors and the broadcast batches of `torch.matmul`."""
+    checks = Checks("matmul", input.device)
+    checks.tensor("input", input)
+    checks.tensor("other", other, (input.dtype,))
+    for name, operand in (("input", input), ("other", other)):
+        if operand.dim() == 0:
+            raise checks.refuse(name, "a scalar", "a vector, a matrix or a batch of matrices")
+    depth, came = input.shape[-1], f"of shape {list(other.shape)}"
+    if other.shape[-min(other.dim(), 2)] != depth:
+        raise checks.refuse("other", came, f"of shape [{depth}] or [..., {depth}, columns]")
+    if (batch := broadcast_shape(input.shape[:-2], other.shape[:-2])) is None:
+        raise checks.refuse("other", came, f"a batch that broadcasts with input's {list(input.shape[:-2])}")
+
+    columns = other.shape[-1:] if other.dim() > 1 else ()
+    if bias is not None and not columns:
+        raise checks.refuse("bias", "given", "None when other is a vector, which has no columns")
+    checks.tensor("bias", bias, (input.dtype,), columns)
+    if activation is not None:
+        checks.choice("activation", activation, FUNCTIONS)
+    return empty(input, (*batch, *input.shape[-2:-1], *columns))
 
 
 def fused_linear(

@@ -1,12 +1,12 @@
-"""Peers of the fused linear layers: the fewest eager calls that do the same, and the references under Inductor."""
+"""Peers of the dense products: the fewest eager calls that do the same, and the references under Inductor."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from opweld.benchmarks.baselines.entrants import Lineup, as_is, under_inductor
-from opweld.custom_ops.gemm.linear import reference
-from opweld.custom_ops.gemm.linear.cases import PREFILL_ROWS
+from opweld.custom_ops.gemm.dense import reference
+from opweld.custom_ops.gemm.dense.cases import PREFILL_ROWS
 
 
 def _linear(x: Tensor, weight: Tensor, residual: Tensor) -> Tensor:
@@ -29,6 +29,7 @@ def _with_a_second_kernel(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> 
 
 _PREFILL = {"cuBLAS and a kernel": as_is(_with_a_second_kernel), "Inductor": under_inductor(reference.fused_gate_up)}
 LINEUPS: dict[str, Lineup] = {
+    "matmul": {"cuBLAS": as_is(torch.matmul)},
     "fused_linear": {"cuBLAS": as_is(_linear), "Inductor": under_inductor(reference.fused_linear)},
     "fused_qkv": {"cuBLAS": as_is(_after_norm), "Inductor": under_inductor(reference.fused_qkv)},
     "fused_gate_up": {"cuBLAS": as_is(_gate_up), "Inductor": under_inductor(reference.fused_gate_up)},

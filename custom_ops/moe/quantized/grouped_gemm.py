@@ -10,7 +10,6 @@ from torch import Tensor
 from opweld.custom_ops.common.activations.glu import NO_GATING, gating_arguments
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, pdl_options
 from opweld.custom_ops.common.tiles import address_2d, load_float
-from opweld.custom_ops.gemm.quantized import config
 from opweld.custom_ops.gemm.quantized.product import gate_halves, multiply, strips_of
 from opweld.custom_ops.gemm.quantized.source import Source, source_of
 from opweld.custom_ops.layers.glu import launchers as glu
@@ -18,6 +17,7 @@ from opweld.custom_ops.moe.experts.combine import sum_pairs
 from opweld.custom_ops.moe.experts.config import runs_unsorted
 from opweld.custom_ops.moe.experts.schedule import Schedule, read_tile, schedule_tiles
 from opweld.custom_ops.moe.experts.sort import sort_pairs
+from opweld.custom_ops.moe.quantized import config
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, strided
 from opweld.custom_ops.runtime.precision import dot_precision

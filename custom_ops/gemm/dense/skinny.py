@@ -1,4 +1,4 @@
-"""Launches of the linear kernel."""
+"""The launch of the skinny GEMM, for so few rows that its time is that of reading the weights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,53 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.common.activations.glu import NO_GATING, gating_arguments
+from opweld.custom_ops.common.activations.glu import NO_GATING
 from opweld.custom_ops.common.pdl import pdl_options
-from opweld.custom_ops.gemm.dense.tiled import Layer, multiply_gated
-from opweld.custom_ops.gemm.linear import config, kernels
-from opweld.custom_ops.layers.norm.prologue import NO_NORM, Norm, norm_argument, normed_apart
+from opweld.custom_ops.gemm.dense import config, skinny_kernels
+from opweld.custom_ops.gemm.dense.tiled import Layer
+from opweld.custom_ops.layers.norm.prologue import NO_NORM, Norm, normed_apart
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided, strided_rows
 from opweld.custom_ops.runtime.precision import dot_precision
 
 
-def fused_linear(
-    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *norm: Any
-) -> None:
-    _project([out], [(weight, bias)], x, norm_argument(*norm), residual=residual)
-
-
-def fused_qkv(outs: tuple[Tensor, Tensor, Tensor], x: Tensor, *rest: Any) -> None:
-    layers = [(weight, bias) for weight, bias in zip(rest[:3], rest[3:6], strict=True) if weight is not None]
-    _project(outs[: len(layers)], layers, x, norm_argument(*rest[6:]))
-
-
-def fused_gate_up(
-    out: Tensor,
-    x: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
-    gate_bias: Tensor | None,
-    up_bias: Tensor | None,
-    *rest: Any,
-) -> None:
-    gating, norm = gating_arguments(*rest[:4]), norm_argument(*rest[4:])
-    gate, up, inputs = (gate_weight, gate_bias), (up_weight, up_bias), x.shape[-1]
-    if x.numel() <= config.MOST_ROWS * inputs or out.numel() == 0:
-        _project([out], [gate], x, norm, up=up, gating=gating)
-    else:
-        multiply_gated(out, normed_apart(x, norm).reshape(-1, inputs), gate, up, gating)
-
-
-def linear_swiglu(out: Tensor, x: Tensor, weight: Tensor) -> None:
-    fused_gate_up(out, x, *weight.tensor_split(2), None, None, "silu", 1.0, None, 0.0, *NO_NORM)
-
-
-def multiply_few_rows(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> None:
-    _project([out], [(weight, bias)], x, NO_NORM, activation=activation, is_matmul=True)
-
-
-def _project(
+def multiply(
     outs: Sequence[Tensor],
     layers: Sequence[Layer],
     x: Tensor,
@@ -70,14 +34,14 @@ def _project(
     rows = x.numel() // inputs
     transposed = is_matmul and layers[0][0].stride(0) == 1 and layers[0][0].stride(1) > 1
     if transposed:
-        tiles = config.transposed_tiles(gpu, x.dtype, rows, widths[0])
+        tiles = config.transposed_skinny_tiles(gpu, x.dtype, rows, widths[0])
     else:
-        tiles = config.tiles_of(gpu, x.dtype, rows, inputs, sum(widths), gated=up is not None)
+        tiles = config.skinny_tiles(gpu, x.dtype, rows, inputs, sum(widths), gated=up is not None)
     if tiles.rows > 1:
         x, norm = normed_apart(x, norm), NO_NORM
     prefetched = 1 if transposed else min(tiles.prefetched_bytes, inputs * x.element_size())
     launch(
-        kernels.project,
+        skinny_kernels.project,
         ceil_div(rows, tiles.rows) * sum(ceil_div(width, tiles.outputs) for width in widths),
         x.device,
         outs=tuple(outs),

@@ -1,1 +1,0 @@
-"""Linear layers for few rows, whose time is that of reading their weights."""

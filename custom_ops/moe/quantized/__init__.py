@@ -1,0 +1,1 @@
+"""Experts with quantised weights."""
