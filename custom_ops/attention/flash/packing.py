@@ -11,6 +11,8 @@ the grid follows from the shapes alone, and at most one program of each segment 
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.varlen import find_seq_idx
+
 OUTER_SEGMENTS = 2
 
 
@@ -76,11 +78,7 @@ def enter_sequence(
     The band of the `extent` given is about the main diagonal. The outer segments are sequences -1 and `segments - 2`.
     """
     own_bounds = bounds + segments + 1 if OWNS_KEYS else bounds
-    segment, beyond = tl.cast(0, tl.int32), segments
-    while beyond - segment > 1:
-        middle = (segment + beyond) // 2
-        started = padded_start(tl.load(own_bounds + middle), middle, TILE) <= position
-        segment, beyond = tl.where(started, middle, segment), tl.where(started, beyond, middle)
+    segment = find_seq_idx(own_bounds, segments, position // TILE, TILE)
 
     q_origin, q_len = _span(bounds + segment)
     k_origin, k_len = _span(bounds + segments + 1 + segment)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.attention.sparse.tokens import clipped
+from opweld.custom_ops.common.varlen import find_seq_idx
 
 
 @triton.jit
@@ -25,11 +26,7 @@ def visible_to(
     A sequence can have `capacity` entries, which stand for `whole` tokens.
     """
     if PACKED:
-        sequence, span = token * 0, sequences
-        while span > 1:
-            step = span // 2
-            sequence += tl.where(tl.load(query_lengths + sequence + step - 1) <= token, step, 0)
-            span -= step
+        sequence = find_seq_idx(query_lengths - 1, sequences, token)  # These running totals have no leading 0.
         start = clipped(tl.load(query_lengths + sequence - 1, sequence > 0, 0))
         index, used = token - start, clipped(tl.load(query_lengths + sequence)) - start
     else:

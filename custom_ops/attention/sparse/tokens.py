@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.varlen import find_seq_idx
 from opweld.fake_impls import paging
 
 MOST_POSITIONS = tl.constexpr(paging.MOST_POSITIONS)
@@ -25,11 +26,7 @@ def place_of(
         sequence = tl.minimum(token // q_len, sequences - 1)
         start, end = sequence * q_len, (sequence + 1) * q_len
     else:
-        sequence, choices = token * 0, sequences
-        while choices > 1:
-            middle = sequence + choices // 2
-            sequence = tl.where(tl.load(cu_seqlens + middle) <= token, middle, sequence)
-            choices -= choices // 2
+        sequence = find_seq_idx(cu_seqlens, sequences, token)
         start, end = clipped(tl.load(cu_seqlens + sequence)), clipped(tl.load(cu_seqlens + sequence + 1))
     length = whole if lengths is None else clipped(tl.load(lengths + sequence))
     return sequence, tl.where((start <= token) & (token < end), length - (end - token), -1)

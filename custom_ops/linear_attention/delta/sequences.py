@@ -7,6 +7,8 @@ which leaves room for its ragged end and needs no table of chunks.
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.varlen import find_seq_idx
+
 
 @triton.jit
 def span_of(
@@ -29,11 +31,7 @@ def chunk_in(
     if cu_seqlens is None:
         sequence = slot // tl.cdiv(length, CHUNK)
     else:
-        sequence, past = 0, sequences
-        while past - sequence > 1:
-            middle = (sequence + past) // 2
-            reached = _boundary(cu_seqlens, middle, length) // CHUNK + middle <= slot
-            sequence, past = tl.where(reached, middle, sequence), tl.where(reached, past, middle)
+        sequence = find_seq_idx(cu_seqlens, sequences, slot, CHUNK, length)
     row, start, end, first_slot = span_of(sequence, cu_seqlens, length, CHUNK)
     return row, tl.where(slot < first_slot, end, start + (slot - first_slot) * CHUNK), end
 
