@@ -11,21 +11,6 @@ from opweld.custom_ops.common.tensor_cores import dot
 
 
 @triton.jit
-def score(queries: tl.tensor, keys: tl.tensor, PRECISION: tl.constexpr, addend: tl.tensor = None) -> tl.tensor:
-    """`queries @ keys.T`. True float32 is added term by term, where one long chain rounds more than cuBLAS can."""
-    if PRECISION == "ieee":
-        CHAINS: tl.constexpr = min(4, queries.shape[1] // 16)
-        lefts = queries.reshape(queries.shape[0], CHAINS, queries.shape[1] // CHAINS).permute(1, 0, 2)
-        rights = keys.reshape(keys.shape[0], CHAINS, keys.shape[1] // CHAINS).permute(1, 2, 0)
-        products = tl.sum(dot(lefts, rights, PRECISION), 0)
-        if addend is not None:
-            products += addend
-    else:
-        products = dot(queries, keys.T, PRECISION, addend)
-    return products
-
-
-@triton.jit
 def online_softmax(scores: tl.tensor, scale: tl.tensor, top: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, ...]:
     """The tile's weights, the factor by which earlier weights decay, and the new `top` and `total`.
 

@@ -69,3 +69,18 @@ def accumulate(left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr, sums:
     step has a chain of its own. Triton would fold a plain addition back into the product.
     """
     return tl.fma(dot(left, right, PRECISION), 1.0, sums) if PRECISION == "ieee" else dot(left, right, PRECISION, sums)
+
+
+@triton.jit
+def score(queries: tl.tensor, keys: tl.tensor, PRECISION: tl.constexpr, addend: tl.tensor = None) -> tl.tensor:
+    """`queries @ keys.T`. True float32 is added term by term, where one long chain rounds more than cuBLAS can."""
+    if PRECISION == "ieee":
+        CHAINS: tl.constexpr = min(4, queries.shape[1] // 16)
+        lefts = queries.reshape(queries.shape[0], CHAINS, queries.shape[1] // CHAINS).permute(1, 0, 2)
+        rights = keys.reshape(keys.shape[0], CHAINS, keys.shape[1] // CHAINS).permute(1, 2, 0)
+        products = tl.sum(dot(lefts, rights, PRECISION), 0)
+        if addend is not None:
+            products += addend
+    else:
+        products = dot(queries, keys.T, PRECISION, addend)
+    return products

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.kv_cache.codec import fp8_codes, hadamard, integer_codes
+from opweld.custom_ops.attention.kv_cache.codec import hadamard, integer_codes
+from opweld.custom_ops.common.fp8 import encode_e4m3
 from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.tiles import address_2d, address_4d, load_float
 
@@ -39,7 +40,7 @@ def quantize(
     if codes[0].dtype.element_ty == tl.int8:
         encoded = integer_codes(values).to(tl.int8)
     else:
-        encoded = fp8_codes(values).to(tl.uint8).to(codes[0].dtype.element_ty, bitcast=True)
+        encoded = encode_e4m3(values).to(tl.uint8).to(codes[0].dtype.element_ty, bitcast=True)
 
     pages, places = rows, 0
     if slots is not None:

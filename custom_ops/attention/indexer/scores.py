@@ -10,6 +10,7 @@ import triton.language as tl
 from opweld.custom_ops.attention.indexer.visible import visible_to
 from opweld.custom_ops.attention.kv_cache.paging import locate, pages_of
 from opweld.custom_ops.attention.sparse.plan import part_in, tiles_in
+from opweld.custom_ops.common.fp8 import decode_e4m3
 from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.tensor_cores import dot
 from opweld.custom_ops.common.tiles import address_2d, address_3d, address_4d, load_float
@@ -122,9 +123,7 @@ def _find(
 @triton.jit
 def _operand(tile: tl.tensor, EMULATED: tl.constexpr) -> tl.tensor:
     if EMULATED:
-        # An e4m3 code in the fields of a float16 is its value over 256, subnormals included.
-        codes = tile.to(tl.uint16)
-        tile = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.float16, bitcast=True) * 256
+        tile = decode_e4m3(tile, tl.float16)
     elif tile.dtype == tl.uint8:
         tile = tile.to(tl.float8e4nv, bitcast=True)
     return tile

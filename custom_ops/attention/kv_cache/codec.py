@@ -1,7 +1,5 @@
 """Writing tiles in the cache formats, to the bit as `codec_reference` has them.
 
-Codes are made by bit operations, since GPUs before sm_89 have no conversion to fp8.
-
 A `side` is the keys or the values of a cache: the pair of its rows and its scales, both strided.
 """
 
@@ -9,6 +7,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.attention.kv_cache import codec_reference as reference
+from opweld.custom_ops.common.fp8 import encode_e4m3
 from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.tiles import address_4d
 
@@ -17,8 +16,6 @@ _LARGEST_SCALE = tl.constexpr(reference.LARGEST_SCALE)
 _SMALLEST_FP8_SCALE = tl.constexpr(reference.SMALLEST_FP8_SCALE)
 # Floats near 1.5 * 2^23 are one apart, so adding it rounds to an integer, with ties to even.
 _UNIT_SPACING = tl.constexpr(1.5 * 2**23)
-# An e4m3 code shifted into a float32's fields is its value over this, the difference between the exponents' biases.
-_FP8_REBIAS, _FP8_SHIFT = tl.constexpr(2.0**120), tl.constexpr(20)
 
 
 @triton.jit
@@ -70,7 +67,7 @@ def _encode(x: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.
     scales = tl.where(peaks < INFINITY, scales, float("nan")).to(tl.float16)
     rounded = scales.to(tl.float32)[:, :, None]
     scaled = tl.clamp(tl.where(rounded > 0, groups * tl.div_rn(1.0, rounded), 0.0), -LARGEST, LARGEST).reshape(x.shape)
-    codes = fp8_codes(scaled) if KIND == "fp8" else integer_codes(scaled)
+    codes = encode_e4m3(scaled) if KIND == "fp8" else integer_codes(scaled)
     if KIND == "int4":
         even, odd = (codes & 15).reshape(x.shape[0], x.shape[1] // 2, 2).split()
         codes = even | odd << 4
@@ -81,13 +78,3 @@ def _encode(x: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.
 def integer_codes(x: tl.tensor) -> tl.tensor:
     # The sum's low byte is the code already. But told to store that byte, ptxas 12.8 converts the float's value.
     return ((x + _UNIT_SPACING) - _UNIT_SPACING).to(tl.int32)
-
-
-@triton.jit
-def fp8_codes(x: tl.tensor) -> tl.tensor:
-    # Adding a power of two that is 2^20 times as large rounds to e4m3's three bits. Its subnormals start at 2^-6.
-    magnitude = tl.abs(x)
-    exponent = tl.maximum(magnitude, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000
-    absorber = (exponent + (_FP8_SHIFT << 23)).to(tl.float32, bitcast=True)
-    rebiased = ((magnitude + absorber) - absorber) * (1 / _FP8_REBIAS)
-    return rebiased.to(tl.int32, bitcast=True) >> _FP8_SHIFT | (x.to(tl.int32, bitcast=True) >> 24 & 0x80)

@@ -7,6 +7,7 @@ float takes the time of eight. So a code's bits are put in the mantissa of a con
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.fp8 import decode_e4m3, rebias_pair, widen_pair_ptx
 from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 
 # Truth tables of lop3.
@@ -19,14 +20,9 @@ def assembly(kind: str, bfloat: bool, index: int) -> str:
     # sm_80 has no bfloat16 addition or multiplication but this one.
     fma, one = ("fma.rn.bf16x2", 0x3F80) if bfloat else ("fma.rn.f16x2", 0x3C00)
     if kind == "fp8":
-        # The byte's sign is extended, and its other bits are moved to where the exponent meets the mantissa. That
-        # float is too small by the difference between the exponents' biases, 2^120 or 2^8.
-        shift, kept, rebias = (4, 0x87F0, 0x7B80) if bfloat else (7, 0xBF80, 0x5C00)
         steps = [
-            f"prmt.b32 a, $1, 0, {0xA280 + 0x1111 * index:#x}",
-            f"shl.b32 a, a, {shift}",
-            f"and.b32 a, a, {kept * 0x10001:#x}",
-            f"mov.b32 b, {rebias * 0x10001:#x}",
+            widen_pair_ptx("a", "$1", index, index + 2, bfloat),
+            f"mov.b32 b, {rebias_pair(bfloat)}",
             "mov.b32 c, 0x80008000",
         ]
     elif kind == "int8" and bfloat:
@@ -54,11 +50,7 @@ def assembly(kind: str, bfloat: bool, index: int) -> str:
 def _plain_unpack(words: tl.tensor, INDEX: tl.constexpr, KIND: tl.constexpr, BFLOAT: tl.constexpr) -> tl.tensor:
     BITS: tl.constexpr = 4 if KIND == "int4" else 8
     codes = words.to(tl.int32) << (32 - BITS * (INDEX + 1)) >> (32 - BITS)
-    if KIND == "fp8":
-        values = (codes << 20 & ~0x78000000).to(tl.float32, bitcast=True) * 2.0**120
-    else:
-        values = codes.to(tl.float32)
-    return values
+    return decode_e4m3(codes, tl.float32) if KIND == "fp8" else codes.to(tl.float32)
 
 
 @interpreted_as(_plain_unpack)

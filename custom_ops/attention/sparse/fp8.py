@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.kv_cache.codec import fp8_codes
 from opweld.custom_ops.attention.sparse import fp8_reference as rule
+from opweld.custom_ops.common.fp8 import decode_e4m3, encode_e4m3, rebias_pair, widen_pair_ptx
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.common.tiles import address_2d, address_4d
 from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
@@ -14,16 +14,13 @@ GROUP, GROUPS = tl.constexpr(layout.FP8_GROUP), tl.constexpr(rule.GROUPS)
 _CODES_AT, _SCALES_AT = tl.constexpr(layout.FP8_CODES_AT), tl.constexpr(layout.FP8_SCALES_AT)
 _LEAST_PEAK, _NAN_SCALE = tl.constexpr(rule.LEAST_PEAK), tl.constexpr(rule.NAN_SCALE)
 
-# Two codes have their signs extended and their other bits moved to where bfloat16's exponent meets its mantissa. That
-# float is too small by 2^120, the difference between the biases. sm_80 multiplies bfloat16 only in an fma.
-_DECODE_PAIR = """
-    prmt.b32 pair, $2, 0, {bytes}; shl.b32 pair, pair, 4; and.b32 pair, pair, 0x87F087F0;
-    fma.rn.bf16x2 pair, pair, rebias, zero; fma.rn.bf16x2 {values}, pair, {scales}, zero;"""
+# Four codes in $2, times the scales in $3 and $4. sm_80 multiplies bfloat16 only in an fma.
+_SCALE_PAIR = "{}; fma.rn.bf16x2 a, a, rebias, zero; fma.rn.bf16x2 {values}, a, {scales}, zero; "
 _DECODE = tl.constexpr(
-    "{ .reg .b32 pair, rebias, zero, first; mov.b32 rebias, 0x7B807B80; mov.b32 zero, 0x80008000;"
-    + _DECODE_PAIR.format(bytes="0x9180", values="first", scales="$3")
-    + _DECODE_PAIR.format(bytes="0xB3A2", values="$1", scales="$4")
-    + " mov.b32 $0, first; }"
+    f"{{ .reg .b32 a, rebias, zero, first; mov.b32 rebias, {rebias_pair(True)}; mov.b32 zero, 0x80008000; "
+    + _SCALE_PAIR.format(widen_pair_ptx("a", "$2", 0, 1, True), values="first", scales="$3")
+    + _SCALE_PAIR.format(widen_pair_ptx("a", "$2", 2, 3, True), values="$1", scales="$4")
+    + "mov.b32 $0, first; }"
 )
 
 
@@ -46,7 +43,7 @@ def write_rows(
     peaks = tl.max(tl.maximum(tl.abs(values), _LEAST_PEAK, tl.PropagateNan.ALL).to(tl.int32, bitcast=True), 1)[:, None]
     # The largest code is 1.75 * 2^8, so a mantissa above 0.75 carries into the exponent.
     finite, scales = peaks < 0x7F800000, (peaks + 0x1FFFFF >> 23) - 8
-    codes = tl.where(finite, fp8_codes(values * (254 - scales << 23).to(tl.float32, bitcast=True)), 0)
+    codes = tl.where(finite, encode_e4m3(values * (254 - scales << 23).to(tl.float32, bitcast=True)), 0)
 
     page, row = slot // page_size, slot % page_size
     tl.store(address_4d(cache, page, row, 0, _CODES_AT + groups * GROUP + channels), codes, groups < GROUPS)
@@ -89,8 +86,7 @@ def narrowed(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _plain_scaled(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    bits = codes.to(tl.int8, bitcast=True).to(tl.int32) << 20 & ~0x78000000
-    return (bits.to(tl.float32, bitcast=True) * 2.0**120 * scales.to(tl.float32)).to(tl.bfloat16)
+    return (decode_e4m3(codes, tl.float32) * scales.to(tl.float32)).to(tl.bfloat16)
 
 
 @interpreted_as(_plain_scaled)

@@ -8,7 +8,8 @@ import triton.language as tl
 
 from opweld.custom_ops.attention.block_sparse.plan import load_length
 from opweld.custom_ops.common.numerics import LN_2
-from opweld.custom_ops.common.online_softmax import absorb_last_tile, absorb_tile, empty_state, finalize, score
+from opweld.custom_ops.common.online_softmax import absorb_last_tile, absorb_tile, empty_state, finalize
+from opweld.custom_ops.common.tensor_cores import score
 from opweld.custom_ops.common.tiles import load_tile, store_tile
 
 

@@ -6,6 +6,7 @@ A 32-bit word holds two 16-bit words, and each step decodes the same field of bo
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.fp8 import widen_pair_ptx
 from opweld.custom_ops.gemm.quantized.packing import BYTE_SCALES
 from opweld.custom_ops.gemm.quantized.source import Format
 from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
@@ -48,9 +49,7 @@ def assembly(kind: str, bfloat: bool, index: int) -> str:
         return f"shl.b32 {target}, $1, {left}" if left >= 0 else f"shr.b32 {target}, $1, {-left}"
 
     if kind == "fp8":
-        # The byte's sign is extended, and its other bits are moved to where the exponent meets the mantissa.
-        steps = [f"prmt.b32 a, $1, 0, {0xA280 + 0x1111 * index:#x}", f"shl.b32 a, a, {4 if bfloat else 7}"]
-        steps += [f"and.b32 $0, a, {both(0x87F0 if bfloat else 0xBF80)}"]
+        steps = [widen_pair_ptx("$0", "$1", index, index + 2, bfloat)]
     elif kind == "fp4" and bfloat:
         # One multiplication makes two copies of the code, one for its sign and one for its other bits.
         within = 4 * (index % 2)

@@ -17,8 +17,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.common.numerics import INFINITY
-from opweld.custom_ops.common.online_softmax import score
-from opweld.custom_ops.common.tensor_cores import dot
+from opweld.custom_ops.common.tensor_cores import dot, score
 from opweld.custom_ops.common.tiles import address_3d, load_float, load_tile, store_tile
 from opweld.custom_ops.linear_attention.delta import reference
 from opweld.custom_ops.linear_attention.delta.decays import decay_of, precise_decay_of

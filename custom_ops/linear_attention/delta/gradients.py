@@ -8,8 +8,7 @@ transpose on Hopper (fla-org/flash-linear-attention#640), and this way every sum
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.common.online_softmax import score
-from opweld.custom_ops.common.tensor_cores import accumulate
+from opweld.custom_ops.common.tensor_cores import accumulate, score
 from opweld.custom_ops.common.tiles import address_3d, address_4d, load_tile, store_tile
 from opweld.custom_ops.linear_attention.delta.chunks import inverse_lengths, load_gates
 from opweld.custom_ops.linear_attention.delta.decays import decay_of, precise_decay_of

@@ -8,8 +8,7 @@ fetched steps ahead. So the chain that no other program can help with never pass
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.common.online_softmax import score
-from opweld.custom_ops.common.tensor_cores import accumulate, awaited, dot
+from opweld.custom_ops.common.tensor_cores import accumulate, awaited, dot, score
 from opweld.custom_ops.common.tiles import address_4d, load_tile
 from opweld.custom_ops.linear_attention.delta.chunks import CORRECTION, PREDICTION, RECALL, VALUE, load_factors
 from opweld.custom_ops.linear_attention.delta.sequences import span_of

@@ -8,24 +8,17 @@ keeps the rounding error far below that of a running total.
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.fp8 import decode_e4m3_or_nan
 from opweld.custom_ops.common.matrices import address, locate_tile, tiles_over
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 
 
 @triton.jit
-def _decode_e4m3(codes: tl.tensor) -> tl.tensor:
-    """For GPUs before sm_89. A code in the fields of a float16 is its value over 256, subnormals included."""
-    bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000
-    values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
-    return tl.where(codes & 0x7F == 0x7F, float("nan"), values)
-
-
-@triton.jit
 def _float_by_bits(values: tl.tensor) -> tl.tensor:
     """The interpreter's own conversion takes FP8's NaNs and infinities for numbers."""
     if values.dtype.is_fp8e4nv():
-        values = _decode_e4m3(values.to(tl.uint8, bitcast=True))
+        values = decode_e4m3_or_nan(values.to(tl.uint8, bitcast=True))
     elif values.dtype.is_fp8e5():
         values = (values.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     return values.to(tl.float32)
@@ -43,7 +36,7 @@ def _load_widened(pointers: tl.tensor, inside: tl.tensor, E4M3_AS_BYTES: tl.cons
     if values.dtype.is_floating():
         widened = _float(values)
     elif E4M3_AS_BYTES:
-        widened = _decode_e4m3(values)
+        widened = decode_e4m3_or_nan(values)
     else:
         widened = values.to(tl.int32 if values.dtype.primitive_bitwidth <= 8 else tl.int64)
     return widened
