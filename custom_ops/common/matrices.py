@@ -78,42 +78,42 @@ class Matrices(NamedTuple):
         }
 
     def tile(self, elements: int, crossed_rows: int) -> tuple[int, int]:
-        """Rows and columns: as wide as can be, but of `crossed_rows` rows if a tensor is contiguous down them."""
-        rows, columns = power_of_two_above(self.rows.size), power_of_two_above(self.columns.size)
-        columns = min(columns, elements // min(rows, crossed_rows if self.is_crossed else 1))
-        return min(rows, elements // columns), columns
+        """BLOCK_M and BLOCK_N: as wide as can be, but of `crossed_rows` rows if a tensor is contiguous down them."""
+        block_m, block_n = power_of_two_above(self.rows.size), power_of_two_above(self.columns.size)
+        block_n = min(block_n, elements // min(block_m, crossed_rows if self.is_crossed else 1))
+        return min(block_m, elements // block_n), block_n
 
-    def bands(self, rows: int) -> int:
-        """How many bands of that many rows cover the stack."""
-        return ceil_div(self.rows.size, rows) * math.prod(axis.size for axis in self.stack)
+    def row_blocks(self, block_m: int) -> int:
+        """How many blocks of `block_m` rows cover the stack."""
+        return ceil_div(self.rows.size, block_m) * math.prod(axis.size for axis in self.stack)
 
 
 @triton.jit
-def tiles_over(size: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def tiles_over(size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """For a size of 1 or more. `tl.cdiv` adds before it divides, which overflows just below 2^31."""
-    return (size - 1) // TILE + 1
+    return (size - 1) // BLOCK + 1
 
 
 @triton.jit
-def locate_band(band: tl.tensor, sizes: tl.tuple, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A band's matrix, and its rows there."""
-    bands_in_matrix = tiles_over(sizes[0], ROWS)
-    return band // bands_in_matrix, (band % bands_in_matrix).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+def locate_row_block(row_block: tl.tensor, sizes: tl.tuple, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A row block's matrix, and its rows there."""
+    num_pid_m = tiles_over(sizes[0], BLOCK_M)
+    return row_block // num_pid_m, (row_block % num_pid_m).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
 
 
 @triton.jit
-def locate_tile(sizes: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
+def locate_tile(sizes: tl.tuple, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's matrix, its rows and columns there, and which of its elements exist."""
-    tiles_in_band = tiles_over(sizes[1], COLUMNS)
-    matrix, rows = locate_band(tl.program_id(0) // tiles_in_band, sizes, ROWS)
-    columns = (tl.program_id(0) % tiles_in_band).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    return matrix, rows, columns, (rows < sizes[0]) & (columns < sizes[1])
+    num_pid_n = tiles_over(sizes[1], BLOCK_N)
+    matrix, offs_m = locate_row_block(tl.program_id(0) // num_pid_n, sizes, BLOCK_M)
+    offs_n = (tl.program_id(0) % num_pid_n).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    return matrix, offs_m, offs_n, (offs_m < sizes[0]) & (offs_n < sizes[1])
 
 
 @triton.jit
-def address(tensor: tl.tuple, sizes: tl.tuple, matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def address(tensor: tl.tuple, sizes: tl.tuple, matrix: tl.tensor, offs_m: tl.tensor, offs_n: tl.tensor) -> tl.tensor:
     offset = 0
     for axis in tl.static_range(2, len(sizes)):
         offset += (matrix % sizes[axis]).to(tl.int64) * tensor[axis + 1]
         matrix //= sizes[axis]
-    return address_2d(tensor, rows, columns) + offset
+    return address_2d(tensor, offs_m, offs_n) + offset

@@ -141,7 +141,7 @@ class Call:
         return tma and (self.segments is None or all(map(ragged.has_ragged_descriptor, operands)))
 
     def source(self, tensor: Tensor, rows: int, columns: int, tma: bool) -> Any:
-        return (tile_source if self.segments is None else ragged.packed_source)(tensor, rows, columns, tma)
+        return (tile_source if self.segments is None else ragged.ragged_source)(tensor, rows, columns, tma)
 
     def tiled(self, tiles: config.Tiles, by_query: dict[str, Tensor], by_key: dict[str, Tensor]) -> dict[str, Any]:
         """The kernel arguments that depend on the tiles."""

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opweld.custom_ops.common.ragged import has_ragged_descriptor, load_rows, packed_source
+from opweld.custom_ops.common.ragged import has_ragged_descriptor, load_rows, ragged_source
 from opweld.custom_ops.common.tensor_cores import accumulate
 from opweld.custom_ops.common.tiles import load_float, store_tile, tile_source, tma_can_read
 from opweld.custom_ops.moe.experts import config
@@ -112,8 +112,8 @@ def weight_gradient(out: Tensor, grad: Tensor, x: Tensor, sizes: Tensor) -> None
         out.shape[0] * ceil_div(left.shape[3], tiles.rows) * ceil_div(right.shape[3], run * tiles.columns),
         x.device,
         out=tile_source(out[None], tiles.rows, tiles.columns, tma),
-        left=packed_source(left, tiles.depth, tiles.rows, tma),
-        right=packed_source(right, tiles.depth, tiles.columns, tma),
+        left=ragged_source(left, tiles.depth, tiles.rows, tma),
+        right=ragged_source(right, tiles.depth, tiles.columns, tma),
         LEFT_WIDTH=left.shape[3],
         RIGHT_WIDTH=right.shape[3],
         PRECISION=dot_precision(x.dtype),
@@ -137,7 +137,7 @@ def bias_gradient(
         sizes.shape[0] * ceil_div(grad.shape[1], columns),
         grad.device,
         out=out,
-        grad=packed_source(grad[None, None], rows, columns, False),
+        grad=ragged_source(grad[None, None], rows, columns, False),
         pair_weights=pair_weights,
         dst_src=dst_src,
         WIDTH=grad.shape[1],

@@ -37,7 +37,7 @@ def _launch(function: str, out: Tensor, x: Tensor, other: Tensor | None = None, 
     rows, columns = config.tile_shape(matrices, out.element_size())
     launch(
         kernels.elementwise,
-        matrices.bands(rows) * ceil_div(last.size, columns),
+        matrices.row_blocks(rows) * ceil_div(last.size, columns),
         out.device,
         **matrices.operands(out=out, x=x, other=other),
         sizes=matrices.sizes,

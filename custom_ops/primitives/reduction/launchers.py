@@ -45,7 +45,7 @@ def _sum_to(out: Tensor, x: Tensor, factor: Tensor | None = None) -> None:
         x, factor = _e4m3_as_bytes(x), None if factor is None else _e4m3_as_bytes(factor)
     launch(
         kernels.sum_tiles,
-        matrices.bands(rows) * tiles_in_row,
+        matrices.row_blocks(rows) * tiles_in_row,
         out.device,
         **matrices.operands(sums=None, x=x, factor=factor) | {"sums": (sums, *strides)},
         sizes=matrices.sizes,

@@ -37,7 +37,7 @@ def tiles_for(gpu: DeviceInfo, matrices: Matrices, bytes_per_element: int) -> So
         if columns >= width:
             return SoftmaxTiles(rows, columns)
 
-    bands = matrices.bands(rows)
+    bands = matrices.row_blocks(rows)
     if bands < gpu.num_sms:
         rows, columns = matrices.tile(SLICE_TILE, CROSSED_ROWS)
         slices = min(ceil_div(4 * gpu.num_sms, bands), ceil_div(width, columns), MOST_SLICES)

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.common.matrices import address, locate_band, locate_tile, tiles_over
+from opweld.custom_ops.common.matrices import address, locate_row_block, locate_tile, tiles_over
 from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.tiles import load_float
 
@@ -100,7 +100,7 @@ def softmax_online(
     """
     DTYPE: tl.constexpr = out[0].dtype.element_ty
     band, own_slice = tl.program_id(0) // slice_count, tl.program_id(0) % slice_count
-    matrix, rows = locate_band(band, sizes, ROWS)
+    matrix, rows = locate_row_block(band, sizes, ROWS)
     first_columns = own_slice.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     steps, step_columns = tl.cdiv(tiles_over(sizes[1], COLUMNS) - own_slice, slice_count), slice_count * COLUMNS
     if summaries is not None:

@@ -25,7 +25,7 @@ def _launch(out: Tensor, x: Tensor, grad: Tensor | None, dim: int) -> None:
     matrices = Matrices.along(axes.pop(dim), axes)
     bytes_per_element = sum(read.element_size() for read in (x, grad) if read is not None)
     tiles = config.tiles_for(device_info(out.device), matrices, bytes_per_element)
-    bands = matrices.bands(tiles.rows)
+    bands = matrices.row_blocks(tiles.rows)
     arguments = matrices.operands(out=out, x=x, grad=grad)
     arguments |= {"sizes": matrices.sizes, "ROWS": tiles.rows, "COLUMNS": tiles.columns, "num_warps": tiles.warps}
     if tiles.columns >= matrices.columns.size:
