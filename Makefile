@@ -5,20 +5,32 @@ VENV ?= .venv
 PINS ?=
 # What `make test` passes to pytest, such as TESTS="tests/cli -x".
 TESTS ?= tests
+# What `make demo` and `make test-wheel` pass to `opweld demo`, such as DEMO="openai-community/gpt2 --tokens 32".
+DEMO ?=
 
-BIN := $(VENV)/bin
+BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python $(foreach pin,$(PINS),'$(pin)')
 
-.PHONY: demo test lint
+.PHONY: demo test wheel test-wheel lint
 
 demo: $(BIN)/uv
 	$(INSTALL) --editable '.[hf]'
-	$(BIN)/opweld demo
+	$(BIN)/opweld demo $(DEMO)
 
 # The workers already fill the cores, so each keeps to one thread.
 test: $(BIN)/uv
 	$(INSTALL) --editable '.[test]'
 	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(TESTS)
+
+wheel: $(BIN)/uv
+	$(BIN)/uv build --quiet --python $(BIN)/python --clear
+
+# opweld as a user gets it: installed from the wheel, at first without any extra, and run outside the checkout.
+test-wheel: wheel
+	$(INSTALL) --reinstall-package opweld dist/*.whl
+	cd / && $(BIN)/opweld ops >/dev/null
+	$(INSTALL) "$$(echo dist/*.whl)[hf]"
+	cd / && $(BIN)/opweld demo $(DEMO)
 
 lint: $(BIN)/uv
 	$(INSTALL) --editable '.[lint]'

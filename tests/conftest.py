@@ -37,6 +37,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("no_device") and ("device" in item.fixturenames or item.get_closest_marker("gpu")):
+        pytest.fail("this test is marked no_device, but would use a GPU")
 
 
 @pytest.fixture

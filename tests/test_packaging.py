@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.no_device
+
 ROOT = Path(__file__).parents[1]
 
 USE_WITHOUT_IMPORT = """

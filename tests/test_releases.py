@@ -20,6 +20,8 @@ from opweld.custom_ops.runtime.features import Feature, turned_off
 from opweld.custom_ops.runtime.overrides import overridden
 from opweld.graph_passes.compat import torch_internals
 
+pytestmark = pytest.mark.newest
+
 ROOT = Path(__file__).parents[1]
 DECLARING = sorted(
     "opweld." + ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("opweld.")

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 import opweld
+
+pytestmark = pytest.mark.no_device
 
 PINNED = Path(__file__).with_name("schemas.txt").read_text("utf-8").splitlines()
 

@@ -10,6 +10,8 @@ import pytest
 from opweld.custom_ops.runtime.features import FEATURES
 from tests.test_releases import DECLARING
 
+pytestmark = pytest.mark.no_device
+
 ROOT = Path(__file__).parents[1]
 FOLDERS = ["fake_impls", "custom_ops", "graph_passes", "opweld", "benchmarks"]
 

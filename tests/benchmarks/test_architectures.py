@@ -3,6 +3,8 @@ import torch
 
 from opweld.benchmarks import architectures
 
+pytestmark = pytest.mark.no_device
+
 
 def rows_of(text):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("|")]

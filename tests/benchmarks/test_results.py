@@ -9,6 +9,8 @@ from opweld.benchmarks.reporting.results import Errors, Kernel, Machine, Measure
 from opweld.benchmarks.reporting.table import format_results
 from opweld.cli import main
 
+pytestmark = pytest.mark.no_device
+
 GPU = Machine("Some GPU", {"torch": "2.11.0"}, copy_bytes_per_second=2e12)
 
 

@@ -7,6 +7,8 @@ from opweld.benchmarks.harness.schedule import Settings, plan_waves, run_races
 from opweld.benchmarks.harness.worker import Worker
 from tests.benchmarks.scripted_trial import ScriptedTrial, scripted
 
+pytestmark = pytest.mark.no_device
+
 SETTINGS = Settings(cores=1, processes=4, memory_bytes=1, rounds=3, timeout=600, profile=True)
 
 

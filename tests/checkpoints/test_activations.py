@@ -7,6 +7,8 @@ import transformers
 import opweld
 from tests.checkpoints.support import assert_same_logits, edit_tensors, logits, small_model, write_checkpoint
 
+pytestmark = pytest.mark.newest
+
 SETTINGS = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True}
 LAYERS = {
     "gpt_neox": ("gpt_neox.layers.0.mlp", "act", "dense_4h_to_h"),

@@ -8,6 +8,8 @@ import torch
 import opweld
 from tests.checkpoints.support import TOKENS, assert_same_logits, logits, packed_layers, small_model
 
+pytestmark = pytest.mark.newest
+
 peft = pytest.importorskip("peft")
 
 

@@ -30,6 +30,8 @@ from compressed_tensors.quantization import (
 )
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
+pytestmark = pytest.mark.newest
+
 Q = "model.layers.0.self_attn.q_proj"
 
 

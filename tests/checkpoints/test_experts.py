@@ -24,6 +24,8 @@ from tests.checkpoints.support import (
 from tests.graph_passes.harness import ops_run
 from tests.models import CONFIGS
 
+pytestmark = pytest.mark.newest
+
 EXPERTS = "model.layers.0.mlp.experts"
 BLOCK = (16, 16)
 

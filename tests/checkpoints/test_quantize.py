@@ -21,6 +21,8 @@ from tests.checkpoints.support import (
 )
 from tests.graph_passes.harness import Recorder, assert_close
 
+pytestmark = pytest.mark.newest
+
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 MLP, EXPERTS = ["gate_proj", "up_proj", "down_proj"], ["packed_up", "packed_down"]
 

@@ -9,6 +9,8 @@ import opweld
 from tests.checkpoints.support import E4M3, WRITTEN, copy_of, edit_config, edit_tensors, small_model
 from tests.graph_passes.harness import cases
 
+pytestmark = pytest.mark.newest
+
 Q, EXPERTS = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.experts"
 GPTQ, ACT_ORDER, NVFP4, FP8 = "auto-round-gptq", "gptqmodel-v1-act-order", "modelopt-nvfp4", "modelopt-fp8"
 

@@ -23,6 +23,8 @@ from tests.checkpoints.support import (
     small_model,
 )
 
+pytestmark = pytest.mark.newest
+
 Q = "model.layers.0.self_attn.q_proj"
 MODELS = {
     "act-order": lambda device: opweld.load_quantized(WRITTEN / "gptqmodel-v1-act-order", device),

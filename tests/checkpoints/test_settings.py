@@ -12,6 +12,8 @@ from opweld.quantization.checkpoints.schemes import reader_for
 from tests.checkpoints.support import WRITTEN, assert_same_logits, copy_of, edit_config
 from tests.graph_passes.harness import cases
 
+pytestmark = pytest.mark.newest
+
 INT4 = {"bits": 4, "group_size": 128}
 WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128, "dynamic": False}
 GROUPS = {

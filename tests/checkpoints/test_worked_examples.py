@@ -8,6 +8,8 @@ from opweld.quantization.checkpoints.matrix import Stored
 from opweld.quantization.checkpoints.schemes import reader_for
 from tests.checkpoints.support import E4M3, E8M0
 
+pytestmark = pytest.mark.newest
+
 RAMP = [-4, -3.5, -3, -2.5, -2, -1.5, -1, -0.5]
 
 

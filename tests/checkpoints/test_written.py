@@ -20,6 +20,8 @@ from tests.checkpoints.support import (
     packed_layers,
 )
 
+pytestmark = pytest.mark.newest
+
 NAMES = sorted(folder.name for folder in WRITTEN.iterdir())
 Q = "model.layers.0.self_attn.q_proj"
 

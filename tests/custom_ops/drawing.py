@@ -19,6 +19,13 @@ EFFORT = float(os.environ.get("OPWELD_TEST_EFFORT", 1))
 every_op = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
+def every_op_with_slow(*names):
+    """`every_op`, with these marked as slow."""
+    assert set(names) <= CASES.keys()
+    cases = [pytest.param(case, id=name, marks=[pytest.mark.slow] * (name in names)) for name, case in CASES.items()]
+    return pytest.mark.parametrize("case", cases)
+
+
 class HypothesisDraw(TensorDraw):
     def __init__(self, data, dtype, device):
         self.data = data

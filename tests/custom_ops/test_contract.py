@@ -18,12 +18,21 @@ from opweld.testing.accuracy import (
 )
 from opweld.testing.capture import assert_repeats, assert_replays
 from opweld.testing.fuzzing import assert_sound
-from tests.custom_ops.drawing import every_op, for_samples
+from tests.custom_ops.drawing import every_op, every_op_with_slow, for_samples
 
 # The ops with the most paths get the most batches of examples. Batches are separate tests so that they run in parallel.
 BATCHES = {"flash_attention": 3, "fused_moe": 2, "cache_attention": 3}
 # A gpu with two multiprocessors makes small inputs take the paths of large ones, such as persistent loops.
 STAND_INS = (devices.H100, devices.RTX_3090, devices.DeviceInfo(90, 2, devices.H100.shared_memory, 1 << 16))
+# These run the kernels and the glue of others, whose compilation and replay are tested.
+COMPOSED = (
+    *("varlen_attention", "typhoon_mla", "fused_moe_step"),
+    *("marlin_w4a16", "marlin_w8a16", "quantized_group_gemm", "quantized_moe"),
+)
+SLOW_TO_REPEAT = (
+    *("flash_attention", "summarize_mask", "kv_quant_sparse_attn_sharedkv", "kv_quant_sparse_attn_sharedkv_metadata"),
+    *("layer_norm", "add_layer_norm", "moe_pack", "nms_padded"),
+)
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
@@ -60,7 +69,7 @@ def test_opcheck(case, device):
     for_samples(case, torch.bfloat16, device, 3, check)
 
 
-@every_op
+@every_op_with_slow(*COMPOSED)
 def test_compiles_to_one_graph_with_the_same_bits(case, device):
     def check(arguments, draw):
         torch.compiler.reset()
@@ -83,7 +92,7 @@ def test_float64_runs_the_reference_and_its_backward_op(case, device):
     for_samples(case, torch.float32, device, 12, check)
 
 
-@every_op
+@every_op_with_slow(*COMPOSED, *SLOW_TO_REPEAT)
 def test_a_repeated_signature_gives_the_same_bits(case, device):
     for_samples(case, torch.bfloat16, device, 4, lambda arguments, draw: assert_repeats(case, arguments), salt="replay")
 

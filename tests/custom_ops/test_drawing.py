@@ -3,11 +3,14 @@ import itertools
 import re
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from opweld.custom_ops.cases import CASES
 from opweld.testing.extremes import KINDS
 from tests.custom_ops.drawing import for_samples
+
+pytestmark = pytest.mark.no_device
 
 
 def test_examples_do_not_depend_on_the_loaded_modules(tmp_path, monkeypatch):

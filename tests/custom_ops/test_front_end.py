@@ -19,6 +19,8 @@ from opweld.testing.accuracy import results_of
 from tests.custom_ops.drawing import every_op, for_samples
 from tests.custom_ops.fitting import assert_fit
 
+pytestmark = pytest.mark.no_device
+
 
 class Accepted(BaseException):
     pass

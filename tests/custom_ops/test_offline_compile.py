@@ -1,6 +1,7 @@
 """Every kernel compiles for each architecture from sm_80 to sm_120, and fits that GPU's memories. No GPU is needed."""
 
 import importlib
+import itertools
 import pkgutil
 import re
 from functools import partial
@@ -23,6 +24,9 @@ from tests.custom_ops import offline
 from tests.custom_ops.fitting import assert_fit, lowered
 from tests.custom_ops.offline import blank
 from tests.custom_ops.races import leaves_barriers_valid
+from tests.marks import slow_among
+
+pytestmark = pytest.mark.no_device
 
 GPUS = {"sm_80": devices.A100, "sm_86": devices.RTX_3090, "sm_90": devices.H100}
 # These run the tiles of sm_86 with other instructions, and from sm_100 on with TMA.
@@ -232,10 +236,6 @@ def launches_of(monkeypatch):
     return record
 
 
-def slow_among(calls, slow):
-    return [pytest.param(call, marks=[pytest.mark.slow] * (call in slow)) for call in calls]
-
-
 # Each of these takes long, and has a quicker neighbour that differs only in size or in an option.
 SLOW = {
     "attention-d256-float32",
@@ -248,10 +248,24 @@ SLOW = {
     "delta-float32-wide",
     "experts-gpt-oss-train",
 }
+SLOW_ON = {
+    "sm_80": set(CALLS),  # sm_86 has the same instructions, and less shared memory.
+    "sm_86": SLOW | {"attention-d64-float32", "attention-d128-mask", "attention-d40-264"},
+    "sm_90": SLOW | {call for call in CALLS if re.search("attention-d|experts-", call)},
+}
 
 
-@pytest.mark.parametrize("target", GPUS)
-@pytest.mark.parametrize("call", slow_among(CALLS, SLOW))
+def on_each(targets, calls):
+    """Gluon changes most between releases, so the calls that may run its kernels are compiled on the newest too."""
+    pairs = []
+    for call, target in itertools.product(calls, targets):
+        marks = [pytest.mark.slow] * (call in SLOW_ON[target])
+        marks += [pytest.mark.newest] * (target == "sm_90" and call.startswith(("sparse", "int4")))
+        pairs.append(pytest.param(call, target, marks=marks))
+    return pytest.mark.parametrize(("call", "target"), pairs)
+
+
+@on_each(GPUS, CALLS)
 def test_kernels_fit_the_gpu(call, target, launches_of):
     assert_fit(launches_of(call, GPUS[target]), GPUS[target])
 
@@ -285,17 +299,12 @@ def test_kernels_fit_the_later_gpu_in_tf32(call, target, launches_of):
 
 
 @pytest.mark.usefixtures("tf32")
-@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
-@pytest.mark.parametrize(
-    "call",
-    slow_among([call for call in CALLS if "float32" in call], SLOW | {"attention-d64-float32"}),
-)
+@on_each(["sm_86", "sm_90"], [call for call in CALLS if "float32" in call])
 def test_kernels_fit_the_gpu_in_tf32(call, target, launches_of):
     assert_fit(launches_of(call, GPUS[target]), GPUS[target])
 
 
-@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
-@pytest.mark.parametrize("call", QUANTIZED)
+@on_each(["sm_86", "sm_90"], QUANTIZED)
 def test_quantized_weights_are_decoded_in_registers(call, target, launches_of):
     """Triton carries the tensor cores' layout back to the loads only while nothing in the kernel stops it."""
     kernel, _, _, arguments = launches_of(call, GPUS[target])[0]
@@ -327,6 +336,7 @@ def test_hopper_uses_tma_and_warpgroup_products(call, launches_of):
 ATTENTION = [f"attention-d{size}-{name}" for size in (64, 128, 256) for name in ("causal", "mask")]
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("call", slow_among([*ATTENTION, "varlen-alibi"], set(ATTENTION) - {"attention-d128-causal"}))
 def test_attention_by_warpgroups_fits_the_gpu(call, launches_of, monkeypatch):
     """These leave products running on purpose. The simulator checks that their operands outlive them."""
@@ -341,6 +351,7 @@ def test_attention_by_warpgroups_fits_the_gpu(call, launches_of, monkeypatch):
         assert shared_memory <= devices.H100.shared_memory and not leaves_barriers_valid(ttgir)
 
 
+@pytest.mark.newest
 def test_attention_by_warpgroups_takes_its_softmax_while_the_values_are_multiplied(launches_of):
     """The assembler would move the wait ahead of the exponentials, and spill unless the weights replace the scores."""
     kernel, _, _, arguments = launches_of("attention-d128-causal", WITH_WARPGROUPS)[1]

@@ -53,6 +53,7 @@ class LaunchersOnMeta(TorchDispatchMode):
             return next(op for op in registration.OPS if op.overload is func)._compute(args)
 
 
+@pytest.mark.no_device
 @pytest.mark.parametrize("count", [12, pytest.param(50, marks=pytest.mark.slow)])
 @every_op
 def test_lengths_do_not_multiply_compilations(case, count):

@@ -14,6 +14,8 @@ from opweld.testing.drawing import Redraw
 from opweld.testing.extremes import Extreme, trials_at
 from tests.custom_ops.drawing import calls_by_size, every_op, tensors_in
 
+pytestmark = pytest.mark.no_device
+
 
 def shifted_by_a_row(x):
     rows = x.squeeze()

@@ -8,6 +8,8 @@ from opweld.testing.accuracy import poisoned_allocations
 from tests.distributed.layer import with_gradients
 from tests.distributed.ranks import run_kernels
 
+pytestmark = pytest.mark.no_device
+
 LOCAL, TOP_K, HIDDEN, CAPACITY = 3, 4, 24, 6
 
 

@@ -1,7 +1,10 @@
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
+
+pytestmark = pytest.mark.no_device
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "expert_parallel.py"
 

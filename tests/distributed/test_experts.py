@@ -14,6 +14,8 @@ from opweld.testing.accuracy import assert_accurate, poisoned_allocations
 from tests.distributed.layer import HIDDEN, alone, assert_equals_one_process, share_of, whole_layer, with_gradients
 from tests.distributed.ranks import run_kernels, without_cpp
 
+pytestmark = pytest.mark.no_device
+
 GPT_OSS = {"alpha": 1.702, "limit": 1.5, "up_offset": 1.0, "interleaved": True}
 
 

@@ -13,6 +13,8 @@ from opweld.distributed.agreement import once_agreed
 from tests.distributed.layer import assert_equals_one_process, whole_layer
 from tests.distributed.ranks import Ranks, without_cpp
 
+pytestmark = pytest.mark.no_device
+
 
 def changed(layer, names, change):
     return layer | {name: change(layer[name]) for name in names.split()}

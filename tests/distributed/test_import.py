@@ -1,6 +1,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.no_device
+
 # torch takes a build without these functions to have no torch.distributed, and leaves out all that depends on it.
 WITHOUT_DISTRIBUTED = """
 import sys

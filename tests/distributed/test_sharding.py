@@ -15,6 +15,8 @@ from opweld.distributed.axes import RULES
 from tests.distributed.layer import whole_layer
 from tests.distributed.ranks import gathered, mesh_of, run_kernels
 
+pytestmark = pytest.mark.no_device
+
 S0, S1, S2, WHOLE, HALVES = Shard(0), Shard(1), Shard(2), Replicate(), _StridedShard(1, split_factor=2)
 ops = torch.ops.opweld
 

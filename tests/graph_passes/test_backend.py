@@ -31,6 +31,7 @@ def normalize_and_gate(x, weight):
     return F.silu(F.rms_norm(x, (64,), weight, 1e-6)) * x
 
 
+@pytest.mark.newest
 def test_a_model_trains(device):
     model = tiny_model("qwen3_moe", device=device, num_hidden_layers=1)
     compiled = torch.compile(model, backend="opweld", options=ALWAYS, fullgraph=True)
@@ -40,6 +41,7 @@ def test_a_model_trains(device):
     assert {"flash_attention", "moe_route", "rope", "add_rms_norm"} <= ops_run(compiled, **inputs)
 
 
+@pytest.mark.newest
 def test_an_op_that_first_comes_after_a_long_chain_compiles(randn, monkeypatch):
     """Printing the chain for Inductor's log would take 2^40 steps."""
 
@@ -59,6 +61,7 @@ def test_an_op_that_first_comes_after_a_long_chain_compiles(randn, monkeypatch):
         assert_close([torch.compile(program, backend="opweld", options=ALWAYS)(*operands)], [program(*operands)])
 
 
+@pytest.mark.newest
 def test_the_usual_reshape_after_attention_is_free(randn):
     def program(q, k, v):
         heads = (q @ k.mT / 4).softmax(-1) @ v
@@ -71,6 +74,7 @@ def test_the_usual_reshape_after_attention_is_free(randn):
     assert "_fused_" not in code  # how Inductor names the kernels that it writes
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("environment", "options", "expected"),
     [
@@ -88,6 +92,7 @@ def test_options_choose_what_is_fused(environment, options, expected, randn, mon
     assert ops_run(compiled, *operands) == expected
 
 
+@pytest.mark.newest
 def test_inductors_options_reach_it(randn):
     seen = []
     options = ALWAYS | {"post_grad_custom_post_pass": lambda graph: seen.extend(node.target for node in graph.nodes)}
@@ -97,6 +102,7 @@ def test_inductors_options_reach_it(randn):
     assert torch.ops.opweld.rms_norm.default in seen
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(("mode", "cuda_graphs"), [("reduce-overhead", True), ("max-autotune-no-cudagraphs", False)])
 def test_the_mode_reaches_inductor(mode, cuda_graphs):
     with mock.patch("torch._inductor.compile_fx.compile_fx", side_effect=lambda module, *_, **__: module) as inductor:
@@ -104,6 +110,7 @@ def test_the_mode_reaches_inductor(mode, cuda_graphs):
     assert inductor.call_args.kwargs["config_patches"].get("triton.cudagraphs", False) == cuda_graphs
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -124,6 +131,7 @@ def test_bad_settings_are_named(arguments, message):
         torch.compile(lambda x: x + 1, backend="opweld", **arguments)(torch.ones(2))
 
 
+@pytest.mark.newest
 def test_a_bad_policy_in_the_environment_is_named(monkeypatch):
     monkeypatch.setenv("OPWELD_POLICY", "1")
     with pytest.raises(ValueError, match="OPWELD_POLICY must be"):
@@ -171,6 +179,7 @@ def test_an_edited_backward_formula_is_not_served_from_the_cache(tmp_path):
     assert gradient_and_cache_hits(2.0) == ["2.0", "1"]
 
 
+@pytest.mark.newest
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss"])
 def test_the_default_policy_fuses_attention_and_experts(family):
@@ -181,6 +190,7 @@ def test_the_default_policy_fuses_attention_and_experts(family):
     assert fused["moe"] == fused["router"] == (0 if family == "llama" else 2)
 
 
+@pytest.mark.newest
 @pytest.mark.gpu
 @pytest.mark.parametrize("trains", [False, True], ids=["prefill", "training"])
 def test_cuda_graphs_replay_on_new_data(trains, monkeypatch):

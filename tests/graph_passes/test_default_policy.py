@@ -73,6 +73,7 @@ def counts(name, task, explain, device="meta"):
     return ", ".join(f"{kind} {report.fused[kind]}/{matched}" for kind, matched in sorted(report.matched.items()))
 
 
+@pytest.mark.no_device
 @pytest.mark.parametrize(("name", "task"), PINNED)
 def test_the_sites_that_are_fused_on_hopper(name, task):
     assert counts(name, task, opweld.explain.on("sm_90")) == PINNED[name, task]
@@ -83,6 +84,7 @@ def test_every_default_benchmark_is_pinned():
     assert {(name, task) for name, task in runs if task in ("prefill", "decode", "train")} <= PINNED.keys()
 
 
+@pytest.mark.no_device
 @pytest.mark.parametrize(
     ("rule", "name", "task"),
     [("norm", "llama-1b", "train"), ("glu", "llama-1b", "train"), ("rope", "gpt-oss-20b-4L", "decode")],

@@ -10,6 +10,8 @@ import opweld
 from tests.graph_passes.harness import Recorder
 from tests.models import padded_batch, tiny_model
 
+pytestmark = pytest.mark.newest
+
 LLAMA_SITES = Counter({"attention": 2, "rope": 2, "norm": 5, "glu": 2, "embedding": 1})
 
 

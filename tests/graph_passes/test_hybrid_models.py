@@ -43,6 +43,7 @@ def test_one_graph_serves_all_lengths(device):
     assert all(map(recorder.calls, ("causal_conv1d", "gdn_gating_proj", "chunk_gated_delta_rule", "gated_rms_norm")))
 
 
+@pytest.mark.newest
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_gradient_checkpointing(device):
     model = tiny_model("qwen3_5_text", device=device, num_hidden_layers=1).train()
@@ -52,6 +53,7 @@ def test_gradient_checkpointing(device):
     assert recorder.calls("gated_rms_norm")[0].graph is not recorder.graphs[0].graph
 
 
+@pytest.mark.newest
 def test_training_under_autocast(device):
     """Normalising a short key magnifies its rounding, so the keys are wide and the gradients are judged together."""
     model = Logits(tiny_model("qwen3_5_text", device=device, num_hidden_layers=1, linear_key_head_dim=64), True)
@@ -63,6 +65,7 @@ def test_training_under_autocast(device):
     assert recorder.fused == TRAINED
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(("family", "tokens"), [("qwen3_5_moe_text", 4), ("qwen3_next", 1)])
 def test_steps_update_the_states_in_place(family, tokens, device):
     model, recorder = tiny_model(family, experts="batched_mm", device=device), Recorder(functionalize=False)
@@ -76,6 +79,7 @@ def test_steps_update_the_states_in_place(family, tokens, device):
     assert len(recorder.calls("fused_moe_step")) == len(recorder.calls("fused_gate_up")) == 2
 
 
+@pytest.mark.newest
 @torch.no_grad()
 def test_a_delta_net_decodes_in_one_chain_of_ops(device, randn):
     model = tiny_model("qwen3_5_text", dtype=torch.bfloat16, device=device)
@@ -93,6 +97,7 @@ def test_a_delta_net_decodes_in_one_chain_of_ops(device, randn):
     assert launches(code) in (chain, [*chain, ""])  # Newer releases count the tokens.
 
 
+@pytest.mark.newest
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 4])
 def test_steps_are_replayed_from_a_cuda_graph(tokens, monkeypatch, recordings):

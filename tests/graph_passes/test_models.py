@@ -52,6 +52,7 @@ class Logits(torch.nn.Module):
             return self.model(**inputs, use_cache=False).logits
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("family", SITES)
 def test_families(family, device):
     model = Logits(tiny_model(family, device=device))
@@ -79,6 +80,7 @@ def test_experts_in_bfloat16_with_nothing_copied_between_ops(family, experts, de
         assert [user.target for user in output.users] in (["transpose"], ["reshape"])
 
 
+@pytest.mark.newest
 def test_experts_that_ask_for_the_gpus_capability(device, monkeypatch):
     """On a GPU, transformers does so between the sort and `grouped_mm`, and the query stays in the graph."""
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(major=9, minor=0))
@@ -87,6 +89,7 @@ def test_experts_that_ask_for_the_gpus_capability(device, monkeypatch):
     check(model, **padded_batch(device=device), fused=TRAINED["qwen3_moe"], functionalize=False)
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(("family", "attention"), [("llama", "sdpa"), ("bert", "eager")])
 def test_autocast(family, attention, device):
     model = Logits(tiny_model(family, attention=attention, device=device), autocast=True)
@@ -105,6 +108,7 @@ def test_one_graph_serves_all_shapes(family, device):
 
 
 # Newer releases of transformers set a context variable in each layer, which Dynamo refuses under any backend.
+@pytest.mark.newest
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_gradient_checkpointing(device):
     model = tiny_model("qwen3_moe", device=device).train()
@@ -114,6 +118,7 @@ def test_gradient_checkpointing(device):
     assert recorder.calls("fused_moe")[0].graph is not recorder.graphs[0].graph
 
 
+@pytest.mark.newest
 def test_returned_attention_weights_keep_attention_unfused(device):
     model = tiny_model("llama", attention="eager", device=device)
     recorder, inputs = Recorder(functionalize=False), padded_batch(device=device) | {"output_attentions": True}

@@ -12,10 +12,15 @@ from opweld.graph_passes.cudagraphs import stepping
 from opweld.hf.cache import StepCache, capacity_for
 from tests.graph_passes.harness import ALWAYS, assert_close, ops_run
 from tests.hf.support import DETAILS, QUANTIZABLE, assert_generates_alike, notices, prompt, twins
+from tests.marks import slow_among
 from tests.models import padded_batch, tiny_model
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "gpt2", "bloom"])
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    "family",
+    slow_among(["llama", "gemma2", "gpt_oss", "deepseek_v3", "gpt2", "bloom"], {"gemma2", "deepseek_v3", "bloom"}),
+)
 def test_the_same_tokens_and_logits(family, recorder, device):
     assert_generates_alike(*twins(family, device), **prompt(19, device))
     assert len(recorder.graphs) == 2
@@ -38,8 +43,11 @@ def test_new_lengths_compile_nothing_and_reuse_the_cache(recorder, device):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"do_sample": True, "num_return_sequences": 2}, {"num_beams": 3}, {"prefill_chunk_size": 8}],
-    ids=["sampling", "beams", "chunks"],
+    [
+        pytest.param({"do_sample": True, "num_return_sequences": 2}, id="sampling", marks=pytest.mark.slow),
+        pytest.param({"num_beams": 3}, id="beams"),
+        pytest.param({"prefill_chunk_size": 8}, id="chunks", marks=pytest.mark.slow),
+    ],
 )
 def test_other_ways_to_generate(settings, recorder, device):
     results = []
@@ -79,7 +87,14 @@ def test_a_call_that_is_not_compiled_keeps_the_format(settings, steps, device):
     assert actual.past_key_values.layers[0].keys.dtype == torch.int8
 
 
-@pytest.mark.parametrize(("format", "error"), [("int8-group64", 0.03), ("fp8", 0.1), ("rk8v4", 0.25)])
+@pytest.mark.parametrize(
+    ("format", "error"),
+    [
+        ("int8-group64", 0.03),
+        pytest.param("fp8", 0.1, marks=pytest.mark.slow),
+        pytest.param("rk8v4", 0.25, marks=pytest.mark.slow),
+    ],
+)
 def test_quantized_caches(format, error, recorder, device):
     ours, plain = twins("gpt_oss", device, format, **QUANTIZABLE)
     actual, expected = (model.generate(**prompt(19, device, new=2), **DETAILS) for model in (ours, plain))

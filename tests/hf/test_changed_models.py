@@ -102,6 +102,7 @@ def test_transformers_own_hooks_are_compiled(recorder, device):
     assert len(recorder.graphs) == 2
 
 
+@pytest.mark.newest
 def test_another_attention_takes_effect(steps, device, caplog):
     ours, plain = twins("llama", device, "int8-group64", **QUANTIZABLE)
     ours.set_attn_implementation("eager")
@@ -109,6 +110,7 @@ def test_another_attention_takes_effect(steps, device, caplog):
     assert steps and ["not the format" in notice for notice in notices(caplog)] == [True]
 
 
+@pytest.mark.newest
 def test_gradient_checkpointing_in_train_mode(steps, device, caplog):
     """Older releases of transformers then leave the cache aside."""
     models = twins("llama", device)
@@ -131,6 +133,7 @@ ROPES = {
 }
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(("family", "settings"), **cases(ROPES))
 def test_rope_that_changes_past_the_trained_length(family, settings, device, request, monkeypatch, caplog):
     """A GPU replays CUDA graphs, whose results the model must be able to keep."""
@@ -149,6 +152,7 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.newest
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_a_peft_model(adapter, steps, device, caplog):
@@ -170,6 +174,7 @@ def test_adapters_are_switched_and_merged_between_compiled_calls(recorder, devic
     assert_generates_alike(ours.merge_and_unload(), plain.merge_and_unload(), **inputs)
 
 
+@pytest.mark.newest
 def test_a_peft_model_gets_the_format_that_it_asks_for(steps, device):
     model = peft.get_peft_model(tiny_model("llama", device=device, **QUANTIZABLE), ADAPTERS["lora"]).eval()
     result = opweld.accelerate(model, "int8-group64").generate(**prompt(9, device), **DETAILS)
@@ -201,6 +206,7 @@ def test_loss_only_notices_a_hook_and_a_call_without_labels(recorder, device, ca
     assert ["has a hook" in notices(caplog)[0], "without labels" in notices(caplog)[1]] == [True, True]
 
 
+@pytest.mark.newest
 def test_restore(steps, device, caplog):
     model = tiny_model("llama", device=device, **QUANTIZABLE)
     plain, before = copy.deepcopy(model), set(vars(model))
@@ -214,6 +220,7 @@ def test_restore(steps, device, caplog):
     assert not steps and "is not accelerated" in notices(caplog)[0]
 
 
+@pytest.mark.newest
 def test_restore_under_someone_elses_wrapper(steps, device):
     model, batch = opweld.accelerate(tiny_model("llama", device=device), loss_only=True), padded_batch(device=device)
     model.forward = wrapper = torch.autocast(device, enabled=False)(model.forward)
@@ -228,6 +235,7 @@ def test_an_accelerated_model_still_compiles_to_one_graph(device):
     assert compiled(**batch, labels=batch["input_ids"]).logits is None
 
 
+@pytest.mark.newest
 def test_a_container_of_two_models_is_refused():
     with pytest.raises(ValueError, match="holds 2 models"):
         opweld.accelerate(nn.ModuleList([tiny_model("llama"), tiny_model("gpt2")]))

@@ -11,6 +11,8 @@ import opweld
 from opweld.hf.patches import delta_rule
 from tests.graph_passes.harness import Recorder, check
 
+pytestmark = pytest.mark.newest
+
 NAMES = ["torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"]
 # Of the two, this one is quick to trace.
 RECURRENT = NAMES[1]

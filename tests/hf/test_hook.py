@@ -17,6 +17,8 @@ from opweld.hf.patches import delta_rule
 from tests.graph_passes.harness import Recorder
 from tests.models import padded_batch, tiny_model
 
+pytestmark = [pytest.mark.newest, pytest.mark.no_device]
+
 
 @pytest.fixture(autouse=True)
 def own_features(monkeypatch):

@@ -152,6 +152,7 @@ class Conversation(stateful.RuleBasedStateMachine):
         assert shapes[0] == shapes[1]
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("family", "format", "crops"),
     [
@@ -203,6 +204,7 @@ def test_a_mask_that_is_dynamic_in_both_lengths(device):
     assert "flash_attention" in ops_run(compiled, *inputs)
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("with_config", [True, False])
 def test_the_callers_own_cache_is_accelerated(with_config, steps, device):
     models, results = twins("gemma2", device), []
@@ -215,6 +217,7 @@ def test_the_callers_own_cache_is_accelerated(with_config, steps, device):
     assert steps == [12, 1, 1, 1, 5, 1, 1]
 
 
+@pytest.mark.newest
 def test_an_unquantized_cache_stays_so_and_says_so(steps, device, caplog):
     ours, plain = twins("llama", device, "int8-group64", **QUANTIZABLE)
     inputs = prompt(9, device) | DETAILS
@@ -223,6 +226,7 @@ def test_an_unquantized_cache_stays_so_and_says_so(steps, device, caplog):
     assert steps and ["and not the format 'int8-group64'" in notice for notice in notices(caplog)] == [True]
 
 
+@pytest.mark.newest
 def test_without_memory_for_a_copy_the_caller_gets_the_steps_own(steps, device, monkeypatch):
     def refuse(layer):
         raise torch.OutOfMemoryError
@@ -235,6 +239,7 @@ def test_without_memory_for_a_copy_the_caller_gets_the_steps_own(steps, device, 
     assert_close(*(next_turn(*pair, turns[0].sequences[:, :2]).logits for pair in zip(models, turns, strict=True)))
 
 
+@pytest.mark.newest
 def test_a_failed_growth_leaves_the_kept_cache_as_it_was(steps, device, monkeypatch):
     def refuse(*_):
         raise torch.OutOfMemoryError
@@ -248,6 +253,7 @@ def test_a_failed_growth_leaves_the_kept_cache_as_it_was(steps, device, monkeypa
     assert_close(*(next_turn(*pair, reply).logits for pair in zip(models, turns, strict=True)))
 
 
+@pytest.mark.newest
 def test_deepseek_v4s_cache_grows_and_is_rearranged(steps, device):
     """transformers' own cannot take several tokens at once in every release, so each result is a prefill's."""
     ours, plain = twins("deepseek_v4", device)
@@ -273,6 +279,7 @@ def test_deepseek_v4s_cache_grows_and_is_rearranged(steps, device):
         cache.crop(-1)
 
 
+@pytest.mark.newest
 def test_a_model_and_a_cache_that_were_pickled_in_format_version_1(steps):
     """The model is quantised, and accelerated with a quantised cache and `loss_only`. The file is never rewritten."""
     saved = torch.load(Path(__file__).parents[1] / "pickled" / "opweld-v1.pt", weights_only=False)

@@ -6,6 +6,8 @@ import torch
 from opweld.hf.generation import stopping
 from tests.hf.support import prompt, twins
 
+pytestmark = pytest.mark.newest
+
 PROMPT, LAST = 9, 5
 
 

@@ -76,7 +76,13 @@ def test_a_float32_bias_of_a_rows_only_key_has_no_gradient(qkv, randn):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "dtype"), [((512, 512), torch.bfloat16), ((1024, 72), torch.float16), ((24, 300), torch.float32)], ids=str
+    ("sizes", "dtype"),
+    [
+        ((512, 512), torch.bfloat16),
+        ((1024, 72), torch.float16),
+        pytest.param((24, 300), torch.float32, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_wide_heads(sizes, dtype, randn, device):
     k_len = 140 if dtype == torch.bfloat16 else 20

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 import opweld
 from opweld.testing.accuracy import assert_accurate, poisoned_allocations
 
+pytestmark = pytest.mark.newest
+
 HIDDEN, EPS = 320, 1e-5
 # One row is multiplied and summed, and more go to the tensor cores.
 both_paths = pytest.mark.parametrize("rows", [1, 5])

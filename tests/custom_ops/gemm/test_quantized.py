@@ -17,6 +17,8 @@ from opweld.custom_ops.gemm.quantized.source import source_of
 from opweld.custom_ops.runtime import devices
 from opweld.testing.accuracy import assert_accurate, assert_meets_contract
 
+pytestmark = pytest.mark.newest
+
 FORMATS = ("int4", "int4-group32", "int8", "int8-group64", "fp8", "fp8-block128", "nvfp4", "mxfp4")
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

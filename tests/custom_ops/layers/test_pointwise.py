@@ -10,6 +10,8 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_
 import opweld
 from tests.graph_passes.harness import assert_same_behaviour
 
+pytestmark = pytest.mark.newest
+
 CAST_ORDERS = {LlamaRMSNorm: {"round_before_weight": True}, GptOssRMSNorm: {}, Gemma2RMSNorm: {"weight_offset": 1.0}}
 
 

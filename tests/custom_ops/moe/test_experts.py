@@ -9,6 +9,8 @@ import torch.nn.functional as F
 import opweld
 from tests.graph_passes.harness import assert_same_behaviour
 
+pytestmark = pytest.mark.newest
+
 HIDDEN, WIDTH, EXPERTS = 24, 12, 16
 
 

@@ -247,7 +247,7 @@ def scattered_boxes(count, device):
     return boxes.float().to(device), torch.randint(50, (count,)).float().to(device)
 
 
-@pytest.mark.parametrize("count", [0, 1, 330])
+@pytest.mark.parametrize("count", [0, 1, pytest.param(330, marks=pytest.mark.slow)])
 def test_nms_is_the_greedy_rule(count, device):
     boxes, scores = scattered_boxes(count, device)
     expected = greedy(boxes, scores, 0.25)

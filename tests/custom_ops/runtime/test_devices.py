@@ -27,6 +27,7 @@ def test_the_second_gpu_gives_the_same_bits_whichever_is_current(case):
     for_samples(case, torch.bfloat16, "cuda:1", 2, check, salt="devices")
 
 
+@pytest.mark.no_device
 @every_op
 def test_nothing_is_allocated_or_launched_on_the_default_device(case, monkeypatch):
     """The meta device stands for a GPU that is current, and the CPU for the one that holds the tensors."""

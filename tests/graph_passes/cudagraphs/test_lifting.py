@@ -4,6 +4,8 @@ import torch
 from opweld.graph_passes.cudagraphs.lifting import compile_with_lifted_integers
 from tests.graph_passes.harness import cases
 
+pytestmark = pytest.mark.newest
+
 PROGRAMS = {
     "added to positions": (lambda x, n: (x + n,), True),
     "compared": (lambda x, n: (n - 2 > x,), True),

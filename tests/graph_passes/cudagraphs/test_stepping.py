@@ -10,6 +10,8 @@ from opweld.graph_passes.cudagraphs import stepping
 from tests.graph_passes.harness import cases, replaying
 from tests.models import tiny_model
 
+pytestmark = pytest.mark.newest
+
 
 class Counter(torch.nn.Module):
     def __init__(self, forward):

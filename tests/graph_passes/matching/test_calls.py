@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 from opweld.graph_passes.matching.calls import parse
 
+pytestmark = [pytest.mark.newest, pytest.mark.no_device]
+
 
 def node(target, *args, **kwargs):
     return torch.fx.Graph().create_node(
