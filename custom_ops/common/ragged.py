@@ -1,7 +1,7 @@
 """Reading tiles of one run of a tensor's rows, such as a sequence's or an expert's, with zeros past its end.
 
-Kernels address a ragged (varlen) tensor as a dense one whose batch stride is one token: its origin is a sequence's first token,
-where a dense tensor's is its index in the batch.
+Kernels address a ragged (varlen) tensor as a dense one whose batch stride is one token: its origin is a sequence's
+first token, where a dense tensor's is its index in the batch.
 """
 
 from typing import Any
