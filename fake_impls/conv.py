@@ -9,7 +9,7 @@ from torch import Tensor
 from opweld.fake_impls.checks import INDICES, Checks, absent, empty
 
 # The kernels keep a window of this many inputs in registers.
-MOST_TAPS = 8
+MAX_TAPS = 8
 
 
 def causal_conv1d(
@@ -20,7 +20,7 @@ def causal_conv1d(
     activation: str | None = "silu",
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
-    """Depthwise causal convolution and its activation, after `history` or within packed sequences."""
+    """Depthwise causal convolution and its activation, after `history` or within varlen sequences."""
     _check_sequences("causal_conv1d", x, weight, bias, history, activation, cu_seqlens)
     return _empty_by_token(x)
 
@@ -69,7 +69,7 @@ def _check_filter(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, activ
     checks = Checks(op, x.device)
     checks.tensor("x", x, shape=("batch", "channels", "tokens"))
     checks.tensor("weight", weight, shape=(x.shape[1], "taps"))
-    checks.between("the number of taps", weight.shape[1], 1, MOST_TAPS)
+    checks.between("the number of taps", weight.shape[1], 1, MAX_TAPS)
     checks.tensor("bias", bias, shape=x.shape[1:2])
     if activation not in ("silu", None):
         raise checks.refuse("activation", repr(activation), "'silu' or None")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opweld.fake_impls.checks import FLOATS, INDICES, Checks, absent, accumulator_dtype, empty
 
-MOST_KEY_CHANNELS = 256
+MAX_KEY_CHANNELS = 256
 
 
 def chunk_gated_delta_rule(
@@ -97,7 +97,7 @@ def _check_tokens(op: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Ten
     checks.tensor("beta", beta, shape=v.shape[:3])
     if q.shape[2] == 0 or v.shape[2] % q.shape[2]:
         raise checks.refuse("the number of value heads", v.shape[2], f"a multiple of the {q.shape[2]} key heads")
-    checks.between("the key size", q.shape[3], 1, MOST_KEY_CHANNELS)
+    checks.between("the key size", q.shape[3], 1, MAX_KEY_CHANNELS)
     return checks
 
 

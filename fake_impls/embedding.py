@@ -6,7 +6,7 @@ from opweld.fake_impls.checks import INDICES, Checks, empty
 from opweld.fake_impls.conventions import NUMBERS
 
 # Backward sorts the indices as int32.
-MOST_ROWS = 2**30
+MAX_ROWS = 2**30
 
 
 def embedding(
@@ -34,8 +34,8 @@ def check_lookup(input: Tensor, weight: Tensor, padding_idx: int | None) -> Chec
     return checks
 
 
-def _check_indices(checks: Checks, input: Tensor, row_count: int, padding_idx: int | None) -> None:
+def _check_indices(checks: Checks, input: Tensor, num_embeddings: int, padding_idx: int | None) -> None:
     checks.tensor("input", input, INDICES)
-    checks.between("the number of rows", row_count, 0, MOST_ROWS)
+    checks.between("the number of rows", num_embeddings, 0, MAX_ROWS)
     if padding_idx is not None:
-        checks.between("padding_idx", padding_idx, -row_count, row_count - 1)
+        checks.between("padding_idx", padding_idx, -num_embeddings, num_embeddings - 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opweld.fake_impls.checks import Checks, empty
 
-MOST_STREAMS, MOST_ITERATIONS = 8, 1 << 10
+MAX_STREAMS, MAX_ITERATIONS = 8, 1 << 10
 
 
 def hyper_connection(
@@ -24,7 +24,7 @@ def hyper_connection(
     checks = Checks("hyper_connection", streams.device)
     count = _check_streams(checks, streams)
     _check_gating(checks, streams, weight, base, scale, (2 + count) * count, 3, eps, norm_eps)
-    checks.between("iterations", iterations, 1, MOST_ITERATIONS)
+    checks.between("iterations", iterations, 1, MAX_ITERATIONS)
     return empty(streams, streams.shape[:-1]), empty(streams, (*streams.shape[:-1], count)), _collapsed(streams)
 
 
@@ -54,7 +54,7 @@ def _collapsed(streams: Tensor) -> Tensor:
 def _check_streams(checks: Checks, streams: Tensor) -> int:
     """Returns their number."""
     checks.tensor("streams", streams, shape=(*streams.shape[:-2], "streams", "channels"))
-    checks.between("the number of streams", streams.shape[-2], 1, MOST_STREAMS)
+    checks.between("the number of streams", streams.shape[-2], 1, MAX_STREAMS)
     if streams.shape[-1] == 0:
         raise checks.refuse("the number of channels", 0, "1 or more")
     return streams.shape[-2]

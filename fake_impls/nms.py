@@ -6,7 +6,7 @@ from torch import Tensor
 from opweld.fake_impls.checks import Checks, empty
 
 # A bit for each pair of this many boxes takes 16 GiB.
-MOST_BOXES = 2**19
+MAX_BOXES = 2**19
 
 
 def nms_padded(
@@ -15,11 +15,11 @@ def nms_padded(
     """The indices of the boxes that are kept, best first and padded with -1 to `max_output`, and their number."""
     checks = Checks("nms", boxes.device)
     checks.tensor("boxes", boxes, shape=("boxes", 4))
-    box_count = boxes.shape[0]
+    num_boxes = boxes.shape[0]
     # Boxes that a mask has picked are traced with a count that cannot be compared. The real call checks it.
-    is_known = isinstance(box_count, int)
-    checks.tensor("scores", scores, shape=(box_count if is_known else "boxes",))
+    is_known = isinstance(num_boxes, int)
+    checks.tensor("scores", scores, shape=(num_boxes if is_known else "boxes",))
     checks.not_negative("max_output", max_output)
     if is_known:
-        checks.between("the number of boxes", box_count, 0, MOST_BOXES)
-    return empty(boxes, (box_count if max_output is None else max_output,), torch.int64), empty(boxes, (), torch.int64)
+        checks.between("the number of boxes", num_boxes, 0, MAX_BOXES)
+    return empty(boxes, (num_boxes if max_output is None else max_output,), torch.int64), empty(boxes, (), torch.int64)

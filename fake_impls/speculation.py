@@ -5,8 +5,8 @@ from torch import Tensor
 
 from opweld.fake_impls.checks import FLOATS, INDICES, Checks, empty
 
-MOST_DRAFTS = 15
-MOST_VOCABULARY = 1 << 21
+MAX_DRAFTS = 15
+MAX_VOCABULARY = 1 << 21
 
 
 def accept_drafts(
@@ -16,8 +16,8 @@ def accept_drafts(
     checks = Checks("accept_drafts", logits.device)
     checks.tensor("logits", logits, FLOATS, ("batch", "drafts + 1", "vocabulary"))
     batch, rows, vocabulary = logits.shape
-    checks.between("the number of logits' rows", rows, 1, MOST_DRAFTS + 1)
-    checks.between("the vocabulary", vocabulary, 1, MOST_VOCABULARY)
+    checks.between("the number of logits' rows", rows, 1, MAX_DRAFTS + 1)
+    checks.between("the vocabulary", vocabulary, 1, MAX_VOCABULARY)
     checks.tensor("drafts", drafts, INDICES, (batch, rows - 1))
     checks.tensor("uniforms", uniforms, (torch.float32, torch.float64), (batch, rows))
     checks.tensor("draft_logits", draft_logits, FLOATS, (batch, rows - 1, vocabulary))

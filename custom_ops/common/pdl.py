@@ -1,7 +1,7 @@
-"""Programmatic dependent launch: a kernel starts while the one before it is finishing, and waits only for its results.
+"""Programmatic dependent launch (PDL): a kernel starts while the one before is finishing, and waits for its results.
 
 A decode step is a chain of kernels of a few microseconds each, so the gaps between them are much of its time. Each
-program of such a kernel calls `gdc_wait_and_launch` before it reads or writes any tensor.
+program of such a kernel calls `gdc_wait_and_launch` (grid dependency control) before it reads or writes any tensor.
 """
 
 from typing import Any
@@ -24,11 +24,11 @@ def pdl_options(gpu: DeviceInfo) -> dict[str, Any]:
 
 
 @triton.jit
-def _in_stream_order(USE_GDC: tl.constexpr) -> None:
+def _no_wait(USE_GDC: tl.constexpr) -> None:
     pass
 
 
-@interpreted_as(_in_stream_order)
+@interpreted_as(_no_wait)
 @triton.jit
 def gdc_wait_and_launch(USE_GDC: tl.constexpr) -> None:
     """Wait for the previous kernel's results, and let the next kernel start."""

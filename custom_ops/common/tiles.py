@@ -27,13 +27,13 @@ def tma_can_read(*tensors: Tensor) -> bool:
     return True
 
 
-def tile_source(tensor: Tensor, rows: int, columns: int, tma: bool) -> Any:
-    """The argument through which `load_tile` reads `rows` x `columns` tiles of a 4-D tensor's last two dimensions."""
+def tile_source(tensor: Tensor, block_m: int, block_n: int, tma: bool) -> Any:
+    """The argument through which `load_tile` reads tiles of a 4-D tensor's last two dimensions."""
     if not tma:
         return strided(tensor)
     shape = list(tensor.shape)
     strides = [stride if size > 1 else TMA_ALIGNMENT for size, stride in zip(shape[:3], tensor.stride(), strict=False)]
-    return TensorDescriptor(tensor, shape, [*strides, 1], [1, 1, rows, columns])
+    return TensorDescriptor(tensor, shape, [*strides, 1], [1, 1, block_m, block_n])
 
 
 @triton.jit
@@ -41,20 +41,20 @@ def load_tile(
     source: tl.tuple,
     outer: tl.tensor,
     inner: tl.tensor,
-    first_row: tl.tensor,
-    first_column: tl.tensor,
-    row_count: tl.tensor,
-    column_count: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    start_m: tl.tensor,
+    start_n: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of the matrix `source[outer, inner]`, with zeros past its `row_count` x `column_count` extent."""
+    """A tile of the matrix `source[outer, inner]`, with zeros past its M x N extent."""
     if isinstance(source, tl.tensor_descriptor):
-        tile = source.load([outer, inner, first_row, first_column]).reshape(ROWS, COLUMNS)
+        tile = source.load([outer, inner, start_m, start_n]).reshape(BLOCK_M, BLOCK_N)
     else:
-        rows, columns = first_row + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
-        inside = (rows < row_count) & (columns < column_count)
-        tile = tl.load(address_4d(source, outer, inner, rows, columns), inside, 0.0)
+        offs_m, offs_n = start_m + tl.arange(0, BLOCK_M)[:, None], start_n + tl.arange(0, BLOCK_N)[None, :]
+        mask = (offs_m < M) & (offs_n < N)
+        tile = tl.load(address_4d(source, outer, inner, offs_m, offs_n), mask, 0.0)
     return tile
 
 
@@ -63,16 +63,16 @@ def store_tile(
     target: tl.tuple,
     outer: tl.tensor,
     inner: tl.tensor,
-    first_row: tl.tensor,
-    row_count: tl.tensor,
-    column_count: tl.tensor,
+    start_m: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
     tile: tl.tensor,
-    first_column: tl.tensor = 0,
+    start_n: tl.tensor = 0,
 ) -> None:
     """Write a tile of the matrix `target[outer, inner]`, rounding to its dtype."""
-    rows = first_row + tl.arange(0, tile.shape[0])[:, None]
-    columns = first_column + tl.arange(0, tile.shape[1])[None, :]
-    tl.store(address_4d(target, outer, inner, rows, columns), tile, (rows < row_count) & (columns < column_count))
+    offs_m = start_m + tl.arange(0, tile.shape[0])[:, None]
+    offs_n = start_n + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(address_4d(target, outer, inner, offs_m, offs_n), tile, (offs_m < M) & (offs_n < N))
 
 
 @triton.jit
@@ -91,6 +91,6 @@ def address_4d(tensor: tl.tuple, i: tl.tensor, j: tl.tensor, k: tl.tensor, m: tl
 
 
 @triton.jit
-def load_float(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Values widened to float32, and zeros where `inside` is false."""
-    return tl.load(pointers, inside, 0.0).to(tl.float32)
+def load_float(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Values widened to float32, and zeros where `mask` is false."""
+    return tl.load(pointers, mask, 0.0).to(tl.float32)

@@ -1,1 +1,1 @@
-"""What all op families share: registration, launching, the GPU, and small pieces of kernels."""
+"""What all op families share: registration, launching and the device's properties."""

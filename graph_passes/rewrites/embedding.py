@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch.fx import Node
 
-from opweld.fake_impls.embedding import MOST_ROWS
+from opweld.fake_impls.embedding import MAX_ROWS
 from opweld.graph_passes import policy
 from opweld.graph_passes.compat.torch_internals import is_sharded
 from opweld.graph_passes.matching.calls import parse
@@ -26,8 +26,8 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         raise Decline("it has max_norm, or a sparse gradient")
     if padding is not None and not isinstance(padding := scalar(padding), int):
         raise Decline("its padding_idx is not a constant")
-    if rank(table) != 2 or (rows := hint(shape(table)[0])) > MOST_ROWS:
-        raise Decline(f"its table is no matrix of up to {MOST_ROWS:,} rows")
+    if rank(table) != 2 or (rows := hint(shape(table)[0])) > MAX_ROWS:
+        raise Decline(f"its table is no matrix of up to {MAX_ROWS:,} rows")
 
     def build(emit: Emitter) -> list[Node]:
         assert_in_range(emit, indices, emit.size(table, 0), "an index of embedding")

@@ -7,7 +7,7 @@ import opweld
 from opweld import scaled_dot_product_attention as attention
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime.case import normal
-from opweld.fake_impls.nms import MOST_BOXES
+from opweld.fake_impls.nms import MAX_BOXES
 from opweld.testing.accuracy import assert_meets_contract
 
 pytestmark = pytest.mark.gpu
@@ -106,7 +106,7 @@ def test_grouped_rows_past_2_to_the_31():
 
 def test_nms_of_as_many_boxes_as_it_takes():
     """Each box comes twice, and touches no other."""
-    numbers = torch.arange(MOST_BOXES, device=CUDA)
+    numbers = torch.arange(MAX_BOXES, device=CUDA)
     corners = 2.0 * torch.stack((numbers // 2 // 512, numbers // 2 % 512), 1)
     assert torch.equal(opweld.nms(torch.cat((corners, corners + 1), 1), -numbers.float(), 0.5), numbers[::2])
 

@@ -7,33 +7,33 @@ from opweld.custom_ops.common.activations.glu import gated, gated_gradients
 from opweld.custom_ops.common.tiles import address_2d, load_float
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["M"])
 def gated_activation(
     out: tl.tensor,
     grad_up: tl.tensor,
     grad: tl.tuple,
     gate: tl.tuple,
     up: tl.tuple,
-    row_count: tl.tensor,
-    width: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
     up_offset: tl.tensor,
     ACTIVATION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     """The activation or, given `grad`, its gradients: the gate's in `out`, the other in `grad_up`."""
-    chunks = tl.cdiv(width, COLUMNS)
-    rows = (tl.program_id(0) // chunks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = (tl.program_id(0) % chunks).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (rows < row_count) & (columns < width)
-    gates = load_float(address_2d(gate, rows, columns), inside)
-    ups = load_float(address_2d(up, rows, columns), inside)
+    num_pid_n = tl.cdiv(N, BLOCK_N)
+    offs_m = (tl.program_id(0) // num_pid_n).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    offs_n = (tl.program_id(0) % num_pid_n).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    mask = (offs_m < M) & (offs_n < N)
+    gates = load_float(address_2d(gate, offs_m, offs_n), mask)
+    ups = load_float(address_2d(up, offs_m, offs_n), mask)
     if grad is None:
         result = gated(gates, ups, alpha, limit, up_offset, ACTIVATION)
     else:
-        grads = load_float(address_2d(grad, rows, columns), inside)
+        grads = load_float(address_2d(grad, offs_m, offs_n), mask)
         result, up_result = gated_gradients(grads, gates, ups, alpha, limit, up_offset, ACTIVATION)
-        tl.store(grad_up + rows * width + columns, up_result, inside)
-    tl.store(out + rows * width + columns, result, inside)
+        tl.store(grad_up + offs_m * N + offs_n, up_result, mask)
+    tl.store(out + offs_m * N + offs_n, result, mask)

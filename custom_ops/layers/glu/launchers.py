@@ -22,21 +22,21 @@ def gated_activation_backward(
 def _launch(out: Tensor, grad_up: Tensor | None, grad: Tensor | None, gate: Tensor, up: Tensor, *gating: Any) -> None:
     if gate.numel() == 0:
         return
-    width = gate.shape[-1] if gate.dim() else 1
-    row_count = gate.numel() // width
-    rows, columns = config.tile_shape(width)
+    N = gate.shape[-1] if gate.dim() else 1
+    M = gate.numel() // N
+    block_m, block_n = config.tile_shape(N)
     launch(
         kernels.gated_activation,
-        ceil_div(row_count, rows) * ceil_div(width, columns),
+        ceil_div(M, block_m) * ceil_div(N, block_n),
         gate.device,
         out=out,
         grad_up=grad_up,
-        grad=strided_rows(grad, width),
-        gate=strided_rows(gate, width),
-        up=strided_rows(up, width),
-        row_count=row_count,
-        width=width,
-        ROWS=rows,
-        COLUMNS=columns,
+        grad=strided_rows(grad, N),
+        gate=strided_rows(gate, N),
+        up=strided_rows(up, N),
+        M=M,
+        N=N,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
         **gating_arguments(*gating),
     )

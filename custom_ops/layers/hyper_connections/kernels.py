@@ -10,8 +10,8 @@ from opweld.custom_ops.layers.hyper_connections.projection import logits_of
 
 
 @triton.jit
-def _normalized(matrices: tl.tensor, inside: tl.tensor, eps: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    return tl.where(inside, matrices / (tl.sum(matrices, AXIS, keep_dims=True) + eps), 0.0)
+def _normalized(matrices: tl.tensor, mask: tl.tensor, eps: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.where(mask, matrices / (tl.sum(matrices, AXIS, keep_dims=True) + eps), 0.0)
 
 
 @triton.jit
@@ -19,40 +19,38 @@ def _store_gates(
     post: tl.tensor,
     comb: tl.tensor,
     gating: tl.tuple,
-    tokens: tl.tensor,
-    token_count: tl.tensor,
+    offs_m: tl.tensor,
+    M: tl.tensor,
     iterations: tl.tensor,
     eps: tl.tensor,
     STREAMS: tl.constexpr,
-    PADDED_STREAMS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    STREAMS_PADDED: tl.constexpr,
+    SPLIT_K: tl.constexpr,
 ) -> None:
     """Tiles are [tokens, rows, columns]."""
-    LOGIT_COUNT: tl.constexpr = (2 + STREAMS) * STREAMS
-    rows, columns = tl.arange(0, PADDED_STREAMS)[None, :, None], tl.arange(0, PADDED_STREAMS)[None, None, :]
-    has_column = (tokens < token_count) & (columns < STREAMS)
-    gates = 2 * tl.sigmoid(logits_of(gating, tokens, STREAMS + columns, has_column, 1, LOGIT_COUNT, SPLITS))
-    tl.store(post + tokens * STREAMS + columns, gates, has_column)
+    N: tl.constexpr = (2 + STREAMS) * STREAMS
+    offs_i, offs_j = tl.arange(0, STREAMS_PADDED)[None, :, None], tl.arange(0, STREAMS_PADDED)[None, None, :]
+    column_mask = (offs_m < M) & (offs_j < STREAMS)
+    gates = 2 * tl.sigmoid(logits_of(gating, offs_m, STREAMS + offs_j, column_mask, 1, N, SPLIT_K))
+    tl.store(post + offs_m * STREAMS + offs_j, gates, column_mask)
 
-    inside, cells = has_column & (rows < STREAMS), rows * STREAMS + columns
-    logits = logits_of(gating, tokens, 2 * STREAMS + cells, inside, 2, LOGIT_COUNT, SPLITS)
-    logits = tl.where(columns < STREAMS, logits, -INFINITY)
-    matrices = _normalized(tl.exp(logits - tl.max(logits, 2, keep_dims=True)), inside, 0.0, 2)
-    matrices = _normalized(tl.where(inside, matrices + eps, 0.0), inside, eps, 1)
+    mask, offs_ij = column_mask & (offs_i < STREAMS), offs_i * STREAMS + offs_j
+    logits = logits_of(gating, offs_m, 2 * STREAMS + offs_ij, mask, 2, N, SPLIT_K)
+    logits = tl.where(offs_j < STREAMS, logits, -INFINITY)
+    matrices = _normalized(tl.exp(logits - tl.max(logits, 2, keep_dims=True)), mask, 0.0, 2)
+    matrices = _normalized(tl.where(mask, matrices + eps, 0.0), mask, eps, 1)
     for _ in range(1, iterations):
-        matrices = _normalized(_normalized(matrices, inside, eps, 2), inside, eps, 1)
-    tl.store(comb + tokens * (STREAMS * STREAMS) + cells, matrices, inside)
+        matrices = _normalized(_normalized(matrices, mask, eps, 2), mask, eps, 1)
+    tl.store(comb + offs_m * (STREAMS * STREAMS) + offs_ij, matrices, mask)
 
 
 @triton.jit
-def _token_and_channels(
-    program: tl.tensor, channel_count: tl.tensor, CHANNELS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    tiles = tl.cdiv(channel_count, CHANNELS)
-    return (program // tiles).to(tl.int64), (program % tiles).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
+def _locate_tile(pid: tl.tensor, hidden_size: tl.tensor, BLOCK_D: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    num_pid_d = tl.cdiv(hidden_size, BLOCK_D)
+    return (pid // num_pid_d).to(tl.int64), (pid % num_pid_d).to(tl.int64) * BLOCK_D + tl.arange(0, BLOCK_D)
 
 
-@triton.jit(do_not_specialize=["token_count", "gate_programs", "iterations"])
+@triton.jit(do_not_specialize=["M", "gate_programs", "iterations"])
 def collapse(
     out: tl.tensor,
     post: tl.tensor,
@@ -62,35 +60,35 @@ def collapse(
     squares: tl.tensor,
     base: tl.tensor,
     scale: tl.tensor,
-    token_count: tl.tensor,
-    channel_count: tl.tensor,
+    M: tl.tensor,
+    hidden_size: tl.tensor,
     gate_programs: tl.tensor,
     iterations: tl.tensor,
     eps: tl.tensor,
     norm_eps: tl.tensor,
     STREAMS: tl.constexpr,
-    PADDED_STREAMS: tl.constexpr,
-    LOGIT_COUNT: tl.constexpr,
-    SPLITS: tl.constexpr,
-    GATE_TOKENS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    STREAMS_PADDED: tl.constexpr,
+    N: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
     """The first programs run Sinkhorn's iterations, a long chain of small steps, while the others read the streams."""
-    gating = (products, squares, base, scale, tl.cast(channel_count, tl.float32) * STREAMS, norm_eps)
+    gating = (products, squares, base, scale, tl.cast(hidden_size, tl.float32) * STREAMS, norm_eps)
     gdc_wait_and_launch(USE_GDC)
     if tl.program_id(0) >= gate_programs:
-        token, channels = _token_and_channels(tl.program_id(0) - gate_programs, channel_count, CHANNELS)
-        streams = tl.arange(0, PADDED_STREAMS)
-        gates = tl.sigmoid(logits_of(gating, token, streams, streams < STREAMS, 0, LOGIT_COUNT, SPLITS)) + eps
-        total = tl.zeros((CHANNELS,), tl.float32)
+        token, offs_d = _locate_tile(tl.program_id(0) - gate_programs, hidden_size, BLOCK_D)
+        offs_stream = tl.arange(0, STREAMS_PADDED)
+        gates = tl.sigmoid(logits_of(gating, token, offs_stream, offs_stream < STREAMS, 0, N, SPLIT_K)) + eps
+        acc = tl.zeros((BLOCK_D,), tl.float32)
         for stream in tl.static_range(STREAMS):
-            x = load_float(address_2d(flat, token, stream * channel_count + channels), channels < channel_count)
-            total += tl.sum(tl.where(streams == stream, gates, 0.0)) * x
-        tl.store(out + token * channel_count + channels, total, channels < channel_count)
+            x = load_float(address_2d(flat, token, stream * hidden_size + offs_d), offs_d < hidden_size)
+            acc += tl.sum(tl.where(offs_stream == stream, gates, 0.0)) * x
+        tl.store(out + token * hidden_size + offs_d, acc, offs_d < hidden_size)
     elif post is not None:
-        tokens = tl.program_id(0).to(tl.int64) * GATE_TOKENS + tl.arange(0, GATE_TOKENS)[:, None, None]
-        _store_gates(post, comb, gating, tokens, token_count, iterations, eps, STREAMS, PADDED_STREAMS, SPLITS)
+        offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None, None]
+        _store_gates(post, comb, gating, offs_m, M, iterations, eps, STREAMS, STREAMS_PADDED, SPLIT_K)
 
 
 @triton.jit
@@ -100,20 +98,20 @@ def mix(
     update: tl.tuple,
     post: tl.tuple,
     comb: tl.tuple,
-    channel_count: tl.tensor,
+    hidden_size: tl.tensor,
     STREAMS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
     """Each stream is a vector of its own, so that a thread holds the same channels of all."""
-    token, channels = _token_and_channels(tl.program_id(0), channel_count, CHANNELS)
-    inside = channels < channel_count
+    token, offs_d = _locate_tile(tl.program_id(0), hidden_size, BLOCK_D)
+    mask = offs_d < hidden_size
     gdc_wait_and_launch(USE_GDC)
-    block, sources = load_float(address_2d(update, token, channels), inside), ()
+    updates, sources = load_float(address_2d(update, token, offs_d), mask), ()
     for source in tl.static_range(STREAMS):
-        sources += (load_float(address_3d(streams, token, source, channels), inside),)  # type: ignore[assignment]
+        sources += (load_float(address_3d(streams, token, source, offs_d), mask),)  # type: ignore[assignment]
     for target in tl.static_range(STREAMS):
-        total = tl.load(address_2d(post, token, target)).to(tl.float32) * block
+        acc = tl.load(address_2d(post, token, target)).to(tl.float32) * updates
         for source in tl.static_range(STREAMS):
-            total += tl.load(address_3d(comb, token, source, target)).to(tl.float32) * sources[source]
-        tl.store(out + (token * STREAMS + target) * channel_count + channels, total, inside)
+            acc += tl.load(address_3d(comb, token, source, target)).to(tl.float32) * sources[source]
+        tl.store(out + (token * STREAMS + target) * hidden_size + offs_d, acc, mask)

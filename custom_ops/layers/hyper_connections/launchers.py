@@ -30,70 +30,70 @@ def hyper_connection(
     post, comb, out = outputs
     if out.numel() == 0:
         return
-    (count, channels), (logits, width), gpu = streams.shape[-2:], weight.shape, device_info(out.device)
-    tokens = out.numel() // channels
-    tiles = config.projection_tiles(gpu, tokens, logits, width, streams.element_size())
+    (num_streams, hidden_size), (N, K), gpu = streams.shape[-2:], weight.shape, device_info(out.device)
+    M = out.numel() // hidden_size
+    tiles = config.projection_tiles(gpu, M, N, K, streams.element_size())
     common = {
-        "products": empty(out, (tokens, tiles.splits, logits), torch.float32),
-        "squares": empty(out, (tokens, tiles.splits), torch.float32),
-        "flat": strided_rows(streams, width),
-        "token_count": tokens,
-        "LOGIT_COUNT": logits,
-        "SPLITS": tiles.splits,
+        "products": empty(out, (M, tiles.split_k, N), torch.float32),
+        "squares": empty(out, (M, tiles.split_k), torch.float32),
+        "flat": strided_rows(streams, K),
+        "M": M,
+        "N": N,
+        "SPLIT_K": tiles.split_k,
         **pdl_options(gpu),
     }
     launch(
         project,
-        ceil_div(tokens, tiles.tokens) * tiles.splits,
+        ceil_div(M, tiles.block_m) * tiles.split_k,
         out.device,
         weight=strided(weight),
-        width=width,
-        steps=tiles.steps,
-        TOKENS=tiles.tokens,
-        LOGITS=tiles.logits,
-        DEPTH=tiles.depth,
+        K=K,
+        k_tiles=tiles.k_tiles,
+        BLOCK_M=tiles.block_m,
+        BLOCK_N=tiles.block_n,
+        BLOCK_K=tiles.block_k,
         num_stages=3,
         **common,
     )
-    padded_count, tile = power_of_two_above(count), config.channel_tile(channels)
-    gate_tokens = config.THREADS // padded_count**2
-    gate_programs = 0 if post is None else ceil_div(tokens, gate_tokens)
+    streams_padded, block_d = power_of_two_above(num_streams), config.block_d(hidden_size)
+    block_m = config.THREADS // streams_padded**2
+    gate_programs = 0 if post is None else ceil_div(M, block_m)
     launch(
         kernels.collapse,
-        gate_programs + tokens * ceil_div(channels, tile),
+        gate_programs + M * ceil_div(hidden_size, block_d),
         out.device,
         out=out,
         post=post,
         comb=comb,
         base=contiguous(base),
         scale=contiguous(scale),
-        channel_count=channels,
+        hidden_size=hidden_size,
         gate_programs=gate_programs,
         iterations=iterations,
         eps=eps,
         norm_eps=norm_eps,
-        STREAMS=count,
-        PADDED_STREAMS=padded_count,
-        GATE_TOKENS=gate_tokens,
-        CHANNELS=tile,
+        STREAMS=num_streams,
+        STREAMS_PADDED=streams_padded,
+        BLOCK_M=block_m,
+        BLOCK_D=block_d,
         **common,
     )
 
 
 def hyper_mix(out: Tensor, streams: Tensor, update: Tensor, post: Tensor, comb: Tensor) -> None:
-    count, channels = streams.shape[-2:]
-    tile = config.channel_tile(channels)
+    num_streams, hidden_size = streams.shape[-2:]
+    block_d = config.block_d(hidden_size)
     launch(
         kernels.mix,
-        update.numel() // channels * ceil_div(channels, tile),
+        update.numel() // hidden_size * ceil_div(hidden_size, block_d),
         out.device,
         out=out,
-        streams=strided(streams.reshape(-1, count, channels)),
-        update=strided_rows(update, channels),
-        post=strided_rows(post, count),
-        comb=strided(comb.reshape(-1, count, count)),
-        channel_count=channels,
-        STREAMS=count,
-        CHANNELS=tile,
+        streams=strided(streams.reshape(-1, num_streams, hidden_size)),
+        update=strided_rows(update, hidden_size),
+        post=strided_rows(post, num_streams),
+        comb=strided(comb.reshape(-1, num_streams, num_streams)),
+        hidden_size=hidden_size,
+        STREAMS=num_streams,
+        BLOCK_D=block_d,
         **pdl_options(device_info(out.device)),
     )

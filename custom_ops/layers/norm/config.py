@@ -10,30 +10,30 @@ WIDEST_FORWARD_ROW = 16384
 WIDEST_BACKWARD_ROW = 8192
 WIDE_ROW_CHUNK = 4096
 # The chunks whose sums one warp merges in a step: those of a row of 262,144.
-MERGED_CHUNKS = 64
+BLOCK_CHUNKS = 64
 
-# For summing the programs' shares of a parameter's gradient. Wide rows have few shares, since each takes many programs.
+# For reducing the partial sums of a parameter's gradient. Wide rows have few, since each takes many programs.
 PARTIALS_TILE = (128, 32)
 WIDE_PARTIALS_TILE = (4, 1024)
 
 
 @dataclass(frozen=True)
 class NormTiles:
-    rows: int
-    columns: int
-    warps: int
-    stages: int = 1
+    block_m: int
+    block_n: int
+    num_warps: int
+    num_stages: int = 1
 
 
-def forward_tiles(width: int) -> NormTiles:
-    columns = power_of_two_above(width) if width <= WIDEST_FORWARD_ROW else WIDE_ROW_CHUNK
-    rows = min(max(2048 // columns, 1), 64)
-    return NormTiles(rows, columns, warps=min(max(rows * columns // 512, 1), 16))
+def forward_tiles(N: int) -> NormTiles:
+    block_n = power_of_two_above(N) if N <= WIDEST_FORWARD_ROW else WIDE_ROW_CHUNK
+    block_m = min(max(2048 // block_n, 1), 64)
+    return NormTiles(block_m, block_n, num_warps=min(max(block_m * block_n // 512, 1), 16))
 
 
-def backward_tiles(gpu: DeviceInfo, width: int, bytes_per_column: int) -> NormTiles:
-    """One program on each multiprocessor, which loads as many tiles ahead as half its shared memory holds."""
-    columns = power_of_two_above(width) if width <= WIDEST_BACKWARD_ROW else WIDE_ROW_CHUNK
-    rows = min(max(4096 // columns, 1), 64)
-    tiles_ahead = min(gpu.shared_memory // 2 // (rows * columns * bytes_per_column), 3)
-    return NormTiles(rows, columns, warps=min(max(rows * columns // 512, 1), 16), stages=tiles_ahead + 1)
+def backward_tiles(gpu: DeviceInfo, N: int, bytes_per_column: int) -> NormTiles:
+    """One program on each SM, which loads as many tiles ahead as half its shared memory holds."""
+    block_n = power_of_two_above(N) if N <= WIDEST_BACKWARD_ROW else WIDE_ROW_CHUNK
+    block_m = min(max(4096 // block_n, 1), 64)
+    tiles_ahead = min(gpu.shared_memory // 2 // (block_m * block_n * bytes_per_column), 3)
+    return NormTiles(block_m, block_n, num_warps=min(max(block_m * block_n // 512, 1), 16), num_stages=tiles_ahead + 1)

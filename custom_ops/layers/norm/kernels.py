@@ -11,119 +11,116 @@ from opweld.custom_ops.common.activations.pointwise import value_and_slope
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.common.tiles import address_2d, address_3d, load_float
 
-# Of a row too wide for one tile: its mean, its inverse deviation, and backward's two means.
-STATISTICS = tl.constexpr(4)
+# Of a row too wide for one tile: its mean, its rstd, and backward's c1 = mean(wdy * x_hat) and c2 = mean(wdy).
+NUM_STATS = tl.constexpr(4)
 
 
 @triton.jit
-def _load_input(x: tl.tuple, residual: tl.tuple, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def _load_input(x: tl.tuple, residual: tl.tuple, offs_m: tl.tensor, offs_n: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """The tile to normalise. A sum is rounded to its own dtype, as the unfused add would leave it."""
-    values = tl.load(address_2d(x, rows, columns), inside, 0.0)
+    values = tl.load(address_2d(x, offs_m, offs_n), mask, 0.0)
     if residual is not None:
-        addend = tl.load(address_2d(residual, rows, columns), inside, 0.0)
+        addend = tl.load(address_2d(residual, offs_m, offs_n), mask, 0.0)
         total = values.to(tl.float32) + addend.to(tl.float32)
         values = total.to(values.dtype) if values.dtype == addend.dtype else total
     return values
 
 
 @triton.jit
-def _load_gate(gate: tl.tuple, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def _load_gate(gate: tl.tuple, offs_m: tl.tensor, offs_n: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`gate` is a strided [groups, rows of a group, width] tensor, and then the number of rows in a group."""
-    return load_float(address_3d(gate, rows // gate[4], rows % gate[4], columns), inside)
+    return load_float(address_3d(gate, offs_m // gate[4], offs_m % gate[4], offs_n), mask)
 
 
 @triton.jit
-def _gain(weight: tl.tensor, weight_offset: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
-    gain = 1.0
-    if weight is not None:
-        gain = load_float(weight + columns, columns < width) + weight_offset
-    return gain
+def _load_weight(weight: tl.tensor, weight_offset: tl.tensor, offs_n: tl.tensor, N: tl.tensor) -> tl.tensor:
+    return 1.0 if weight is None else load_float(weight + offs_n, offs_n < N) + weight_offset
 
 
 @triton.jit
 def _standardize(
     values: tl.tensor,
-    statistics: tl.tensor,
-    rows: tl.tensor,
-    row_count: tl.tensor,
-    inside: tl.tensor,
-    width: tl.tensor,
+    stats: tl.tensor,
+    offs_m: tl.tensor,
+    M: tl.tensor,
+    mask: tl.tensor,
+    N: tl.tensor,
     eps: tl.tensor,
     CENTER: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The normalised tile and each row's inverse deviation, both 0 past the last row."""
-    if statistics is not None:
-        values = values.to(tl.float32) - load_float(statistics + rows * STATISTICS, rows < row_count)
-        inverse = load_float(statistics + rows * STATISTICS + 1, rows < row_count)
+    """The normalised tile and each row's rstd, both 0 past the last row."""
+    if stats is not None:
+        values = values.to(tl.float32) - load_float(stats + offs_m * NUM_STATS, offs_m < M)
+        rstd = load_float(stats + offs_m * NUM_STATS + 1, offs_m < M)
     else:
-        values = _centered(values, inside, width)[0] if CENTER else values.to(tl.float32)
-        inverse = tl.rsqrt(_mean(tl.sum(values * values, 1, keep_dims=True), width) + eps)
-        inverse = tl.where(rows < row_count, inverse, 0.0)
-    return values * inverse, inverse
+        values = _centered(values, mask, N)[0] if CENTER else values.to(tl.float32)
+        rstd = tl.rsqrt(_mean(tl.sum(values * values, 1, keep_dims=True), N) + eps)
+        rstd = tl.where(offs_m < M, rstd, 0.0)
+    return values * rstd, rstd
 
 
 @triton.jit
-def _centered(values: tl.tensor, inside: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _centered(values: tl.tensor, mask: tl.tensor, N: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Rows less their means, in float32, and those means."""
     centered, means = values.to(tl.float32), 0.0
     # A sum of equal float32 values rounds. What that leaves of a constant row is small, and sums exactly.
     for _ in tl.static_range(2 if values.dtype == tl.float32 else 1):
-        shifts = _mean(tl.sum(centered, -1, keep_dims=True), width)
-        centered, means = tl.where(inside, centered - shifts, 0.0), means + shifts
+        shifts = _mean(tl.sum(centered, -1, keep_dims=True), N)
+        centered, means = tl.where(mask, centered - shifts, 0.0), means + shifts
     return centered, means
 
 
 @triton.jit
-def _mean(total: tl.tensor, width: tl.tensor) -> tl.tensor:
+def _mean(total: tl.tensor, N: tl.tensor) -> tl.tensor:
     # Rounded exactly: the mean of a constant row must cancel it, or 1 / sqrt(eps) magnifies what is left.
-    return tl.div_rn(total, tl.cast(width, tl.float32))
+    return tl.div_rn(total, tl.cast(N, tl.float32))
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["M"])
 def norm_forward(
     out: tl.tensor,
-    total: tl.tensor,
+    residual_out: tl.tensor,
     x: tl.tuple,
     residual: tl.tuple,
     gate: tl.tuple,
     weight: tl.tensor,
     bias: tl.tensor,
-    statistics: tl.tensor,
-    row_count: tl.tensor,
-    width: tl.tensor,
+    stats: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
     eps: tl.tensor,
     weight_offset: tl.tensor,
     CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROUND_BEFORE_WEIGHT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
     gdc_wait_and_launch(USE_GDC)
-    chunks = 1 if statistics is None else tl.cdiv(width, COLUMNS)
-    rows = (tl.program_id(0) // chunks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(0) % chunks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (rows < row_count) & (columns < width)
+    num_pid_n = 1 if stats is None else tl.cdiv(N, BLOCK_N)
+    offs_m = (tl.program_id(0) // num_pid_n).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    offs_n = tl.program_id(0) % num_pid_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    mask = (offs_m < M) & (offs_n < N)
 
-    values = _load_input(x, residual, rows, columns, inside)
+    values = _load_input(x, residual, offs_m, offs_n, mask)
     if ACTIVATION is not None:
-        gates = _load_gate(gate, rows, columns, inside)
-    gain = _gain(weight, weight_offset, columns, width)
+        gates = _load_gate(gate, offs_m, offs_n, mask)
+    w = _load_weight(weight, weight_offset, offs_n, N)
     if residual is not None:
-        tl.store(total + rows * width + columns, values, inside)
-    normed, _ = _standardize(values, statistics, rows, row_count, inside, width, eps, CENTER)
+        tl.store(residual_out + offs_m * N + offs_n, values, mask)
+    x_hat, _ = _standardize(values, stats, offs_m, M, mask, N, eps, CENTER)
     if ROUND_BEFORE_WEIGHT:
-        normed = normed.to(values.dtype).to(tl.float32)
-    normed *= gain
+        x_hat = x_hat.to(values.dtype).to(tl.float32)
+    y = x_hat * w
     if bias is not None:
-        normed += load_float(bias + columns, columns < width)
+        y += load_float(bias + offs_n, offs_n < N)
     if ACTIVATION is not None:
-        normed *= value_and_slope(gates, ACTIVATION)[0]
-    tl.store(out + rows * width + columns, normed, inside)
+        y *= value_and_slope(gates, ACTIVATION)[0]
+    tl.store(out + offs_m * N + offs_n, y, mask)
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["M"])
 def norm_backward(
     grad_x: tl.tensor,
     grad_gate: tl.tensor,
@@ -134,55 +131,53 @@ def norm_backward(
     x: tl.tuple,
     gate: tl.tuple,
     weight: tl.tensor,
-    statistics: tl.tensor,
-    row_count: tl.tensor,
-    width: tl.tensor,
+    stats: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
     eps: tl.tensor,
     weight_offset: tl.tensor,
     CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
 ) -> None:
-    """Each program strides over the rows, and keeps its share of the parameters' gradients in registers."""
-    chunks = 1 if statistics is None else tl.cdiv(width, COLUMNS)
-    lane, lanes = (tl.program_id(0) // chunks).to(tl.int64), tl.num_programs(0) // chunks
-    columns = tl.program_id(0) % chunks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    gain = _gain(weight, weight_offset, columns, width)
-    weight_share = tl.zeros((ROWS, COLUMNS), tl.float32)
-    bias_share = tl.zeros((ROWS, COLUMNS), tl.float32)
+    """Each program strides over the rows, and accumulates the parameters' gradients in registers."""
+    num_pid_n = 1 if stats is None else tl.cdiv(N, BLOCK_N)
+    pid_m, num_pid_m = (tl.program_id(0) // num_pid_n).to(tl.int64), tl.num_programs(0) // num_pid_n
+    offs_n = tl.program_id(0) % num_pid_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    w = _load_weight(weight, weight_offset, offs_n, N)
+    dw_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    db_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
 
-    for first_row in tl.range(lane * ROWS, row_count, lanes * ROWS, num_stages=STAGES):
-        rows = first_row + tl.arange(0, ROWS).to(tl.int64)[:, None]
-        inside = (rows < row_count) & (columns < width)
-        values = tl.load(address_2d(x, rows, columns), inside, 0.0)
-        grad_out = load_float(address_2d(grad, rows, columns), inside)
-        result = 0.0
-        if grad_sum is not None:
-            result = load_float(address_2d(grad_sum, rows, columns), inside)
-        normed, inverse = _standardize(values, statistics, rows, row_count, inside, width, eps, CENTER)
+    for start_m in tl.range(pid_m * BLOCK_M, M, num_pid_m * BLOCK_M, num_stages=NUM_STAGES):
+        offs_m = start_m + tl.arange(0, BLOCK_M).to(tl.int64)[:, None]
+        mask = (offs_m < M) & (offs_n < N)
+        values = tl.load(address_2d(x, offs_m, offs_n), mask, 0.0)
+        dy = load_float(address_2d(grad, offs_m, offs_n), mask)
+        dx = 0.0 if grad_sum is None else load_float(address_2d(grad_sum, offs_m, offs_n), mask)
+        x_hat, rstd = _standardize(values, stats, offs_m, M, mask, N, eps, CENTER)
         if ACTIVATION is not None:
-            opened, slope = value_and_slope(_load_gate(gate, rows, columns, inside), ACTIVATION)
-            tl.store(grad_gate + rows * width + columns, grad_out * normed * gain * slope, inside)
-            grad_out *= opened
-        weight_share += grad_out * normed
-        bias_share += grad_out
+            activated, slope = value_and_slope(_load_gate(gate, offs_m, offs_n, mask), ACTIVATION)
+            tl.store(grad_gate + offs_m * N + offs_n, dy * x_hat * w * slope, mask)
+            dy *= activated
+        dw_acc += dy * x_hat
+        db_acc += dy
 
-        grad_normed = grad_out * gain
-        if statistics is not None:
-            along = load_float(statistics + rows * STATISTICS + 2, rows < row_count)
-            grad_normed -= load_float(statistics + rows * STATISTICS + 3, rows < row_count)
+        wdy = dy * w
+        if stats is not None:
+            c1 = load_float(stats + offs_m * NUM_STATS + 2, offs_m < M)
+            wdy -= load_float(stats + offs_m * NUM_STATS + 3, offs_m < M)
         else:
-            along = _mean(tl.sum(grad_normed * normed, 1, keep_dims=True), width)
+            c1 = _mean(tl.sum(wdy * x_hat, 1, keep_dims=True), N)
             if CENTER:
-                grad_normed -= _mean(tl.sum(grad_normed, 1, keep_dims=True), width)
-        tl.store(grad_x + rows * width + columns, result + (grad_normed - normed * along) * inverse, inside)
+                wdy -= _mean(tl.sum(wdy, 1, keep_dims=True), N)
+        tl.store(grad_x + offs_m * N + offs_n, dx + (wdy - x_hat * c1) * rstd, mask)
 
     if weight_partials is not None:
-        tl.store(weight_partials + lane * width + columns, tl.sum(weight_share, 0, keep_dims=True), columns < width)
+        tl.store(weight_partials + pid_m * N + offs_n, tl.sum(dw_acc, 0, keep_dims=True), offs_n < N)
     if bias_partials is not None:
-        tl.store(bias_partials + lane * width + columns, tl.sum(bias_share, 0, keep_dims=True), columns < width)
+        tl.store(bias_partials + pid_m * N + offs_n, tl.sum(db_acc, 0, keep_dims=True), offs_n < N)
 
 
 @triton.jit
@@ -193,11 +188,11 @@ def chunk_moments(
     grad: tl.tuple,
     gate: tl.tuple,
     weight: tl.tensor,
-    width: tl.tensor,
+    N: tl.tensor,
     weight_offset: tl.tensor,
     CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
     """A chunk's mean, and the sums about it that are behind a wide row's statistics.
@@ -205,93 +200,86 @@ def chunk_moments(
     With a program for each chunk, a few rows fill the GPU.
     """
     gdc_wait_and_launch(USE_GDC)
-    chunks = tl.cdiv(width, COLUMNS)
-    row, first_column = tl.program_id(0) // chunks, tl.program_id(0) % chunks * COLUMNS
-    columns = first_column + tl.arange(0, COLUMNS)
-    inside = columns < width
-    values = _load_input(x, residual, row, columns, inside)
-    mean, along, grad_total = 0.0, 0.0, 0.0
+    num_chunks = tl.cdiv(N, BLOCK_N)
+    row, start_n = tl.program_id(0) // num_chunks, tl.program_id(0) % num_chunks * BLOCK_N
+    offs_n = start_n + tl.arange(0, BLOCK_N)
+    mask = offs_n < N
+    values = _load_input(x, residual, row, offs_n, mask)
+    mean, c1, wdy_sum = 0.0, 0.0, 0.0
     if grad is not None:
-        grad_normed = load_float(address_2d(grad, row, columns), inside) * _gain(weight, weight_offset, columns, width)
+        wdy = load_float(address_2d(grad, row, offs_n), mask) * _load_weight(weight, weight_offset, offs_n, N)
         if ACTIVATION is not None:
-            grad_normed *= value_and_slope(_load_gate(gate, row, columns, inside), ACTIVATION)[0]
+            wdy *= value_and_slope(_load_gate(gate, row, offs_n, mask), ACTIVATION)[0]
     if CENTER:
-        values, means = _centered(values, inside, tl.minimum(width - first_column, COLUMNS))
+        values, means = _centered(values, mask, tl.minimum(N - start_n, BLOCK_N))
         mean = tl.sum(means)
     values = values.to(tl.float32)
     if grad is not None:
-        along = tl.sum(grad_normed * values)
+        c1 = tl.sum(wdy * values)
         if CENTER:
-            grad_total = tl.sum(grad_normed)
+            wdy_sum = tl.sum(wdy)
 
-    moments += tl.program_id(0).to(tl.int64) * STATISTICS
+    moments += tl.program_id(0).to(tl.int64) * NUM_STATS
     tl.store(moments, mean)
     tl.store(moments + 1, tl.sum(values * values))
-    tl.store(moments + 2, along)
-    tl.store(moments + 3, grad_total)
+    tl.store(moments + 2, c1)
+    tl.store(moments + 3, wdy_sum)
 
 
 @triton.jit
-def _columns_in(chunks: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    return tl.minimum(width - chunks.to(tl.int64) * COLUMNS, COLUMNS)
+def _chunk_size(offs_chunk: tl.tensor, N: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    return tl.minimum(N - offs_chunk.to(tl.int64) * BLOCK_N, BLOCK_N)
 
 
 @triton.jit
 def merge_moments(
-    statistics: tl.tensor,
+    stats: tl.tensor,
     moments: tl.tensor,
-    width: tl.tensor,
+    N: tl.tensor,
     eps: tl.tensor,
-    COLUMNS: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_CHUNKS: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
     """Moves each chunk's sums from its own mean to the row's. Unlike raw sums of squares, these do not cancel."""
     gdc_wait_and_launch(USE_GDC)
-    row, chunk_count = tl.program_id(0).to(tl.int64), tl.cdiv(width, COLUMNS)
-    moments += row * chunk_count * STATISTICS
-    first_mean, totals = tl.load(moments), tl.zeros((CHUNKS,), tl.float32)  # Equal means then add nothing.
-    for first_chunk in range(0, chunk_count, CHUNKS):
-        chunks = first_chunk + tl.arange(0, CHUNKS)
-        means = tl.load(moments + chunks * STATISTICS, chunks < chunk_count, first_mean)
-        totals += _columns_in(chunks, width, COLUMNS) * (means - first_mean)
-    mean = first_mean + _mean(tl.sum(totals), width)
+    row, num_chunks = tl.program_id(0).to(tl.int64), tl.cdiv(N, BLOCK_N)
+    moments += row * num_chunks * NUM_STATS
+    first_mean, acc = tl.load(moments), tl.zeros((BLOCK_CHUNKS,), tl.float32)  # Equal means then add nothing.
+    for start_chunk in range(0, num_chunks, BLOCK_CHUNKS):
+        offs_chunk = start_chunk + tl.arange(0, BLOCK_CHUNKS)
+        means = tl.load(moments + offs_chunk * NUM_STATS, offs_chunk < num_chunks, first_mean)
+        acc += _chunk_size(offs_chunk, N, BLOCK_N) * (means - first_mean)
+    mean = first_mean + _mean(tl.sum(acc), N)
 
-    squares = tl.zeros((CHUNKS,), tl.float32)
-    along = tl.zeros((CHUNKS,), tl.float32)
-    grad_totals = tl.zeros((CHUNKS,), tl.float32)
-    for first_chunk in range(0, chunk_count, CHUNKS):
-        chunks = first_chunk + tl.arange(0, CHUNKS)
-        sums, inside = moments + chunks * STATISTICS, chunks < chunk_count
-        shift = tl.load(sums, inside, mean) - mean
-        grad_total = load_float(sums + 3, inside)
-        squares += load_float(sums + 1, inside) + _columns_in(chunks, width, COLUMNS) * shift * shift
-        along += load_float(sums + 2, inside) + shift * grad_total
-        grad_totals += grad_total
+    squares = tl.zeros((BLOCK_CHUNKS,), tl.float32)
+    c1 = tl.zeros((BLOCK_CHUNKS,), tl.float32)
+    c2 = tl.zeros((BLOCK_CHUNKS,), tl.float32)
+    for start_chunk in range(0, num_chunks, BLOCK_CHUNKS):
+        offs_chunk = start_chunk + tl.arange(0, BLOCK_CHUNKS)
+        pointers, mask = moments + offs_chunk * NUM_STATS, offs_chunk < num_chunks
+        shift = tl.load(pointers, mask, mean) - mean
+        wdy_sum = load_float(pointers + 3, mask)
+        squares += load_float(pointers + 1, mask) + _chunk_size(offs_chunk, N, BLOCK_N) * shift * shift
+        c1 += load_float(pointers + 2, mask) + shift * wdy_sum
+        c2 += wdy_sum
 
-    inverse = tl.rsqrt(_mean(tl.sum(squares), width) + eps)
-    statistics += row * STATISTICS
-    tl.store(statistics, mean)
-    tl.store(statistics + 1, inverse)
-    tl.store(statistics + 2, _mean(tl.sum(along), width) * inverse)
-    tl.store(statistics + 3, _mean(tl.sum(grad_totals), width))
+    rstd = tl.rsqrt(_mean(tl.sum(squares), N) + eps)
+    stats += row * NUM_STATS
+    tl.store(stats, mean)
+    tl.store(stats + 1, rstd)
+    tl.store(stats + 2, _mean(tl.sum(c1), N) * rstd)
+    tl.store(stats + 3, _mean(tl.sum(c2), N))
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["M"])
 def sum_partials(
-    out: tl.tensor,
-    partials: tl.tensor,
-    row_count: tl.tensor,
-    width: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    out: tl.tensor, partials: tl.tensor, M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
     """Column sums in a fixed order, where atomics would make a gradient differ from run to run."""
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    totals = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first_row in range(0, row_count, ROWS):
-        rows = first_row + tl.arange(0, ROWS).to(tl.int64)[:, None]
-        totals += load_float(
-            partials + rows * width + columns[None, :], (rows < row_count) & (columns[None, :] < width)
-        )
-    tl.store(out + columns, tl.sum(totals, 0), columns < width)
+    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start_m in range(0, M, BLOCK_M):
+        offs_m = start_m + tl.arange(0, BLOCK_M).to(tl.int64)[:, None]
+        acc += load_float(partials + offs_m * N + offs_n[None, :], (offs_m < M) & (offs_n[None, :] < N))
+    tl.store(out + offs_n, tl.sum(acc, 0), offs_n < N)

@@ -56,10 +56,10 @@ def gated_rms_norm(
 
 def _forward(
     out: Tensor,
-    total: Tensor | None,
+    residual_out: Tensor | None,
     x: Tensor,
     residual: Tensor | None,
-    width: int,
+    N: int,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
@@ -71,24 +71,24 @@ def _forward(
 ) -> None:
     if x.numel() == 0:
         return
-    row_count, tiles = x.numel() // width, config.forward_tiles(width)
-    chunks = ceil_div(width, tiles.columns)
-    operands = _operands(x, width, weight, eps, weight_offset, center, gate, activation)
-    operands["residual"] = strided_rows(residual, width)
+    M, tiles = x.numel() // N, config.forward_tiles(N)
+    num_pid_n = ceil_div(N, tiles.block_n)
+    operands = _operands(x, N, weight, eps, weight_offset, center, gate, activation)
+    operands["residual"] = strided_rows(residual, N)
     launch(
         kernels.norm_forward,
-        ceil_div(row_count, tiles.rows) * chunks,
+        ceil_div(M, tiles.block_m) * num_pid_n,
         x.device,
         out=out,
-        total=total,
+        residual_out=residual_out,
         bias=contiguous(bias),
         **pdl_options(device_info(x.device)),
-        statistics=_statistics(x, row_count, grad=None, **operands) if chunks > 1 else None,
-        row_count=row_count,
+        stats=_wide_row_stats(x, M, grad=None, **operands) if num_pid_n > 1 else None,
+        M=M,
         ROUND_BEFORE_WEIGHT=round_before_weight,
-        ROWS=tiles.rows,
-        COLUMNS=tiles.columns,
-        num_warps=tiles.warps,
+        BLOCK_M=tiles.block_m,
+        BLOCK_N=tiles.block_n,
+        num_warps=tiles.num_warps,
         **operands,
     )
 
@@ -128,43 +128,43 @@ def norm_backward(
         if grad_bias is not None:
             grad_bias.zero_()
         return
-    width = math.prod(normalized_shape)
-    gpu, row_count = device_info(x.device), x.numel() // width
+    N = math.prod(normalized_shape)
+    gpu, M = device_info(x.device), x.numel() // N
     bytes_per_column = sum(read.element_size() for read in (x, grad, grad_sum, gate) if read is not None)
-    tiles = config.backward_tiles(gpu, width, bytes_per_column)
-    chunks = ceil_div(width, tiles.columns)
-    lanes = min(ceil_div(row_count, tiles.rows), ceil_div(gpu.num_sms, chunks))
+    tiles = config.backward_tiles(gpu, N, bytes_per_column)
+    num_pid_n = ceil_div(N, tiles.block_n)
+    num_pid_m = min(ceil_div(M, tiles.block_m), ceil_div(gpu.num_sms, num_pid_n))
     weight_partials, bias_partials = (
-        None if parameter is None else empty(x, (lanes, width), torch.float32) for parameter in (weight, bias)
+        None if parameter is None else empty(x, (num_pid_m, N), torch.float32) for parameter in (weight, bias)
     )
-    operands = _operands(x, width, weight, eps, weight_offset, center, gate, activation)
-    operands["grad"] = strided_rows(grad, width)
+    operands = _operands(x, N, weight, eps, weight_offset, center, gate, activation)
+    operands["grad"] = strided_rows(grad, N)
     launch(
         kernels.norm_backward,
-        lanes * chunks,
+        num_pid_m * num_pid_n,
         x.device,
         grad_x=grad_x,
         grad_gate=grad_gate,
         weight_partials=weight_partials,
         bias_partials=bias_partials,
-        grad_sum=strided_rows(grad_sum, width),
-        statistics=_statistics(x, row_count, residual=None, **operands) if chunks > 1 else None,
-        row_count=row_count,
-        ROWS=tiles.rows,
-        COLUMNS=tiles.columns,
-        STAGES=tiles.stages,
-        enable_fp_fusion=width > 1,  # A lone product must cancel its own mean, which an unrounded one does not.
-        num_warps=tiles.warps,
+        grad_sum=strided_rows(grad_sum, N),
+        stats=_wide_row_stats(x, M, residual=None, **operands) if num_pid_n > 1 else None,
+        M=M,
+        BLOCK_M=tiles.block_m,
+        BLOCK_N=tiles.block_n,
+        NUM_STAGES=tiles.num_stages,
+        enable_fp_fusion=N > 1,  # A lone product must cancel its own mean, which an unrounded one does not.
+        num_warps=tiles.num_warps,
         **operands,
     )
     for out, partials in ((grad_weight, weight_partials), (grad_bias, bias_partials)):
         if out is not None and partials is not None:
-            sum_partials(out, partials, config.PARTIALS_TILE if chunks == 1 else config.WIDE_PARTIALS_TILE)
+            sum_partials(out, partials, config.PARTIALS_TILE if num_pid_n == 1 else config.WIDE_PARTIALS_TILE)
 
 
 def _operands(
     x: Tensor,
-    width: int,
+    N: int,
     weight: Tensor | None,
     eps: float,
     weight_offset: float,
@@ -174,9 +174,9 @@ def _operands(
 ) -> dict[str, Any]:
     """The arguments that every norm kernel takes."""
     return {
-        "x": strided_rows(x, width),
+        "x": strided_rows(x, N),
         "weight": contiguous(weight),
-        "width": width,
+        "N": N,
         "eps": eps,
         "weight_offset": weight_offset,
         "gate": None if gate is None else _grouped_rows(gate),
@@ -195,35 +195,35 @@ def _grouped_rows(gate: Tensor) -> tuple[Any, ...]:
     return *(strided(gate.reshape(-1, group, gate.shape[-1])) or ()), group
 
 
-def _statistics(like: Tensor, row_count: int, width: int, eps: float, **operands: Any) -> Tensor:
-    chunks, device = ceil_div(width, config.WIDE_ROW_CHUNK), like.device
-    statistics = empty(like, (row_count, kernels.STATISTICS.value), torch.float32)
-    moments = empty(statistics, (row_count, chunks, kernels.STATISTICS.value))
-    shared = {"moments": moments, "width": width, "COLUMNS": config.WIDE_ROW_CHUNK, **pdl_options(device_info(device))}
-    launch(kernels.chunk_moments, row_count * chunks, device, num_warps=8, **shared, **operands)
+def _wide_row_stats(like: Tensor, M: int, N: int, eps: float, **operands: Any) -> Tensor:
+    num_chunks, device = ceil_div(N, config.WIDE_ROW_CHUNK), like.device
+    stats = empty(like, (M, kernels.NUM_STATS.value), torch.float32)
+    moments = empty(stats, (M, num_chunks, kernels.NUM_STATS.value))
+    shared = {"moments": moments, "N": N, "BLOCK_N": config.WIDE_ROW_CHUNK, **pdl_options(device_info(device))}
+    launch(kernels.chunk_moments, M * num_chunks, device, num_warps=8, **shared, **operands)
     launch(
         kernels.merge_moments,
-        row_count,
+        M,
         device,
-        statistics=statistics,
+        stats=stats,
         eps=eps,
-        CHUNKS=config.MERGED_CHUNKS,
+        BLOCK_CHUNKS=config.BLOCK_CHUNKS,
         num_warps=1,
         **shared,
     )
-    return statistics
+    return stats
 
 
 def sum_partials(out: Tensor, partials: Tensor, tile: tuple[int, int] = config.PARTIALS_TILE) -> None:
-    (row_count, width), (rows, columns) = partials.shape, tile
+    (M, N), (block_m, block_n) = partials.shape, tile
     launch(
         kernels.sum_partials,
-        ceil_div(width, columns),
+        ceil_div(N, block_n),
         out.device,
         out=out,
         partials=partials,
-        row_count=row_count,
-        width=width,
-        ROWS=rows,
-        COLUMNS=columns,
+        M=M,
+        N=N,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
     )

@@ -1,8 +1,8 @@
 """An RMS norm inside the matrix-vector product that follows it.
 
-The product is linear, so it runs on `x * gain` and is scaled by the inverse deviation at the end. No program waits for
-a reduction before it reads its weights. A `norm` is (gain, eps, offset of the gain). Without an eps it is no norm:
-Triton cannot ask whether a tuple is None if the tuple holds a None.
+The product is linear, so it runs on `x * weight` and is scaled by rstd at the end. No program waits for a reduction
+before it reads its weights. A `norm` is (weight, eps, weight_offset). Without an eps it is no norm: Triton cannot ask
+whether a tuple is None if the tuple holds a None.
 """
 
 from typing import Any
@@ -36,19 +36,16 @@ def normed_apart(x: Tensor, norm: Any) -> Tensor:
 
 @triton.jit
 def load_gained(
-    x: tl.tuple, norm: tl.tuple, row: tl.tensor, channels: tl.tensor, WIDTH: tl.constexpr
+    x: tl.tuple, norm: tl.tuple, row: tl.tensor, offs_k: tl.tensor, K: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Some channels of a row times their gains, and the channels' squares."""
-    values = load_float(address_2d(x, row, channels), channels < WIDTH)
+    """Some channels of a row times the norm's weight, and the channels' squares."""
+    values = load_float(address_2d(x, row, offs_k), offs_k < K)
     squares = values * values
     if norm[0] is not None:
-        values *= load_float(norm[0] + channels, channels < WIDTH) + norm[2]
+        values *= load_float(norm[0] + offs_k, offs_k < K) + norm[2]
     return values, squares
 
 
 @triton.jit
-def inverse_deviation(squares: tl.tensor, norm: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
-    inverse = 1.0
-    if norm[1] is not None:
-        inverse = tl.rsqrt(tl.sum(squares) / WIDTH + norm[1])
-    return inverse
+def inverse_deviation(squares: tl.tensor, norm: tl.tuple, K: tl.constexpr) -> tl.tensor:
+    return 1.0 if norm[1] is None else tl.rsqrt(tl.sum(squares) / K + norm[1])

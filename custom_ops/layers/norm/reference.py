@@ -93,8 +93,8 @@ def gated_rms_norm(
     round_before_weight: bool = False,
 ) -> Tensor:
     wide = accumulator_dtype(x)
-    opened = F.silu(gate.to(wide)) if activation == "silu" else gate.to(wide).sigmoid()
-    return (rms_norm(x, weight, eps, 0.0, round_before_weight, wide) * opened).to(x.dtype)
+    activated = F.silu(gate.to(wide)) if activation == "silu" else gate.to(wide).sigmoid()
+    return (rms_norm(x, weight, eps, 0.0, round_before_weight, wide) * activated).to(x.dtype)
 
 
 def gated_rms_norm_backward(

@@ -1,4 +1,7 @@
-"""Rotary position embedding of q and k in one launch. Tiles are [tokens, heads, channels]."""
+"""Rotary position embedding of q and k in one launch. Tiles are [BLOCK_T, BLOCK_H, channels].
+
+HALF_DIM is half of the rotary dimension: the number of pairs (x0, x1) that are rotated.
+"""
 
 import triton
 import triton.language as tl
@@ -7,24 +10,24 @@ from opweld.custom_ops.common.tiles import address_3d, address_4d, load_float
 
 
 @triton.jit
-def _load_members(
-    first_channel: tl.tensor,
+def _load_pairs(
+    base: tl.tensor,
     stride: tl.tensor,
-    inside: tl.tensor,
-    PAIRS: tl.constexpr,
-    PADDED_PAIRS: tl.constexpr,
+    mask: tl.tensor,
+    HALF_DIM: tl.constexpr,
+    HALF_DIM_PADDED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The first and the second member of every pair. Interleaved ones are read whole, to keep the loads wide."""
     if INTERLEAVED:
-        channels = tl.arange(0, 2 * PADDED_PAIRS).to(tl.int64)[None, None, :]
-        both = load_float(first_channel + channels * stride, inside & (channels < 2 * PAIRS))
-        first, second = both.reshape(both.shape[0], both.shape[1], PADDED_PAIRS, 2).split()
+        offs_d = tl.arange(0, 2 * HALF_DIM_PADDED).to(tl.int64)[None, None, :]
+        both = load_float(base + offs_d * stride, mask & (offs_d < 2 * HALF_DIM))
+        x0, x1 = both.reshape(both.shape[0], both.shape[1], HALF_DIM_PADDED, 2).split()
     else:
-        pairs = tl.arange(0, PADDED_PAIRS).to(tl.int64)[None, None, :]
-        first = load_float(first_channel + pairs * stride, inside & (pairs < PAIRS))
-        second = load_float(first_channel + (PAIRS + pairs) * stride, inside & (pairs < PAIRS))
-    return first, second
+        offs_pair = tl.arange(0, HALF_DIM_PADDED).to(tl.int64)[None, None, :]
+        x0 = load_float(base + offs_pair * stride, mask & (offs_pair < HALF_DIM))
+        x1 = load_float(base + (HALF_DIM + offs_pair) * stride, mask & (offs_pair < HALF_DIM))
+    return x0, x1
 
 
 @triton.jit
@@ -32,64 +35,64 @@ def _load_table(
     table: tl.tuple,
     batch: tl.tensor,
     positions: tl.tensor,
-    inside: tl.tensor,
-    PAIRS: tl.constexpr,
-    PADDED_PAIRS: tl.constexpr,
+    mask: tl.tensor,
+    HALF_DIM: tl.constexpr,
+    HALF_DIM_PADDED: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The factors of each pair's first and second output."""
+    """The cosines, or the sines, of each pair's first and second output."""
     row = address_3d(table, batch, positions, 0)
     if PER_CHANNEL:
-        first, second = _load_members(row, table[3], inside, PAIRS, PADDED_PAIRS, INTERLEAVED)
+        x0, x1 = _load_pairs(row, table[3], mask, HALF_DIM, HALF_DIM_PADDED, INTERLEAVED)
     else:
-        pairs = tl.arange(0, PADDED_PAIRS).to(tl.int64)[None, None, :]
-        first = load_float(row + pairs * table[3], inside & (pairs < PAIRS))
-        second = first
-    return first, second
+        offs_pair = tl.arange(0, HALF_DIM_PADDED).to(tl.int64)[None, None, :]
+        x0 = load_float(row + offs_pair * table[3], mask & (offs_pair < HALF_DIM))
+        x1 = x0
+    return x0, x1
 
 
 @triton.jit
 def _rotate(
     out: tl.tensor,
     x: tl.tuple,
-    head_count: tl.tensor,
-    heads: tl.tensor,
-    token_count: tl.tensor,
-    tokens: tl.tensor,
-    length: tl.tensor,
-    factors: tl.tuple,
+    num_heads: tl.tensor,
+    offs_h: tl.tensor,
+    num_tokens: tl.tensor,
+    offs_t: tl.tensor,
+    seq_len: tl.tensor,
+    cos_sin: tl.tuple,
     HEAD_SIZE: tl.constexpr,
-    PADDED_HEAD_SIZE: tl.constexpr,
+    HEAD_SIZE_PADDED: tl.constexpr,
     START: tl.constexpr,
-    PAIRS: tl.constexpr,
+    HALF_DIM: tl.constexpr,
     READS_INTERLEAVED: tl.constexpr,
     WRITES_INTERLEAVED: tl.constexpr,
 ) -> None:
-    first_cos, second_cos, first_sin, second_sin = factors
-    PADDED_PAIRS: tl.constexpr = first_cos.shape[2]
-    inside = (tokens < token_count) & (heads < head_count)
-    source = address_4d(x, tokens // length, heads, tokens % length, 0)
-    target = out + (tokens * head_count + heads) * HEAD_SIZE
+    cos0, cos1, sin0, sin1 = cos_sin
+    HALF_DIM_PADDED: tl.constexpr = cos0.shape[2]
+    mask = (offs_t < num_tokens) & (offs_h < num_heads)
+    source = address_4d(x, offs_t // seq_len, offs_h, offs_t % seq_len, 0)
+    target = out + (offs_t * num_heads + offs_h) * HEAD_SIZE
 
     rotated = source + START * tl.cast(x[4], tl.int64)
-    first, second = _load_members(rotated, x[4], inside, PAIRS, PADDED_PAIRS, READS_INTERLEAVED)
-    first, second = first * first_cos - second * first_sin, second * second_cos + first * second_sin
+    x0, x1 = _load_pairs(rotated, x[4], mask, HALF_DIM, HALF_DIM_PADDED, READS_INTERLEAVED)
+    x0, x1 = x0 * cos0 - x1 * sin0, x1 * cos1 + x0 * sin1
     if WRITES_INTERLEAVED:
-        channels = tl.arange(0, 2 * PADDED_PAIRS)[None, None, :]
-        tl.store(target + START + channels, tl.interleave(first, second), inside & (channels < 2 * PAIRS))
+        offs_d = tl.arange(0, 2 * HALF_DIM_PADDED)[None, None, :]
+        tl.store(target + START + offs_d, tl.interleave(x0, x1), mask & (offs_d < 2 * HALF_DIM))
     else:
-        pairs = tl.arange(0, PADDED_PAIRS)[None, None, :]
-        tl.store(target + START + pairs, first, inside & (pairs < PAIRS))
-        tl.store(target + START + PAIRS + pairs, second, inside & (pairs < PAIRS))
+        offs_pair = tl.arange(0, HALF_DIM_PADDED)[None, None, :]
+        tl.store(target + START + offs_pair, x0, mask & (offs_pair < HALF_DIM))
+        tl.store(target + START + HALF_DIM + offs_pair, x1, mask & (offs_pair < HALF_DIM))
 
-    if 2 * PAIRS < HEAD_SIZE:
-        every = tl.arange(0, PADDED_HEAD_SIZE).to(tl.int64)[None, None, :]
-        copied = inside & (every < HEAD_SIZE) & ((every < START) | (every >= START + 2 * PAIRS))
-        tl.store(target + every, tl.load(source + every * x[4], copied), copied)
+    if 2 * HALF_DIM < HEAD_SIZE:
+        offs_all = tl.arange(0, HEAD_SIZE_PADDED).to(tl.int64)[None, None, :]
+        copy_mask = mask & (offs_all < HEAD_SIZE) & ((offs_all < START) | (offs_all >= START + 2 * HALF_DIM))
+        tl.store(target + offs_all, tl.load(source + offs_all * x[4], copy_mask), copy_mask)
 
 
-@triton.jit(do_not_specialize=["token_count", "length"])
+@triton.jit(do_not_specialize=["num_tokens", "seq_len"])
 def rope(
     q_out: tl.tensor,
     k_out: tl.tensor,
@@ -97,42 +100,42 @@ def rope(
     k: tl.tuple,
     cos: tl.tuple,
     sin: tl.tuple,
-    token_count: tl.tensor,
-    length: tl.tensor,
+    num_tokens: tl.tensor,
+    seq_len: tl.tensor,
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
-    PADDED_HEAD_SIZE: tl.constexpr,
+    HEAD_SIZE_PADDED: tl.constexpr,
     START: tl.constexpr,
-    PAIRS: tl.constexpr,
-    PADDED_PAIRS: tl.constexpr,
+    HALF_DIM: tl.constexpr,
+    HALF_DIM_PADDED: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
     LAYOUT: tl.constexpr,
     BACKWARD: tl.constexpr,
-    TOKENS: tl.constexpr,
-    HEADS: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_H: tl.constexpr,
 ) -> None:
     """BACKWARD applies the transposed map: it reads in the layout that forward writes, and crosses the sines."""
-    Q_GROUPS: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
-    GROUPS: tl.constexpr = Q_GROUPS + (K_HEADS + HEADS - 1) // HEADS
+    Q_BLOCKS: tl.constexpr = (Q_HEADS + BLOCK_H - 1) // BLOCK_H
+    HEAD_BLOCKS: tl.constexpr = Q_BLOCKS + (K_HEADS + BLOCK_H - 1) // BLOCK_H
     INTERLEAVED_INPUT: tl.constexpr = LAYOUT != "half"
     INTERLEAVED_OUTPUT: tl.constexpr = LAYOUT == "interleaved"
     READS: tl.constexpr = INTERLEAVED_OUTPUT if BACKWARD else INTERLEAVED_INPUT
     WRITES: tl.constexpr = INTERLEAVED_INPUT if BACKWARD else INTERLEAVED_OUTPUT
 
-    group = tl.program_id(0) % GROUPS
-    tokens = (tl.program_id(0) // GROUPS).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
-    heads = group * HEADS + tl.arange(0, HEADS)[None, :, None]
-    batch, positions, inside = tokens // length, tokens % length, tokens < token_count
-    cosines = _load_table(cos, batch, positions, inside, PAIRS, PADDED_PAIRS, PER_CHANNEL, INTERLEAVED_OUTPUT)
-    sines = _load_table(sin, batch, positions, inside, PAIRS, PADDED_PAIRS, PER_CHANNEL, INTERLEAVED_OUTPUT)
+    pid_h = tl.program_id(0) % HEAD_BLOCKS
+    offs_t = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None, None]
+    offs_h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H)[None, :, None]
+    batch, positions, mask = offs_t // seq_len, offs_t % seq_len, offs_t < num_tokens
+    cosines = _load_table(cos, batch, positions, mask, HALF_DIM, HALF_DIM_PADDED, PER_CHANNEL, INTERLEAVED_OUTPUT)
+    sines = _load_table(sin, batch, positions, mask, HALF_DIM, HALF_DIM_PADDED, PER_CHANNEL, INTERLEAVED_OUTPUT)
     if BACKWARD:
         sines = (-sines[1], -sines[0])
-    factors = (cosines[0], cosines[1], sines[0], sines[1])
+    cos_sin = (cosines[0], cosines[1], sines[0], sines[1])
 
-    if group < Q_GROUPS:
-        _rotate(q_out, q, Q_HEADS, heads, token_count, tokens, length, factors,
-                HEAD_SIZE, PADDED_HEAD_SIZE, START, PAIRS, READS, WRITES)  # fmt: skip
+    if pid_h < Q_BLOCKS:
+        _rotate(q_out, q, Q_HEADS, offs_h, num_tokens, offs_t, seq_len, cos_sin,
+                HEAD_SIZE, HEAD_SIZE_PADDED, START, HALF_DIM, READS, WRITES)  # fmt: skip
     elif k is not None:
-        _rotate(k_out, k, K_HEADS, heads - Q_GROUPS * HEADS, token_count, tokens, length, factors,
-                HEAD_SIZE, PADDED_HEAD_SIZE, START, PAIRS, READS, WRITES)  # fmt: skip
+        _rotate(k_out, k, K_HEADS, offs_h - Q_BLOCKS * BLOCK_H, num_tokens, offs_t, seq_len, cos_sin,
+                HEAD_SIZE, HEAD_SIZE_PADDED, START, HALF_DIM, READS, WRITES)  # fmt: skip

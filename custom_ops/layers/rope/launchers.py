@@ -21,15 +21,15 @@ def _launch(
     *,
     backward: bool,
 ) -> None:
-    batch, q_heads, length, head_size = q.shape
+    batch, q_heads, seq_len, head_size = q.shape
     k_heads = 0 if k is None else k.shape[1]
     channels = rotated_channels(q, rotary_dim, start)
-    tokens, heads = config.tile_shape(q_heads, k_heads, head_size)
+    block_t, block_h = config.tile_shape(q_heads, k_heads, head_size)
     if cos.dim() == 2:
         cos, sin = cos[None], sin[None]
     launch(
         kernels.rope,
-        ceil_div(batch * length, tokens) * (ceil_div(q_heads, heads) + ceil_div(k_heads, heads)),
+        ceil_div(batch * seq_len, block_t) * (ceil_div(q_heads, block_h) + ceil_div(k_heads, block_h)),
         q.device,
         q_out=outputs[0],
         k_out=outputs[1],
@@ -37,20 +37,20 @@ def _launch(
         k=strided(k),
         cos=strided(cos),
         sin=strided(sin),
-        token_count=batch * length,
-        length=length,
+        num_tokens=batch * seq_len,
+        seq_len=seq_len,
         Q_HEADS=q_heads,
         K_HEADS=k_heads,
         HEAD_SIZE=head_size,
-        PADDED_HEAD_SIZE=power_of_two_above(head_size),
+        HEAD_SIZE_PADDED=power_of_two_above(head_size),
         START=start,
-        PAIRS=channels // 2,
-        PADDED_PAIRS=power_of_two_above(channels // 2),
+        HALF_DIM=channels // 2,
+        HALF_DIM_PADDED=power_of_two_above(channels // 2),
         PER_CHANNEL=cos.shape[-1] == channels,
         LAYOUT=layout,
         BACKWARD=backward,
-        TOKENS=tokens,
-        HEADS=heads,
+        BLOCK_T=block_t,
+        BLOCK_H=block_h,
     )
 
 

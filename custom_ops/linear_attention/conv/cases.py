@@ -29,8 +29,8 @@ def _with_history(draw: Draw, arguments: Arguments, slots: int) -> Arguments:
 
 def _sample_conv(draw: Draw) -> Arguments:
     batch, length = draw.choice((1, 11), (2, 2), (1, 1), (1, 19), (2, 0), (0, 3), (2, 7))
-    arguments, start = _sample_filter(draw, batch, length), draw.choice("history", "packed", "zeros")
-    if start == "packed" and batch == 1:
+    arguments, start = _sample_filter(draw, batch, length), draw.choice("history", "varlen", "zeros")
+    if start == "varlen" and batch == 1:
         bounds = draw.integers((draw.choice(4, 1, 9),), 0, length + 1).sort().values
         return arguments | {"cu_seqlens": draw.lay_out(bounds)}
     return _with_history(draw, arguments, batch) if start == "history" else arguments

@@ -1,4 +1,7 @@
-"""The causal convolution. A program owns some channels of a span of one sequence's tokens."""
+"""The causal convolution of [B, D, T] by W taps. A program owns BLOCK_D channels of a span of one sequence's tokens.
+
+The history is what Mamba and flash-linear-attention call the conv state.
+"""
 
 import triton
 import triton.language as tl
@@ -6,128 +9,124 @@ import triton.language as tl
 from opweld.custom_ops.common.activations.pointwise import value_and_slope
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, prefetch
 from opweld.custom_ops.common.tiles import address_3d
+from opweld.custom_ops.common.varlen import find_seq_idx
 from opweld.custom_ops.linear_attention.conv.window import (
-    filtered,
+    apply_filter,
     load_filter,
-    load_reaches,
+    load_positions,
     load_tokens,
     load_window,
-    slid,
+    slide,
 )
 
 
 @triton.jit
-def place_of_program(
-    width: tl.tensor, length: tl.tensor, span: tl.tensor, CHANNELS: tl.constexpr
+def locate_span(
+    D: tl.tensor, T: tl.tensor, span: tl.tensor, BLOCK_D: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The program's sequence, its first token and its channels."""
-    blocks, spans = tl.cdiv(width, CHANNELS), (length - 1) // span + 1
-    run = tl.program_id(0) // blocks
-    channels = (tl.program_id(0) % blocks).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
-    return (run // spans).to(tl.int64), (run % spans).to(tl.int64) * span, channels
+    num_pid_d, num_spans = tl.cdiv(D, BLOCK_D), (T - 1) // span + 1
+    pid_t = tl.program_id(0) // num_pid_d
+    offs_d = (tl.program_id(0) % num_pid_d).to(tl.int64) * BLOCK_D + tl.arange(0, BLOCK_D)
+    return (pid_t // num_spans).to(tl.int64), (pid_t % num_spans).to(tl.int64) * span, offs_d
 
 
-@triton.jit(do_not_specialize=["length", "span", "history_length", "slots"])
-def convolve(
+@triton.jit(do_not_specialize=["T", "span", "state_len", "num_slots"])
+def causal_conv1d_forward(
     out: tl.tensor,
     x: tl.tuple,
     weight: tl.tensor,
     bias: tl.tensor,
     history: tl.tuple,
-    reaches: tl.tensor,
+    positions: tl.tensor,
     state_indices: tl.tensor,
     steps: tl.tensor,
-    width: tl.tensor,
-    length: tl.tensor,
+    D: tl.tensor,
+    T: tl.tensor,
     span: tl.tensor,
-    slots: tl.tensor,
-    history_length: tl.tensor,
+    num_slots: tl.tensor,
+    state_len: tl.tensor,
     ACTIVATION: tl.constexpr,
-    SHIFTED_COLUMNS: tl.constexpr,
+    BLOCK_STATE: tl.constexpr,
     ONE_DENSE_TILE: tl.constexpr,
-    TAPS: tl.constexpr,
-    PADDED_TAPS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    TOKENS: tl.constexpr,
+    W: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_T: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
-    """With SHIFTED_COLUMNS, the history is updated that many columns at a time, and a span is a whole sequence."""
-    sequence, first, channels = place_of_program(width, length, span, CHANNELS)
-    inside = channels < width
+    """With BLOCK_STATE, the history is updated that many columns at a time, and a span is a whole sequence."""
+    i_b, start_t, offs_d = locate_span(D, T, span, BLOCK_D)
+    mask = offs_d < D
     if ONE_DENSE_TILE:  # As constants, these let a channel's history be stored in one instruction.
-        history, history_length = (history[0], history[1], SHIFTED_COLUMNS, 1), SHIFTED_COLUMNS
-    if SHIFTED_COLUMNS is not None:
-        prefetch(weight + tl.minimum(channels, width - 1) * TAPS, USE_GDC)
+        history, state_len = (history[0], history[1], BLOCK_STATE, 1), BLOCK_STATE
+    if BLOCK_STATE is not None:
+        prefetch(weight + tl.minimum(offs_d, D - 1) * W, USE_GDC)
         if state_indices is None:
-            prefetch(address_3d(history, sequence, tl.minimum(channels, width - 1), 0), USE_GDC)
+            prefetch(address_3d(history, i_b, tl.minimum(offs_d, D - 1), 0), USE_GDC)
     gdc_wait_and_launch(USE_GDC)
 
-    slot, remembered, taken = sequence, inside, length
+    slot, state_mask, num_steps = i_b, mask, T
     if steps is not None:
-        taken = tl.minimum(tl.maximum(tl.load(steps + sequence), 0), length)
+        num_steps = tl.minimum(tl.maximum(tl.load(steps + i_b), 0), T)
     if state_indices is not None:
-        slot = tl.load(state_indices + sequence)
-        remembered = inside & (slot >= 0) & (slot < slots)
-    window = load_window(x, history, sequence, slot, channels, first, inside, remembered, history_length, TAPS)
-    factors, offset = load_filter(weight, bias, channels, inside, TAPS, PADDED_TAPS)
+        slot = tl.load(state_indices + i_b)
+        state_mask = mask & (slot >= 0) & (slot < num_slots)
+    window = load_window(x, history, i_b, slot, offs_d, start_t, mask, state_mask, state_len, W)
+    w, b = load_filter(weight, bias, offs_d, mask, W, BLOCK_W)
 
-    end = tl.minimum(first + span, length)
-    for token in range(first, end, TOKENS):
-        count = tl.minimum(end - token, TOKENS).to(tl.int32)
-        inputs = load_tokens(x, sequence, channels, token, count, inside, TOKENS)
-        reach = load_reaches(reaches, token, count, TAPS, TOKENS)
-        target = out + (sequence * length + token) * width + channels
-        for STEP in tl.static_range(TOKENS):
-            window = slid(window, inputs[STEP])
-            total = filtered(window, factors, offset, reach[STEP], TAPS)
-            tl.store(target, value_and_slope(total, ACTIVATION)[0], inside & (count > STEP))
-            target += width
+    end = tl.minimum(start_t + span, T)
+    for token in range(start_t, end, BLOCK_T):
+        count = tl.minimum(end - token, BLOCK_T).to(tl.int32)
+        inputs = load_tokens(x, i_b, offs_d, token, count, mask, BLOCK_T)
+        position = load_positions(positions, token, count, W, BLOCK_T)
+        target = out + (i_b * T + token) * D + offs_d
+        for STEP in tl.static_range(BLOCK_T):
+            window = slide(window, inputs[STEP])
+            acc = apply_filter(window, w, b, position[STEP], W)
+            tl.store(target, value_and_slope(acc, ACTIVATION)[0], mask & (count > STEP))
+            target += D
 
-    if SHIFTED_COLUMNS is not None:
-        _shift_history(history, x, sequence, slot, channels, taken, remembered, history_length, SHIFTED_COLUMNS)
+    if BLOCK_STATE is not None:
+        _shift_history(history, x, i_b, slot, offs_d, num_steps, state_mask, state_len, BLOCK_STATE)
 
 
 @triton.jit
 def _shift_history(
     history: tl.tuple,
     x: tl.tuple,
-    sequence: tl.tensor,
+    i_b: tl.tensor,
     slot: tl.tensor,
-    channels: tl.tensor,
-    taken: tl.tensor,
-    remembered: tl.tensor,
-    history_length: tl.tensor,
-    SHIFTED_COLUMNS: tl.constexpr,
+    offs_d: tl.tensor,
+    num_steps: tl.tensor,
+    state_mask: tl.tensor,
+    state_len: tl.tensor,
+    BLOCK_STATE: tl.constexpr,
 ) -> None:
     """Columns move towards the start, so going up from there overwrites none that is still to be read."""
-    surviving = tl.maximum(history_length - taken, 0).to(tl.int32)
-    older = address_3d(history, slot, channels[:, None], taken)
-    newer = address_3d(x, sequence, channels[:, None], taken - history_length)
-    for first_column in range(0, history_length, SHIFTED_COLUMNS):
-        columns = first_column + tl.arange(0, SHIFTED_COLUMNS)[None, :]
-        kept = remembered[:, None] & (columns < history_length)
-        values = tl.load(older + columns.to(tl.int64) * history[3], kept & (columns < surviving), 0.0)
-        values = tl.load(newer + columns.to(tl.int64) * x[3], kept & (columns >= surviving), values)
+    surviving = tl.maximum(state_len - num_steps, 0).to(tl.int32)
+    older = address_3d(history, slot, offs_d[:, None], num_steps)
+    newer = address_3d(x, i_b, offs_d[:, None], num_steps - state_len)
+    for start_state in range(0, state_len, BLOCK_STATE):
+        offs_state = start_state + tl.arange(0, BLOCK_STATE)[None, :]
+        mask = state_mask[:, None] & (offs_state < state_len)
+        values = tl.load(older + offs_state.to(tl.int64) * history[3], mask & (offs_state < surviving), 0.0)
+        values = tl.load(newer + offs_state.to(tl.int64) * x[3], mask & (offs_state >= surviving), values)
         tl.debug_barrier()  # Another thread may not yet have read what this one is about to overwrite.
-        tl.store(address_3d(history, slot, channels[:, None], columns), values, kept)
+        tl.store(address_3d(history, slot, offs_d[:, None], offs_state), values, mask)
 
 
-@triton.jit(do_not_specialize=["length", "bound_count", "halvings"])
-def find_reaches(
-    reaches: tl.tensor,
+@triton.jit(do_not_specialize=["T", "num_bounds"])
+def find_positions(
+    positions: tl.tensor,
     cu_seqlens: tl.tensor,
-    length: tl.tensor,
-    bound_count: tl.tensor,
-    halvings: tl.tensor,
-    TAPS: tl.constexpr,
-    TOKENS: tl.constexpr,
+    T: tl.tensor,
+    num_bounds: tl.tensor,
+    W: tl.constexpr,
+    BLOCK_T: tl.constexpr,
 ) -> None:
-    """Each token's distance from the start of its packed sequence, up to TAPS, by binary search."""
-    tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    start, passed = tl.zeros((TOKENS,), tl.int64), tl.zeros((TOKENS,), tl.int32)
-    for halving in range(halvings):
-        candidate = passed + (1 << (halvings - 1 - halving))
-        bound = tl.load(cu_seqlens + candidate - 1, candidate <= bound_count, 0)
-        started = (candidate <= bound_count) & (bound <= tokens)
-        start, passed = tl.where(started, tl.maximum(bound, 0), start), tl.where(started, candidate, passed)
-    tl.store(reaches + tokens, tl.minimum(tokens - start, TAPS), tokens < length)
+    """Each token's position in its sequence, up to W. Those outside `cu_seqlens` are a sequence at each end."""
+    offs_t = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
+    bos = tl.load(cu_seqlens + find_seq_idx(cu_seqlens, num_bounds, offs_t), num_bounds > 0, 0)
+    bos = tl.where(bos <= offs_t, tl.maximum(bos, 0), 0)
+    tl.store(positions + offs_t, tl.minimum(offs_t - bos, W), offs_t < T)

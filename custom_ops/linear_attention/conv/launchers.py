@@ -16,17 +16,17 @@ from opweld.fake_impls.checks import empty
 def causal_conv1d(out: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> None:
     if x.numel() == 0:
         return
-    gpu, (batch, width, length) = device_info(x.device), x.shape
-    tiles = config.forward_tiles(gpu, batch, width, length, weight.shape[1], x.element_size())
+    gpu, (batch, D, T) = device_info(x.device), x.shape
+    tiles = config.forward_tiles(gpu, batch, D, T, weight.shape[1], x.element_size())
     launch(
-        forward.convolve,
-        _runs(x, tiles) * ceil_div(width, tiles.channels),
+        forward.causal_conv1d_forward,
+        _num_spans(x, tiles) * ceil_div(D, tiles.block_d),
         x.device,
         out=out,
         state_indices=None,
         steps=None,
-        slots=batch,
-        SHIFTED_COLUMNS=None,
+        num_slots=batch,
+        BLOCK_STATE=None,
         ONE_DENSE_TILE=False,
         **_operands(tiles, x, weight, *rest),
         **pdl_options(gpu),
@@ -48,19 +48,19 @@ def causal_conv1d_update(
     if history.numel() == 0:
         causal_conv1d(out, x, weight, bias, None, activation, None)
         return
-    gpu, (batch, width, length) = device_info(x.device), x.shape
-    tiles = config.whole_sequence_tiles(gpu, batch, width, length)
-    columns = min(power_of_two_above(history.shape[2]), config.MOST_SHIFTED_COLUMNS)
+    gpu, (batch, D, T) = device_info(x.device), x.shape
+    tiles = config.whole_sequence_tiles(gpu, batch, D, T)
+    block_state = min(power_of_two_above(history.shape[2]), config.MAX_BLOCK_STATE)
     launch(
-        forward.convolve,
-        batch * ceil_div(width, tiles.channels),
+        forward.causal_conv1d_forward,
+        batch * ceil_div(D, tiles.block_d),
         x.device,
         out=out,
         state_indices=contiguous(state_indices),
         steps=contiguous(steps),
-        slots=history.shape[0],
-        SHIFTED_COLUMNS=columns,
-        ONE_DENSE_TILE=history.shape[2] == columns and history.stride()[1:] == (columns, 1),
+        num_slots=history.shape[0],
+        BLOCK_STATE=block_state,
+        ONE_DENSE_TILE=history.shape[2] == block_state and history.stride()[1:] == (block_state, 1),
         **_operands(tiles, x, weight, bias, history, activation, None),
         **pdl_options(gpu),
     )
@@ -80,23 +80,23 @@ def causal_conv1d_backward(
         for output in outputs:
             output.zero_()
         return
-    (batch, width, length), taps = x.shape, weight.shape[1]
-    if history is not None and history.shape[2] >= taps:
+    (batch, D, T), W = x.shape, weight.shape[1]
+    if history is not None and history.shape[2] >= W:
         grad_history.zero_()  # The kernel writes only the columns that a window reaches.
-    tiles = config.backward_tiles(device_info(x.device), batch, width, length, taps, x.element_size())
-    runs = _runs(x, tiles)
-    weight_partials = empty(x, (runs, width * taps), torch.float32)
-    bias_partials = None if bias is None else empty(x, (runs, width), torch.float32)
+    tiles = config.backward_tiles(device_info(x.device), batch, D, T, W, x.element_size())
+    num_spans = _num_spans(x, tiles)
+    weight_partials = empty(x, (num_spans, D * W), torch.float32)
+    bias_partials = None if bias is None else empty(x, (num_spans, D), torch.float32)
     launch(
-        backward.convolve_backward,
-        runs * ceil_div(width, tiles.channels),
+        backward.causal_conv1d_backward,
+        num_spans * ceil_div(D, tiles.block_d),
         x.device,
         grad_x=grad_x,
         grad_history=None if history is None else grad_history,
         weight_partials=weight_partials,
         bias_partials=bias_partials,
         grad=strided(grad),
-        maxnreg=config.MOST_BACKWARD_REGISTERS,
+        maxnreg=config.MAX_BACKWARD_REGISTERS,
         **_operands(tiles, x, weight, bias, history, *rest),
     )
     sum_partials(grad_weight, weight_partials)
@@ -104,7 +104,7 @@ def causal_conv1d_backward(
         sum_partials(grad_bias, bias_partials)
 
 
-def _runs(x: Tensor, tiles: config.ConvTiles) -> int:
+def _num_spans(x: Tensor, tiles: config.ConvTiles) -> int:
     """The spans of all the sequences."""
     return x.shape[0] * ceil_div(x.shape[2], tiles.span)
 
@@ -119,38 +119,37 @@ def _operands(
     cu_seqlens: Tensor | None,
 ) -> dict[str, Any]:
     """The arguments that forward and backward both take."""
-    taps = weight.shape[1]
+    W = weight.shape[1]
     return {
         "x": strided(x),
         "weight": contiguous(weight),
         "bias": contiguous(bias),
         "history": strided(history),
-        "reaches": None if cu_seqlens is None else _reaches(cu_seqlens, x.shape[2], taps),
-        "width": x.shape[1],
-        "length": x.shape[2],
+        "positions": None if cu_seqlens is None else _positions(cu_seqlens, x.shape[2], W),
+        "D": x.shape[1],
+        "T": x.shape[2],
         "span": tiles.span,
         "ACTIVATION": activation,
-        "history_length": 0 if history is None else history.shape[2],
-        "TAPS": taps,
-        "PADDED_TAPS": power_of_two_above(taps),
-        "CHANNELS": tiles.channels,
-        "TOKENS": tiles.tokens,
-        "num_warps": tiles.warps,
+        "state_len": 0 if history is None else history.shape[2],
+        "W": W,
+        "BLOCK_W": power_of_two_above(W),
+        "BLOCK_D": tiles.block_d,
+        "BLOCK_T": tiles.block_t,
+        "num_warps": tiles.num_warps,
     }
 
 
-def _reaches(cu_seqlens: Tensor, length: int, taps: int) -> Tensor:
-    reaches, bound_count = empty(cu_seqlens, (length,), torch.int32), cu_seqlens.shape[0]
+def _positions(cu_seqlens: Tensor, T: int, W: int) -> Tensor:
+    positions, num_bounds = empty(cu_seqlens, (T,), torch.int32), cu_seqlens.shape[0]
     launch(
-        forward.find_reaches,
-        ceil_div(length, config.SEARCHED_TOKENS),
-        reaches.device,
-        reaches=reaches,
+        forward.find_positions,
+        ceil_div(T, config.SEARCHED_TOKENS),
+        positions.device,
+        positions=positions,
         cu_seqlens=contiguous(cu_seqlens),
-        length=length,
-        bound_count=bound_count,
-        halvings=bound_count.bit_length(),
-        TAPS=taps,
-        TOKENS=config.SEARCHED_TOKENS,
+        T=T,
+        num_bounds=num_bounds,
+        W=W,
+        BLOCK_T=config.SEARCHED_TOKENS,
     )
-    return reaches
+    return positions

@@ -21,14 +21,14 @@ def causal_conv1d(
     # Joined along the tokens of [B, T, C], so that the result lies in memory as the op's does.
     inputs = torch.cat([earlier.mT, x.mT], 1).to(wide)
     positions = None if cu_seqlens is None else _positions_in_sequences(cu_seqlens, length)
-    total = inputs.new_zeros(()) if bias is None else bias.to(wide)
-    for tap, factors in enumerate(weight.to(wide).unbind(1)):
+    acc = inputs.new_zeros(()) if bias is None else bias.to(wide)
+    for tap, w in enumerate(weight.to(wide).unbind(1)):
         lag = taps - 1 - tap
         lagged = inputs.narrow(1, earlier.shape[2] - lag, length)
         if positions is not None:
             lagged = lagged.where(positions[:, None] >= lag, 0)
-        total = total + factors * lagged
-    return (total if activation is None else F.silu(total)).to(x.dtype).mT
+        acc = acc + w * lagged
+    return (acc if activation is None else F.silu(acc)).to(x.dtype).mT
 
 
 def causal_conv1d_backward(

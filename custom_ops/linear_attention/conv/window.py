@@ -1,7 +1,7 @@
 """A window that slides along the tokens of some channels, so that each input is loaded and widened once.
 
 A window is a tuple of float32 vectors, oldest first, one for each tap of the filter. Every kernel multiplies it by
-`filtered`, which is why prefill and decode give the same bits.
+`apply_filter`, which is why prefill and decode give the same bits.
 """
 
 import triton
@@ -12,47 +12,40 @@ from opweld.custom_ops.common.tiles import address_3d, load_float
 
 @triton.jit
 def load_filter(
-    weight: tl.tensor,
-    bias: tl.tensor,
-    channels: tl.tensor,
-    inside: tl.tensor,
-    TAPS: tl.constexpr,
-    PADDED_TAPS: tl.constexpr,
+    weight: tl.tensor, bias: tl.tensor, offs_d: tl.tensor, mask: tl.tensor, W: tl.constexpr, BLOCK_W: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor]:
-    """Each tap's factors, and the bias. The weight is read as one tile, since a column alone would not coalesce."""
-    taps = tl.arange(0, PADDED_TAPS)[None, :]
-    tile = load_float(weight + channels[:, None] * TAPS + taps, inside[:, None] & (taps < TAPS))
-    offset = tl.zeros(channels.shape, tl.float32)
+    """Each tap's weights, and the bias. The weight is read as one tile, since a column alone would not coalesce."""
+    offs_w = tl.arange(0, BLOCK_W)[None, :]
+    tile = load_float(weight + offs_d[:, None] * W + offs_w, mask[:, None] & (offs_w < W))
+    b = tl.zeros(offs_d.shape, tl.float32)
     if bias is not None:
-        offset = load_float(bias + channels, inside)
-    factors: tl.tuple = ()
-    for TAP in tl.static_range(TAPS):
-        factors += (tl.sum(tl.where(taps == TAP, tile, 0.0), 1),)
-    return factors, offset
+        b = load_float(bias + offs_d, mask)
+    w: tl.tuple = ()
+    for TAP in tl.static_range(W):
+        w += (tl.sum(tl.where(offs_w == TAP, tile, 0.0), 1),)
+    return w, b
 
 
 @triton.jit
 def load_window(
     x: tl.tuple,
     history: tl.tuple,
-    sequence: tl.tensor,
+    i_b: tl.tensor,
     slot: tl.tensor,
-    channels: tl.tensor,
-    first: tl.tensor,
-    inside: tl.tensor,
-    remembered: tl.tensor,
-    history_length: tl.tensor,
-    TAPS: tl.constexpr,
+    offs_d: tl.tensor,
+    start_t: tl.tensor,
+    mask: tl.tensor,
+    state_mask: tl.tensor,
+    state_len: tl.tensor,
+    W: tl.constexpr,
 ) -> tl.tuple:
-    """The window that token `first` slides into. The history is read only where `remembered` is true."""
-    window: tl.tuple = (tl.zeros(channels.shape, tl.float32),)
-    for TAP in tl.static_range(1, TAPS):
-        token = first - TAPS + TAP
-        values = tl.load(address_3d(x, sequence, channels, token), inside & (token >= 0), 0.0)
+    """The window that token `start_t` slides into. The history is read only where `state_mask` is true."""
+    window: tl.tuple = (tl.zeros(offs_d.shape, tl.float32),)
+    for TAP in tl.static_range(1, W):
+        token = start_t - W + TAP
+        values = tl.load(address_3d(x, i_b, offs_d, token), mask & (token >= 0), 0.0)
         if history is not None:
-            values = tl.load(
-                address_3d(history, slot, channels, history_length + token), remembered & (token < 0), values
-            )
+            values = tl.load(address_3d(history, slot, offs_d, state_len + token), state_mask & (token < 0), values)
         window += (values.to(tl.float32),)
     return window
 
@@ -60,44 +53,44 @@ def load_window(
 @triton.jit
 def load_tokens(
     x: tl.tuple,
-    sequence: tl.tensor,
-    channels: tl.tensor,
-    first: tl.tensor,
+    i_b: tl.tensor,
+    offs_d: tl.tensor,
+    start_t: tl.tensor,
     count: tl.tensor,
-    inside: tl.tensor,
-    TOKENS: tl.constexpr,
+    mask: tl.tensor,
+    BLOCK_T: tl.constexpr,
 ) -> tl.tuple:
     """`count` tokens and then zeros. They are loaded together, since a load cannot move ahead of a store."""
-    pointers = address_3d(x, sequence, channels, first)
+    pointers = address_3d(x, i_b, offs_d, start_t)
     tokens: tl.tuple = ()
-    for STEP in tl.static_range(TOKENS):
-        tokens += (tl.load(pointers, inside & (count > STEP), 0.0),)
+    for STEP in tl.static_range(BLOCK_T):
+        tokens += (tl.load(pointers, mask & (count > STEP), 0.0),)
         pointers += x[3]
     return tokens
 
 
 @triton.jit
-def load_reaches(
-    reaches: tl.tensor, first: tl.tensor, count: tl.tensor, TAPS: tl.constexpr, TOKENS: tl.constexpr
+def load_positions(
+    positions: tl.tensor, start_t: tl.tensor, count: tl.tensor, W: tl.constexpr, BLOCK_T: tl.constexpr
 ) -> tl.tuple:
-    """How many tokens back each token sees."""
+    """Each token's position in its sequence, up to W, which is how many tokens back it sees."""
     found: tl.tuple = ()
-    for STEP in tl.static_range(TOKENS):
-        if reaches is None:
-            found += (tl.full((), TAPS, tl.int32),)
+    for STEP in tl.static_range(BLOCK_T):
+        if positions is None:
+            found += (tl.full((), W, tl.int32),)
         else:
-            found += (tl.load(reaches + first + STEP, count > STEP, 0),)
+            found += (tl.load(positions + start_t + STEP, count > STEP, 0),)
     return found
 
 
 @triton.jit
-def slid(window: tl.tuple, newest: tl.tensor) -> tl.tuple:
+def slide(window: tl.tuple, newest: tl.tensor) -> tl.tuple:
     return window[1:] + (newest.to(tl.float32),)  # noqa: RUF005  (Triton cannot unpack into a tuple)
 
 
 @triton.jit
-def filtered(window: tl.tuple, factors: tl.tuple, offset: tl.tensor, reach: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
-    total = offset
-    for TAP in tl.static_range(TAPS):
-        total = tl.fma(factors[TAP], tl.where(reach >= TAPS - 1 - TAP, window[TAP], 0.0), total)
-    return total
+def apply_filter(window: tl.tuple, w: tl.tuple, b: tl.tensor, position: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    acc = b
+    for TAP in tl.static_range(W):
+        acc = tl.fma(w[TAP], tl.where(position >= W - 1 - TAP, window[TAP], 0.0), acc)
+    return acc

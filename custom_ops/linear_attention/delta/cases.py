@@ -77,7 +77,7 @@ def _prefill(device: torch.device, batch: int, length: int, **heads: int) -> Arg
     return _tokens(device, batch, length, **heads) | {"output_final_state": True}
 
 
-def _packed(device: torch.device) -> Arguments:
+def _varlen(device: torch.device) -> Arguments:
     lengths = torch.tensor([0, 3000, 100, 1500, 7, 2585, 1000], device=device)
     return _prefill(device, 1, 8192) | {"cu_seqlens": lengths.cumsum(0)}
 
@@ -102,7 +102,7 @@ CASES = (
         {
             "t8192-h32": partial(_prefill, batch=1, length=8192),
             "b8-t1024-h16x48": partial(_prefill, batch=8, length=1024, key_heads=16, heads=48),
-            "packed-t8192-h32": _packed,
+            "packed-t8192-h32": _varlen,
         },
         differentiable=ops.DIFFERENTIABLE,
         exemptions=(

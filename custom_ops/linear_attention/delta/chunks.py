@@ -1,16 +1,20 @@
 """What each chunk knows without its state, for all chunks at once.
 
-With unit keys K, scaled queries Q, the state S that enters the chunk, and c the sum of g since the chunk's start:
+With unit keys k, scaled queries q, the state h that enters the chunk, and c the sum of g since the chunk's start:
 
     D = exp(c[i] - c[j]) for i >= j, else 0
-    X = inverse(I + beta * D * (K @ K.T) below the diagonal)
-    P = D * (Q @ K.T)
-    N = X @ (beta * (V - exp(c) * (K @ S)))
-    out = exp(c) * (Q @ S) + P @ N
-    S = exp(c[-1]) * S + K.T @ (exp(c[-1] - c) * N)
+    A = inverse(I + beta * D * (k @ k.T) below the diagonal)
+    Aqk = D * (q @ k.T)
+    err = beta * (v - exp(c) * (k @ h))
+    v_new = A @ err
+    out = exp(c) * (q @ h) + Aqk @ v_new
+    h = exp(c[-1]) * h + k.T @ (exp(c[-1] - c) * v_new)
 
-This kernel stores X, P and the factors of each token. It does not normalise queries and keys in memory: the tensor
-cores read them as they came, with no rounding, and their lengths go into the factors. `unit_length` is the exception.
+This kernel stores A, Aqk and the factors of each token. It does not normalise queries and keys in memory: the tensor
+cores read them as they came, with no rounding, and their lengths go into the factors. `l2norm` is the exception.
+
+Names follow flash-linear-attention: `b_` is a tile, `i_` an index, `d` a gradient, and `b_g` is c. There are T tokens
+and HV value heads, G of them to a key head. A sequence is the tokens from `bos` to `eos`, with states `h0` and `ht`.
 """
 
 import triton
@@ -21,61 +25,61 @@ from opweld.custom_ops.common.tensor_cores import dot, score
 from opweld.custom_ops.common.tiles import address_3d, load_float, load_tile, store_tile
 from opweld.custom_ops.linear_attention.delta import reference
 from opweld.custom_ops.linear_attention.delta.decays import decay_of, precise_decay_of
-from opweld.custom_ops.linear_attention.delta.sequences import chunk_in
+from opweld.custom_ops.linear_attention.delta.sequences import chunk_bounds
 
-# A token's factors: of V and of K @ S in N, of Q @ S in out, and of N in the next S.
-VALUE, PREDICTION, RECALL, CORRECTION, FACTORS = map(tl.constexpr, range(5))
+# A token's factors: of v and of k @ h in err, of q @ h in out, and of v_new in the next h.
+BETA_V, BETA_KH, DECAY_QH, DECAY_V_NEW, NUM_FACTORS = map(tl.constexpr, range(5))
 
 _L2_EPS = tl.constexpr(reference.L2_EPS)
 _STEEPEST_DECAY = tl.constexpr(reference.STEEPEST_DECAY)
 
 
-@triton.jit(do_not_specialize=["sequences", "length"])
-def solve_chunks(
-    inverses: tl.tuple,
-    scores: tl.tuple,
+@triton.jit(do_not_specialize=["num_seqs", "T"])
+def chunk_kkt_solve(
+    A: tl.tuple,
+    Aqk: tl.tuple,
     factors: tl.tensor,
-    carries: tl.tensor,
+    chunk_decays: tl.tensor,
     q: tl.tuple,
     k: tl.tuple,
     g: tl.tuple,
     beta: tl.tuple,
     cu_seqlens: tl.tensor,
     scale: tl.tensor,
-    sequences: tl.tensor,
-    length: tl.tensor,
-    heads: tl.tensor,
-    GROUP: tl.constexpr,
-    KEY_SIZE: tl.constexpr,
-    CHUNK: tl.constexpr,
-    KEYS: tl.constexpr,
-    NORMALIZE: tl.constexpr,
+    num_seqs: tl.tensor,
+    T: tl.tensor,
+    HV: tl.tensor,
+    G: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    USE_L2NORM: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    row, first, end = chunk_in(slot, cu_seqlens, sequences, length, CHUNK)
-    if first >= end:
+    i_c, i_h = tl.program_id(0) // HV, tl.program_id(0) % HV
+    i_b, start_t, eos = chunk_bounds(i_c, cu_seqlens, num_seqs, T, BLOCK_T)
+    if start_t >= eos:
         return
-    since_start, whole, rates = load_gates(g, beta, row, head, first, end, CHUNK, PRECISION)
-    queries = load_tile(q, row, head // GROUP, first, 0, end, KEY_SIZE, CHUNK, KEYS)
-    keys = load_tile(k, row, head // GROUP, first, 0, end, KEY_SIZE, CHUNK, KEYS)
-    query_scales, key_scales = scale * inverse_lengths(queries, NORMALIZE), inverse_lengths(keys, NORMALIZE)
+    b_g, b_g_last, b_beta = load_gates(g, beta, i_b, i_h, start_t, eos, BLOCK_T, PRECISION)
+    b_q = load_tile(q, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
+    b_k = load_tile(k, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
+    q_scale, k_scale = scale * l2norm_scales(b_q, USE_L2NORM), l2norm_scales(b_k, USE_L2NORM)
 
-    own = factors + tl.program_id(0).to(tl.int64) * (FACTORS * CHUNK) + tl.arange(0, CHUNK)
-    tl.store(own + VALUE * CHUNK, rates)
-    tl.store(own + PREDICTION * CHUNK, rates * decay_of(since_start) * key_scales)
-    tl.store(own + RECALL * CHUNK, decay_of(since_start) * query_scales)
-    tl.store(own + CORRECTION * CHUNK, decay_of(whole - since_start) * key_scales)
-    tl.store(carries + tl.program_id(0), precise_decay_of(whole))
+    own = factors + tl.program_id(0).to(tl.int64) * (NUM_FACTORS * BLOCK_T) + tl.arange(0, BLOCK_T)
+    tl.store(own + BETA_V * BLOCK_T, b_beta)
+    tl.store(own + BETA_KH * BLOCK_T, b_beta * decay_of(b_g) * k_scale)
+    tl.store(own + DECAY_QH * BLOCK_T, decay_of(b_g) * q_scale)
+    tl.store(own + DECAY_V_NEW * BLOCK_T, decay_of(b_g_last - b_g) * k_scale)
+    tl.store(chunk_decays + tl.program_id(0), precise_decay_of(b_g_last))
 
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    decays = decay_of(tl.where(i >= j, since_start[:, None] - since_start[None, :], -INFINITY)) * key_scales[None, :]
-    attention = score(queries, keys, PRECISION) * decays * query_scales[:, None]
-    store_tile(scores, slot, head, 0, CHUNK, CHUNK, attention)
-    system = score(keys, keys, PRECISION) * decays * (rates * key_scales)[:, None]
+    i, j = tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_T)[None, :]
+    decays = decay_of(tl.where(i >= j, b_g[:, None] - b_g[None, :], -INFINITY)) * k_scale[None, :]
+    b_Aqk = score(b_q, b_k, PRECISION) * decays * q_scale[:, None]
+    store_tile(Aqk, i_c, i_h, 0, BLOCK_T, BLOCK_T, b_Aqk)
+    b_kkt = score(b_k, b_k, PRECISION) * decays * (b_beta * k_scale)[:, None]
     # Unit keys bound every entry, so float16 gives the precision of tf32 at twice its speed.
-    OPERAND: tl.constexpr = tl.float16 if NORMALIZE and keys.dtype != tl.float32 else tl.float32
-    store_tile(inverses, slot, head, 0, CHUNK, CHUNK, _invert(tl.where(i > j, -system, 0.0), OPERAND, PRECISION))
+    OPERAND: tl.constexpr = tl.float16 if USE_L2NORM and b_k.dtype != tl.float32 else tl.float32
+    store_tile(A, i_c, i_h, 0, BLOCK_T, BLOCK_T, _invert(tl.where(i > j, -b_kkt, 0.0), OPERAND, PRECISION))
 
 
 @triton.jit
@@ -101,40 +105,40 @@ def _invert(lower: tl.tensor, OPERAND: tl.constexpr, PRECISION: tl.constexpr) ->
 def load_gates(
     g: tl.tuple,
     beta: tl.tuple,
-    row: tl.tensor,
-    head: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    CHUNK: tl.constexpr,
+    i_b: tl.tensor,
+    i_h: tl.tensor,
+    start_t: tl.tensor,
+    eos: tl.tensor,
+    BLOCK_T: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The sums of g up to each token and over the chunk, and beta. Tokens past the end change nothing."""
-    tokens = first + tl.arange(0, CHUNK)
-    decays = load_float(address_3d(g, row, head, tokens), tokens < end)
-    rates = load_float(address_3d(beta, row, head, tokens), tokens < end)
+    offs_t = start_t + tl.arange(0, BLOCK_T)
+    log_decays = load_float(address_3d(g, i_b, i_h, offs_t), offs_t < eos)
+    b_beta = load_float(address_3d(beta, i_b, i_h, offs_t), offs_t < eos)
     if PRECISION == "ieee":
         # A parallel scan rounds neighbouring sums independently, which shows in a difference far smaller than they are.
-        decays = decays.to(tl.float64)
-    since_start = tl.cumsum(tl.where(decays < _STEEPEST_DECAY, _STEEPEST_DECAY, decays))
+        log_decays = log_decays.to(tl.float64)
+    b_g = tl.cumsum(tl.where(log_decays < _STEEPEST_DECAY, _STEEPEST_DECAY, log_decays))
     # Taken from the running sum, so that the last token's distance from the end is exactly 0.
-    return since_start, tl.sum(tl.where(tokens == first + CHUNK - 1, since_start, 0.0)), rates
+    return b_g, tl.sum(tl.where(offs_t == start_t + BLOCK_T - 1, b_g, 0.0)), b_beta
 
 
 @triton.jit
 def load_factors(
-    factors: tl.tuple, slot: tl.tensor, head: tl.tensor, WHICH: tl.constexpr, CHUNK: tl.constexpr
+    factors: tl.tuple, i_c: tl.tensor, i_h: tl.tensor, WHICH: tl.constexpr, BLOCK_T: tl.constexpr
 ) -> tl.tensor:
     """One factor of each token, as a row."""
     # Triton 3.9's interpreter takes a global constant plus a tensor for a constant.
-    return load_tile(factors, slot, head, tl.cast(WHICH, tl.int32), 0, FACTORS, CHUNK, 1, CHUNK)
+    return load_tile(factors, i_c, i_h, tl.cast(WHICH, tl.int32), 0, NUM_FACTORS, BLOCK_T, 1, BLOCK_T)
 
 
 @triton.jit
-def inverse_lengths(vectors: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tensor:
+def l2norm_scales(vectors: tl.tensor, USE_L2NORM: tl.constexpr) -> tl.tensor:
     widened = vectors.to(tl.float32)
-    return inverse_length(tl.sum(widened * widened, 1), NORMALIZE)
+    return l2norm_scale(tl.sum(widened * widened, 1), USE_L2NORM)
 
 
 @triton.jit
-def inverse_length(squares: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tensor:
-    return tl.rsqrt(squares + _L2_EPS) if NORMALIZE else tl.full(squares.shape, 1.0, tl.float32)
+def l2norm_scale(squares: tl.tensor, USE_L2NORM: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(squares + _L2_EPS) if USE_L2NORM else tl.full(squares.shape, 1.0, tl.float32)

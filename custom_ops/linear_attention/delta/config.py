@@ -15,32 +15,32 @@ _WARPGROUP_ROWS = 64
 
 @dataclass(frozen=True)
 class Tiles:
-    values: int
+    block_v: int
     """Channels of the values that a program, or a step of its loop, takes."""
-    warps: int
-    stages: int = 1
+    num_warps: int
+    num_stages: int = 1
 
 
 @dataclass(frozen=True)
 class ChunkTiles:
-    tokens: int
-    keys: int
+    block_t: int
+    block_k: int
     """All the channels of a key, padded."""
     scan: Tiles
     gradients: Tiles
 
     @property
     def uses_warpgroups(self) -> bool:
-        return self.tokens == _WARPGROUP_ROWS
+        return self.block_t == _WARPGROUP_ROWS
 
 
 def chunk_tiles(gpu: DeviceInfo, dtype: torch.dtype, key_size: int, value_size: int, aligned: bool) -> ChunkTiles:
-    keys = power_of_two_above(key_size, least=16)
+    block_k = power_of_two_above(key_size, least=16)
     if dtype == torch.float32:
-        return ChunkTiles(16 if keys > 128 else 32, keys, Tiles(16, 4), Tiles(16, 8))
+        return ChunkTiles(16 if block_k > 128 else 32, block_k, Tiles(16, 4), Tiles(16, 8))
     if gpu.is_hopper and aligned and (key_size, value_size) in WARPGROUP_SIZES:
-        return ChunkTiles(_WARPGROUP_ROWS, keys, Tiles(_WARPGROUP_ROWS, 4, 3), Tiles(min(value_size, 128), 4))
-    return ChunkTiles(32, keys, Tiles(32, 4, 2 if keys > 128 else 3), Tiles(32, 8 if keys > 128 else 4))
+        return ChunkTiles(_WARPGROUP_ROWS, block_k, Tiles(_WARPGROUP_ROWS, 4, 3), Tiles(min(value_size, 128), 4))
+    return ChunkTiles(32, block_k, Tiles(32, 4, 2 if block_k > 128 else 3), Tiles(32, 8 if block_k > 128 else 4))
 
 
 def stored_state_dtype(dtype: torch.dtype, has_both_ends: bool) -> torch.dtype:
@@ -52,6 +52,6 @@ def stored_state_dtype(dtype: torch.dtype, has_both_ends: bool) -> torch.dtype:
     return dtype if dtype == torch.bfloat16 and not has_both_ends else torch.float32
 
 
-def step_tiles(key_size: int) -> Tiles:
+def recurrent_tiles(key_size: int) -> Tiles:
     """The same for every batch and length, so that a state does not depend on how its tokens were grouped."""
     return Tiles(64 if key_size <= 128 else 32, 4)

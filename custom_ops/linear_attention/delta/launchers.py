@@ -1,5 +1,6 @@
 """Launches of the gated delta rule's kernels, which see every tensor with its heads before its tokens."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,14 +8,14 @@ from torch import Tensor
 
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.tiles import tile_source, tma_can_read
-from opweld.custom_ops.linear_attention.delta import chunks, config, gradients, recurrent, scans, unit_length
+from opweld.custom_ops.linear_attention.delta import chunks, config, gradients, l2norm, recurrent, scans
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided
 from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.fake_impls.checks import empty
 
 
-def chunk_gated_delta_rule(
+def _forward(
     outputs: tuple[Tensor, Tensor],
     q: Tensor,
     k: Tensor,
@@ -24,22 +25,30 @@ def chunk_gated_delta_rule(
     scale: float | None,
     initial_state: Tensor | None,
     output_final_state: bool,
-    normalize: bool,
+    use_l2norm: bool,
     cu_seqlens: Tensor | None,
+    *,
+    chunked: bool,
 ) -> None:
-    out, final_state = outputs
+    out, ht = outputs[0], outputs[1] if output_final_state else None
     if cu_seqlens is not None:
         out.zero_()
-    if unit_length.is_needed(k, normalize):
-        q, k, normalize = unit_length.forward(q), unit_length.forward(k), False
-    call = _Chunked(q, k, v, g, beta, scale, normalize, cu_seqlens)
-    call.scan_states(out, initial_state, final_state if output_final_state else None, None)
+    if not chunked:
+        _Call(q, k, v, g, beta, scale, use_l2norm, cu_seqlens).fused_recurrent_fwd(out, initial_state, ht, None, None)
+        return
+    if l2norm.is_needed(k, use_l2norm):
+        q, k, use_l2norm = l2norm.forward(q), l2norm.forward(k), False
+    _Chunked(q, k, v, g, beta, scale, use_l2norm, cu_seqlens).chunk_fwd_h(out, initial_state, ht, None)
+
+
+chunk_gated_delta_rule = partial(_forward, chunked=True)
+recurrent_gated_delta_rule = partial(_forward, chunked=False)
 
 
 def chunk_gated_delta_rule_backward(
     outputs: tuple[Tensor, ...],
-    grad: Tensor,
-    grad_final_state: Tensor | None,
+    do: Tensor,
+    dht: Tensor | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -47,69 +56,45 @@ def chunk_gated_delta_rule_backward(
     beta: Tensor,
     scale: float | None,
     initial_state: Tensor | None,
-    normalize: bool,
+    use_l2norm: bool,
     cu_seqlens: Tensor | None,
 ) -> None:
-    if not unit_length.is_needed(k, normalize):
-        call = _Chunked(q, k, v, g, beta, scale, normalize, cu_seqlens)
-        _differentiate(outputs, call, grad, grad_final_state, initial_state)
+    if not l2norm.is_needed(k, use_l2norm):
+        call = _Chunked(q, k, v, g, beta, scale, use_l2norm, cu_seqlens)
+        _differentiate(outputs, call, do, dht, initial_state)
         return
-    call = _Chunked(unit_length.forward(q), unit_length.forward(k), v, g, beta, scale, False, cu_seqlens)
+    call = _Chunked(l2norm.forward(q), l2norm.forward(k), v, g, beta, scale, False, cu_seqlens)
     # These are yet to be divided by the lengths, so they may lie outside float16's range.
-    grad_units = empty(q, dtype=torch.float32), empty(k, dtype=torch.float32)
-    _differentiate((*grad_units, *outputs[2:]), call, grad, grad_final_state, initial_state)
-    for grad_x, grad_unit, x in zip(outputs[:2], grad_units, (q, k), strict=True):
-        unit_length.backward(grad_x, grad_unit, x)
+    grad_normed = empty(q, dtype=torch.float32), empty(k, dtype=torch.float32)
+    _differentiate((*grad_normed, *outputs[2:]), call, do, dht, initial_state)
+    for grad_x, grad_y, x in zip(outputs[:2], grad_normed, (q, k), strict=True):
+        l2norm.backward(grad_x, grad_y, x)
 
 
 def _differentiate(
-    outputs: tuple[Tensor, ...],
-    call: "_Chunked",
-    grad: Tensor,
-    grad_final_state: Tensor | None,
-    initial_state: Tensor | None,
+    outputs: tuple[Tensor, ...], call: "_Chunked", do: Tensor, dht: Tensor | None, initial_state: Tensor | None
 ) -> None:
     """The chunks' states are computed again, since they take twice the memory of the values."""
     k, v = call.k, call.v
-    if call.tiles.uses_warpgroups and not tma_can_read(grad):
-        grad = empty(v).copy_(grad)
-    corrections, grad_errors = empty(v), empty(v)
-    dtype = config.stored_state_dtype(v.dtype, initial_state is not None and grad_final_state is not None)
-    states, grad_states = (empty(v, (call.slots, call.heads, v.shape[3], k.shape[3]), dtype) for _ in range(2))
-    call.scan_states(corrections, initial_state, None, states)
-    grad_initial_state = None if initial_state is None else outputs[5]
-    call.scan_gradients(grad_errors, grad_initial_state, grad_states, grad_final_state, grad)
+    if call.tiles.uses_warpgroups and not tma_can_read(do):
+        do = empty(v).copy_(do)
+    v_new, derr = empty(v), empty(v)
+    dtype = config.stored_state_dtype(v.dtype, initial_state is not None and dht is not None)
+    h, dh = (empty(v, (call.num_chunks, call.HV, v.shape[3], k.shape[3]), dtype) for _ in range(2))
+    call.chunk_fwd_h(v_new, initial_state, None, h)
+    dh0 = None if initial_state is None else outputs[5]
+    call.chunk_bwd_dh(derr, dh0, dh, dht, do)
 
-    shared = call.group != 1
+    shared = call.G != 1
     by_head = [empty(x, (*v.shape[:3], k.shape[3])) if shared else x for x in outputs[:2]]
     targets = (*by_head, *outputs[2:5])
-    if call.is_packed:
+    if call.is_varlen:
         for target in targets:
             target.zero_()
-    call.token_gradients(targets, grad, grad_errors, grad_states, corrections, states)
+    call.chunk_bwd_dqkvg(targets, do, derr, dh, v_new, h)
     if shared:
         for total, parts in zip(outputs, by_head, strict=False):
-            torch.sum(parts.unflatten(2, (k.shape[2], call.group)), 3, out=total)
-
-
-def recurrent_gated_delta_rule(
-    outputs: tuple[Tensor, Tensor],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    scale: float | None,
-    initial_state: Tensor | None,
-    output_final_state: bool,
-    normalize: bool,
-    cu_seqlens: Tensor | None,
-) -> None:
-    out, final_state = outputs
-    if cu_seqlens is not None:
-        out.zero_()
-    call = _Call(q, k, v, g, beta, scale, normalize, cu_seqlens)
-    call.step(out, initial_state, final_state if output_final_state else None, None, None)
+            torch.sum(parts.unflatten(2, (k.shape[2], call.G)), 3, out=total)
 
 
 def gated_delta_update(
@@ -123,9 +108,9 @@ def gated_delta_update(
     state_indices: Tensor | None,
     steps: Tensor | None,
     scale: float | None,
-    normalize: bool,
+    use_l2norm: bool,
 ) -> None:
-    _Call(q, k, v, g, beta, scale, normalize, None).step(out, states, states, state_indices, steps)
+    _Call(q, k, v, g, beta, scale, use_l2norm, None).fused_recurrent_fwd(out, states, states, state_indices, steps)
 
 
 class _Call:
@@ -137,54 +122,54 @@ class _Call:
         g: Tensor,
         beta: Tensor,
         scale: float | None,
-        normalize: bool,
+        use_l2norm: bool,
         cu_seqlens: Tensor | None,
     ) -> None:
         self.q, self.k, self.v, self.device, self.gpu = q, k, v, v.device, device_info(v.device)
-        batch, self.length, self.heads, self.value_size = v.shape
-        self.sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        self.is_packed, self.group, self.key_size = cu_seqlens is not None, self.heads // k.shape[2], k.shape[3]
+        batch, self.T, self.HV, self.V = v.shape
+        self.num_seqs = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
+        self.is_varlen, self.G, self.K = cu_seqlens is not None, self.HV // k.shape[2], k.shape[3]
         self.gates = {
             "g": _by_head(g),
             "beta": _by_head(beta),
-            "scale": self.key_size**-0.5 if scale is None else scale,
-            "NORMALIZE": normalize,
+            "scale": self.K**-0.5 if scale is None else scale,
+            "USE_L2NORM": use_l2norm,
         }
         self.shared: dict[str, Any] = {
             "cu_seqlens": contiguous(cu_seqlens),
-            "length": self.length,
-            "heads": self.heads,
-            "GROUP": self.group,
-            "KEY_SIZE": self.key_size,
+            "T": self.T,
+            "HV": self.HV,
+            "G": self.G,
+            "K": self.K,
         }
 
-    def shares(self, values: int) -> int:
-        return self.sequences * self.heads * ceil_div(self.value_size, values)
+    def num_state_tiles(self, block_v: int) -> int:
+        return self.num_seqs * self.HV * ceil_div(self.V, block_v)
 
-    def step(
-        self, out: Tensor, initial: Tensor | None, final: Tensor | None, indices: Tensor | None, steps: Tensor | None
+    def fused_recurrent_fwd(
+        self, out: Tensor, h0: Tensor | None, ht: Tensor | None, indices: Tensor | None, steps: Tensor | None
     ) -> None:
-        tiles = config.step_tiles(self.key_size)
-        programs = self.shares(tiles.values)
+        tiles = config.recurrent_tiles(self.K)
+        programs = self.num_state_tiles(tiles.block_v)
         launch(
-            recurrent.delta_steps,
+            recurrent.fused_recurrent_fwd,
             programs,
             self.device,
             out=_by_head(out),
-            final_states=strided(final),
-            initial_states=strided(initial),
+            ht=strided(ht),
+            h0=strided(h0),
             q=_by_head(self.q),
             k=_by_head(self.k),
             v=_by_head(self.v),
             state_indices=contiguous(indices),
             steps=contiguous(steps),
-            pool_size=self.sequences if initial is None else initial.shape[0],
-            VALUE_SIZE=self.value_size,
-            KEYS=power_of_two_above(self.key_size),
-            VALUES=tiles.values,
+            num_slots=self.num_seqs if h0 is None else h0.shape[0],
+            V=self.V,
+            BLOCK_K=power_of_two_above(self.K),
+            BLOCK_V=tiles.block_v,
             # Only programs that start before the last kernel ends have time to spare.
-            PREFETCH=initial is not None and indices is None and programs <= 8 * self.gpu.num_sms,
-            num_warps=tiles.warps,
+            PREFETCH=h0 is not None and indices is None and programs <= 8 * self.gpu.num_sms,
+            num_warps=tiles.num_warps,
             **self.gates,
             **self.shared,
             **pdl_options(self.gpu),
@@ -197,110 +182,97 @@ class _Chunked(_Call):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         aligned = tma_can_read(self.q, self.k, self.v)
-        self.tiles = config.chunk_tiles(self.gpu, self.v.dtype, self.key_size, self.value_size, aligned)
-        chunk = self.tiles.tokens
-        self.slots = self.sequences * ceil_div(self.length, chunk)
-        if self.is_packed and self.sequences:
-            self.slots = self.length // chunk + self.sequences
-        self.shared |= {"CHUNK": chunk, "KEYS": self.tiles.keys, "PRECISION": dot_precision(self.v.dtype)}
-        self.shared |= {name: self._rows(x, self.tiles.keys) for name, x in (("q", self.q), ("k", self.k))}
-        inverses, scores = (empty(self.v, (self.slots, self.heads, chunk, chunk)) for _ in range(2))
-        factors = empty(self.v, (self.slots, self.heads, chunks.FACTORS.value, chunk), torch.float32)
-        carries = empty(self.v, (self.slots, self.heads), torch.float32)
+        self.tiles = config.chunk_tiles(self.gpu, self.v.dtype, self.K, self.V, aligned)
+        block_t = self.tiles.block_t
+        self.num_chunks = self.num_seqs * ceil_div(self.T, block_t)
+        if self.is_varlen and self.num_seqs:
+            self.num_chunks = self.T // block_t + self.num_seqs
+        self.shared |= {"BLOCK_T": block_t, "BLOCK_K": self.tiles.block_k, "PRECISION": dot_precision(self.v.dtype)}
+        self.shared |= {name: self._rows(x, self.tiles.block_k) for name, x in (("q", self.q), ("k", self.k))}
+        A, Aqk = (empty(self.v, (self.num_chunks, self.HV, block_t, block_t)) for _ in range(2))
+        factors = empty(self.v, (self.num_chunks, self.HV, chunks.NUM_FACTORS.value, block_t), torch.float32)
+        chunk_decays = empty(self.v, (self.num_chunks, self.HV), torch.float32)
         launch(
-            chunks.solve_chunks,
-            self.slots * self.heads,
+            chunks.chunk_kkt_solve,
+            self.num_chunks * self.HV,
             self.device,
-            inverses=strided(inverses),
-            scores=strided(scores),
+            A=strided(A),
+            Aqk=strided(Aqk),
             factors=factors,
-            carries=carries,
-            sequences=self.sequences,
+            chunk_decays=chunk_decays,
+            num_seqs=self.num_seqs,
             num_warps=4,
             **self.gates,
             **self.shared,
         )
         self.scanning = self.shared | {
-            "inverses": self._tiles(inverses, chunk, chunk),
-            "scores": self._tiles(scores, chunk, chunk),
+            "A": self._tiles(A, block_t, block_t),
+            "Aqk": self._tiles(Aqk, block_t, block_t),
             "factors": strided(factors),
-            "carries": carries,
-            "VALUE_SIZE": self.value_size,
-            "VALUES": self.tiles.scan.values,
-            "STAGES": self.tiles.scan.stages,
-            "num_warps": self.tiles.scan.warps,
+            "chunk_decays": chunk_decays,
+            "V": self.V,
+            "BLOCK_V": self.tiles.scan.block_v,
+            "NUM_STAGES": self.tiles.scan.num_stages,
+            "num_warps": self.tiles.scan.num_warps,
         }
 
-    def scan_states(self, out: Tensor, initial: Tensor | None, final: Tensor | None, states: Tensor | None) -> None:
+    def chunk_fwd_h(self, out: Tensor, h0: Tensor | None, ht: Tensor | None, h: Tensor | None) -> None:
         launch(
-            scans.scan_states,
-            self.shares(self.tiles.scan.values),
+            scans.chunk_fwd_h,
+            self.num_state_tiles(self.tiles.scan.block_v),
             self.device,
             out=_by_head(out),
-            final_states=strided(final),
-            chunk_states=None if states is None else strided(states.mT),
-            initial_states=strided(initial),
-            v=self._rows(self.v, self.tiles.scan.values),
+            ht=strided(ht),
+            h=None if h is None else strided(h.mT),
+            h0=strided(h0),
+            v=self._rows(self.v, self.tiles.scan.block_v),
             **self.scanning,
         )
 
-    def scan_gradients(
-        self,
-        grad_errors: Tensor,
-        grad_initial: Tensor | None,
-        grad_states: Tensor,
-        grad_final: Tensor | None,
-        grad: Tensor,
-    ) -> None:
+    def chunk_bwd_dh(self, derr: Tensor, dh0: Tensor | None, dh: Tensor, dht: Tensor | None, do: Tensor) -> None:
         launch(
-            scans.scan_gradients,
-            self.shares(self.tiles.scan.values),
+            scans.chunk_bwd_dh,
+            self.num_state_tiles(self.tiles.scan.block_v),
             self.device,
-            grad_errors=_by_head(grad_errors),
-            grad_initial_states=strided(grad_initial),
-            grad_chunk_states=strided(grad_states.mT),
-            grad_final_states=strided(grad_final),
-            grad=self._rows(grad, self.tiles.scan.values),
+            derr=_by_head(derr),
+            dh0=strided(dh0),
+            dh=strided(dh.mT),
+            dht=strided(dht),
+            do=self._rows(do, self.tiles.scan.block_v),
             **self.scanning,
         )
 
-    def token_gradients(
-        self,
-        targets: tuple[Tensor, ...],
-        grad: Tensor,
-        grad_errors: Tensor,
-        grad_states: Tensor,
-        corrections: Tensor,
-        states: Tensor,
+    def chunk_bwd_dqkvg(
+        self, targets: tuple[Tensor, ...], do: Tensor, derr: Tensor, dh: Tensor, v_new: Tensor, h: Tensor
     ) -> None:
         tiles = self.tiles.gradients
         launch(
-            gradients.token_gradients,
-            self.slots * self.heads,
+            gradients.chunk_bwd_dqkvg,
+            self.num_chunks * self.HV,
             self.device,
-            **{f"grad_{name}": _by_head(x) for name, x in zip(("q", "k", "v", "g", "beta"), targets, strict=True)},
-            grad=self._rows(grad, tiles.values),
-            grad_errors=self._rows(grad_errors, tiles.values),
-            grad_chunk_states=self._tiles(grad_states, tiles.values, self.tiles.keys),
-            corrections=self._rows(corrections, tiles.values),
-            chunk_states=self._tiles(states, tiles.values, self.tiles.keys),
-            v=self._rows(self.v, tiles.values),
-            sequences=self.sequences,
-            VALUE_SIZE=self.value_size,
-            VALUES=tiles.values,
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
+            **{f"d{name}": _by_head(x) for name, x in zip(("q", "k", "v", "g", "beta"), targets, strict=True)},
+            do=self._rows(do, tiles.block_v),
+            derr=self._rows(derr, tiles.block_v),
+            dh=self._tiles(dh, tiles.block_v, self.tiles.block_k),
+            v_new=self._rows(v_new, tiles.block_v),
+            h=self._tiles(h, tiles.block_v, self.tiles.block_k),
+            v=self._rows(self.v, tiles.block_v),
+            num_seqs=self.num_seqs,
+            V=self.V,
+            BLOCK_V=tiles.block_v,
+            num_warps=tiles.num_warps,
+            num_stages=tiles.num_stages,
             **self.gates,
             **self.shared,
         )
 
-    def _rows(self, tokens: Tensor, channels: int) -> Any:
-        """TMA would read on into the next packed sequence, whose values may not even be finite."""
+    def _rows(self, tokens: Tensor, block_n: int) -> Any:
+        """TMA would read on into the next varlen sequence, whose values may not even be finite."""
         by_head = tokens.transpose(1, 2)
-        return strided(by_head) if self.is_packed else self._tiles(by_head, self.tiles.tokens, channels)
+        return strided(by_head) if self.is_varlen else self._tiles(by_head, self.tiles.block_t, block_n)
 
-    def _tiles(self, tensor: Tensor, rows: int, columns: int) -> Any:
-        return tile_source(tensor, rows, columns, self.tiles.uses_warpgroups)
+    def _tiles(self, tensor: Tensor, block_m: int, block_n: int) -> Any:
+        return tile_source(tensor, block_m, block_n, self.tiles.uses_warpgroups)
 
 
 def _by_head(tokens: Tensor) -> Any:

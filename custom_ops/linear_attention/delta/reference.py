@@ -20,7 +20,7 @@ from opweld.fake_impls.checks import accumulator_dtype
 L2_EPS = 1e-6
 # Its exponential is 0 in float32. A sum of steeper decays would round the gentle ones away, or be -inf.
 STEEPEST_DECAY = -128.0
-_CHUNK = 64
+_CHUNK_SIZE = 64
 
 Scan = Callable[..., tuple[Tensor, Tensor]]
 """Takes q, k, v, g and beta with heads before tokens, and a state. Returns the outputs and the last state."""
@@ -91,21 +91,21 @@ def gated_delta_update(
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = False,
 ) -> Tensor:
-    queries, keys, values, decays, rates = _by_head(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel)
+    b_q, b_k, b_v, b_g, b_beta = _by_head(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel)
     slots = torch.arange(len(v), device=v.device) if state_indices is None else state_indices
     in_pool = (slots >= 0) & (slots < len(states))
-    initial = values.new_zeros(len(v), *states.shape[1:])
+    initial = b_v.new_zeros(len(v), *states.shape[1:])
     initial[in_pool] = states[slots[in_pool]].to(initial.dtype)
-    out, state = _by_tokens(queries, keys, values, decays, rates, initial, steps)
+    out, state = _by_tokens(b_q, b_k, b_v, b_g, b_beta, initial, steps)
     states[slots[in_pool]] = state[in_pool].to(states.dtype)
     return out.transpose(1, 2).to(v.dtype)
 
 
 def _by_head(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float | None, normalize: bool
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float | None, use_l2norm: bool
 ) -> list[Tensor]:
     q, k, v, g, beta = (x.to(accumulator_dtype(v)).transpose(1, 2) for x in (q, k, v, g, beta))
-    if normalize:
+    if use_l2norm:
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS) for x in (q, k))
     q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
     q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
@@ -115,7 +115,7 @@ def _by_head(
 def _each_sequence(
     scan: Scan, tokens: list[Tensor], initial_state: Tensor | None, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """A token outside every packed sequence has an output of zero."""
+    """A token outside every varlen sequence has an output of zero."""
     _, k, v, _, _ = tokens
     count = len(v) if cu_seqlens is None else len(cu_seqlens) - 1
     zeros = v.new_zeros(count, v.shape[1], k.shape[3], v.shape[3])
@@ -124,9 +124,9 @@ def _each_sequence(
         out, final = scan(*tokens, initial)
         return out.transpose(1, 2), final
     out, final = torch.zeros_like(v), initial.clone()
-    for index, (start, end) in enumerate(itertools.pairwise(cu_seqlens.clamp(0, v.shape[2]).tolist())):
+    for index, (bos, eos) in enumerate(itertools.pairwise(cu_seqlens.clamp(0, v.shape[2]).tolist())):
         own = slice(index, index + 1)
-        out[:, :, start:end], final[own] = scan(*(x[:, :, start:end] for x in tokens), initial[own])
+        out[:, :, bos:eos], final[own] = scan(*(x[:, :, bos:eos] for x in tokens), initial[own])
     return out.transpose(1, 2), final
 
 
@@ -137,8 +137,8 @@ def _by_tokens(
     for token in range(v.shape[2]):
         key = k[:, :, token, :, None]
         state = state * g[:, :, token, None, None].exp()
-        correction = beta[:, :, token, None] * (v[:, :, token] - (state * key).sum(2))
-        state = state + key * correction[:, :, None]
+        v_new = beta[:, :, token, None] * (v[:, :, token] - (state * key).sum(2))
+        state = state + key * v_new[:, :, None]
         out[:, :, token] = (state * q[:, :, token, :, None]).sum(2)
         kept = state if steps is None else torch.where((token < steps)[:, None, None, None], state, kept)
     return out, kept
@@ -151,16 +151,16 @@ def _by_chunks(
         return (left.to(dtype) @ right.to(dtype)).to(v.dtype)
 
     outs = []
-    chunks = (x.split(_CHUNK, dim=2) for x in (q, k, v, g.clamp(min=STEEPEST_DECAY)[..., None], beta[..., None]))
-    for queries, keys, values, decays, rates in zip(*chunks, strict=True):
-        since_start, whole = decays.cumsum(2), decays.sum(2, keepdim=True)
-        between = (since_start - since_start.mT).tril().exp().tril()
-        # Each token's correction depends on the earlier ones, which makes a triangular system.
-        system = (rates * between * product(keys, keys.mT)).tril(-1)
-        errors = rates * (values - since_start.exp() * product(keys, state))
-        identity = torch.ones_like(decays[..., 0]).diag_embed()
-        corrections = product(torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True), errors)
-        recalled = since_start.exp() * product(queries, state)
-        outs.append(recalled + product(between * product(queries, keys.mT), corrections))
-        state = whole.exp() * state + product(keys.mT, (whole - since_start).exp() * corrections)
+    chunks = (x.split(_CHUNK_SIZE, dim=2) for x in (q, k, v, g.clamp(min=STEEPEST_DECAY)[..., None], beta[..., None]))
+    for b_q, b_k, b_v, b_g, b_beta in zip(*chunks, strict=True):
+        g_cumsum, g_last = b_g.cumsum(2), b_g.sum(2, keepdim=True)
+        decays = (g_cumsum - g_cumsum.mT).tril().exp().tril()
+        # Each token's new value depends on the earlier ones, which makes a triangular system.
+        system = (b_beta * decays * product(b_k, b_k.mT)).tril(-1)
+        errors = b_beta * (b_v - g_cumsum.exp() * product(b_k, state))
+        identity = torch.ones_like(b_g[..., 0]).diag_embed()
+        v_new = product(torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True), errors)
+        recalled = g_cumsum.exp() * product(b_q, state)
+        outs.append(recalled + product(decays * product(b_q, b_k.mT), v_new))
+        state = g_last.exp() * state + product(b_k.mT, (g_last - g_cumsum).exp() * v_new)
     return torch.cat(outs, dim=2), state

@@ -10,139 +10,136 @@ import triton.language as tl
 
 from opweld.custom_ops.common.tensor_cores import accumulate, awaited, dot, score
 from opweld.custom_ops.common.tiles import address_4d, load_tile
-from opweld.custom_ops.linear_attention.delta.chunks import CORRECTION, PREDICTION, RECALL, VALUE, load_factors
-from opweld.custom_ops.linear_attention.delta.sequences import span_of
-from opweld.custom_ops.linear_attention.delta.states import load_state, share_of, store_state
+from opweld.custom_ops.linear_attention.delta.chunks import BETA_KH, BETA_V, DECAY_QH, DECAY_V_NEW, load_factors
+from opweld.custom_ops.linear_attention.delta.sequences import sequence_bounds
+from opweld.custom_ops.linear_attention.delta.states import load_state, locate_state_tile, store_state
 
 
 @triton.jit
 def _axes(
-    first_value: tl.tensor,
-    KEY_SIZE: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
-    CHUNK: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
+    start_v: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The key and value channels of a transposed state, which of its entries exist, and the columns of a chunk."""
-    values, keys = first_value + tl.arange(0, VALUES)[:, None], tl.arange(0, KEYS)[None, :]
-    return keys, values, (keys < KEY_SIZE) & (values < VALUE_SIZE), tl.arange(0, CHUNK)[None, :]
+    offs_v, offs_k = start_v + tl.arange(0, BLOCK_V)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    return offs_k, offs_v, (offs_k < K) & (offs_v < V), tl.arange(0, BLOCK_T)[None, :]
 
 
-@triton.jit(do_not_specialize=["length"])
-def scan_states(
+@triton.jit(do_not_specialize=["T"])
+def chunk_fwd_h(
     out: tl.tuple,
-    final_states: tl.tuple,
-    chunk_states: tl.tuple,
-    initial_states: tl.tuple,
+    ht: tl.tuple,
+    h: tl.tuple,
+    h0: tl.tuple,
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
-    inverses: tl.tuple,
-    scores: tl.tuple,
+    A: tl.tuple,
+    Aqk: tl.tuple,
     factors: tl.tuple,
-    carries: tl.tensor,
+    chunk_decays: tl.tensor,
     cu_seqlens: tl.tensor,
-    length: tl.tensor,
-    heads: tl.tensor,
-    GROUP: tl.constexpr,
-    KEY_SIZE: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
-    CHUNK: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-    STAGES: tl.constexpr,
+    T: tl.tensor,
+    HV: tl.tensor,
+    G: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """For backward, `chunk_states` gets the S that enters each chunk, and `out` gets N in place of the outputs."""
+    """For backward, `h` gets the state that enters each chunk, and `out` gets v_new in place of the outputs."""
     DTYPE: tl.constexpr = out[0].dtype.element_ty
-    sequence, head, first_value = share_of(heads, VALUE_SIZE, VALUES)
-    row, start, end, first_slot = span_of(sequence, cu_seqlens, length, CHUNK)
-    key_channels, value_channels, inside, columns = _axes(first_value, KEY_SIZE, VALUE_SIZE, CHUNK, KEYS, VALUES)
-    state = load_state(initial_states, sequence, head, key_channels, value_channels, inside)
+    i_n, i_h, start_v = locate_state_tile(HV, V, BLOCK_V)
+    i_b, bos, eos, boh = sequence_bounds(i_n, cu_seqlens, T, BLOCK_T)
+    offs_k, offs_v, mask, offs_chunk = _axes(start_v, K, V, BLOCK_T, BLOCK_K, BLOCK_V)
+    b_h = load_state(h0, i_n, i_h, offs_k, offs_v, mask)
 
-    for chunk in tl.range(tl.cdiv(end - start, CHUNK), num_stages=STAGES):
-        slot, first = first_slot + chunk, start + chunk * CHUNK
-        carry = tl.load(carries + slot * heads + head)
-        keys = load_tile(k, row, head // GROUP, first, 0, end, KEY_SIZE, CHUNK, KEYS)
-        values = load_tile(v, row, head, first, first_value, end, VALUE_SIZE, CHUNK, VALUES)
-        inverse = load_tile(inverses, slot, head, 0, 0, CHUNK, CHUNK, CHUNK, CHUNK)
+    for i_t in tl.range(tl.cdiv(eos - bos, BLOCK_T), num_stages=NUM_STAGES):
+        i_c, start_t = boh + i_t, bos + i_t * BLOCK_T
+        decay = tl.load(chunk_decays + i_c * HV + i_h)
+        b_k = load_tile(k, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
+        b_v = load_tile(v, i_b, i_h, start_t, start_v, eos, V, BLOCK_T, BLOCK_V)
+        b_A = load_tile(A, i_c, i_h, 0, 0, BLOCK_T, BLOCK_T, BLOCK_T, BLOCK_T)
 
-        entering = state.to(DTYPE)
-        predictions = score(entering, keys, PRECISION)
-        predictions *= load_factors(factors, slot, head, PREDICTION, CHUNK)
-        errors = values.T.to(tl.float32) * load_factors(factors, slot, head, VALUE, CHUNK) - predictions
-        corrections = dot(errors.to(DTYPE), inverse.T, PRECISION)
-        if chunk_states is None:
-            queries = load_tile(q, row, head // GROUP, first, 0, end, KEY_SIZE, CHUNK, KEYS)
-            attention = load_tile(scores, slot, head, 0, 0, CHUNK, CHUNK, CHUNK, CHUNK)
-            result = score(entering, queries, PRECISION)
-            result *= load_factors(factors, slot, head, RECALL, CHUNK)
-            result = accumulate(corrections.to(DTYPE), attention.T, PRECISION, result)
+        b_h_in = b_h.to(DTYPE)
+        b_kh = score(b_h_in, b_k, PRECISION)
+        b_kh *= load_factors(factors, i_c, i_h, BETA_KH, BLOCK_T)
+        b_err = b_v.T.to(tl.float32) * load_factors(factors, i_c, i_h, BETA_V, BLOCK_T) - b_kh
+        b_v_new = dot(b_err.to(DTYPE), b_A.T, PRECISION)
+        if h is None:
+            b_q = load_tile(q, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
+            b_Aqk = load_tile(Aqk, i_c, i_h, 0, 0, BLOCK_T, BLOCK_T, BLOCK_T, BLOCK_T)
+            b_o = score(b_h_in, b_q, PRECISION)
+            b_o *= load_factors(factors, i_c, i_h, DECAY_QH, BLOCK_T)
+            b_o = accumulate(b_v_new.to(DTYPE), b_Aqk.T, PRECISION, b_o)
         else:
-            store_state(chunk_states, slot, head, key_channels, value_channels, inside, state)
-            result = corrections
-        tokens = first + columns
-        tl.store(
-            address_4d(out, row, head, tokens, value_channels), result, (tokens < end) & (value_channels < VALUE_SIZE)
-        )
-        lasting = corrections * load_factors(factors, slot, head, CORRECTION, CHUNK)
-        state = awaited(accumulate(lasting.to(DTYPE), keys, PRECISION, state * carry))
-    store_state(final_states, sequence, head, key_channels, value_channels, inside, state)
+            store_state(h, i_c, i_h, offs_k, offs_v, mask, b_h)
+            b_o = b_v_new
+        offs_t = start_t + offs_chunk
+        tl.store(address_4d(out, i_b, i_h, offs_t, offs_v), b_o, (offs_t < eos) & (offs_v < V))
+        b_decayed = b_v_new * load_factors(factors, i_c, i_h, DECAY_V_NEW, BLOCK_T)
+        b_h = awaited(accumulate(b_decayed.to(DTYPE), b_k, PRECISION, b_h * decay))
+    store_state(ht, i_n, i_h, offs_k, offs_v, mask, b_h)
 
 
-@triton.jit(do_not_specialize=["length"])
-def scan_gradients(
-    grad_errors: tl.tuple,
-    grad_initial_states: tl.tuple,
-    grad_chunk_states: tl.tuple,
-    grad_final_states: tl.tuple,
-    grad: tl.tuple,
+@triton.jit(do_not_specialize=["T"])
+def chunk_bwd_dh(
+    derr: tl.tuple,
+    dh0: tl.tuple,
+    dh: tl.tuple,
+    dht: tl.tuple,
+    do: tl.tuple,
     q: tl.tuple,
     k: tl.tuple,
-    inverses: tl.tuple,
-    scores: tl.tuple,
+    A: tl.tuple,
+    Aqk: tl.tuple,
     factors: tl.tuple,
-    carries: tl.tensor,
+    chunk_decays: tl.tensor,
     cu_seqlens: tl.tensor,
-    length: tl.tensor,
-    heads: tl.tensor,
-    GROUP: tl.constexpr,
-    KEY_SIZE: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
-    CHUNK: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-    STAGES: tl.constexpr,
+    T: tl.tensor,
+    HV: tl.tensor,
+    G: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Stores the gradients of the S that leaves each chunk, and of the errors that X multiplies."""
-    DTYPE: tl.constexpr = grad_errors[0].dtype.element_ty
-    sequence, head, first_value = share_of(heads, VALUE_SIZE, VALUES)
-    row, start, end, first_slot = span_of(sequence, cu_seqlens, length, CHUNK)
-    key_channels, value_channels, inside, columns = _axes(first_value, KEY_SIZE, VALUE_SIZE, CHUNK, KEYS, VALUES)
-    grad_state = load_state(grad_final_states, sequence, head, key_channels, value_channels, inside)
+    """Stores the gradients of the state that leaves each chunk, and of err."""
+    DTYPE: tl.constexpr = derr[0].dtype.element_ty
+    i_n, i_h, start_v = locate_state_tile(HV, V, BLOCK_V)
+    i_b, bos, eos, boh = sequence_bounds(i_n, cu_seqlens, T, BLOCK_T)
+    offs_k, offs_v, mask, offs_chunk = _axes(start_v, K, V, BLOCK_T, BLOCK_K, BLOCK_V)
+    b_dh = load_state(dht, i_n, i_h, offs_k, offs_v, mask)
 
-    chunks = tl.cdiv(end - start, CHUNK)
-    for done in tl.range(chunks, num_stages=STAGES):
-        slot, first = first_slot + chunks - 1 - done, start + (chunks - 1 - done) * CHUNK
-        carry = tl.load(carries + slot * heads + head)
-        queries = load_tile(q, row, head // GROUP, first, 0, end, KEY_SIZE, CHUNK, KEYS)
-        keys = load_tile(k, row, head // GROUP, first, 0, end, KEY_SIZE, CHUNK, KEYS)
-        grads = load_tile(grad, row, head, first, first_value, end, VALUE_SIZE, CHUNK, VALUES).T
-        inverse = load_tile(inverses, slot, head, 0, 0, CHUNK, CHUNK, CHUNK, CHUNK)
-        attention = load_tile(scores, slot, head, 0, 0, CHUNK, CHUNK, CHUNK, CHUNK)
+    NT = tl.cdiv(eos - bos, BLOCK_T)
+    for done in tl.range(NT, num_stages=NUM_STAGES):
+        i_c, start_t = boh + NT - 1 - done, bos + (NT - 1 - done) * BLOCK_T
+        decay = tl.load(chunk_decays + i_c * HV + i_h)
+        b_q = load_tile(q, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
+        b_k = load_tile(k, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
+        b_do = load_tile(do, i_b, i_h, start_t, start_v, eos, V, BLOCK_T, BLOCK_V).T
+        b_A = load_tile(A, i_c, i_h, 0, 0, BLOCK_T, BLOCK_T, BLOCK_T, BLOCK_T)
+        b_Aqk = load_tile(Aqk, i_c, i_h, 0, 0, BLOCK_T, BLOCK_T, BLOCK_T, BLOCK_T)
 
-        store_state(grad_chunk_states, slot, head, key_channels, value_channels, inside, grad_state)
-        corrections = score(grad_state.to(DTYPE), keys, PRECISION)
-        corrections *= load_factors(factors, slot, head, CORRECTION, CHUNK)
-        corrections = accumulate(grads, attention, PRECISION, corrections)
-        errors = dot(corrections.to(DTYPE), inverse, PRECISION)
-        tokens = first + columns
-        pointers = address_4d(grad_errors, row, head, tokens, value_channels)
-        tl.store(pointers, errors, (tokens < end) & (value_channels < VALUE_SIZE))
-        recalled = grads.to(tl.float32) * load_factors(factors, slot, head, RECALL, CHUNK)
-        predicted = errors * -load_factors(factors, slot, head, PREDICTION, CHUNK)
-        grad_state = accumulate(recalled.to(DTYPE), queries, PRECISION, grad_state * carry)
-        grad_state = awaited(accumulate(predicted.to(DTYPE), keys, PRECISION, grad_state))
-    store_state(grad_initial_states, sequence, head, key_channels, value_channels, inside, grad_state)
+        store_state(dh, i_c, i_h, offs_k, offs_v, mask, b_dh)
+        b_dv_new = score(b_dh.to(DTYPE), b_k, PRECISION)
+        b_dv_new *= load_factors(factors, i_c, i_h, DECAY_V_NEW, BLOCK_T)
+        b_dv_new = accumulate(b_do, b_Aqk, PRECISION, b_dv_new)
+        b_derr = dot(b_dv_new.to(DTYPE), b_A, PRECISION)
+        offs_t = start_t + offs_chunk
+        tl.store(address_4d(derr, i_b, i_h, offs_t, offs_v), b_derr, (offs_t < eos) & (offs_v < V))
+        b_dqh = b_do.to(tl.float32) * load_factors(factors, i_c, i_h, DECAY_QH, BLOCK_T)
+        b_dkh = b_derr * -load_factors(factors, i_c, i_h, BETA_KH, BLOCK_T)
+        b_dh = accumulate(b_dqh.to(DTYPE), b_q, PRECISION, b_dh * decay)
+        b_dh = awaited(accumulate(b_dkh.to(DTYPE), b_k, PRECISION, b_dh))
+    store_state(dh0, i_n, i_h, offs_k, offs_v, mask, b_dh)

@@ -1,7 +1,7 @@
-"""Where a sequence's tokens and chunks lie. Sequences are the rows of a batch, or packed end to end in one row.
+"""Where a sequence's tokens and chunks lie. Sequences are the rows of a batch, or varlen: end to end in one row.
 
-What the kernels keep about a chunk is indexed by its slot. Packed sequence n begins at slot `start // CHUNK + n`,
-which leaves room for its ragged end and needs no table of chunks.
+What the kernels keep about a chunk is indexed by i_c. Varlen sequence n begins at `boh = bos // BLOCK_T + n`, which
+leaves room for its ragged end and needs no table of chunks.
 """
 
 import triton
@@ -11,31 +11,28 @@ from opweld.custom_ops.common.varlen import find_seq_idx
 
 
 @triton.jit
-def span_of(
-    sequence: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
+def sequence_bounds(
+    i_n: tl.tensor, cu_seqlens: tl.tensor, T: tl.tensor, BLOCK_T: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A sequence's row of the batch, its first token, the token past its last, and its first slot."""
+    """A sequence's row of the batch, its first token, the token past its last, and its first chunk."""
     if cu_seqlens is None:
-        row, start, end, first_slot = sequence, 0, length, sequence * tl.cdiv(length, CHUNK)
+        i_b, bos, eos, boh = i_n, 0, T, i_n * tl.cdiv(T, BLOCK_T)
     else:
-        row, start = 0, _boundary(cu_seqlens, sequence, length)
-        end, first_slot = tl.maximum(_boundary(cu_seqlens, sequence + 1, length), start), start // CHUNK + sequence
-    return row, start, end, first_slot
+        i_b, bos = 0, _boundary(cu_seqlens, i_n, T)
+        eos, boh = tl.maximum(_boundary(cu_seqlens, i_n + 1, T), bos), bos // BLOCK_T + i_n
+    return i_b, bos, eos, boh
 
 
 @triton.jit
-def chunk_in(
-    slot: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, CHUNK: tl.constexpr
+def chunk_bounds(
+    i_c: tl.tensor, cu_seqlens: tl.tensor, num_seqs: tl.tensor, T: tl.tensor, BLOCK_T: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A slot's row of the batch, its first token and the end of its sequence. An unused slot starts past that end."""
-    if cu_seqlens is None:
-        sequence = slot // tl.cdiv(length, CHUNK)
-    else:
-        sequence = find_seq_idx(cu_seqlens, sequences, slot, CHUNK, length)
-    row, start, end, first_slot = span_of(sequence, cu_seqlens, length, CHUNK)
-    return row, tl.where(slot < first_slot, end, start + (slot - first_slot) * CHUNK), end
+    """A chunk's row of the batch, its first token and the end of its sequence. An unused chunk starts past that end."""
+    i_n = i_c // tl.cdiv(T, BLOCK_T) if cu_seqlens is None else find_seq_idx(cu_seqlens, num_seqs, i_c, BLOCK_T, T)
+    i_b, bos, eos, boh = sequence_bounds(i_n, cu_seqlens, T, BLOCK_T)
+    return i_b, tl.where(i_c < boh, eos, bos + (i_c - boh) * BLOCK_T), eos
 
 
 @triton.jit
-def _boundary(cu_seqlens: tl.tensor, index: tl.tensor, length: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(tl.load(cu_seqlens + index), 0), length).to(tl.int32)
+def _boundary(cu_seqlens: tl.tensor, index: tl.tensor, T: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(cu_seqlens + index), 0), T).to(tl.int32)

@@ -11,25 +11,25 @@ FEW_TOKENS = 16
 
 @dataclass(frozen=True)
 class GatingTiles:
-    rows: int
-    heads: int
-    depth: int
-    warps: int
-    stages: int = 1
+    block_m: int
+    block_h: int
+    block_k: int
+    num_warps: int
+    num_stages: int = 1
 
 
-def few_token_tiles(inputs: int) -> GatingTiles:
+def gemv_tiles(K: int) -> GatingTiles:
     """A model's whole row is loaded in one step, so that a program waits for memory once."""
-    depth = min(power_of_two_above(inputs, least=256), 8192)
-    return GatingTiles(1, 1, depth, depth // 256)
+    block_k = min(power_of_two_above(K, least=256), 8192)
+    return GatingTiles(1, 1, block_k, block_k // 256)
 
 
-def many_token_tiles(gpu: DeviceInfo, rows: int, heads: int, element_size: int) -> GatingTiles:
-    """Every program reads the weights, so each takes as many tokens as still leave one for every multiprocessor."""
-    tile_heads = min(power_of_two_above(heads, least=8), 64)
-    tile_rows = min(power_of_two_above(ceil_div(rows, gpu.num_sms), least=16), 128)
+def gemm_tiles(gpu: DeviceInfo, M: int, num_heads: int, element_size: int) -> GatingTiles:
+    """Every program reads the weights, so each takes as many tokens as still leave one for every SM."""
+    block_h = min(power_of_two_above(num_heads, least=8), 64)
+    block_m = min(power_of_two_above(ceil_div(M, gpu.num_sms), least=16), 128)
     if element_size == 4:
-        return GatingTiles(min(tile_rows, 64), tile_heads, 32, 4, 3)
-    depth = 128 if gpu.is_hopper else 64
-    stage_bytes = (2 * tile_heads + tile_rows) * depth * element_size
-    return GatingTiles(tile_rows, tile_heads, depth, max(tile_heads // 8, 4), min(gpu.shared_memory // stage_bytes, 6))
+        return GatingTiles(min(block_m, 64), block_h, 32, 4, 3)
+    block_k = 128 if gpu.is_hopper else 64
+    stage_bytes = (2 * block_h + block_m) * block_k * element_size
+    return GatingTiles(block_m, block_h, block_k, max(block_h // 8, 4), min(gpu.shared_memory // stage_bytes, 6))

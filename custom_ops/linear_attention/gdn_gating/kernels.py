@@ -15,101 +15,95 @@ _PREFETCH_STEP = tl.constexpr(32)
 
 
 @triton.jit
-def gates_of_few_tokens(
+def gdn_gating_gemv(
     gates: tl.tuple,
     normed: tl.tensor,
     x: tl.tuple,
     norm: tl.tuple,
     a_weight: tl.tuple,
     b_weight: tl.tuple,
-    head_count: tl.tensor,
-    INPUTS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SHARE: tl.constexpr,
+    num_heads: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_NORM: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
-    """A program for each token and head. A token's programs each write SHARE channels of its norm."""
-    row, head = (tl.program_id(0) // head_count).to(tl.int64), tl.program_id(0) % head_count
-    ahead = tl.minimum(tl.arange(0, DEPTH // _PREFETCH_STEP) * _PREFETCH_STEP, INPUTS - 1)
-    prefetch(address_2d(a_weight, head, ahead), USE_GDC)
-    prefetch(address_2d(b_weight, head, ahead), USE_GDC)
+    """A program for each token and head. A token's programs each write BLOCK_NORM channels of its norm."""
+    row, head = (tl.program_id(0) // num_heads).to(tl.int64), tl.program_id(0) % num_heads
+    offs_prefetch = tl.minimum(tl.arange(0, BLOCK_K // _PREFETCH_STEP) * _PREFETCH_STEP, K - 1)
+    prefetch(address_2d(a_weight, head, offs_prefetch), USE_GDC)
+    prefetch(address_2d(b_weight, head, offs_prefetch), USE_GDC)
     prefetch(gates[_A_LOG] + head, USE_GDC)
     prefetch(gates[_DT_BIAS] + head, USE_GDC)
     gdc_wait_and_launch(USE_GDC)
 
-    rate, shift = _load_decay(gates, head, head_count)
+    A, dt_bias = _load_decay(gates, head, num_heads)
     if normed is not None:
-        share = head * SHARE + tl.arange(0, SHARE)
-        gained, _ = load_gained(x, norm, row, share, INPUTS)
-    a, b, squares = tl.zeros((DEPTH,), tl.float32), tl.zeros((DEPTH,), tl.float32), tl.zeros((DEPTH,), tl.float32)
-    for depth in range(0, INPUTS, DEPTH):
-        channels = depth + tl.arange(0, DEPTH)
-        a_row = tl.load(address_2d(a_weight, head, channels), channels < INPUTS, 0.0)
-        b_row = tl.load(address_2d(b_weight, head, channels), channels < INPUTS, 0.0)
-        values, new_squares = load_gained(x, norm, row, channels, INPUTS)
+        offs_norm = head * BLOCK_NORM + tl.arange(0, BLOCK_NORM)
+        weighted, _ = load_gained(x, norm, row, offs_norm, K)
+    a, b, squares = tl.zeros((BLOCK_K,), tl.float32), tl.zeros((BLOCK_K,), tl.float32), tl.zeros((BLOCK_K,), tl.float32)
+    for start_k in range(0, K, BLOCK_K):
+        offs_k = start_k + tl.arange(0, BLOCK_K)
+        a_row = tl.load(address_2d(a_weight, head, offs_k), offs_k < K, 0.0)
+        b_row = tl.load(address_2d(b_weight, head, offs_k), offs_k < K, 0.0)
+        values, new_squares = load_gained(x, norm, row, offs_k, K)
         a += values * a_row.to(tl.float32)
         b += values * b_row.to(tl.float32)
         squares += new_squares
-    inverse = inverse_deviation(squares, norm, INPUTS)
+    rstd = inverse_deviation(squares, norm, K)
     if normed is not None:
-        tl.store(normed + row * INPUTS + share, gained * inverse, share < INPUTS)
-    _store_gates(gates, tl.program_id(0), tl.sum(a) * inverse, tl.sum(b) * inverse, rate, shift, None)
+        tl.store(normed + row * K + offs_norm, weighted * rstd, offs_norm < K)
+    _store_gates(gates, tl.program_id(0), tl.sum(a) * rstd, tl.sum(b) * rstd, A, dt_bias, None)
 
 
-@triton.jit(do_not_specialize=["row_count"])
-def gates_of_many_tokens(
+@triton.jit(do_not_specialize=["M"])
+def gdn_gating_gemm(
     gates: tl.tuple,
     x: tl.tuple,
     a_weight: tl.tuple,
     b_weight: tl.tuple,
-    row_count: tl.tensor,
-    head_count: tl.tensor,
-    INPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    HEADS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    M: tl.tensor,
+    num_heads: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
     """The two weights' rows alternate in one left operand, which 32 heads make tall enough for Hopper's products."""
     gdc_wait_and_launch(USE_GDC)
-    head_tiles = tl.cdiv(head_count, HEADS)
-    first_head = tl.program_id(0) % head_tiles * HEADS
-    rows = (tl.program_id(0) // head_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    outputs = tl.arange(0, 2 * HEADS)[:, None]
-    owners, is_a = first_head + outputs // 2, outputs % 2 == 0
+    num_pid_h = tl.cdiv(num_heads, BLOCK_H)
+    start_h = tl.program_id(0) % num_pid_h * BLOCK_H
+    offs_m = (tl.program_id(0) // num_pid_h).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    offs_n = tl.arange(0, 2 * BLOCK_H)[:, None]
+    head_of_n, is_a = start_h + offs_n // 2, offs_n % 2 == 0
 
-    sums = tl.zeros((2 * HEADS, ROWS), tl.float32)
-    for depth in range(0, INPUTS, DEPTH):
-        channels = depth + tl.arange(0, DEPTH)[None, :]
-        pointers = tl.where(is_a, address_2d(a_weight, owners, channels), address_2d(b_weight, owners, channels))
-        weights = tl.load(pointers, (owners < head_count) & (channels < INPUTS), 0.0)
-        values = tl.load(address_2d(x, rows, channels), (rows < row_count) & (channels < INPUTS), 0.0)
-        sums = accumulate(weights, values.T, PRECISION, sums)
+    acc = tl.zeros((2 * BLOCK_H, BLOCK_M), tl.float32)
+    for start_k in range(0, K, BLOCK_K):
+        offs_k = start_k + tl.arange(0, BLOCK_K)[None, :]
+        pointers = tl.where(is_a, address_2d(a_weight, head_of_n, offs_k), address_2d(b_weight, head_of_n, offs_k))
+        weights = tl.load(pointers, (head_of_n < num_heads) & (offs_k < K), 0.0)
+        values = tl.load(address_2d(x, offs_m, offs_k), (offs_m < M) & (offs_k < K), 0.0)
+        acc = accumulate(weights, values.T, PRECISION, acc)
 
-    a, b = sums.T.reshape(ROWS, HEADS, 2).split()
-    heads = first_head + tl.arange(0, HEADS)[None, :]
-    rate, shift = _load_decay(gates, heads, head_count)
-    _store_gates(gates, rows * head_count + heads, a, b, rate, shift, (rows < row_count) & (heads < head_count))
+    a, b = acc.T.reshape(BLOCK_M, BLOCK_H, 2).split()
+    offs_h = start_h + tl.arange(0, BLOCK_H)[None, :]
+    A, dt_bias = _load_decay(gates, offs_h, num_heads)
+    _store_gates(gates, offs_m * num_heads + offs_h, a, b, A, dt_bias, (offs_m < M) & (offs_h < num_heads))
 
 
 @triton.jit
-def _load_decay(gates: tl.tuple, heads: tl.tensor, head_count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    inside = heads < head_count
+def _load_decay(gates: tl.tuple, offs_h: tl.tensor, num_heads: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    mask = offs_h < num_heads
     # In float32, `tl.exp` loses as many bits as its argument has before the point.
-    rate = tl.exp(load_float(gates[_A_LOG] + heads, inside).to(tl.float64)).to(tl.float32)
-    return rate, load_float(gates[_DT_BIAS] + heads, inside)
+    A = tl.exp(load_float(gates[_A_LOG] + offs_h, mask).to(tl.float64)).to(tl.float32)
+    return A, load_float(gates[_DT_BIAS] + offs_h, mask)
 
 
 @triton.jit
 def _store_gates(
-    gates: tl.tuple,
-    offsets: tl.tensor,
-    a: tl.tensor,
-    b: tl.tensor,
-    rate: tl.tensor,
-    shift: tl.tensor,
-    inside: tl.tensor,
+    gates: tl.tuple, offsets: tl.tensor, a: tl.tensor, b: tl.tensor, A: tl.tensor, dt_bias: tl.tensor, mask: tl.tensor
 ) -> None:
-    tl.store(gates[_G] + offsets, -rate * softplus(a + shift), inside)
-    tl.store(gates[_BETA] + offsets, tl.sigmoid(b), inside)
+    tl.store(gates[_G] + offsets, -A * softplus(a + dt_bias), mask)
+    tl.store(gates[_BETA] + offsets, tl.sigmoid(b), mask)

@@ -17,15 +17,15 @@ from opweld.custom_ops.runtime.precision import dot_precision
 def gdn_gating_proj(outputs: tuple[Tensor, Tensor], x: Tensor, *parameters: Tensor) -> None:
     g, beta = outputs
     if _has_few_tokens(g):
-        _few_tokens(_operands(g, beta, x, *parameters), g, None, NO_NORM)
+        _gemv(_operands(g, beta, x, *parameters), g, None, NO_NORM)
     elif g.numel():
-        _many_tokens(_operands(g, beta, x, *parameters), g, x)
+        _gemm(_operands(g, beta, x, *parameters), g, x)
 
 
 def gdn_norm_gating_proj(outputs: tuple[Tensor, Tensor, Tensor], x: Tensor, *rest: Any) -> None:
     (normed, g, beta), parameters, norm = outputs, rest[:4], rest[4:]
     if _has_few_tokens(g) and x.shape[-1] <= WIDEST_FORWARD_ROW:
-        _few_tokens(_operands(g, beta, x, *parameters), g, normed, norm_argument(*norm))
+        _gemv(_operands(g, beta, x, *parameters), g, normed, norm_argument(*norm))
     else:
         rms_norm(normed, x, *norm, False, None)
         gdn_gating_proj((g, beta), normed, *parameters)
@@ -39,47 +39,47 @@ def _operands(
     g: Tensor, beta: Tensor, x: Tensor, a_weight: Tensor, b_weight: Tensor, A_log: Tensor, dt_bias: Tensor
 ) -> dict[str, Any]:
     """The arguments that both kernels take."""
-    heads, inputs = a_weight.shape
+    num_heads, K = a_weight.shape
     return {
         "gates": (g, beta, contiguous(A_log), contiguous(dt_bias)),
-        "x": strided_rows(x, inputs),
+        "x": strided_rows(x, K),
         "a_weight": strided(a_weight),
         "b_weight": strided(b_weight),
-        "head_count": heads,
-        "INPUTS": inputs,
+        "num_heads": num_heads,
+        "K": K,
         **pdl_options(device_info(x.device)),
     }
 
 
-def _few_tokens(operands: dict[str, Any], g: Tensor, normed: Tensor | None, norm: Norm) -> None:
-    inputs = operands["INPUTS"]
-    tiles = config.few_token_tiles(inputs)
+def _gemv(operands: dict[str, Any], g: Tensor, normed: Tensor | None, norm: Norm) -> None:
+    K = operands["K"]
+    tiles = config.gemv_tiles(K)
     launch(
-        kernels.gates_of_few_tokens,
+        kernels.gdn_gating_gemv,
         g.numel(),
         g.device,
         normed=normed,
         norm=norm,
-        DEPTH=tiles.depth,
-        SHARE=power_of_two_above(ceil_div(inputs, g.shape[-1])),
-        num_warps=tiles.warps,
+        BLOCK_K=tiles.block_k,
+        BLOCK_NORM=power_of_two_above(ceil_div(K, g.shape[-1])),
+        num_warps=tiles.num_warps,
         **operands,
     )
 
 
-def _many_tokens(operands: dict[str, Any], g: Tensor, x: Tensor) -> None:
-    rows, heads = g.numel() // g.shape[-1], g.shape[-1]
-    tiles = config.many_token_tiles(device_info(x.device), rows, heads, x.element_size())
+def _gemm(operands: dict[str, Any], g: Tensor, x: Tensor) -> None:
+    M, num_heads = g.numel() // g.shape[-1], g.shape[-1]
+    tiles = config.gemm_tiles(device_info(x.device), M, num_heads, x.element_size())
     launch(
-        kernels.gates_of_many_tokens,
-        ceil_div(rows, tiles.rows) * ceil_div(heads, tiles.heads),
+        kernels.gdn_gating_gemm,
+        ceil_div(M, tiles.block_m) * ceil_div(num_heads, tiles.block_h),
         x.device,
-        row_count=rows,
-        ROWS=tiles.rows,
-        HEADS=tiles.heads,
-        DEPTH=tiles.depth,
+        M=M,
+        BLOCK_M=tiles.block_m,
+        BLOCK_H=tiles.block_h,
+        BLOCK_K=tiles.block_k,
         PRECISION=dot_precision(x.dtype),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        num_warps=tiles.num_warps,
+        num_stages=tiles.num_stages,
         **operands,
     )

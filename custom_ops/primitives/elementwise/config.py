@@ -13,5 +13,5 @@ def tile_shape(matrices: Matrices, element_size: int) -> tuple[int, int]:
     return matrices.tile(side * side if matrices.is_crossed else TILE_ELEMENTS, side)
 
 
-def warps_for(elements: int) -> int:
+def num_warps(elements: int) -> int:
     return 8 if elements > 4096 else 4

@@ -29,15 +29,15 @@ def elementwise(
     sizes: tl.tuple,
     alpha: tl.tensor,
     FUNCTION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     """FUNCTION is "copy", "add" or an activation. Beside an activation, `other` is a gradient to carry back."""
     DTYPE: tl.constexpr = out[0].dtype.element_ty
-    matrix, rows, columns, inside = locate_tile(sizes, ROWS, COLUMNS)
-    values = tl.load(address(x, sizes, matrix, rows, columns), inside)
+    matrix, offs_m, offs_n, mask = locate_tile(sizes, BLOCK_M, BLOCK_N)
+    values = tl.load(address(x, sizes, matrix, offs_m, offs_n), mask)
     if other is not None:
-        others = tl.load(address(other, sizes, matrix, rows, columns), inside)
+        others = tl.load(address(other, sizes, matrix, offs_m, offs_n), mask)
 
     if FUNCTION == "copy":
         result = values
@@ -47,4 +47,4 @@ def elementwise(
         result = with_activation(values, FUNCTION)
     else:
         result = activation_gradient(others.to(tl.float32), values.to(tl.float32), FUNCTION)
-    tl.store(address(out, sizes, matrix, rows, columns), result.to(DTYPE), inside)
+    tl.store(address(out, sizes, matrix, offs_m, offs_n), result.to(DTYPE), mask)

@@ -34,16 +34,16 @@ def _launch(function: str, out: Tensor, x: Tensor, other: Tensor | None = None, 
     axes = axes_of(out.shape, out, x, other)
     *others, last = merged(axes) or axes
     matrices = Matrices.along(last, others)
-    rows, columns = config.tile_shape(matrices, out.element_size())
+    block_m, block_n = config.tile_shape(matrices, out.element_size())
     launch(
         kernels.elementwise,
-        matrices.row_blocks(rows) * ceil_div(last.size, columns),
+        matrices.row_blocks(block_m) * ceil_div(last.size, block_n),
         out.device,
         **matrices.operands(out=out, x=x, other=other),
         sizes=matrices.sizes,
         alpha=alpha,
         FUNCTION=function,
-        ROWS=rows,
-        COLUMNS=columns,
-        num_warps=config.warps_for(rows * columns),
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        num_warps=config.num_warps(block_m * block_n),
     )

@@ -4,9 +4,9 @@ from opweld.custom_ops.runtime.launch import power_of_two_above
 
 TILE_ELEMENTS = 2048
 # Backward sums this many uses of one row ahead of the rest, so that a common token does not hold the launch up.
-BLOCK = 64
+BLOCK_K = 64
 
 
-def tile_shape(width: int) -> tuple[int, int]:
-    columns = min(power_of_two_above(width), TILE_ELEMENTS)
-    return min(TILE_ELEMENTS // columns, 128), columns
+def tile_shape(N: int) -> tuple[int, int]:
+    block_n = min(power_of_two_above(N), TILE_ELEMENTS)
+    return min(TILE_ELEMENTS // block_n, 128), block_n

@@ -13,34 +13,34 @@ def nms_padded(
     outputs: tuple[Tensor, Tensor], boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None
 ) -> None:
     indices, count = outputs
-    blocks = ceil_div(len(boxes), config.BLOCK)
-    overlaps = empty(boxes, (blocks * (blocks + 1) // 2, config.BLOCK), torch.int64)
-    ranked, order = empty(boxes, (blocks, kernels.FIELDS.value, config.BLOCK), torch.float32), ranking(scores)
-    shared = {"box_count": len(boxes), "BLOCK": config.BLOCK}
-    launch(kernels.rank_boxes, blocks, boxes.device, ranked=ranked, boxes=strided(boxes), order=order, **shared)
+    num_blocks = ceil_div(len(boxes), config.BLOCK)
+    iou_masks = empty(boxes, (num_blocks * (num_blocks + 1) // 2, config.BLOCK), torch.int64)
+    ranked, order = empty(boxes, (num_blocks, kernels.FIELDS.value, config.BLOCK), torch.float32), ranking(scores)
+    shared = {"num_boxes": len(boxes), "BLOCK": config.BLOCK}
+    launch(kernels.rank_boxes, num_blocks, boxes.device, ranked=ranked, boxes=strided(boxes), order=order, **shared)
     launch(
-        kernels.mark_overlaps,
-        blocks * blocks,
+        kernels.nms_masks,
+        num_blocks * num_blocks,
         boxes.device,
-        overlaps=overlaps,
+        iou_masks=iou_masks,
         ranked=ranked,
-        threshold=float32_threshold(iou_threshold, boxes.device),
-        num_warps=config.MARK_WARPS,
+        iou_threshold=float32_threshold(iou_threshold, boxes.device),
+        num_warps=config.MASK_WARPS,
         enable_fp_fusion=False,
         **shared,
     )
-    programs = max(blocks, 1)  # Without boxes, one still writes the count and the padding.
+    programs = max(num_blocks, 1)  # Without boxes, one still writes the count and the padding.
     launch(
-        kernels.sweep,
+        kernels.nms_sweep,
         programs,
         boxes.device,
         indices=indices,
         count=count,
         tickets=boxes.new_zeros(1, dtype=torch.int32),
-        verdicts=boxes.new_zeros((programs, 2), dtype=torch.int64),
-        overlaps=overlaps,
+        keep_masks=boxes.new_zeros((programs, 2), dtype=torch.int64),
+        iou_masks=iou_masks,
         order=order,
-        capacity=len(indices),
+        max_output=len(indices),
         num_warps=config.SWEEP_WARPS,
         **shared,
     )

@@ -14,6 +14,6 @@ def tile_shape(matrices: Matrices) -> tuple[int, int]:
     return matrices.tile(TILE_ELEMENTS, CROSSED_ROWS)
 
 
-def warps_for(matrices: Matrices, tile_bytes: int) -> int:
+def num_warps(matrices: Matrices, tile_bytes: int) -> int:
     """Where columns are summed, each further warp has all of a tile's sums to exchange."""
     return 2 if matrices.is_crossed else min(max(tile_bytes // BYTES_PER_WARP, 4), 16)

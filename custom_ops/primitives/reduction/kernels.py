@@ -31,8 +31,8 @@ def _float(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_widened(pointers: tl.tensor, inside: tl.tensor, E4M3_AS_BYTES: tl.constexpr) -> tl.tensor:
-    values = tl.load(pointers, inside, 0.0)
+def _load_widened(pointers: tl.tensor, mask: tl.tensor, E4M3_AS_BYTES: tl.constexpr) -> tl.tensor:
+    values = tl.load(pointers, mask, 0.0)
     if values.dtype.is_floating():
         widened = _float(values)
     elif E4M3_AS_BYTES:
@@ -49,15 +49,15 @@ def sum_tiles(
     factor: tl.tuple,
     sizes: tl.tuple,
     E4M3_AS_BYTES: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
     """`sums` has a column for each tile of a row. With a `factor`, products are summed."""
-    matrix, rows, columns, inside = locate_tile(sizes, ROWS, COLUMNS)
+    matrix, offs_m, offs_n, mask = locate_tile(sizes, BLOCK_M, BLOCK_N)
     gdc_wait_and_launch(USE_GDC)
-    terms = _load_widened(address(x, sizes, matrix, rows, columns), inside, E4M3_AS_BYTES)
+    terms = _load_widened(address(x, sizes, matrix, offs_m, offs_n), mask, E4M3_AS_BYTES)
     if factor is not None:
-        terms *= _load_widened(address(factor, sizes, matrix, rows, columns), inside, E4M3_AS_BYTES)
-    tile = tl.program_id(0) % tiles_over(sizes[1], COLUMNS)
-    tl.store(address(sums, sizes, matrix, rows, tile), tl.sum(terms, 1, keep_dims=True), rows < sizes[0])
+        terms *= _load_widened(address(factor, sizes, matrix, offs_m, offs_n), mask, E4M3_AS_BYTES)
+    pid_n = tl.program_id(0) % tiles_over(sizes[1], BLOCK_N)
+    tl.store(address(sums, sizes, matrix, offs_m, pid_n), tl.sum(terms, 1, keep_dims=True), offs_m < sizes[0])

@@ -28,12 +28,12 @@ def _sum_to(out: Tensor, x: Tensor, factor: Tensor | None = None) -> None:
         out.zero_()
         return
     matrices = _matrices_of(out, x, factor)
-    rows, columns = config.tile_shape(matrices)
-    tiles_in_row = ceil_div(matrices.columns.size, columns)
+    block_m, block_n = config.tile_shape(matrices)
+    num_pid_n = ceil_div(matrices.columns.size, block_n)
 
     # What this pass leaves unsummed goes to further copies of the output, one after another.
     strides, length = [], out.numel()
-    for axis in (matrices.rows, matrices.columns._replace(size=tiles_in_row), *matrices.stack):
+    for axis in (matrices.rows, matrices.columns._replace(size=num_pid_n), *matrices.stack):
         is_unsummed = axis.strides[0] == 0 and axis.size > 1
         strides.append(length if is_unsummed else axis.strides[0])
         length *= axis.size if is_unsummed else 1
@@ -45,15 +45,15 @@ def _sum_to(out: Tensor, x: Tensor, factor: Tensor | None = None) -> None:
         x, factor = _e4m3_as_bytes(x), None if factor is None else _e4m3_as_bytes(factor)
     launch(
         kernels.sum_tiles,
-        matrices.row_blocks(rows) * tiles_in_row,
+        matrices.row_blocks(block_m) * num_pid_n,
         out.device,
         **matrices.operands(sums=None, x=x, factor=factor) | {"sums": (sums, *strides)},
         sizes=matrices.sizes,
         E4M3_AS_BYTES=as_bytes,
-        ROWS=rows,
-        COLUMNS=columns,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
         **pdl_options(gpu),
-        num_warps=config.warps_for(matrices, rows * columns * x.element_size() * (1 if factor is None else 2)),
+        num_warps=config.num_warps(matrices, block_m * block_n * x.element_size() * (1 if factor is None else 2)),
     )
     if sums is not out:
         _sum_to(out.reshape(-1), sums)

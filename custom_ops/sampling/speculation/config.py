@@ -2,10 +2,10 @@
 
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 
-# About one for each multiprocessor, and few enough for one program to combine those of all rows.
-MOST_SLICES = 128
-LEAST_WIDTH = 256
+# About one for each SM, and few enough for one program to combine those of all rows.
+MAX_SPLITS = 128
+MIN_BLOCK_V = 256
 
 
-def slice_width(vocabulary: int) -> int:
-    return power_of_two_above(ceil_div(vocabulary, MOST_SLICES), least=LEAST_WIDTH)
+def block_v(vocab_size: int) -> int:
+    return power_of_two_above(ceil_div(vocab_size, MAX_SPLITS), least=MIN_BLOCK_V)

@@ -11,20 +11,20 @@ def accept_drafts(
     logits: Tensor, drafts: Tensor, uniforms: Tensor | None = None, draft_logits: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Row i of the logits judges draft i. The last uniform draws the token after the accepted drafts."""
-    proposed = F.pad(drafts.long(), (0, 1), value=-1)
+    draft_ids = F.pad(drafts.long(), (0, 1), value=-1)
     if uniforms is None:
         choices = _finite(logits).argmax(2)
-        agrees = choices == proposed
+        accepts = choices == draft_ids
     else:
         p = _finite(logits).softmax(2)
-        one_hot = proposed[..., None] == torch.arange(p.shape[2], device=p.device)
+        one_hot = draft_ids[..., None] == torch.arange(p.shape[2], device=p.device)
         q = one_hot.to(p.dtype) if draft_logits is None else F.pad(_finite(draft_logits).softmax(2), (0, 0, 0, 1))
-        agrees = uniforms * (q * one_hot).sum(2) < (p * one_hot).sum(2)
-        surplus = (p - q).clamp(min=0)
-        choices = _draw(surplus.where(surplus.any(2, keepdim=True), p), uniforms[:, -1, None, None])
-    accepted = agrees.cumprod(1).sum(1, keepdim=True)
+        accepts = uniforms * (q * one_hot).sum(2) < (p * one_hot).sum(2)
+        residual = (p - q).clamp(min=0)
+        choices = _draw(residual.where(residual.any(2, keepdim=True), p), uniforms[:, -1, None, None])
+    accepted = accepts.cumprod(1).sum(1, keepdim=True)
     rows = torch.arange(logits.shape[1], device=logits.device)
-    return proposed * (rows < accepted) + choices * (rows == accepted), accepted[:, 0]
+    return draft_ids * (rows < accepted) + choices * (rows == accepted), accepted[:, 0]
 
 
 def _finite(logits: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opweld.fake_impls.hyper_connections import MOST_ITERATIONS, MOST_STREAMS
+from opweld.fake_impls.hyper_connections import MAX_ITERATIONS, MAX_STREAMS
 from opweld.fake_impls.indexer import MOST_SELECTED
 from opweld.fake_impls.sparse import MOST_CHANNELS
 from opweld.graph_passes.compat.torch_internals import has_hooks
@@ -43,8 +43,8 @@ def in_hyper_connection(module: Any, streams: Tensor) -> str | None:
         return "it works in float64, or on a tensor subclass"
     if not _is_untouched(module.input_norm):
         return "its norm is hooked or replaced"
-    if module.hc_mult > MOST_STREAMS or not 1 <= getattr(module, "hc_sinkhorn_iters", 1) <= MOST_ITERATIONS:
-        return f"the ops take up to {MOST_STREAMS} streams, and from 1 to {MOST_ITERATIONS} iterations"
+    if module.hc_mult > MAX_STREAMS or not 1 <= getattr(module, "hc_sinkhorn_iters", 1) <= MAX_ITERATIONS:
+        return f"the ops take up to {MAX_STREAMS} streams, and from 1 to {MAX_ITERATIONS} iterations"
     return None
 
 

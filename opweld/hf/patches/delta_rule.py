@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.backends import mkldnn
 
 from opweld.custom_ops.runtime.features import Untested
-from opweld.fake_impls.delta import MOST_KEY_CHANNELS
+from opweld.fake_impls.delta import MAX_KEY_CHANNELS
 from opweld.graph_passes import capture
 from opweld.hf import delta_nets
 
@@ -106,7 +106,7 @@ def _misfit(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor) 
         return "its query, key and value differ in dtype"
     if query.dtype not in _DTYPES:
         return f"there is no {query.dtype} kernel"
-    return "its keys have too many channels for the kernel" if key.shape[-1] > MOST_KEY_CHANNELS else None
+    return "its keys have too many channels for the kernel" if key.shape[-1] > MAX_KEY_CHANNELS else None
 
 
 @torch.compiler.assume_constant_result

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks
-from opweld.fake_impls.speculation import MOST_DRAFTS
+from opweld.fake_impls.speculation import MAX_DRAFTS
 from opweld.hf.cache import Layer, QuantizedLayer, StepCache
 from opweld.hf.generation import Generation
 from opweld.hf.models import prompt_length
@@ -21,7 +21,7 @@ _ROPES_BY_LENGTH = ("dynamic", "longrope")
 
 def check_pair(model: Any, drafter: Any, drafts: int, format: str, options: Mapping[str, Any]) -> None:
     check_count("drafts", drafts, least=1)
-    checks.between("drafts", drafts, 1, MOST_DRAFTS)
+    checks.between("drafts", drafts, 1, MAX_DRAFTS)
     target = check_decoder(model, format, options)
     if isinstance(drafter, MTPHead):
         drafter.check_fits(model)

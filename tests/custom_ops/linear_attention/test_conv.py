@@ -65,17 +65,17 @@ def test_a_slot_out_of_range_reads_zeros_and_is_not_written(values, device):
     assert torch.equal(guarded, expected)
 
 
-def test_packed_sequences_are_as_if_alone_even_beside_a_nan(values, device):
-    def results(x, grad, **packing):
-        out = opweld.causal_conv1d(x.requires_grad_(), weight, **packing)
+def test_varlen_sequences_are_as_if_alone_even_beside_a_nan(values, device):
+    def results(x, grad, **options):
+        out = opweld.causal_conv1d(x.requires_grad_(), weight, **options)
         return torch.stack([out.detach(), *torch.autograd.grad(out, x, grad)])
 
     x, grad, weight = values(1, 20, CHANNELS).mT, values(1, CHANNELS, 20), values(CHANNELS, TAPS)
     x[..., 8], grad[..., 7], bounds = torch.nan, torch.nan, [0, 1, 7, 7, 9, 20]
     spans = [slice(*span) for span in itertools.pairwise(bounds)]
     alone = torch.cat([results(x[..., span].clone(), grad[..., span]) for span in spans], -1)
-    packed = results(x, grad, cu_seqlens=torch.tensor(bounds, device=device))
-    torch.testing.assert_close(packed, alone, rtol=0, atol=0, equal_nan=True)
+    varlen = results(x, grad, cu_seqlens=torch.tensor(bounds, device=device))
+    torch.testing.assert_close(varlen, alone, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("taps", [1, 4, 8])

@@ -107,7 +107,7 @@ def test_backward_with_float32_states_fits_the_gpu(target, sizes, monkeypatch):
         torch.ops.opweld.chunk_gated_delta_rule_backward(*arguments)
     monkeypatch.delenv("TRITON_INTERPRET")
     _, *with_states = launches
-    assert with_states[0].arguments["chunk_states"][0].dtype == torch.float32
+    assert with_states[0].arguments["h"][0].dtype == torch.float32
     assert_fit(with_states, target)
 
 
@@ -131,18 +131,18 @@ def test_float16_queries_and_keys_of_any_length(lengths, values, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("is_varlen", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "normalize"), [(torch.bfloat16, True), (torch.float16, False), (torch.float16, True)], ids=str
 )
 @pytest.mark.parametrize("sizes", [*config.WARPGROUP_SIZES, (16, 16), (20, 7), (64, 40), (96, 192), (256, 64)], ids=str)
-def test_every_tile_is_compiled_correctly(sizes, dtype, normalize, is_packed):
-    inputs = tokens("cuda", 333, sizes, dtype, key_heads=2, heads=2 if is_packed else 4)
+def test_every_tile_is_compiled_correctly(sizes, dtype, normalize, is_varlen):
+    inputs = tokens("cuda", 333, sizes, dtype, key_heads=2, heads=2 if is_varlen else 4)
     if not normalize:
         inputs[:2] = (F.normalize(x, dim=-1) for x in inputs[:2])
-    cu_seqlens = torch.tensor([0, 200, 333], device="cuda") if is_packed else None
+    cu_seqlens = torch.tensor([0, 200, 333], device="cuda") if is_varlen else None
     settings = UNIT | {"use_qk_l2norm_in_kernel": normalize, "cu_seqlens": cu_seqlens}
-    assert_follows_the_recurrence(inputs, states(inputs, 1 + is_packed), **settings)
+    assert_follows_the_recurrence(inputs, states(inputs, 1 + is_varlen), **settings)
     if dtype == torch.bfloat16:  # Without an initial state, backward stores the chunks' states in 16 bits.
         assert_follows_the_recurrence(inputs, None, **settings)
 
@@ -178,7 +178,7 @@ def test_a_decay_of_minus_infinity_forgets_everything(rule, device):
 
 
 @FORMS
-def test_packed_sequences_use_this_calls_lengths_and_nothing_of_their_neighbours(rule, device):
+def test_varlen_sequences_use_this_calls_lengths_and_nothing_of_their_neighbours(rule, device):
     inputs, cu_seqlens = tokens(device, 40, heads=1), torch.zeros(5, dtype=torch.int32, device=device)
     for x in inputs:
         x[:, 38:] = torch.nan

@@ -199,7 +199,7 @@ def test_the_widest_row_is_right_and_is_shared_out(name, randn):
 
 def test_a_wide_norms_statistics_merge_in_several_steps(randn):
     arguments = {"x": 5 + randn(2, 16400, grad=False), "normalized_shape": (16400,)}
-    with mock.patch("opweld.custom_ops.layers.norm.config.MERGED_CHUNKS", 2):
+    with mock.patch("opweld.custom_ops.layers.norm.config.BLOCK_CHUNKS", 2):
         assert_meets_contract(CASES["layer_norm"], arguments)
 
 

@@ -1,4 +1,4 @@
-"""Normalising queries and keys ahead of the chunked kernels, for float16.
+"""The L2 norm of queries and keys, ahead of the chunked kernels, for float16.
 
 Those kernels divide the other operand of a product by the lengths. float16 has no range to spare for that: long vectors
 would make the operand subnormal, and short ones would make it overflow.
@@ -12,22 +12,22 @@ from opweld.custom_ops.linear_attention.delta.reference import L2_EPS
 from opweld.fake_impls.checks import empty
 
 
-def is_needed(x: Tensor, normalize: bool) -> bool:
-    return normalize and x.dtype == torch.float16
+def is_needed(x: Tensor, use_l2norm: bool) -> bool:
+    return use_l2norm and x.dtype == torch.float16
 
 
 def forward(x: Tensor) -> Tensor:
-    unit = empty(x)
-    norm.rms_norm(unit, x, *_as_rms_norm(x), False, None)
-    return unit
+    y = empty(x)
+    norm.rms_norm(y, x, *_as_rms_norm(x), False, None)
+    return y
 
 
-def backward(grad_x: Tensor, grad_unit: Tensor, x: Tensor) -> None:
-    gain, eps, offset = _as_rms_norm(x)
-    norm.norm_backward((grad_x, empty(gain), None), grad_unit, None, x, gain.shape, gain, None, eps, offset, False)
+def backward(grad_x: Tensor, grad_y: Tensor, x: Tensor) -> None:
+    weight, eps, offset = _as_rms_norm(x)
+    norm.norm_backward((grad_x, empty(weight), None), grad_y, None, x, weight.shape, weight, None, eps, offset, False)
 
 
 def _as_rms_norm(x: Tensor) -> tuple[Tensor, float, float]:
-    """The gain, eps and offset that turn a root of the mean square into a length."""
+    """The weight, eps and offset that turn a root of the mean square into a length."""
     size = x.shape[-1]
     return x.new_full((size,), size**-0.5, dtype=torch.float32), L2_EPS / size, 0.0
