@@ -11,7 +11,7 @@ DEMO ?=
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python $(foreach pin,$(PINS),'$(pin)')
 
-.PHONY: demo test wheel test-wheel lint
+.PHONY: demo test wheel test-wheel lint reference
 
 demo: $(BIN)/uv
 	$(INSTALL) --editable '.[hf]'
@@ -38,6 +38,10 @@ lint: $(BIN)/uv
 	$(BIN)/ruff format --check
 	$(BIN)/mypy -p opweld
 	$(BIN)/lint-imports
+
+reference: $(BIN)/uv
+	$(INSTALL) --editable .
+	$(BIN)/python -m tests.reference
 
 # uv fetches and unpacks torch's gigabytes in parallel, which pip does not.
 $(BIN)/uv:

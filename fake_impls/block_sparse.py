@@ -24,10 +24,21 @@ def blitz_sparse_attention(
     softmax_lse_flag: bool = False,
     atten_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Attention over [B, heads, S, D] tensors, in which a block of queries sees the key blocks that `sabi` lists.
+    """Block-sparse attention, in which a block of queries sees the key blocks that `sabi` lists. It has no gradients.
 
-    A row of `sabi` is a set: order and repeats do not matter, and a number that is no block is padding. True in
-    `atten_mask` hides a key. The second output is the log-sum-exp, or is empty without `softmax_lse_flag`.
+    Args:
+        query: [B, heads, S, D], with D up to 256.
+        key, value: [B, key heads, keys, D]. The value's head size may differ.
+        sabi: Integers [B or 1, heads or 1, query blocks, entries], or None for all blocks. Order and repeats do not
+            matter, and a number that is no block is padding.
+        scale_value: The factor of the scores. Note that it is 1 by default.
+        actual_seq_lengths, actual_seq_lengths_kv: [B]: the real queries and keys.
+        block_shape: The queries and the keys in a block: 128, which is the default, 256, 512 or 1,024 each.
+        atten_mask: Boolean, 2-D or 4-D. True hides a key.
+
+    Returns:
+        `(output, lse)`. The log-sum-exp is float32 [B, heads, S] with `softmax_lse_flag`, and otherwise empty. A query
+        that sees no key gives zeros, and a log-sum-exp of `-inf`.
     """
     checks = Checks("blitz_sparse_attention", query.device)
     _check_operands(checks, query, key, value)

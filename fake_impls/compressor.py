@@ -1,13 +1,4 @@
-"""DeepSeek-V4's compressor.
-
-Tokens are [B, S, hidden], or [T, hidden] with `cu_seqlens`. A sequence's first `seqused` tokens are consumed, and the
-first stands at `start_pos`. The entries that they complete come out as [B, ceil(S / ratio), D], or back to back as
-[min(T, T // ratio + B), D], with zeros after them. The rotary tables have a row for each of those rows.
-
-The state is [pages, page size, 2 * coff * D]. Position t is row `t % page size` of the page in column
-`t // page size` of the block table, which wraps round. Pages 0 and below do not exist. Without a table, page `b` is
-the ring of sequence `b`.
-"""
+"""DeepSeek-V4's compressor."""
 
 import math
 
@@ -38,7 +29,32 @@ def compressor_forward(
     coff: int = 1,
     norm_eps: float = 1e-6,
 ) -> Tensor:
-    """Pool every `cmp_ratio` tokens into one normalised, rotated entry. With `coff` 2, the windows overlap."""
+    """DeepSeek-V4's compressor: pool every `cmp_ratio` tokens into one normalised, rotated entry of D channels.
+
+    The values are `linear(x, wkv)`, and each channel's weights are a softmax over the tokens of
+    `linear(x, wgate) + ape`. The two projections run on cuBLAS. It has no gradients.
+
+    Args:
+        x: [B, S, hidden], or [T, hidden] with `cu_seqlens`.
+        wkv, wgate: [coff * D, hidden], for an even D up to 2,048.
+        state_cache: float32 [pages, page size, 2 * coff * D], updated in place; or None for whole sequences. A sequence
+            needs `coff * cmp_ratio` rows or more. Any split of it into calls then gives the entries of the whole.
+        ape: [cmp_ratio, coff * D].
+        norm_weight, norm_eps: [D] and a number, for the entry's RMS norm.
+        rope_sin, rope_cos, rope_head_dim: The entry's last `rope_head_dim` channels are rotated in neighbouring pairs.
+            The tables have a row of that many for each row of the result.
+        state_block_table: [B, pages of a sequence]. Position t is row `t % page size` of the page in column
+            `t // page size`, which wraps round. Pages 0 and below do not exist. Without a table, page b is the ring
+            buffer of sequence b.
+        cu_seqlens: [B + 1]: the bounds of varlen sequences.
+        seqused, start_pos: [B]: how many of a sequence's tokens are consumed, and the position of the first.
+        coff: With 2, an entry also pools the `cmp_ratio` tokens before its own, through the first half of each
+            projection.
+
+    Returns:
+        The entries that this call completes, and then zeros: [B, ceil(S / cmp_ratio), D], or with `cu_seqlens` back to
+            back as [min(T, T // cmp_ratio + B), D].
+    """
     checks = Checks("compressor", x.device)
     checks.between("cmp_ratio", cmp_ratio, 1, MOST_POSITIONS // 4)
     checks.between("coff", coff, 1, 2)

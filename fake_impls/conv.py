@@ -20,7 +20,22 @@ def causal_conv1d(
     activation: str | None = "silu",
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
-    """Depthwise causal convolution and its activation, after `history` or within varlen sequences."""
+    """Depthwise causal convolution and its activation, after a history or within varlen sequences.
+
+    This is not the signature of the causal-conv1d package, whose default is no activation.
+
+    Args:
+        x: [B, C, T]. It and the result's gradient are read fastest if they are stored as [B, T, C].
+        weight, bias: [C, W] and [C]: a filter of up to 8 taps for each channel, whose last is on the current token.
+        history: [B, C, L] in x's dtype, with `L >= W - 1`: the raw inputs before x, oldest first. It is only read.
+            Zeros by default.
+        activation: "silu" or None.
+        cu_seqlens: The ascending bounds of sequences that lie end to end in a batch of 1, with no `history`. No window
+            crosses a bound.
+
+    Returns:
+        [B, C, T], stored as [B, T, C].
+    """
     _check_sequences("causal_conv1d", x, weight, bias, history, activation, cu_seqlens)
     return _empty_by_token(x)
 
@@ -50,7 +65,21 @@ def causal_conv1d_update(
     state_indices: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
-    """causal_conv1d on a pool of histories in place. A history takes in only its sequence's first `steps` tokens."""
+    """`causal_conv1d` for the few tokens of a decode step, which also updates the history in place.
+
+    It gives the same bits as `causal_conv1d`, and has no gradients.
+
+    Args:
+        x: [B, C, T]. So is the result, which is stored as [B, T, C].
+        history: [B, C, L] in x's dtype, with `L >= W - 1`, oldest first. It becomes the last L columns of itself
+            followed by x.
+        weight, bias: [C, W] and [C], for up to 8 taps.
+        activation: "silu" or None.
+        state_indices: [B]: each sequence's slot in a history of [slots, C, L]. Two sequences must not share one. A slot
+            out of range, such as -1, reads as zeros and is not written.
+        steps: [B]: the history takes in only so many of each sequence's tokens, clipped to between 0 and T. The result
+            still covers all T. This is how speculative decoding drops refused tokens.
+    """
     checks = _check_filter("causal_conv1d_update", x, weight, bias, activation)
     _check_history(checks, history, x, weight, x.shape[0] if state_indices is None else "slots")
     checks.writable("history", history)

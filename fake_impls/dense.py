@@ -1,7 +1,4 @@
-"""The matrix product, and linear layers with what surrounds them fused in.
-
-Where `eps` is given, the input is RMS-normalised first, with gain `weight_offset + norm_weight`.
-"""
+"""The matrix product, and linear layers with what surrounds them fused in."""
 
 from torch import Tensor
 
@@ -44,7 +41,18 @@ def fused_linear(
     eps: float | None = None,
     weight_offset: float = 0.0,
 ) -> Tensor:
-    """`linear(rms_norm(x)) + residual` for few rows. The norm and the residual are optional."""
+    """`linear(rms_norm(x)) + residual` for a decode step. The norm and the residual are optional.
+
+    It is made for a few rows, where the time is that of reading the weight. It takes any number, but cuBLAS is the one
+    for a prompt. It has no gradients.
+
+    Args:
+        x: [..., inputs].
+        weight, bias: [outputs, inputs] in x's dtype, read in place, and [outputs].
+        residual: [..., outputs], as is the result.
+        norm_weight, eps, weight_offset: Given `eps`, x is RMS-normalised first, with the gain
+            `weight_offset + norm_weight`. For more than one row, that can be a launch of its own.
+    """
     checks = check_input("fused_linear", x, norm_weight, eps)
     out = _projected(checks, x, "", weight, bias)
     checks.tensor("residual", residual, (x.dtype,), out.shape)
@@ -63,7 +71,20 @@ def fused_qkv(
     eps: float | None = None,
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Two or three linear layers on `rms_norm(x)` in one launch, for few rows."""
+    """Two or three linear layers on `rms_norm(x)` in one launch, for a decode step. The norm is optional.
+
+    It takes any number of rows, but cuBLAS is the one for a prompt. It has no gradients.
+
+    Args:
+        x: [..., inputs].
+        q_weight, k_weight, v_weight: [outputs, inputs] in x's dtype, each with its own outputs. They are read in place.
+        q_bias, k_bias, v_bias: [outputs].
+        norm_weight, eps, weight_offset: Given `eps`, x is RMS-normalised first, with the gain
+            `weight_offset + norm_weight`. For more than one row, that can be a launch of its own.
+
+    Returns:
+        `(q, k, v)`, each [..., outputs]. Without `v_weight`, v is empty.
+    """
     checks = check_input("fused_qkv", x, norm_weight, eps)
     if v_weight is None and v_bias is not None:
         raise checks.refuse("v_weight", None, "given along with v_bias")
@@ -85,7 +106,19 @@ def fused_gate_up(
     eps: float | None = None,
     weight_offset: float = 0.0,
 ) -> Tensor:
-    """The gated activation of two linear layers on `rms_norm(x)`, for any number of rows."""
+    """The gated activation of two linear layers on `rms_norm(x)`, for any number of rows. The norm is optional.
+
+    By default it is `silu(x @ gate_weight.T) * (x @ up_weight.T)`. It has no gradients; `linear_swiglu` has.
+
+    Args:
+        x: [..., inputs]. The result is [..., outputs].
+        gate_weight, up_weight: [outputs, inputs] in x's dtype. They are read in place, but above 32 rows only if their
+            strides are equal.
+        gate_bias, up_bias: [outputs].
+        activation, alpha, limit, up_offset: As in `gated_activation`.
+        norm_weight, eps, weight_offset: Given `eps`, x is RMS-normalised first, with the gain
+            `weight_offset + norm_weight`. For more than one row, that can be a launch of its own.
+    """
     checks = check_input("fused_gate_up", x, norm_weight, eps)
     out = _projected(checks, x, "gate_", gate_weight, gate_bias)
     checks.tensor("up_weight", up_weight, (x.dtype,), gate_weight.shape)

@@ -40,7 +40,7 @@ def activation_backward(grad: Tensor, input: Tensor, function: str) -> Tensor:
 
 
 def transpose(input: Tensor, dim0: int = -2, dim1: int = -1) -> Tensor:
-    """A contiguous copy with two dimensions swapped."""
+    """A copy with two dimensions swapped, as `input.transpose(dim0, dim1).contiguous()`, for any real dtype."""
     checks = Checks("transpose", input.device)
     checks.tensor("input", input, (*NUMBERS, *FP8))
     check_dimension(checks, "dim0", dim0, input)

@@ -29,7 +29,22 @@ def moe_route(
     eps: float = 0.0,
     ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Choose each token's experts from its logits: float32 weights and int32 ids, best first."""
+    """The router of a mixture of experts: each token's `top_k` experts and their weights, from its logits.
+
+    Args:
+        logits: [T, E], for up to 4,096 experts.
+        score: "softmax", "sigmoid" or "sqrt_softplus"; or "chosen_softmax", which chooses by the logits and takes the
+            softmax of the chosen ones.
+        renormalize, eps, scale: The weights become `scale * w / (w.sum() + eps)`, or else `scale * w`.
+        bias: [E]. It is added to the scores for the choice, but not to the weights.
+        groups, top_groups, group_score: Chooses within the best of up to 64 groups of experts, rated by "max" or
+            "top2_sum".
+        group_fill: The score of the experts in the other groups; `-inf` by default.
+        ids: [T, top_k]: experts that were chosen some other way, to be weighted only.
+
+    Returns:
+        `(weights, ids)`, float32 and int32 [T, top_k], best first. Ties go to the lower id.
+    """
     checks = _check_logits("moe_route", logits, score)
     tokens, experts = logits.shape
     checks.between("top_k", top_k, 1, experts)
@@ -57,7 +72,17 @@ def moe_route_backward(
 
 
 def moe_sort(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Sort pairs stably by expert: the pair at each sorted row, the row of each pair, and each expert's count."""
+    """Sort the token-expert pairs stably by expert, for `group_gemm`.
+
+    Args:
+        topk_ids: [T, k]. A pair is one token with one of its choices, and has the number `token * k + choice`. There
+            may be 2^30. Those whose id names no expert come last.
+        num_experts: E, up to 4,096.
+
+    Returns:
+        `(dst_src, src_dst, sizes)`, all int32: the pair at each sorted row and the row of each pair, both [T * k], and
+        each expert's count, [E].
+    """
     checks = Checks("moe_sort", topk_ids.device)
     checks.tensor("topk_ids", topk_ids, INDICES, ("tokens", "top k"))
     checks.between("num_experts", num_experts, 1, MAX_EXPERTS)
@@ -89,7 +114,15 @@ def moe_combine(
     residual: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """Sum each token's expert rows with their weights, then scale and add the residual."""
+    """Sum each token's expert outputs with its routing weights, then multiply by `scale` and add `residual`.
+
+    Args:
+        rows: [T * k, H]: the output for each token-expert pair.
+        topk_weights: [T, k].
+        src_dst: [T * k]: the row of each pair, from `moe_sort`. By default pair `token * k + choice` has that row.
+        mask: Boolean [T, k]. Pairs where it is True are left out.
+        residual: [T, H], which is also the result's shape.
+    """
     checks = _check_combine("moe_combine", rows, topk_weights, src_dst, mask)
     shape = (topk_weights.shape[0], rows.shape[1])
     checks.tensor("residual", residual, shape=shape)
@@ -143,7 +176,16 @@ def fused_moe_step(
     eps: float | None = None,
     weight_offset: float = 0.0,
 ) -> Tensor:
-    """`fused_moe(rms_norm(x)) + residual` for a decode step. The norm and the residual are optional."""
+    """`fused_moe(rms_norm(x)) + residual` for a decode step. The norm and the residual are optional.
+
+    It takes any number of tokens, but `fused_moe` is the one for a prompt. The weights are dense, and the arguments
+    that are not listed here are those of `fused_moe`. It has no gradients.
+
+    Args:
+        x, residual: [T, H], as is the result.
+        norm_weight, eps, weight_offset: Given `eps`, x is RMS-normalised first, with the gain
+            `weight_offset + norm_weight`.
+    """
     checks = _check_experts("fused_moe_step", x, w13, w2, topk_weights, topk_ids, b13, b2, activation, alpha, limit)
     checks.tensor("residual", residual, (x.dtype,), x.shape)
     check_input_norm(checks, x, norm_weight, eps)

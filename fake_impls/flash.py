@@ -41,7 +41,18 @@ def summarize_mask(
     window_right: int = -1,
     mask_fill: float | None = None,
 ) -> Tensor:
-    """Find the blocks of a dense mask that attention must visit, once for all the layers that share it."""
+    """Find the blocks of a dense mask that attention must visit, once for all the layers that share it.
+
+    Args:
+        mask: Boolean, where True is seen, or additive. It is 4-D, and broadcasts to [B, heads, q_len, k_len].
+        causal, bottom_right, window_left, window_right: The same as in the attention call. -1 is no bound.
+        mask_fill: The score of a key that a boolean mask hides, for a call of `torch.ops.opweld.flash_attention` that
+            has one; `-inf` by default.
+
+    Returns:
+        The `mask_summary` for `scaled_dot_product_attention`. It belongs to this mask's contents and to this release of
+        opweld, so do not store it.
+    """
     checks = Checks("summarize_mask", mask.device)
     check_window(checks, q_len, k_len, window_left, window_right)
     checks.tensor("mask", mask, (torch.bool, *FLOATS), ("batch", "heads", "queries", "keys"))

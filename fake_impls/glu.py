@@ -15,7 +15,17 @@ def gated_activation(
     limit: float | None = None,
     up_offset: float = 0.0,
 ) -> Tensor:
-    """SwiGLU, GeGLU and their clamped forms: `act(min(gate, limit)) * (clamp(up, limit) + up_offset)`."""
+    """SwiGLU, GeGLU and their clamped forms: `act(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)`.
+
+    gpt-oss has `alpha=1.702, limit=7.0, up_offset=1.0`.
+
+    Args:
+        gate, up: Of one shape and dtype, which are the result's.
+        activation: "silu", "gelu" or "gelu_tanh".
+        alpha: "silu" is `x * sigmoid(alpha * x)`. With the others it must be 1.
+        limit: None for no clamping. At exactly the limit, the gradient is that of the installed torch's `clamp`, which
+            differs between releases.
+    """
     _check("gated_activation", gate, up, activation, alpha, limit)
     return empty(gate)
 

@@ -1,8 +1,4 @@
-"""Hyper-connections, in which the residual is N streams, [..., N, D], that gates collapse for a block and mix after it.
-
-A token's logits are `weight` times its flattened and RMS-normalised streams. Each group of them (N for the collapse, N
-for the block's output, and N * N for the mixing) has a factor in `scale`, and each logit an offset in `base`.
-"""
+"""Hyper-connections: a residual of N streams, [..., N, D], which gates collapse for a block and mix after it."""
 
 from torch import Tensor
 
@@ -20,7 +16,23 @@ def hyper_connection(
     eps: float = 1e-6,
     norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gates `post` [..., N], the mixing matrix `comb` after Sinkhorn's iterations, and the collapsed streams."""
+    """DeepSeek-V4's hyper-connection: collapse N residual streams for a block, and find the gates for `hyper_mix`.
+
+    A token's logits are `weight` times its flattened, RMS-normalised streams. They fall into groups of N, N and N * N,
+    for the collapse, `post` and `comb`. It has no gradients.
+
+    Args:
+        streams: [..., N, D], for up to 8 streams.
+        weight, base: [(2 + N) * N, N * D], and an offset for each logit.
+        scale: [3]: a factor for each group.
+        iterations: Of Sinkhorn's normalisation, up to 1,024.
+        eps, norm_eps: The first is added to the collapse's gates and in Sinkhorn's divisions, the second in the norm.
+
+    Returns:
+        `(post, comb, x)`. `post`, [..., N], is `2 * sigmoid(logit)`. `comb`, [..., N, N], is a softmax of each row,
+        after Sinkhorn's iterations. The block's input x, [..., D], is the sum of the streams, each times
+        `sigmoid(logit) + eps`.
+    """
     checks = Checks("hyper_connection", streams.device)
     count = _check_streams(checks, streams)
     _check_gating(checks, streams, weight, base, scale, (2 + count) * count, 3, eps, norm_eps)
@@ -31,14 +43,26 @@ def hyper_connection(
 def hyper_head(
     streams: Tensor, weight: Tensor, base: Tensor, scale: Tensor, eps: float = 1e-6, norm_eps: float = 1e-6
 ) -> Tensor:
-    """The collapse alone: the sum of the streams, each times `sigmoid(logit) + eps`."""
+    """The collapse of `hyper_connection` alone: the sum of the streams, each times `sigmoid(logit) + eps`.
+
+    `streams` is [..., N, D], `weight` [N, N * D], `base` [N] and `scale` [1]. The result is [..., D], and has no
+    gradients.
+    """
     checks = Checks("hyper_head", streams.device)
     _check_gating(checks, streams, weight, base, scale, _check_streams(checks, streams), 1, eps, norm_eps)
     return _collapsed(streams)
 
 
 def hyper_mix(streams: Tensor, update: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-    """The next streams: `post[..., None] * update[..., None, :] + comb.mT @ streams`."""
+    """The residual streams after a block: `post[..., None] * update[..., None, :] + comb.mT @ streams`.
+
+    It has no gradients.
+
+    Args:
+        streams: [..., N, D], for up to 8 streams. So is the result.
+        update: [..., D]: the block's output.
+        post, comb: [..., N] and [..., N, N], from `hyper_connection`.
+    """
     checks = Checks("hyper_mix", streams.device)
     count = _check_streams(checks, streams)
     checks.tensor("update", update, shape=(*streams.shape[:-2], streams.shape[-1]))

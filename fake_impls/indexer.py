@@ -1,14 +1,4 @@
-"""DeepSeek's lightning indexer, which chooses the compressed entries that each query attends to.
-
-Queries are [B, S, heads, D] or [T, heads, D]. `actual_seq_lengths_query` holds the B running totals of packed queries,
-or else how many of a sequence's S are real. Keys are [pages, page size, 1, D]; without a block table, page `b` is the
-whole of sequence `b`. `actual_seq_lengths_key` counts a sequence's uncompressed tokens L, this call's included. Query i
-of Lq sees (L - Lq + i + 1) // cmp_ratio entries in `sparse_mode` 3, L // cmp_ratio in mode 0, or its number in
-`cmp_counts`. L defaults to the larger of Lq and what the keys can hold.
-
-The result is int32 [..., 1, sparse_count]: the best entries in ascending order, and then -1. Of equal scores the lower
-entry wins.
-"""
+"""DeepSeek's lightning indexer, which chooses the compressed entries that each query attends to."""
 
 from collections.abc import Collection
 
@@ -38,7 +28,28 @@ def lightning_indexer(
     cmp_ratio: int = 1,
     cmp_counts: Tensor | None = None,
 ) -> Tensor:
-    """For each query, the `sparse_count` visible entries with the highest sum over heads of `weight * relu(q . k)`."""
+    """DeepSeek's indexer: for each query, the entries with the highest sum over heads of `weights * relu(q . k)`.
+
+    The top-k is exact. Ties go to the lower entry, and NaN ranks last. Queries are scored in chunks, in about 256 MiB
+    of scratch memory.
+
+    Args:
+        query: [B, S, heads, D], or varlen [T, heads, D], with D up to 512.
+        key: [pages, page size, 1, D].
+        weights: Shaped as the query, less D.
+        actual_seq_lengths_query: [B]: the running totals of varlen queries, or else how many of a sequence's S are
+            real.
+        actual_seq_lengths_key: [B]: each sequence's number L of uncompressed tokens, this call's included. So query i
+            of its Lq stands at `p = L - Lq + i`. By default L is the larger of Lq and what the keys can hold.
+        block_table: [B, pages of a sequence]. Without one, page b is the whole of sequence b.
+        metadata: A plan from `quant_lightning_indexer_metadata`.
+        sparse_count: The entries to choose, up to 2,048.
+        sparse_mode, cmp_ratio: A query sees `(p + 1) // cmp_ratio` entries in mode 3, and `L // cmp_ratio` in mode 0.
+        cmp_counts: [B, S] or [T]: the number of entries that each query sees instead.
+
+    Returns:
+        int32 [B, S, 1, sparse_count] or [T, 1, sparse_count]: the chosen entries in ascending order, and then -1.
+    """
     checks = Checks("lightning_indexer", query.device)
     batch = _check_operands(checks, FLOATS, query, key, weights, actual_seq_lengths_query, block_table)
     checks.tensor("actual_seq_lengths_key", actual_seq_lengths_key, INDICES, (batch,))
@@ -60,7 +71,13 @@ def quant_lightning_indexer(
     cmp_ratio: int = 1,
     cmp_counts: Tensor | None = None,
 ) -> Tensor:
-    """lightning_indexer on int8 or FP8 queries and keys, with a scale for each row."""
+    """`lightning_indexer` on int8 or FP8 queries and keys, with a scale for each row.
+
+    Args:
+        query, key: Codes of one dtype, from `indexer_quantize` and `indexer_compress_epilog`. `torch.uint8` stands for
+            the bytes of e4m3.
+        query_dequant_scale, key_dequant_scale: Shaped as the query and the key, less their last dimension.
+    """
     checks = Checks("quant_lightning_indexer", query.device)
     batch = _check_operands(checks, CODE_DTYPES, query, key, weights, actual_seq_lengths_query, block_table)
     checks.tensor("query_dequant_scale", query_dequant_scale, shape=query.shape[:-1])
@@ -72,7 +89,13 @@ def quant_lightning_indexer(
 def quant_lightning_indexer_metadata(
     actual_seq_lengths_key: Tensor, num_tokens: int, actual_seq_lengths_query: Tensor | None = None, cmp_ratio: int = 1
 ) -> Tensor:
-    """A plan that shares out the scoring for `num_tokens` queries evenly. Give the running totals of packed ones."""
+    """A plan that shares out the indexer's scoring evenly, for a ragged decode batch of `num_tokens` queries.
+
+    The other arguments are those of `lightning_indexer`. Give `actual_seq_lengths_query` only for varlen queries.
+
+    Returns:
+        The indexer's `metadata`, which is kept and used as that of `sparse_attn_sharedkv_metadata` is.
+    """
     lengths, totals = actual_seq_lengths_key, actual_seq_lengths_query
     checks = Checks("quant_lightning_indexer_metadata", lengths.device)
     plan = empty_plan(checks, "actual_seq_lengths_key", lengths, num_tokens, totals is not None)
@@ -82,7 +105,16 @@ def quant_lightning_indexer_metadata(
 
 
 def indexer_quantize(x: Tensor, dtype: torch.dtype, hadamard: bool = False) -> tuple[Tensor, Tensor]:
-    """Rows as int8 or FP8 codes and a float32 scale each, after an optional orthonormal Hadamard transform."""
+    """Quantise rows for `quant_lightning_indexer`, with a scale for each.
+
+    Args:
+        x: [..., D], with D up to 512.
+        dtype: `torch.int8`, `torch.float8_e4m3fn`, or `torch.uint8` for the bytes of e4m3.
+        hadamard: Applies an orthonormal Hadamard transform first. D must then be a power of two up to 256.
+
+    Returns:
+        `(codes, scales)`: [..., D] in `dtype`, and float32 [...].
+    """
     checks = _check_rows("indexer_quantize", x, hadamard)
     checks.dtype("dtype", dtype, CODE_DTYPES)
     return empty(x, dtype=dtype), empty(x, x.shape[:-1], torch.float32)
@@ -91,7 +123,14 @@ def indexer_quantize(x: Tensor, dtype: torch.dtype, hadamard: bool = False) -> t
 def indexer_compress_epilog(
     x: Tensor, key: Tensor, key_dequant_scale: Tensor, slot_mapping: Tensor, hadamard: bool = False
 ) -> None:
-    """indexer_quantize into a paged key cache. A slot is `page * page size + row`; one outside is skipped."""
+    """`indexer_quantize` into a paged cache of keys and one of scales, in place.
+
+    Args:
+        x: [..., D], with D up to 512.
+        key: [pages, page size, 1, D], whose dtype is that of the codes.
+        key_dequant_scale: float32 or float16 [pages, page size, 1].
+        slot_mapping: [...]: each row's `page * page size + row`. A slot outside the cache is skipped.
+    """
     checks = _check_rows("indexer_compress_epilog", x, hadamard)
     checks.tensor("key", key, CODE_DTYPES, ("pages", "page size", 1, x.shape[-1]))
     checks.tensor("key_dequant_scale", key_dequant_scale, (torch.float32, torch.float16), key.shape[:-1])

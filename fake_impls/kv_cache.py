@@ -120,7 +120,36 @@ def cache_attention(
     q_rope: Tensor | None = None,
     k_rope_cache: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Attention of [B, heads, T, D] queries over the filled part of a cache: the output and its log-sum-exp."""
+    """Attention over the filled part of a KV cache, paged or not, for decoding and short runs of tokens.
+
+    It splits the keys among the SMs (split-KV), and reads each key once for all the query heads that share it. For a
+    whole prompt, use `scaled_dot_product_attention`. It has no gradients.
+
+    Slots before `starts` and from `lengths` on may hold anything, NaN included. Keys on a page that the cache does not
+    have are hidden. A query that sees no key gives zeros.
+
+    Args:
+        q: [B, heads, T, D], with D up to 512.
+        k_cache, v_cache, block_table, k_scales, v_scales, format: The cache, as the fields of a `KVCache`.
+        lengths, starts: The filled positions are from `starts` up to `lengths`; all of them by default. Each is [B] or
+            a scalar tensor, and is clipped to the capacity.
+        scale: `D ** -0.5` by default.
+        causal, bottom_right: By default the queries are the last tokens before `lengths`, and each sees the keys up to
+            its own. Without `bottom_right`, the first query is aligned with the first key.
+        window_left, window_right: The keys seen on each side of a query's own, -1 being no bound.
+        softcap: If it is not 0, scores become `softcap * tanh(scores / softcap)` before they are masked.
+        sinks: [heads]: a logit that joins each softmax, and has no value.
+        alibi_slopes: [heads] or [B, heads]. A score loses the slope times the distance from the query's own key.
+        mask: Boolean, where True is seen, or additive. It is 4-D, and broadcasts to [B, heads, T, capacity]. It does
+            not shorten the read; `visible_range` finds the bounds that do.
+        q_lengths: Each sequence's number of queries. The rows after those give zeros.
+        q_rope, k_rope_cache: Up to 128 more channels for the scores, from an unquantised cache of their own, as in
+            DeepSeek's latent attention.
+
+    Returns:
+        `(output, lse)`. The output is [B, heads, T, value size], stored as [B, T, heads, value size]. The log-sum-exp
+        is float32 [B, heads, T].
+    """
     checks = Checks("cache_attention", q.device)
     checks.tensor("q", q, shape=("batch", "heads", "queries", "head size"))
     batch, heads, q_len, _ = q.shape
@@ -145,7 +174,17 @@ def cache_attention(
 
 
 def merge_attention_states(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over two sets of keys together, from the output and the log-sum-exp over each."""
+    """Attention over two disjoint sets of keys, such as a shared prefix and each sequence's own, from that over each.
+
+    It has no gradients.
+
+    Args:
+        out_a, out_b: [B, heads, T, D], with D up to 1,024.
+        lse_a, lse_b: [B, heads, T]: their log-sum-exps, as natural logarithms.
+
+    Returns:
+        `(output, lse)` over both sets.
+    """
     checks = Checks("merge_attention_states", out_a.device)
     checks.tensor("out_a", out_a, shape=("batch", "heads", "queries", "head size"))
     checks.between("out_a's head size", out_a.shape[3], 1, 2 * MAX_HEAD_SIZE)

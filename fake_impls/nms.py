@@ -12,7 +12,14 @@ MAX_BOXES = 2**19
 def nms_padded(
     boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The indices of the boxes that are kept, best first and padded with -1 to `max_output`, and their number."""
+    """Non-maximum suppression with a result of fixed size, which a CUDA graph can capture.
+
+    The boxes, the scores and the threshold are those of `nms`.
+
+    Returns:
+        `(indices, count)`, both int64: `max_output` indices of kept boxes, best first and padded with -1, and their
+        number as a tensor. By default there is an index for each box.
+    """
     checks = Checks("nms", boxes.device)
     checks.tensor("boxes", boxes, shape=("boxes", 4))
     num_boxes = boxes.shape[0]

@@ -16,7 +16,18 @@ def rms_norm(
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """RMS norm over the last dimension, with gain `weight_offset + weight`."""
+    """RMS norm over the last dimension, with the gain `weight_offset + weight`.
+
+    The defaults compute `(normed * weight).to(dtype)`, as gpt-oss does.
+
+    Args:
+        x: [..., D].
+        weight: [D], or None for no gain. It may be float32 beside a 16-bit x.
+        eps: Added to the mean square.
+        weight_offset: 1.0 gives Gemma's `(normed * (1 + weight)).to(dtype)`.
+        round_before_weight: True gives Llama's `normed.to(dtype) * weight`.
+        out_dtype: The result's dtype; x's by default.
+    """
     _check("rms_norm", x, None, x.shape[-1:], weight, None, eps, out_dtype)
     return empty(x, dtype=out_dtype)
 
@@ -30,7 +41,13 @@ def add_rms_norm(
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """RMS norm of `x + residual`, and that sum."""
+    """RMS norm of `x + residual`, and that sum, in one kernel.
+
+    x and `residual` are [..., D], and may differ in dtype. The other arguments are those of `rms_norm`.
+
+    Returns:
+        `(normed, x + residual)`. The sum has the promoted dtype, as does `normed` unless `out_dtype` is given.
+    """
     _check("add_rms_norm", x, residual, x.shape[-1:], weight, None, eps, out_dtype)
     return _normed_and_sum(x, residual, out_dtype)
 
@@ -88,7 +105,16 @@ def gated_rms_norm(
     activation: str = "silu",
     round_before_weight: bool = False,
 ) -> Tensor:
-    """RMS norm over the last dimension, times `activation(gate)`."""
+    """RMS norm over the last dimension, times `activation(gate)`.
+
+    Args:
+        x: [..., D]. The result has its shape and dtype.
+        gate: Shaped as x. A [B, T, heads, D] slice of a wider projection is read in place.
+        weight: [D], or None for no gain. It may be float32 beside a 16-bit x.
+        eps: Added to the mean square.
+        activation: "silu" or "sigmoid".
+        round_before_weight: Rounds the norm to x's dtype before the weight is applied, as Qwen3.5 and Qwen3-Next do.
+    """
     _check_gated("gated_rms_norm", x, gate, weight, eps, activation)
     return empty(x)
 

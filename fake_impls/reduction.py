@@ -23,7 +23,15 @@ def sum(
 
 
 def dot(input: Tensor, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """The dot product of two vectors. FP8 gives float32, and int8 gives int64."""
+    """The dot product of two vectors, as `torch.dot`, and for FP8 and int8 too.
+
+    Floats are added in float32, and FP8 gives float32. int8 gives an exact int64. The order of the additions depends
+    only on the length, strides and alignment.
+
+    Args:
+        input, tensor: Of one length and dtype, or one of each FP8 format.
+        dtype: Only the result is rounded to it. It cannot be an integer type for floating-point inputs.
+    """
     checks = Checks("dot", input.device)
     checks.tensor("input", input, (*FLOATS, *FP8, torch.int8), ("length",))
     checks.tensor("tensor", tensor, FP8 if input.dtype in FP8 else (input.dtype,), input.shape)

@@ -8,7 +8,7 @@ from opweld.fake_impls.conventions import NUMBERS, check_dimension
 
 
 def softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
-    """Softmax along `dim`, of any length. Given a `dtype`, the input is cast to it first."""
+    """Softmax along `dim`, of any length, as a new contiguous tensor. Given a `dtype`, `input` is cast to it first."""
     checks = Checks("softmax", input.device)
     checks.tensor("input", input, FLOATS if dtype is None else NUMBERS)
     checks.dtype("dtype", dtype)

@@ -1,9 +1,4 @@
-"""Attention in which one vector is both key and value for every head: DeepSeek-V4's, and MLA's latent form.
-
-Queries are [B, S, heads, D], or [T, heads, D] with `cu_seqlens_q`. A cache is [pages, page size, 1, row]. Without a
-block table, page `b` is the whole of sequence `b`. `seqused_kv` counts a sequence's tokens, this call's included, so
-query i of S stands at position p = seqused_kv - S + i.
-"""
+"""Attention in which one vector is both key and value for every head: DeepSeek-V4's, and MLA's latent form."""
 
 import torch
 from torch import Tensor
@@ -36,10 +31,26 @@ def sparse_attn_sharedkv(
     ori_mask: Tensor | None = None,
     cmp_counts: Tensor | None = None,
 ) -> Tensor:
-    """One softmax over a sliding window of `ori_kv` and all or the listed entries of `cmp_kv`.
+    """DeepSeek-V4's attention: one softmax over a sliding window of `ori_kv` and the chosen entries of `cmp_kv`.
 
-    A query sees rows p - ori_win_left to p, less those that `ori_mask` [..., ori_win_left + 1] marks False, and the
-    entries below (p + 1) // cmp_ratio, or below its number in `cmp_counts`.
+    A cache's row is both key and value, for every head. Rows on a page that the cache does not have are hidden, and a
+    query that sees nothing gives zeros. It has no gradients.
+
+    Args:
+        q: [B, S, heads, D], or [T, heads, D] with `cu_seqlens_q`, with D up to 512. The result has its shape.
+        ori_kv: [pages, page size, 1, D]. The query at position p sees rows `p - ori_win_left` to p.
+        cmp_kv: Compressed entries, laid out likewise. It also sees those below `(p + 1) // cmp_ratio`.
+        cmp_sparse_indices: [B, S, 1, entries] or [T, 1, entries], as from `lightning_indexer`. Of those entries, a
+            query sees only the listed ones. Any other number is padding, and an entry listed twice counts twice.
+        ori_block_table, cmp_block_table: [B, pages of a sequence]. Without one, page b is the whole of sequence b.
+        cu_seqlens_q: [B + 1]: the bounds of varlen queries.
+        seqused_kv: [B]: each sequence's uncompressed tokens, up to 2^30, this call's included. So query i of S stands
+            at `p = seqused_kv - S + i`. By default it is the capacity of `ori_kv`.
+        sinks: [heads]: a logit that joins each softmax, and has no value.
+        metadata: A plan from `sparse_attn_sharedkv_metadata`.
+        softmax_scale: `D ** -0.5` by default.
+        ori_mask: Boolean [B, S, ori_win_left + 1] or [T, ori_win_left + 1]. False hides a row of the window.
+        cmp_counts: [B, S] or [T]: each query's number of entries, in place of `(p + 1) // cmp_ratio`.
     """
     checks = Checks("sparse_attn_sharedkv", q.device)
     batch = _check_queries(checks, q, cu_seqlens_q)
@@ -67,7 +78,15 @@ def kv_quant_sparse_attn_sharedkv(
     ori_mask: Tensor | None = None,
     cmp_counts: Tensor | None = None,
 ) -> Tensor:
-    """sparse_attn_sharedkv over caches of the 640-byte FP8 rows that kv_compress_epilog writes."""
+    """`sparse_attn_sharedkv` over FP8 caches, which `kv_compress_epilog` writes.
+
+    A float16 value that was rounded up to 65,536 on its way into the cache is read as 65,504.
+
+    Args:
+        q: Heads of exactly 512 channels.
+        ori_kv, cmp_kv: [pages, page size, 1, 640], in `torch.uint8` or `torch.float8_e4m3fn`.
+        metadata: A plan from `kv_quant_sparse_attn_sharedkv_metadata`.
+    """
     checks = Checks("kv_quant_sparse_attn_sharedkv", q.device)
     batch = _check_queries(checks, q, cu_seqlens_q)
     checks.between("the head size", q.shape[-1], FP8_CHANNELS, FP8_CHANNELS)
@@ -78,7 +97,15 @@ def kv_quant_sparse_attn_sharedkv(
 
 
 def kv_compress_epilog(x: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
-    """Quantise rows of 512 channels into an FP8 cache. A slot is `page * page size + row`; one outside is skipped."""
+    """Quantise rows of 512 channels into the FP8 cache of `kv_quant_sparse_attn_sharedkv`, in place.
+
+    The last 64 channels are kept in bfloat16. The others become e4m3, with a power of two as the scale of each 64.
+
+    Args:
+        x: [..., 512].
+        kv_cache: [pages, page size, 1, 640], in `torch.uint8` or `torch.float8_e4m3fn`.
+        slot_mapping: [...]: each row's `page * page size + row`. A slot outside the cache is skipped.
+    """
     checks = Checks("kv_compress_epilog", x.device)
     checks.tensor("x", x, shape=(*x.shape[:-1], FP8_CHANNELS))
     checks.tensor("kv_cache", kv_cache, FP8_CACHE_DTYPES, ("pages", "page size", 1, FP8_ROW_BYTES))
@@ -96,7 +123,22 @@ def mla_decode(
     block_table: Tensor | None = None,
     metadata: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Latent attention of one token a sequence, [B, heads, D], over all its cache. Returns the log-sum-exp too."""
+    """Multi-head latent attention (MLA) from one token a sequence to its whole latent cache. It has no gradients.
+
+    Args:
+        q_nope: [B, heads, latent size], with the keys' up-projection absorbed, for a latent size up to 512.
+        q_rope: [B, heads, rotary size], for a rotary size up to 128.
+        kv_cache, pe_cache: [pages, page size, 1, latent size], whose rows are keys and values, and
+            [pages, page size, 1, rotary size].
+        softmax_scale: The factor of the scores.
+        kv_seqlens: [B]: the filled positions; all by default.
+        block_table: [B, pages of a sequence]. Without one, page b is the whole of sequence b.
+        metadata: A plan from `sparse_attn_sharedkv_metadata`.
+
+    Returns:
+        `(output, lse)`: [B, heads, latent size], and the log-sum-exp in float32 [B, heads]. With an axis for the one
+        query, `merge_attention_states` takes them.
+    """
     checks = Checks("mla_decode", q_nope.device)
     checks.tensor("q_nope", q_nope, shape=("batch", "heads", "latent size"))
     batch, heads, size = q_nope.shape
@@ -119,7 +161,20 @@ def sparse_attn_sharedkv_metadata(
     cmp_topk: int | None = None,
     ori_win_left: int = 127,
 ) -> Tensor:
-    """A plan that spreads the keys of `num_tokens` queries evenly. `cmp_topk` is None for all entries, 0 for none."""
+    """A split-KV plan for a ragged decode batch, which cuts each query's keys into splits of equal work.
+
+    Without one, the longest sequence keeps a few SMs busy while the others idle. A plan changes a result by rounding at
+    most, even if it was made for other lengths. It has no effect with more than 384 queries.
+
+    Args:
+        seqused_kv, cu_seqlens_q, cmp_ratio, ori_win_left: As in `sparse_attn_sharedkv`.
+        num_tokens, num_heads: The queries of the whole batch, and their heads.
+        cmp_topk: The number of listed entries: None for all, and 0 for none.
+
+    Returns:
+        The attention's `metadata`, int32 [1024], made on the device. It serves all layers of the same sizes. Do not
+        store it.
+    """
     settings = (cu_seqlens_q, cmp_ratio, cmp_topk, ori_win_left)
     return _attention_plan("sparse_attn_sharedkv_metadata", seqused_kv, num_tokens, num_heads, *settings)
 
@@ -133,7 +188,7 @@ def kv_quant_sparse_attn_sharedkv_metadata(
     cmp_topk: int | None = None,
     ori_win_left: int = 127,
 ) -> Tensor:
-    """The plan for kv_quant_sparse_attn_sharedkv, with the arguments of sparse_attn_sharedkv_metadata."""
+    """The plan for `kv_quant_sparse_attn_sharedkv`, with the arguments of `sparse_attn_sharedkv_metadata`."""
     settings = (cu_seqlens_q, cmp_ratio, cmp_topk, ori_win_left)
     return _attention_plan("kv_quant_sparse_attn_sharedkv_metadata", seqused_kv, num_tokens, num_heads, *settings)
 

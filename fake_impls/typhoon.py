@@ -22,10 +22,30 @@ def typhoon_mla(
     prefix_kv_cache: Tensor | None = None,
     prefix_pe_cache: Tensor | None = None,
 ) -> Tensor:
-    """MLA of one token a sequence, [B, heads, D], over a shared prefix and then the sequence's own latent cache.
+    """A decode step of multi-head latent attention (MLA), for a batch whose sequences all start with one prefix.
 
-    The prefix comes expanded (`naive_*`), latent (`prefix_*`), or in both forms, of which the faster is used.
-    `kv_seqlens` holds the prefix's length and then each sequence's own.
+    It attends to the prefix and to each sequence's own latent cache, and merges the two. Give the prefix expanded,
+    latent or in both forms. With both, the expanded one is used from a batch of 23 on, which is where they cross on an
+    H200 at DeepSeek-V3's sizes.
+
+    Capture the call in a CUDA graph, since it takes the host about 1 ms. It has no gradients.
+
+    Args:
+        q: [B, heads, D], with D up to 256, of which the last are the rotary channels, up to 128.
+        naive_k_cache, naive_v_cache: The prefix expanded, [tokens, heads, D] and [tokens, heads, value size]. This form
+            takes fewer operations.
+        absorb_kv_cache, absorb_pe_cache: The sequences' own caches, [pages, page size, 1, latent size] and
+            [pages, page size, 1, rotary size], for a latent size up to 512.
+        wkv_b1, wkv_b2: The up-projections of keys and values, [heads, D - rotary size, latent size] and
+            [heads, value size, latent size]. These products run on cuBLAS.
+        kv_seqlens: [B + 1]: the prefix's length, and then each sequence's own.
+        softmax_scale: The factor of the scores.
+        block_table: [B, pages of a sequence]. Without one, page b is the whole of sequence b.
+        prefix_kv_cache, prefix_pe_cache: The prefix in latent form, [tokens, latent size] and [tokens, rotary size].
+            This form takes fewer bytes.
+
+    Returns:
+        [B, heads, value size], for a value size up to 256.
     """
     checks, dtypes = Checks("typhoon_mla", q.device), (q.dtype,)
     checks.tensor("q", q, shape=("batch", "heads", "head size"))

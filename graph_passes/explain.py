@@ -26,17 +26,23 @@ from opweld.graph_passes.report import Report
 
 
 class Explain:
-    """Reports what `torch.compile(model, backend="opweld")` would fuse in the call `model(*args, **kwargs)`.
+    """Report what `torch.compile(model, backend="opweld")` would fuse in the call `model(*args, **kwargs)`.
 
-    The model runs once, unfused, on copies of its buffers and of the arguments. The outcome depends on the device,
-    dtype, sizes and grad mode of the call, and on `OPWELD_POLICY`.
+    It generates no code and needs no GPU. The model runs once, unfused, on copies of its buffers and of the arguments.
+    The outcome depends on the device, dtype, sizes and grad mode of the call, and on `OPWELD_POLICY`.
+
+    Returns:
+        A `Report`, which prints as tables of what is fused, and of why the rest is not.
     """
 
     def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         return _report(Options.parse(), model, args, kwargs)
 
     def on(self, gpu: str) -> Callable[..., Report]:
-        """An `explain` for the default policy on a GPU such as "sm_90". The model may be on any device, even meta."""
+        """An `explain` for the default policy on a `gpu` such as "sm_90", whatever `OPWELD_POLICY` says.
+
+        The model may be on any device, even meta.
+        """
         if not isinstance(gpu, str) or not (named := re.fullmatch(r"sm_(\d\d?)(\d)[af]?", gpu)):
             raise ValueError(f'the GPU is {gpu!r}, but must be an architecture, such as "sm_80" or "sm_90"')
         default = Options.parse(options={"opweld.policy": POLICIES[0]})

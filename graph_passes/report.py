@@ -17,14 +17,20 @@ class Declined(NamedTuple):
 
 @dataclass(repr=False)
 class Report:
-    """Sites by kind, over all graphs of one call. Each matched site is either fused or declined."""
+    """What `explain` found, over all graphs of one call. Each matched site is either fused or declined.
+
+    Attributes:
+        matched, fused: The number of sites of each kind, such as "attention".
+        declined: For each site that matched and was not fused, its `kind`, `source` line and `reason`.
+        graphs: The number of graphs. No site is matched across a graph break.
+        turned_off: The reason for each feature that these releases of torch, Triton and transformers do not allow.
+    """
 
     matched: Counter[str] = field(default_factory=Counter)
     fused: Counter[str] = field(default_factory=Counter)
     declined: list[Declined] = field(default_factory=list)
     graphs: int = 0
     turned_off: dict[str, str] = field(default_factory=dict)
-    """The reason for each feature that these releases of torch, Triton and transformers do not allow."""
 
     def add_fused(self, kind: str) -> None:
         self.matched[kind] += 1

@@ -5,54 +5,33 @@ from opweld.functional import (
     accept_drafts,
     add_layer_norm,
     add_rms_norm,
-    blitz_sparse_attention,
-    cache_attention,
-    causal_conv1d,
-    causal_conv1d_update,
-    compressor,
-    fused_gate_up,
-    fused_linear,
-    fused_moe_step,
-    fused_qkv,
     gated_activation,
     gated_rms_norm,
-    gdn_gating_proj,
-    gdn_norm_gating_proj,
     geglu,
-    hyper_connection,
-    hyper_head,
-    hyper_mix,
-    indexer_compress_epilog,
-    indexer_quantize,
     kv_cache_append,
-    kv_compress_epilog,
-    kv_quant_sparse_attn_sharedkv,
-    kv_quant_sparse_attn_sharedkv_metadata,
     layer_norm,
-    lightning_indexer,
     linear_cross_entropy,
-    merge_attention_states,
-    mla_decode,
     moe_combine,
     moe_route,
     moe_sort,
     moe_topk_softmax,
-    quant_lightning_indexer,
-    quant_lightning_indexer_metadata,
     rms_norm,
     rope,
     rope_cache_append,
     scaled_dot_product_attention,
-    sparse_attn_sharedkv,
-    sparse_attn_sharedkv_metadata,
     summarize_mask,
     swiglu,
-    typhoon_mla,
-    visible_range,
 )
-from opweld.functional.delta_rule import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from opweld.functional.delta_rule import (
+    causal_conv1d,
+    causal_conv1d_update,
+    chunk_gated_delta_rule,
+    gdn_gating_proj,
+    gdn_norm_gating_proj,
+    recurrent_gated_delta_rule,
+)
 from opweld.functional.infer_attention import fused_infer_attention_score
-from opweld.functional.kv_cache import KVCache
+from opweld.functional.kv_cache import KVCache, cache_attention, merge_attention_states, visible_range
 from opweld.functional.marlin import marlin_w4_weight_repack, marlin_w4a16, marlin_w8_weight_repack, marlin_w8a16
 from opweld.functional.primitives import (
     add,
@@ -69,7 +48,36 @@ from opweld.functional.primitives import (
     swish,
     transpose,
 )
-from opweld.functional.products import fused_moe, group_gemm, linear, linear_swiglu, matmul
+from opweld.functional.products import (
+    fused_gate_up,
+    fused_linear,
+    fused_moe,
+    fused_moe_step,
+    fused_qkv,
+    group_gemm,
+    linear,
+    linear_swiglu,
+    matmul,
+)
+from opweld.functional.sparse import (
+    blitz_sparse_attention,
+    compressor,
+    hyper_connection,
+    hyper_head,
+    hyper_mix,
+    indexer_compress_epilog,
+    indexer_quantize,
+    kv_compress_epilog,
+    kv_quant_sparse_attn_sharedkv,
+    kv_quant_sparse_attn_sharedkv_metadata,
+    lightning_indexer,
+    mla_decode,
+    quant_lightning_indexer,
+    quant_lightning_indexer_metadata,
+    sparse_attn_sharedkv,
+    sparse_attn_sharedkv_metadata,
+    typhoon_mla,
+)
 from opweld.graph_passes.explain import explain
 from opweld.graph_passes.report import Report
 from opweld.hf import accelerate, hook, restore

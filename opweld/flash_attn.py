@@ -1,4 +1,4 @@
-"""FlashAttention-2's functions, on opweld's kernels."""
+"""The functions of FlashAttention 2.8.3, with their parameters and defaults, on opweld's kernels."""
 
 from opweld.functional.flash_attn import (
     flash_attn_func,

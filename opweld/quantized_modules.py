@@ -78,10 +78,12 @@ class PackedWeight(nn.Module):
 
     @property
     def quantized(self) -> QuantizedWeight:
+        """The `QuantizedWeight`, which shares this layer's bytes."""
         return QuantizedWeight(self.weight, self.layout, self.out_features, self.in_features)
 
     @property
     def order(self) -> Tensor | None:
+        """The input that each column of the weight meets, or None for the identity."""
         return None if self.input_order is None else self.input_order.indices
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -127,7 +129,20 @@ class PackedWeight(nn.Module):
 
 
 class QuantizedLinear(PackedWeight, nn.Linear):
-    """`nn.Linear` with a frozen `QuantizedWeight`. It is a subclass so that peft and the like find it."""
+    """`nn.Linear` with a frozen `QuantizedWeight`, as `quantize` and `load_quantized` make it.
+
+    It is a subclass, so that peft and the like find it.
+
+    Args:
+        weight: [outputs, inputs].
+        bias: [outputs].
+        order: A permutation, for act-order checkpoints: column k of the weight meets input `order[k]`.
+
+    Attributes:
+        weight: The packed bytes, as a frozen uint8 parameter. `requires_grad_(True)` on it, or on the whole model,
+            raises.
+        layout, in_features, out_features, bias: As given.
+    """
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None, order: Tensor | None = None) -> None:
         if len(weight.shape) != 2:

@@ -15,9 +15,16 @@ from opweld.fake_impls.weight_layout import BITS
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """Stands for a dense weight [outputs, inputs], or [experts, outputs, inputs].
+    """A matrix [outputs, inputs] of 4- or 8-bit weights, or a stack [experts, outputs, inputs], packed for the kernels.
 
-    The four fields are all there is to it, and `layout` carries the format's version.
+    Make one with `QuantizedWeight.quantize` or `QuantizedWeight.from_codes`. `linear`, `linear_swiglu`, `fused_moe` and
+    `group_gemm` take it in place of a dense weight. `torch.save` and `torch.load` take it as it is, and later releases
+    read what this one saves.
+
+    Attributes:
+        data: The packed bytes.
+        layout: The format and its version, such as "v1:int4:group128:bfloat16:zeros".
+        outputs, inputs: The sizes of the matrix.
     """
 
     data: Tensor
@@ -27,12 +34,19 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the dense weight."""
         return (*self.data.shape[:-2], self.outputs, self.inputs)
 
     @staticmethod
     @torch.no_grad()
     def quantize(weight: Tensor, format: str) -> "QuantizedWeight":
-        """Round to nearest. format: "int4", "int8", either with "-groupN", "fp8", "fp8-block128", "nvfp4", "mxfp4"."""
+        """Round a finite dense weight to the nearest values of a format, ties to even.
+
+        Args:
+            weight: [outputs, inputs] or [experts, outputs, inputs], of any sizes. A row's last group may be short.
+            format: "int4" or "int8", either with "-groupN" for a multiple of 16, "fp8", "fp8-block128", "nvfp4" or
+                "mxfp4". "int4" has groups of 128, and "int8" and "fp8" a scale for each output.
+        """
         checks = Checks("QuantizedWeight.quantize", weight.device)
         checks.tensor("weight", weight)
         if weight.dim() not in (2, 3) or weight.numel() == 0:
@@ -53,14 +67,16 @@ class QuantizedWeight:
         zeros: Tensor | None = None,
         global_scale: Tensor | float | None = None,
     ) -> "QuantizedWeight":
-        """Pack the matrix `(codes - zeros) * scales * global_scale`, with no rounding.
+        """Pack the matrix `(codes - zeros) * scales * global_scale`, with no rounding. All must be finite.
 
-        codes: uint8 [outputs, inputs], one code in each: unsigned for the `kind` "int4" or "int8", and the bits of
-            e2m1 or e4m3 for "fp4" or "fp8".
-        scales: [outputs, ceil(inputs / group_size)], or [outputs, 1] without a `group_size`. Beside floats, they may
-            be `float8_e4m3fn` or `float8_e8m0fnu`.
-        zeros: uint8, of the shape of `scales`. Integer codes without them have the zero point 8 or 128.
-        global_scale: one number, or one for each output.
+        Args:
+            codes: uint8 [outputs, inputs], one code in each.
+            kind: "int4" or "int8", whose codes are unsigned; or "fp4" or "fp8", whose codes are the bits of e2m1 or
+                e4m3.
+            scales: [outputs, ceil(inputs / group_size)], or [outputs, 1] without a `group_size`. They are floats,
+                `float8_e4m3fn` or `float8_e8m0fnu`.
+            zeros: uint8, shaped as `scales`. Without them, the zero point of integers is 8 or 128.
+            global_scale: One number, or one for each output.
         """
         checks = Checks("QuantizedWeight.from_codes", codes.device)
         checks.choice("kind", kind, BITS)
@@ -82,16 +98,18 @@ class QuantizedWeight:
 
     @staticmethod
     def stack(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
-        """The weight of experts, from each expert's matrix."""
+        """The weight of experts, from each expert's matrix. All must have one layout and shape."""
         kinds = {(weight.layout, weight.shape) for weight in weights}
         if len(kinds) != 1 or weights[0].data.dim() != 2:
             raise ValueError(f"opweld.QuantizedWeight.stack: needs matrices of one layout and shape, not {kinds}")
         return replace(weights[0], data=torch.stack([weight.data for weight in weights]))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The dense weight, in `dtype`."""
         return torch.ops.opweld.dequantize(self.data, self.layout, self.outputs, self.inputs, dtype)
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
+        """This weight on `device`."""
         return replace(self, data=self.data.to(device=device))
 
 

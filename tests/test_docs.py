@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 
 import opweld
 import opweld.flash_attn
+from tests import reference
 from tests.hf.speculative.test_mtp import published_weights
 from tests.models import VOCABULARY, padded_batch, tiny_model
 
@@ -243,3 +244,7 @@ def test_troubleshooting_quotes_real_messages():
     ]
     assert quotes
     assert [piece for quote in quotes for piece in quote.split("...") if piece.strip() not in source] == []
+
+
+def test_the_reference_is_up_to_date():
+    assert reference.PAGE.read_text("utf-8") == reference.render(), "run `make reference`"

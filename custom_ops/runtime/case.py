@@ -1,6 +1,5 @@
 """An op's entry in the table of cases, from which its tests and benchmarks are generated."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -96,7 +95,7 @@ class OpCase:
 
     @staticmethod
     def of(registered: Op, *fields: Any, **named: Any) -> "OpCase":
-        summary = inspect.getdoc(registered.fake) or ""
+        summary = (registered.fake.__doc__ or "").partition("\n")[0]
         named["mutates"] = registered.mutates
         return OpCase(registered.overload, registered.reference, summary, *fields, **named)
 

@@ -6,8 +6,8 @@ import torch
 from torch.fx import Node
 
 from opweld.fake_impls.checks import INDICES
-from opweld.graph_passes.matching.calls import Call
-from opweld.graph_passes.matching.effects import Effects
+from opweld.graph_passes.matching.calls import Call, opweld_op
+from opweld.graph_passes.matching.effects import Effects, named_arguments
 from opweld.graph_passes.matching.patterns import (
     counts_from_zero,
     find,
@@ -79,8 +79,9 @@ def _are_in_range(ids: Node, experts: Size) -> bool:
     chooser = item.input if item and item["index"] == 1 else None
     if not isinstance(chooser, Node):
         return False
-    if chooser.target is torch.ops.opweld.moe_route.default:
-        return chooser.args[-1] is None and same(value(chooser.args[0]).shape[-1], experts)
+    if opweld_op(chooser) == "moe_route":
+        route = named_arguments(chooser)
+        return route.get("ids") is None and same(value(route["logits"]).shape[-1], experts)
     topk = find(chooser, "topk")
     return topk is not None and topk["dim"] in (-1, rank(ids) - 1) and same(shape(topk.input)[-1], experts)
 

@@ -19,16 +19,20 @@ if TYPE_CHECKING:
 
 
 class Dispatched(NamedTuple):
-    """What a rank's L experts got from W ranks. An expert's rows are in the order of source rank, then token."""
+    """What a rank's L experts got from W ranks. An expert's rows are in the order of source rank, then token.
+
+    Attributes:
+        counts: int32 [L]: how many rows each expert got.
+        rows: [L, W * capacity, H]. Those past the count are zeros, or undefined where grad mode is off.
+        metadata: int32 [L, W * capacity, 5]: for each row up to the count, the expert's id, the source rank, the token
+            there, which of its k choices, and 0.
+        weights, expert_slots, rank_slots: For `combine` alone.
+    """
 
     counts: Tensor
-    """[L], int32: how many rows each expert got."""
     rows: Tensor
-    """[L, W * capacity, H]. Those past the count are zeros, or undefined where grad mode is off."""
     metadata: Tensor
-    """[L, W * capacity, 5], int32: the expert's id, the source rank, the token there, which of its k choices, and 0."""
     weights: Tensor
-    """This and the two below are for `combine` alone."""
     expert_slots: Tensor
     rank_slots: Tensor
 
@@ -41,9 +45,17 @@ def dispatch(
     capacity: int,
     group: "ProcessGroup | None" = None,
 ) -> Dispatched:
-    """Give each expert a copy of every token, from any rank, that chose it. Rank r holds the r-th share of the experts.
+    """Give each expert a copy of every token, from any rank, that chose it. `combine` takes the results back.
 
-    capacity: the most tokens that one rank sends to one rank. The most tokens that a rank holds always suffice.
+    Every rank must make the call. It has gradients and fixed shapes.
+
+    Args:
+        x: [T, H]: this rank's tokens, up to 2^24.
+        topk_weights, topk_ids: [T, k], for k up to 64, with global ids. A token that names an expert twice has one row
+            there, which gets both weights.
+        num_experts: Over all ranks. Rank r holds the r-th share of them, of up to 1,024.
+        capacity: The most tokens that one rank sends to one rank. The most tokens that any rank holds always suffice.
+        group: Of up to 1,024 ranks; by default all.
     """
 
     def check(checks: Checks, ranks: int) -> None:
@@ -57,7 +69,17 @@ def dispatch(
 
 
 def combine(rows: Tensor, dispatched: Dispatched, group: "ProcessGroup | None" = None) -> Tensor:
-    """Return the experts' results, laid out like `dispatched.rows`, and sum each token's with its routing weights."""
+    """Send the experts' results back, and sum each token's with its routing weights.
+
+    Every rank must make the call. It has gradients and fixed shapes.
+
+    Args:
+        rows: Laid out like `dispatched.rows`, with any width. Those past the counts are ignored.
+        dispatched, group: What `dispatch` returned, and its group.
+
+    Returns:
+        [T, width], for this rank's tokens.
+    """
 
     def check(checks: Checks, ranks: int) -> None:
         checks.tensor("rows", rows, shape=(*dispatched.rows.shape[:2], "width"))

@@ -34,12 +34,20 @@ def fused_moe(
     group: "ProcessGroup | None" = None,
     capacity: int | None = None,
 ) -> Tensor:
-    """As `opweld.fused_moe`, with this rank's tokens and experts, and ids that count the experts of all ranks.
+    """Expert parallelism: `opweld.fused_moe` with this rank's tokens and experts, over a process group.
 
-    Every rank of `group` must call it, and its backward too. Ranks hold equally many experts, in the order of the ids.
+    The arguments that are not listed here are those of `opweld.fused_moe`. Every rank must make the call, and run its
+    backward. An expert's gradient is the sum over the losses of all ranks, so do not reduce it again.
 
-    capacity: the most tokens that one rank sends to one rank. With it every shape is fixed and the host never waits.
-        The most tokens that a rank holds always suffice. If there are more to send, every rank fails.
+    Args:
+        x: [T, H]: this rank's tokens, as is the result. Ranks may hold different numbers of tokens, or none.
+        w13, w2: The weights of this rank's L experts. All ranks hold equally many.
+        topk_ids: [T, k], for k up to 64. They are global: expert e is on rank `e // L`. An id that names no expert
+            contributes nothing.
+        group: Of up to 1,024 ranks; by default all.
+        capacity: The most tokens that one rank sends to one rank, the same on all. With it every shape is fixed and the
+            host never waits, so the call compiles whole and a CUDA graph can capture it. The most tokens that any rank
+            holds always suffice. If there are more to send, every rank fails.
     """
     gating = (activation, alpha, limit, up_offset, interleaved)
 

@@ -6,50 +6,22 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from opweld import custom_ops  # noqa: F401  (registers the ops)
+from opweld.fake_impls import experts, flash, glu, norm, speculation
 from opweld.fake_impls.checks import INDICES, Checks
 from opweld.fake_impls.cross_entropy import MOST_LOGITS
+from opweld.functional.wrapping import wrap_op
 
 _ops = torch.ops.opweld
 
-# These take the arguments of their schemas, by position or by keyword.
-rms_norm = _ops.rms_norm
-add_rms_norm = _ops.add_rms_norm
-gated_rms_norm = _ops.gated_rms_norm
-causal_conv1d = _ops.causal_conv1d
-causal_conv1d_update = _ops.causal_conv1d_update
-gdn_gating_proj = _ops.gdn_gating_proj
-gdn_norm_gating_proj = _ops.gdn_norm_gating_proj
-gated_activation = _ops.gated_activation
-summarize_mask = _ops.summarize_mask
-moe_route = _ops.moe_route
-moe_sort = _ops.moe_sort
-moe_combine = _ops.moe_combine
-fused_moe_step = _ops.fused_moe_step
-fused_linear = _ops.fused_linear
-fused_qkv = _ops.fused_qkv
-fused_gate_up = _ops.fused_gate_up
-cache_attention = _ops.cache_attention
-visible_range = _ops.visible_range
-merge_attention_states = _ops.merge_attention_states
-accept_drafts = _ops.accept_drafts
-compressor = _ops.compressor
-lightning_indexer = _ops.lightning_indexer
-quant_lightning_indexer = _ops.quant_lightning_indexer
-quant_lightning_indexer_metadata = _ops.quant_lightning_indexer_metadata
-indexer_quantize = _ops.indexer_quantize
-indexer_compress_epilog = _ops.indexer_compress_epilog
-sparse_attn_sharedkv = _ops.sparse_attn_sharedkv
-sparse_attn_sharedkv_metadata = _ops.sparse_attn_sharedkv_metadata
-kv_quant_sparse_attn_sharedkv = _ops.kv_quant_sparse_attn_sharedkv
-kv_quant_sparse_attn_sharedkv_metadata = _ops.kv_quant_sparse_attn_sharedkv_metadata
-kv_compress_epilog = _ops.kv_compress_epilog
-mla_decode = _ops.mla_decode
-typhoon_mla = _ops.typhoon_mla
-blitz_sparse_attention = _ops.blitz_sparse_attention
-hyper_connection = _ops.hyper_connection
-hyper_head = _ops.hyper_head
-hyper_mix = _ops.hyper_mix
+rms_norm = wrap_op(norm.rms_norm)
+add_rms_norm = wrap_op(norm.add_rms_norm)
+gated_rms_norm = wrap_op(norm.gated_rms_norm)
+gated_activation = wrap_op(glu.gated_activation)
+summarize_mask = wrap_op(flash.summarize_mask)
+moe_route = wrap_op(experts.moe_route)
+moe_sort = wrap_op(experts.moe_sort)
+moe_combine = wrap_op(experts.moe_combine)
+accept_drafts = wrap_op(speculation.accept_drafts)
 
 
 def layer_norm(
@@ -60,7 +32,14 @@ def layer_norm(
     eps: float = 1e-5,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.layer_norm`. The parameters may have another dtype than the input."""
+    """Layer norm over the trailing dimensions, as `torch.nn.functional.layer_norm`.
+
+    Args:
+        input: [..., *normalized_shape].
+        weight, bias: Of `normalized_shape`. They may be float32 beside a 16-bit input.
+        eps: Added to the variance.
+        out_dtype: The result's dtype; the input's by default.
+    """
     return _ops.layer_norm(input, _as_shape(normalized_shape), weight, bias, eps, out_dtype)
 
 
@@ -73,7 +52,13 @@ def add_layer_norm(
     eps: float = 1e-5,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Layer norm of `x + residual`, and that sum."""
+    """Layer norm of `x + residual`, and that sum, in one kernel.
+
+    x and `residual` have one shape, and may differ in dtype. The other arguments are those of `layer_norm`.
+
+    Returns:
+        `(normed, x + residual)`. The sum has the promoted dtype, as does `normed` unless `out_dtype` is given.
+    """
     return _ops.add_layer_norm(x, residual, _as_shape(normalized_shape), weight, bias, eps, out_dtype)
 
 
@@ -86,23 +71,29 @@ def rope(
     rotary_dim: int | None = None,
     start: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
-    """Rotate `rotary_dim` channels from `start` of q and k, both [B, heads, S, D].
+    """Rotary position embedding (RoPE) of q and k, in one launch.
 
-    The tables are [S, W] or [B, S, W], with one entry for each pair or for each channel. `layout` pairs channels as
-    "half" (i with i + rotary_dim / 2), "interleaved" (neighbours) or "interleaved_to_half" (read as neighbours, written
-    as halves).
+    Args:
+        q, k: [B, heads, S, D], with D up to 4,096. k may have fewer heads, or be None.
+        cos, sin: [S, W] or [B, S, W], with an entry for each pair or for each rotated channel. They have no gradient.
+        layout: "half" pairs channel i with `i + rotary_dim / 2`, and "interleaved" pairs neighbours.
+            "interleaved_to_half" reads neighbours and writes halves, as DeepSeek-V3 does.
+        rotary_dim, start: An even number of channels from `start` is rotated, all by default. The others are copied.
+
+    Returns:
+        `(q, k)`, rotated. They are stored as [B, S, heads, D], so the usual transpose and reshape copy nothing.
     """
     rotated_q, rotated_k = _ops.rope(q, k, cos, sin, layout, rotary_dim, start)
     return rotated_q, None if k is None else rotated_k
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`."""
+    """`silu(gate) * up`, for two tensors of one shape and dtype."""
     return _ops.gated_activation(gate, up)
 
 
 def geglu(gate: Tensor, up: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    """`gelu(gate, approximate) * up`."""
+    """`gelu(gate, approximate) * up`, for two tensors of one shape and dtype."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"opweld.geglu: approximate is {approximate!r}, but must be 'none' or 'tanh'")
     return _ops.gated_activation(gate, up, "gelu_tanh" if approximate == "tanh" else "gelu")
@@ -125,15 +116,40 @@ def scaled_dot_product_attention(
     mask_summary: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """As `torch.nn.functional.scaled_dot_product_attention`, with more variants by keyword.
+    """Flash attention with the arguments of torch's SDPA, and a softcap, a sliding window and sinks by keyword.
 
-    softcap: scores become `softcap * tanh(scores / softcap)` before they are masked.
-    window: `(left, right)`, the keys seen on each side of a query's own, -1 being no bound. A single number is a
-        transformers `sliding_window`: it hides keys that are that many positions away or more.
-    sinks: one logit for each query head, which joins the softmax and has no value.
-    bottom_right: align the last query with the last key, as a KV cache needs, instead of the first with the first.
-    mask_summary: from `summarize_mask`, to share one summary between layers.
-    return_lse: also return each row's log-sum-exp, a natural logarithm in float32.
+    It takes head sizes up to 1,024, and 2^29 queries or keys. Above 256 channels, a large forward call takes up to 1
+    GiB of scratch memory, and backward is slow. It casts under autocast, as torch's does.
+
+    Args:
+        query: [..., heads, S, D].
+        key, value: [..., key heads, keys, D]. The value's head size may differ.
+        attn_mask: Boolean, where True is seen, or additive. It broadcasts to [..., heads, S, keys], and may be given
+            together with `is_causal`. Blocks that it hides are skipped. An additive mask has a gradient of its own
+            shape, which costs one more kernel.
+        dropout_p: It follows torch's generator, so seeds, checkpointing and CUDA graphs work as they do for
+            `torch.dropout`. Other weights are dropped than torch would drop.
+        is_causal: A query sees the keys up to its own.
+        scale: `D ** -0.5` by default.
+        enable_gqa: Allows fewer key heads, each shared by consecutive query heads.
+        softcap: Scores become `softcap * tanh(scores / softcap)` before they are masked.
+        window: `(left, right)`, the keys seen on each side of a query's own, -1 being no bound. A single number is
+            transformers' `sliding_window`, which hides the keys that are so many positions away or more.
+        sinks: [heads]: a logit that joins each softmax, and has no value.
+        bottom_right: Aligns the last query with the last key, as a KV cache needs, instead of the first with the first.
+        mask_summary: From `summarize_mask`, for layers that share a 4-D mask.
+        return_lse: Also returns each row's log-sum-exp, a natural logarithm in float32.
+
+    Returns:
+        The output, or `(output, lse)`. A 4-D output is stored as [B, S, heads, D], so the usual transpose and reshape
+        copy nothing.
+
+    At the edges of masking:
+
+    - False or `-inf` hides a key even if its score is NaN or infinite.
+    - An additive entry more than 60,000 below its row's largest counts as hidden.
+    - A row that False or `-inf` hides wholly gives zeros, as in SDPA.
+    - A row that a finite value such as `finfo.min` hides wholly attends to all keys, as in eager code.
     """
     name = "opweld.scaled_dot_product_attention"
     if isinstance(window, int) and window < 1:
@@ -175,10 +191,19 @@ def linear_cross_entropy(
     softcap: float | None = None,
     most_logits: int = MOST_LOGITS,
 ) -> Tensor:
-    """The cross-entropy of `linear(x, weight, bias)` over its last axis, in float32.
+    """`cross_entropy(linear(x, weight, bias), target)` over the last axis, in float32, without holding all the logits.
 
-    logit_scale, softcap: the logits are scaled, and then become `softcap * tanh(logits / softcap)`.
-    most_logits: how many logits forward holds at once. Backward computes any further ones again.
+    The products run on cuBLAS, and cast under autocast.
+
+    Args:
+        x: [..., inputs].
+        weight, bias: [classes, inputs] and [classes], for up to 2^30 classes.
+        target: [...], of integers. One that is neither a class nor ignored gives NaN.
+        ignore_index, reduction, label_smoothing: As in torch.
+        logit_scale, softcap: The logits are scaled, and then become `softcap * tanh(logits / softcap)`.
+        most_logits: The logits held at once, 2^29 by default, and at least 128 classes' worth. Backward holds twice as
+            many. If there are more, the classes are taken in chunks, and backward computes all but the first again.
+            That adds up to one product to the three that training needs.
     """
     checks = Checks("linear_cross_entropy", x.device)
     checks.choice("reduction", reduction, ("mean", "sum", "none"))
@@ -204,10 +229,16 @@ def kv_cache_append(
     format: str = "16-bit",
     counts: Tensor | None = None,
 ) -> None:
-    """Write [B, heads, T, D] keys and values into a cache. A token whose place is not in the cache is left out.
+    """Write keys and values into a KV cache, in place, quantising them to its format. It has no gradients.
 
-    positions: [B, T], of each token; or [B] or a scalar, of the first of T consecutive ones.
-    counts: [B], to write only so many of each sequence's tokens.
+    A token is not written if its position is negative or past the capacity, or if the table names a page that the cache
+    does not have. So -1 serves as padding in both. Two tokens of one call must not have the same slot.
+
+    Args:
+        k, v: [B, key heads, T, D].
+        k_cache, v_cache, block_table, k_scales, v_scales, format: The cache, as the fields of a `KVCache`.
+        positions: [B, T], of each token; or [B] or a scalar tensor, of the first of T consecutive ones.
+        counts: [B], to write only so many of each sequence's tokens.
     """
     _ops.kv_cache_append(k, v, k_cache, v_cache, positions, block_table, k_scales, v_scales, format, counts)
 
@@ -225,15 +256,32 @@ def rope_cache_append(
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
     format: str = "16-bit",
-    **options: Any,
+    *,
+    counts: Tensor | None = None,
+    layout: str = "half",
+    rotary_dim: int | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
 ) -> Tensor:
-    """`rope` of q and k, and `kv_cache_append` of k and v, in one launch. Returns the rotated q.
+    """An optional RMS norm of each head of q and k, their RoPE, and the write of k and v to a cache, in one launch.
 
-    The options are `counts`, `layout` and `rotary_dim`, as in those two; and for an RMS norm of each head before it is
-    rotated, `q_norm_weight`, `k_norm_weight`, `eps` and `weight_offset`.
+    The arguments that are not listed here are those of `kv_cache_append`. It has no gradients.
+
+    Args:
+        q: [B, heads, T, D].
+        cos, sin, rotary_dim: As in `rope`.
+        layout: "half" or "interleaved".
+        q_norm_weight, k_norm_weight: [D]. Given one, those heads are normalised before they are rotated, with `eps` and
+            the gain `weight_offset + weight`.
+
+    Returns:
+        The rotated q.
     """
-    cache = (k_cache, v_cache, positions, block_table, k_scales, v_scales, format)
-    return _ops.rope_cache_append(q, k, v, cos, sin, *cache, **options)
+    cache = (k_cache, v_cache, positions, block_table, k_scales, v_scales, format, counts)
+    options = (layout, rotary_dim, q_norm_weight, k_norm_weight, eps, weight_offset)
+    return _ops.rope_cache_append(q, k, v, cos, sin, *cache, *options)
 
 
 def moe_topk_softmax(
@@ -243,9 +291,15 @@ def moe_topk_softmax(
     topk_ids: Tensor | None = None,
     renormalize: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's `topk` largest softmax probabilities in float32, descending, and their int32 ids.
+    """Softmax routing: each token's `topk` most probable experts. `moe_route` is the general router.
 
-    The results are written to `topk_weight` and `topk_ids` where those are given.
+    Args:
+        gating_output: [T, E] logits, for up to 4,096 experts.
+        topk_weight, topk_ids: [T, topk]. Where they are given, the results are copied into them.
+        renormalize: Divides the chosen probabilities by their sum.
+
+    Returns:
+        `(weights, ids)`, float32 and int32 [T, topk], best first. Ties go to the lower id.
     """
     weights, ids = _ops.moe_topk_softmax(gating_output, topk, renormalize=renormalize)
     checks = Checks("moe_topk_softmax", gating_output.device)

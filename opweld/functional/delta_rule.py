@@ -1,16 +1,24 @@
-"""The gated delta rule, with flash-linear-attention's keywords.
+"""A gated delta net: its convolution, its gates, and the rule itself with flash-linear-attention's keywords.
 
-Its releases differ in the order of the parameters after `use_qk_l2norm_in_kernel`, so those are taken by keyword only.
+That library's releases differ in the order of the parameters after `use_qk_l2norm_in_kernel`, so those are taken by
+keyword only.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opweld.fake_impls import conv, gdn_gating
 from opweld.fake_impls.checks import Checks, accumulator_dtype
 from opweld.functional import autocast
+from opweld.functional.wrapping import wrap_op
 
 _ops = torch.ops.opweld
+
+causal_conv1d = wrap_op(conv.causal_conv1d)
+causal_conv1d_update = wrap_op(conv.causal_conv1d_update)
+gdn_gating_proj = wrap_op(gdn_gating.gdn_gating_proj)
+gdn_norm_gating_proj = wrap_op(gdn_gating.gdn_norm_gating_proj)
 
 
 def chunk_gated_delta_rule(
@@ -41,13 +49,34 @@ def chunk_gated_delta_rule(
     use_graph: bool = False,
     max_num_seqs: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The gated delta rule over whole sequences, with gradients. Returns the outputs and the final state or None.
+    """The gated delta rule over whole sequences, with gradients, and with flash-linear-attention's keywords.
 
-    q and k are [B, T, key heads, K], v is [B, T, heads, V], g and beta are [B, T, heads], and states are
-    [sequences, heads, K, V]. The outputs have q's dtype.
+    Each head has a state S of [K, V]. A token decays it, `S = exp(g) * S`, writes to it,
+    `S = S + outer(k, beta * (v - k @ S))`, and reads it, `out = scale * q @ S`.
 
-    The keywords from `cu_seqlens_cpu` on say how flash-linear-attention is to reach the same result. They are not
-    needed, since these kernels choose their own chunks and read `cu_seqlens` on the device.
+    It works on chunks of up to 64 tokens. A NaN or an infinity can spoil all of its chunk in its head, earlier tokens
+    included. So can large keys that are not normalised, which make the recurrence overflow.
+
+    Args:
+        q, k: [B, T, key heads, K], with K up to 256. Consecutive value heads share a key head.
+        v: [B, T, heads, V]. If q, k and v differ in dtype, they are converted to autocast's, or else to one that holds
+            them all.
+        g, beta: [B, T, heads]; 0 and 1 by default.
+        scale: `K ** -0.5` by default.
+        initial_state: [sequences, heads, K, V]. Zeros by default.
+        output_final_state: Returns the last state, in float32, instead of None.
+        use_qk_l2norm_in_kernel: Normalises q and k first. In float16, the chunked form takes an extra pass over each.
+        cu_seqlens: The bounds of sequences that lie end to end in a batch of 1, on the device.
+        use_gate_in_kernel, A_log, dt_bias: The log decay is `-exp(A_log) * softplus(g + dt_bias)`, computed in torch.
+        use_beta_sigmoid_in_kernel, allow_neg_eigval: The rate is `sigmoid(beta)`, or twice that, computed in torch.
+        state_v_first, transpose_state_layout: With either, states are [sequences, heads, V, K]. The final one is then a
+            transposed view, which the next call reads in place.
+        cp_context, return_intermediate_states: Anything but the default raises `ValueError`.
+        cu_seqlens_cpu, chunk_indices, chunk_size, disable_recompute, use_graph, max_num_seqs: Accepted and not needed.
+            The kernels choose their own chunks, and a CUDA graph can always capture them.
+
+    Returns:
+        `(out, final state or None)`. The output is shaped as v, in q's dtype.
     """
     checks = Checks("chunk_gated_delta_rule", q.device)
     if cp_context is not None:
@@ -89,10 +118,19 @@ def recurrent_gated_delta_rule(
     state_indices: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The same rule token by token, for decoding. The outputs have v's dtype, and no gradients.
+    """The gated delta rule token by token, for a decode step. It has no gradients.
 
-    With `state_indices` or `steps`, `initial_state` is a pool of states, which is updated in place and returned.
-    Sequence b has the state `state_indices[b]`, which takes in only its first `steps[b]` tokens.
+    The rule and the arguments that are not listed here are those of `chunk_gated_delta_rule`. Autocast has no effect.
+
+    Args:
+        state_indices, steps: [B]. With either, `initial_state` is a pool of states, which is updated in place and
+            returned. Sequence b has the state `state_indices[b]`, which it must not share. One out of range reads as
+            zeros and is not written. The state takes in only the first `steps[b]` tokens, and the output still covers
+            all T.
+        gk, gv: Anything but None raises `ValueError`, since a head's channels share one decay.
+
+    Returns:
+        `(out, final state or None)`. The output has v's shape and dtype.
     """
     checks = Checks("recurrent_gated_delta_rule", q.device)
     if gk is not None or gv is not None:

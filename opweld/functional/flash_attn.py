@@ -29,9 +29,25 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """Attention over [B, S, heads, D] tensors. It is deterministic whatever `deterministic` says.
+    """FlashAttention-2's function for a batch of sequences, with gradients.
 
-    `return_attn_probs` adds the [B, heads, S] log-sum-exp, and the empty tensor that stands for no dropout.
+    Query i has the position `p = i + keys - S`. A row that sees no key gives zeros, and a log-sum-exp of `+inf`.
+
+    Args:
+        q: [B, S, heads, D], with D up to 1,024. float32 and any strides are accepted too.
+        k, v: [B, keys, key heads, D]. v may have a head size of its own.
+        dropout_p: Other weights are dropped than FlashAttention-2 would drop for the same seed.
+        softmax_scale: `D ** -0.5` by default.
+        causal: A query sees the keys up to p.
+        window_size: `(left, right)`: it sees those from `p - left` to `p + right`. -1 is no bound, and less raises.
+        softcap: If it is not 0, scores become `softcap * tanh(scores / softcap)`. A negative one raises.
+        alibi_slopes: [heads] or [B, heads], with no gradient. `-slope * abs(p - j)` is added after the softcap.
+        deterministic: It has no effect, since results are always deterministic.
+        return_attn_probs: Returns `(out, lse, empty tensor)`, with a log-sum-exp of [B, heads, S]. It raises with
+            dropout.
+
+    Returns:
+        [B, S, heads, D].
     """
     checks = Checks("flash_attn_func", q.device)
     _check_dropout(checks, dropout_p, return_attn_probs)
@@ -63,10 +79,20 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """Attention within each of the sequences packed in [tokens, heads, D] tensors. The log-sum-exp is [heads, tokens].
+    """Attention within each of up to 2^22 sequences that lie end to end, with the options of `flash_attn_func`.
 
-    The lengths are read on the device, and the two maxima are not needed. But with a `block_table`, k and v are
-    [pages, page size, heads, D], the queries are padded to `max_seqlen_q`, and there is no gradient.
+    Tokens outside every sequence get zeros, as do their gradients. A NaN in one sequence or in the padding reaches no
+    other.
+
+    Args:
+        q: [tokens, heads, D], as is the result. The log-sum-exp is [heads, tokens].
+        k, v: [tokens, key heads, D].
+        cu_seqlens_q, cu_seqlens_k: [sequences + 1], int32 or int64. They are read on the device, so one CUDA graph
+            serves any lengths.
+        max_seqlen_q, max_seqlen_k: They have no effect without a `block_table`.
+        block_table: [sequences, pages of a sequence], for k and v of [pages, page size, key heads, D], with any page
+            size and D up to 512. There are then no gradients and no dropout. The queries and the output pass through a
+            copy that is padded to `max_seqlen_q`, and a sequence with more queries comes out as NaN.
     """
     checks = Checks("flash_attn_varlen_func", q.device)
     _check_dropout(checks, dropout_p, return_attn_probs, block_table)
@@ -110,7 +136,7 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """`flash_attn_func` of a [B, S, 3, heads, D] tensor."""
+    """`flash_attn_func` of `qkv`, [B, S, 3, heads, D]. It is read in place, and backward stacks a copy."""
     q, k, v = _unstack("flash_attn_qkvpacked_func", "qkv", qkv, ("batch", "tokens"))
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_func(q, k, v, *options)
@@ -128,7 +154,7 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """`flash_attn_func` with keys and values in a [B, keys, 2, heads, D] tensor."""
+    """`flash_attn_func` with keys and values in `kv`, [B, keys, 2, key heads, D], which is read in place."""
     k, v = _unstack("flash_attn_kvpacked_func", "kv", kv, ("batch", "keys"))
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_func(q, k, v, *options)
@@ -147,7 +173,7 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """`flash_attn_varlen_func` of a [tokens, 3, heads, D] tensor."""
+    """`flash_attn_varlen_func` of `qkv`, [tokens, 3, heads, D], with one `cu_seqlens` and one `max_seqlen`."""
     q, k, v = _unstack("flash_attn_varlen_qkvpacked_func", "qkv", qkv, ("tokens",))
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options)
@@ -169,7 +195,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """`flash_attn_varlen_func` with keys and values in a [tokens, 2, heads, D] tensor."""
+    """`flash_attn_varlen_func` with keys and values in `kv`, [tokens, 2, key heads, D], which is read in place."""
     k, v = _unstack("flash_attn_varlen_kvpacked_func", "kv", kv, ("tokens",))
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options)
@@ -196,11 +222,25 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Write k and v to the caches from position `cache_seqlens`, then attend to what these hold. It has no gradient.
+    """Write k and v to the caches, in place, and then attend to what those hold. It has no gradients.
 
-    The caches are [sequences, capacity, heads, D], or [pages, page size, heads, D] with a `block_table`. Rotary tables
-    turn q and k from position `cache_seqlens` on; if the call is neither causal nor windowed, every query is turned as
-    the first. The number of splits follows from the shapes, whatever `num_splits` says.
+    The arguments that are not listed here are those of `flash_attn_func`.
+
+    Args:
+        q: [B, S, heads, D], with D up to 512. So is the result.
+        k_cache, v_cache: [sequences, capacity, key heads, D], or [pages, page size, key heads, D] with a `block_table`.
+        k, v: [B, new tokens, key heads, D], to be written from position `cache_seqlens`.
+        rotary_cos, rotary_sin: [positions, rotary_dim / 2], with a row for each position of the cache. They rotate k
+            and q from position `cache_seqlens` on. If the call is neither causal nor windowed, every query is rotated
+            as the first.
+        cache_seqlens: The filled positions, `cache_leftpad` included. An int that leaves no room for k raises. With a
+            [B] tensor, the tokens that do not fit are dropped, and the sequence is taken to end at the capacity.
+        cache_batch_idx: [B]: each sequence's row of an unpaged cache.
+        cache_leftpad: [B]: each sequence's first filled position, in a paged cache too.
+        block_table: [B, pages of a sequence], for any page size.
+        rotary_interleaved: Pairs neighbouring channels, and not the two halves.
+        num_splits: It has no effect, since the splits follow from the shapes.
+        return_softmax_lse: Returns `(out, lse)`, with a log-sum-exp of [B, heads, S].
     """
     # Whatever attention could refuse is checked here, since by then the caches have been written.
     checks = Checks("flash_attn_with_kvcache", q.device)

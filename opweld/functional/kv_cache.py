@@ -1,4 +1,4 @@
-"""One layer's KV cache: its tensors, its format and its block table, kept together."""
+"""Attention over a KV cache, and `KVCache`, which keeps one layer's tensors, format and block table together."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,16 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld import custom_ops  # noqa: F401  (registers the ops)
+from opweld.custom_ops.attention.kv_cache import visible
+from opweld.fake_impls import kv_cache as fake
 from opweld.fake_impls.checks import Checks
 from opweld.fake_impls.kv_cache import FORMATS, PLAIN, SCALE_DTYPE, Codec, check_head_size
+from opweld.functional.wrapping import wrap_op
+
+cache_attention = wrap_op(fake.cache_attention)
+merge_attention_states = wrap_op(fake.merge_attention_states)
+visible_range = wrap_op(visible.visible_range)
 
 
 @dataclass(eq=False)
 class KVCache:
-    """Tensors of [pages, key heads, page size, row]. The caller keeps each sequence's length.
+    """One layer's KV cache. The caller keeps the lengths, on the device, so one CUDA graph serves them all.
 
-    Without a `block_table`, page `b` is the whole of sequence `b`.
+    `KVCache(k, v)` wraps the tensors of transformers' static cache, and `KVCache.allocate` makes new ones. Head sizes
+    go up to 512, and are 64, 128 or 256 when quantised. A sequence holds up to 2^29 positions.
+
+    Attributes:
+        k, v: [pages, key heads, page size, row], at any strides.
+        block_table: [B, pages of a sequence]: where each sequence's pages are. Without one, page b is the whole of
+            sequence b.
+        k_scales, v_scales: float16 [pages, key heads, page size, groups], in the quantised formats.
+        format: "16-bit" holds keys and values as they come, in the queries' dtype. "int8-group64" and "fp8" take about
+            half the bytes, and "rk8v4", with int8 keys and int4 values, about 40%.
     """
 
     k: Tensor
@@ -39,7 +54,10 @@ class KVCache:
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str | None = None,
     ) -> "KVCache":
-        """A cache of zeros. The format "16-bit" holds keys and values as they come, in `dtype`."""
+        """A cache of zeros, with `pages` pages of `page_size` tokens for `heads` key heads.
+
+        `value_size` is the values' head size, if it is not `head_size`. Only the format "16-bit" uses `dtype`.
+        """
         checks = Checks("KVCache.allocate", torch.device("cpu"))
         checks.choice("format", format, FORMATS)
         checks.dtype("dtype", dtype)
@@ -56,22 +74,22 @@ class KVCache:
 
     @property
     def tensors(self) -> list[Tensor]:
-        """The rows and their scales."""
+        """The keys, the values, and their scales if they have any."""
         return [tensor for tensor in (self.k, self.v, self.k_scales, self.v_scales) if tensor is not None]
 
     @property
     def bytes_per_token(self) -> int:
-        """Of keys, values and scales, over all heads."""
+        """The bytes of one token's keys, values and scales, over all heads."""
         return sum(tensor.shape[1] * tensor.shape[3] * tensor.element_size() for tensor in self.tensors)
 
     def append(self, k: Tensor, v: Tensor, positions: Tensor, counts: Tensor | None = None) -> None:
-        """`kv_cache_append` on this cache."""
+        """Write [B, key heads, T, D] keys and values at `positions`, as `kv_cache_append` does."""
         torch.ops.opweld.kv_cache_append(k, v, self.k, self.v, positions, *self._layout, counts)
 
     def rope_append(
         self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, **options: Any
     ) -> Tensor:
-        """`rope_cache_append` on this cache."""
+        """Rotate q and k, write k and v, and return q. The options are the keywords of `rope_cache_append`."""
         return torch.ops.opweld.rope_cache_append(
             q, k, v, cos, sin, self.k, self.v, positions, *self._layout, **options
         )
@@ -79,8 +97,12 @@ class KVCache:
     def attend(
         self, q: Tensor, lengths: Tensor | None = None, *, return_lse: bool = False, **options: Any
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """`cache_attention` over this cache."""
-        out, lse = torch.ops.opweld.cache_attention(q, self.k, self.v, lengths, *self._layout, **options)
+        """Attend from [B, heads, T, D] queries to each sequence's first `lengths` positions.
+
+        The options are the keywords of `cache_attention`. Returns the output, or with `return_lse` also the
+        log-sum-exp.
+        """
+        out, lse = cache_attention(q, self.k, self.v, lengths, *self._layout, **options)
         return (out, lse) if return_lse else out
 
     @property

@@ -25,7 +25,20 @@ def marlin_w4a16(
     batch_first: bool = True,
     outputs: Tensor | None = None,
 ) -> Tensor:
-    """`inputs[b] @ W[b] + bias`, with what `marlin_w4_weight_repack` returned. Without `zeros`, they are all 8."""
+    """A batched W4A16 product with the signature of ixformer's function: `out[b] = inputs[b] @ W[b] + bias`.
+
+    `W[b]` is [K, N], and stands for `(code - zero) * scale`. The inputs and the bias have gradients.
+
+    Args:
+        inputs: [B, M, K], or [M, B, K] without `batch_first`. The result has the same order.
+        weights: int32 [B, K/16, N/32, 64], from `marlin_w4_weight_repack`.
+        scales, zeros: 16-bit [B, K/G, N] and int32 [B, K/G, N/8]. Zeros of None stand for 8.
+        bias: [N] or [B, N].
+        group_size: G: -1 for a single group, or a multiple of 16.
+        format: "k16n32"; or "k16n32_grouped_n", in which G is a multiple of 32, the scales are [B, N/G, K] and the
+            zeros [B, N/G, K/8].
+        outputs: If it is given, it is filled by a copy and returned.
+    """
     result = _ops.marlin_w4a16(inputs, weights, scales, zeros, bias, group_size, format, batch_first)
     return _filled("marlin_w4a16", "outputs", outputs, result)
 
@@ -40,7 +53,19 @@ def marlin_w8a16(
     batch_first: bool = True,
     outputs: Tensor | None = None,
 ) -> Tensor:
-    """`inputs[b] @ W[b] + bias`, with what `marlin_w8_weight_repack` returned."""
+    """A batched W8A16 product with the signature of ixformer's function: `out[b] = inputs[b] @ W[b] + bias`.
+
+    `W[b]` is [K, N], and stands for `code * scale`. The inputs and the bias have gradients.
+
+    Args:
+        inputs: [B, M, K], or [M, B, K] without `batch_first`. The result has the same order.
+        weights: int32 [B, K/16, N/16, 64], from `marlin_w8_weight_repack`.
+        scales: float32 [B, K/G, N].
+        bias: [N] or [B, N].
+        group_size: G: -1 for a single group, or a multiple of 16.
+        format: "k16n16"; or "k16n16_grouped_n", in which the scales are [B, N/G, K].
+        outputs: If it is given, it is filled by a copy and returned.
+    """
     result = _ops.marlin_w8a16(inputs, weights, scales, bias, group_size, format, batch_first)
     return _filled("marlin_w8a16", "outputs", outputs, result)
 
@@ -56,10 +81,21 @@ def marlin_w4_weight_repack(
     *,
     gptq_v1: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """Reorder 4-bit weights for `marlin_w4a16`. With both `scales` and `zeros` it returns all three.
+    """Reorder 4-bit weights for `marlin_w4a16`, into opweld's tiles, which are not ixformer's.
 
-    pack_order: digit i names the element in nibble i, in the weights and in the zeros.
-    gptq_v1: the zeros are stored less one, as in GPTQ's first checkpoint format.
+    Args:
+        weights: int32 [B, K/8, N], or [B, K, N/8] for "awq". K is a multiple of 16, and N of 32.
+        scales, zeros: Shaped as `marlin_w4a16` takes them. Zeros are true zero points, as in GPTQ v2.
+        weight_format: "gptq", "awq" or "gptq_grouped_n".
+        reformat: The format to repack for: "k16n32" or "k16n32_grouped_n".
+        pack_order: Digit i names the element in nibble i, in the weights and in the zeros. It is "01234567", the
+            default for "gptq", or "02461357", the default for the others.
+        repack_weight: If it is given, the repacked weights are copied into it.
+        gptq_v1: The zeros are stored less one, as in GPTQ's first checkpoint format.
+
+    Returns:
+        `(weights, scales, zeros)` if it was given both scales and zeros, and else the weights alone. The scales keep
+        their natural order, and the zeros have their nibbles in order.
     """
     checks = Checks("marlin_w4_weight_repack", weights.device)
     checks.choice("weight_format", weight_format, _DEFAULT_ORDERS)
@@ -87,7 +123,17 @@ def marlin_w4_weight_repack(
 def marlin_w8_weight_repack(
     weights: Tensor, scales: Tensor | None = None, weight_format: str = "int8", reformat: str = "k16n16"
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Reorder int8 weights [B, K, N] for `marlin_w8a16`. With `scales` it returns those too, in the same order."""
+    """Reorder 8-bit weights for `marlin_w8a16`, into opweld's tiles, which are not ixformer's.
+
+    Args:
+        weights: int8 [B, K, N], with K and N multiples of 16.
+        scales: Shaped as `marlin_w8a16` takes them. They keep their order.
+        weight_format: "int8".
+        reformat: The format to repack for: "k16n16" or "k16n16_grouped_n".
+
+    Returns:
+        `(weights, scales)` if it was given scales, and else the weights alone.
+    """
     checks = Checks("marlin_w8_weight_repack", weights.device)
     checks.choice("weight_format", weight_format, ("int8",))
     checks.choice("reformat", reformat, FORMATS[8])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.functional import cache_attention
+from opweld.functional.kv_cache import cache_attention
 
 
 def attend_to_pages(

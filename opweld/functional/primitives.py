@@ -5,27 +5,35 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.primitives.elementwise import ops as activations
 from opweld.custom_ops.primitives.embedding.reference import in_range_or_past
+from opweld.custom_ops.primitives.nms.ops import nms as _nms
+from opweld.fake_impls import elementwise, reduction
 from opweld.fake_impls.checks import accumulator_dtype
 from opweld.fake_impls.embedding import check_lookup
+from opweld.fake_impls.nms import nms_padded as _nms_padded
+from opweld.fake_impls.softmax import softmax as _softmax
+from opweld.functional.wrapping import wrap_op
 
 _ops = torch.ops.opweld
 
-# These take the arguments of their schemas, by position or by keyword.
-relu = _ops.relu
-gelu = _ops.gelu
-silu = _ops.silu
-swish = _ops.swish
-sigmoid = _ops.sigmoid
-transpose = _ops.transpose
-dot = _ops.dot
-softmax = _ops.softmax
-nms = _ops.nms
-nms_padded = _ops.nms_padded
+relu = wrap_op(activations.relu)
+gelu = wrap_op(activations.gelu)
+silu = wrap_op(activations.silu)
+swish = wrap_op(activations.swish)
+sigmoid = wrap_op(activations.sigmoid)
+transpose = wrap_op(elementwise.transpose)
+dot = wrap_op(reduction.dot)
+softmax = wrap_op(_softmax)
+nms = wrap_op(_nms)
+nms_padded = wrap_op(_nms_padded)
 
 
 def add(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
-    """As `torch.add`."""
+    """`input + alpha * other`, with the broadcasting and type promotion of `torch.add`, as a new contiguous tensor.
+
+    `torch.ops.opweld.add` takes only two tensors on one device.
+    """
     if isinstance(other, Tensor):
         return _ops.add(_beside(input, other), _beside(other, input), alpha)
     # A number changes the dtype only if it is of a higher kind, and is not rounded to 16 bits before it is added.
@@ -39,7 +47,16 @@ def add(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
 def sum(
     input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """As `torch.sum`, and for FP8 too."""
+    """The sum over `dim`, or over all dimensions, as `torch.sum`, and for FP8 too.
+
+    Floats are added in float32, and FP8 gives float32 on every supported GPU. Integers and booleans give an exact
+    int64. The order of the additions depends only on shapes, strides and alignment.
+
+    Args:
+        input: Of any real dtype.
+        dim, keepdim: As in torch. `torch.ops.opweld.sum` takes `dim` only as a list.
+        dtype: Only the result is rounded to it. It cannot be an integer type for a floating-point input.
+    """
     return _ops.sum(input, [dim] if isinstance(dim, int) else dim, keepdim, dtype)
 
 
@@ -52,7 +69,15 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """As `torch.nn.functional.embedding`, but that an index out of range gives zeros and gradients are never sparse."""
+    """The rows of `weight` that `input` names, as `torch.nn.functional.embedding`, with a deterministic gradient.
+
+    Args:
+        input: Indices, of any shape. One that is out of range or negative gives zeros, and no gradient.
+        weight: [rows, D], for up to 2^30 rows.
+        padding_idx, scale_grad_by_freq: As in torch.
+        max_norm, norm_type: As in torch, but with a pass over the whole table. `torch.ops.opweld.embedding` lacks them.
+        sparse: Must be False.
+    """
     if sparse:
         raise ValueError("opweld.embedding: sparse is True, but must be False")
     if max_norm is not None:

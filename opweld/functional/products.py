@@ -1,25 +1,53 @@
-"""The matrix product, and the products whose weights may be dense tensors or `QuantizedWeight`s."""
+"""The matrix product, the fused layers of a decode step, and products whose weights may be quantised."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opweld.fake_impls import dense, experts
 from opweld.fake_impls.checks import Checks
 from opweld.functional import autocast
+from opweld.functional.wrapping import wrap_op
 from opweld.quantized_weight import QuantizedWeight
 
 _ops = torch.ops.opweld
 
 Weight = Tensor | QuantizedWeight
 
+fused_linear = wrap_op(dense.fused_linear)
+fused_qkv = wrap_op(dense.fused_qkv)
+fused_gate_up = wrap_op(dense.fused_gate_up)
+fused_moe_step = wrap_op(experts.fused_moe_step)
+
 
 def matmul(input: Tensor, other: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
-    """As `torch.matmul`, then plus a bias for each column, then "relu", "gelu", "gelu_tanh", "silu" or "sigmoid"."""
+    """`activation(input @ other + bias)`, with the vectors, matrices and broadcast batches of `torch.matmul`.
+
+    Sums are in float32, and the result is contiguous. The function casts under autocast, as torch's does, whereas
+    `torch.ops.opweld.matmul` takes its arguments as they are. It has gradients of any order.
+
+    float32 follows torch's TF32 setting at each call, compiled or not, but a CUDA graph of your own keeps the one that
+    it was captured with. Operands are rounded to TF32, not truncated. A product with a vector, or with K = 1, keeps all
+    its bits.
+
+    Args:
+        input, other: Of one dtype, at any strides. One that the fastest kernel cannot read may be copied to scratch
+            memory.
+        bias: One value for each column of `other`, which then cannot be a vector.
+        activation: "relu", "gelu", "gelu_tanh", "silu" or "sigmoid", applied to the unrounded sum. Backward then
+            computes the product again.
+    """
     return _ops.matmul(autocast(input), autocast(other), None if bias is None else autocast(bias), activation)
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-    """As `torch.nn.functional.linear`, which is what a dense weight runs. A quantised one gets no gradient."""
+    """`x @ weight.T + bias` with a quantised weight, for any number of rows. A dense weight runs torch's `linear`.
+
+    Args:
+        x: [..., inputs]. It is cast under autocast.
+        weight: [outputs, inputs]. A `QuantizedWeight` is frozen, and gradients flow to x and the bias.
+        bias: [outputs].
+    """
     if isinstance(weight, Tensor):
         return F.linear(x, weight, bias)
     _check_inputs("linear", x, weight)
@@ -27,7 +55,14 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
 
 
 def linear_swiglu(x: Tensor, weight: Weight) -> Tensor:
-    """`silu(gate) * up`, which are the first and the second half of `linear(x, weight)`."""
+    """A linear layer and SwiGLU in one kernel, for any number of rows: `silu(gate) * up`, of shape [..., I].
+
+    Backward computes the projections again instead of keeping them.
+
+    Args:
+        x: [..., inputs]. It is cast under autocast.
+        weight: [2I, inputs], with the gate's rows first. A `QuantizedWeight` has no gradient.
+    """
     if isinstance(weight, Tensor):
         return _ops.linear_swiglu(autocast(x), autocast(weight))
     _check_inputs("linear_swiglu", x, weight)
@@ -37,7 +72,17 @@ def linear_swiglu(x: Tensor, weight: Weight) -> Tensor:
 
 
 def group_gemm(x: Tensor, weight: Weight, sizes: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Multiply each expert's run of rows of x by its `weight[e].T`, and add its bias."""
+    """A grouped GEMM: each expert's run of rows of x, times its `weight[e].T`, plus its bias.
+
+    Args:
+        x: [rows, K], sorted by expert, as by `moe_sort`.
+        weight: [E, N, K], for up to 4,096 experts. If it is a `QuantizedWeight`, it and the bias have no gradient.
+        sizes: [E]: the length of each run, on the device.
+        bias: [E, N].
+
+    Returns:
+        [rows, N]. Rows past the last run are zero.
+    """
     if isinstance(weight, Tensor):
         return _ops.group_gemm(x, weight, sizes, bias)
     _check_inputs("group_gemm", x, weight)
@@ -58,7 +103,20 @@ def fused_moe(
     up_offset: float = 0.0,
     interleaved: bool = False,
 ) -> Tensor:
-    """Run each token through its gated experts, and sum the results with the routing weights."""
+    """A mixture of experts: run each token through its k gated MLPs, and sum the results with the routing weights.
+
+    It takes up to 4,096 experts and 2^30 token-expert pairs.
+
+    Args:
+        x: [T, H], as is the result.
+        w13, w2: [E, 2I, H], with the gate's rows first, and [E, H, I]. Pass weights that are stored as [E, K, N] as
+            `weight.mT`, which is not copied. Both may be `QuantizedWeight`s, and then they and the biases have no
+            gradient.
+        topk_weights, topk_ids: [T, k], as from `moe_route`. An id outside [0, E) adds nothing to the result.
+        b13, b2: [E, 2I] and [E, H].
+        activation, alpha, limit, up_offset: As in `gated_activation`.
+        interleaved: The gate and up rows of `w13` alternate.
+    """
     rest = (topk_weights, topk_ids, b13, b2, activation, alpha, limit, up_offset, interleaved)
     if isinstance(w13, Tensor) and isinstance(w2, Tensor):
         return _ops.fused_moe(x, w13, w2, *rest)

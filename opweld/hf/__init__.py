@@ -16,10 +16,24 @@ def accelerate(
 ) -> Model:
     """Make `generate()` of a transformers decoder run its prefill and its decode steps fused. Returns the model.
 
-    model: the decoder, or a module that wraps one, such as PEFT's. It is changed in place, until `restore`.
-    cache: the format of the KV cache: "16-bit", "int8-group64", "fp8" or "rk8v4".
-    options: those of `torch.compile(backend="opweld")`.
-    loss_only: compile the calls that pass `labels=` too. Those that train return no logits, so the loss can be fused.
+    The first call compiles, and decode steps are then replayed from one CUDA graph. The loop stays transformers' own,
+    so sampling, beam search, left padding, streamers and stopping criteria work as before. Calling the model itself is
+    unchanged, unless `loss_only` is set.
+
+    Args:
+        model: A decoder that transformers can compile with a static cache, or a module that wraps one, such as PEFT's.
+            It is changed in place, until `restore`. Each layer must be full or sliding-window attention or a gated
+            delta net, and the attention "sdpa", "eager" or "opweld". DeepSeek-V4 is taken too.
+        cache: The KV cache's format: "16-bit", "int8-group64", "fp8" or "rk8v4". A quantised one needs causal attention
+            through transformers' attention interface, with heads of 64, 128 or 256, and sets
+            `attn_implementation="opweld"`. DeepSeek-V4 takes only "16-bit".
+        options: Those of `torch.compile(backend="opweld")`. `{"triton.cudagraphs": False}` decodes without a CUDA
+            graph.
+        loss_only: Also compiles the calls that pass `labels=` by keyword. One that needs a gradient leaves `logits` out
+            of its output, so that the output layer can be fused with the loss.
+
+    Raises:
+        ValueError: For any other model, which is left as it was.
     """
     from opweld.hf.generation import Generation
     from opweld.hf.loss import LossOnly

@@ -15,11 +15,18 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def quantize(model: Model, format: str, skip: str | Collection[str] = (), head: bool = False) -> Model:
-    """Round the linear layers and experts to the nearest values of a format, in place. Returns the model.
+    """Round a model's linear layers and experts to the nearest values of a format, in place. Returns the model.
 
-    format: as for `QuantizedWeight.quantize`.
-    skip: names of further modules to leave dense, such as "down_proj", "layers.0" or "layers.*.mlp".
-    head: quantise the output layer too. Tied weights and the routers of experts always stay dense, as do adapters.
+    There is no calibration. Every weight is rounded before any is replaced. So an error leaves the model as it was, and
+    for a moment the packed weights need room beside the dense ones. To mix formats, call it again for what was skipped.
+
+    Args:
+        model: Any module. Its `nn.Linear`s, GPT-2's `Conv1D`s and transformers' experts are quantised. Embeddings, tied
+            weights, routers and adapters stay dense.
+        format: "int4" or "int8", either with "-groupN", "fp8", "fp8-block128", "nvfp4" or "mxfp4".
+        skip: Further modules to leave dense, as globs for whole parts of a name: "down_proj", "layers.0" or
+            "layers.*.mlp".
+        head: Quantises the output layer too, which must not be tied to the embedding.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"opweld.quantize: model is a {type(model).__name__}, but must be a torch.nn.Module")

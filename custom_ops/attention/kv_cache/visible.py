@@ -12,7 +12,15 @@ from opweld.fake_impls.flash import check_mask
 
 @composite
 def visible_range(mask: Tensor, k_len: int) -> tuple[Tensor, Tensor]:
-    """The `starts` and `lengths` for `cache_attention` that enclose the keys which a 4-D mask shows."""
+    """The bounds that enclose the keys which a mask shows, so that `cache_attention` reads no others.
+
+    Args:
+        mask: Boolean, where True is seen, or additive. It is 4-D, and broadcasts to [B, heads, T, k_len].
+        k_len: The cache's capacity.
+
+    Returns:
+        `(starts, lengths)`, each int32 with an entry for each of the mask's sequences.
+    """
     checks = Checks("visible_range", mask.device)
     checks.tensor("mask", mask, (torch.bool, *FLOATS), ("batch", "heads", "queries", "keys"))
     check_mask(checks, mask, (*mask.shape[:3], k_len), None)

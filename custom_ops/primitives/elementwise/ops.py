@@ -43,26 +43,31 @@ def _transpose_gradient(call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor
 
 @composite
 def relu(input: Tensor) -> Tensor:
+    """`max(input, 0)` of floats or integers, as `torch.relu`, in a new contiguous tensor."""
     return activation(input, "relu")
 
 
 @composite
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """GELU of `input`, as torch's, in a new contiguous tensor. `approximate` is "none" or "tanh"."""
     Checks("gelu", input.device).choice("approximate", approximate, ("none", "tanh"))
     return activation(input, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
 @composite
 def silu(input: Tensor) -> Tensor:
+    """`input * sigmoid(input)`, as `torch.nn.functional.silu`, in a new contiguous tensor."""
     return activation(input, "silu")
 
 
 @composite
 def swish(input: Tensor) -> Tensor:
+    """Another name for `silu`: `input * sigmoid(input)`."""
     return silu(input)
 
 
 @composite
 def sigmoid(input: Tensor) -> Tensor:
+    """`1 / (1 + exp(-input))`, as `torch.sigmoid`, in a new contiguous tensor. Integers give the default dtype."""
     is_whole = not (input.is_floating_point() or input.is_complex())
     return activation(input.to(torch.get_default_dtype()) if is_whole else input, "sigmoid")

@@ -70,8 +70,42 @@ def fused_infer_attention_score(
 ) -> tuple[Tensor, Tensor]:
     """Attention for inference, with the arguments of torch_npu's `npu_fused_infer_attention_score`.
 
-    Scores are `scale * (q . k + q_rope . k_rope) + pse_shift`, and True in `atten_mask` hides a key. Returns the output
-    and the log-sum-exp, which is [B, N, S, 1] or [T, N, 1] with `softmax_lse_flag`, and otherwise a single 0.
+    Scores are `scale * (q . k + query_rope . key_rope) + pse_shift`. Note that `scale` is 1.0 by default, and that True
+    in `atten_mask` hides a key. Heads have up to 512 channels and 128 more for RoPE, or 256 in all if they are varlen
+    and not paged.
+
+    With query i at `p = i + keys - queries`, each `sparse_mode` shows it key j if:
+
+    - 0: `atten_mask`, if any, allows it. With a mask and more than one query, also
+      `i - pre_tokens <= j <= i + next_tokens`.
+    - 1: `atten_mask` allows it.
+    - 2: `j <= i`.
+    - 3: `j <= p`.
+    - 4: `p - pre_tokens <= j <= p + next_tokens`.
+
+    Modes 2 to 4 hold for a single query too, where torch_npu may drop them.
+
+    Args:
+        query, key, value: One tensor each, in `input_layout`. Lists of tensors raise.
+        pse_shift: [B or 1, N, S, keys], or larger. It raises with a varlen layout, as does a dense `atten_mask`.
+        atten_mask: bool, int8 or uint8: [S, keys], [B, S, keys] or [B, 1, S, keys], and [B, keys] where S is 1. It may
+            be larger than needed. In modes 2 to 4 it is None or the 2048 x 2048 template, which is not read.
+        actual_seq_lengths, actual_seq_lengths_kv: Each sequence's length, or one for all. For varlen tensors they are
+            running totals, with no leading 0. Paged keys always have plain lengths. A list is checked, and copied to
+            the device in each call, so give tensors to capture a CUDA graph.
+        block_table, block_size: Key and value are [pages, block_size, H] or [pages, N, block_size, D], whatever the
+            layout.
+        query_rope, key_rope: Further channels of query and key, laid out as those are.
+        num_heads, num_key_value_heads: N, and the key heads, where 0 stands for N.
+        pre_tokens, next_tokens: One that is negative, or would hide keys in a mode that does not use it, raises.
+        input_layout: "BSH", "BSND", "BNSD", or the varlen "TND" and "NTD". "BNSD_BSND", "BSH_NBSD", "BSND_NBSD",
+            "BNSD_NBSD", "TND_NTD" and "NTD_TND" name the output's layout second.
+        inner_precise: 0 to 3 all give float32 sums.
+        unsupported: The original's arguments for quantisation, left padding and a shared prefix, which raise if set.
+
+    Returns:
+        `(output, lse)`. With `softmax_lse_flag` the log-sum-exp is [B, N, S, 1], or varlen [T, N, 1], and otherwise a
+        single 0. A row that sees no key, or lies past its sequence's length, gives zeros and `+inf`.
     """
     checks = Checks("fused_infer_attention_score", query.device)
     _check_left_out(checks, unsupported)

@@ -11,7 +11,7 @@ from transformers.modeling_utils import AttentionInterface
 
 from opweld import functional
 from opweld.fake_impls.kv_cache import MAX_HEAD_SIZE
-from opweld.functional.kv_cache import KVCache
+from opweld.functional.kv_cache import KVCache, cache_attention, visible_range
 from opweld.graph_passes.compat.torch_internals import statically_known_true
 from opweld.graph_passes.policy import FEW_QUERIES
 
@@ -70,8 +70,8 @@ def attend(
         out: Any = key.cache.attend(query, key.length, causal=is_causal, window_left=window_left, mask=mask, **options)
     elif not dropout and _is_decode_step(query, key, value, mask, sinks):
         if mask is not None and (torch.compiler.is_compiling() or key.shape[2] >= _KEYS_WORTH_SKIPPING):
-            options["starts"], options["lengths"] = functional.visible_range(mask, key.shape[2])
-        out, _ = functional.cache_attention(query, key, value, causal=causal, bottom_right=False, mask=mask, **options)
+            options["starts"], options["lengths"] = visible_range(mask, key.shape[2])
+        out, _ = cache_attention(query, key, value, causal=causal, bottom_right=False, mask=mask, **options)
     else:
         out = functional.scaled_dot_product_attention(
             query, key, value, mask, dropout, causal, enable_gqa=True, **options

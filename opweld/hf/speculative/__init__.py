@@ -10,11 +10,25 @@ if TYPE_CHECKING:
 def speculate(
     model: Any, drafter: Any, drafts: int = 3, cache: str = "16-bit", options: Mapping[str, Any] | None = None
 ) -> "Speculator":
-    """Pair a transformers decoder with a drafter. The result's `generate()` checks `drafts` tokens in each step.
+    """Pair a transformers decoder with a drafter, for speculative decoding.
 
-    drafter: a smaller decoder with the same vocabulary, or an `MTPHead`.
-    cache: the format of the model's KV cache, as for `accelerate`.
-    options: those of `torch.compile(backend="opweld")`.
+    The output is the model's own: the same tokens when greedy, and the same distribution when sampling. Either model
+    may be Qwen3.5, dense or MoE, or Qwen3-Next.
+
+    Args:
+        model: A decoder that `accelerate` takes.
+        drafter: A smaller such decoder with the same tokenizer and vocabulary size, or an `MTPHead`.
+        drafts: The tokens drafted in each round, from 1 to 15.
+        cache: The format of the model's KV cache, as for `accelerate`. The drafter's is always "16-bit".
+        options: Those of `torch.compile(backend="opweld")`.
+
+    Returns:
+        An object whose `generate(input_ids, attention_mask=None, *, streamer=None, **settings)` continues prompts that
+        are padded on the left. Its result has `sequences`, and the counts `drafted` and `accepted`.
+
+    Raises:
+        ValueError: For other hybrids and DeepSeek-V4, and for models that are not causal, take no `position_ids`, or
+            have "dynamic" or "longrope" RoPE.
     """
     from opweld.hf.speculative.loop import Speculator
 

@@ -14,7 +14,14 @@ _EXPERTS = "layers.0.mlp.experts"
 
 
 class MTPHead(nn.Module):
-    """One attention layer of the model's own class, with random weights. It borrows the embedding and the head."""
+    """A multi-token prediction head: a drafter for `speculate`, which works from the model's own hidden states.
+
+    It normalises the next token's embedding and the model's last hidden state, joins them in that order and projects
+    them to the hidden size. One attention layer of the model's own class follows, then a norm and the model's output
+    head.
+
+    `MTPHead(model)` has random weights. The model is Qwen3.5, Qwen3-Next, Qwen3 or Llama.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -31,7 +38,11 @@ class MTPHead(nn.Module):
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], model: Any, revision: str | None = None) -> "MTPHead":
-        """Read the `mtp.*` weights of a folder or a hub name, which transformers leaves out of `model`."""
+        """Read the unquantised `mtp.*` weights that transformers leaves out of `model`.
+
+        `name` is the folder or hub name that the model came from, where `revision` chooses a branch, tag or commit. The
+        weights may be sharded, and the experts stacked or apart.
+        """
         from opweld.quantization.checkpoints.files import Files
 
         head = cls(model)
@@ -51,7 +62,7 @@ class MTPHead(nn.Module):
         return self.fc.weight.dtype
 
     def join(self, embeddings: Tensor, hidden: Tensor) -> Tensor:
-        """The layer's input, from the next token's embedding and the last hidden state."""
+        # The layer's input, from the next token's embedding and the last hidden state.
         return self.fc(torch.cat((self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(hidden)), -1))
 
     @torch.no_grad()

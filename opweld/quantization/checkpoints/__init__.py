@@ -16,12 +16,24 @@ def load_quantized(
     attn_implementation: str | None = None,
     ignore_keys: str | Collection[str] = (),
 ) -> Any:
-    """The transformers model in a quantised checkpoint, in eval mode, with its weights packed for opweld's kernels.
+    """Load a GPTQ, AWQ, AutoRound, compressed-tensors, ModelOpt, FP8 or MXFP4 checkpoint, or one that opweld saved.
 
-    name: a folder, or a name on the Hugging Face hub, where `revision` chooses a branch, tag or commit.
-    device: by default the GPU, if there is one.
-    dtype: of the activations and of the weights that are not quantised; by default the checkpoint's.
-    ignore_keys: keys of the quantisation config that opweld does not know, and that you know to change no weight.
+    It needs transformers, and none of the formats' libraries. The files are mapped, and repacked on the device one
+    matrix at a time, with no rounding. The dense model is never in memory.
+
+    Args:
+        name: A folder or a name on the Hugging Face hub, with safetensors in one file or in shards.
+        device: One device for the whole model; by default the GPU, if there is one.
+        dtype: Of the activations and the dense weights; by default the checkpoint's, or else bfloat16.
+        revision: A branch, tag or commit on the hub.
+        attn_implementation: As in `from_pretrained`.
+        ignore_keys: Keys of the quantisation config that opweld does not know, and that you know to change no weight.
+
+    Returns:
+        The transformers model that `config.json` names, in eval mode, with its weights packed for opweld's kernels.
+
+    Raises:
+        ValueError: For a checkpoint that it cannot read exactly. The message names the setting or the tensor.
     """
     from opweld.fake_impls.checks import Checks
     from opweld.quantization.checkpoints.files import Files

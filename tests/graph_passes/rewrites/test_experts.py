@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import opweld
 from tests.graph_passes.harness import Recorder, cases, check
 
 T, E, K, H, WIDTH = 11, 4, 2, 64, 32
@@ -115,6 +116,16 @@ def test_a_routers_ids_need_no_check(experts, layer):
 
     recorder = check(program, *layer(torch.bfloat16), fused=ONE | {"router": 1})
     assert not recorder.calls("any") and not recorder.calls("remainder")
+
+
+@pytest.mark.parametrize("chooses", [True, False])
+def test_a_users_call_of_the_router_is_trusted_only_if_it_chooses_the_ids(chooses, layer):
+    def program(x, w13, w2, b2, _, ids):
+        weights, ids = opweld.moe_route(x[:, :E], K, "softmax", False, None, ids=None if chooses else ids)
+        return batched(x, w13, w2, b2, weights, ids)
+
+    recorder = check(program, *layer(ids=range(-E, E)), fused=ONE)
+    assert bool(recorder.calls("any")) != chooses
 
 
 @torch.no_grad()
