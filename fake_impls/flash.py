@@ -1,25 +1,25 @@
-"""Flash attention over a batch or packed sequences, and the summary that lets it skip the hidden parts of a mask."""
+"""Flash attention over a dense or varlen batch, and the summary that lets it skip the hidden parts of a mask."""
 
 import torch
 from torch import Tensor
 
 from opweld.fake_impls.checks import FLOATS, INDICES, Checks, absent, accumulator_dtype, broadcasts, empty, empty_heads
 
-# A head up to the first size fits in one tile. A wider one is cut into slabs.
+# A head up to the first size fits in one tile. A wider one is split along its channels.
 MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE = 256, 1024
 # Positions and their differences are 32-bit inside the kernels.
 MAX_LENGTH = 2**29
-# So are the positions of packed sequences after each is padded by up to a summary's block.
+# So are the positions of varlen sequences after each is padded by up to a summary's block.
 MAX_SEQUENCES = 2**22
 
 # A summary has one record for each batch and head of the mask. It cuts the mask into square blocks, and holds:
-#   1. a plan for each row of blocks;
-#   2. a plan for each column of blocks;
+#   1. a block list for each row of blocks;
+#   2. a block list for each column of blocks;
 #   3. each query's shift, as the bits of a float32: the largest mask value in its row if that is negative, else 0.
-# A plan is the start and end of the line's longest run of wholly visible blocks, the number of other blocks that must
-# be visited, then the line's block indices: those to visit first, in order, and the rest backwards.
+# A block list is the start and end of the longest run of full blocks, the number of other blocks that must be visited,
+# then the indices of all blocks: those to visit first, in order, and the rest backwards.
 SUMMARY_BLOCK = 128
-PLAN_HEADER = 3
+LIST_HEADER = 3
 
 
 def summary_blocks(length: int) -> int:
@@ -28,7 +28,7 @@ def summary_blocks(length: int) -> int:
 
 def summary_sections(q_len: int, k_len: int) -> tuple[int, int, int]:
     q_blocks, k_blocks = summary_blocks(q_len), summary_blocks(k_len)
-    return q_blocks * (PLAN_HEADER + k_blocks), k_blocks * (PLAN_HEADER + q_blocks), q_len
+    return q_blocks * (LIST_HEADER + k_blocks), k_blocks * (LIST_HEADER + q_blocks), q_len
 
 
 def summarize_mask(
@@ -163,10 +163,10 @@ def varlen_attention(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """flash_attention within each of the sequences that are packed end to end in [heads, tokens, D] tensors."""
     op = "varlen_attention"
-    checks = _check_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, window_left, window_right, softcap, alibi_slopes)
+    checks = _check_varlen(op, q, k, v, cu_seqlens_q, cu_seqlens_k, window_left, window_right, softcap, alibi_slopes)
     _check_dropout(checks, q, k, dropout_p, noise)
     lse = empty(q, q.shape[:2], accumulator_dtype(q))
-    return _empty_packed(q, v.shape[2]), lse, empty(lse)
+    return _empty_varlen(q, v.shape[2]), lse, empty(lse)
 
 
 def varlen_attention_backward(
@@ -191,13 +191,13 @@ def varlen_attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of varlen_attention for q, k and v."""
     op = "varlen_attention_backward"
-    checks = _check_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, window_left, window_right, softcap, alibi_slopes)
+    checks = _check_varlen(op, q, k, v, cu_seqlens_q, cu_seqlens_k, window_left, window_right, softcap, alibi_slopes)
     _check_dropout(checks, q, k, dropout_p, noise)
     _check_results(checks, grad_out, grad_lse, out, shifted_lse, q, v)
-    return _empty_packed(q, q.shape[2]), _empty_packed(k, k.shape[2]), _empty_packed(v, v.shape[2])
+    return _empty_varlen(q, q.shape[2]), _empty_varlen(k, k.shape[2]), _empty_varlen(v, v.shape[2])
 
 
-def _empty_packed(like: Tensor, width: int) -> Tensor:
+def _empty_varlen(like: Tensor, width: int) -> Tensor:
     """A [heads, tokens, width] tensor stored as [tokens, heads, width]."""
     heads, tokens, _ = like.shape
     return torch.empty_strided((heads, tokens, width), (width, heads * width, 1), dtype=like.dtype, device=like.device)
@@ -235,7 +235,7 @@ def _check(
     return checks
 
 
-def _check_packed(
+def _check_varlen(
     op: str,
     q: Tensor,
     k: Tensor,

@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from opweld.benchmarks.baselines.entrants import OURS, Entrant, Function, Lineup, as_is
-from opweld.custom_ops.attention.flash.band import band_of
 from opweld.custom_ops.attention.flash.cases import SWEEP
+from opweld.custom_ops.attention.flash.window import local_window
 from opweld.custom_ops.runtime.case import Arguments
 
 
@@ -73,17 +73,17 @@ def _flex_settings(
     **_: Any,
 ) -> dict[str, Any]:
     q_len, k_len = q.shape[2], k.shape[2]
-    lowest, highest = band_of(q_len, k_len, causal, bottom_right, window_left, window_right)
+    min_diag, max_diag = local_window(q_len, k_len, causal, bottom_right, window_left, window_right)
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        reached = key <= query + highest
-        return reached if window_left < 0 else reached & (key >= query + lowest)
+        reached = key <= query + max_diag
+        return reached if window_left < 0 else reached & (key >= query + min_diag)
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return softcap * torch.tanh(score / softcap)
 
-    banded = window_left >= 0 or highest < k_len
-    block_mask = create_block_mask(visible, None, None, q_len, k_len, q.device) if banded else None
+    is_local = window_left >= 0 or max_diag < k_len
+    block_mask = create_block_mask(visible, None, None, q_len, k_len, q.device) if is_local else None
     return {"block_mask": block_mask, "score_mod": capped if softcap else None}
 
 

@@ -1,9 +1,9 @@
-"""Flash attention along a plan: one program for each tile of queries."""
+"""Flash attention along a block list: one program for each tile of queries."""
 
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.block_sparse.plan import load_length, locate_plan
+from opweld.custom_ops.attention.block_sparse.block_list import load_length, locate_list
 from opweld.custom_ops.attention.flash.scores import load_mask
 from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.online_softmax import absorb_last_tile, absorb_tile, empty_state, finalize
@@ -12,73 +12,85 @@ from opweld.custom_ops.common.tiles import load_tile, store_tile
 
 
 @triton.jit
-def _block_at(plan: tl.tensor, walked: tl.tensor, count: tl.tensor, KEY_BLOCK: tl.constexpr) -> tl.tensor:
-    """The block of the key that follows `walked` others. Without a plan every block is kept."""
-    return walked // KEY_BLOCK if plan is None else tl.load(plan + 1 + walked // KEY_BLOCK, walked < count, 0)
+def _block_at(block_list: tl.tensor, walked: tl.tensor, count: tl.tensor, KEY_BLOCK: tl.constexpr) -> tl.tensor:
+    """The block of the key that follows `walked` others. Without a list every block is kept."""
+    return (
+        walked // KEY_BLOCK if block_list is None else tl.load(block_list + 1 + walked // KEY_BLOCK, walked < count, 0)
+    )
 
 
-@triton.jit(do_not_specialize=["q_len", "k_len", "heads", "group", "q_block"])
+@triton.jit(do_not_specialize=["q_len", "k_len", "heads", "num_queries_per_kv", "q_block"])
 def attend_to_blocks(
     out: tl.tuple,
     lse: tl.tensor,
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
-    plans: tl.tensor,
+    block_lists: tl.tensor,
     hidden: tl.tuple,
     q_lengths: tl.tuple,
     k_lengths: tl.tuple,
     q_len: tl.tensor,
     k_len: tl.tensor,
     heads: tl.tensor,
-    group: tl.tensor,
+    num_queries_per_kv: tl.tensor,
     q_block: tl.tensor,
     score_scale: tl.tensor,
     KEY_BLOCK: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    PADDED_HEAD: tl.constexpr,
-    PADDED_VALUE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    HEAD_SIZE_PADDED: tl.constexpr,
+    VALUE_SIZE_PADDED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(q_len, QUERIES)
-    flat_head, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * QUERIES
+    num_m_blocks = tl.cdiv(q_len, BLOCK_M)
+    flat_head, start_m = tl.program_id(0) // num_m_blocks, tl.program_id(0) % num_m_blocks * BLOCK_M
     batch, head = flat_head // heads, flat_head % heads
-    rows, lanes = first + tl.arange(0, QUERIES), tl.arange(0, KEYS)[None, :]
-    if plans is None:
-        plan, count = None, load_length(k_lengths, batch, k_len)
+    offs_m, lanes = start_m + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)[None, :]
+    if block_lists is None:
+        block_list, count = None, load_length(k_lengths, batch, k_len)
     else:
-        plan = locate_plan(plans, flat_head * tl.cdiv(q_len, q_block) + first // q_block, k_len, KEY_BLOCK)
-        count = tl.load(plan)
+        block_list = locate_list(
+            block_lists, flat_head * tl.cdiv(q_len, q_block) + start_m // q_block, k_len, KEY_BLOCK
+        )
+        count = tl.load(block_list)
     used_rows = load_length(q_lengths, batch, q_len)
-    count = tl.where(first < used_rows, count, 0)
+    count = tl.where(start_m < used_rows, count, 0)
 
-    queries = load_tile(q, batch, head, first, 0, q_len, HEAD_SIZE, QUERIES, PADDED_HEAD)
-    state = empty_state(QUERIES, PADDED_VALUE)
-    whole = count // KEYS * KEYS
+    queries = load_tile(q, batch, head, start_m, 0, q_len, HEAD_SIZE, BLOCK_M, HEAD_SIZE_PADDED)
+    state = empty_state(BLOCK_M, VALUE_SIZE_PADDED)
+    full_end = count // BLOCK_N * BLOCK_N
     # Each step looks up the next one's block, which keeps that latency out of the way of the pipelined loads.
-    block = _block_at(plan, 0, count, KEY_BLOCK)
-    for walked in range(0, whole, KEYS):
-        start = tl.multiple_of(block * KEY_BLOCK + walked % KEY_BLOCK, KEYS)
-        keys = load_tile(k, batch, head // group, start, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
-        products = score(queries, keys, PRECISION)
-        values = load_tile(v, batch, head // group, start, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
-        visible = None if hidden is None else load_mask(hidden, batch, head, rows[:, None], start + lanes, q_len) == 0
-        state = absorb_tile(state, products, score_scale, visible, values, PRECISION)
-        block = _block_at(plan, walked + KEYS, count, KEY_BLOCK)
+    block = _block_at(block_list, 0, count, KEY_BLOCK)
+    for walked in range(0, full_end, BLOCK_N):
+        start_n = tl.multiple_of(block * KEY_BLOCK + walked % KEY_BLOCK, BLOCK_N)
+        keys = load_tile(k, batch, head // num_queries_per_kv, start_n, 0, k_len, HEAD_SIZE, BLOCK_N, HEAD_SIZE_PADDED)
+        qk = score(queries, keys, PRECISION)
+        values = load_tile(
+            v, batch, head // num_queries_per_kv, start_n, 0, k_len, VALUE_SIZE, BLOCK_N, VALUE_SIZE_PADDED
+        )
+        visible = (
+            None if hidden is None else load_mask(hidden, batch, head, offs_m[:, None], start_n + lanes, q_len) == 0
+        )
+        state = absorb_tile(state, qk, score_scale, visible, values, PRECISION)
+        block = _block_at(block_list, walked + BLOCK_N, count, KEY_BLOCK)
 
-    if whole < count:
-        start = tl.multiple_of(block * KEY_BLOCK + whole % KEY_BLOCK, KEYS)
-        keys = load_tile(k, batch, head // group, start, 0, k_len, HEAD_SIZE, KEYS, PADDED_HEAD)
-        products = score(queries, keys, PRECISION)
-        values = load_tile(v, batch, head // group, start, 0, k_len, VALUE_SIZE, KEYS, PADDED_VALUE)
-        visible = None if hidden is None else load_mask(hidden, batch, head, rows[:, None], start + lanes, q_len) == 0
-        state = absorb_last_tile(state, products, score_scale, visible, values, count - whole, PRECISION)
+    if full_end < count:
+        start_n = tl.multiple_of(block * KEY_BLOCK + full_end % KEY_BLOCK, BLOCK_N)
+        keys = load_tile(k, batch, head // num_queries_per_kv, start_n, 0, k_len, HEAD_SIZE, BLOCK_N, HEAD_SIZE_PADDED)
+        qk = score(queries, keys, PRECISION)
+        values = load_tile(
+            v, batch, head // num_queries_per_kv, start_n, 0, k_len, VALUE_SIZE, BLOCK_N, VALUE_SIZE_PADDED
+        )
+        visible = (
+            None if hidden is None else load_mask(hidden, batch, head, offs_m[:, None], start_n + lanes, q_len) == 0
+        )
+        state = absorb_last_tile(state, qk, score_scale, visible, values, count - full_end, PRECISION)
 
-    result, log_total = finalize(state)
-    store_tile(out, batch, head, first, q_len, VALUE_SIZE, tl.where((rows < used_rows)[:, None], result, 0.0))
+    result, row_lse = finalize(state)
+    store_tile(out, batch, head, start_m, q_len, VALUE_SIZE, tl.where((offs_m < used_rows)[:, None], result, 0.0))
     if lse is not None:
-        log_total = tl.where(rows < used_rows, log_total, -INFINITY)
-        tl.store(lse + flat_head.to(tl.int64) * q_len + rows, log_total, rows < q_len)
+        row_lse = tl.where(offs_m < used_rows, row_lse, -INFINITY)
+        tl.store(lse + flat_head.to(tl.int64) * q_len + offs_m, row_lse, offs_m < q_len)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.attention.block_sparse import attend, config, plan
-from opweld.custom_ops.attention.flash.call import head_widths, padded_width
+from opweld.custom_ops.attention.block_sparse import attend, block_list, config
+from opweld.custom_ops.attention.flash.call import head_widths, padded_width, uses_tma
 from opweld.custom_ops.attention.flash.config import Problem
 from opweld.custom_ops.common.numerics import LOG2_E
-from opweld.custom_ops.common.tiles import tile_source, tma_can_read
+from opweld.custom_ops.common.tiles import tile_source
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, launch, strided
 from opweld.custom_ops.runtime.precision import dot_precision
@@ -39,46 +39,46 @@ def blitz_sparse_attention(
     gpu, (q_block, k_block) = device_info(query.device), block_sizes(block_shape)
     width, mask = padded_width(max(head_size, value_size)), strided(atten_mask, rank=4)
     tiles = config.attention_tiles(Problem(gpu, query.dtype, width, q_len, mask_bytes=0 if mask is None else 1))
-    tma = gpu.has_tma and query.dtype != torch.float32 and tma_can_read(query, key, value)
+    tma = uses_tma(gpu, query, key, value)
     launch(
         attend.attend_to_blocks,
-        batch * heads * ceil_div(q_len, tiles.queries),
+        batch * heads * ceil_div(q_len, tiles.block_m),
         query.device,
         out=strided(out),
         lse=lse if softmax_lse_flag else None,
-        q=tile_source(query, tiles.queries, padded_width(head_size), tma),
-        k=tile_source(key, tiles.keys, padded_width(head_size), tma),
-        v=tile_source(value, tiles.keys, padded_width(value_size), tma),
-        plans=None if sabi is None else _plan(sabi, actual_seq_lengths_kv, batch, heads, k_len, k_block),
+        q=tile_source(query, tiles.block_m, padded_width(head_size), tma),
+        k=tile_source(key, tiles.block_n, padded_width(head_size), tma),
+        v=tile_source(value, tiles.block_n, padded_width(value_size), tma),
+        block_lists=None if sabi is None else _block_lists(sabi, actual_seq_lengths_kv, batch, heads, k_len, k_block),
         hidden=mask and (*mask, k_len),
         q_lengths=strided(actual_seq_lengths),
         k_lengths=strided(actual_seq_lengths_kv),
         q_len=q_len,
         k_len=k_len,
         heads=heads,
-        group=heads // kv_heads,
+        num_queries_per_kv=heads // kv_heads,
         q_block=q_block,
         score_scale=scale_value * LOG2_E.value,
         KEY_BLOCK=k_block,
-        QUERIES=tiles.queries,
-        KEYS=tiles.keys,
+        BLOCK_M=tiles.block_m,
+        BLOCK_N=tiles.block_n,
         PRECISION=dot_precision(query.dtype),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-        maxnreg=tiles.most_registers,
+        num_warps=tiles.num_warps,
+        num_stages=tiles.num_stages,
+        maxnreg=tiles.maxnreg,
         **head_widths(head_size, value_size),
     )
 
 
-def _plan(sabi: Tensor, k_lengths: Tensor | None, batch: int, heads: int, k_len: int, k_block: int) -> Tensor:
+def _block_lists(sabi: Tensor, k_lengths: Tensor | None, batch: int, heads: int, k_len: int, k_block: int) -> Tensor:
     _, _, q_blocks, entries = sabi.shape
     rows, k_blocks = batch * heads * q_blocks, ceil_div(k_len, k_block)
-    plans = empty(sabi, (rows, 1 + k_blocks), torch.int32)
+    block_lists = empty(sabi, (rows, 1 + k_blocks), torch.int32)
     launch(
-        plan.plan_rows,
+        block_list.list_blocks,
         rows,
         sabi.device,
-        plans=plans,
+        block_lists=block_lists,
         marks=empty(sabi, (rows, k_blocks), torch.int8),
         sabi=strided(sabi),
         k_lengths=strided(k_lengths),
@@ -87,7 +87,7 @@ def _plan(sabi: Tensor, k_lengths: Tensor | None, batch: int, heads: int, k_len:
         entries=entries,
         k_len=k_len,
         KEY_BLOCK=k_block,
-        STEP=config.BLOCKS_PER_PLANNING_STEP,
+        STEP=config.BLOCKS_PER_LISTING_STEP,
         num_warps=2,
     )
-    return plans
+    return block_lists

@@ -1,25 +1,20 @@
 """Flash attention backward, as two kernels that each own what they write.
 
-Both recompute the probabilities. That is seven products where one kernel with atomic adds needs five, but the result
+Both recompute the probabilities. That is seven matmuls where one kernel with atomic adds needs five, but the result
 is the same on every run, and no float32 copy of the queries' gradient is held.
 """
 
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.attention.flash.block_list import SUMMARY_BLOCK, block_start, find_blocks, load_shifts
 from opweld.custom_ops.attention.flash.dropout import find_words, is_kept, load_words
 from opweld.custom_ops.attention.flash.forward import RUN_TIME_SIZES, shift_sink
-from opweld.custom_ops.attention.flash.packing import count_tiles, enter_sequence, padded_start
-from opweld.custom_ops.attention.flash.row_state import read_lse, row_state
-from opweld.custom_ops.attention.flash.scores import add_alibi, apply_mask, load_alibi, squash
-from opweld.custom_ops.attention.flash.slabs import own_slab, products_by_slab, row_products
-from opweld.custom_ops.attention.flash.tile_walk import (
-    SUMMARY_BLOCK,
-    find_line,
-    load_shifts,
-    locate_program,
-    tile_start,
-)
+from opweld.custom_ops.attention.flash.preprocess import read_lse, row_state
+from opweld.custom_ops.attention.flash.scores import add_alibi, apply_mask, apply_softcap, load_alibi
+from opweld.custom_ops.attention.flash.split_d import dot_split_d, row_dots, split_d_idx
+from opweld.custom_ops.attention.flash.tile_scheduler import schedule_program
+from opweld.custom_ops.attention.flash.varlen import count_tiles, padded_start, seqlen_info
 from opweld.custom_ops.common.ragged import load_rows
 from opweld.custom_ops.common.tensor_cores import dot
 from opweld.custom_ops.common.tiles import load_tile, store_tile
@@ -44,11 +39,11 @@ def attention_backward_queries(
     segments: tl.tensor,
     q_len: tl.tensor,
     k_len: tl.tensor,
-    lowest: tl.tensor,
-    highest: tl.tensor,
+    min_diag: tl.tensor,
+    max_diag: tl.tensor,
     heads: tl.tensor,
-    group: tl.tensor,
-    section: tl.tensor,
+    num_queries_per_kv: tl.tensor,
+    l2_swizzle: tl.tensor,
     scale: tl.tensor,
     score_scale: tl.tensor,
     cap_scale: tl.tensor,
@@ -58,104 +53,105 @@ def attention_backward_queries(
     keep_scale: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    PADDED_HEAD: tl.constexpr,
-    PADDED_VALUE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    SLABS: tl.constexpr,
+    HEAD_SIZE_PADDED: tl.constexpr,
+    VALUE_SIZE_PADDED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SPLIT_D: tl.constexpr,
     BOTTOM_RIGHT: tl.constexpr,
     PRECISION: tl.constexpr,
-    EXACT_MEAN: tl.constexpr,
+    EXACT_DELTA: tl.constexpr,
 ) -> None:
-    """The queries' gradient. It runs first, and also leaves the row state.
+    """dQ. It runs first, and also leaves the row state.
 
-    A row's mean of the probabilities' gradient is `out . grad_out`. Where one key has nearly all the weight, the mean
-    must cancel that key's gradient, and a float32 result shows that the two sums round differently. So with EXACT_MEAN
-    a first sweep takes the mean from the very values that it is subtracted from.
+    A row's delta, `sum(p * dp)`, is `out . grad_out`. Where one key has nearly all the probability, delta must cancel
+    that key's `dp`, and a float32 result shows that the two sums round differently. So with EXACT_DELTA a first sweep
+    takes delta from the very values that it is subtracted from.
     """
-    WIDE: tl.constexpr = HEAD_SIZE > PADDED_HEAD or VALUE_SIZE > PADDED_VALUE
-    column = own_slab(SLABS) * PADDED_HEAD
-    tiles = count_tiles(q_len, segments, SUMMARY_BLOCK) * (SUMMARY_BLOCK // QUERIES)
-    flat_head, rank = locate_program(tiles, section, SLABS)
+    WIDE: tl.constexpr = HEAD_SIZE > HEAD_SIZE_PADDED or VALUE_SIZE > VALUE_SIZE_PADDED
+    start_d = split_d_idx(SPLIT_D) * HEAD_SIZE_PADDED
+    num_m_blocks = count_tiles(q_len, segments, SUMMARY_BLOCK) * (SUMMARY_BLOCK // BLOCK_M)
+    flat_head, rank = schedule_program(num_m_blocks, l2_swizzle, SPLIT_D)
     batch, head = flat_head // heads, flat_head % heads
-    first = (tiles - 1 - rank) * QUERIES
-    q_origin, k_origin, q_total, k_total, extent = batch, batch, q_len, k_len, (q_len, k_len, lowest, highest)
+    start_m = (num_m_blocks - 1 - rank) * BLOCK_M
+    q_origin, k_origin, q_total, k_total, extent = batch, batch, q_len, k_len, (q_len, k_len, min_diag, max_diag)
     if bounds is not None:
-        batch, first, q_origin, k_origin, extent = enter_sequence(
-            bounds, segments, first, extent, SUMMARY_BLOCK, False, BOTTOM_RIGHT
+        batch, start_m, q_origin, k_origin, extent = seqlen_info(
+            bounds, segments, start_m, extent, SUMMARY_BLOCK, False, BOTTOM_RIGHT
         )
         q_len, k_len = extent[0], extent[1]
         state += padded_start(q_origin, batch + 1, SUMMARY_BLOCK)
-        if first // SUMMARY_BLOCK * SUMMARY_BLOCK >= q_len:
+        if start_m // SUMMARY_BLOCK * SUMMARY_BLOCK >= q_len:
             return
-    rows = first + tl.arange(0, QUERIES)[:, None]
+    offs_m = start_m + tl.arange(0, BLOCK_M)[:, None]
 
-    own = (q_origin, head, first, q_len)
+    own = (q_origin, head, start_m, q_len)
     if WIDE:
-        mean_grad = row_products(out, grad_out, own, QUERIES, VALUE_SIZE, PADDED_VALUE)
+        delta = row_dots(out, grad_out, own, BLOCK_M, VALUE_SIZE, VALUE_SIZE_PADDED)
     else:
-        grad_outputs = load_rows(grad_out, *own, VALUE_SIZE, QUERIES, PADDED_VALUE)
-        outputs = load_rows(out, *own, VALUE_SIZE, QUERIES, PADDED_VALUE)
-        mean_grad = tl.sum(outputs.to(tl.float32) * grad_outputs.to(tl.float32), 1, keep_dims=True)
-    lse, lse_grads = read_lse(shifted_lse, grad_lse, flat_head, rows, q_origin, q_len, q_total, bounds)
-    mean_grad -= lse_grads
-    lse_state, mean_state = row_state(state, flat_head, q_total, segments)
-    if column == 0:
-        tl.store(lse_state + rows, lse)
-        tl.store(mean_state + rows, mean_grad)
-    if first >= q_len:
+        grad_outputs = load_rows(grad_out, *own, VALUE_SIZE, BLOCK_M, VALUE_SIZE_PADDED)
+        outputs = load_rows(out, *own, VALUE_SIZE, BLOCK_M, VALUE_SIZE_PADDED)
+        delta = tl.sum(outputs.to(tl.float32) * grad_outputs.to(tl.float32), 1, keep_dims=True)
+    lse, lse_grads = read_lse(shifted_lse, grad_lse, flat_head, offs_m, q_origin, q_len, q_total, bounds)
+    delta -= lse_grads
+    lse_ptr, delta_ptr = row_state(state, flat_head, q_total, segments)
+    if start_d == 0:
+        tl.store(lse_ptr + offs_m, lse)
+        tl.store(delta_ptr + offs_m, delta)
+    if start_m >= q_len:
         return
 
-    line = find_line(summary, batch, head, first, extent, QUERIES, KEYS, False)
-    shifts = load_shifts(summary, batch, head, rows, extent)
-    alibi = None if slopes is None else load_alibi(slopes, batch, head, first, extent, False, BOTTOM_RIGHT)
+    blocks = find_blocks(summary, batch, head, start_m, extent, BLOCK_M, BLOCK_N, False)
+    shifts = load_shifts(summary, batch, head, offs_m, extent)
+    alibi = load_alibi(slopes, batch, head, start_m, extent, False, BOTTOM_RIGHT)
     if noise is not None:
         query_noise, key_noise = find_words(noise, flat_head, (q_total, k_total), (q_origin, k_origin), bounds)
-        query_words = load_words(query_noise, first + tl.arange(0, QUERIES), q_len)
+        query_words = load_words(query_noise, start_m + tl.arange(0, BLOCK_M), q_len)
     if not WIDE:
-        queries = load_rows(q, *own, HEAD_SIZE, QUERIES, PADDED_HEAD)
-    grad_queries = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
-    weighted, total = tl.zeros((QUERIES, 1), tl.float32), tl.zeros((QUERIES, 1), tl.float32)
-    for SWEEP in tl.static_range(0 if EXACT_MEAN else 1, 2):
-        for EDGE in tl.static_range(2):
-            start = tile_start(line, 0, KEYS, EDGE)
-            for step in range(line[EDGE]):
-                other = (k_origin, head // group, start, k_len)
-                keys = load_rows(k, *other, HEAD_SIZE, KEYS, PADDED_HEAD, column)
+        queries = load_rows(q, *own, HEAD_SIZE, BLOCK_M, HEAD_SIZE_PADDED)
+    dq = tl.zeros((BLOCK_M, HEAD_SIZE_PADDED), tl.float32)
+    p_dp, row_sum = tl.zeros((BLOCK_M, 1), tl.float32), tl.zeros((BLOCK_M, 1), tl.float32)
+    for SWEEP in tl.static_range(0 if EXACT_DELTA else 1, 2):
+        for MASKED in tl.static_range(2):
+            start_n = block_start(blocks, 0, BLOCK_N, MASKED)
+            for step in range(blocks[MASKED]):
+                other = (k_origin, head // num_queries_per_kv, start_n, k_len)
+                keys = load_rows(k, *other, HEAD_SIZE, BLOCK_N, HEAD_SIZE_PADDED, start_d)
                 if WIDE:
-                    products = products_by_slab(q, own, k, other, QUERIES, KEYS, HEAD_SIZE, PADDED_HEAD, PRECISION)
-                    grad_weights = products_by_slab(
-                        grad_out, own, v, other, QUERIES, KEYS, VALUE_SIZE, PADDED_VALUE, PRECISION
+                    qk = dot_split_d(q, own, k, other, BLOCK_M, BLOCK_N, HEAD_SIZE, HEAD_SIZE_PADDED, PRECISION)
+                    dp = dot_split_d(
+                        grad_out, own, v, other, BLOCK_M, BLOCK_N, VALUE_SIZE, VALUE_SIZE_PADDED, PRECISION
                     )
                 else:
-                    values = load_rows(v, *other, VALUE_SIZE, KEYS, PADDED_VALUE)
-                    products = dot(queries, keys.T, PRECISION)
-                    grad_weights = dot(grad_outputs, values.T, PRECISION)
+                    values = load_rows(v, *other, VALUE_SIZE, BLOCK_N, VALUE_SIZE_PADDED)
+                    qk = dot(queries, keys.T, PRECISION)
+                    dp = dot(grad_outputs, values.T, PRECISION)
                 if noise is not None:
-                    kept = is_kept(query_words, load_words(key_noise, start + tl.arange(0, KEYS), k_len), drop_below)
-                    grad_weights = tl.where(kept, grad_weights * keep_scale, 0.0)
-                weights, grad_products = softmax_backward(
-                    products, grad_weights, lse, mean_grad, score_scale, cap_scale, alibi, mask, mask_fill, shifts,
-                    batch, head, rows, start + tl.arange(0, KEYS)[None, :], extent, keys.dtype, EDGE,
+                    key_words = load_words(key_noise, start_n + tl.arange(0, BLOCK_N), k_len)
+                    dp = tl.where(is_kept(query_words, key_words, drop_below), dp * keep_scale, 0.0)
+                p, capped, live = recompute_p(
+                    qk, lse, score_scale, cap_scale, alibi, mask, mask_fill, shifts, batch, head,
+                    offs_m, start_n + tl.arange(0, BLOCK_N)[None, :], extent, keys.dtype, MASKED,
                 )  # fmt: skip
                 if SWEEP == 0:
-                    weighted += tl.sum(weights * grad_weights, 1, keep_dims=True)
-                    total += tl.sum(weights, 1, keep_dims=True)
+                    p_dp += tl.sum(p * dp, 1, keep_dims=True)
+                    row_sum += tl.sum(p, 1, keep_dims=True)
                 else:
-                    grad_queries = dot(grad_products, keys, PRECISION, grad_queries)
-                start = tile_start(line, step + 1, KEYS, EDGE)
+                    ds = compute_ds(p, dp, delta, capped, live, cap_scale, mask_fill, MASKED)
+                    dq = dot(ds.to(keys.dtype), keys, PRECISION, dq)
+                start_n = block_start(blocks, step + 1, BLOCK_N, MASKED)
         if SWEEP == 0:
             if sinks is not None:
-                total += tl.exp2(shift_sink(tl.load(sinks + head).to(tl.float32), shifts) - lse)
-            # The total is 1 but for the rounding of the log-sum-exp, which the division takes out again.
-            mean_grad = tl.div_rn(weighted, tl.where(total == 0, 1.0, total)) - lse_grads
+                row_sum += tl.exp2(shift_sink(tl.load(sinks + head).to(tl.float32), shifts) - lse)
+            # The sum is 1 but for the rounding of the log-sum-exp, which the division takes out again.
+            delta = tl.div_rn(p_dp, tl.where(row_sum == 0, 1.0, row_sum)) - lse_grads
             tl.debug_barrier()  # Another thread may have made the first store.
-            if column == 0:
-                tl.store(mean_state + rows, mean_grad)
-    store_tile(grad_q, q_origin, head, first, q_len, HEAD_SIZE, grad_queries * scale, column)
+            if start_d == 0:
+                tl.store(delta_ptr + offs_m, delta)
+    store_tile(grad_q, q_origin, head, start_m, q_len, HEAD_SIZE, dq * scale, start_d)
 
 
-@triton.jit(do_not_specialize=[*RUN_TIME_SIZES, "share"])
+@triton.jit(do_not_specialize=[*RUN_TIME_SIZES, "heads_per_split"])
 def attention_backward_keys(
     grad_k: tl.tuple,
     grad_v: tl.tuple,
@@ -171,12 +167,12 @@ def attention_backward_keys(
     segments: tl.tensor,
     q_len: tl.tensor,
     k_len: tl.tensor,
-    lowest: tl.tensor,
-    highest: tl.tensor,
+    min_diag: tl.tensor,
+    max_diag: tl.tensor,
     heads: tl.tensor,
-    group: tl.tensor,
-    share: tl.tensor,
-    section: tl.tensor,
+    num_queries_per_kv: tl.tensor,
+    heads_per_split: tl.tensor,
+    l2_swizzle: tl.tensor,
     scale: tl.tensor,
     score_scale: tl.tensor,
     cap_scale: tl.tensor,
@@ -186,156 +182,128 @@ def attention_backward_keys(
     keep_scale: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    PADDED_HEAD: tl.constexpr,
-    PADDED_VALUE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    SLABS: tl.constexpr,
+    HEAD_SIZE_PADDED: tl.constexpr,
+    VALUE_SIZE_PADDED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SPLIT_D: tl.constexpr,
     BOTTOM_RIGHT: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """The gradients of one tile of keys and values, summed over `share` of the query heads that read them.
+    """dK and dV of one block of keys, summed over `heads_per_split` of the query heads that read them.
 
-    Tiles are transposed, keys by queries, so that each product's left operand is the last one's result in registers.
+    Tiles are transposed, keys by queries, so that each matmul's left operand is the last one's result in registers.
     """
-    WIDE: tl.constexpr = HEAD_SIZE > PADDED_HEAD or VALUE_SIZE > PADDED_VALUE
-    key_column, value_column = own_slab(SLABS) * PADDED_HEAD, own_slab(SLABS) * PADDED_VALUE
-    flat_share, rank = locate_program(count_tiles(k_len, segments, KEYS), section, SLABS)
-    batch, first_head = flat_share * share // heads, flat_share * share % heads
-    first = rank * KEYS
+    WIDE: tl.constexpr = HEAD_SIZE > HEAD_SIZE_PADDED or VALUE_SIZE > VALUE_SIZE_PADDED
+    start_dk, start_dv = split_d_idx(SPLIT_D) * HEAD_SIZE_PADDED, split_d_idx(SPLIT_D) * VALUE_SIZE_PADDED
+    flat_split, rank = schedule_program(count_tiles(k_len, segments, BLOCK_N), l2_swizzle, SPLIT_D)
+    batch, first_head = flat_split * heads_per_split // heads, flat_split * heads_per_split % heads
+    start_n = rank * BLOCK_N
     sequence = batch
-    q_origin, k_origin, q_total, k_total, extent = batch, batch, q_len, k_len, (q_len, k_len, lowest, highest)
+    q_origin, k_origin, q_total, k_total, extent = batch, batch, q_len, k_len, (q_len, k_len, min_diag, max_diag)
     if bounds is not None:
-        sequence, first, q_origin, k_origin, extent = enter_sequence(
-            bounds, segments, first, extent, KEYS, True, BOTTOM_RIGHT
+        sequence, start_n, q_origin, k_origin, extent = seqlen_info(
+            bounds, segments, start_n, extent, BLOCK_N, True, BOTTOM_RIGHT
         )
         q_len, k_len = extent[0], extent[1]
         state += padded_start(q_origin, sequence + 1, SUMMARY_BLOCK)
-        if first >= k_len:
+        if start_n >= k_len:
             return
-    columns = first + tl.arange(0, KEYS)[:, None]
-    own = (k_origin, first_head // group, first, k_len)
+    offs_n = start_n + tl.arange(0, BLOCK_N)[:, None]
+    own = (k_origin, first_head // num_queries_per_kv, start_n, k_len)
     if not WIDE:
-        keys = load_rows(k, *own, HEAD_SIZE, KEYS, PADDED_HEAD)
-        values = load_rows(v, *own, VALUE_SIZE, KEYS, PADDED_VALUE)
-    grad_keys = tl.zeros((KEYS, PADDED_HEAD), tl.float32)
-    grad_values = tl.zeros((KEYS, PADDED_VALUE), tl.float32)
+        keys = load_rows(k, *own, HEAD_SIZE, BLOCK_N, HEAD_SIZE_PADDED)
+        values = load_rows(v, *own, VALUE_SIZE, BLOCK_N, VALUE_SIZE_PADDED)
+    dk = tl.zeros((BLOCK_N, HEAD_SIZE_PADDED), tl.float32)
+    dv = tl.zeros((BLOCK_N, VALUE_SIZE_PADDED), tl.float32)
 
-    for head in range(first_head, first_head + share):
-        line = find_line(summary, batch, head, first, extent, KEYS, QUERIES, True)
-        lse_state, mean_state = row_state(state, batch * heads + head, q_total, segments)
-        alibi = None if slopes is None else load_alibi(slopes, sequence, head, first, extent, True, BOTTOM_RIGHT)
+    for head in range(first_head, first_head + heads_per_split):
+        blocks = find_blocks(summary, batch, head, start_n, extent, BLOCK_N, BLOCK_M, True)
+        lse_ptr, delta_ptr = row_state(state, batch * heads + head, q_total, segments)
+        alibi = load_alibi(slopes, sequence, head, start_n, extent, True, BOTTOM_RIGHT)
         if noise is not None:
             flat_head = batch * heads + head
             query_noise, key_noise = find_words(noise, flat_head, (q_total, k_total), (q_origin, k_origin), bounds)
-            key_words = load_words(key_noise, first + tl.arange(0, KEYS), k_len)
-        for EDGE in tl.static_range(2):
-            start = tile_start(line, 0, QUERIES, EDGE)
-            for step in range(line[EDGE]):
-                rows = start + tl.arange(0, QUERIES)
-                other = (q_origin, head, start, q_len)
-                queries = load_rows(q, *other, HEAD_SIZE, QUERIES, PADDED_HEAD, key_column)
-                grad_outputs = load_rows(grad_out, *other, VALUE_SIZE, QUERIES, PADDED_VALUE, value_column)
-                lse, mean_grad = tl.load(lse_state + rows)[None, :], tl.load(mean_state + rows)[None, :]
-                shifts = load_shifts(summary, batch, head, rows[None, :], extent)
+            key_words = load_words(key_noise, start_n + tl.arange(0, BLOCK_N), k_len)
+        for MASKED in tl.static_range(2):
+            start_m = block_start(blocks, 0, BLOCK_M, MASKED)
+            for step in range(blocks[MASKED]):
+                offs_m = start_m + tl.arange(0, BLOCK_M)
+                other = (q_origin, head, start_m, q_len)
+                queries = load_rows(q, *other, HEAD_SIZE, BLOCK_M, HEAD_SIZE_PADDED, start_dk)
+                grad_outputs = load_rows(grad_out, *other, VALUE_SIZE, BLOCK_M, VALUE_SIZE_PADDED, start_dv)
+                lse, delta = tl.load(lse_ptr + offs_m)[None, :], tl.load(delta_ptr + offs_m)[None, :]
+                shifts = load_shifts(summary, batch, head, offs_m[None, :], extent)
                 if WIDE:
-                    products = products_by_slab(k, own, q, other, KEYS, QUERIES, HEAD_SIZE, PADDED_HEAD, PRECISION)
-                    grad_weights = products_by_slab(
-                        v, own, grad_out, other, KEYS, QUERIES, VALUE_SIZE, PADDED_VALUE, PRECISION
+                    qk = dot_split_d(k, own, q, other, BLOCK_N, BLOCK_M, HEAD_SIZE, HEAD_SIZE_PADDED, PRECISION)
+                    dp = dot_split_d(
+                        v, own, grad_out, other, BLOCK_N, BLOCK_M, VALUE_SIZE, VALUE_SIZE_PADDED, PRECISION
                     )
                 else:
-                    products = dot(keys, queries.T, PRECISION)
-                    grad_weights = dot(values, grad_outputs.T, PRECISION)
+                    qk = dot(keys, queries.T, PRECISION)
+                    dp = dot(values, grad_outputs.T, PRECISION)
                 if noise is not None:
-                    kept = is_kept(key_words, load_words(query_noise, rows, q_len), drop_below)
-                    grad_weights = tl.where(kept, grad_weights * keep_scale, 0.0)
-                weights, grad_products = softmax_backward(
-                    products, grad_weights, lse, mean_grad, score_scale, cap_scale, alibi, mask, mask_fill, shifts,
-                    batch, head, rows[None, :], columns, extent, queries.dtype, EDGE,
+                    kept = is_kept(key_words, load_words(query_noise, offs_m, q_len), drop_below)
+                    dp = tl.where(kept, dp * keep_scale, 0.0)
+                p, capped, live = recompute_p(
+                    qk, lse, score_scale, cap_scale, alibi, mask, mask_fill, shifts, batch, head,
+                    offs_m[None, :], offs_n, extent, queries.dtype, MASKED,
                 )  # fmt: skip
+                ds = compute_ds(p, dp, delta, capped, live, cap_scale, mask_fill, MASKED).to(queries.dtype)
                 if noise is not None:
-                    weights = tl.where(kept, weights, 0.0)
-                grad_values = dot(weights.to(queries.dtype), grad_outputs, PRECISION, grad_values)
-                grad_keys = dot(grad_products, queries, PRECISION, grad_keys)
-                start = tile_start(line, step + 1, QUERIES, EDGE)
+                    p = tl.where(kept, p, 0.0)
+                dv = dot(p.to(queries.dtype), grad_outputs, PRECISION, dv)
+                dk = dot(ds, queries, PRECISION, dk)
+                start_m = block_start(blocks, step + 1, BLOCK_M, MASKED)
     if noise is not None:
-        grad_values *= keep_scale
-    store_tile(grad_k, k_origin, first_head // share, first, k_len, HEAD_SIZE, grad_keys * scale, key_column)
-    store_tile(grad_v, k_origin, first_head // share, first, k_len, VALUE_SIZE, grad_values, value_column)
+        dv *= keep_scale
+    store_tile(grad_k, k_origin, first_head // heads_per_split, start_n, k_len, HEAD_SIZE, dk * scale, start_dk)
+    store_tile(grad_v, k_origin, first_head // heads_per_split, start_n, k_len, VALUE_SIZE, dv, start_dv)
 
 
 @triton.jit(do_not_specialize=["kv_heads", "k_len"])
-def sum_shares(
+def reduce_dkdv(
     grad_k: tl.tuple,
     grad_v: tl.tuple,
-    shares_k: tl.tuple,
-    shares_v: tl.tuple,
+    partial_k: tl.tuple,
+    partial_v: tl.tuple,
     kv_heads: tl.tensor,
     k_len: tl.tensor,
-    SHARES: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    PADDED_HEAD: tl.constexpr,
-    PADDED_VALUE: tl.constexpr,
-    ROWS: tl.constexpr,
+    HEAD_SIZE_PADDED: tl.constexpr,
+    VALUE_SIZE_PADDED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """Add up the gradients that several programs found for one key head."""
-    _sum_tile(grad_k, shares_k, kv_heads, k_len, SHARES, HEAD_SIZE, PADDED_HEAD, ROWS)
-    _sum_tile(grad_v, shares_v, kv_heads, k_len, SHARES, VALUE_SIZE, PADDED_VALUE, ROWS)
+    """Adds up dK and dV over the splits of a key head's query heads."""
+    _sum_tile(grad_k, partial_k, kv_heads, k_len, NUM_SPLITS, HEAD_SIZE, HEAD_SIZE_PADDED, BLOCK_N)
+    _sum_tile(grad_v, partial_v, kv_heads, k_len, NUM_SPLITS, VALUE_SIZE, VALUE_SIZE_PADDED, BLOCK_N)
 
 
 @triton.jit
 def _sum_tile(
     grad: tl.tuple,
-    shares: tl.tuple,
+    partial: tl.tuple,
     kv_heads: tl.tensor,
     k_len: tl.tensor,
-    SHARES: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
+    WIDTH_PADDED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(k_len, ROWS)
-    batch, head = tl.program_id(0) // tiles // kv_heads, tl.program_id(0) // tiles % kv_heads
-    first = tl.program_id(0) % tiles * ROWS
-    total = tl.zeros((ROWS, PADDED_WIDTH), tl.float32)
-    for share in tl.range(SHARES, loop_unroll_factor=4):
-        total += load_tile(shares, batch, head * SHARES + share, first, 0, k_len, WIDTH, ROWS, PADDED_WIDTH)
-    store_tile(grad, batch, head, first, k_len, WIDTH, total)
+    num_n_blocks = tl.cdiv(k_len, BLOCK_N)
+    batch, head = tl.program_id(0) // num_n_blocks // kv_heads, tl.program_id(0) // num_n_blocks % kv_heads
+    start_n = tl.program_id(0) % num_n_blocks * BLOCK_N
+    acc = tl.zeros((BLOCK_N, WIDTH_PADDED), tl.float32)
+    for split in tl.range(NUM_SPLITS, loop_unroll_factor=4):
+        acc += load_tile(partial, batch, head * NUM_SPLITS + split, start_n, 0, k_len, WIDTH, BLOCK_N, WIDTH_PADDED)
+    store_tile(grad, batch, head, start_n, k_len, WIDTH, acc)
 
 
 @triton.jit
-def softmax_backward(
-    products: tl.tensor,
-    grad_weights: tl.tensor,
-    lse: tl.tensor,
-    mean_grad: tl.tensor,
-    score_scale: tl.tensor,
-    cap_scale: tl.tensor,
-    alibi: tl.tuple,
-    mask: tl.tuple,
-    mask_fill: tl.tensor,
-    shifts: tl.tensor,
-    batch: tl.tensor,
-    head: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    extent: tl.tuple,
-    dtype: tl.constexpr,
-    EDGE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's probabilities in float32, and in `dtype` the gradient of its products short of the factor `scale`."""
-    weights, squashed, live = recompute_weights(
-        products, lse, score_scale, cap_scale, alibi, mask, mask_fill, shifts, batch, head, rows, columns, extent,
-        dtype, EDGE,
-    )  # fmt: skip
-    grad_products = grad_of_products(weights, grad_weights, mean_grad, squashed, live, cap_scale, mask_fill, EDGE)
-    return weights, grad_products.to(dtype)
-
-
-@triton.jit
-def recompute_weights(
-    products: tl.tensor,
+def recompute_p(
+    qk: tl.tensor,
     lse: tl.tensor,
     score_scale: tl.tensor,
     cap_scale: tl.tensor,
@@ -345,34 +313,35 @@ def recompute_weights(
     shifts: tl.tensor,
     batch: tl.tensor,
     head: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
+    offs_m: tl.tensor,
+    offs_n: tl.tensor,
     extent: tl.tuple,
     dtype: tl.constexpr,
-    EDGE: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's probabilities, with what `grad_of_products` needs to know of how they came about."""
-    squashed = squash(products, cap_scale, dtype)
-    scores, live = add_alibi(squashed * score_scale, alibi, rows, columns), True
-    if EDGE:
-        scores, live = apply_mask(scores, mask, mask_fill, shifts, batch, head, rows, columns, extent)
-    return tl.exp2(scores - lse), squashed, live
+    """A block's probabilities in float32, with what `compute_ds` needs to know of how they came about."""
+    capped = apply_softcap(qk, cap_scale, dtype)
+    scores, live = add_alibi(capped * score_scale, alibi, offs_m, offs_n), True
+    if MASKED:
+        scores, live = apply_mask(scores, mask, mask_fill, shifts, batch, head, offs_m, offs_n, extent)
+    return tl.exp2(scores - lse), capped, live
 
 
 @triton.jit
-def grad_of_products(
-    weights: tl.tensor,
-    grad_weights: tl.tensor,
-    mean_grad: tl.tensor,
-    squashed: tl.tensor,
+def compute_ds(
+    p: tl.tensor,
+    dp: tl.tensor,
+    delta: tl.tensor,
+    capped: tl.tensor,
     live: tl.tensor,
     cap_scale: tl.tensor,
     mask_fill: tl.tensor,
-    EDGE: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
-    grad_products = weights * (grad_weights - mean_grad)
+    """The gradient of `qk`, short of the factor `scale`."""
+    ds = p * (dp - delta)
     if cap_scale is not None:
-        grad_products *= 1 - squashed * squashed
-    if EDGE and mask_fill is not None:
-        grad_products = tl.where(live, grad_products, 0.0)
-    return grad_products
+        ds *= 1 - capped * capped
+    if MASKED and mask_fill is not None:
+        ds = tl.where(live, ds, 0.0)
+    return ds

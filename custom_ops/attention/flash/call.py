@@ -1,4 +1,4 @@
-"""What the launches of one call of attention share: its band, its mask's summary and the forms of its tensors."""
+"""What the launches of one call of attention share: its window, its mask's summary and the forms of its tensors."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.attention.flash import config, packing
+from opweld.custom_ops.attention.flash import config, varlen
 from opweld.custom_ops.attention.flash import summary as summary_kernels
-from opweld.custom_ops.attention.flash.band import band_of
 from opweld.custom_ops.attention.flash.dropout import dropout_arguments
+from opweld.custom_ops.attention.flash.window import local_window
 from opweld.custom_ops.common import ragged
 from opweld.custom_ops.common.numerics import LOG2_E
 from opweld.custom_ops.common.tiles import tile_source, tma_can_read
-from opweld.custom_ops.runtime.devices import device_info
+from opweld.custom_ops.runtime.devices import DeviceInfo, device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided
 from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.fake_impls import flash as fake
@@ -35,21 +35,13 @@ def summarize_mask(
     q_blocks, k_blocks = fake.summary_blocks(q_len), fake.summary_blocks(k_len)
     kinds = empty(mask, (batch * heads * q_blocks * k_blocks,), torch.int8)
     shared = {"summary": strided(summary), "q_len": q_len, "k_len": k_len, "heads": heads}
-    band = band_of(q_len, k_len, causal, bottom_right, window_left, window_right)
-    reading = {"mask": mask_argument(mask, k_len), "mask_fill": mask_fill, **band._asdict(), **shared}
-    rows, device = 4, mask.device
-    launch(
-        summary_kernels.find_shifts, batch * heads * ceil_div(q_len, rows), device, ROWS=rows, COLUMNS=1024, **reading
-    )
-    launch(
-        summary_kernels.classify_blocks,
-        kinds.numel(),
-        device,
-        kinds=kinds,
-        ROWS=16,
-        **reading,
-    )
-    launch(summary_kernels.plan_lines, batch * heads * (q_blocks + k_blocks), device, kinds=kinds, BLOCKS=64, **shared)
+    window = local_window(q_len, k_len, causal, bottom_right, window_left, window_right)
+    reading = {"mask": mask_argument(mask, k_len), "mask_fill": mask_fill, **window._asdict(), **shared}
+    block_m, device = 4, mask.device
+    programs = batch * heads * ceil_div(q_len, block_m)
+    launch(summary_kernels.find_shifts, programs, device, BLOCK_M=block_m, BLOCK_N=1024, **reading)
+    launch(summary_kernels.classify_blocks, kinds.numel(), device, kinds=kinds, BLOCK_M=16, **reading)
+    launch(summary_kernels.list_blocks, batch * heads * (q_blocks + k_blocks), device, kinds=kinds, BLOCKS=64, **shared)
 
 
 @dataclass(slots=True)
@@ -58,12 +50,12 @@ class Call:
 
     problem: config.Problem
     arguments: dict[str, Any]
-    section: int
+    l2_swizzle: int
     scale: float
     sinks: Tensor | None
     summary: Tensor | None
     segments: int | None
-    """Of packed sequences; None for a dense batch."""
+    """Of a varlen batch; None for a dense batch."""
 
     @staticmethod
     def of(
@@ -86,18 +78,18 @@ class Call:
         bounds: Tensor | None = None,
     ) -> "Call":
         (_, heads, q_len, head_size), (_, kv_heads, k_len, value_size) = q.shape, v.shape
-        banding = (q_len, k_len, causal, bottom_right, window_left, window_right)
+        windowing = (q_len, k_len, causal, bottom_right, window_left, window_right)
         if mask is not None and summary is None:
-            summary = fake.summarize_mask(mask, *banding, mask_fill)
-            summarize_mask(summary, mask, *banding, mask_fill)
+            summary = fake.summarize_mask(mask, *windowing, mask_fill)
+            summarize_mask(summary, mask, *windowing, mask_fill)
         summary, segments, longest_q = contiguous(summary), None, q_len
         if bounds is not None:
             segments, tokens = bounds.shape[1] - 1, max(q_len, k_len)
-            banding = (tokens, tokens, causal, False, window_left, window_right)
+            windowing = (tokens, tokens, causal, False, window_left, window_right)
             # Only a choice of tiles rests on this bound, which holds if no sequence is empty.
-            longest_q = q_len - (segments - packing.OUTER_SEGMENTS - 1)
+            longest_q = q_len - (segments - varlen.OUTER_SEGMENTS - 1)
         scale = head_size**-0.5 if scale is None else scale
-        gpu, group = device_info(q.device), heads // kv_heads
+        gpu, num_queries_per_kv = device_info(q.device), heads // kv_heads
         arguments = {
             "mask": mask_argument(mask, k_len),
             "summary": strided(summary),
@@ -108,37 +100,37 @@ class Call:
             "segments": segments,
             "q_len": q_len,
             "k_len": k_len,
-            **band_of(*banding)._asdict(),
+            **local_window(*windowing)._asdict(),
             "heads": heads,
-            "group": group,
+            "num_queries_per_kv": num_queries_per_kv,
             "score_scale": (softcap or scale) * LOG2_E.value,
             "cap_scale": scale / softcap if softcap else None,
             "HEAD_SIZE": head_size,
             "VALUE_SIZE": value_size,
-            # Where the band says it all, the two alignments share a compilation.
+            # Where the window says it all, the two alignments share a compilation.
             "BOTTOM_RIGHT": bottom_right and (alibi_slopes is not None or bounds is not None),
             "PRECISION": dot_precision(q.dtype),
         }
         width = padded_width(max(head_size, value_size))
         problem = config.Problem(gpu, q.dtype, width, longest_q, mask_bytes=0 if mask is None else mask.element_size())
-        section = config.heads_per_section(gpu, bytes_per_head(k, v), group)
-        return Call(problem, arguments, section, scale, sinks, summary, segments)
+        l2_swizzle = config.l2_swizzle_heads(gpu, bytes_per_head(k, v), num_queries_per_kv)
+        return Call(problem, arguments, l2_swizzle, scale, sinks, summary, segments)
 
-    def count_tiles(self, length: int, tile: int) -> int:
-        """As `packing.count_tiles`."""
-        return ceil_div(length, tile) if self.segments is None else length // tile + self.segments
+    def count_tiles(self, length: int, block: int) -> int:
+        """As `varlen.count_tiles`."""
+        return ceil_div(length, block) if self.segments is None else length // block + self.segments
 
-    def count_slabs(self, tiles: config.Tiles) -> tuple[int, int]:
+    def split_d(self, tiles: config.Tiles) -> tuple[int, int]:
         """Of a key, and of a value."""
         sizes = self.arguments["HEAD_SIZE"], self.arguments["VALUE_SIZE"]
-        return ceil_div(sizes[0], tiles.slabs[0]), ceil_div(sizes[1], tiles.slabs[1])
+        return ceil_div(sizes[0], tiles.block_d[0]), ceil_div(sizes[1], tiles.block_d[1])
 
     def target(self, tensor: Tensor) -> tuple[Any, ...] | None:
         return strided(tensor) if self.segments is None else ragged.strided_by_token(tensor)
 
     def reads_by_tma(self, *operands: Tensor) -> bool:
-        tma = self.problem.gpu.has_tma and self.problem.dtype != torch.float32 and tma_can_read(*operands)
-        return tma and (self.segments is None or all(map(ragged.has_ragged_descriptor, operands)))
+        describable = self.segments is None or all(map(ragged.has_ragged_descriptor, operands))
+        return describable and uses_tma(self.problem.gpu, *operands)
 
     def source(self, tensor: Tensor, rows: int, columns: int, tma: bool) -> Any:
         return (tile_source if self.segments is None else ragged.ragged_source)(tensor, rows, columns, tma)
@@ -146,15 +138,24 @@ class Call:
     def tiled(self, tiles: config.Tiles, by_query: dict[str, Tensor], by_key: dict[str, Tensor]) -> dict[str, Any]:
         """The kernel arguments that depend on the tiles."""
         tma = self.reads_by_tma(*by_query.values(), *by_key.values())
-        of_key = min(padded_width(self.arguments["HEAD_SIZE"]), tiles.slabs[0])
-        of_value = min(padded_width(self.arguments["VALUE_SIZE"]), tiles.slabs[1])
+        of_key = min(padded_width(self.arguments["HEAD_SIZE"]), tiles.block_d[0])
+        of_value = min(padded_width(self.arguments["VALUE_SIZE"]), tiles.block_d[1])
         sources = {
             name: self.source(tensor, rows, of_key if name in ("q", "k") else of_value, tma)
-            for rows, tensors in ((tiles.queries, by_query), (tiles.keys, by_key))
+            for rows, tensors in ((tiles.block_m, by_query), (tiles.block_n, by_key))
             for name, tensor in tensors.items()
         }
-        sizes = {"QUERIES": tiles.queries, "KEYS": tiles.keys, "PADDED_HEAD": of_key, "PADDED_VALUE": of_value}
-        return dict(sources, **sizes, num_warps=tiles.warps, num_stages=tiles.stages)
+        sizes = {
+            "BLOCK_M": tiles.block_m,
+            "BLOCK_N": tiles.block_n,
+            "HEAD_SIZE_PADDED": of_key,
+            "VALUE_SIZE_PADDED": of_value,
+        }
+        return dict(sources, **sizes, num_warps=tiles.num_warps, num_stages=tiles.num_stages, maxnreg=tiles.maxnreg)
+
+
+def uses_tma(gpu: DeviceInfo, *operands: Tensor) -> bool:
+    return gpu.has_tma and operands[0].dtype != torch.float32 and tma_can_read(*operands)
 
 
 def mask_argument(mask: Tensor | None, k_len: int) -> tuple[Any, ...] | None:
@@ -166,8 +167,8 @@ def head_widths(head_size: int, value_size: int) -> dict[str, int]:
     return {
         "HEAD_SIZE": head_size,
         "VALUE_SIZE": value_size,
-        "PADDED_HEAD": padded_width(head_size),
-        "PADDED_VALUE": padded_width(value_size),
+        "HEAD_SIZE_PADDED": padded_width(head_size),
+        "VALUE_SIZE_PADDED": padded_width(value_size),
     }
 
 

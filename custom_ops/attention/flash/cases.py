@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opweld.custom_ops.attention.flash import ops
-from opweld.custom_ops.attention.flash.band import band_of
+from opweld.custom_ops.attention.flash.window import local_window
 from opweld.custom_ops.runtime.case import (
     NOT_FINITE,
     Arguments,
@@ -27,7 +27,7 @@ def _sample_lengths(draw: Draw) -> tuple[int, int]:
     return draw.choice((70, 70), (257, 300), (1, 130), (128, 256), (140, 33), (5, 1), (16, 520), (0, 4), (3, 0))
 
 
-def _sample_band(draw: Draw) -> Arguments:
+def _sample_window(draw: Draw) -> Arguments:
     left, right = draw.choice((-1, -1), (-1, -1), (140, -1), (7, 3), (0, 0))
     causal, bottom_right = draw.choice(False, True), draw.choice(False, True)
     return {"causal": causal, "bottom_right": bottom_right, "window_left": left, "window_right": right}
@@ -54,7 +54,12 @@ def _sample_mask(draw: Draw, batch: int, heads: int, q_len: int, k_len: int) -> 
 def _sample_summary(draw: Draw) -> Arguments:
     q_len, k_len = draw.choice(_sample_lengths(draw), (270, 520), (2, 9000))
     records = 2 if q_len * k_len < 10_000 else 1
-    return {"q_len": q_len, "k_len": k_len, **_sample_band(draw), **_sample_mask(draw, records, records, q_len, k_len)}
+    return {
+        "q_len": q_len,
+        "k_len": k_len,
+        **_sample_window(draw),
+        **_sample_mask(draw, records, records, q_len, k_len),
+    }
 
 
 def _sample_attention(draw: Draw) -> Arguments:
@@ -73,7 +78,7 @@ def _sample_attention(draw: Draw) -> Arguments:
         "sinks": draw.choice(None, draw.floats((heads,))),
         "scale": draw.choice(None, 0.05, -0.1),
         "softcap": draw.choice(0.0, 0.0, 2.0),
-        **_sample_band(draw),
+        **_sample_window(draw),
     }
     masking = _sample_mask(draw, batch, heads, q_len, k_len) if draw.choice(True, False) else {}
     return arguments | masking | {"alibi_slopes": _sample_slopes(draw, batch, heads)} | _sample_dropout(draw, arguments)
@@ -91,7 +96,7 @@ def _sample_slopes(draw: Draw, batch: int, heads: int) -> Tensor | None:
     return shape and draw.lay_out(draw.floats(shape, torch.float32, scale=0.1).abs())
 
 
-def _sample_packed(draw: Draw) -> Arguments:
+def _sample_varlen(draw: Draw) -> Arguments:
     # Tokens, and the running totals. Some leave tokens out, and some are out of order or out of range.
     (q_len, q_totals), (k_len, k_totals) = draw.choice(
         ((20, [0, 3, 20]), (20, None)),
@@ -115,7 +120,7 @@ def _sample_packed(draw: Draw) -> Arguments:
         "scale": draw.choice(None, -0.1),
         "softcap": draw.choice(0.0, 0.0, 2.0),
         "alibi_slopes": _sample_slopes(draw, len(q_totals) - 1, heads),
-        **_sample_band(draw),
+        **_sample_window(draw),
     }
     return arguments | _sample_dropout(draw, arguments)
 
@@ -165,14 +170,14 @@ def _wide_workload(device: torch.device, head_size: int) -> Arguments:
     return {name: normal(device, 1, 32, 8192, head_size) for name in "qkv"}
 
 
-def _packed_workload(device: torch.device) -> Arguments:
+def _varlen_workload(device: torch.device) -> Arguments:
     totals = [0, *itertools.accumulate((6000, 300, 4100, 77, 2500, 1024, 1900, 483))]
     q, k, v = (normal(device, totals[-1], heads, 128).transpose(0, 1) for heads in (32, 8, 8))
     cu_seqlens = torch.tensor(totals, dtype=torch.int32, device=device)
     return {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens, "causal": True}
 
 
-def _packed_cost(arguments: Arguments) -> Cost:
+def _varlen_cost(arguments: Arguments) -> Cost:
     q_totals, k_totals = arguments["cu_seqlens_q"], arguments.get("cu_seqlens_k")
     q_spans, k_spans = (itertools.pairwise(x.tolist()) for x in (q_totals, q_totals if k_totals is None else k_totals))
     costs = [
@@ -190,8 +195,8 @@ def _attention_cost(arguments: Arguments) -> Cost:
     assert q is not None and k is not None and v is not None
     (batch, heads, q_len, head_size), (_, _, k_len, value_size) = q.shape, v.shape
     defaults = {"causal": False, "bottom_right": False, "window_left": -1, "window_right": -1}
-    band = band_of(q_len, k_len, *(arguments.get(name, default) for name, default in defaults.items()))
-    visible = torch.ones(q_len, k_len, dtype=torch.bool, device=q.device).triu(band.lowest).tril(band.highest)
+    window = local_window(q_len, k_len, *(arguments.get(name, default) for name, default in defaults.items()))
+    visible = torch.ones(q_len, k_len, dtype=torch.bool, device=q.device).triu(window.min_diag).tril(window.max_diag)
     if mask is not None:
         visible = visible & (mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min)
     pairs = int(visible.sum()) * batch * heads * q_len * k_len // max(visible.numel(), 1)
@@ -207,7 +212,7 @@ _EXEMPTIONS = (
     Exemption(
         Waived.GRADIENTS,
         "(outliers|large values|values near float16's limit) in (?!v$)",
-        "Backward rebuilds the weights from a float32 log-sum-exp, whose rounding grows with the scores.",
+        "Backward recomputes the probabilities from a float32 log-sum-exp, whose rounding grows with the scores.",
     ),
     Exemption(
         Waived.ALL,
@@ -241,10 +246,10 @@ CASES = (
     ),
     OpCase.of(
         ops.varlen_attention,
-        _sample_packed,
-        {"causal": _packed_workload},
+        _sample_varlen,
+        {"causal": _varlen_workload},
         differentiable=("q", "k", "v"),
-        measure=_packed_cost,
+        measure=_varlen_cost,
         private_outputs=(2,),
         sums_stored_output=True,
         exemptions=_EXEMPTIONS,

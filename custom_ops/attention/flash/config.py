@@ -7,8 +7,8 @@ import torch
 from opweld.custom_ops.runtime.devices import DeviceInfo
 from opweld.fake_impls.flash import MAX_HEAD_SIZE
 
-# The scratch memory that a wide head's weights may take.
-KEPT_BYTES = 1 << 30
+# The scratch memory that a wide head's saved probabilities may take.
+SAVED_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -26,19 +26,20 @@ class Problem:
 
 @dataclass(frozen=True)
 class Tiles:
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-    buffers_edges: bool = True
-    """Whether edge tiles are loaded ahead too. Their masks then take shared memory."""
-    slabs: tuple[int, int] = (MAX_HEAD_SIZE, MAX_HEAD_SIZE)
+    block_m: int
+    block_n: int
+    num_warps: int
+    num_stages: int
+    pipelines_mask_blocks: bool = True
+    """Whether mask blocks are loaded ahead too. Their masks then take shared memory."""
+    block_d: tuple[int, int] = (MAX_HEAD_SIZE, MAX_HEAD_SIZE)
     """The most channels of a key, and of a value, that a tile holds."""
+    maxnreg: int | None = None
 
 
 def forward_tiles(problem: Problem) -> Tiles:
     if problem.width > MAX_HEAD_SIZE:
-        return _wide_tiles(problem, Tiles(128, 128, 8, 5, slabs=(64, 256)))
+        return _wide_tiles(problem, Tiles(128, 128, 8, 5, block_d=(64, 256)))
     if problem.dtype == torch.float32:
         return _float32_tiles(problem)
     if problem.q_len <= 16:
@@ -46,29 +47,29 @@ def forward_tiles(problem: Problem) -> Tiles:
     if not problem.gpu.is_hopper:
         return Tiles(128, 64, 4, 2) if problem.width <= 64 else Tiles(64, 32, 4, 2)
     if problem.width > 128:
-        return Tiles(128, 64, 8, 2, buffers_edges=not problem.mask_bytes)
-    # Two programs or more share a multiprocessor, so that one's softmax runs beside another's products.
+        return Tiles(128, 64, 8, 2, pipelines_mask_blocks=not problem.mask_bytes)
+    # Two programs or more share an SM, so that one's softmax runs beside another's matmuls.
     if problem.width > 64:
-        # Three stages leave no room for a mask. An additive one may be a bias, which makes every tile an edge.
+        # Three stages leave no room for a mask. An additive one may be a bias, which makes every block a mask block.
         return Tiles(64, 64, 4, 2) if problem.mask_bytes > 1 else Tiles(64, 64, 4, 3, not problem.mask_bytes)
     return Tiles(64, 64, 4, 3) if problem.mask_bytes else Tiles(64, 128, 4, 2)
 
 
-def jobs_that_keep_weights(problem: Problem, tiles: Tiles, jobs: int, steps: int) -> int:
-    """For each launch, in whole waves. With less than a wave, slabs that compute their own weights fill the GPU."""
-    fitting = KEPT_BYTES // (max(steps, 1) * tiles.queries * tiles.keys * problem.dtype.itemsize)
+def tiles_that_save_probs(problem: Problem, tiles: Tiles, total_tiles: int, steps: int) -> int:
+    """For each launch, in whole waves. With less than a wave, splits that compute their own scores fill the GPU."""
+    fitting = SAVED_BYTES // (max(steps, 1) * tiles.block_m * tiles.block_n * problem.dtype.itemsize)
     wave = problem.gpu.num_sms
-    return min(fitting // wave * wave, jobs) if steps and jobs >= wave else 0
+    return min(fitting // wave * wave, total_tiles) if steps and total_tiles >= wave else 0
 
 
-def other_slab_tiles(first: Tiles) -> Tiles:
-    """Half a slab leaves room for a third stage, without which no load would overlap a product."""
-    return replace(first, stages=3, slabs=(64, 128)) if first.slabs[1] > 128 else first
+def later_split_tiles(first: Tiles) -> Tiles:
+    """Half the channels leave room for a third stage, without which no load would overlap a matmul."""
+    return replace(first, num_stages=3, block_d=(64, 128)) if first.block_d[1] > 128 else first
 
 
 def backward_query_tiles(problem: Problem) -> Tiles:
     if problem.width > MAX_HEAD_SIZE:
-        return _wide_tiles(problem, Tiles(128, 64, 8, 2, slabs=(128, 128)))
+        return _wide_tiles(problem, Tiles(128, 64, 8, 2, block_d=(128, 128)))
     if problem.dtype == torch.float32:
         return _float32_tiles(problem)
     if problem.width > 128:
@@ -80,7 +81,7 @@ def backward_query_tiles(problem: Problem) -> Tiles:
 
 def backward_key_tiles(problem: Problem) -> Tiles:
     if problem.width > MAX_HEAD_SIZE:
-        return _wide_tiles(problem, Tiles(32, 128, 8, 2, slabs=(128, 128)))
+        return _wide_tiles(problem, Tiles(32, 128, 8, 2, block_d=(128, 128)))
     if problem.dtype == torch.float32:
         return _float32_tiles(problem)
     if problem.width > 128:
@@ -93,21 +94,21 @@ def backward_key_tiles(problem: Problem) -> Tiles:
 def mask_gradient_tiles(problem: Problem) -> Tiles:
     """Each step loads all four operands anew, for another head or sequence."""
     side = 16 if problem.dtype == torch.float32 else 64
-    return Tiles(side, side, 4, 2, slabs=(64, 64))
+    return Tiles(side, side, 4, 2, block_d=(64, 64))
 
 
-def heads_per_section(gpu: DeviceInfo, bytes_per_key_head: int, group: int) -> int:
+def l2_swizzle_heads(gpu: DeviceInfo, bytes_per_key_head: int, num_queries_per_kv: int) -> int:
     """Query heads whose streamed operands fit in half of L2, which is what one side of a split cache holds."""
-    return min(max(gpu.l2_bytes // 2 // max(bytes_per_key_head, 1), 1), 1024) * group
+    return min(max(gpu.l2_bytes // 2 // max(bytes_per_key_head, 1), 1), 1024) * num_queries_per_kv
 
 
-def heads_per_key_program(gpu: DeviceInfo, group: int, programs: int) -> int:
-    """How many of a key head's `group` query heads one program sums over, if a whole group gives `programs`.
+def heads_per_dkdv_split(gpu: DeviceInfo, num_queries_per_kv: int, programs: int) -> int:
+    """How many of a key head's query heads one program sums over, if one split for all of them gives `programs`.
 
-    Splitting a group costs a pass over partial sums, and pays when there are too few programs to balance the GPU.
+    Splitting costs a pass over partial sums, and pays when there are too few programs to balance the GPU.
     """
-    shares = (share for share in range(group, 0, -1) if group % share == 0)
-    return next((share for share in shares if programs * (group // share) >= 3 * gpu.num_sms), 1)
+    splits = (count for count in range(1, num_queries_per_kv + 1) if num_queries_per_kv % count == 0)
+    return next((num_queries_per_kv // count for count in splits if programs * count >= 3 * gpu.num_sms), 1)
 
 
 def bounds_per_step(count: int) -> int:
@@ -117,8 +118,8 @@ def bounds_per_step(count: int) -> int:
 
 def _wide_tiles(problem: Problem, on_hopper: Tiles) -> Tiles:
     if problem.dtype == torch.float32:
-        return Tiles(16, 16, 4, 1, slabs=(128, 128))
-    return on_hopper if problem.gpu.is_hopper else Tiles(32, 32, 4, 2, slabs=(128, 128))
+        return Tiles(16, 16, 4, 1, block_d=(128, 128))
+    return on_hopper if problem.gpu.is_hopper else Tiles(32, 32, 4, 2, block_d=(128, 128))
 
 
 def _float32_tiles(problem: Problem) -> Tiles:

@@ -1,8 +1,8 @@
-"""Dropout of attention weights, decided anew wherever a weight is computed, so that no mask is stored.
+"""Dropout of attention probabilities, decided anew wherever one is computed, so that no mask is stored.
 
-torch's generator draws one 32-bit word for each query and each key of a head: the `noise`. A weight is kept if the
+torch's generator draws one 32-bit word for each query and each key of a head: the `noise`. A score is kept if the
 product of its two words, made odd and wrapped to 32 bits, reaches a threshold. Multiplying by an odd word permutes the
-odd words, so along any row or column the decisions are independent. A weight costs one multiplication where Philox
+odd words, so along any row or column the decisions are independent. A score costs one multiplication where Philox
 would take dozens, and the rule reads the same in the transposed tiles of backward.
 """
 

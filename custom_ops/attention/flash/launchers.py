@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.attention.flash import backward, config, forward, kept_weights, mask_gradient, packing
+from opweld.custom_ops.attention.flash import backward, config, forward, mask_gradient, saved_probs, varlen
 from opweld.custom_ops.attention.flash.call import Call, bytes_per_head, head_widths, padded_width
 from opweld.custom_ops.attention.flash.hopper.config import serves
 from opweld.custom_ops.common.numerics import LOG2_E
@@ -34,31 +34,32 @@ def flash_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor
         hopper.attend(outputs, call, q, k, v)
         return
     tiles = config.forward_tiles(call.problem)
-    jobs, slabs = q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], tiles.queries), call.count_slabs(tiles)[1]
-    # A wide head loads ahead in its loop over the slabs. One slab of keys makes no loop, and yet leaves no more room.
-    stages = tiles.stages if call.problem.width <= fake.MAX_HEAD_SIZE else 1
+    total_tiles, split_d = q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], tiles.block_m), call.split_d(tiles)[1]
+    # A wide head loads ahead in its loop over the channels. A narrow key makes no loop, and yet leaves no more room.
+    stages = tiles.num_stages if call.problem.width <= fake.MAX_HEAD_SIZE else 1
     arguments = {
         "out": call.target(out),
         "lse": lse,
         "shifted_lse": shifted_lse,
         "sinks": contiguous(call.sinks),
-        "section": call.section,
-        "EDGE_STAGES": stages if tiles.buffers_edges else 1,
+        "l2_swizzle": call.l2_swizzle,
+        "MASKED_STAGES": stages if tiles.pipelines_mask_blocks else 1,
         "STAGES": stages,
         **call.tiled(tiles, {"q": q}, {"k": k, "v": v}),
         **call.arguments,
     }
-    steps = fake.summary_blocks(k.shape[2]) * fake.SUMMARY_BLOCK // tiles.keys
-    batch = config.jobs_that_keep_weights(call.problem, tiles, jobs, steps) if slabs > 1 else 0
+    steps = fake.summary_blocks(k.shape[2]) * fake.SUMMARY_BLOCK // tiles.block_n
+    batch = config.tiles_that_save_probs(call.problem, tiles, total_tiles, steps) if split_d > 1 else 0
     if not batch:
-        no_batches = {"kept": None, "first_job": None, "jobs": None}
-        launch(forward.attention_forward, jobs * slabs, q.device, SLABS=slabs, **no_batches, **arguments)
+        no_batches = {"saved": None, "first_tile": None, "total_tiles": None}
+        launch(forward.attention_forward, total_tiles * split_d, q.device, SPLIT_D=split_d, **no_batches, **arguments)
         return
-    kept = kept_weights.allocate(q, batch, steps, tiles)
-    for first in range(0, jobs, batch):
-        count = min(batch, jobs - first)
-        launch(forward.attention_forward, count, q.device, SLABS=1, kept=kept, first_job=first, jobs=jobs, **arguments)
-        kept_weights.sum_other_slabs(out, call, kept, count, tiles, v)
+    saved = saved_probs.allocate(q, batch, steps, tiles)
+    for first in range(0, total_tiles, batch):
+        count = min(batch, total_tiles - first)
+        batching = {"saved": saved, "first_tile": first, "total_tiles": total_tiles}
+        launch(forward.attention_forward, count, q.device, SPLIT_D=1, **batching, **arguments)
+        saved_probs.finish_later_splits(out, call, saved, count, tiles, v)
 
 
 def flash_attention_backward(
@@ -82,30 +83,30 @@ def flash_attention_backward(
     batch, heads, q_len, _ = q.shape
     padded_len = call.count_tiles(q_len, fake.SUMMARY_BLOCK) * fake.SUMMARY_BLOCK
     state = empty(q, (batch, heads, 2, padded_len), torch.float32)
-    exact_mean = any(grad.dtype == torch.float32 for grad in (grad_q, *grad_mask))
+    exact_delta = any(grad.dtype == torch.float32 for grad in (grad_q, *grad_mask))
     # TMA counts the entries of the state in 32 bits.
-    fits = not exact_mean and state.numel() < 2**31
+    fits = not exact_delta and state.numel() < 2**31
 
     counters: Sequence[Tensor] = ()
     if fits and serves(call, grad_out, q, k, v, differentiates=True):
-        counter, *counters = hopper.prepare_backward(call, state, grad_out, grad_lse, out, shifted_lse)
+        counter, *counters = hopper.backward_preprocess(call, state, grad_out, grad_lse, out, shifted_lse)
         hopper.differentiate_queries(grad_q, call, counter, state, grad_out, q, k, v)
     else:
         tiles = config.backward_query_tiles(call.problem)
-        slabs = call.count_slabs(tiles)[0]
+        split_d = call.split_d(tiles)[0]
         launch(
             backward.attention_backward_queries,
-            batch * heads * padded_len // tiles.queries * slabs,
+            batch * heads * padded_len // tiles.block_m * split_d,
             q.device,
             grad_q=call.target(grad_q),
             state=state,
             grad_lse=contiguous(grad_lse),
-            EXACT_MEAN=exact_mean,
+            EXACT_DELTA=exact_delta,
             shifted_lse=contiguous(shifted_lse),
             sinks=contiguous(call.sinks),
-            section=call.section,
+            l2_swizzle=call.l2_swizzle,
             scale=call.scale,
-            SLABS=slabs,
+            SPLIT_D=split_d,
             **call.tiled(tiles, {"q": q, "grad_out": grad_out, "out": out}, {"k": k, "v": v}),
             **call.arguments,
         )
@@ -152,11 +153,11 @@ def _as_one_batch(
     dropout_p: float,
     noise: Tensor | None,
 ) -> tuple[Any, ...]:
-    """The arguments of `Call.of` for packed sequences."""
-    segments = cu_seqlens_q.shape[0] - 1 + packing.OUTER_SEGMENTS
+    """The arguments of `Call.of` for a varlen batch."""
+    segments = cu_seqlens_q.shape[0] - 1 + varlen.OUTER_SEGMENTS
     bounds = empty(q, (2, segments + 1), torch.int32)
     launch(
-        packing.find_bounds,
+        varlen.find_bounds,
         bounds.shape[0],
         q.device,
         bounds=bounds,
@@ -167,8 +168,8 @@ def _as_one_batch(
         segments=segments,
         BLOCK=config.bounds_per_step(segments + 1),
     )
-    banding = (causal, bottom_right, window_left, window_right)
-    settings = (scale, *banding, softcap, None, alibi_slopes, dropout_p, noise)
+    windowing = (causal, bottom_right, window_left, window_right)
+    settings = (scale, *windowing, softcap, None, alibi_slopes, dropout_p, noise)
     return q[None], k[None], v[None], None, None, None, *settings, bounds
 
 
@@ -183,53 +184,54 @@ def _key_gradients(
     k: Tensor,
     v: Tensor,
 ) -> None:
-    """By warpgroups, if there are `counters` for their jobs."""
+    """By warpgroups, if there are `counters` for their tiles."""
     (batch, heads, _, _), (_, kv_heads, k_len, _) = q.shape, k.shape
-    tiles, gpu, group = config.backward_key_tiles(call.problem), call.problem.gpu, heads // kv_heads
-    key_tiles = call.count_tiles(k_len, hopper.ROWS_PER_JOB if counters else tiles.keys)
-    slabs = max(call.count_slabs(tiles))
-    share = config.heads_per_key_program(gpu, group, batch * kv_heads * key_tiles * slabs)
-    section = config.heads_per_section(gpu, bytes_per_head(q, grad_out), 1)
+    tiles, gpu, num_queries_per_kv = config.backward_key_tiles(call.problem), call.problem.gpu, heads // kv_heads
+    num_n_blocks = call.count_tiles(k_len, hopper.ROWS_PER_TILE if counters else tiles.block_n)
+    split_d = max(call.split_d(tiles))
+    heads_per_split = config.heads_per_dkdv_split(gpu, num_queries_per_kv, batch * kv_heads * num_n_blocks * split_d)
+    l2_swizzle = config.l2_swizzle_heads(gpu, bytes_per_head(q, grad_out), 1)
+    is_split = heads_per_split != num_queries_per_kv
     partial_k, partial_v = (
-        grad if share == group else empty(grad, (batch, heads // share, *grad.shape[2:]), torch.float32)
+        empty(grad, (batch, heads // heads_per_split, *grad.shape[2:]), torch.float32) if is_split else grad
         for grad in (grad_k, grad_v)
     )
     if counters:
-        hopper.differentiate_keys(partial_k, partial_v, call, counters, state, section, grad_out, q, k, v)
+        hopper.differentiate_keys(partial_k, partial_v, call, counters, state, l2_swizzle, grad_out, q, k, v)
     else:
         launch(
             backward.attention_backward_keys,
-            batch * heads // share * key_tiles * slabs,
+            batch * heads // heads_per_split * num_n_blocks * split_d,
             q.device,
             grad_k=call.target(partial_k),
             grad_v=call.target(partial_v),
             state=state,
-            share=share,
-            section=section,
+            heads_per_split=heads_per_split,
+            l2_swizzle=l2_swizzle,
             scale=call.scale,
-            SLABS=slabs,
+            SPLIT_D=split_d,
             **call.tiled(tiles, {"q": q, "grad_out": grad_out}, {"k": k, "v": v}),
             **call.arguments,
         )
-    if share != group:
-        _sum_shares(grad_k, grad_v, partial_k, partial_v)
+    if is_split:
+        _reduce_dkdv(grad_k, grad_v, partial_k, partial_v)
 
 
-def _sum_shares(grad_k: Tensor, grad_v: Tensor, shares_k: Tensor, shares_v: Tensor) -> None:
-    (batch, kv_heads, k_len, head_size), value_size, rows = grad_k.shape, grad_v.shape[3], 16
-    rows //= ceil_div(padded_width(max(head_size, value_size)), fake.MAX_HEAD_SIZE)
+def _reduce_dkdv(grad_k: Tensor, grad_v: Tensor, partial_k: Tensor, partial_v: Tensor) -> None:
+    (batch, kv_heads, k_len, head_size), value_size, block_n = grad_k.shape, grad_v.shape[3], 16
+    block_n //= ceil_div(padded_width(max(head_size, value_size)), fake.MAX_HEAD_SIZE)
     launch(
-        backward.sum_shares,
-        batch * kv_heads * ceil_div(k_len, rows),
+        backward.reduce_dkdv,
+        batch * kv_heads * ceil_div(k_len, block_n),
         grad_k.device,
         grad_k=strided(grad_k),
         grad_v=strided(grad_v),
-        shares_k=strided(shares_k),
-        shares_v=strided(shares_v),
+        partial_k=strided(partial_k),
+        partial_v=strided(partial_v),
         kv_heads=kv_heads,
         k_len=k_len,
-        SHARES=shares_k.shape[1] // kv_heads,
-        ROWS=rows,
+        NUM_SPLITS=partial_k.shape[1] // kv_heads,
+        BLOCK_N=block_n,
         **head_widths(head_size, value_size),
     )
 
@@ -237,11 +239,11 @@ def _sum_shares(grad_k: Tensor, grad_v: Tensor, shares_k: Tensor, shares_v: Tens
 def _mask_gradient(grad: Tensor, call: Call, state: Tensor, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
     """Where the mask is broadcast over the queries, each tile leaves its own sum, and those are added up last."""
     tiles, (batch, heads, rows, k_len) = config.mask_gradient_tiles(call.problem), grad.shape
-    q_tiles, sums_queries = ceil_div(q.shape[2], tiles.queries), rows != q.shape[2]
-    partial = empty(grad, (batch, heads, q_tiles, k_len), torch.float32) if sums_queries else grad
+    num_m_blocks, sums_queries = ceil_div(q.shape[2], tiles.block_m), rows != q.shape[2]
+    partial = empty(grad, (batch, heads, num_m_blocks, k_len), torch.float32) if sums_queries else grad
     launch(
         mask_gradient.mask_gradient,
-        batch * heads * q_tiles * ceil_div(k_len, tiles.keys),
+        batch * heads * num_m_blocks * ceil_div(k_len, tiles.block_n),
         q.device,
         grad_mask=strided(partial),
         state=state,
@@ -269,9 +271,9 @@ def _row_shift_gradients(call: Call, state: Tensor, grad_lse: Tensor | None) -> 
 def _sink_gradients(call: Call, state: Tensor) -> Tensor:
     """From each row. A sink is one more column of the softmax, whose probability has a gradient of 0."""
     assert call.sinks is not None
-    lse, mean_grad = state.unbind(2)
+    lse, delta = state.unbind(2)
     scores = call.sinks.float()[:, None]
     if call.summary is not None:
         scores = scores - call.summary[..., -lse.shape[-1] :].view(torch.float32)
     probabilities = torch.exp2((scores * LOG2_E.value).clamp(max=forward.LARGEST_SINK.value) - lse)
-    return -probabilities * mean_grad
+    return -probabilities * delta

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opweld.custom_ops.attention.flash.band import Band, band_of
 from opweld.custom_ops.attention.flash.dropout import drop_below, keep_scale
+from opweld.custom_ops.attention.flash.window import LocalWindow, local_window
 from opweld.custom_ops.runtime.registration import reference_gradients
 from opweld.fake_impls.checks import accumulator_dtype
 from opweld.fake_impls.flash import SUMMARY_BLOCK, summary_blocks
@@ -40,13 +40,15 @@ def flash_attention(
     batch, heads, q_len, head_size = q.shape
     _, kv_heads, k_len, _ = k.shape
     k, v = (x.repeat_interleave(heads // kv_heads, 1) for x in (k, v))
-    scores = _products(q, k) * (head_size**-0.5 if scale is None else scale)
+    scores = _qk(q, k) * (head_size**-0.5 if scale is None else scale)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     if alibi_slopes is not None:
         distances = (_diagonals(q_len, k_len, q.device) - (k_len - q_len if bottom_right else 0)).abs()
         scores = scores - alibi_slopes.to(scores.dtype)[..., None, None] * distances
-    in_band = _in_band(band_of(q_len, k_len, causal, bottom_right, window_left, window_right), q_len, k_len, q.device)
+    in_window = _in_window(
+        local_window(q_len, k_len, causal, bottom_right, window_left, window_right), q_len, k_len, q.device
+    )
     shift = scores.new_zeros(())
     if mask is not None:
         values = _mask_values(mask, mask_fill, scores.dtype)
@@ -54,25 +56,25 @@ def flash_attention(
             scores = scores.where(mask, values)
         else:
             scores = (scores + values).masked_fill(values == -math.inf, -math.inf)
-        shift = _shift(values.where(in_band, -math.inf))
+        shift = _shift(values.where(in_window, -math.inf))
     # The last column is the sink: it takes part in the softmax, and has no value.
     sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks.to(scores.dtype)
-    scores = torch.cat((scores.where(in_band, -math.inf), sink[:, None, None].expand(batch, heads, q_len, 1)), -1)
+    scores = torch.cat((scores.where(in_window, -math.inf), sink[:, None, None].expand(batch, heads, q_len, 1)), -1)
 
-    top = scores.detach().amax(-1, keepdim=True)
-    sees_nothing = top == -math.inf
-    weights = torch.exp(scores - top.masked_fill(sees_nothing, 0))
-    total = weights.sum(-1, keepdim=True).masked_fill(sees_nothing, 1)
-    weights = (weights / total)[..., :-1]
+    row_max = scores.detach().amax(-1, keepdim=True)
+    sees_nothing = row_max == -math.inf
+    p = torch.exp(scores - row_max.masked_fill(sees_nothing, 0))
+    row_sum = p.sum(-1, keepdim=True).masked_fill(sees_nothing, 1)
+    p = (p / row_sum)[..., :-1]
     if dropout_p and noise is not None:
-        weights = weights * kept_weights(noise, q_len, dropout_p) * keep_scale(dropout_p)
-    out = weights.to(v.dtype) @ v
-    lse = (top + total.log()).masked_fill(sees_nothing, -math.inf)
-    shifted_lse = (top - shift + total.log()) * math.log2(math.e)
+        p = p * dropout_mask(noise, q_len, dropout_p) * keep_scale(dropout_p)
+    out = p.to(v.dtype) @ v
+    lse = (row_max + row_sum.log()).masked_fill(sees_nothing, -math.inf)
+    shifted_lse = (row_max - shift + row_sum.log()) * math.log2(math.e)
     return out, lse.squeeze(-1), shifted_lse.squeeze(-1).detach()
 
 
-def kept_weights(noise: Tensor, q_len: int, dropout_p: float) -> Tensor:
+def dropout_mask(noise: Tensor, q_len: int, dropout_p: float) -> Tensor:
     words = noise.long() | 1
     return (words[..., :q_len, None] * words[..., None, q_len:]).int() >= drop_below(dropout_p)
 
@@ -146,11 +148,11 @@ def summarize_mask(
     window_right: int = -1,
     mask_fill: float | None = None,
 ) -> Tensor:
-    band = band_of(q_len, k_len, causal, bottom_right, window_left, window_right)
-    in_band = _in_band(band, q_len, k_len, mask.device)
-    values = _mask_values(mask, mask_fill, torch.float32).where(in_band, -math.inf)
+    window = local_window(q_len, k_len, causal, bottom_right, window_left, window_right)
+    in_window = _in_window(window, q_len, k_len, mask.device)
+    values = _mask_values(mask, mask_fill, torch.float32).where(in_window, -math.inf)
     shift = _shift(values)
-    untouched = (mask if mask.dtype == torch.bool else mask == 0) & in_band
+    untouched = (mask if mask.dtype == torch.bool else mask == 0) & in_window
     q_blocks, k_blocks = summary_blocks(q_len), summary_blocks(k_len)
 
     def in_blocks(flags: Tensor, past_queries: bool) -> Tensor:
@@ -160,8 +162,8 @@ def summarize_mask(
 
     needed = in_blocks(needed_keys(values), past_queries=False).any((3, 5))
     full = in_blocks(untouched, past_queries=True).all((3, 5))
-    sections = (_plans(needed, full), _plans(needed.mT, full.mT), shift.view(torch.int32))
-    return torch.cat([section.flatten(2) for section in sections], -1)
+    sections = (_block_lists(needed, full), _block_lists(needed.mT, full.mT), shift.view(torch.int32))
+    return torch.cat([l2_swizzle.flatten(2) for l2_swizzle in sections], -1)
 
 
 def needed_keys(values: Tensor) -> Tensor:
@@ -169,10 +171,10 @@ def needed_keys(values: Tensor) -> Tensor:
     return ~(values - _shift(values) < -HIDING_GAP)
 
 
-def _products(q: Tensor, k: Tensor) -> Tensor:
+def _qk(q: Tensor, k: Tensor) -> Tensor:
     """Rounded as in eager code, but for those that overflow float16, which the scale may yet bring back in range."""
-    products = (q @ k.mT).to(accumulator_dtype(q))
-    return products.where(products.isfinite(), q.float() @ k.float().mT) if q.dtype == torch.float16 else products
+    qk = (q @ k.mT).to(accumulator_dtype(q))
+    return qk.where(qk.isfinite(), q.float() @ k.float().mT) if q.dtype == torch.float16 else qk
 
 
 def _segments(cu_seqlens: Tensor, tokens: int) -> list[slice]:
@@ -185,9 +187,9 @@ def _diagonals(q_len: int, k_len: int, device: torch.device) -> Tensor:
     return torch.arange(k_len, device=device) - torch.arange(q_len, device=device)[:, None]
 
 
-def _in_band(band: Band, q_len: int, k_len: int, device: torch.device) -> Tensor:
+def _in_window(window: LocalWindow, q_len: int, k_len: int, device: torch.device) -> Tensor:
     diagonal = _diagonals(q_len, k_len, device)
-    return (diagonal >= band.lowest) & (diagonal <= band.highest)
+    return (diagonal >= window.min_diag) & (diagonal <= window.max_diag)
 
 
 def _mask_values(mask: Tensor, mask_fill: float | None, dtype: torch.dtype) -> Tensor:
@@ -201,7 +203,7 @@ def _shift(values: Tensor) -> Tensor:
     return best.where((best < 0) & (best > -math.inf), 0)
 
 
-def _plans(needed: Tensor, full: Tensor) -> Tensor:
+def _block_lists(needed: Tensor, full: Tensor) -> Tensor:
     blocks = needed.shape[-1]
     index = torch.arange(blocks, device=needed.device)
     run_lengths = index - torch.where(full, -1, index).cummax(-1).values

@@ -1,7 +1,8 @@
-"""From products of q and k to masked scores, in base 2. Forward and backward must agree on these to the bit.
+"""From `qk` to masked scores, in base 2. Forward and backward must agree on these to the bit.
 
-`extent` is (queries, keys, lowest, highest), the last two being the band. A `mask` is a strided tensor followed by the
-number of keys: inside the tuple Triton notes whether that is a multiple of 16, and only then reads the mask in vectors.
+`extent` is (q_len, k_len, min_diag, max_diag), the last two being the local window. A `mask` is a strided tensor
+followed by the number of keys: inside the tuple Triton notes whether that is a multiple of 16, and only then reads the
+mask in vectors.
 """
 
 import triton
@@ -13,11 +14,11 @@ from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 
 
 @triton.jit
-def squash(products: tl.tensor, cap_scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def apply_softcap(qk: tl.tensor, cap_scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The scores, short of a last positive factor that the caller folds into its exponential."""
     if cap_scale is not None:
-        products = tanh(products * cap_scale, dtype != tl.float32)
-    return products
+        qk = tanh(qk * cap_scale, dtype != tl.float32)
+    return qk
 
 
 @triton.jit
@@ -25,39 +26,42 @@ def load_alibi(
     slopes: tl.tuple,
     sequence: tl.tensor,
     head: tl.tensor,
-    first: tl.tensor,
+    start: tl.tensor,
     extent: tl.tuple,
     OWNS_KEYS: tl.constexpr,
     BOTTOM_RIGHT: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The bias for each position of distance, and the row and the column of a point on the diagonal near `first`."""
-    q_len, k_len, _, _ = extent
-    slope = load_float(address_2d(slopes, sequence, head), (q_len > 0) & (k_len > 0))
-    diagonal = k_len - q_len if BOTTOM_RIGHT else 0
-    row = first - diagonal if OWNS_KEYS else first
-    return slope * -LOG2_E, row, row + diagonal
+) -> tuple[tl.tensor, tl.tensor, tl.tensor] | None:
+    """The bias for each position of distance, and the row and the column of a point on the diagonal near `start`."""
+    alibi = None
+    if slopes is not None:
+        q_len, k_len, _, _ = extent
+        slope = load_float(address_2d(slopes, sequence, head), (q_len > 0) & (k_len > 0))
+        diagonal = k_len - q_len if BOTTOM_RIGHT else 0
+        row = start - diagonal if OWNS_KEYS else start
+        alibi = slope * -LOG2_E, row, row + diagonal
+    return alibi
 
 
 @triton.jit
-def add_alibi(scores: tl.tensor, alibi: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def add_alibi(scores: tl.tensor, alibi: tl.tuple, offs_m: tl.tensor, offs_n: tl.tensor) -> tl.tensor:
     """A row and a column are converted to float32 rather than a tile. Counted from nearby, they stay exact."""
     if alibi is not None:
         step, row, column = alibi
-        scores = tl.fma(tl.abs((columns - column).to(tl.float32) - (rows - row).to(tl.float32)), step, scores)
+        scores = tl.fma(tl.abs((offs_n - column).to(tl.float32) - (offs_m - row).to(tl.float32)), step, scores)
     return scores
 
 
 @triton.jit
-def in_band(rows: tl.tensor, columns: tl.tensor, extent: tl.tuple) -> tl.tensor:
-    _, k_len, lowest, highest = extent
-    return (columns >= rows + lowest) & (columns <= tl.minimum(rows + highest, k_len - 1))
+def in_window(offs_m: tl.tensor, offs_n: tl.tensor, extent: tl.tuple) -> tl.tensor:
+    _, k_len, min_diag, max_diag = extent
+    return (offs_n >= offs_m + min_diag) & (offs_n <= tl.minimum(offs_m + max_diag, k_len - 1))
 
 
 @triton.jit
 def load_mask(
-    mask: tl.tuple, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor, q_len: tl.tensor
+    mask: tl.tuple, batch: tl.tensor, head: tl.tensor, offs_m: tl.tensor, offs_n: tl.tensor, q_len: tl.tensor
 ) -> tl.tensor:
-    return tl.load(address_4d(mask, batch, head, rows, columns), (rows < q_len) & (columns < mask[5]), 0)
+    return tl.load(address_4d(mask, batch, head, offs_m, offs_n), (offs_m < q_len) & (offs_n < mask[5]), 0)
 
 
 @triton.jit
@@ -84,20 +88,20 @@ def apply_mask(
     shifts: tl.tensor,
     batch: tl.tensor,
     head: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
+    offs_m: tl.tensor,
+    offs_n: tl.tensor,
     extent: tl.tuple,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Mask an edge tile. Also returns where the result still depends on the scores.
+    """Masks a block's scores. Also returns where the result still depends on the scores.
 
     A row that is masked wholly by a huge finite value comes out uniform in eager mode, because the addition absorbs
     the scores. The same addition is made here, and the row's shift then brings the sum back to where base 2 does not
     overflow and the log-sum-exp is not absorbed in its turn.
     """
-    visible = in_band(rows, columns, extent)
+    visible = in_window(offs_m, offs_n, extent)
     live = visible
     if mask is not None:
-        entries = load_mask(mask, batch, head, rows, columns, extent[0])
+        entries = load_mask(mask, batch, head, offs_m, offs_n, extent[0])
         if entries.dtype.is_floating():
             bias = entries.to(tl.float32)
             scores = _hide(scores * LN_2 + bias - shifts, bias) * LOG2_E

@@ -1,18 +1,18 @@
-"""The kernels that summarise a dense mask. `fake_impls.attention` gives the summary's layout."""
+"""The kernels that summarise a dense mask. `fake_impls.flash` gives the summary's layout."""
 
 import triton
 import triton.language as tl
 
 from opweld.custom_ops.attention.flash import reference
-from opweld.custom_ops.attention.flash.scores import in_band, load_mask
-from opweld.custom_ops.attention.flash.tile_walk import PLAN_HEADER, SUMMARY_BLOCK, load_shifts, summary_offsets
+from opweld.custom_ops.attention.flash.block_list import LIST_HEADER, SUMMARY_BLOCK, load_shifts, summary_offsets
+from opweld.custom_ops.attention.flash.scores import in_window, load_mask
 from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.tiles import address_3d
 
 HIDING_GAP = tl.constexpr(reference.HIDING_GAP)
-HIDDEN, EDGE, FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+HIDDEN, MASKED, FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
-_RUN_TIME_SIZES = ["q_len", "k_len", "lowest", "highest", "heads"]
+_RUN_TIME_SIZES = ["q_len", "k_len", "min_diag", "max_diag", "heads"]
 
 
 @triton.jit
@@ -21,19 +21,19 @@ def _mask_values(
     mask_fill: tl.tensor,
     batch: tl.tensor,
     head: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
+    offs_m: tl.tensor,
+    offs_n: tl.tensor,
     extent: tl.tuple,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile of the mask as additive values, and where it leaves the scores untouched."""
-    entries = load_mask(mask, batch, head, rows, columns, extent[0])
+    entries = load_mask(mask, batch, head, offs_m, offs_n, extent[0])
     if entries.dtype.is_floating():
         values = entries.to(tl.float32)
         untouched = values == 0
     else:
         untouched = entries != 0
         values = tl.where(untouched, 0.0, -INFINITY if mask_fill is None else mask_fill)
-    visible = in_band(rows, columns, extent)
+    visible = in_window(offs_m, offs_n, extent)
     return tl.where(visible, values, -INFINITY), untouched & visible
 
 
@@ -44,26 +44,26 @@ def find_shifts(
     mask_fill: tl.tensor,
     q_len: tl.tensor,
     k_len: tl.tensor,
-    lowest: tl.tensor,
-    highest: tl.tensor,
+    min_diag: tl.tensor,
+    max_diag: tl.tensor,
     heads: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(q_len, ROWS)
-    batch, head = tl.program_id(0) // tiles // heads, tl.program_id(0) // tiles % heads
-    rows = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
-    best = tl.full((ROWS, COLUMNS), -INFINITY, tl.float32)
+    num_m_blocks = tl.cdiv(q_len, BLOCK_M)
+    batch, head = tl.program_id(0) // num_m_blocks // heads, tl.program_id(0) // num_m_blocks % heads
+    offs_m = tl.program_id(0) % num_m_blocks * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    best = tl.full((BLOCK_M, BLOCK_N), -INFINITY, tl.float32)
     # A plain boolean mask holds nothing but 0 and -inf, so it need not be read.
     if mask_fill is not None or mask[0].dtype.element_ty.is_floating():
-        for start in range(0, k_len, COLUMNS):
-            columns = start + tl.arange(0, COLUMNS)[None, :]
-            values, _ = _mask_values(mask, mask_fill, batch, head, rows, columns, (q_len, k_len, lowest, highest))
+        for start_n in range(0, k_len, BLOCK_N):
+            offs_n = start_n + tl.arange(0, BLOCK_N)[None, :]
+            values, _ = _mask_values(mask, mask_fill, batch, head, offs_m, offs_n, (q_len, k_len, min_diag, max_diag))
             best = tl.maximum(best, values)
     row_best = tl.max(best, 1, keep_dims=True)
     shifts = tl.where((row_best < 0) & (row_best > -INFINITY), row_best, 0.0)
     _, first = summary_offsets(q_len, k_len)
-    tl.store(address_3d(summary, batch, head, first + rows), shifts.to(tl.int32, bitcast=True), rows < q_len)
+    tl.store(address_3d(summary, batch, head, first + offs_m), shifts.to(tl.int32, bitcast=True), offs_m < q_len)
 
 
 @triton.jit(do_not_specialize=_RUN_TIME_SIZES)
@@ -74,31 +74,31 @@ def classify_blocks(
     mask_fill: tl.tensor,
     q_len: tl.tensor,
     k_len: tl.tensor,
-    lowest: tl.tensor,
-    highest: tl.tensor,
+    min_diag: tl.tensor,
+    max_diag: tl.tensor,
     heads: tl.tensor,
-    ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> None:
     q_blocks, k_blocks = tl.cdiv(q_len, SUMMARY_BLOCK), tl.cdiv(k_len, SUMMARY_BLOCK)
     block_row = tl.program_id(0) // k_blocks
     batch, head = block_row // q_blocks // heads, block_row // q_blocks % heads
-    columns = tl.program_id(0) % k_blocks * SUMMARY_BLOCK + tl.arange(0, SUMMARY_BLOCK)[None, :]
-    extent = (q_len, k_len, lowest, highest)
-    least, most = tl.full((ROWS,), FULL, tl.int32), tl.full((ROWS,), HIDDEN, tl.int32)
+    offs_n = tl.program_id(0) % k_blocks * SUMMARY_BLOCK + tl.arange(0, SUMMARY_BLOCK)[None, :]
+    extent = (q_len, k_len, min_diag, max_diag)
+    least, most = tl.full((BLOCK_M,), FULL, tl.int32), tl.full((BLOCK_M,), HIDDEN, tl.int32)
     first_row = block_row % q_blocks * SUMMARY_BLOCK
-    for first in range(first_row, tl.minimum(first_row + SUMMARY_BLOCK, q_len), ROWS):
+    for start_m in range(first_row, tl.minimum(first_row + SUMMARY_BLOCK, q_len), BLOCK_M):
         # Rows past the end repeat the last one, which changes neither extreme.
-        rows = tl.minimum(first + tl.arange(0, ROWS)[:, None], q_len - 1)
-        values, untouched = _mask_values(mask, mask_fill, batch, head, rows, columns, extent)
+        offs_m = tl.minimum(start_m + tl.arange(0, BLOCK_M)[:, None], q_len - 1)
+        values, untouched = _mask_values(mask, mask_fill, batch, head, offs_m, offs_n, extent)
         # Written so that a NaN counts as needed, and reaches the output as it would in eager mode.
-        hidden = values - load_shifts(summary, batch, head, rows, extent) < -HIDING_GAP
-        entries = tl.where(untouched, FULL, tl.where(hidden, HIDDEN, EDGE))
+        hidden = values - load_shifts(summary, batch, head, offs_m, extent) < -HIDING_GAP
+        entries = tl.where(untouched, FULL, tl.where(hidden, HIDDEN, MASKED))
         least, most = tl.minimum(least, tl.min(entries, 1)), tl.maximum(most, tl.max(entries, 1))
-    tl.store(kinds + tl.program_id(0), tl.where(tl.min(least) == tl.max(most), tl.max(most), EDGE))
+    tl.store(kinds + tl.program_id(0), tl.where(tl.min(least) == tl.max(most), tl.max(most), MASKED))
 
 
 @triton.jit(do_not_specialize=["q_len", "k_len", "heads"])
-def plan_lines(
+def list_blocks(
     summary: tl.tuple, kinds: tl.tensor, q_len: tl.tensor, k_len: tl.tensor, heads: tl.tensor, BLOCKS: tl.constexpr
 ) -> None:
     """One program for each row of blocks, then one for each column."""
@@ -108,8 +108,8 @@ def plan_lines(
     line = tl.where(is_row, line, line - q_blocks).to(tl.int64)
     blocks, stride = tl.where(is_row, k_blocks, q_blocks), tl.where(is_row, 1, k_blocks)
     kinds += flat_head.to(tl.int64) * q_blocks * k_blocks + tl.where(is_row, line * k_blocks, line)
-    offset = tl.where(is_row, 0, summary_offsets(q_len, k_len)[0]) + line * (PLAN_HEADER + blocks)
-    plan = address_3d(summary, flat_head // heads, flat_head % heads, offset)
+    offset = tl.where(is_row, 0, summary_offsets(q_len, k_len)[0]) + line * (LIST_HEADER + blocks)
+    block_list = address_3d(summary, flat_head // heads, flat_head % heads, offset)
 
     lanes = tl.arange(0, BLOCKS)
     longest, run_end, last_gap = 0, 0, -1
@@ -128,9 +128,11 @@ def plan_lines(
         listed = (needed & ((index < run_end - longest) | (index >= run_end))).to(tl.int32)
         before = count + tl.cumsum(listed, 0) - listed
         tl.store(
-            plan + PLAN_HEADER + tl.where(listed == 1, before, blocks - 1 - (index - before)), index, index < blocks
+            block_list + LIST_HEADER + tl.where(listed == 1, before, blocks - 1 - (index - before)),
+            index,
+            index < blocks,
         )
         count += tl.sum(listed)
-    tl.store(plan, run_end - longest)
-    tl.store(plan + 1, run_end)
-    tl.store(plan + 2, count)
+    tl.store(block_list, run_end - longest)
+    tl.store(block_list + 1, run_end)
+    tl.store(block_list + 2, count)

@@ -32,8 +32,8 @@ def append_tokens(
     KEY_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    PADDED_HEAD: tl.constexpr,
-    PADDED_VALUE: tl.constexpr,
+    HEAD_SIZE_PADDED: tl.constexpr,
+    VALUE_SIZE_PADDED: tl.constexpr,
     KEY_KIND: tl.constexpr,
     VALUE_KIND: tl.constexpr,
     KEY_GROUPS: tl.constexpr,
@@ -59,18 +59,18 @@ def append_tokens(
         pages, slots, written = _places(positions, counts, table, sequence, tokens, *bounds, PAGE, CONSECUTIVE)
         new_keys = _turned(
             k, sequence, role, tokens, length, tables, k_gain, eps, gain_offset,
-            HEAD_SIZE, PADDED_HEAD, ROTATED, TABLE_WIDTH, INTERLEAVED,
+            HEAD_SIZE, HEAD_SIZE_PADDED, ROTATED, TABLE_WIDTH, INTERLEAVED,
         )  # fmt: skip
         store_rows(keys, pages, role, slots, written, new_keys, HEAD_SIZE, KEY_KIND, KEY_GROUPS, True)
     elif role < 2 * KEY_HEADS:
         pages, slots, written = _places(positions, counts, table, sequence, tokens, *bounds, PAGE, CONSECUTIVE)
         head = role - KEY_HEADS
-        new_values = load_tile(v, sequence, head, first, 0, length, VALUE_SIZE, TOKENS, PADDED_VALUE)
+        new_values = load_tile(v, sequence, head, first, 0, length, VALUE_SIZE, TOKENS, VALUE_SIZE_PADDED)
         store_rows(values, pages, head, slots, written, new_values, VALUE_SIZE, VALUE_KIND, VALUE_GROUPS, False)
     elif q is not None:
         queries = _turned(
             q, sequence, role - 2 * KEY_HEADS, tokens, length, tables, q_gain, eps, gain_offset,
-            HEAD_SIZE, PADDED_HEAD, ROTATED, TABLE_WIDTH, INTERLEAVED,
+            HEAD_SIZE, HEAD_SIZE_PADDED, ROTATED, TABLE_WIDTH, INTERLEAVED,
         )  # fmt: skip
         store_tile(q_out, sequence, role - 2 * KEY_HEADS, first, length, HEAD_SIZE, queries)
 

@@ -10,7 +10,7 @@ Scores are in natural units. A mask may hold its dtype's minimum, which would ov
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.flash.scores import squash
+from opweld.custom_ops.attention.flash.scores import apply_softcap
 from opweld.custom_ops.attention.kv_cache.codec import hadamard
 from opweld.custom_ops.attention.kv_cache.merge import normalize, shifted_exp
 from opweld.custom_ops.attention.kv_cache.paging import load_bound, locate, pages_of
@@ -52,8 +52,8 @@ def attend_to_split(
     HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     ROPE_SIZE: tl.constexpr,
-    PADDED_HEAD: tl.constexpr,
-    PADDED_VALUE: tl.constexpr,
+    HEAD_SIZE_PADDED: tl.constexpr,
+    VALUE_SIZE_PADDED: tl.constexpr,
     PADDED_ROPE: tl.constexpr,
     KEY_KIND: tl.constexpr,
     VALUE_KIND: tl.constexpr,
@@ -77,7 +77,7 @@ def attend_to_split(
     rows = first_row + tl.arange(0, ROWS)[:, None]
     tokens, heads = rows // GROUP, key_head * GROUP + rows % GROUP
 
-    queries = _load_queries(q, sequence, heads, tokens, q_len, HEAD_SIZE, PADDED_HEAD)
+    queries = _load_queries(q, sequence, heads, tokens, q_len, HEAD_SIZE, HEAD_SIZE_PADDED)
     if KEY_KIND != "plain":
         queries = hadamard(queries.to(tl.float32)).to(queries.dtype)
     query_planes = split_planes(queries, KEY_KIND)
@@ -101,7 +101,7 @@ def attend_to_split(
     top = tl.full((ROWS, 1), -INFINITY, tl.float32)
     total = tl.zeros((ROWS, 1), tl.float32)
     PLANES: tl.constexpr = plane_count(VALUE_KIND)
-    sums = (tl.zeros((ROWS, PADDED_VALUE // PLANES), tl.float32),) * PLANES
+    sums = (tl.zeros((ROWS, VALUE_SIZE_PADDED // PLANES), tl.float32),) * PLANES
     # The tensor cores give 16 x 8 results at a time, so eight rows go on the narrow side and the products are taken
     # transposed. Tiles are loaded as the product with the values takes them, or Triton would not pipeline that load.
     KEY_AXIS: tl.constexpr = 1 if ROWS < 16 else 0
@@ -111,7 +111,7 @@ def attend_to_split(
         pages, next_pages = next_pages, _tile_pages(table, sequence, start + KEYS, end, KEYS, PAGE, KEY_AXIS)
         place = _place(pages, key_head, start, lowest, end, page_count, KEYS, PAGE, KEY_AXIS)
         key_planes = load_planes(
-            keys, place, queries.dtype, HEAD_SIZE, PADDED_HEAD, KEY_KIND, KEY_GROUPS, ALIGNED, WHOLE_SCALE=True
+            keys, place, queries.dtype, HEAD_SIZE, HEAD_SIZE_PADDED, KEY_KIND, KEY_GROUPS, ALIGNED, WHOLE_SCALE=True
         )
         products = tl.zeros((ROWS, KEYS), tl.float32)
         for PLANE in tl.static_range(len(key_planes)):
@@ -119,7 +119,7 @@ def attend_to_split(
         if q_rope is not None:
             rope_planes = load_planes(rope_keys, place, queries.dtype, ROPE_SIZE, PADDED_ROPE, "plain", 1, ALIGNED)
             products = _score(rope_queries, rope_planes[0], products, KEY_AXIS, PRECISION)
-        scores = squash(products, cap_scale, queries.dtype) * score_scale
+        scores = apply_softcap(products, cap_scale, queries.dtype) * score_scale
 
         columns = start + tl.arange(0, KEYS)[None, :]
         visible = (columns >= first_visible) & (columns <= last_visible)
@@ -140,13 +140,15 @@ def attend_to_split(
         new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
         weights, decay, top = shifted_exp(scores, new_top), shifted_exp(top, new_top), new_top
         total = total * decay + tl.sum(weights, 1, keep_dims=True)
-        planes = load_planes(values, place, queries.dtype, VALUE_SIZE, PADDED_VALUE, VALUE_KIND, VALUE_GROUPS, ALIGNED)
+        planes = load_planes(
+            values, place, queries.dtype, VALUE_SIZE, VALUE_SIZE_PADDED, VALUE_KIND, VALUE_GROUPS, ALIGNED
+        )
         earlier, sums = sums, ()
         for PLANE in tl.static_range(PLANES):
             sums += (_weigh(weights.to(queries.dtype), planes[PLANE], earlier[PLANE] * decay, KEY_AXIS, PRECISION),)
 
     weighted = join_planes(sums)
-    channels = tl.arange(0, PADDED_VALUE)[None, :]
+    channels = tl.arange(0, VALUE_SIZE_PADDED)[None, :]
     flat_rows, stored = (
         (sequence.to(tl.int64) * HEADS + heads) * q_len + tokens,
         (tokens < q_len) & (channels < VALUE_SIZE),

@@ -59,7 +59,7 @@ def _append(
 ) -> None:
     batch, key_heads, length, _ = k.shape
     cache = _cache_arguments(k_cache, v_cache, block_table, k_scales, v_scales, format)
-    width, consecutive = max(cache["PADDED_HEAD"], cache["PADDED_VALUE"]), positions.dim() < 2
+    width, consecutive = max(cache["HEAD_SIZE_PADDED"], cache["VALUE_SIZE_PADDED"]), positions.dim() < 2
     tokens = config.tokens_per_program(length, width)
     launch(
         append.append_tokens,
@@ -110,7 +110,7 @@ def cache_attention(
     scale = (head_size + rope_size) ** -0.5 if scale is None else scale
     reach_back, reach_ahead = _reach(window_left), 0 if causal else _reach(window_right)
 
-    rows, width = q_len * heads // key_heads, max(cache["PADDED_HEAD"], cache["PADDED_VALUE"])
+    rows, width = q_len * heads // key_heads, max(cache["HEAD_SIZE_PADDED"], cache["VALUE_SIZE_PADDED"])
     tiles = config.attention_tiles(gpu, q.dtype, rows, width, quantized=k_scales is not None)
     programs = batch * key_heads * ceil_div(rows, tiles.rows)
     splits = config.splits_of(gpu, tiles, programs, min(cache["capacity"], reach_back + q_len + reach_ahead))
@@ -155,7 +155,7 @@ def cache_attention(
     )
     if splits > 1:
         padded_splits = power_of_two_above(splits, least=8)
-        channels = min(cache["PADDED_VALUE"], 2048 // padded_splits)
+        channels = min(cache["VALUE_SIZE_PADDED"], 2048 // padded_splits)
         launch(
             merge.merge_splits,
             lse.numel() * ceil_div(out.shape[3], channels),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.attention.flash.call import padded_width
+from opweld.custom_ops.attention.flash.call import padded_width, uses_tma
 from opweld.custom_ops.attention.kv_cache import merge
 from opweld.custom_ops.attention.kv_cache.config import splits_of
 from opweld.custom_ops.attention.kv_cache.launchers import merge_attention_states
@@ -11,7 +11,7 @@ from opweld.custom_ops.attention.sparse.ops import mla_decode
 from opweld.custom_ops.attention.typhoon import config, prefix
 from opweld.custom_ops.common.numerics import LOG2_E
 from opweld.custom_ops.common.pdl import pdl_options
-from opweld.custom_ops.common.tiles import tile_source, tma_can_read
+from opweld.custom_ops.common.tiles import tile_source
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, launch, power_of_two_above, strided
 from opweld.custom_ops.runtime.precision import dot_precision
@@ -72,7 +72,7 @@ def _attend_to_prefix(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: f
     programs = heads * ceil_div(batch, tiles.rows)
     splits = splits_of(gpu, tiles, programs, capacity)
     (front, back), padded_value = config.key_widths(head_size), padded_width(value_size)
-    tma = gpu.has_tma and q.dtype != torch.float32 and tma_can_read(q, k, v)
+    tma = uses_tma(gpu, q, k, v)
     results = {
         "out": strided(target),
         "lse": lse,
@@ -97,9 +97,9 @@ def _attend_to_prefix(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: f
         HEAD_SIZE=head_size,
         FRONT=front,
         BACK=back,
-        PADDED_VALUE=padded_value,
-        ROWS=tiles.rows,
-        KEYS=tiles.keys,
+        VALUE_SIZE_PADDED=padded_value,
+        BLOCK_M=tiles.rows,
+        BLOCK_N=tiles.keys,
         PRECISION=dot_precision(q.dtype),
         num_warps=tiles.warps,
         num_stages=tiles.stages,

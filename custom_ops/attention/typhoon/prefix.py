@@ -6,7 +6,7 @@ A key is read as a front and a back part, each a power of two wide, so that 192 
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.block_sparse.plan import load_length
+from opweld.custom_ops.attention.block_sparse.block_list import load_length
 from opweld.custom_ops.common.numerics import LN_2
 from opweld.custom_ops.common.online_softmax import absorb_last_tile, absorb_tile, empty_state, finalize
 from opweld.custom_ops.common.tensor_cores import score
@@ -18,16 +18,16 @@ def _load_parts(
     front: tl.tuple,
     back: tl.tuple,
     head: tl.tensor,
-    first: tl.tensor,
+    start: tl.tensor,
     length: tl.tensor,
     SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
     FRONT: tl.constexpr,
     BACK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     return (
-        load_tile(front, 0, head, first, 0, length, SIZE, ROWS, FRONT),
-        load_tile(back, 0, head, first, FRONT, length, SIZE, ROWS, BACK),
+        load_tile(front, 0, head, start, 0, length, SIZE, BLOCK, FRONT),
+        load_tile(back, 0, head, start, FRONT, length, SIZE, BLOCK, BACK),
     )
 
 
@@ -56,43 +56,43 @@ def attend_to_prefix(
     VALUE_SIZE: tl.constexpr,
     FRONT: tl.constexpr,
     BACK: tl.constexpr,
-    PADDED_VALUE: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    VALUE_SIZE_PADDED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Programs that read the same keys are neighbours, so that the prefix comes from memory once."""
-    tiles = tl.cdiv(batch, ROWS)
-    first = tl.program_id(0) % tiles * ROWS
-    head, split = tl.program_id(0) // tiles // splits, tl.program_id(0) // tiles % splits
+    num_m_blocks = tl.cdiv(batch, BLOCK_M)
+    start_m = tl.program_id(0) % num_m_blocks * BLOCK_M
+    head, split = tl.program_id(0) // num_m_blocks // splits, tl.program_id(0) // num_m_blocks % splits
     length = load_length(lengths, 0, capacity)
-    share = tl.cdiv(tl.cdiv(length, KEYS), splits) * KEYS
-    begin = split * share
-    end = tl.maximum(tl.minimum(begin + share, length), begin)
-    whole = end // KEYS * KEYS
+    split_size = tl.cdiv(tl.cdiv(length, BLOCK_N), splits) * BLOCK_N
+    begin = split * split_size
+    end = tl.maximum(tl.minimum(begin + split_size, length), begin)
+    full_end = end // BLOCK_N * BLOCK_N
 
-    queries = _load_parts(q_front, q_back, head, first, batch, HEAD_SIZE, ROWS, FRONT, BACK)
-    state = empty_state(ROWS, PADDED_VALUE)
-    for start in range(begin, whole, KEYS):
-        keys = _load_parts(k_front, k_back, head, start, length, HEAD_SIZE, KEYS, FRONT, BACK)
-        products = _multiply_parts(queries, keys, PRECISION)
-        values = load_tile(v, 0, head, start, 0, length, VALUE_SIZE, KEYS, PADDED_VALUE)
-        state = absorb_tile(state, products, score_scale, None, values, PRECISION)
-    if whole < end:
-        keys = _load_parts(k_front, k_back, head, whole, length, HEAD_SIZE, KEYS, FRONT, BACK)
-        products = _multiply_parts(queries, keys, PRECISION)
-        values = load_tile(v, 0, head, whole, 0, length, VALUE_SIZE, KEYS, PADDED_VALUE)
-        state = absorb_last_tile(state, products, score_scale, None, values, end - whole, PRECISION)
+    queries = _load_parts(q_front, q_back, head, start_m, batch, HEAD_SIZE, BLOCK_M, FRONT, BACK)
+    state = empty_state(BLOCK_M, VALUE_SIZE_PADDED)
+    for start_n in range(begin, full_end, BLOCK_N):
+        keys = _load_parts(k_front, k_back, head, start_n, length, HEAD_SIZE, BLOCK_N, FRONT, BACK)
+        qk = _multiply_parts(queries, keys, PRECISION)
+        values = load_tile(v, 0, head, start_n, 0, length, VALUE_SIZE, BLOCK_N, VALUE_SIZE_PADDED)
+        state = absorb_tile(state, qk, score_scale, None, values, PRECISION)
+    if full_end < end:
+        keys = _load_parts(k_front, k_back, head, full_end, length, HEAD_SIZE, BLOCK_N, FRONT, BACK)
+        qk = _multiply_parts(queries, keys, PRECISION)
+        values = load_tile(v, 0, head, full_end, 0, length, VALUE_SIZE, BLOCK_N, VALUE_SIZE_PADDED)
+        state = absorb_last_tile(state, qk, score_scale, None, values, end - full_end, PRECISION)
 
-    rows = first + tl.arange(0, ROWS)
-    flat_rows = head.to(tl.int64) * batch + rows
+    offs_m = start_m + tl.arange(0, BLOCK_M)
+    flat_rows = head.to(tl.int64) * batch + offs_m
     if partial_sums is None:
-        result, log_total = finalize(state)
-        store_tile(out, 0, head, first, batch, VALUE_SIZE, result)
-        tl.store(lse + flat_rows, log_total, rows < batch)
+        result, row_lse = finalize(state)
+        store_tile(out, 0, head, start_m, batch, VALUE_SIZE, result)
+        tl.store(lse + flat_rows, row_lse, offs_m < batch)
     else:
-        top, total, weighted = state
+        row_max, row_sum, acc = state
         sums = (partial_sums + (head.to(tl.int64) * batch * splits + split) * VALUE_SIZE, 0, 0, splits * VALUE_SIZE, 1)
-        store_tile(sums, 0, 0, first, batch, VALUE_SIZE, weighted)
-        tl.store(partial_states + 2 * flat_rows * splits + split, top * LN_2, rows < batch)
-        tl.store(partial_states + (2 * flat_rows + 1) * splits + split, total, rows < batch)
+        store_tile(sums, 0, 0, start_m, batch, VALUE_SIZE, acc)
+        tl.store(partial_states + 2 * flat_rows * splits + split, row_max * LN_2, offs_m < batch)
+        tl.store(partial_states + (2 * flat_rows + 1) * splits + split, row_sum, offs_m < batch)

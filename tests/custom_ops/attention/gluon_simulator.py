@@ -1,8 +1,8 @@
 """Runs a warp-specialised Gluon kernel in Triton's interpreter, and checks how its warps hand over shared memory.
 
-Each partition is a thread, and one runs at a time until it must wait. Each access to a slot is an event. A partition
-knows its own events once they are complete, and learns others' only through barriers. To read a slot it must know the
-last write, and to write it must know every access since. So a race shows in any order of running, and not by luck.
+Each partition is a thread, and one runs at a time until it must wait. Each access to a buffer is an event. A partition
+knows its own events once they are complete, and learns others' only through barriers. To read a buffer it must know
+the last write, and to write it must know every access since. So a race shows in any order of running, and not by luck.
 
 Layouts are ignored, and a partition is one actor, so a missing barrier among its own warps goes unseen.
 """
@@ -29,12 +29,12 @@ _running = threading.local()
 class Partition:
     def __init__(self, name, known=()):
         self.name, self.known = name, set(known)
-        self.products = []
+        self.wgmmas = []
         """Those that are still running, oldest first."""
         self.can_go = lambda: True
 
 
-class Slot:
+class Buffer:
     """A tile, a word or a barrier."""
 
     def __init__(self):
@@ -53,31 +53,31 @@ class Slot:
 
 
 class Memory:
-    def __init__(self, dtype, shape, slots, view=lambda value: value):
-        self.dtype, self.shape, self.slots, self.view = dtype, [int(size) for size in shape], slots, view
+    def __init__(self, dtype, shape, buffers, view=lambda value: value):
+        self.dtype, self.shape, self.buffers, self.view = dtype, [int(size) for size in shape], buffers, view
 
     def index(self, index):
-        assert 0 <= int(index) < len(self.slots)
-        return Memory(self.dtype, self.shape[1:], [self.slots[int(index)]])
+        assert 0 <= int(index) < len(self.buffers)
+        return Memory(self.dtype, self.shape[1:], [self.buffers[int(index)]])
 
     def reshape(self, shape):
-        return Memory(self.dtype, shape, self.slots, lambda value: self.view(value).reshape(shape))
+        return Memory(self.dtype, shape, self.buffers, lambda value: self.view(value).reshape(shape))
 
     def permute(self, order):
         shape = [self.shape[axis] for axis in order]
-        return Memory(self.dtype, shape, self.slots, lambda value: self.view(value).permute(order))
+        return Memory(self.dtype, shape, self.buffers, lambda value: self.view(value).permute(order))
 
     @property
-    def slot(self):
-        (slot,) = self.slots
-        return slot
+    def buffer(self):
+        (buffer,) = self.buffers
+        return buffer
 
     def load(self, layout):
-        _running.partition.known.add(self.slot.read())
-        return self.view(self.slot.value)
+        _running.partition.known.add(self.buffer.read())
+        return self.view(self.buffer.value)
 
     def store(self, value):
-        _running.partition.known.add(self.slot.overwrite(value))
+        _running.partition.known.add(self.buffer.overwrite(value))
 
 
 class Barrier:
@@ -104,7 +104,7 @@ class Scheduler:
             try:
                 self._await_turn(partition)
                 function(*arguments)
-                assert not partition.products, f"{partition.name} leaves a product running"
+                assert not partition.wgmmas, f"{partition.name} leaves a wgmma running"
                 self.waiting.remove(partition)
                 self._hand_over()
             except Exception as error:
@@ -143,37 +143,37 @@ def _warp_specialize(functions, warps, registers):
 
 
 def _wait(memory, parity):
-    barrier, parity = memory.slot.value, int(parity)
+    barrier, parity = memory.buffer.value, int(parity)
     _running.scheduler.wait_until(_running.partition, lambda: barrier.phase % 2 != parity)
     _running.partition.known |= barrier.published
 
 
 def _load_by_tma(source, coordinates, barrier, target):
     assert list(source.block_shape) == target.shape
-    landed = target.slot.overwrite(source.load(coordinates))
-    barrier.slot.value.signal({landed}, 0, -math.prod(target.shape) * target.dtype.primitive_bitwidth // 8)
+    landed = target.buffer.overwrite(source.load(coordinates))
+    barrier.buffer.value.signal({landed}, 0, -math.prod(target.shape) * target.dtype.primitive_bitwidth // 8)
 
 
-def _multiply(left, right, sums, use_acc=True, is_async=False):
+def _wgmma(left, right, acc, use_acc=True, is_async=False):
     assert is_async
-    reads = {operand.slot.read() for operand in (left, right) if isinstance(operand, Memory)}
+    reads = {operand.buffer.read() for operand in (left, right) if isinstance(operand, Memory)}
     in_registers = None if isinstance(left, Memory) else left
-    left, right = (x.view(x.slot.value) if isinstance(x, Memory) else x for x in (left, right))
-    product = SimpleNamespace(reads=reads, result=tl.dot(left, right, sums if use_acc else None), done=False)
-    product.in_registers = in_registers
-    _running.partition.products.append(product)
-    return product
+    left, right = (x.view(x.buffer.value) if isinstance(x, Memory) else x for x in (left, right))
+    wgmma = SimpleNamespace(reads=reads, result=tl.dot(left, right, acc if use_acc else None), done=False)
+    wgmma.in_registers = in_registers
+    _running.partition.wgmmas.append(wgmma)
+    return wgmma
 
 
-def _await_products(outstanding, deps):
+def _wait_for_wgmmas(outstanding, deps):
     partition = _running.partition
-    while len(partition.products) > outstanding:
-        product = partition.products.pop(0)
-        product.done = True
-        is_held = product.in_registers is None or any(dep is product.in_registers for dep in deps)
-        assert is_held, "an operand's registers are given up while its product runs"
-        partition.known |= product.reads
-    assert all(dep.done for dep in deps if isinstance(dep, SimpleNamespace)), "a product is used while it runs"
+    while len(partition.wgmmas) > outstanding:
+        wgmma = partition.wgmmas.pop(0)
+        wgmma.done = True
+        is_held = wgmma.in_registers is None or any(dep is wgmma.in_registers for dep in deps)
+        assert is_held, "an operand's registers are given up while its wgmma runs"
+        partition.known |= wgmma.reads
+    assert all(dep.done for dep in deps if isinstance(dep, SimpleNamespace)), "a wgmma is used while it runs"
     results = [dep.result if isinstance(dep, SimpleNamespace) else dep for dep in deps]
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -187,7 +187,7 @@ class _Language:
         return (lambda *fields: None) if name.endswith("Layout") else getattr(tl, name)
 
     def allocate_shared_memory(self, dtype, shape, layout):
-        return Memory(dtype, shape, [Slot() for _ in range(shape[0])])
+        return Memory(dtype, shape, [Buffer() for _ in range(shape[0])])
 
     def arange(self, start, end, layout):
         return tl.arange(start, end)
@@ -204,14 +204,14 @@ class _Language:
 
 STAND_INS = {
     "gl": _Language(),
-    "hopper": SimpleNamespace(warpgroup_mma=_multiply, warpgroup_mma_wait=_await_products),
+    "hopper": SimpleNamespace(warpgroup_mma=_wgmma, warpgroup_mma_wait=_wait_for_wgmmas),
     "mbarrier": SimpleNamespace(
         MBarrierLayout=lambda: None,
-        init=lambda memory, count: setattr(memory.slot, "value", Barrier(count)),
-        expect=lambda memory, bytes: memory.slot.value.signal(_running.partition.known, 1, bytes),
-        arrive=lambda memory: memory.slot.value.signal(_running.partition.known, 1, 0),
+        init=lambda memory, count: setattr(memory.buffer, "value", Barrier(count)),
+        expect=lambda memory, bytes: memory.buffer.value.signal(_running.partition.known, 1, bytes),
+        arrive=lambda memory: memory.buffer.value.signal(_running.partition.known, 1, 0),
         wait=_wait,
-        invalidate=lambda memory: setattr(memory.slot, "value", None),
+        invalidate=lambda memory: setattr(memory.buffer, "value", None),
     ),
     "barrier": lambda: None,
     "load_by_tma": _load_by_tma,

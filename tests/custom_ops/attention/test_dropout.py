@@ -1,11 +1,11 @@
-"""Attention's dropout. With equal scores and the identity for values, the output shows which weights were kept."""
+"""Attention's dropout. With equal scores and the identity for values, the output shows which scores were kept."""
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import opweld
-from opweld.custom_ops.attention.flash.reference import kept_weights
+from opweld.custom_ops.attention.flash.reference import dropout_mask
 from opweld.flash_attn import flash_attn_func, flash_attn_varlen_func
 
 LENGTH, RATE = 32, 0.25
@@ -36,13 +36,13 @@ def as_flash_attn(*operands):
     return flash_attn_func(*(x.transpose(1, 2) for x in operands), RATE).transpose(1, 2)
 
 
-def as_packed(*operands):
+def as_varlen(*operands):
     totals = torch.tensor([0, LENGTH], device=operands[0].device)
-    packed = (x[0].transpose(0, 1) for x in operands)
-    return flash_attn_varlen_func(*packed, totals, totals, LENGTH, LENGTH, RATE).transpose(0, 1)[None]
+    tokens = (x[0].transpose(0, 1) for x in operands)
+    return flash_attn_varlen_func(*tokens, totals, totals, LENGTH, LENGTH, RATE).transpose(0, 1)[None]
 
 
-@pytest.mark.parametrize("spelling", [attend, checkpointed, as_flash_attn, as_packed])
+@pytest.mark.parametrize("spelling", [attend, checkpointed, as_flash_attn, as_varlen])
 def test_follows_torchs_seed(spelling, device):
     torch.manual_seed(1)
     first, second = kept_by(spelling, device), kept_by(spelling, device)
@@ -83,7 +83,7 @@ def test_the_mask_looks_like_independent_draws(rate):
     """A mask made of a word for each row and column could have a low rank, or rectangles that give each other away."""
     size = 1024
     blank = torch.empty(size, 1)
-    kept = kept_weights(torch.ops.opweld.dropout_noise(blank, blank), size, rate).double()
+    kept = dropout_mask(torch.ops.opweld.dropout_noise(blank, blank), size, rate).double()
     scores = (kept - (1 - rate)) / (rate * (1 - rate)) ** 0.5
     rectangles = scores[::2, ::2] * scores[::2, 1::2] * scores[1::2, ::2] * scores[1::2, 1::2]
     assert scores.mean().abs() < 4 / size and rectangles.mean().abs() < 8 / size

@@ -94,8 +94,8 @@ def test_wide_heads(sizes, dtype, randn, device):
 
 
 @pytest.mark.parametrize("name", ["flash_attention", "varlen_attention"])
-def test_kept_weights_give_the_results_of_computing_them_again(name, randn, device, monkeypatch):
-    """With two multiprocessors and room for one wave, the jobs take several launches."""
+def test_saved_probabilities_give_the_results_of_computing_them_again(name, randn, device, monkeypatch):
+    """With two SMs and room for one wave, the tiles take several launches."""
     q, k, v = (
         randn(1, *shape, dtype=torch.bfloat16, grad=False) for shape in ((3, 40, 24), (1, 270, 24), (1, 270, 520))
     )
@@ -107,11 +107,11 @@ def test_kept_weights_give_the_results_of_computing_them_again(name, randn, devi
     small, results = devices.device_info(q.device)._replace(num_sms=2), {}
     monkeypatch.setattr(call, "device_info", lambda device: small)
     for room in (0, 2 * 128 * 384 * 2):
-        monkeypatch.setattr(config, "KEPT_BYTES", room)
+        monkeypatch.setattr(config, "SAVED_BYTES", room)
         launches = []
         with intercepted_launches(lambda launch, seen=launches: (seen.append(launch.kernel.__name__), launch.run())):
             results[room] = results_of(CASES[name].op, CASES[name], arguments, differentiate=False)
-        assert ("_sum_slab" in launches) == bool(room)
+        assert ("_saved_pv" in launches) == bool(room)
     torch.testing.assert_close(*results.values())
 
 

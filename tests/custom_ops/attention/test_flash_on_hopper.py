@@ -20,7 +20,7 @@ from tests.custom_ops.attention import gluon_simulator
 
 @pytest.fixture
 def kernels(device, monkeypatch):
-    """Those that were launched. With two multiprocessors, a program takes several jobs."""
+    """Those that were launched. With two SMs, a program takes several work tiles."""
     real, launched = devices.device_info(torch.empty(0, device=device).device), []
     if not real.is_hopper:
         pytest.skip("needs a Hopper GPU, or none")
@@ -94,8 +94,8 @@ def test_dense_batches_meet_the_contract(name, kernels, randn, device):
     check("flash_attention", operands(randn, **sizes) | settings, kernels, device)
 
 
-def test_a_job_sums_over_a_group_of_query_heads(kernels, randn, device):
-    """With jobs enough for the GPU, a key head's group is not split."""
+def test_a_tile_of_keys_sums_over_a_group_of_query_heads(kernels, randn, device):
+    """With tiles enough for the GPU, a key head's group is not split."""
     check("flash_attention", operands(randn, 70, 390, (64, 64), heads=(4, 2)) | {"window_right": 200}, kernels, device)
 
 
@@ -104,7 +104,7 @@ def test_a_job_sums_over_a_group_of_query_heads(kernels, randn, device):
     [{}, {"alibi_slopes": torch.rand(3, 2) / 8, "dropout_p": 0.2, "noise": words(2, 690)}],
     ids=["plain", "alibi-dropout"],
 )
-def test_packed_sequences_meet_the_contract(extras, kernels, randn, device):
+def test_varlen_batches_meet_the_contract(extras, kernels, randn, device):
     arguments = {name: x[0] for name, x in operands(randn, 290, 400, (64, 64)).items()}
     totals = {"cu_seqlens_q": torch.tensor([3, 210, 210, 280]), "cu_seqlens_k": torch.tensor([0, 300, 310, 400])}
     check("varlen_attention", arguments | totals | extras | {"causal": True, "bottom_right": True}, kernels, device)
@@ -131,13 +131,13 @@ def test_a_replay_reads_its_own_tensors(randn, device, monkeypatch):
         (
             "hopper",
             "warpgroup_mma_wait",
-            lambda count, deps: gluon_simulator._await_products(count, deps[:1]),
+            lambda count, deps: gluon_simulator._wait_for_wgmmas(count, deps[:1]),
             "given up",
         ),
         (
             "hopper",
             "warpgroup_mma_wait",
-            lambda count, deps: gluon_simulator._await_products(count + 1, deps),
+            lambda count, deps: gluon_simulator._wait_for_wgmmas(count + 1, deps),
             "while it runs",
         ),
     ],

@@ -16,7 +16,7 @@ def uneven(head_size, value_size):
     return attention(head_size, **_MASKED) | {"v": blank(1, 2, 1024, value_size)}
 
 
-def packed(head_size, dtype=torch.bfloat16, **options):
+def varlen(head_size, dtype=torch.bfloat16, **options):
     q, k, v = (blank(1024, heads, head_size, dtype=dtype).transpose(0, 1) for heads in (8, 2, 2))
     return {"q": q, "k": k, "v": v, "cu_seqlens_q": blank(5, dtype=torch.int32), "bottom_right": True, **options}
 
@@ -42,5 +42,5 @@ CALLS = {
         f"attention-d{size}-decode": ("flash_attention", partial(attention, size, torch.float32, q_len=1), False)
         for size in (128, 256)
     },
-    "varlen-alibi": ("varlen_attention", partial(packed, 128, alibi_slopes=blank(4, 8, dtype=torch.float32)), True),
+    "varlen-alibi": ("varlen_attention", partial(varlen, 128, alibi_slopes=blank(4, 8, dtype=torch.float32)), True),
 }

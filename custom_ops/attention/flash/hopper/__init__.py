@@ -1,6 +1,7 @@
 """Attention for Hopper, in Gluon.
 
-A program stays on its multiprocessor and takes one job after another. A job is a tile of queries (or, in backward, of
-keys) and the line of the other side's tiles that it meets. One warp plans the jobs and loads their tiles by TMA. Two or
-three warpgroups each own 64 rows of the job, and multiply. They share nothing but the rings in shared memory.
+The kernels are persistent and warp-specialised: a program stays on its SM and takes one work tile after another. That
+is its own block of queries (or, for dK and dV, of keys), past which the other side's blocks are streamed. One producer
+warp schedules the tiles and loads their operands by TMA. Two consumer warpgroups each own 64 rows of the tile, and
+multiply. They share nothing but the pipelines in shared memory.
 """

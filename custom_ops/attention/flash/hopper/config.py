@@ -13,11 +13,11 @@ from opweld.fake_impls.flash import MAX_HEAD_SIZE
 STATE_VALUES = 4096
 
 
-class Plan(NamedTuple):
+class Tiles(NamedTuple):
     streamed: int
-    """Rows of a streamed tile."""
-    slots: tuple[int, int, int]
-    """Of the rings of own tiles, of streamed first operands and of streamed second ones."""
+    """Rows of a streamed block."""
+    stages: tuple[int, int, int]
+    """Of the pipelines of own blocks, of streamed first operands and of streamed second ones."""
 
 
 def serves(call: Call, *operands: Tensor, differentiates: bool = False) -> bool:
@@ -32,38 +32,38 @@ def fits(problem: Problem, narrower_width: int) -> bool:
 
 
 def pays(problem: Problem, differentiates: bool) -> bool:
-    """The full steps are quicker than the portable kernels', and the edge steps slower, most of all under a mask.
+    """Full blocks are quicker than in the portable kernels, and mask blocks slower, most of all under a dense mask.
 
-    So narrow heads, whose full steps gain least, need long lines of them.
+    So narrow heads, whose full blocks gain least, need long runs of them.
     """
     if differentiates and problem.mask_bytes:
         return problem.width > 128 or (problem.width > 64 and problem.q_len > 4096)
     return problem.width > 64 or (problem.q_len >= 2048 and not problem.mask_bytes) or problem.q_len >= 4096
 
 
-def forward_plan(problem: Problem) -> Plan:
+def forward_tiles(problem: Problem) -> Tiles:
     if problem.width > 128:
-        return Plan(64, (1, 2, 2))
-    return Plan(128, (2, 2, 2) if problem.width > 64 else (2, 3, 3))
+        return Tiles(64, (1, 2, 2))
+    return Tiles(128, (2, 2, 2) if problem.width > 64 else (2, 3, 3))
 
 
-def queries_plan(problem: Problem, is_light: bool) -> Plan:
+def dq_tiles(problem: Problem, is_light: bool) -> Tiles:
     """`is_light` if most steps need no registers for a cap, a bias or dropout."""
     if problem.width > 128:
-        return Plan(64, (1, 2, 1))
+        return Tiles(64, (1, 2, 1))
     if not is_light:
-        return Plan(64, (2, 3, 3))
-    return Plan(128, (1, 3, 2) if problem.width > 64 else (2, 3, 3))
+        return Tiles(64, (2, 3, 3))
+    return Tiles(128, (1, 3, 2) if problem.width > 64 else (2, 3, 3))
 
 
-def keys_plan(problem: Problem, is_light: bool) -> Plan:
+def dk_tiles(problem: Problem, is_light: bool) -> Tiles:
     if problem.width > 128:
-        return Plan(64, (1, 2, 1))
+        return Tiles(64, (1, 2, 1))
     if problem.width > 64:
-        return Plan(64 if is_light else 32, (2, 3, 2))
-    return Plan(64, (2, 3, 3))
+        return Tiles(64 if is_light else 32, (2, 3, 2))
+    return Tiles(64, (2, 3, 3))
 
 
-def values_plan(problem: Problem) -> Plan | None:
-    """For a launch of its own, where the sums for keys and for values would not fit in the registers together."""
-    return Plan(64, (1, 2, 2)) if problem.width > 128 else None
+def dv_tiles(problem: Problem) -> Tiles | None:
+    """For a launch of its own, where the accumulators of dK and dV would not fit in the registers together."""
+    return Tiles(64, (1, 2, 2)) if problem.width > 128 else None

@@ -1,53 +1,54 @@
-"""Forward. A step starts its own scores and the last step's weighted values, and takes its softmax while those run."""
+"""Forward. A step issues its own `q @ k.T` and the last step's `p @ v`, and takes its softmax while that runs."""
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from opweld.custom_ops.attention.flash.forward import RUN_TIME_SIZES, close_rows, weigh_products
-from opweld.custom_ops.attention.flash.hopper.loader import (
-    GROUPS,
-    JOB_NOTES,
-    ROWS,
+from opweld.custom_ops.attention.flash.block_list import load_shifts
+from opweld.custom_ops.attention.flash.forward import RUN_TIME_SIZES, finalize_rows, softmax_step
+from opweld.custom_ops.attention.flash.hopper.pipeline import (
+    Pipeline,
+    consumer_release,
+    consumer_wait,
+    keep_order,
+    matrix_at,
+    matrix_shape,
+    read_metadata,
+    stage_of,
+)
+from opweld.custom_ops.attention.flash.hopper.producer import (
     START,
-    TILE_NOTES,
-    Job,
-    await_job,
+    WGMMA_M,
+    WorkTile,
     extent_of,
     own_index,
-    read_job,
+    read_work,
+    wait_for_work,
 )
-from opweld.custom_ops.attention.flash.hopper.products import (
+from opweld.custom_ops.attention.flash.hopper.warp_specialization import (
+    Scoring,
+    allocate_pipelines,
+    kept_in,
+    specialize_warps,
+)
+from opweld.custom_ops.attention.flash.hopper.wgmma import (
+    acc_layout,
     as_operand,
-    begin_products,
+    issue_wgmma,
     positions_in,
     scale_rows,
     store_rows,
-    sums_layout,
-    zero_sums,
+    zero_acc,
 )
-from opweld.custom_ops.attention.flash.hopper.rings import (
-    Ring,
-    allocate_ring,
-    await_filled,
-    keep_order,
-    leave,
-    matrix_at,
-    matrix_shape,
-    read_note,
-    slot_of,
-)
-from opweld.custom_ops.attention.flash.hopper.warps import Scoring, divide_warps, kept_in
 from opweld.custom_ops.attention.flash.scores import load_alibi
-from opweld.custom_ops.attention.flash.tile_walk import load_shifts
 from opweld.custom_ops.common.numerics import INFINITY
 
 # A thread writes 16 bytes at a time.
 _RESULTS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
-@gluon.jit(do_not_specialize=[*RUN_TIME_SIZES, "jobs"])
+@gluon.jit(do_not_specialize=[*RUN_TIME_SIZES, "total_tiles"])
 def forward_by_warpgroups(
     out: tl.tuple,
     lse: tl.tensor,
@@ -64,12 +65,12 @@ def forward_by_warpgroups(
     segments: tl.tensor,
     q_len: tl.tensor,
     k_len: tl.tensor,
-    lowest: tl.tensor,
-    highest: tl.tensor,
-    jobs: tl.tensor,
+    min_diag: tl.tensor,
+    max_diag: tl.tensor,
+    total_tiles: tl.tensor,
     heads: tl.tensor,
-    group: tl.tensor,
-    section: tl.tensor,
+    num_queries_per_kv: tl.tensor,
+    l2_swizzle: tl.tensor,
     score_scale: tl.tensor,
     cap_scale: tl.tensor,
     mask_fill: tl.tensor,
@@ -78,13 +79,11 @@ def forward_by_warpgroups(
     keep_scale: tl.tensor,
     VALUE_SIZE: tl.constexpr,
     BOTTOM_RIGHT: tl.constexpr,
-    SLOTS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    own = allocate_ring(q, None, SLOTS[0], GROUPS, JOB_NOTES, GROUPS)
-    keys = allocate_ring(k, None, SLOTS[1], 1, TILE_NOTES, GROUPS)
-    values = allocate_ring(v, None, SLOTS[2], 1, 1, GROUPS)
-    divide_warps(
-        _attend,
+    own, keys, values = allocate_pipelines((q, None), (k, v), None, STAGES)
+    specialize_warps(
+        _consume,
         (
             own, keys, values, out, lse, shifted_lse, sinks, mask, summary, slopes,
             Scoring(
@@ -94,17 +93,18 @@ def forward_by_warpgroups(
             VALUE_SIZE,
         ),
         (
-            own, keys, values, q, None, k, v, None, counter, summary, bounds, segments, (q_len, k_len, lowest, highest),
-            jobs, heads, group, 1, section, BOTTOM_RIGHT, True,
+            own, keys, values, q, None, k, v, None, counter, summary, bounds, segments,
+            (q_len, k_len, min_diag, max_diag), total_tiles, heads, num_queries_per_kv, 1, l2_swizzle,
+            BOTTOM_RIGHT, True,
         ),
     )  # fmt: skip
 
 
 @gluon.jit
-def _attend(
-    own: Ring,
-    keys: Ring,
-    values: Ring,
+def _consume(
+    own: Pipeline,
+    keys: Pipeline,
+    values: Pipeline,
     out: tl.tuple,
     lse: tl.tensor,
     shifted_lse: tl.tensor,
@@ -114,147 +114,127 @@ def _attend(
     slopes: tl.tuple,
     scoring: Scoring,
     VALUE_SIZE: tl.constexpr,
-    GROUP: tl.constexpr,
+    CONSUMER: tl.constexpr,
 ) -> None:
-    DTYPE: gl.constexpr = own.tiles.dtype
-    WIDTH: gl.constexpr = matrix_shape(values.tiles.shape)[1]
-    ROW: gl.constexpr = gl.SliceLayout(1, sums_layout(matrix_shape(keys.tiles.shape)[0]))
-    taken, passed = 0, 0
-    count, edges = await_job(own, taken)
-    while count >= 0:
-        slot = slot_of(own, taken)
-        top, total = gl.full([ROWS], -INFINITY, gl.float32, ROW), gl.full([ROWS], 0.0, gl.float32, ROW)
-        weighted = zero_sums(WIDTH)
-        if count > 0:
-            # The first tile is masked whatever its kind, which spares the code of one more step.
-            running = _begin_scores(own, slot, keys, passed, None, GROUP)
-            products = hopper.warpgroup_mma_wait(0, deps=[running])
-            weights, _, top, total = _weigh(
-                products, top, total, own, slot, keys, passed, mask, summary, slopes, scoring, GROUP, True
+    DTYPE: gl.constexpr = own.buffers.dtype
+    WIDTH: gl.constexpr = matrix_shape(values.buffers.shape)[1]
+    ROW: gl.constexpr = gl.SliceLayout(1, acc_layout(matrix_shape(keys.buffers.shape)[0]))
+    tile_iter, block_iter = 0, 0
+    num_blocks, num_mask_blocks = wait_for_work(own, tile_iter)
+    while num_blocks >= 0:
+        stage = stage_of(own, tile_iter)
+        row_max, row_sum = gl.full([WGMMA_M], -INFINITY, gl.float32, ROW), gl.full([WGMMA_M], 0.0, gl.float32, ROW)
+        acc = zero_acc(WIDTH)
+        if num_blocks > 0:
+            # The first block is masked whatever its kind, which spares the code of one more step.
+            qk_async = _issue_qk(own, stage, keys, block_iter, None, CONSUMER)
+            qk = hopper.warpgroup_mma_wait(0, deps=[qk_async])
+            p, _, row_max, row_sum = _softmax(
+                qk, row_max, row_sum, own, stage, keys, block_iter, mask, summary, slopes, scoring, CONSUMER, True
             )
-            edges = gl.maximum(edges, 1)
+            num_mask_blocks = gl.maximum(num_mask_blocks, 1)
             for FULL in gl.static_range(2):
-                for _step in range(count - edges if FULL else edges - 1):
-                    # Carried round the loop in 16 bits, the weights would be unpacked and packed again.
-                    operand = as_operand(weights, DTYPE, WIDTH)
-                    running = _begin_scores(own, slot, keys, passed + 1, weights, GROUP)
-                    summing = _begin_sums(weighted, operand, values, passed)
-                    products = hopper.warpgroup_mma_wait(1, deps=[running])
-                    weights, decay, top, total = _weigh(
-                        products,
-                        top,
-                        total,
-                        own,
-                        slot,
-                        keys,
-                        passed + 1,
-                        mask,
-                        summary,
-                        slopes,
-                        scoring,
-                        GROUP,
-                        not FULL,
-                    )
-                    keep_order(values, passed)
-                    weighted = scale_rows(_finish_sums(summing, operand, values, passed), decay)
-                    passed += 1
-            last = as_operand(weights, DTYPE, WIDTH)
-            weighted = _finish_sums(_begin_sums(weighted, last, values, passed), last, values, passed)
-            passed += 1
+                for _step in range(num_blocks - num_mask_blocks if FULL else num_mask_blocks - 1):
+                    # Carried round the loop in 16 bits, `p` would be unpacked and packed again.
+                    operand = as_operand(p, DTYPE, WIDTH)
+                    qk_async = _issue_qk(own, stage, keys, block_iter + 1, p, CONSUMER)
+                    pv_async = _issue_pv(acc, operand, values, block_iter)
+                    qk = hopper.warpgroup_mma_wait(1, deps=[qk_async])
+                    p, alpha, row_max, row_sum = _softmax(
+                        qk, row_max, row_sum, own, stage, keys, block_iter + 1, mask, summary, slopes, scoring,
+                        CONSUMER, not FULL,
+                    )  # fmt: skip
+                    keep_order(values, block_iter)
+                    acc = scale_rows(_wait_pv(pv_async, operand, values, block_iter), alpha)
+                    block_iter += 1
+            last = as_operand(p, DTYPE, WIDTH)
+            acc = _wait_pv(_issue_pv(acc, last, values, block_iter), last, values, block_iter)
+            block_iter += 1
 
-        job = read_job(own, slot)
-        leave(own, taken)
-        _write_results(out, lse, shifted_lse, weighted, top, total, job, sinks, summary, scoring, VALUE_SIZE, GROUP)
-        taken += 1
-        count, edges = await_job(own, taken)
+        work = read_work(own, stage)
+        consumer_release(own, tile_iter)
+        _epilogue(out, lse, shifted_lse, acc, row_max, row_sum, work, sinks, summary, scoring, VALUE_SIZE, CONSUMER)
+        tile_iter += 1
+        num_blocks, num_mask_blocks = wait_for_work(own, tile_iter)
 
 
 @gluon.jit
-def _begin_scores(
-    own: Ring,
-    slot: tl.tensor,
-    keys: Ring,
-    passed: tl.tensor,
-    spent: tl.tensor,
-    GROUP: tl.constexpr,
+def _issue_qk(
+    own: Pipeline, stage: tl.tensor, keys: Pipeline, block_iter: tl.tensor, spent: tl.tensor, CONSUMER: tl.constexpr
 ) -> tl.tensor:
-    tile = matrix_at(keys.tiles, await_filled(keys, passed))
-    return begin_products(own.tiles, own_index(slot, GROUP), tile, passed, spent)
+    tile = matrix_at(keys.buffers, consumer_wait(keys, block_iter))
+    return issue_wgmma(own.buffers, own_index(stage, CONSUMER), tile, block_iter, spent)
 
 
 @gluon.jit
-def _begin_sums(weighted: tl.tensor, operand: tl.tensor, values: Ring, passed: tl.tensor) -> tl.tensor:
-    tile = matrix_at(values.tiles, await_filled(values, passed))
-    return hopper.warpgroup_mma(operand, tile, weighted, is_async=True)
+def _issue_pv(acc: tl.tensor, operand: tl.tensor, values: Pipeline, block_iter: tl.tensor) -> tl.tensor:
+    tile = matrix_at(values.buffers, consumer_wait(values, block_iter))
+    return hopper.warpgroup_mma(operand, tile, acc, is_async=True)
 
 
 @gluon.jit
-def _finish_sums(summing: tl.tensor, operand: tl.tensor, values: Ring, passed: tl.tensor) -> tl.tensor:
-    weighted, _ = hopper.warpgroup_mma_wait(0, deps=[summing, operand])
-    leave(values, passed)
-    return weighted
+def _wait_pv(pv_async: tl.tensor, operand: tl.tensor, values: Pipeline, block_iter: tl.tensor) -> tl.tensor:
+    acc, _ = hopper.warpgroup_mma_wait(0, deps=[pv_async, operand])
+    consumer_release(values, block_iter)
+    return acc
 
 
 @gluon.jit
-def _weigh(
-    products: tl.tensor,
-    top: tl.tensor,
-    total: tl.tensor,
-    own: Ring,
-    slot: tl.tensor,
-    keys: Ring,
-    passed: tl.tensor,
+def _softmax(
+    qk: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    own: Pipeline,
+    stage: tl.tensor,
+    keys: Pipeline,
+    block_iter: tl.tensor,
     mask: tl.tuple,
     summary: tl.tuple,
     slopes: tl.tuple,
     scoring: Scoring,
-    GROUP: tl.constexpr,
-    EDGE: tl.constexpr,
+    CONSUMER: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Leaves the keys' slot, and takes a step of the softmax."""
-    columns = read_note(keys, slot_of(keys, passed), START) + positions_in(products, 1)
-    job = read_job(own, slot)
-    leave(keys, passed)
-    first, extent = job.first + GROUP * ROWS, extent_of(job)
-    rows = first + positions_in(products, 0)
-    alibi = (
-        None
-        if slopes is None
-        else load_alibi(slopes, job.sequence, job.head, first, extent, False, scoring.BOTTOM_RIGHT)
-    )
-    weights, decay, top, total = weigh_products(
-        products, top, total, scoring.score_scale, scoring.cap_scale, alibi, mask, scoring.mask_fill,
-        load_shifts(summary, job.batch, job.head, rows, extent)[:, None], job.batch, job.head, rows[:, None],
-        columns[None, :], extent, own.tiles.dtype, EDGE,
+    """Releases the keys' stage, and takes a step of the softmax."""
+    offs_n = read_metadata(keys, stage_of(keys, block_iter), START) + positions_in(qk, 1)
+    work = read_work(own, stage)
+    consumer_release(keys, block_iter)
+    start_m, extent = work.own_start + CONSUMER * WGMMA_M, extent_of(work)
+    offs_m = start_m + positions_in(qk, 0)
+    alibi = load_alibi(slopes, work.sequence, work.head, start_m, extent, False, scoring.BOTTOM_RIGHT)
+    p, alpha, row_max, row_sum = softmax_step(
+        qk, row_max, row_sum, scoring.score_scale, scoring.cap_scale, alibi, mask, scoring.mask_fill,
+        load_shifts(summary, work.batch, work.head, offs_m, extent)[:, None], work.batch, work.head, offs_m[:, None],
+        offs_n[None, :], extent, own.buffers.dtype, MASKED,
     )  # fmt: skip
     if scoring.noise is not None:
-        weights = gl.where(kept_in(scoring, job, job.head, rows, columns, False), weights, 0.0)
-    return weights, decay, top, total
+        p = gl.where(kept_in(scoring, work, work.head, offs_m, offs_n, False), p, 0.0)
+    return p, alpha, row_max, row_sum
 
 
 @gluon.jit
-def _write_results(
+def _epilogue(
     out: tl.tuple,
     lse: tl.tensor,
     shifted_lse: tl.tensor,
-    weighted: tl.tensor,
-    top: tl.tensor,
-    total: tl.tensor,
-    job: Job,
+    acc: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    work: WorkTile,
     sinks: tl.tensor,
     summary: tl.tuple,
     scoring: Scoring,
     VALUE_SIZE: tl.constexpr,
-    GROUP: tl.constexpr,
+    CONSUMER: tl.constexpr,
 ) -> None:
-    first = job.first + GROUP * ROWS
-    rows = first + gl.arange(0, ROWS, top.type.layout)
-    shifts = load_shifts(summary, job.batch, job.head, rows, extent_of(job))
-    factor, row_lse, row_shifted_lse = close_rows(top, total, shifts, sinks, job.head, scoring.keep_scale)
-    results = gl.convert_layout(scale_rows(weighted, factor).to(out[0].dtype.element_ty), _RESULTS)
-    store_rows(out, job.q_origin, job.head, first, job.q_len, VALUE_SIZE, results)
-    flat_rows = (job.batch * scoring.heads + job.head).to(gl.int64) * scoring.q_total + rows
+    start_m = work.own_start + CONSUMER * WGMMA_M
+    offs_m = start_m + gl.arange(0, WGMMA_M, row_max.type.layout)
+    shifts = load_shifts(summary, work.batch, work.head, offs_m, extent_of(work))
+    factor, row_lse, row_shifted_lse = finalize_rows(row_max, row_sum, shifts, sinks, work.head, scoring.keep_scale)
+    results = gl.convert_layout(scale_rows(acc, factor).to(out[0].dtype.element_ty), _RESULTS)
+    store_rows(out, work.q_origin, work.head, start_m, work.q_len, VALUE_SIZE, results)
+    flat_rows = (work.batch * scoring.heads + work.head).to(gl.int64) * scoring.q_total + offs_m
     if scoring.bounds is not None:
-        flat_rows += job.q_origin
-    gl.store(lse + flat_rows, row_lse, rows < job.q_len)
-    gl.store(shifted_lse + flat_rows, row_shifted_lse, rows < job.q_len)
+        flat_rows += work.q_origin
+    gl.store(lse + flat_rows, row_lse, offs_m < work.q_len)
+    gl.store(shifted_lse + flat_rows, row_shifted_lse, offs_m < work.q_len)

@@ -8,47 +8,47 @@ from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from opweld.custom_ops.attention.flash import row_state
+from opweld.custom_ops.attention.flash import preprocess
 from opweld.custom_ops.attention.flash.call import Call, padded_width
-from opweld.custom_ops.attention.flash.hopper import backward, config, forward, loader
+from opweld.custom_ops.attention.flash.hopper import backward, config, forward, producer
 from opweld.custom_ops.runtime.launch import contiguous, launch
 from opweld.fake_impls.checks import empty
 
-_ROWS = loader.ROWS.value
-ROWS_PER_JOB = loader.GROUPS.value * _ROWS
+_WGMMA_M = producer.WGMMA_M.value
+ROWS_PER_TILE = producer.NUM_CONSUMERS.value * _WGMMA_M
 
 
 def attend(outputs: tuple[Tensor, Tensor, Tensor], call: Call, q: Tensor, k: Tensor, v: Tensor) -> None:
     out, lse, shifted_lse = outputs
-    plan, counter = config.forward_plan(call.problem), _counter(q)
-    launch(loader.reset_counter, 1, q.device, counter=counter, num_warps=1)
+    tiles, counter = config.forward_tiles(call.problem), _counter(q)
+    launch(producer.reset_counter, 1, q.device, counter=counter, num_warps=1)
     _launch(
         forward.forward_by_warpgroups,
         call,
-        plan,
-        q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], ROWS_PER_JOB),
+        tiles,
+        q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], ROWS_PER_TILE),
         counter,
         out=call.target(out),
         lse=lse,
         shifted_lse=shifted_lse,
-        q=_descriptor(call, q, _ROWS),
-        k=_descriptor(call, k, plan.streamed),
-        v=_descriptor(call, v, plan.streamed),
+        q=_descriptor(call, q, _WGMMA_M),
+        k=_descriptor(call, k, tiles.streamed),
+        v=_descriptor(call, v, tiles.streamed),
         sinks=contiguous(call.sinks),
-        section=call.section,
+        l2_swizzle=call.l2_swizzle,
     )
 
 
-def prepare_backward(
+def backward_preprocess(
     call: Call, state: Tensor, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, shifted_lse: Tensor
 ) -> tuple[Tensor, ...]:
     """Fills `state`. Returns a counter for each of the launches that follow, the queries' first."""
     (batch, heads, q_len, value_size), width = out.shape, padded_width(out.shape[3])
-    counters = tuple(_counter(out) for _ in range(2 if config.values_plan(call.problem) is None else 3))
-    rows = config.STATE_VALUES // width
+    counters = tuple(_counter(out) for _ in range(2 if config.dv_tiles(call.problem) is None else 3))
+    block_m = config.STATE_VALUES // width
     launch(
-        row_state.prepare_backward,
-        batch * heads * state.shape[3] // rows,
+        preprocess.backward_preprocess,
+        batch * heads * state.shape[3] // block_m,
         out.device,
         state=state,
         counters=counters,
@@ -61,8 +61,8 @@ def prepare_backward(
         q_total=q_len,
         heads=heads,
         VALUE_SIZE=value_size,
-        PADDED_VALUE=width,
-        QUERIES=rows,
+        VALUE_SIZE_PADDED=width,
+        BLOCK_M=block_m,
     )
     return counters
 
@@ -70,18 +70,18 @@ def prepare_backward(
 def differentiate_queries(
     grad_q: Tensor, call: Call, counter: Tensor, state: Tensor, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor
 ) -> None:
-    plan = config.queries_plan(call.problem, _is_light(call))
+    tiles = config.dq_tiles(call.problem, _is_light(call))
     _differentiate(
         (grad_q, None),
         call,
-        plan,
+        tiles,
         counter,
         (q, grad_out),
         (k, v),
         state=state,
         streamed_state=None,
-        share=1,
-        section=call.section,
+        heads_per_split=1,
+        l2_swizzle=call.l2_swizzle,
     )
 
 
@@ -91,27 +91,27 @@ def differentiate_keys(
     call: Call,
     counters: Sequence[Tensor],
     state: Tensor,
-    section: int,
+    l2_swizzle: int,
     grad_out: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
 ) -> None:
-    """The gradients have a head for each share of the query heads."""
-    plan, values_plan = config.keys_plan(call.problem, _is_light(call)), config.values_plan(call.problem)
+    """The gradients have a head for each split of the query heads."""
+    tiles, dv_tiles = config.dk_tiles(call.problem, _is_light(call)), config.dv_tiles(call.problem)
     launches = (
-        [(plan, (grad_k, grad_v))] if values_plan is None else [(plan, (grad_k, None)), (values_plan, (None, grad_v))]
+        [(tiles, (grad_k, grad_v))] if dv_tiles is None else [(tiles, (grad_k, None)), (dv_tiles, (None, grad_v))]
     )
-    for (plan, grads), counter in zip(launches, counters, strict=True):
-        rows = TensorDescriptor(state, [state.numel()], [1], [plan.streamed], NVMMASharedLayout(0, 32, rank=1))
-        walk = {"share": q.shape[1] // grad_k.shape[1], "section": section}
-        _differentiate(grads, call, plan, counter, (k, v), (q, grad_out), state=None, streamed_state=rows, **walk)
+    for (tiles, grads), counter in zip(launches, counters, strict=True):
+        rows = TensorDescriptor(state, [state.numel()], [1], [tiles.streamed], NVMMASharedLayout(0, 32, rank=1))
+        schedule = {"heads_per_split": q.shape[1] // grad_k.shape[1], "l2_swizzle": l2_swizzle}
+        _differentiate(grads, call, tiles, counter, (k, v), (q, grad_out), state=None, streamed_state=rows, **schedule)
 
 
 def _differentiate(
     grads: tuple[Tensor | None, Tensor | None],
     call: Call,
-    plan: config.Plan,
+    tiles: config.Tiles,
     counter: Tensor,
     own: tuple[Tensor, Tensor],
     streamed: tuple[Tensor, Tensor],
@@ -122,15 +122,15 @@ def _differentiate(
     _launch(
         backward.backward_by_warpgroups,
         call,
-        plan,
-        batch * heads * call.count_tiles(length, ROWS_PER_JOB),
+        tiles,
+        batch * heads * call.count_tiles(length, ROWS_PER_TILE),
         counter,
         grad_first=grad_first,
         grad_second=grad_second,
-        own_first=_descriptor(call, own[0], _ROWS),
-        own_second=None if grad_first is None else _descriptor(call, own[1], _ROWS),
-        streamed_first=_descriptor(call, streamed[0], plan.streamed),
-        streamed_second=_descriptor(call, streamed[1], plan.streamed),
+        own_first=_descriptor(call, own[0], _WGMMA_M),
+        own_second=None if grad_first is None else _descriptor(call, own[1], _WGMMA_M),
+        streamed_first=_descriptor(call, streamed[0], tiles.streamed),
+        streamed_second=_descriptor(call, streamed[1], tiles.streamed),
         scale=call.scale,
         **arguments,
     )
@@ -140,14 +140,16 @@ def _counter(like: Tensor) -> Tensor:
     return empty(like, (1,), torch.int32)
 
 
-def _launch(kernel: Any, call: Call, plan: config.Plan, jobs: int, counter: Tensor, /, **arguments: Any) -> None:
+def _launch(
+    kernel: Any, call: Call, tiles: config.Tiles, total_tiles: int, counter: Tensor, /, **arguments: Any
+) -> None:
     launch(
         kernel,
-        min(jobs, call.problem.gpu.num_sms),
+        min(total_tiles, call.problem.gpu.num_sms),
         counter.device,
         counter=counter,
-        jobs=jobs,
-        SLOTS=plan.slots,
+        total_tiles=total_tiles,
+        STAGES=tiles.stages,
         num_warps=4,
         **arguments,
         **{name: value for name, value in call.arguments.items() if name in kernel.arg_names},

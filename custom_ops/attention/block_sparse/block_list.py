@@ -1,6 +1,6 @@
-"""From the lists that a caller gives to plans that the attention kernel can follow without a check.
+"""From the rows of `sabi` to block lists that the attention kernel can follow without a check.
 
-A plan is the number of keys that a block of queries sees, and then the distinct blocks that hold them, in ascending
+A list is the number of keys that a block of queries sees, and then the distinct blocks that hold them, in ascending
 order. So only the very last tile can be partial, and programs that run together meet a key at about the same time.
 """
 
@@ -20,13 +20,13 @@ def load_length(lengths: tl.tuple, sequence: tl.tensor, capacity: tl.tensor) -> 
 
 
 @triton.jit
-def locate_plan(plans: tl.tensor, row: tl.tensor, k_len: tl.tensor, KEY_BLOCK: tl.constexpr) -> tl.tensor:
-    return plans + row.to(tl.int64) * (1 + tl.cdiv(k_len, KEY_BLOCK))
+def locate_list(block_lists: tl.tensor, row: tl.tensor, k_len: tl.tensor, KEY_BLOCK: tl.constexpr) -> tl.tensor:
+    return block_lists + row.to(tl.int64) * (1 + tl.cdiv(k_len, KEY_BLOCK))
 
 
 @triton.jit(do_not_specialize=["heads", "q_blocks", "entries", "k_len"])
-def plan_rows(
-    plans: tl.tensor,
+def list_blocks(
+    block_lists: tl.tensor,
     marks: tl.tensor,
     sabi: tl.tuple,
     k_lengths: tl.tuple,
@@ -43,7 +43,7 @@ def plan_rows(
     length = load_length(k_lengths, batch, k_len)
     blocks = tl.cdiv(length, KEY_BLOCK)
     marks += row.to(tl.int64) * tl.cdiv(k_len, KEY_BLOCK)
-    plan = locate_plan(plans, row, k_len, KEY_BLOCK)
+    block_list = locate_list(block_lists, row, k_len, KEY_BLOCK)
 
     for first in range(0, blocks, STEP):
         tl.store(marks + first + lanes, 0, first + lanes < blocks)
@@ -58,7 +58,7 @@ def plan_rows(
     for first in range(0, blocks, STEP):
         block = first + lanes
         kept = tl.load(marks + block, block < blocks, 0).to(tl.int32)
-        tl.store(plan + collected + tl.cumsum(kept, 0), block, kept != 0)
+        tl.store(block_list + collected + tl.cumsum(kept, 0), block, kept != 0)
         collected += tl.sum(kept)
         keys += kept * tl.minimum(length - block * KEY_BLOCK, KEY_BLOCK)
-    tl.store(plan, tl.sum(keys))
+    tl.store(block_list, tl.sum(keys))

@@ -1,11 +1,11 @@
-"""Sequences packed end to end, whose lengths only the device knows.
+"""Variable-length sequences laid end to end, whose lengths only the device knows.
 
 The tokens are cut into segments: what comes before the first sequence, each sequence, and what comes after the last.
 The two outer ones see nothing, so every token is written. `bounds` has a row of `segments + 1` for the queries and one
 for the keys, and is None for a dense batch.
 
-Segment s starts at tile `bound // TILE + s`. That leaves room for its last, partial tile whatever the lengths are, so
-the grid follows from the shapes alone, and at most one program of each segment and head has nothing to do.
+Segment s starts at block `bound // BLOCK + s`. That leaves room for its last, partial block whatever the lengths are,
+so the grid follows from the shapes alone, and at most one program of each segment and head has nothing to do.
 """
 
 import triton
@@ -52,33 +52,33 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def count_tiles(length: tl.tensor, segments: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def count_tiles(length: tl.tensor, segments: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """Of one head."""
-    return tl.cdiv(length, TILE) if segments is None else length // TILE + segments
+    return tl.cdiv(length, BLOCK) if segments is None else length // BLOCK + segments
 
 
 @triton.jit
-def padded_start(bound: tl.tensor, segment: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Where a segment starts once each is padded to its tiles."""
-    return (bound // TILE + segment) * TILE
+def padded_start(bound: tl.tensor, segment: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Where a segment starts once each is padded to whole blocks."""
+    return (bound // BLOCK + segment) * BLOCK
 
 
 @triton.jit
-def enter_sequence(
+def seqlen_info(
     bounds: tl.tensor,
     segments: tl.tensor,
     position: tl.tensor,
     extent: tl.tuple,
-    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
     OWNS_KEYS: tl.constexpr,
     BOTTOM_RIGHT: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """From a padded position to its sequence, its position there, the origins of q and k, and the sequence's extent.
 
-    The band of the `extent` given is about the main diagonal. The outer segments are sequences -1 and `segments - 2`.
+    The window of the `extent` given is about the main diagonal. The outer segments are sequences -1 and `segments - 2`.
     """
     own_bounds = bounds + segments + 1 if OWNS_KEYS else bounds
-    segment = find_seq_idx(own_bounds, segments, position // TILE, TILE)
+    segment = find_seq_idx(own_bounds, segments, position // BLOCK, BLOCK)
 
     q_origin, q_len = _span(bounds + segment)
     k_origin, k_len = _span(bounds + segments + 1 + segment)
@@ -88,9 +88,9 @@ def enter_sequence(
     else:
         k_len = tl.where(is_sequence, k_len, 0)
     diagonal = k_len - q_len if BOTTOM_RIGHT else 0
-    lowest, highest = tl.maximum(diagonal + extent[2], -q_len), tl.minimum(diagonal + extent[3], k_len)
-    first = position - padded_start(k_origin if OWNS_KEYS else q_origin, segment, TILE)
-    return segment - 1, first, q_origin, k_origin, (q_len, k_len, lowest, highest)
+    min_diag, max_diag = tl.maximum(diagonal + extent[2], -q_len), tl.minimum(diagonal + extent[3], k_len)
+    start = position - padded_start(k_origin if OWNS_KEYS else q_origin, segment, BLOCK)
+    return segment - 1, start, q_origin, k_origin, (q_len, k_len, min_diag, max_diag)
 
 
 @triton.jit
