@@ -186,4 +186,5 @@ def fused_moe_backward(
 
 def _best(values: Tensor, count: int) -> Tensor:
     """Indices of the largest values, best first. Unlike `topk`, this gives ties to the lower index on every device."""
-    return values.argsort(dim=-1, descending=True, stable=True)[:, :count]
+    # On a GPU, a long sort puts a NaN last if its sign bit is set, as it is in one that a CPU has cast to bfloat16.
+    return values.where(values == values, math.nan).argsort(dim=-1, descending=True, stable=True)[:, :count]

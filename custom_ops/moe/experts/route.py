@@ -3,15 +3,24 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from opweld.custom_ops.common.numerics import INFINITY, softplus
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, pdl_options
 from opweld.custom_ops.common.tiles import address_2d, load_float
 from opweld.custom_ops.runtime.devices import device_info
+from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 from opweld.custom_ops.runtime.launch import contiguous, launch, power_of_two_above, strided
 
 _LOWEST_RANK = tl.constexpr(-(2**63))
 _LARGEST_INT32 = tl.constexpr(2**31 - 1)
+
+
+@interpreted_as(softplus)
+@triton.jit
+def _softplus_as_torch(x: tl.tensor) -> tl.tensor:
+    """With torch's own roundings, which decide between nearly equal logits. libdevice would flush the smallest to 0."""
+    return tl.where(x > 20, x, tl.where(x < -20, tl.exp(x), libdevice.log1p(libdevice.exp(x))))
 
 
 @triton.jit
@@ -23,7 +32,7 @@ def _score(logits: tl.tensor, row: tl.tensor, present: tl.tensor, SCORE: tl.cons
     elif SCORE == "sigmoid":
         scores = tl.sigmoid(logits)
     elif SCORE == "sqrt_softplus":
-        scores = tl.sqrt_rn(softplus(logits))
+        scores = tl.sqrt_rn(_softplus_as_torch(logits))
     else:
         scores = logits
     return scores

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import opweld
+from opweld.custom_ops.cases import CASES
 from tests.graph_passes.harness import assert_same_behaviour
 
 pytestmark = pytest.mark.newest
@@ -133,3 +134,16 @@ def test_an_unchosen_score_of_zero_has_a_gradient_of_zero(device):
     for each in (logits, logits.double()):
         weights, _ = opweld.moe_route(each, 1, score="sqrt_softplus", renormalize=False)
         assert torch.autograd.grad(weights.sum(), logits)[0][0, 0] == 0
+
+
+def test_a_nan_of_either_sign_is_chosen_first(device):
+    logits = torch.randn(2, 256, device=device)
+    logits[0, 7], logits[1, 9] = torch.tensor([0x7FC00000, -1], dtype=torch.int32).view(torch.float32)
+    for route in (CASES["moe_route"].op, CASES["moe_route"].reference):
+        assert route(logits, 1, "chosen_softmax")[1].tolist() == [[7], [9]]
+
+
+@pytest.mark.gpu
+def test_nearly_equal_logits_are_ranked_as_torch_ranks_their_softplus():
+    case, logits = CASES["moe_route"], torch.randn(64, 256, device="cuda") * 1e-6
+    assert torch.equal(case.op(logits, 8, "sqrt_softplus")[1], case.reference(logits, 8, "sqrt_softplus")[1])
