@@ -14,9 +14,8 @@ from opweld.custom_ops.common.tiles import load_tile, store_tile
 @triton.jit
 def _block_at(block_list: tl.tensor, walked: tl.tensor, count: tl.tensor, KEY_BLOCK: tl.constexpr) -> tl.tensor:
     """The block of the key that follows `walked` others. Without a list every block is kept."""
-    return (
-        walked // KEY_BLOCK if block_list is None else tl.load(block_list + 1 + walked // KEY_BLOCK, walked < count, 0)
-    )
+    index = walked // KEY_BLOCK
+    return index if block_list is None else tl.load(block_list + 1 + index, walked < count, 0)
 
 
 @triton.jit(do_not_specialize=["q_len", "k_len", "heads", "num_queries_per_kv", "q_block"])
@@ -52,9 +51,8 @@ def attend_to_blocks(
     if block_lists is None:
         block_list, count = None, load_length(k_lengths, batch, k_len)
     else:
-        block_list = locate_list(
-            block_lists, flat_head * tl.cdiv(q_len, q_block) + start_m // q_block, k_len, KEY_BLOCK
-        )
+        row = flat_head * tl.cdiv(q_len, q_block) + start_m // q_block
+        block_list = locate_list(block_lists, row, k_len, KEY_BLOCK)
         count = tl.load(block_list)
     used_rows = load_length(q_lengths, batch, q_len)
     count = tl.where(start_m < used_rows, count, 0)
@@ -66,27 +64,21 @@ def attend_to_blocks(
     block = _block_at(block_list, 0, count, KEY_BLOCK)
     for walked in range(0, full_end, BLOCK_N):
         start_n = tl.multiple_of(block * KEY_BLOCK + walked % KEY_BLOCK, BLOCK_N)
-        keys = load_tile(k, batch, head // num_queries_per_kv, start_n, 0, k_len, HEAD_SIZE, BLOCK_N, HEAD_SIZE_PADDED)
+        kv_head, offs_n = head // num_queries_per_kv, start_n + lanes
+        keys = load_tile(k, batch, kv_head, start_n, 0, k_len, HEAD_SIZE, BLOCK_N, HEAD_SIZE_PADDED)
         qk = score(queries, keys, PRECISION)
-        values = load_tile(
-            v, batch, head // num_queries_per_kv, start_n, 0, k_len, VALUE_SIZE, BLOCK_N, VALUE_SIZE_PADDED
-        )
-        visible = (
-            None if hidden is None else load_mask(hidden, batch, head, offs_m[:, None], start_n + lanes, q_len) == 0
-        )
+        values = load_tile(v, batch, kv_head, start_n, 0, k_len, VALUE_SIZE, BLOCK_N, VALUE_SIZE_PADDED)
+        visible = None if hidden is None else load_mask(hidden, batch, head, offs_m[:, None], offs_n, q_len) == 0
         state = absorb_tile(state, qk, score_scale, visible, values, PRECISION)
         block = _block_at(block_list, walked + BLOCK_N, count, KEY_BLOCK)
 
     if full_end < count:
         start_n = tl.multiple_of(block * KEY_BLOCK + full_end % KEY_BLOCK, BLOCK_N)
-        keys = load_tile(k, batch, head // num_queries_per_kv, start_n, 0, k_len, HEAD_SIZE, BLOCK_N, HEAD_SIZE_PADDED)
+        kv_head, offs_n = head // num_queries_per_kv, start_n + lanes
+        keys = load_tile(k, batch, kv_head, start_n, 0, k_len, HEAD_SIZE, BLOCK_N, HEAD_SIZE_PADDED)
         qk = score(queries, keys, PRECISION)
-        values = load_tile(
-            v, batch, head // num_queries_per_kv, start_n, 0, k_len, VALUE_SIZE, BLOCK_N, VALUE_SIZE_PADDED
-        )
-        visible = (
-            None if hidden is None else load_mask(hidden, batch, head, offs_m[:, None], start_n + lanes, q_len) == 0
-        )
+        values = load_tile(v, batch, kv_head, start_n, 0, k_len, VALUE_SIZE, BLOCK_N, VALUE_SIZE_PADDED)
+        visible = None if hidden is None else load_mask(hidden, batch, head, offs_m[:, None], offs_n, q_len) == 0
         state = absorb_last_tile(state, qk, score_scale, visible, values, count - full_end, PRECISION)
 
     result, row_lse = finalize(state)

@@ -163,7 +163,7 @@ def summarize_mask(
     needed = in_blocks(needed_keys(values), past_queries=False).any((3, 5))
     full = in_blocks(untouched, past_queries=True).all((3, 5))
     sections = (_block_lists(needed, full), _block_lists(needed.mT, full.mT), shift.view(torch.int32))
-    return torch.cat([l2_swizzle.flatten(2) for l2_swizzle in sections], -1)
+    return torch.cat([section.flatten(2) for section in sections], -1)
 
 
 def needed_keys(values: Tensor) -> Tensor:

@@ -157,7 +157,7 @@ def _launch(
 
 
 def _is_light(call: Call) -> bool:
-    """A boolean mask is read in few tiles, where an additive one may be a bias."""
+    """A boolean mask is read in few blocks, where an additive one may be a bias."""
     return call.problem.mask_bytes <= 1 and all(
         call.arguments[name] is None for name in ("cap_scale", "slopes", "noise")
     )
