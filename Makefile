@@ -29,6 +29,7 @@ wheel: $(BIN)/uv
 test-wheel: wheel
 	$(INSTALL) --reinstall-package opweld dist/*.whl
 	cd / && $(BIN)/opweld ops >/dev/null
+	cd / && $(BIN)/python $(CURDIR)/examples/custom_rewrite.py
 	$(INSTALL) "$$(echo dist/*.whl)[hf]"
 	cd / && $(BIN)/opweld demo $(DEMO)
 

@@ -1,11 +1,8 @@
 """`torch.compile(model, backend="opweld")`: rewrite the Dynamo graph, then hand it to Inductor."""
 
 import functools
-import hashlib
 import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +16,7 @@ from opweld.graph_passes.cudagraphs.lifting import compile_with_lifted_integers
 from opweld.graph_passes.cudagraphs.stepping import compile_as_step
 from opweld.graph_passes.driver import rewrite
 from opweld.graph_passes.options import Options
+from opweld.graph_passes.source_hash import source_hash
 
 log = logging.getLogger("opweld")
 
@@ -59,17 +57,6 @@ def _compile(options: Options, module: GraphModule, inputs: Sequence[Any]) -> Ca
         as_step = functools.partial(compile_as_step, options.inductor.compile)
         return compile_with_lifted_integers(module, inputs, as_step)
     return options.inductor.compile(module, inputs)
-
-
-@functools.cache
-def source_hash() -> str:
-    """A digest of the package's source, the same wherever it is installed."""
-    root = Path(__file__).parents[1]
-    folders = os.walk(root, followlinks=True)  # in a checkout, the source folders are links
-    digest = hashlib.sha256()
-    for path in sorted(Path(folder, name) for folder, _, names in folders for name in names if name.endswith(".py")):
-        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
-    return digest.hexdigest()[:16]
 
 
 backend = Backend()

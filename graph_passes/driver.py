@@ -13,8 +13,9 @@ from opweld.graph_passes.matching.calls import name_of, opweld_op
 from opweld.graph_passes.matching.editor import Editor
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.layouts import restore_layouts
-from opweld.graph_passes.matching.match import Decline, Rewrite
+from opweld.graph_passes.matching.match import Decline
 from opweld.graph_passes.matching.normalize import normalize
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import source_line, tensor
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.report import Report

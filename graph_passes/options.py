@@ -9,7 +9,7 @@ import torch
 
 from opweld.graph_passes import policy as rules
 from opweld.graph_passes.compat.torch_internals import Inductor
-from opweld.graph_passes.rewrites import KINDS
+from opweld.graph_passes.rewrites import kinds
 
 POLICIES = ("profitable", "always")
 _POLICY, _DISABLE = "opweld.policy", "opweld.disable"
@@ -51,8 +51,8 @@ def _kinds(value: object) -> frozenset[str]:
         value = value.replace(",", " ").split()
     if not isinstance(value, Iterable):
         raise TypeError(f"{_DISABLE} must be a list of kinds, got {value!r}")
-    kinds = list(value)
-    for kind in kinds:
-        if kind not in KINDS:
-            raise ValueError(f"{_DISABLE} names the unknown kind {kind!r}: the kinds are {', '.join(KINDS)}")
-    return frozenset(kinds)
+    named = list(value)
+    for kind in named:
+        if kind not in kinds():
+            raise ValueError(f"{_DISABLE} names the unknown kind {kind!r}: the kinds are {', '.join(kinds())}")
+    return frozenset(named)

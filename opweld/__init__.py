@@ -1,6 +1,6 @@
 """Triton kernels, and a torch.compile backend that swaps them into unmodified models."""
 
-from opweld import distributed, flash_attn
+from opweld import distributed, extend, flash_attn
 from opweld.functional import (
     accept_drafts,
     add_layer_norm,
@@ -80,6 +80,7 @@ from opweld.functional.sparse import (
 )
 from opweld.graph_passes.explain import explain
 from opweld.graph_passes.report import Report
+from opweld.graph_passes.rewrites import register_rewrite
 from opweld.hf import accelerate, hook, restore
 from opweld.hf.speculative import speculate
 from opweld.hf.speculative.mtp import MTPHead
@@ -110,6 +111,7 @@ __all__ = [
     "dot",
     "embedding",
     "explain",
+    "extend",
     "flash_attn",
     "fused_gate_up",
     "fused_infer_attention_score",
@@ -156,6 +158,7 @@ __all__ = [
     "quant_lightning_indexer_metadata",
     "quantize",
     "recurrent_gated_delta_rule",
+    "register_rewrite",
     "relu",
     "restore",
     "rms_norm",

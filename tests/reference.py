@@ -6,7 +6,7 @@ import textwrap
 from importlib import import_module
 from pathlib import Path
 
-PUBLIC_MODULES = ("opweld", "opweld.flash_attn", "opweld.distributed")
+PUBLIC_MODULES = ("opweld", "opweld.flash_attn", "opweld.distributed", "opweld.extend")
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 INTRODUCTION = """# Reference
 

@@ -3,8 +3,6 @@
 import contextlib
 import os
 import re
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -22,8 +20,6 @@ from tests.models import VOCABULARY, padded_batch, tiny_model
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# It registers an op, so it has a process of its own.
-DEVELOPMENT = ROOT / "docs" / "development.md"
 # Blocks whose parts are examples of their own, and what divides those.
 LISTINGS = {"opweld.nms(": "\n", "marlin_w8a16": "\n\n"}
 
@@ -188,7 +184,7 @@ GIVEN = {
 }
 EXAMPLES = {
     f"{page.stem}:{line}": (page, line, source)
-    for page in [ROOT / "README.md", *sorted(set((ROOT / "docs").glob("*.md")) - {DEVELOPMENT})]
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     for line, source in examples_of(page)
 }
 
@@ -223,15 +219,6 @@ def test_an_example_runs(page, line, source, tmp_path, monkeypatch):
         if "opweld.distributed" in source:
             stack.enter_context(one_rank(tmp_path))
         exec(compile("\n" * line + source, page, "exec"), {"torch": torch, "opweld": opweld} | make())
-
-
-def test_the_worked_op_and_its_rewrite(tmp_path):
-    *definitions, test = (source for _, source in examples_of(DEVELOPMENT))
-    listing = "from opweld.graph_passes import driver\ndriver.REWRITES += (REWRITE,)\n"
-    script = tmp_path / "example.py"
-    script.write_text("\n".join([*definitions, listing, test]))
-    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT)}
-    subprocess.run([sys.executable, script], env=environment, check=True)
 
 
 def test_troubleshooting_quotes_real_messages():

@@ -1,5 +1,6 @@
 """Turn a fake implementation, a reference and a kernel launcher into one `torch.ops.opweld` op."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -25,15 +26,19 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPS: list["Op"] = []
 
-_library = torch.library.Library("opweld", "FRAGMENT")
+
+@functools.cache
+def _library_of(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "FRAGMENT")
 
 
 class Op:
-    """A registered op.
+    """Registers an op as `torch.ops.<namespace>.<name>`. Calling this object calls the op.
 
     `fake` gives the name and the schema. It checks the arguments and allocates the outputs, and then
     `launcher(outputs, *arguments)` or `reference(*arguments)` fills them. What a launcher does may depend on nothing
-    but the call's signature, as `replay` defines it. Both write to the arguments named in `mutates` themselves.
+    but the call's shapes, strides, dtypes, alignment and scalars, since later calls replay its launches.
+    Both write to the arguments named in `mutates` themselves.
     """
 
     def __init__(
@@ -42,29 +47,32 @@ class Op:
         reference: Callable[..., Any],
         launcher: Callable[..., None],
         mutates: Sequence[str] = (),
+        namespace: str = "opweld",
     ) -> None:
         self.name, self.fake, self.reference, self.launcher = fake.__name__, fake, reference, launcher
         self.mutates = mutates
+        self.formula: Callable[..., Any] | None = None
+        library = _library_of(namespace)
         parameters = inspect.signature(fake).parameters
         self._names = tuple(parameters)
         self._defaults = tuple(parameter.default for parameter in parameters.values())
         self.replays = Replays(self._compute)
-        schema, full_name = torch.library.infer_schema(fake, mutates_args=mutates), f"opweld::{self.name}"
+        schema, full_name = torch.library.infer_schema(fake, mutates_args=mutates), f"{namespace}::{self.name}"
         self._gradient = gradient = Gradient(self.name, self._names, self._defaults)
         is_lean = LEAN_REGISTRATION.is_on and not mutates
         if is_lean:
-            _library.define(self.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+            library.define(self.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
             run = hidden_from_dynamo(lambda *arguments: self._run(*arguments))
-            _library.impl(self.name, run, "CompositeExplicitAutograd")
-            torch.library.register_fake(full_name, fake, lib=_library)
+            library.impl(self.name, run, "CompositeExplicitAutograd")
+            torch.library.register_fake(full_name, fake, lib=library)
         else:  # This also counts the versions of what is written, and refuses to differentiate a write.
             torch.library.custom_op(full_name, self._run, mutates_args=mutates, schema=schema).register_fake(fake)
-        self.overload: OpOverload = getattr(torch.ops.opweld, self.name).default
+        self.overload: OpOverload = getattr(getattr(torch.ops, namespace), self.name).default
         # For generated code, which can reach the overload with no import. The name is in compile caches.
         self.overload.direct = self._run_directly
         if is_lean:
             kernel = autograd_kernel(self.overload, gradient.remember, gradient.differentiate)
-            _library.impl(self.name, kernel, "Autograd", with_keyset=True)
+            library.impl(self.name, kernel, "Autograd", with_keyset=True)
         elif not mutates:
             torch.library.register_autograd(
                 full_name,
@@ -125,6 +133,7 @@ class Op:
         """
 
         def register(formula: Formula) -> Formula:
+            self.formula = formula
             self._gradient.define(formula, saves, outputs, constant_outputs, shapes, saves_for or {})
             return formula
 
@@ -134,8 +143,8 @@ class Op:
 def composite(function: Function, name: str | None = None) -> Function:
     """Register a function of other ops as an op. Autograd and tracing see through it."""
     name = name or function.__name__
-    _library.define(name + torch.library.infer_schema(function, mutates_args=()))
-    _library.impl(name, function, "CompositeImplicitAutograd")
+    _library_of("opweld").define(name + torch.library.infer_schema(function, mutates_args=()))
+    _library_of("opweld").impl(name, function, "CompositeImplicitAutograd")
     return function
 
 

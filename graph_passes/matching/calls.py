@@ -141,6 +141,8 @@ AUGMENTED_OPERATORS = frozenset(
 
 @dataclass(frozen=True)
 class Call:
+    """A call in the graph, under one name for all its spellings. `call["dim"]` is an argument, with its default."""
+
     node: Node
     name: str
     arguments: dict[str, Any]
@@ -184,11 +186,28 @@ class _Signature:
         return bound if all(parameter in bound for parameter in self.parameters) else None
 
 
-_SIGNATURES = {
-    spelling: _Signature.read(spellings.split()[0], parameters)
-    for spellings, parameters in _CALLS.items()
-    for spelling in spellings.split()
-}
+_SIGNATURES: dict[str, _Signature] = {}
+
+
+def register_call(spellings: str, parameters: str) -> None:
+    """Teach `find` one more of torch's calls, which must depend on nothing but its arguments.
+
+    spellings: its name, then any synonyms, such as "abs absolute". Functions, methods and in-place forms are all found.
+    parameters: in order, with their defaults, such as "input inplace=False". A call with any other is not found.
+    """
+    signature = _Signature.read(spellings.split()[0], parameters)
+    for spelling in spellings.split():
+        if _SIGNATURES.setdefault(spelling, signature) != signature:
+            raise ValueError(f"opweld.extend.register_call: {spelling} is known already, as {_SIGNATURES[spelling]}")
+
+
+for _spellings, _parameters in _CALLS.items():
+    register_call(_spellings, _parameters)
+
+
+def is_known(name: str) -> bool:
+    """Whether `name_of` or `opweld_op` can give this name."""
+    return _SIGNATURES[name].name == name if name in _SIGNATURES else hasattr(torch.ops.opweld, name)
 
 
 def spelling_of(node: Node) -> str:

@@ -1,19 +1,14 @@
 """What a rewrite hands to the driver."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch.fx import Node
 
-from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.values import Size
 from opweld.graph_passes.policy import Rule
-
-if TYPE_CHECKING:
-    from opweld.graph_passes.matching.editor import Editor
 
 
 class Decline(Exception):
@@ -44,13 +39,3 @@ class Match:
     def or_else(self, fallback: "Match") -> "Match":
         """With `fallback` after its own."""
         return replace(self, fallback=self.fallback.or_else(fallback) if self.fallback else fallback)
-
-
-@dataclass(frozen=True)
-class Rewrite:
-    """`match` is tried at each call named in `anchors`. It returns None where there is no site, and never edits."""
-
-    kind: str
-    anchors: Collection[str]
-    match: Callable[[Node, Effects], Match | None]
-    finish: "Callable[[Editor], None] | None" = None  # work across a graph's sites, once all are replaced

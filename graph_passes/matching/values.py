@@ -30,6 +30,7 @@ def is_tensor(argument: object) -> TypeGuard[Node]:
 
 
 def is_float(argument: object) -> TypeGuard[Node]:
+    """Whether an argument of a call is a tensor of floats."""
     return is_tensor(argument) and tensor(argument).is_floating_point()
 
 
@@ -38,6 +39,7 @@ def tensor(node: Node) -> torch.Tensor:
 
 
 def shape(node: Node) -> tuple[Size, ...]:
+    """Of the tensor that the node computes. A size may be symbolic."""
     return tuple(tensor(node).shape)
 
 
@@ -46,6 +48,7 @@ def rank(node: Node) -> int:
 
 
 def dtype(node: Node) -> torch.dtype:
+    """Of the tensor that the node computes."""
     return tensor(node).dtype
 
 

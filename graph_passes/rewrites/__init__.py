@@ -2,6 +2,8 @@
 
 import opweld.custom_ops  # noqa: F401  (registers torch.ops.opweld)
 from opweld.graph_passes import capture
+from opweld.graph_passes.matching.calls import is_known
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.rewrites import (
     attention,
     cache,
@@ -29,5 +31,27 @@ from opweld.graph_passes.rewrites import (
 _DELTA_NET = (conv, delta_gates, gated_delta, gated_norm)
 _MOE = (router, experts, dense_experts, quantized_experts)
 _MODULES = (cross_entropy, *_MOE, attention, cache, rope, *_DELTA_NET, hyper_mix, linear, norm, glu, embedding)
-REWRITES = tuple(module.REWRITE for module in _MODULES)
-KINDS = tuple(sorted({*capture.KINDS, *(rewrite.kind for rewrite in REWRITES)}))
+REWRITES: list[Rewrite] = [module.REWRITE for module in _MODULES]
+
+
+def kinds() -> list[str]:
+    return sorted({*capture.KINDS, *(rewrite.kind for rewrite in REWRITES)})
+
+
+def register_rewrite(rewrite: Rewrite, *, before: str | None = None) -> None:
+    """Add a rewrite of your own, for every graph that is compiled or explained from now on.
+
+    Its kind must be new. It is tried after all the others, or ahead of the kind named in `before`, which matters where
+    their sites overlap.
+    """
+    order = [each.kind for each in REWRITES]
+    if rewrite.kind in kinds():
+        raise ValueError(f"opweld.register_rewrite: the kind {rewrite.kind!r} is taken")
+    if before is not None and before not in order:
+        raise ValueError(f"opweld.register_rewrite: before is {before!r}, but must be one of {sorted(set(order))}")
+    if isinstance(rewrite.anchors, str) or not rewrite.anchors or not all(map(is_known, rewrite.anchors)):
+        raise ValueError(
+            f"opweld.register_rewrite: the anchors are {rewrite.anchors!r}, but must be a set of calls' names, as"
+            " `find` takes them. Add a call with opweld.extend.register_call"
+        )
+    REWRITES.insert(len(order) if before is None else order.index(before), rewrite)

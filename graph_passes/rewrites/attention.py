@@ -15,8 +15,9 @@ from opweld.graph_passes.compat.torch_internals import is_sharded
 from opweld.graph_passes.matching.calls import Call, parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import number, rounded
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.sharing import shared, shared_call
 from opweld.graph_passes.matching.values import at_most, dtype, hint, is_float, rank, same, scalar, shape, tensor
 from opweld.graph_passes.matching.views import Permuted, unrepeated

@@ -9,8 +9,9 @@ from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import fingerprint, neighbours
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import axis, dtype, hint, is_float, rank, same_sizes, shape, tensor
 from opweld.graph_passes.matching.views import Permuted
 from opweld.graph_passes.rewrites import cache_positions

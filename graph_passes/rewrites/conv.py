@@ -13,8 +13,9 @@ from opweld.graph_passes.matching.channels import last_axis_index
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.layouts import observes_layout
-from opweld.graph_passes.matching.match import Match, Rewrite
+from opweld.graph_passes.matching.match import Match
 from opweld.graph_passes.matching.patterns import along_last_axis, find, next_call, rounded, source, strip
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import (
     Size,
     at_most,

@@ -10,8 +10,9 @@ from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import Call, parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import find, number, split_scale, strip
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import dtype, elements, is_float, rank, same, scalar, shape
 from opweld.graph_passes.matching.views import reshape_operand
 from opweld.graph_passes.rewrites.range_check import assert_in_range

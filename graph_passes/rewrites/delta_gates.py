@@ -10,7 +10,7 @@ from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import Call
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import (
     either_order,
     find,
@@ -19,6 +19,7 @@ from opweld.graph_passes.matching.patterns import (
     next_call,
     source,
 )
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import dtype, hint, is_float, rank, same, same_shape, shape, tensor
 from opweld.graph_passes.rewrites.surroundings import AUTOCAST, Surroundings, with_surroundings
 

@@ -13,8 +13,9 @@ from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import Call, parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import along_last_axis, either_order, find, find_output, source, strip
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import Size, axis, dtype, has_shape, hint, is_float, rank, same_shape, shape
 from opweld.graph_passes.matching.views import Permuted, unreshaped
 from opweld.graph_passes.rewrites.experts import ungated

@@ -11,7 +11,8 @@ from opweld.graph_passes.compat.torch_internals import is_sharded
 from opweld.graph_passes.matching.calls import parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Match
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import dtype, hint, is_float, rank, scalar, shape, tensor
 from opweld.graph_passes.rewrites.range_check import assert_in_range
 

@@ -16,7 +16,7 @@ from opweld.graph_passes.matching.calls import Call, parse
 from opweld.graph_passes.matching.channels import common_channels, pairing
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import (
     comes_from,
     either_order,
@@ -26,6 +26,7 @@ from opweld.graph_passes.matching.patterns import (
     rounded,
     source,
 )
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import (
     Size,
     axis,

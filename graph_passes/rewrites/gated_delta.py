@@ -9,8 +9,9 @@ from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import opweld_op, parse
 from opweld.graph_passes.matching.effects import Effects, named_arguments
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Match, Rewrite
+from opweld.graph_passes.matching.match import Match
 from opweld.graph_passes.matching.patterns import consumers, source, strip
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import at_most, dtype, is_tensor, same_shape, shape, tensor
 from opweld.graph_passes.matching.views import unrepeated
 

@@ -9,8 +9,9 @@ from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import opweld_op, parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Match, Rewrite
+from opweld.graph_passes.matching.match import Match
 from opweld.graph_passes.matching.patterns import either_order, find, rounded, source, upstream
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import dtype, elements, is_float, same_shape
 from opweld.graph_passes.rewrites.gated_delta import RULES
 from opweld.graph_passes.rewrites.norm import Norm, find_rms_norm

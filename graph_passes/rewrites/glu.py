@@ -10,7 +10,7 @@ from torch.fx import Node
 from opweld.graph_passes import policy
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import (
     either_order,
     find,
@@ -20,6 +20,7 @@ from opweld.graph_passes.matching.patterns import (
     split_constant,
     split_scale,
 )
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import dtype, is_float, rank, same_shape
 
 _GELU_TANH_SCALE = math.sqrt(2 / math.pi)

@@ -9,8 +9,9 @@ from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import either_order, find, source
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import dtype, has_shape, is_float, rank, same_shape, shape, tensor
 from opweld.graph_passes.matching.views import permutation, reshape_operand
 

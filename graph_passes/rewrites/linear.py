@@ -16,8 +16,9 @@ from opweld.graph_passes.matching.calls import name_of, parse
 from opweld.graph_passes.matching.channels import channels
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import downstream
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import axis, dtype, elements, hint, is_float, rank, same, scalar, shape, tensor
 from opweld.graph_passes.rewrites.glu import Gating, find_gating
 from opweld.graph_passes.rewrites.surroundings import AUTOCAST, Surroundings, is_decode_step, with_surroundings

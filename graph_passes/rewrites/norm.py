@@ -12,7 +12,7 @@ from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import Call, name_of, parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import (
     either_order,
     find,
@@ -26,6 +26,7 @@ from opweld.graph_passes.matching.patterns import (
     strip,
     upstream,
 )
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import Size, dtype, elements, hint, is_float, same_shape, shape, value
 
 _ANCHORS = frozenset({"rsqrt", "sqrt", "pow", "rms_norm", "layer_norm"})

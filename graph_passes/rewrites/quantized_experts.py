@@ -7,7 +7,8 @@ from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import parse
 from opweld.graph_passes.matching.effects import Effects, nodes_in
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Match, Rewrite
+from opweld.graph_passes.matching.match import Match
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import dtype
 from opweld.graph_passes.rewrites.surroundings import is_decode_step, residual_addition
 

@@ -10,13 +10,14 @@ from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import name_of
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import (
     fingerprint,
     neighbours,
     strip,
     upstream,
 )
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import (
     dtype,
     elements,

@@ -11,7 +11,7 @@ from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import Call, parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.match import Decline, Match, Rewrite
+from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import (
     along_last_axis,
     consumers,
@@ -27,6 +27,7 @@ from opweld.graph_passes.matching.patterns import (
     split_constant,
     strip,
 )
+from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import (
     Size,
     dtype,

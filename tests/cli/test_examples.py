@@ -1,4 +1,6 @@
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,3 +27,9 @@ def test_speculation_reports_its_acceptance(tmp_path, monkeypatch, capsys):
     with torch.compiler.set_stance("force_eager"):
         runpy.run_path(str(EXAMPLES / "speculative_gpt2.py"), run_name="__main__")
     assert "greedy: 15 of 15 drafts accepted (100%)" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_rewrite_of_ones_own():
+    """It registers an op, so it has a process of its own."""
+    assert "are eager's" in subprocess.check_output([sys.executable, EXAMPLES / "custom_rewrite.py"], text=True)
