@@ -12,7 +12,10 @@ from opweld.graph_passes.policy import Rule
 
 
 class Decline(Exception):
-    """The site is of the rewrite's kind and stays as it is. The message is the reason that the user reads."""
+    """The site is of the rewrite's kind and stays as it is. The user reads the reason in `explain`'s report."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
 
 
 @dataclass(frozen=True)
