@@ -22,11 +22,11 @@ from opweld.custom_ops.runtime.overrides import overridden
 _LARGEST = config.THROUGH_TMA[0]
 CANDIDATES = (
     _LARGEST,
-    replace(_LARGEST, stages=4),  # The result then leaves in halves.
-    replace(_LARGEST, band=8),
-    replace(_LARGEST, stages=4, band=8),
-    replace(_LARGEST, rows=256, columns=128, band=8),
-    replace(_LARGEST, rows=256, columns=128, stages=4, band=8),
+    replace(_LARGEST, num_stages=4),  # The result then leaves in two subtiles.
+    replace(_LARGEST, group_m=8),
+    replace(_LARGEST, num_stages=4, group_m=8),
+    replace(_LARGEST, block_m=256, block_n=128, group_m=8),
+    replace(_LARGEST, block_m=256, block_n=128, num_stages=4, group_m=8),
 )
 _WORKLOADS = ("matmul:gemm-4096", "matmul:gemm-8192", "matmul:gemm-8b-down", "matmul:tf32-8192", "fused_gate_up:T4096")
 _ROUNDS = 5

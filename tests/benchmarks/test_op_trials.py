@@ -165,13 +165,13 @@ def test_the_sweep_launches_each_candidate(bench, monkeypatch, capsys):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     seen = set()
     monkeypatch.setattr(
-        Launch, "run", lambda launch: seen.add(tuple(map(launch.arguments.get, ("ROWS", "num_stages"))))
+        Launch, "run", lambda launch: seen.add(tuple(map(launch.arguments.get, ("BLOCK_M", "num_stages"))))
     )
     monkeypatch.setitem(
         CASES["matmul"].workloads, "gemm-4096", lambda _: dict.fromkeys(("input", "other"), normal(CPU, 64, 64))
     )
     matmul_tiles.main(["matmul:gemm-4096", "--device=cpu"])
-    assert seen == {(tiles.rows, tiles.stages) for tiles in matmul_tiles.CANDIDATES}
+    assert seen == {(tiles.block_m, tiles.num_stages) for tiles in matmul_tiles.CANDIDATES}
     assert capsys.readouterr().out.count("x ") == len(matmul_tiles.CANDIDATES)
 
 

@@ -313,7 +313,7 @@ def test_quantized_weights_are_decoded_in_registers(call, target, launches_of):
     assert "async_copy_global_to_local" in loop
     assert not re.search(r"tt\.load|local_alloc|local_store", loop)
     if arguments["SLICES"] > 1:  # The number of stages is chosen from this estimate.
-        sizes = [arguments[name] for name in ("ROWS", "OUTPUTS", "SLICES", "DEPTH", "num_warps", "STAGES")]
+        sizes = [arguments[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "STAGES", "SLICES")]
         stage = quantized_config.stage_bytes(arguments["F"], quantized_config.Tiles(*sizes))
         assert compiled.metadata.shared == stage * (arguments["STAGES"] - 1)
 

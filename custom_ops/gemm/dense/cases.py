@@ -37,39 +37,39 @@ def _sample_operand(draw: Draw, *shape: int, scale: float = 1.0) -> Tensor:
 
 
 def _sample_matmul(draw: Draw) -> Arguments:
-    rows, depth, columns = draw.choice((40, 72, 56), (1, 72, 8), (5, 70, 9), (67, 37, 1), (0, 8, 8), (3, 0, 5))
+    M, K, N = draw.choice((40, 72, 56), (1, 72, 8), (5, 70, 9), (67, 37, 1), (0, 8, 8), (3, 0, 5))
     batch, other_batch = draw.choice(((), ()), ((2,), ()), ((2,), (2,)), ((), (2,)), ((2, 1), (2,)))
-    if (batch, other_batch, rows) == ((), (), 40):
-        depth = draw.choice(depth, 1000)  # Deep enough to be split.
-    left = draw.choice(*[(*batch, rows, depth)] * 3, (depth,))
-    right = draw.choice(*[(*other_batch, depth, columns)] * 3, (depth,))
+    if (batch, other_batch, M) == ((), (), 40):
+        K = draw.choice(K, 1000)  # Deep enough to be split.
+    left = draw.choice(*[(*batch, M, K)] * 3, (K,))
+    right = draw.choice(*[(*other_batch, K, N)] * 3, (K,))
     return {
         "input": _sample_operand(draw, *left),
-        "other": _sample_operand(draw, *right, scale=max(depth, 1) ** -0.5),
-        "bias": draw.choice(None, draw.floats((columns,))) if len(right) > 1 else None,
+        "other": _sample_operand(draw, *right, scale=max(K, 1) ** -0.5),
+        "bias": draw.choice(None, draw.floats((N,))) if len(right) > 1 else None,
         # ReLU's slope jumps where a sum is near 0, so that one rounding can outweigh a whole gradient's error.
         "activation": draw.choice(None, draw.choice(*(name for name in FUNCTIONS if name != "relu"))),
     }
 
 
 class _Size(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
+    M: int
+    N: int
+    K: int
     layout: str
     """A letter for each operand: "t" if it is transposed, as a layer's weight is, and "n" if not."""
     dtype: torch.dtype = torch.bfloat16
 
 
 def _matmul_workload(device: torch.device, size: _Size) -> Arguments:
-    rows, columns, depth, layout, dtype = size
+    M, N, K, layout, dtype = size
 
     def operand(letter: str, height: int, width: int, scale: float) -> Tensor:
         shape = (width, height) if letter == "t" else (height, width)
         values = torch.empty(shape, dtype=dtype, device=device).normal_(std=scale)
         return values.T if letter == "t" else values
 
-    return {"input": operand(layout[0], rows, depth, 1.0), "other": operand(layout[1], depth, columns, depth**-0.5)}
+    return {"input": operand(layout[0], M, K, 1.0), "other": operand(layout[1], K, N, K**-0.5)}
 
 
 def _matmul_cost(arguments: Arguments) -> Cost:

@@ -15,18 +15,18 @@ def matmul(out: Tensor, input: Tensor, other: Tensor, bias: Tensor | None, activ
         return
     input, weight = input if input.dim() > 1 else input[None], other.mT if other.dim() > 1 else other[None]
     if input.shape[-1] == 0:
-        tiled.sum_splits(out, None, weight.shape[-2], bias, activation)
+        tiled.split_k_reduce(out, None, weight.shape[-2], bias, activation)
         return
-    left, right, batch = pair_up(input, weight)
-    (rows, depth), columns = left.shape[2:], right.shape[2]
-    if batch == (1, 1) and left.base.numel() == rows * depth:  # Rows that broadcasting makes are no view of the input.
-        input, weight = left.base, right.base[(0,) * (right.base.dim() - 2)]
-        if columns == 1 and bias is None:  # A column of results lies in memory as a row would.
-            input, weight, rows, columns = weight, input.reshape(rows, depth), 1, rows
-        if config.streams_its_weight(out.dtype, rows, columns, depth):
+    a, b, batch = pair_up(input, weight)
+    (M, K), N = a.shape[2:], b.shape[2]
+    if batch == (1, 1) and a.base.numel() == M * K:  # Rows that broadcasting makes are no view of the input.
+        input, weight = a.base, b.base[(0,) * (b.base.dim() - 2)]
+        if N == 1 and bias is None:  # A column of results lies in memory as a row would.
+            input, weight, M, N = weight, input.reshape(M, K), 1, M
+        if config.is_skinny(out.dtype, M, N, K):
             skinny.multiply([out], [(weight, bias)], input, NO_NORM, activation=activation, is_matmul=True)
             return
-    tiled.multiply(out, left, right, bias, activation, batch)
+    tiled.multiply(out, a, b, bias, activation, batch)
 
 
 def fused_linear(
@@ -40,21 +40,13 @@ def fused_qkv(outs: tuple[Tensor, Tensor, Tensor], x: Tensor, *rest: Any) -> Non
     skinny.multiply(outs[: len(layers)], layers, x, norm_argument(*rest[6:]))
 
 
-def fused_gate_up(
-    out: Tensor,
-    x: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
-    gate_bias: Tensor | None,
-    up_bias: Tensor | None,
-    *rest: Any,
-) -> None:
-    gating, norm = gating_arguments(*rest[:4]), norm_argument(*rest[4:])
-    gate, up, inputs = (gate_weight, gate_bias), (up_weight, up_bias), x.shape[-1]
-    if x.numel() <= config.MAX_SKINNY_M * inputs or out.numel() == 0:
+def fused_gate_up(out: Tensor, x: Tensor, gate_weight: Tensor, up_weight: Tensor, *rest: Any) -> None:
+    gate, up = zip((gate_weight, up_weight), rest[:2], strict=True)
+    gating, norm, K = gating_arguments(*rest[2:6]), norm_argument(*rest[6:]), x.shape[-1]
+    if x.numel() <= config.MAX_SKINNY_M * K or out.numel() == 0:
         skinny.multiply([out], [gate], x, norm, up=up, gating=gating)
     else:
-        tiled.multiply_gated(out, normed_apart(x, norm).reshape(-1, inputs), gate, up, gating)
+        tiled.multiply_gated(out, normed_apart(x, norm).reshape(-1, K), gate, up, gating)
 
 
 def linear_swiglu(out: Tensor, x: Tensor, weight: Tensor) -> None:

@@ -16,7 +16,7 @@ _NO_AXIS = Axis(1, (0, 0))
 
 
 class Operand(NamedTuple):
-    """[outer, inner, lines, depth] from the start of `base`. A batch dimension that is broadcast has size 1."""
+    """[outer, inner, lines, K] from the start of `base`. A batch dimension that is broadcast has size 1."""
 
     base: Tensor
     shape: tuple[int, ...]
@@ -45,12 +45,12 @@ class Operand(NamedTuple):
     def pointers(self) -> tuple[Any, ...]:
         return self.base, *self.strides
 
-    def argument(self, parts: int, lines: int, depth: int, tma: bool) -> Any:
+    def argument(self, parts: int, block: int, block_k: int, tma: bool) -> Any:
         """What a kernel takes for tiles that span `parts` inner matrices. TMA sees the dimensions as stored."""
         if not tma:
             return self.pointers()
         _, shape, strides = self._as_stored()
-        tile = (depth, lines) if self.transposed else (lines, depth)
+        tile = (block_k, block) if self.transposed else (block, block_k)
         return TensorDescriptor(self.base, [*shape], [each or TMA_ALIGNMENT for each in strides], [1, parts, *tile])
 
     def swapped(self) -> "Operand":
@@ -60,23 +60,23 @@ class Operand(NamedTuple):
         return self.swapped() if self.transposed else self
 
 
-def pair_up(left: Tensor, right: Tensor) -> tuple[Operand, Operand, tuple[int, int]]:
-    """[..., rows, depth] and [..., columns, depth], and the two dimensions that their batches merge into.
+def pair_up(a: Tensor, b: Tensor) -> tuple[Operand, Operand, tuple[int, int]]:
+    """[..., M, K] and [..., N, K], and the two dimensions that their batches merge into.
 
-    Batches that share their right operand become more rows. Only strides that leave a third dimension need a copy.
+    Batches that share their `b` become more rows. Only strides that leave a third dimension need a copy.
     """
-    rank = max(left.dim(), right.dim())
-    shapes = ((*[1] * (rank - each.dim()), *each.shape[:-2]) for each in (left, right))
+    rank = max(a.dim(), b.dim())
+    shapes = ((*[1] * (rank - each.dim()), *each.shape[:-2]) for each in (a, b))
     batch = [max(sizes) for sizes in zip(*shapes, strict=True)]
-    axes = merged([*axes_of((*batch, 1, 1), left, right)[:-2], Axis(left.shape[-2], (left.stride(-2), 0))])
+    axes = merged([*axes_of((*batch, 1, 1), a, b)[:-2], Axis(a.shape[-2], (a.stride(-2), 0))])
     rows = axes.pop() if axes and axes[-1].strides[1] == 0 else _NO_AXIS
     if len(axes) > 2:
-        return pair_up(*(each.expand(*batch, -1, -1).flatten(0, -3) for each in (left, right)))
+        return pair_up(*(each.expand(*batch, -1, -1).flatten(0, -3) for each in (a, b)))
     outer, inner = [_NO_AXIS, _NO_AXIS, *axes][-2:]
-    sizes, (left_strides, right_strides) = (outer.size, inner.size), zip(outer.strides, inner.strides, strict=True)
+    sizes, (a_strides, b_strides) = (outer.size, inner.size), zip(outer.strides, inner.strides, strict=True)
     return (
-        Operand.of(left, (*sizes, rows.size, left.shape[-1]), (*left_strides, rows.strides[0], left.stride(-1))),
-        Operand.of(right, (*sizes, *right.shape[-2:]), (*right_strides, *right.stride()[-2:])),
+        Operand.of(a, (*sizes, rows.size, a.shape[-1]), (*a_strides, rows.strides[0], a.stride(-1))),
+        Operand.of(b, (*sizes, *b.shape[-2:]), (*b_strides, *b.stride()[-2:])),
         sizes,
     )
 

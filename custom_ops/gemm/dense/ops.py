@@ -23,39 +23,39 @@ linear_swiglu = Op(fake.linear_swiglu, reference.linear_swiglu, launchers.linear
 @matmul.gradient(saves=("input", "other", "bias"))
 def _matmul_gradient(call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
     """An activation's input is computed again, since forward never writes it."""
-    left, right, gradients = call.input, call.other, {}
+    a, b, gradients = call.input, call.other, {}
     if call.activation is not None:
-        grad = activation_backward(grad, matmul(left, right, call.bias), call.activation)
-    if right.dim() == 1:
-        right, grad = right[:, None], grad[..., None]
-    if left.dim() == 1:
-        left, grad = left[None], grad[..., None, :]
+        grad = activation_backward(grad, matmul(a, b, call.bias), call.activation)
+    if b.dim() == 1:
+        b, grad = b[:, None], grad[..., None]
+    if a.dim() == 1:
+        a, grad = a[None], grad[..., None, :]
     if "input" in call.needs:
-        gradients["input"] = _gradient_for(left, grad, right.mT).reshape(call.input.shape)
+        gradients["input"] = _gradient_for(a, grad, b.mT).reshape(call.input.shape)
     if "other" in call.needs:
-        gradients["other"] = _gradient_for(right, left.mT, grad).reshape(call.other.shape)
+        gradients["other"] = _gradient_for(b, a.mT, grad).reshape(call.other.shape)
     if "bias" in call.needs:
         gradients["bias"] = reduction.sum(grad, list(range(grad.dim() - 1)))
     return gradients
 
 
-def _gradient_for(operand: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, summed over the batches that share `operand`, and transposed in memory if that is."""
+def _gradient_for(operand: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, summed over the batches that share `operand`, and transposed in memory if that is."""
     if operand.stride(-2) == 1 and operand.stride(-1) != 1:
-        return _summed_product(right.mT, left.mT, operand).mT
-    return _summed_product(left, right, operand)
+        return _summed_product(b.mT, a.mT, operand).mT
+    return _summed_product(a, b, operand)
 
 
-def _summed_product(left: Tensor, right: Tensor, operand: Tensor) -> Tensor:
-    """Those batches join the product's depth, so their sum is neither stored nor rounded on the way."""
-    rank = max(left.dim(), right.dim())
-    left, right, operand = (each[(None,) * (rank - each.dim())] for each in (left, right, operand))
+def _summed_product(a: Tensor, b: Tensor, operand: Tensor) -> Tensor:
+    """Those batches join the product's K, so their sum is neither stored nor rounded on the way."""
+    rank = max(a.dim(), b.dim())
+    a, b, operand = (each[(None,) * (rank - each.dim())] for each in (a, b, operand))
     shared = [dim for dim in range(rank - 2) if operand.shape[dim] == 1]
     own = [dim for dim in range(rank - 2) if dim not in shared]
-    depth = left.shape[-1] * math.prod(left.shape[dim] for dim in shared)
-    left = left.permute(*own, -2, *shared, -1).reshape(*(left.shape[dim] for dim in own), left.shape[-2], depth)
-    right = right.permute(*own, *shared, -2, -1).reshape(*(right.shape[dim] for dim in own), depth, right.shape[-1])
-    return matmul(left, right)
+    K = a.shape[-1] * math.prod(a.shape[dim] for dim in shared)
+    a = a.permute(*own, -2, *shared, -1).reshape(*(a.shape[dim] for dim in own), a.shape[-2], K)
+    b = b.permute(*own, *shared, -2, -1).reshape(*(b.shape[dim] for dim in own), K, b.shape[-1])
+    return matmul(a, b)
 
 
 @linear_swiglu.gradient(saves=("x", "weight"))

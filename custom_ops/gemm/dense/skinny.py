@@ -27,45 +27,41 @@ def multiply(
     activation: str | None = None,
     is_matmul: bool = False,
 ) -> None:
-    """Unlike a layer's, the inputs of `matmul` can be a length that varies, and its TF32 would have to be rounded."""
+    """Unlike a layer's, the K of `matmul` can be a length that varies, and its TF32 would have to be rounded."""
     if not any(out.numel() for out in outs):
         return
-    gpu, inputs, widths = device_info(x.device), x.shape[-1], [weight.shape[0] for weight, _ in layers]
-    rows = x.numel() // inputs
+    gpu, K, widths = device_info(x.device), x.shape[-1], [weight.shape[0] for weight, _ in layers]
+    M = x.numel() // K
     transposed = is_matmul and layers[0][0].stride(0) == 1 and layers[0][0].stride(1) > 1
     if transposed:
-        tiles = config.transposed_skinny_tiles(gpu, x.dtype, rows, widths[0])
+        tiles = config.transposed_skinny_tiles(gpu, x.dtype, M, widths[0])
     else:
-        tiles = config.skinny_tiles(gpu, x.dtype, rows, inputs, sum(widths), gated=up is not None)
-    if tiles.rows > 1:
+        tiles = config.skinny_tiles(gpu, x.dtype, M, sum(widths), K, gated=up is not None)
+    if tiles.block_m > 1:
         x, norm = normed_apart(x, norm), NO_NORM
-    prefetched = 1 if transposed else min(tiles.prefetched_bytes, inputs * x.element_size())
+    prefetched = 1 if transposed else min(config.PREFETCH_BYTES, K * x.element_size())
     launch(
-        skinny_kernels.project,
-        ceil_div(rows, tiles.rows) * sum(ceil_div(width, tiles.outputs) for width in widths),
+        skinny_kernels.skinny_gemm,
+        ceil_div(M, tiles.block_m) * sum(ceil_div(width, tiles.block_n) for width in widths),
         x.device,
         outs=tuple(outs),
         layers=tuple(map(_layer_argument, layers)),
         up=up and _layer_argument(up),
-        x=strided_rows(x, inputs),
+        x=strided_rows(x, K),
         norm=norm,
         residual=strided_rows(residual, widths[0]),
-        row_count=rows,
-        input_count=inputs if is_matmul else None,
+        M=M,
+        dynamic_k=K if is_matmul else None,
         early_programs=0 if transposed else gpu.num_sms,
         **gating,
         UNGATED_ACTIVATION=activation,
         LAYERS=len(layers),
-        INPUTS=None if is_matmul else inputs,
-        ROWS=tiles.rows,
-        OUTPUTS=tiles.outputs,
-        DEPTH=tiles.depth,
-        SLICES=tiles.warps,
-        PREFETCHES=power_of_two_above(ceil_div(prefetched, tiles.prefetch_step_bytes)),
-        PREFETCH_STEP=tiles.prefetch_step_bytes // x.element_size(),
+        STATIC_K=None if is_matmul else K,
+        SLICES=tiles.num_warps,
+        PREFETCHES=power_of_two_above(ceil_div(prefetched, config.PREFETCH_STEP_BYTES)),
+        PREFETCH_STEP=config.PREFETCH_STEP_BYTES // x.element_size(),
         PRECISION="ieee" if is_matmul and x.dtype == torch.float32 else dot_precision(x.dtype),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        **tiles.arguments(),
         **pdl_options(gpu),
     )
 

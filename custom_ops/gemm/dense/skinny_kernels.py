@@ -1,7 +1,7 @@
-"""Products of a few rows with up to three weights, each read in place. A program owns some outputs of one weight.
+"""The skinny GEMM: a few rows times up to three weights, each read in place. A program owns BLOCK_N outputs of one.
 
-One row is multiplied and summed. More rows go to the tensor cores, with each warp on its own slice of the inputs, so
-that a narrow layer fills the GPU without a second launch.
+One row is a GEMV, which is multiplied and summed. More rows go to the tensor cores, with each warp on its own slice of
+K (sliced-K), so that a narrow layer fills the GPU without the second launch of split-K. Tiles are [BLOCK_N, BLOCK_M].
 """
 
 import triton
@@ -15,19 +15,19 @@ from opweld.custom_ops.common.tiles import address_2d, load_float
 from opweld.custom_ops.layers.norm.prologue import inverse_deviation, load_gained
 
 # A layer is a strided weight, and then these two. Triton 3.6 loses the constants of a tuple that stands beside a value.
-_BIAS, _COUNT = tl.constexpr(3), tl.constexpr(4)
+_BIAS, _N = tl.constexpr(3), tl.constexpr(4)
 
 
-@triton.jit(do_not_specialize=["row_count", "early_programs"])
-def project(
+@triton.jit(do_not_specialize=["M", "early_programs"])
+def skinny_gemm(
     outs: tl.tuple,
     layers: tl.tuple,
     up: tl.tuple,
     x: tl.tuple,
     norm: tl.tuple,
     residual: tl.tuple,
-    row_count: tl.tensor,
-    input_count: tl.tensor,
+    M: tl.tensor,
+    dynamic_k: tl.tensor,
     early_programs: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
@@ -35,119 +35,117 @@ def project(
     ACTIVATION: tl.constexpr,
     UNGATED_ACTIVATION: tl.constexpr,
     LAYERS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    STATIC_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     SLICES: tl.constexpr,
     PREFETCHES: tl.constexpr,
     PREFETCH_STEP: tl.constexpr,
     PRECISION: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
-    """With an `up` layer, the one entry of `layers` is the gate. Without INPUTS, `input_count` stands for it."""
-    inputs = input_count if INPUTS is None else INPUTS
+    """With an `up` layer, the one entry of `layers` is the gate. K is whichever of its two forms is not None."""
+    K = dynamic_k if STATIC_K is None else STATIC_K
     GATED: tl.constexpr = ACTIVATION is not None
-    row_tiles = 1 if ROWS == 1 else tl.cdiv(row_count, ROWS)
-    first_row, tile = tl.program_id(0) % row_tiles * ROWS, tl.program_id(0) // row_tiles
+    num_pid_m = 1 if BLOCK_M == 1 else tl.cdiv(M, BLOCK_M)
+    start_m, pid_n = tl.program_id(0) % num_pid_m * BLOCK_M, tl.program_id(0) // num_pid_m
     for LAYER in tl.static_range(LAYERS):
         layer = layers[LAYER]
-        tiles = tl.cdiv(layer[_COUNT], OUTPUTS)
-        if (tile >= 0) & (tile < tiles):
-            outputs = tile * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+        num_pid_n = tl.cdiv(layer[_N], BLOCK_N)
+        if (pid_n >= 0) & (pid_n < num_pid_n):
+            offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
             # A later program does not wait, so it would only ask for its weights twice.
             if tl.program_id(0) < early_programs:
-                ahead = tl.minimum(tl.arange(0, PREFETCHES)[None, :] * PREFETCH_STEP, inputs - 1)
-                prefetch(address_2d(layer, tl.minimum(outputs, layer[_COUNT] - 1), ahead), USE_GDC)
+                ahead = tl.minimum(tl.arange(0, PREFETCHES)[None, :] * PREFETCH_STEP, K - 1)
+                prefetch(address_2d(layer, tl.minimum(offs_n, layer[_N] - 1), ahead), USE_GDC)
                 if GATED:
-                    prefetch(address_2d(up, tl.minimum(outputs, layer[_COUNT] - 1), ahead), USE_GDC)
+                    prefetch(address_2d(up, tl.minimum(offs_n, layer[_N] - 1), ahead), USE_GDC)
             gdc_wait_and_launch(USE_GDC)
 
-            rows = first_row + tl.arange(0, ROWS)[None, :]
-            inside = (outputs < layer[_COUNT]) & (rows < row_count)
+            offs_m = start_m + tl.arange(0, BLOCK_M)[None, :]
+            mask = (offs_n < layer[_N]) & (offs_m < M)
             if residual is not None:
-                addend = load_float(address_2d(residual, rows, outputs), inside)
-            if ROWS == 1:
-                result, up_result = _multiply_and_sum(layer, up, x, norm, outputs, inputs, DEPTH, GATED)
+                addend = load_float(address_2d(residual, offs_m, offs_n), mask)
+            if BLOCK_M == 1:
+                acc, up_acc = _gemv(layer, up, x, norm, offs_n, K, BLOCK_K, GATED)
             else:
-                result, up_result = _multiply_slices(
-                    layer, up, x, rows, row_count, outputs, inputs, DEPTH, SLICES, PRECISION, GATED
-                )
-            result = with_activation(_biased(result, layer, outputs), UNGATED_ACTIVATION)
+                acc, up_acc = _sliced_k_dot(layer, up, x, offs_m, M, offs_n, K, BLOCK_K, SLICES, PRECISION, GATED)
+            acc = with_activation(_add_bias(acc, layer, offs_n), UNGATED_ACTIVATION)
             if GATED:
-                result = gated(result, _biased(up_result, up, outputs), alpha, limit, up_offset, ACTIVATION)
+                acc = gated(acc, _add_bias(up_acc, up, offs_n), alpha, limit, up_offset, ACTIVATION)
             if residual is not None:
-                result += addend
-            tl.store(outs[LAYER] + rows.to(tl.int64) * layer[_COUNT] + outputs, result, inside)
-        tile -= tiles
+                acc += addend
+            tl.store(outs[LAYER] + offs_m.to(tl.int64) * layer[_N] + offs_n, acc, mask)
+        pid_n -= num_pid_n
 
 
 @triton.jit
-def _multiply_and_sum(
+def _gemv(
     layer: tl.tuple,
     up: tl.tuple,
     x: tl.tuple,
     norm: tl.tuple,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    DEPTH: tl.constexpr,
+    offs_n: tl.tensor,
+    K: tl.tensor,
+    BLOCK_K: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # A thread holds eight neighbouring channels. Summing those at once leaves its registers to the loads in flight.
-    LANES: tl.constexpr = (outputs.shape[0], DEPTH // 8)
-    sums, up_sums = tl.zeros(LANES, tl.float32), tl.zeros(LANES, tl.float32)
-    squares = tl.zeros((1, DEPTH), tl.float32)
-    for depth in tl.range(0, inputs, DEPTH, loop_unroll_factor=2):
-        channels = depth + tl.arange(0, DEPTH)[None, :]
-        weights = _load_weights(layer, outputs, channels, inputs)
+    LANES: tl.constexpr = (offs_n.shape[0], BLOCK_K // 8)
+    acc, up_acc = tl.zeros(LANES, tl.float32), tl.zeros(LANES, tl.float32)
+    squares = tl.zeros((1, BLOCK_K), tl.float32)
+    for k in tl.range(0, K, BLOCK_K, loop_unroll_factor=2):
+        offs_k = k + tl.arange(0, BLOCK_K)[None, :]
+        weights = _load_weights(layer, offs_n, offs_k, K)
         if GATED:
-            up_weights = _load_weights(up, outputs, channels, inputs)
-        values, new_squares = load_gained(x, norm, 0, channels, inputs)
+            up_weights = _load_weights(up, offs_n, offs_k, K)
+        values, new_squares = load_gained(x, norm, 0, offs_k, K)
         squares += new_squares
-        sums += tl.sum((weights.to(tl.float32) * values).reshape(LANES[0], LANES[1], 8), 2)
+        acc += tl.sum((weights.to(tl.float32) * values).reshape(LANES[0], LANES[1], 8), 2)
         if GATED:
-            up_sums += tl.sum((up_weights.to(tl.float32) * values).reshape(LANES[0], LANES[1], 8), 2)
-    inverse = inverse_deviation(squares, norm, inputs)
-    return tl.sum(sums, 1, keep_dims=True) * inverse, tl.sum(up_sums, 1, keep_dims=True) * inverse
+            up_acc += tl.sum((up_weights.to(tl.float32) * values).reshape(LANES[0], LANES[1], 8), 2)
+    inverse = inverse_deviation(squares, norm, K)
+    return tl.sum(acc, 1, keep_dims=True) * inverse, tl.sum(up_acc, 1, keep_dims=True) * inverse
 
 
 @triton.jit
-def _multiply_slices(
+def _sliced_k_dot(
     layer: tl.tuple,
     up: tl.tuple,
     x: tl.tuple,
-    rows: tl.tensor,
-    row_count: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    DEPTH: tl.constexpr,
+    offs_m: tl.tensor,
+    M: tl.tensor,
+    offs_n: tl.tensor,
+    K: tl.tensor,
+    BLOCK_K: tl.constexpr,
     SLICES: tl.constexpr,
     PRECISION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A batched product, which Triton spreads over the warps by its batch: [slices, outputs, depth] by rows."""
-    SHAPE: tl.constexpr = (SLICES, outputs.shape[0], rows.shape[1])
-    SLICE: tl.constexpr = DEPTH // SLICES
-    sums, up_sums = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
-    rows, outputs = rows[:, :, None], outputs[None, :, :]
-    for depth in range(0, inputs, DEPTH):
-        channels = depth + tl.arange(0, SLICES)[:, None, None] * SLICE + tl.arange(0, SLICE)[None, None, :]
-        values = tl.load(address_2d(x, rows, channels), (rows < row_count) & (channels < inputs), 0.0).permute(0, 2, 1)
-        sums = accumulate(_load_weights(layer, outputs, channels, inputs), values, PRECISION, sums)
+    """A batched product, which Triton spreads over the warps by its batch: [SLICES, BLOCK_N, SLICE] by rows."""
+    SHAPE: tl.constexpr = (SLICES, offs_n.shape[0], offs_m.shape[1])
+    SLICE: tl.constexpr = BLOCK_K // SLICES
+    acc, up_acc = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
+    offs_m, offs_n = offs_m[:, :, None], offs_n[None, :, :]
+    for k in range(0, K, BLOCK_K):
+        offs_k = k + tl.arange(0, SLICES)[:, None, None] * SLICE + tl.arange(0, SLICE)[None, None, :]
+        values = tl.load(address_2d(x, offs_m, offs_k), (offs_m < M) & (offs_k < K), 0.0).permute(0, 2, 1)
+        acc = accumulate(_load_weights(layer, offs_n, offs_k, K), values, PRECISION, acc)
         if GATED:
-            up_sums = accumulate(_load_weights(up, outputs, channels, inputs), values, PRECISION, up_sums)
-    return sum_slices(sums), sum_slices(up_sums)
+            up_acc = accumulate(_load_weights(up, offs_n, offs_k, K), values, PRECISION, up_acc)
+    return sum_slices(acc), sum_slices(up_acc)
 
 
 @triton.jit
-def _load_weights(layer: tl.tuple, outputs: tl.tensor, channels: tl.tensor, inputs: tl.tensor) -> tl.tensor:
+def _load_weights(layer: tl.tuple, offs_n: tl.tensor, offs_k: tl.tensor, K: tl.tensor) -> tl.tensor:
     # A weight is read once, and must not push the activations out of the caches.
-    inside = (outputs < layer[_COUNT]) & (channels < inputs)
-    return tl.load(address_2d(layer, outputs, channels), inside, 0.0, eviction_policy="evict_first")
+    mask = (offs_n < layer[_N]) & (offs_k < K)
+    return tl.load(address_2d(layer, offs_n, offs_k), mask, 0.0, eviction_policy="evict_first")
 
 
 @triton.jit
-def _biased(result: tl.tensor, layer: tl.tuple, outputs: tl.tensor) -> tl.tensor:
+def _add_bias(acc: tl.tensor, layer: tl.tuple, offs_n: tl.tensor) -> tl.tensor:
     if layer[_BIAS] is not None:
-        result += load_float(layer[_BIAS] + outputs, outputs < layer[_COUNT])
-    return result
+        acc += load_float(layer[_BIAS] + offs_n, offs_n < layer[_N])
+    return acc

@@ -1,4 +1,4 @@
-"""Copying an operand into the form that TMA and Hopper's tensor cores take: aligned lines, contiguous in depth."""
+"""Copying an operand into the form that TMA and Hopper's tensor cores take: aligned lines, contiguous along K."""
 
 import triton
 import triton.language as tl
@@ -6,39 +6,40 @@ import triton.language as tl
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, pdl_options
 from opweld.custom_ops.common.tensor_cores import rounded_to_tf32
 from opweld.custom_ops.common.tiles import load_tile, store_tile
-from opweld.custom_ops.gemm.dense.config import STAGED_SIDE
+from opweld.custom_ops.gemm.dense.config import STAGING_BLOCK
 from opweld.custom_ops.gemm.dense.operands import Operand
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, launch
 from opweld.fake_impls.checks import empty
 
 
-@triton.jit(do_not_specialize=["inner_count"])
+@triton.jit(do_not_specialize=["inner_size"])
 def _copy_lines(
     target: tl.tuple,
     source: tl.tuple,
-    inner_count: tl.tensor,
-    line_count: tl.tensor,
-    depth: tl.tensor,
+    inner_size: tl.tensor,
+    num_lines: tl.tensor,
+    K: tl.tensor,
     ROUNDS: tl.constexpr,
-    SIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
     """A program copies one square. The target's lines are padded with zeros to whole squares."""
-    across, down = tl.cdiv(depth, SIDE), tl.cdiv(line_count, SIDE)
+    across, down = tl.cdiv(K, BLOCK), tl.cdiv(num_lines, BLOCK)
     batch, square = tl.program_id(0) // (across * down), tl.program_id(0) % (across * down)
-    outer, inner, line, at = batch // inner_count, batch % inner_count, square // across * SIDE, square % across * SIDE
+    outer, inner = batch // inner_size, batch % inner_size
+    line, start_k = square // across * BLOCK, square % across * BLOCK
     gdc_wait_and_launch(USE_GDC)
-    tile = load_tile(source, outer, inner, line, at, line_count, depth, SIDE, SIDE)
+    tile = load_tile(source, outer, inner, line, start_k, num_lines, K, BLOCK, BLOCK)
     if ROUNDS:
         tile = rounded_to_tf32(tile)
-    store_tile(target, outer, inner, line, line_count, across * SIDE, tile, at)
+    store_tile(target, outer, inner, line, num_lines, across * BLOCK, tile, start_k)
 
 
 def staged(operand: Operand, rounds: bool) -> Operand:
-    outer, inner, lines, depth = operand.shape
-    across, down = ceil_div(depth, STAGED_SIDE), ceil_div(lines, STAGED_SIDE)
-    copy = empty(operand.base, (outer, inner, lines, across * STAGED_SIDE))
+    outer, inner, lines, K = operand.shape
+    across, down = ceil_div(K, STAGING_BLOCK), ceil_div(lines, STAGING_BLOCK)
+    copy = empty(operand.base, (outer, inner, lines, across * STAGING_BLOCK))
     target = Operand.of(copy, copy.shape, copy.stride())
     launch(
         _copy_lines,
@@ -46,11 +47,11 @@ def staged(operand: Operand, rounds: bool) -> Operand:
         copy.device,
         target=target.pointers(),
         source=operand.pointers(),
-        inner_count=inner,
-        line_count=lines,
-        depth=depth,
+        inner_size=inner,
+        num_lines=lines,
+        K=K,
         ROUNDS=rounds,
-        SIDE=STAGED_SIDE,
+        BLOCK=STAGING_BLOCK,
         **pdl_options(device_info(copy.device)),
     )
     return target

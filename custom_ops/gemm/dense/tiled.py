@@ -1,4 +1,4 @@
-"""Launches of the tiled product: the staging of its operands, the product itself, and the sum of its splits."""
+"""Launches of the tiled GEMM: the staging of its operands, the product itself, and its split-K reduction."""
 
 import math
 from typing import Any, NamedTuple
@@ -25,107 +25,102 @@ class _Epilogue(NamedTuple):
     bias: Tensor | None = None
     up_bias: Tensor | None = None
     gate_part: int | None = None
-    """Which of the right operand's two matrices is the gate's weight, if the product is gated."""
+    """Which of `b`'s two matrices is the gate's weight, if the product is gated."""
 
 
 def multiply(
-    out: Tensor, left: Operand, right: Operand, bias: Tensor | None, activation: str | None, batch: tuple[int, int]
+    out: Tensor, a: Operand, b: Operand, bias: Tensor | None, activation: str | None, batch: tuple[int, int]
 ) -> None:
-    """Fill `out`, which is contiguous, with the products of the left operand's lines and the right one's."""
-    _multiply(out, left, right, batch, _Epilogue(NO_GATING | {"ACTIVATION": activation}, bias))
+    """Fill `out`, which is contiguous, with the products of `a`'s lines and `b`'s."""
+    _multiply(out, a, b, batch, _Epilogue(NO_GATING | {"ACTIVATION": activation}, bias))
 
 
-def multiply_gated(out: Tensor, rows: Tensor, gate: Layer, up: Layer, gating: dict[str, Any]) -> None:
+def multiply_gated(out: Tensor, x: Tensor, gate: Layer, up: Layer, gating: dict[str, Any]) -> None:
     weights, gate_part = side_by_side(gate[0], up[0])
-    left = Operand.of(rows, rows.shape, rows.stride())
-    _multiply(out, left, weights, (1, 1), _Epilogue(gating, gate[1], up[1], gate_part))
+    _multiply(out, Operand.of(x, x.shape, x.stride()), weights, (1, 1), _Epilogue(gating, gate[1], up[1], gate_part))
 
 
-def _multiply(out: Tensor, left: Operand, right: Operand, batch: tuple[int, int], epilogue: _Epilogue) -> None:
+def _multiply(out: Tensor, a: Operand, b: Operand, batch: tuple[int, int], epilogue: _Epilogue) -> None:
     gpu, parts = device_info(out.device), 1 if epilogue.gate_part is None else 2
-    (rows, depth), columns = left.shape[2:], right.shape[2]
+    (M, K), N = a.shape[2:], b.shape[2]
     # As in cuBLAS, a product with a vector keeps all of float32's bits.
-    precision = "ieee" if out.dtype == torch.float32 and 1 in (rows, columns, depth) else dot_precision(out.dtype)
-    problem = config.Problem(math.prod(batch), rows, columns, depth, parts, out.element_size())
+    precision = "ieee" if out.dtype == torch.float32 and 1 in (M, N, K) else dot_precision(out.dtype)
+    problem = config.Problem(math.prod(batch), M, N, K, parts, out.element_size())
     is_tf32 = precision == "rounded_tf32"
     if is_tf32 or out.dtype != torch.float32:
-        left, right, tma = _for_tensor_cores(gpu, problem, left, right, is_tf32)
+        a, b, tma = _for_tensor_cores(gpu, problem, a, b, is_tf32)
     else:
-        right, tma = _for_plain_products(problem, right), False
+        b, tma = _for_plain_products(problem, b), False
 
     plan = config.plan_of(gpu, problem, tma)
-    tiles, shape = plan.tiles, (plan.splits, problem.batch, rows, columns)
-    sums, in_kernel = (out, epilogue) if plan.splits == 1 else (empty(out, shape, torch.float32), _Epilogue())
-    target = Operand.of(sums, shape, [math.prod(shape[dim + 1 :]) for dim in range(4)])
-    stores_by_tma = tma and columns * sums.element_size() % TMA_ALIGNMENT == 0
-    halvings = config.halvings_of(gpu, problem, tiles, sums.element_size(), stores_by_tma) if tma else 0
+    tiles, shape = plan.tiles, (plan.split_k, problem.batch, M, N)
+    written, in_kernel = (out, epilogue) if plan.split_k == 1 else (empty(out, shape, torch.float32), _Epilogue())
+    target = Operand.of(written, shape, [math.prod(shape[dim + 1 :]) for dim in range(4)])
+    stores_by_tma = tma and N * written.element_size() % TMA_ALIGNMENT == 0
+    subtiles = config.epilogue_subtile(gpu, problem, tiles, written.element_size(), stores_by_tma) if tma else 1
     launch(
-        kernels.multiply_tiles,
-        min(plan.works, gpu.num_sms) if tma else plan.works,
+        kernels.tiled_gemm,
+        min(plan.num_tiles, gpu.num_sms) if tma else plan.num_tiles,
         out.device,
-        out=target.argument(1, tiles.rows, tiles.columns >> halvings, stores_by_tma),
-        left=left.argument(1, tiles.rows, tiles.depth, tma),
-        right=right.argument(parts, tiles.columns, tiles.depth, tma),
+        out=target.argument(1, tiles.block_m, tiles.block_n // subtiles, stores_by_tma),
+        a=a.argument(1, tiles.block_m, tiles.block_k, tma),
+        b=b.argument(parts, tiles.block_n, tiles.block_k, tma),
         bias=contiguous(in_kernel.bias),
         up_bias=contiguous(in_kernel.up_bias),
-        batch_count=problem.batch,
-        inner_count=batch[1],
-        row_count=rows,
-        column_count=columns,
-        depth=depth,
-        splits=plan.splits,
-        steps=plan.steps,
+        batch_size=problem.batch,
+        inner_size=batch[1],
+        M=M,
+        N=N,
+        K=K,
+        split_k=plan.split_k,
+        k_tiles=plan.k_tiles,
         **in_kernel.function,
         GATE_PART=in_kernel.gate_part,
-        LEFT_TRANSPOSED=left.transposed,
-        RIGHT_TRANSPOSED=right.transposed,
+        A_TRANSPOSED=a.transposed,
+        B_TRANSPOSED=b.transposed,
         PRECISION="tf32" if is_tf32 and tma else precision,  # What TMA reads was rounded as it was copied.
-        ROWS=tiles.rows,
-        COLUMNS=tiles.columns,
-        DEPTH=tiles.depth,
-        BAND=tiles.band,
-        HALVINGS=halvings,
+        GROUP_M=tiles.group_m,
+        EPILOGUE_SUBTILE=subtiles,
         PERSISTENT=tma,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        **tiles.arguments(),
         **pdl_options(gpu),
     )
-    if plan.splits > 1:
-        sum_splits(out, sums, columns, epilogue.bias, epilogue.function["ACTIVATION"])
+    if plan.split_k > 1:
+        split_k_reduce(out, written, N, epilogue.bias, epilogue.function["ACTIVATION"])
 
 
 def _for_tensor_cores(
-    gpu: DeviceInfo, problem: config.Problem, left: Operand, right: Operand, is_tf32: bool
+    gpu: DeviceInfo, problem: config.Problem, a: Operand, b: Operand, is_tf32: bool
 ) -> tuple[Operand, Operand, bool]:
     """The operands, and whether TMA reads them. It does on Hopper, unless it needs a copy that would not pay."""
     # TF32 products take no transposed tile and do not round. Two transposed parts are not one tile in shared memory.
-    copies_left = is_tf32 or not left.suits_tma
-    copies_right = is_tf32 or not right.suits_tma or (right.transposed and problem.parts > 1)
-    lines = max(copies_left * math.prod(left.shape[:3]), copies_right * math.prod(right.shape[:3]))
+    copies_a = is_tf32 or not a.suits_tma
+    copies_b = is_tf32 or not b.suits_tma or (b.transposed and problem.parts > 1)
+    lines = max(copies_a * math.prod(a.shape[:3]), copies_b * math.prod(b.shape[:3]))
     if not gpu.is_hopper or not config.staging_pays(problem, lines):
-        return left, right, False
-    return staged(left, is_tf32) if copies_left else left, staged(right, is_tf32) if copies_right else right, True
+        return a, b, False
+    return staged(a, is_tf32) if copies_a else a, staged(b, is_tf32) if copies_b else b, True
 
 
-def _for_plain_products(problem: config.Problem, right: Operand) -> Operand:
+def _for_plain_products(problem: config.Problem, b: Operand) -> Operand:
     """A warp's threads take neighbouring columns, which share banks of shared memory unless they are contiguous."""
-    if right.transposed or not config.staging_pays(problem, math.prod(right.shape[:3])):
-        return right
-    return staged(right.swapped(), rounds=False).swapped()
+    if b.transposed or not config.staging_pays(problem, math.prod(b.shape[:3])):
+        return b
+    return staged(b.swapped(), rounds=False).swapped()
 
 
-def sum_splits(out: Tensor, sums: Tensor | None, columns: int, bias: Tensor | None, activation: str | None) -> None:
+def split_k_reduce(out: Tensor, partials: Tensor | None, N: int, bias: Tensor | None, activation: str | None) -> None:
     launch(
-        kernels.sum_splits,
-        ceil_div(out.numel(), config.SUMMED_VALUES),
+        kernels.split_k_reduce,
+        ceil_div(out.numel(), config.REDUCE_BLOCK),
         out.device,
         out=out,
-        split_sums=sums,
+        partials=partials,
         bias=contiguous(bias),
-        splits=0 if sums is None else sums.shape[0],
-        count=out.numel(),
-        column_count=columns,
+        split_k=0 if partials is None else partials.shape[0],
+        numel=out.numel(),
+        N=N,
         ACTIVATION=activation,
-        VALUES=config.SUMMED_VALUES,
+        BLOCK=config.REDUCE_BLOCK,
         **pdl_options(device_info(out.device)),
     )

@@ -1,9 +1,11 @@
 """Launches of the marlin products."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.gemm.quantized.launchers import project, write_dense
+from opweld.custom_ops.gemm.quantized.launchers import multiply, write_dense
 from opweld.custom_ops.gemm.quantized.source import Format, Plane, Source, aligned, whole_group
 from opweld.fake_impls.checks import empty
 from opweld.fake_impls.marlin import ACROSS, TILE_INTS, bits_of, strip_of
@@ -23,20 +25,11 @@ def marlin_w4a16(
 ) -> None:
     if not batch_first:
         out, inputs = out.transpose(0, 1), inputs.transpose(0, 1)
-    project([out], inputs, [_source(weights, scales, zeros, group_size, format)], [bias], out_strides=out.stride())
+    multiply([out], inputs, [_source(weights, scales, zeros, group_size, format)], [bias], out_strides=out.stride())
 
 
-def marlin_w8a16(
-    out: Tensor,
-    inputs: Tensor,
-    weights: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    group_size: int,
-    format: str,
-    batch_first: bool,
-) -> None:
-    marlin_w4a16(out, inputs, weights, scales, None, bias, group_size, format, batch_first)
+def marlin_w8a16(out: Tensor, inputs: Tensor, weights: Tensor, scales: Tensor, *rest: Any) -> None:
+    marlin_w4a16(out, inputs, weights, scales, None, *rest)
 
 
 def marlin_backward(
@@ -58,8 +51,8 @@ def marlin_backward(
 
 def _source(weights: Tensor, scales: Tensor, zeros: Tensor | None, group_size: int, format: str) -> Source:
     bits, across, tile_bytes = bits_of(format), format.endswith(ACROSS), 4 * TILE_INTS
-    (_, tiles, strips, _), strip = weights.shape, strip_of(bits)
-    inputs, outputs = tiles * TILE_INPUTS, strips * strip
+    (_, k_tiles, strips, _), strip = weights.shape, strip_of(bits)
+    K, N = k_tiles * TILE_INPUTS, strips * strip
 
     def plane(tensor: Tensor, field_bits: int) -> Plane:
         row_bytes = tensor.shape[-1] * tensor.element_size()
@@ -68,10 +61,10 @@ def _source(weights: Tensor, scales: Tensor, zeros: Tensor | None, group_size: i
     scale_plane, by_channel = plane(scales, 8 * scales.element_size()), bits == 8 and group_size == -1 and not across
     described = Format(
         f"int{bits}",
-        inputs,
-        whole_group(outputs if across else inputs) if group_size == -1 else group_size,
+        K,
+        whole_group(N if across else K) if group_size == -1 else group_size,
         str(scales.dtype).removeprefix("torch."),
-        codes=Plane(0, tiles * strips * tile_bytes, tile_bytes, strips * tile_bytes),
+        codes=Plane(0, k_tiles * strips * tile_bytes, tile_bytes, strips * tile_bytes),
         scales=None if by_channel else scale_plane,
         zeros=None if zeros is None else plane(zeros, 4),
         channel_scales=scale_plane if by_channel else None,

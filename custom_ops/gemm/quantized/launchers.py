@@ -20,7 +20,7 @@ from opweld.custom_ops.runtime.launch import ceil_div, launch, strided, strided_
 from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.fake_impls.checks import empty
 
-_DENSE_OUTPUTS, _DENSE_DEPTH = 32, 128
+_DENSE_BLOCK_N, _DENSE_BLOCK_K = 32, 128
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Layers:
     count: int
     outputs: tuple[int, ...]
     biased: tuple[bool, ...]
-    tiles: int
+    num_pid_n: int
     first_up_strip: int
     clamped: bool
     """Whether a clamp follows. It makes an infinity finite again, so that one must not turn into NaN."""
@@ -41,17 +41,17 @@ def dequantize(out: Tensor, weight: Tensor, layout: str, outputs: int, inputs: i
 
 
 def write_dense(out: Tensor, source: Source) -> None:
-    outputs, inputs = out.shape[-2:]
+    N, K = out.shape[-2:]
     launch(
         kernels.write_dense,
-        math.prod(out.shape[:-2]) * ceil_div(outputs, _DENSE_OUTPUTS) * ceil_div(inputs, _DENSE_DEPTH),
+        math.prod(out.shape[:-2]) * ceil_div(N, _DENSE_BLOCK_N) * ceil_div(K, _DENSE_BLOCK_K),
         out.device,
         out=out,
         weight=source.tensors,
-        outputs=outputs,
+        N=N,
         F=source.format,
-        OUTPUTS=_DENSE_OUTPUTS,
-        DEPTH=_DENSE_DEPTH,
+        BLOCK_N=_DENSE_BLOCK_N,
+        BLOCK_K=_DENSE_BLOCK_K,
     )
 
 
@@ -65,7 +65,7 @@ def quantized_linear(
     residual: Tensor | None,
     *norm: Any,
 ) -> None:
-    project([out], _normed_rows(x, norm), [source_of(weight, layout, x.shape[-1])], [bias], residual=residual)
+    multiply([out], _normed_rows(x, norm), [source_of(weight, layout, x.shape[-1])], [bias], residual=residual)
 
 
 def quantized_linear_backward(grad_x: Tensor, grad: Tensor, weight: Tensor, layout: str, inputs: int) -> None:
@@ -78,7 +78,7 @@ def quantized_linear_backward(grad_x: Tensor, grad: Tensor, weight: Tensor, layo
 
 def quantized_qkv(outs: tuple[Tensor, Tensor, Tensor], x: Tensor, *rest: Any) -> None:
     sources = [source_of(weight, rest[3], x.shape[-1]) for weight in rest[:3] if weight is not None]
-    project(outs[: len(sources)], _normed_rows(x, rest[8:]), sources, rest[5 : 5 + len(sources)])
+    multiply(outs[: len(sources)], _normed_rows(x, rest[8:]), sources, rest[5 : 5 + len(sources)])
 
 
 def quantized_gate_up(
@@ -87,15 +87,15 @@ def quantized_gate_up(
     biases, gating, rows = rest[:2], rest[2:6], _normed_rows(x, rest[6:])
     gate, clamped = source_of(gate_weight, layout, x.shape[-1]), gating[2] is not None
     if up_weight is not None:
-        project([out], rows, [gate, source_of(up_weight, layout, x.shape[-1])], biases, gating=gating, clamped=clamped)
+        multiply([out], rows, [gate, source_of(up_weight, layout, x.shape[-1])], biases, gating=gating, clamped=clamped)
     elif outputs % gate.format.strip == 0:
         first_up_strip = outputs // gate.format.strip
-        project([out], rows, [gate, gate], biases, gating=gating, first_up_strip=first_up_strip, clamped=clamped)
+        multiply([out], rows, [gate, gate], biases, gating=gating, first_up_strip=first_up_strip, clamped=clamped)
     else:
         # The up layer starts within a strip, so no thread would hold both halves of a result.
         both = empty(x, (*x.shape[:-1], 2 * outputs), torch.float32)
         bias = torch.cat([both.new_zeros(outputs) if bias is None else bias for bias in biases])
-        project([both], rows, [gate], [bias], clamped=clamped)
+        multiply([both], rows, [gate], [bias], clamped=clamped)
         glu.gated_activation(out, *both.chunk(2, -1), *gating)
 
 
@@ -103,7 +103,7 @@ def _normed_rows(x: Tensor, norm: Sequence[Any]) -> Tensor:
     return normed_apart(x, norm_argument(*norm)).reshape(1, -1, x.shape[-1])
 
 
-def project(
+def multiply(
     outs: Sequence[Tensor],
     x: Tensor,
     sources: Sequence[Source],
@@ -115,48 +115,39 @@ def project(
     clamped: bool = False,
     out_strides: tuple[int, ...] | None = None,
 ) -> None:
-    """x is [batch, rows, inputs], with a weight for each of the batch. The outputs are contiguous, or else one."""
-    (batch, rows, _), gpu, format = x.shape, device_info(x.device), sources[0].format
-    if batch * rows == 0:
+    """x is [batch, M, K], with a weight for each of the batch. The outputs are contiguous, or else one."""
+    (batch, M, _), gpu, format = x.shape, device_info(x.device), sources[0].format
+    if batch * M == 0:
         return
     widths, halves = tuple(out.shape[-1] for out in outs), 2 if gating else 1
-    tiles = config.linear_tiles(gpu, x.dtype, format, rows, batch * halves * sum(widths))
-    output_tiles = sum(ceil_div(halves * width, tiles.outputs) for width in widths)
+    tiles = config.linear_tiles(gpu, x.dtype, format, M, batch * halves * sum(widths))
+    num_pid_n = sum(ceil_div(halves * width, tiles.block_n) for width in widths)
     x, biased = x[None], tuple(bias is not None for bias in biases)
+    partials_shape = (batch, M, num_pid_n, tiles.split_k, tiles.block_n)
     arguments = {
         "outs": tuple(outs),
         "out_strides": out_strides,
-        "partial_sums": None,
+        "partials": empty(x, partials_shape, torch.float32) if tiles.split_k > 1 else None,
         "weights": tuple(source.tensors for source in sources),
         # A layer without a bias is given its output, which is not read: Triton cannot pass a None here.
         "biases": tuple((outs[0], 0, 0) if bias is None else strided(bias, rank=2) for bias in biases),
-        "x": tile_source(x, tiles.rows, tiles.depth, tiles.tma and tma_can_read(x)),
+        "x": tile_source(x, tiles.block_m, tiles.block_k, tiles.tma and tma_can_read(x)),
         "residual": strided_rows(residual, widths[0]),
-        "row_count": rows,
+        "M": M,
         **(gating_arguments(*gating) if gating else NO_GATING),
         "F": format,
-        "L": Layers(len(sources), widths, biased, output_tiles, first_up_strip, clamped),
-        "OUTPUTS": tiles.outputs,
-        "SLICES": tiles.slices,
-        "DEPTH": tiles.depth,
-        "STAGES": tiles.stages,
-        "SPLITS": tiles.splits,
-        "SHARE": tiles.share(format.inputs),
+        "L": Layers(len(sources), widths, biased, num_pid_n, first_up_strip, clamped),
+        "SPLIT_K": tiles.split_k,
+        "K_PER_SPLIT": tiles.k_per_split(format.inputs),
         "PREFETCHES": tiles.prefetched_tiles,
         "PRECISION": dot_precision(x.dtype),
-        "num_warps": tiles.warps,
-        "num_stages": tiles.stages,
+        **tiles.arguments(),
         **pdl_options(gpu),
     }
 
-    def run(tile_rows: int, copies: int, finishes: bool) -> None:
-        programs = batch * ceil_div(rows, tile_rows) * output_tiles * copies
-        launch(kernels.quantized_project, programs, x.device, ROWS=tile_rows, FINISHES=finishes, **arguments)
+    def run(programs: int, **own: Any) -> None:
+        launch(kernels.quantized_gemm, batch * programs * num_pid_n, x.device, **arguments | own)
 
-    if tiles.splits == 1:
-        run(tiles.rows, 1, finishes=True)
-        return
-    arguments["partial_sums"] = empty(x, (batch, rows, output_tiles, tiles.splits, tiles.outputs), torch.float32)
-    run(tiles.rows, tiles.splits, finishes=False)
-    arguments["x"] = None
-    run(config.FINISHED_ROWS, 1, finishes=True)
+    run(ceil_div(M, tiles.block_m) * tiles.split_k, EPILOGUE=tiles.split_k == 1)
+    if tiles.split_k > 1:
+        run(ceil_div(M, config.REDUCE_BLOCK_M), x=None, BLOCK_M=config.REDUCE_BLOCK_M, EPILOGUE=True)

@@ -49,9 +49,9 @@ class Format:
     def scale_bits(self) -> int:
         return 8 * SCALE_BYTES[self.scale_kind or "float32"]
 
-    def span(self, depth: int) -> int:
+    def span(self, block_k: int) -> int:
         """How many inputs of a slice are sure to share a scale."""
-        return TILE_INPUTS if self.across else math.gcd(self.group, depth)
+        return TILE_INPUTS if self.across else math.gcd(self.group, block_k)
 
 
 class Source(NamedTuple):

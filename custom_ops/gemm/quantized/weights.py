@@ -15,8 +15,8 @@ from opweld.custom_ops.gemm.quantized.source import Format, Plane
 
 
 @triton.constexpr_function
-def span(format: Format, depth: int) -> int:
-    return format.span(depth)
+def span(format: Format, block_k: int) -> int:
+    return format.span(block_k)
 
 
 @triton.constexpr_function
@@ -48,39 +48,39 @@ def load_codes(
     F: tl.constexpr,
     expert: tl.tensor,
     strips: tl.tensor,
-    first_input: tl.tensor,
+    start_k: tl.tensor,
     dtype: tl.constexpr,
     SLICES: tl.constexpr,
-    DEPTH: tl.constexpr,
-    WHOLE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tuple, tl.tuple]:
-    """The codes of SLICES x DEPTH inputs, and their scales and zero points: a plane of each for each output of a word.
+    """The codes of SLICES x BLOCK_K inputs, with scales and zero points: a plane of each for each output of a word.
 
     Planes are [slices, strips, spans, tiles of a span, 8, 16]. `strips` is [1, n, 1, 1], and each of the weight's three
-    pointers is that or a scalar. WHOLE says that no input is past the last. Those that are get stand-in weights,
+    pointers is that or a scalar. EVEN_K says that no input is past the last. Those that are get stand-in weights,
     which are finite if the real ones are.
     """
     KIND: tl.constexpr = F.kind
     IN_WORD: tl.constexpr = F.in_word
-    SPAN: tl.constexpr = span(F, DEPTH)
+    SPAN: tl.constexpr = span(F, BLOCK_K)
     # A thread's pointers differ by constants, and move by one scalar from step to step.
-    offsets = tl.arange(0, SLICES)[:, None, None, None] * DEPTH
-    tiles = offsets // 16 + tl.arange(0, DEPTH // 16)[None, None, :, None]
+    offsets = tl.arange(0, SLICES)[:, None, None, None] * BLOCK_K
+    tiles = offsets // 16 + tl.arange(0, BLOCK_K // 16)[None, None, :, None]
     pointers = address(weight[0], F, "codes", expert, strips, tiles, tl.int16) + tl.arange(0, 128)[None, None, None, :]
-    pointers += tl.cast(first_input // 16, tl.int64) * (F.codes.step // 2)
+    pointers += tl.cast(start_k // 16, tl.int64) * (F.codes.step // 2)
     # A weight is read once, and must not push the activations out of the caches.
-    if WHOLE:
+    if EVEN_K:
         words = tl.load(pointers, eviction_policy="evict_first")
     elif dtype == tl.float16 and F.scales is not None and (KIND == "int4" or KIND == "int8"):
         # A code of 0 is far from the zero point, and could overflow where no weight does. The last tile is read again.
-        beyond = tl.maximum(first_input // 16 + tiles - (F.inputs - 1) // 16, 0)
+        beyond = tl.maximum(start_k // 16 + tiles - (F.inputs - 1) // 16, 0)
         words = tl.load(pointers - beyond.to(tl.int64) * (F.codes.step // 2), eviction_policy="evict_first")
     else:
-        words = tl.load(pointers, first_input + tiles * 16 < F.inputs, 0, eviction_policy="evict_first")
-    words = words.reshape(SLICES, strips.shape[1], DEPTH // SPAN, SPAN // 16, 8, 16)
+        words = tl.load(pointers, start_k + tiles * 16 < F.inputs, 0, eviction_policy="evict_first")
+    words = words.reshape(SLICES, strips.shape[1], BLOCK_K // SPAN, SPAN // 16, 8, 16)
 
-    spans = first_input + offsets + tl.arange(0, DEPTH // SPAN)[None, None, :, None] * SPAN
-    if not WHOLE:
+    spans = start_k + offsets + tl.arange(0, BLOCK_K // SPAN)[None, None, :, None] * SPAN
+    if not EVEN_K:
         spans = tl.minimum(spans, (F.inputs - 1) // 16 * 16)
     if F.across:
         scales, zeros = _factors_across(weight, F, expert, strips, spans, dtype)
@@ -134,15 +134,15 @@ def load_tile(
     F: tl.constexpr,
     expert: tl.tensor,
     strips: tl.tensor,
-    first_input: tl.tensor,
+    start_k: tl.tensor,
     dtype: tl.constexpr,
-    DEPTH: tl.constexpr,
-    WHOLE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, DEPTH], but for the channel scales. Each of a group of four warps gets rows of its own strip."""
-    codes, scales, zeros = load_codes(weight, F, expert, strips, first_input, dtype, 1, DEPTH, WHOLE)
-    tile = joined(scaled(codes, scales, zeros, F)).reshape(strips.shape[1], DEPTH // 16, 8, 16, 2, F.in_word // 2)
-    return tile.permute(5, 0, 4, 2, 1, 3).reshape(strips.shape[1] * F.strip, DEPTH)
+    """[BLOCK_N, BLOCK_K], but for the channel scales. Each of a group of four warps gets rows of its own strip."""
+    codes, scales, zeros = load_codes(weight, F, expert, strips, start_k, dtype, 1, BLOCK_K, EVEN_K)
+    tile = joined(scaled(codes, scales, zeros, F)).reshape(strips.shape[1], BLOCK_K // 16, 8, 16, 2, F.in_word // 2)
+    return tile.permute(5, 0, 4, 2, 1, 3).reshape(strips.shape[1] * F.strip, BLOCK_K)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from opweld.custom_ops.moe.experts.combine import launch_combine
 from opweld.custom_ops.runtime.launch import launch, power_of_two_above, strided
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _spread(
     grad_rows: tl.tensor,
     grad_weights: tl.tensor,
@@ -18,28 +18,28 @@ def _spread(
     slots: tl.tuple,
     rows: tl.tuple,
     weights: tl.tuple,
-    row_count: tl.tensor,
-    width: tl.tensor,
+    num_rows: tl.tensor,
+    N: tl.tensor,
     TOP_K: tl.constexpr,
-    PADDED_K: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    token, choices = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_K)[:, None]
+    token, choices = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_TOP_K)[:, None]
     own = tl.load(address_2d(slots, token, choices), choices < TOP_K, -1).to(tl.int64)
-    kept = (own >= 0) & (own < row_count)
+    kept = (own >= 0) & (own < num_rows)
     if weights is not None:
         scales = load_float(address_2d(weights, token, choices), kept)
-        products = tl.zeros((PADDED_K, COLUMNS), tl.float32)
-    for first in range(0, width, COLUMNS):
-        columns = first + tl.arange(0, COLUMNS)[None, :]
-        inside = kept & (columns < width)
-        grads = tl.load(address_2d(grad, token, columns), columns < width, 0.0)
+        acc = tl.zeros((PADDED_TOP_K, BLOCK_N), tl.float32)
+    for start_n in range(0, N, BLOCK_N):
+        offs_n = start_n + tl.arange(0, BLOCK_N)[None, :]
+        mask = kept & (offs_n < N)
+        grads = tl.load(address_2d(grad, token, offs_n), offs_n < N, 0.0)
         if weights is not None:
-            products += grads.to(tl.float32) * load_float(address_2d(rows, own, columns), inside)
+            acc += grads.to(tl.float32) * load_float(address_2d(rows, own, offs_n), mask)
             grads = grads.to(tl.float32) * scales
-        tl.store(grad_rows + own * width + columns, grads, inside)
+        tl.store(grad_rows + own * N + offs_n, grads, mask)
     if weights is not None:
-        dots = tl.where(kept, tl.sum(products, 1, keep_dims=True), 0.0)
+        dots = tl.where(kept, tl.sum(acc, 1, keep_dims=True), 0.0)
         tl.store(grad_weights + token * TOP_K + choices, dots, choices < TOP_K)
 
 
@@ -51,12 +51,12 @@ def moe_reduce_backward(
     outputs: tuple[Tensor, Tensor],
     grad: Tensor,
     slots: Tensor,
-    row_count: int,
+    num_rows: int,
     rows: Tensor | None,
     weights: Tensor | None,
 ) -> None:
     grad_rows, grad_weights = outputs
-    (tokens, width), padded_k = grad.shape, power_of_two_above(slots.shape[1])
+    (tokens, N), padded_top_k = grad.shape, power_of_two_above(slots.shape[1])
     grad_rows.zero_()
     launch(
         _spread,
@@ -68,9 +68,9 @@ def moe_reduce_backward(
         slots=strided(slots),
         rows=strided(rows),
         weights=strided(weights),
-        row_count=row_count,
-        width=width,
+        num_rows=num_rows,
+        N=N,
         TOP_K=slots.shape[1],
-        PADDED_K=padded_k,
-        COLUMNS=config.spread_columns(width, padded_k),
+        PADDED_TOP_K=padded_top_k,
+        BLOCK_N=config.spread_block_n(N, padded_top_k),
     )

@@ -1,5 +1,7 @@
 """Summing each token's expert rows, in float32 and in a fixed order."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,18 +13,18 @@ from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power
 
 
 @triton.jit
-def _row_of(pair: tl.tensor, src_dst: tl.tensor, mask: tl.tensor, row_count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _row_of(pair: tl.tensor, src_dst: tl.tensor, mask: tl.tensor, num_rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A pair's row, and whether it counts."""
     row = pair
     if src_dst is not None:
         row = tl.load(src_dst + pair).to(tl.int64)
-    kept = (row >= 0) & (row < row_count)
+    kept = (row >= 0) & (row < num_rows)
     if mask is not None:
         kept &= tl.load(mask + pair) == 0
     return row, kept
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _combine(
     out: tl.tensor,
     rows: tl.tuple,
@@ -31,40 +33,40 @@ def _combine(
     mask: tl.tensor,
     ids: tl.tensor,
     residual: tl.tuple,
-    row_count: tl.tensor,
-    width: tl.tensor,
+    num_rows: tl.tensor,
+    N: tl.tensor,
     scale: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SLOTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
-    chunks = tl.cdiv(width, COLUMNS)
-    token = (tl.program_id(0) // chunks).to(tl.int64)
-    columns = tl.program_id(0) % chunks * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((COLUMNS,), tl.float32)
+    num_pid_n = tl.cdiv(N, BLOCK_N)
+    token = (tl.program_id(0) // num_pid_n).to(tl.int64)
+    offs_n = tl.program_id(0) % num_pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    acc = tl.zeros((BLOCK_N,), tl.float32)
     gdc_wait_and_launch(USE_GDC)
     # As one tile, the rows are all asked for before the first is needed.
-    for first in range(0, TOP_K, SLOTS):
-        slots = first + tl.arange(0, SLOTS)[:, None]
+    for first_slot in range(0, TOP_K, SLOTS):
+        slots = first_slot + tl.arange(0, SLOTS)[:, None]
         pairs = token * TOP_K + tl.minimum(slots, TOP_K - 1)
-        own, kept = _row_of(pairs, src_dst, mask, row_count)
+        own, kept = _row_of(pairs, src_dst, mask, num_rows)
         kept &= slots < TOP_K
         if ids is not None:
             experts = tl.load(ids + pairs)
             kept &= (experts >= 0) & (experts < EXPERTS)
-        values = load_float(address_2d(rows, own, columns[None, :]), kept & (columns < width)[None, :])
+        values = load_float(address_2d(rows, own, offs_n[None, :]), kept & (offs_n < N)[None, :])
         if weights is not None:
             values *= load_float(weights + pairs, kept)
-        total += tl.sum(values, 0)
-    total *= scale
+        acc += tl.sum(values, 0)
+    acc *= scale
     if residual is not None:
-        total += load_float(address_2d(residual, token, columns), columns < width)
-    tl.store(out + token * width + columns, total, columns < width)
+        acc += load_float(address_2d(residual, token, offs_n), offs_n < N)
+    tl.store(out + token * N + offs_n, acc, offs_n < N)
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _combine_backward(
     grad_rows: tl.tensor,
     grad_weights: tl.tensor,
@@ -73,35 +75,27 @@ def _combine_backward(
     weights: tl.tensor,
     src_dst: tl.tensor,
     mask: tl.tensor,
-    row_count: tl.tensor,
-    width: tl.tensor,
+    num_rows: tl.tensor,
+    N: tl.tensor,
     scale: tl.tensor,
     TOP_K: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     pair = tl.program_id(0).to(tl.int64)
-    row, kept = _row_of(pair, src_dst, mask, row_count)
+    row, kept = _row_of(pair, src_dst, mask, num_rows)
     weight = load_float(weights + pair, kept)
-    products = tl.zeros((COLUMNS,), tl.float32)
-    for first in range(0, width, COLUMNS):
-        columns = first + tl.arange(0, COLUMNS)
-        inside = kept & (columns < width)
-        grads = load_float(address_2d(grad, pair // TOP_K, columns), inside) * scale
-        products += grads * load_float(address_2d(rows, row, columns), inside)
-        tl.store(grad_rows + row * width + columns, grads * weight, inside)
-    tl.store(grad_weights + pair, tl.sum(products))
+    acc = tl.zeros((BLOCK_N,), tl.float32)
+    for start_n in range(0, N, BLOCK_N):
+        offs_n = start_n + tl.arange(0, BLOCK_N)
+        inside = kept & (offs_n < N)
+        grads = load_float(address_2d(grad, pair // TOP_K, offs_n), inside) * scale
+        acc += grads * load_float(address_2d(rows, row, offs_n), inside)
+        tl.store(grad_rows + row * N + offs_n, grads * weight, inside)
+    tl.store(grad_weights + pair, tl.sum(acc))
 
 
-def moe_combine(
-    out: Tensor,
-    rows: Tensor,
-    topk_weights: Tensor,
-    src_dst: Tensor | None,
-    mask: Tensor | None,
-    residual: Tensor | None,
-    scale: float,
-) -> None:
-    launch_combine(out, rows, topk_weights.shape[1], topk_weights, src_dst, mask, residual, scale)
+def moe_combine(out: Tensor, rows: Tensor, topk_weights: Tensor, *rest: Any) -> None:
+    launch_combine(out, rows, topk_weights.shape[1], topk_weights, *rest)
 
 
 def sum_pairs(
@@ -131,11 +125,11 @@ def launch_combine(
     ids: Tensor | None = None,
     experts: int | None = None,
 ) -> None:
-    tokens, width = out.shape
-    columns = _columns(width)
+    tokens, N = out.shape
+    block_n = _block_n(N)
     launch(
         _combine,
-        tokens * ceil_div(width, columns),
+        tokens * ceil_div(N, block_n),
         out.device,
         out=out,
         rows=strided(rows),
@@ -144,13 +138,13 @@ def launch_combine(
         mask=contiguous(mask),
         ids=contiguous(ids),
         residual=strided(residual),
-        row_count=rows.shape[0],
-        width=width,
+        num_rows=rows.shape[0],
+        N=N,
         scale=scale,
         EXPERTS=experts,
         TOP_K=top_k,
         SLOTS=min(power_of_two_above(top_k), 8),
-        COLUMNS=columns,
+        BLOCK_N=block_n,
         maxnreg=128,  # Left to itself the assembler saves registers, and waits for some loads before it issues others.
         **pdl_options(device_info(out.device)),
     )
@@ -168,10 +162,10 @@ def moe_combine_backward(
     grad_rows, grad_weights = outputs
     if src_dst is not None or mask is not None:
         grad_rows.zero_()
-    row_count, width = rows.shape
+    num_rows, N = rows.shape
     launch(
         _combine_backward,
-        row_count,
+        num_rows,
         rows.device,
         grad_rows=grad_rows,
         grad_weights=grad_weights,
@@ -180,13 +174,13 @@ def moe_combine_backward(
         weights=contiguous(topk_weights),
         src_dst=contiguous(src_dst),
         mask=contiguous(mask),
-        row_count=row_count,
-        width=width,
+        num_rows=num_rows,
+        N=N,
         scale=scale,
         TOP_K=topk_weights.shape[1],
-        COLUMNS=_columns(width),
+        BLOCK_N=_block_n(N),
     )
 
 
-def _columns(width: int) -> int:
-    return min(power_of_two_above(width), 1024)
+def _block_n(N: int) -> int:
+    return min(power_of_two_above(N), 1024)

@@ -4,46 +4,43 @@ from dataclasses import dataclass
 
 import torch
 
+from opweld.custom_ops.gemm.tiles import GemmTiles
 from opweld.custom_ops.runtime.devices import DeviceInfo
 from opweld.custom_ops.runtime.launch import power_of_two_above
 
 
 @dataclass(frozen=True)
-class GemmTiles:
-    rows: int
-    columns: int
-    """Of the weight. A gated product has half as many outputs."""
-    depth: int
-    warps: int
-    stages: int
-    programs_per_multiprocessor: int = 0
+class Tiles(GemmTiles):
+    """`block_n` is of the weight. A gated product has half as many outputs."""
+
+    programs_per_sm: int = 0
     """Of a persistent grid; 0 launches one program for each tile."""
     flatten: bool = False
 
 
 @dataclass(frozen=True)
 class GemvTiles:
-    outputs: int
-    depth: int
-    warps: int
+    block_n: int
+    block_k: int
+    num_warps: int
 
 
-def gemm_tiles(gpu: DeviceInfo, dtype: torch.dtype, pairs: int, experts: int, gathers: bool, widens: bool) -> GemmTiles:
-    """Tiles of a grouped product. They grow with an expert's mean load, since each expert pads its last tile."""
+def gemm_tiles(gpu: DeviceInfo, dtype: torch.dtype, pairs: int, experts: int, gathers: bool, widens: bool) -> Tiles:
+    """Tiles of a grouped GEMM. They grow with an expert's mean load, since each expert pads its last tile."""
     load = pairs / experts
     if dtype == torch.float32:
-        return GemmTiles(16 if load <= 16 else 64, 64, 32, 4, 2)
+        return Tiles(16 if load <= 16 else 64, 64, 32, 4, 2)
     if load <= 8:
-        return GemmTiles(16, 64, 128, 4, 4)
+        return Tiles(16, 64, 128, 4, 4)
     if load <= 24:
-        return GemmTiles(32, 128, 64, 4, 4)
+        return Tiles(32, 128, 64, 4, 4)
     if load <= 96:
-        return GemmTiles(64, 128, 64, 4, 4 if gpu.is_hopper else 3)
+        return Tiles(64, 128, 64, 4, 4 if gpu.is_hopper else 3)
     if not gpu.is_hopper:
-        return GemmTiles(128, 128, 32, 4, 4)
+        return Tiles(128, 128, 32, 4, 4)
     # A flattened loop loads the next tile during this one's epilogue, which it cannot do through a gather.
     # Those loads leave no shared memory in which to rearrange a result that is wider than the operands.
-    return GemmTiles(128, 256, 64, 8, 4, programs_per_multiprocessor=1, flatten=not (gathers or widens))
+    return Tiles(128, 256, 64, 8, 4, programs_per_sm=1, flatten=not (gathers or widens))
 
 
 def weight_grad_tiles(gpu: DeviceInfo, dtype: torch.dtype, tma: bool) -> tuple[GemmTiles, int]:

@@ -9,81 +9,58 @@ from torch import Tensor
 
 from opweld.custom_ops.common.activations.glu import gated, gated_gradients
 from opweld.custom_ops.common.tiles import address_2d, load_float
-from opweld.custom_ops.layers.norm.prologue import norm_argument, normed_apart
+from opweld.custom_ops.layers.norm.prologue import NO_NORM, Norm, norm_argument, normed_apart
 from opweld.custom_ops.moe.experts import config
 from opweld.custom_ops.moe.experts.combine import sum_pairs
 from opweld.custom_ops.moe.experts.few_tokens import run_unsorted
-from opweld.custom_ops.moe.experts.grouped_gemm import Gate, SortedRows
-from opweld.custom_ops.moe.experts.sort import sort_pairs, sort_rows
+from opweld.custom_ops.moe.experts.grouped_gemm import SortedRows
+from opweld.custom_ops.moe.experts.layer import Experts, Gate, split_arguments
+from opweld.custom_ops.moe.experts.sort import sort_rows
 from opweld.custom_ops.moe.experts.weight_grad import bias_gradient, weight_gradient
 from opweld.custom_ops.runtime.launch import launch, power_of_two_above, strided
-from opweld.fake_impls.checks import absent, empty
+from opweld.fake_impls.checks import empty
 
 
-def fused_moe_forward(
-    outputs: tuple[Tensor, Tensor],
+def fused_moe_forward(outputs: tuple[Tensor, Tensor], x: Tensor, *rest: Any) -> None:
+    (out, projection), (layer, gate, (keep_projection,)) = outputs, split_arguments(rest)
+    _forward(out, x, layer, gate, projection=projection if keep_projection else None)
+
+
+def fused_moe_step(out: Tensor, x: Tensor, *rest: Any) -> None:
+    layer, gate, (residual, *norm) = split_arguments(rest)
+    _forward(out, x, layer, gate, residual, norm_argument(*norm))
+
+
+def _forward(
+    out: Tensor,
     x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    b13: Tensor | None,
-    b2: Tensor | None,
-    *settings: Any,
+    layer: Experts,
+    gate: Gate,
     residual: Tensor | None = None,
+    norm: Norm = NO_NORM,
+    projection: Tensor | None = None,
 ) -> None:
-    (out, projection), (*gating, keep_projection) = outputs, settings
+    w13, w2, topk_weights, topk_ids, b13, b2 = layer
     (experts, hidden_size, width), top_k, pairs = w2.shape, topk_ids.shape[1], topk_ids.numel()
-    if not keep_projection and config.runs_unsorted(pairs, top_k, experts):
-        run_unsorted(out, x, w13, w2, topk_weights, topk_ids, b13, b2, Gate(*gating))
+    if projection is None and config.runs_unsorted(pairs, top_k, experts):
+        run_unsorted(out, x, layer, gate, norm, residual)
         return
-    dst_src, sizes = sort_pairs(topk_ids, experts)
-    rows = SortedRows(sizes, pairs, dst_src, cover_leftovers=keep_projection)
+    x = normed_apart(x, norm)
+    rows = SortedRows.of(topk_ids, experts, cover_leftovers=projection is not None)
     hidden, results = empty(x, (pairs, width)), empty(x, (pairs, hidden_size))
-    kept = projection if keep_projection else None
-    rows.multiply(hidden, x, w13, b13, pairs_per_input=top_k, gate=Gate(*gating), projection=kept)
+    rows.multiply(hidden, x, w13, b13, top_k=top_k, gate=gate, projection=projection)
     rows.multiply(results, hidden, w2, b2, scatter=True)
     sum_pairs(out, results, topk_ids, experts, topk_weights, residual)
 
 
-def fused_moe_step(
-    out: Tensor,
-    x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    b13: Tensor | None,
-    b2: Tensor | None,
-    *settings: Any,
-) -> None:
-    experts, gate = (w13, w2, topk_weights, topk_ids, b13, b2), Gate(*settings[:5])
-    residual, norm = settings[5], norm_argument(*settings[6:])
-    if config.runs_unsorted(topk_ids.numel(), topk_ids.shape[1], w2.shape[0]):
-        run_unsorted(out, x, *experts, gate, norm, residual)
-    else:
-        fused_moe_forward((out, absent(x)), normed_apart(x, norm), *experts, *gate, False, residual=residual)
-
-
-def fused_moe_backward(
-    outputs: tuple[Tensor, ...],
-    grad: Tensor,
-    projection: Tensor,
-    x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    b13: Tensor | None,
-    b2: Tensor | None,
-    *settings: Any,
-) -> None:
+def fused_moe_backward(outputs: tuple[Tensor, ...], grad: Tensor, projection: Tensor, x: Tensor, *rest: Any) -> None:
     grad_x, grad_topk_weights, grad_w13, grad_w2, grad_b13, grad_b2 = outputs
-    gate, weight_grads = Gate(*settings[:-1]), settings[-1]
+    (w13, w2, topk_weights, topk_ids, b13, b2), gate, (weight_grads,) = split_arguments(rest)
     (experts, hidden_size, width), top_k, pairs = w2.shape, topk_ids.shape[1], topk_ids.numel()
-    pair_weights = topk_weights.contiguous()
-    dst_src, sizes = sort_pairs(topk_ids, experts)
-    rows = SortedRows(sizes, pairs, dst_src, cover_leftovers=False)
+    topk_weights = topk_weights.contiguous()
+    rows = SortedRows.of(topk_ids, experts)
+    sorted_token_ids, sizes = rows.sorted_token_ids, rows.sizes
+    assert sorted_token_ids is not None
 
     hidden, grad_projection = empty(x, (pairs, width)), empty(projection)
     # Not yet scaled down by its routing weight, `grad @ w2` can be past float16's range where eager's is not.
@@ -94,37 +71,37 @@ def fused_moe_backward(
     # could overflow an activation. That takes a pass over the wider rows.
     weighted_grad = by_pair if weight_grads and x.dtype == torch.float16 else None
     if weight_grads:
-        rows.multiply(grad_hidden, sort_rows(by_pair, grad, dst_src, top_k), w2.mT)
+        rows.multiply(grad_hidden, sort_rows(by_pair, grad, sorted_token_ids, top_k), w2.mT)
     else:
-        rows.multiply(grad_hidden, grad, w2.mT, pairs_per_input=top_k)
+        rows.multiply(grad_hidden, grad, w2.mT, top_k=top_k)
     launch(
         _gate_backward,
         pairs,
         x.device,
         grad_projection=grad_projection,
-        grad_pair_weights=grad_topk_weights,
+        grad_topk_weights=grad_topk_weights,
         hidden=hidden,
         weighted_grad=weighted_grad,
         grad_hidden=grad_hidden,
         projection=projection.contiguous(),
         grad=strided(grad),
         b2=strided(b2),
-        pair_weights=pair_weights,
-        ids=topk_ids.contiguous(),
-        dst_src=dst_src,
+        topk_weights=topk_weights,
+        topk_ids=topk_ids.contiguous(),
+        sorted_token_ids=sorted_token_ids,
         **gate.arguments(),
         INTERLEAVED=gate.interleaved,
         EXPERTS=experts,
         TOP_K=top_k,
         HIDDEN=hidden_size,
         WIDTH=width,
-        COLUMNS=min(power_of_two_above(width), 1024),
+        BLOCK_N=min(power_of_two_above(width), 1024),
     )
     if weight_grads:
         weight_gradient(grad_w2, by_pair, hidden, sizes)
         if b2 is not None:
-            bias_gradient(grad_b2, by_pair, sizes, *((pair_weights, dst_src) if weighted_grad is None else ()))
-        weight_gradient(grad_w13, grad_projection, sort_rows(by_pair, x, dst_src, top_k), sizes)
+            bias_gradient(grad_b2, by_pair, sizes, *((topk_weights, sorted_token_ids) if weighted_grad is None else ()))
+        weight_gradient(grad_w13, grad_projection, sort_rows(by_pair, x, sorted_token_ids, top_k), sizes)
         if b13 is not None:
             bias_gradient(grad_b13, grad_projection, sizes)
     rows.multiply(by_pair, grad_projection, w13.mT, scatter=True)
@@ -134,16 +111,16 @@ def fused_moe_backward(
 @triton.jit
 def _gate_backward(
     grad_projection: tl.tensor,
-    grad_pair_weights: tl.tensor,
+    grad_topk_weights: tl.tensor,
     hidden: tl.tensor,
     weighted_grad: tl.tensor,
     grad_hidden: tl.tensor,
     projection: tl.tensor,
     grad: tl.tuple,
     b2: tl.tuple,
-    pair_weights: tl.tensor,
-    ids: tl.tensor,
-    dst_src: tl.tensor,
+    topk_weights: tl.tensor,
+    topk_ids: tl.tensor,
+    sorted_token_ids: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
     up_offset: tl.tensor,
@@ -153,7 +130,7 @@ def _gate_backward(
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     """Backward through the routing weight and the gate, for one sorted row.
 
@@ -162,43 +139,43 @@ def _gate_backward(
     with the activation, so forward need not keep the experts' outputs, which are the layer's largest tensor.
     """
     row = tl.program_id(0).to(tl.int64)
-    pair = tl.load(dst_src + row)
-    expert = tl.load(ids + pair)
+    pair = tl.load(sorted_token_ids + row)
+    expert = tl.load(topk_ids + pair)
     known = (expert >= 0) & (expert < EXPERTS)
-    weight = load_float(pair_weights + pair, known)
+    weight = load_float(topk_weights + pair, known)
     hidden += row * WIDTH
     grad_hidden += row * WIDTH
     projection += row * 2 * WIDTH
     grad_projection += row * 2 * WIDTH
 
-    products = tl.zeros((COLUMNS,), tl.float32)
-    for first in range(0, WIDTH, COLUMNS):
-        columns, both = first + tl.arange(0, COLUMNS), 2 * first + tl.arange(0, 2 * COLUMNS)
-        inside, both_inside = known & (columns < WIDTH), known & (both < 2 * WIDTH)
+    acc = tl.zeros((BLOCK_N,), tl.float32)
+    for start_n in range(0, WIDTH, BLOCK_N):
+        offs_n, both = start_n + tl.arange(0, BLOCK_N), 2 * start_n + tl.arange(0, 2 * BLOCK_N)
+        mask, both_mask = known & (offs_n < WIDTH), known & (both < 2 * WIDTH)
         if INTERLEAVED:
-            gate, up = load_float(projection + both, both_inside).reshape(COLUMNS, 2).split()
+            gate, up = load_float(projection + both, both_mask).reshape(BLOCK_N, 2).split()
         else:
-            gate, up = load_float(projection + columns, inside), load_float(projection + WIDTH + columns, inside)
-        unweighted = load_float(grad_hidden + columns, inside)
+            gate, up = load_float(projection + offs_n, mask), load_float(projection + WIDTH + offs_n, mask)
+        unweighted = load_float(grad_hidden + offs_n, mask)
         activated = gated(gate, up, alpha, limit, up_offset, ACTIVATION)
-        products += unweighted * activated
+        acc += unweighted * activated
         grad_gate, grad_up = gated_gradients(unweighted * weight, gate, up, alpha, limit, up_offset, ACTIVATION)
         if INTERLEAVED:
-            tl.store(grad_projection + both, tl.interleave(grad_gate, grad_up), both_inside)
+            tl.store(grad_projection + both, tl.interleave(grad_gate, grad_up), both_mask)
         else:
-            tl.store(grad_projection + columns, grad_gate, inside)
-            tl.store(grad_projection + WIDTH + columns, grad_up, inside)
+            tl.store(grad_projection + offs_n, grad_gate, mask)
+            tl.store(grad_projection + WIDTH + offs_n, grad_up, mask)
         # Where several threads hold one element, all must have read it before one overwrites it.
         tl.debug_barrier()
-        tl.store(hidden + columns, activated * weight if weighted_grad is None else activated, inside)
+        tl.store(hidden + offs_n, activated * weight if weighted_grad is None else activated, mask)
 
     if b2 is not None or weighted_grad is not None:
-        for first in range(0, HIDDEN, COLUMNS):
-            columns = first + tl.arange(0, COLUMNS)
-            inside = known & (columns < HIDDEN)
-            grads = load_float(address_2d(grad, pair // TOP_K, columns), inside)
+        for start_n in range(0, HIDDEN, BLOCK_N):
+            offs_n = start_n + tl.arange(0, BLOCK_N)
+            mask = known & (offs_n < HIDDEN)
+            grads = load_float(address_2d(grad, pair // TOP_K, offs_n), mask)
             if b2 is not None:
-                products += grads * load_float(address_2d(b2, expert, columns), inside)
+                acc += grads * load_float(address_2d(b2, expert, offs_n), mask)
             if weighted_grad is not None:
-                tl.store(weighted_grad + row * HIDDEN + columns, grads * weight, inside)
-    tl.store(grad_pair_weights + pair, tl.sum(products))
+                tl.store(weighted_grad + row * HIDDEN + offs_n, grads * weight, mask)
+    tl.store(grad_topk_weights + pair, tl.sum(acc))

@@ -27,8 +27,8 @@ def _softplus_as_torch(x: tl.tensor) -> tl.tensor:
 def _score(logits: tl.tensor, row: tl.tensor, present: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
     """Scores of some of a token's logits. The softmax needs the whole `row` too."""
     if SCORE == "softmax":
-        top = tl.max(tl.where(present, row, -INFINITY))
-        scores = tl.exp(logits - top) / tl.sum(tl.where(present, tl.exp(row - top), 0.0))
+        row_max = tl.max(tl.where(present, row, -INFINITY))
+        scores = tl.exp(logits - row_max) / tl.sum(tl.where(present, tl.exp(row - row_max), 0.0))
     elif SCORE == "sigmoid":
         scores = tl.sigmoid(logits)
     elif SCORE == "sqrt_softplus":

@@ -1,4 +1,4 @@
-"""From each expert's row count to the row tiles of a grouped product, without the host ever seeing the counts."""
+"""From each expert's row count to the row tiles of a grouped GEMM, without the host ever seeing the counts."""
 
 from typing import NamedTuple
 
@@ -14,20 +14,20 @@ from opweld.fake_impls.checks import empty
 class Schedule(NamedTuple):
     table: Tensor
     """The number of tiles, then each one's expert, first row, and the end of its expert's rows."""
-    most_tiles: int
-    rows_per_tile: int
+    max_tiles: int
+    block_m: int
 
 
 @triton.jit
 def expert_bounds(
-    sizes: tl.tensor, row_count: tl.tensor, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr
+    sizes: tl.tensor, M: tl.tensor, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where every expert's rows begin and end. Entry EXPERTS holds the rows left over, and no size can overrun."""
     experts = tl.arange(0, PADDED_EXPERTS)
-    counts = tl.load(sizes + experts, experts < EXPERTS, row_count).to(tl.int64)
-    counts = tl.minimum(tl.maximum(counts, 0), row_count)
+    counts = tl.load(sizes + experts, experts < EXPERTS, M).to(tl.int64)
+    counts = tl.minimum(tl.maximum(counts, 0), M)
     ends = tl.cumsum(counts, 0)
-    return tl.minimum(ends - counts, row_count).to(tl.int32), tl.minimum(ends, row_count).to(tl.int32)
+    return tl.minimum(ends - counts, M).to(tl.int32), tl.minimum(ends, M).to(tl.int32)
 
 
 @triton.jit
@@ -36,29 +36,29 @@ def pick(values: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_tile(table: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return tl.load(table + 3 * tile + 1), tl.load(table + 3 * tile + 2), tl.load(table + 3 * tile + 3)
+def read_tile(table: tl.tensor, pid_m: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return tl.load(table + 3 * pid_m + 1), tl.load(table + 3 * pid_m + 2), tl.load(table + 3 * pid_m + 3)
 
 
-@triton.jit(do_not_specialize=["row_count", "rows_per_tile"])
+@triton.jit(do_not_specialize=["M", "block_m"])
 def _write_table(
     table: tl.tensor,
     sizes: tl.tensor,
-    row_count: tl.tensor,
-    rows_per_tile: tl.tensor,
+    M: tl.tensor,
+    block_m: tl.tensor,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
 ) -> None:
     expert = tl.program_id(0)
-    begins, ends = expert_bounds(sizes, row_count, EXPERTS, PADDED_EXPERTS)
-    tiles = (ends - begins + rows_per_tile - 1) // rows_per_tile
+    begins, ends = expert_bounds(sizes, M, EXPERTS, PADDED_EXPERTS)
+    tiles = (ends - begins + block_m - 1) // block_m
     earlier = tl.sum(tl.where(tl.arange(0, PADDED_EXPERTS) < expert, tiles, 0))
     begin, end, count = pick(begins, expert), pick(ends, expert), pick(tiles, expert)
     for first in range(0, count, 32):
         own = first + tl.arange(0, 32)
         entries = table + 3 * (earlier + own)
         tl.store(entries + 1, expert, own < count)
-        tl.store(entries + 2, begin + own * rows_per_tile, own < count)
+        tl.store(entries + 2, begin + own * block_m, own < count)
         tl.store(entries + 3, end, own < count)
     if expert == tl.num_programs(0) - 1:
         tl.store(table, earlier + count)
@@ -69,20 +69,20 @@ def expert_counts(sizes: Tensor) -> dict[str, int]:
     return {"EXPERTS": sizes.shape[0], "PADDED_EXPERTS": power_of_two_above(sizes.shape[0] + 1)}
 
 
-def schedule_tiles(sizes: Tensor, row_count: int, rows_per_tile: int, cover_leftovers: bool) -> Schedule:
+def schedule_tiles(sizes: Tensor, M: int, block_m: int, cover_leftovers: bool) -> Schedule:
     """With `cover_leftovers`, the rows of no expert get tiles too, in which a product writes zeros."""
     groups = sizes.shape[0] + cover_leftovers
-    most_tiles = min(ceil_div(row_count, rows_per_tile) + groups - 1, row_count)
-    table = empty(sizes, (1 + 3 * most_tiles,), torch.int32)
+    max_tiles = min(ceil_div(M, block_m) + groups - 1, M)
+    table = empty(sizes, (1 + 3 * max_tiles,), torch.int32)
     launch(
         _write_table,
         groups,
         sizes.device,
         table=table,
         sizes=sizes.contiguous(),
-        row_count=row_count,
-        rows_per_tile=rows_per_tile,
+        M=M,
+        block_m=block_m,
         num_warps=1 if groups <= 512 else 4,
         **expert_counts(sizes),
     )
-    return Schedule(table, most_tiles, rows_per_tile)
+    return Schedule(table, max_tiles, block_m)

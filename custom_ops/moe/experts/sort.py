@@ -7,14 +7,13 @@ from torch import Tensor
 
 from opweld.custom_ops.common.tiles import address_2d
 from opweld.custom_ops.runtime.launch import ceil_div, launch, power_of_two_above, strided
-from opweld.fake_impls import experts as fake
 from opweld.fake_impls.checks import empty
 
 BLOCK = 128
 # Every program reads every chunk's counts, so chunks grow rather than multiply past this.
-MOST_CHUNKS = 128
+MAX_CHUNKS = 128
 # Up to here each program counts all the pairs for itself, which is quicker than a second launch.
-MOST_PAIRS_IN_ONE_LAUNCH = 1024
+MAX_PAIRS_IN_ONE_LAUNCH = 1024
 
 
 @triton.jit
@@ -32,28 +31,28 @@ def _count(ids: tl.tensor, begin: tl.tensor, end: tl.tensor, EXPERTS: tl.constex
     return counts
 
 
-@triton.jit(do_not_specialize=["pair_count", "chunk"])
+@triton.jit(do_not_specialize=["num_pairs", "chunk"])
 def _count_chunks(
     counts: tl.tensor,
     ids: tl.tensor,
-    pair_count: tl.tensor,
+    num_pairs: tl.tensor,
     chunk: tl.tensor,
     EXPERTS: tl.constexpr,
     BINS: tl.constexpr,
 ) -> None:
     begin = tl.program_id(0) * chunk
-    chunk_counts = _count(ids, begin, tl.minimum(begin + chunk, pair_count), EXPERTS, BINS)
+    chunk_counts = _count(ids, begin, tl.minimum(begin + chunk, num_pairs), EXPERTS, BINS)
     tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), chunk_counts)
 
 
-@triton.jit(do_not_specialize=["pair_count", "chunk"])
+@triton.jit(do_not_specialize=["num_pairs", "chunk"])
 def _place(
-    dst_src: tl.tensor,
+    sorted_token_ids: tl.tensor,
     src_dst: tl.tensor,
     sizes: tl.tensor,
     counts: tl.tensor,
     ids: tl.tensor,
-    pair_count: tl.tensor,
+    num_pairs: tl.tensor,
     chunk: tl.tensor,
     EXPERTS: tl.constexpr,
     BINS: tl.constexpr,
@@ -63,7 +62,7 @@ def _place(
     begin, bins, lanes = tl.program_id(0) * chunk, tl.arange(0, BINS), tl.arange(0, BLOCK)
     if counts is None:
         earlier = _count(ids, 0, begin, EXPERTS, BINS)
-        totals = earlier + _count(ids, begin, pair_count, EXPERTS, BINS)
+        totals = earlier + _count(ids, begin, num_pairs, EXPERTS, BINS)
     else:
         earlier, totals = tl.zeros((BINS,), tl.int32), tl.zeros((BINS,), tl.int32)
         for first_chunk in range(0, tl.num_programs(0), CHUNKS):
@@ -75,38 +74,38 @@ def _place(
         tl.store(sizes + bins, totals, bins < EXPERTS)
 
     next_rows = tl.cumsum(totals, 0) - totals + earlier
-    end = tl.minimum(begin + chunk, pair_count)
+    end = tl.minimum(begin + chunk, num_pairs)
     for first in range(begin, end, BLOCK):
         pairs = first + lanes
         own = _load_bins(ids, pairs, end, EXPERTS)
         same_before = (own[:, None] == own[None, :]) & (lanes[None, :] < lanes[:, None])
         rows = tl.gather(next_rows, own, 0) + tl.sum(same_before.to(tl.int32), 1)
         tl.store(src_dst + pairs, rows, pairs < end)
-        tl.store(dst_src + rows, pairs, pairs < end)
+        tl.store(sorted_token_ids + rows, pairs, pairs < end)
         next_rows += tl.histogram(own, BINS)
 
 
 def moe_sort(outputs: tuple[Tensor, Tensor, Tensor], topk_ids: Tensor, num_experts: int) -> None:
-    dst_src, src_dst, sizes = outputs
-    pair_count, bins = topk_ids.numel(), power_of_two_above(num_experts + 1, least=32)
-    chunk = BLOCK * max(ceil_div(pair_count, BLOCK * MOST_CHUNKS), 1)
-    chunks = max(ceil_div(pair_count, chunk), 1)
+    sorted_token_ids, src_dst, sizes = outputs
+    num_pairs, bins = topk_ids.numel(), power_of_two_above(num_experts + 1, least=32)
+    chunk = BLOCK * max(ceil_div(num_pairs, BLOCK * MAX_CHUNKS), 1)
+    chunks = max(ceil_div(num_pairs, chunk), 1)
     shared = {
         "ids": topk_ids.contiguous(),
-        "pair_count": pair_count,
+        "num_pairs": num_pairs,
         "chunk": chunk,
         "EXPERTS": num_experts,
         "BINS": bins,
     }
     counts = None
-    if pair_count > MOST_PAIRS_IN_ONE_LAUNCH:
+    if num_pairs > MAX_PAIRS_IN_ONE_LAUNCH:
         counts = empty(sizes, (chunks, bins), torch.int32)
         launch(_count_chunks, chunks, sizes.device, counts=counts, **shared)
     launch(
         _place,
         chunks,
         sizes.device,
-        dst_src=dst_src,
+        sorted_token_ids=sorted_token_ids,
         src_dst=src_dst,
         sizes=sizes,
         counts=counts,
@@ -116,46 +115,39 @@ def moe_sort(outputs: tuple[Tensor, Tensor, Tensor], topk_ids: Tensor, num_exper
     )
 
 
-def sort_pairs(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
-    """The pair at each sorted row, and each expert's count."""
-    outputs = fake.moe_sort(topk_ids, num_experts)
-    moe_sort(outputs, topk_ids, num_experts)
-    return outputs[0], outputs[2]
-
-
-@triton.jit(do_not_specialize=["pair_count"])
+@triton.jit(do_not_specialize=["num_pairs"])
 def _copy_rows(
     out: tl.tensor,
     x: tl.tuple,
-    dst_src: tl.tensor,
-    pair_count: tl.tensor,
+    sorted_token_ids: tl.tensor,
+    num_pairs: tl.tensor,
     TOP_K: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    tokens = tl.load(dst_src + rows, rows < pair_count, 0) // TOP_K
-    for first in range(0, WIDTH, COLUMNS):
-        columns = first + tl.arange(0, COLUMNS)[None, :]
-        inside = (rows < pair_count) & (columns < WIDTH)
-        tl.store(out + rows * WIDTH + columns, tl.load(address_2d(x, tokens, columns), inside), inside)
+    offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    tokens = tl.load(sorted_token_ids + offs_m, offs_m < num_pairs, 0) // TOP_K
+    for start_n in range(0, N, BLOCK_N):
+        offs_n = start_n + tl.arange(0, BLOCK_N)[None, :]
+        mask = (offs_m < num_pairs) & (offs_n < N)
+        tl.store(out + offs_m * N + offs_n, tl.load(address_2d(x, tokens, offs_n), mask), mask)
 
 
-def sort_rows(out: Tensor, x: Tensor, dst_src: Tensor, top_k: int) -> Tensor:
+def sort_rows(out: Tensor, x: Tensor, sorted_token_ids: Tensor, top_k: int) -> Tensor:
     """Fills `out` with the row of each sorted pair's token, and returns it."""
-    (pairs, width), rows = out.shape, 4
+    (pairs, width), block_m = out.shape, 4
     launch(
         _copy_rows,
-        ceil_div(pairs, rows),
+        ceil_div(pairs, block_m),
         x.device,
         out=out,
         x=strided(x),
-        dst_src=dst_src,
-        pair_count=pairs,
+        sorted_token_ids=sorted_token_ids,
+        num_pairs=pairs,
         TOP_K=top_k,
-        WIDTH=width,
-        ROWS=rows,
-        COLUMNS=min(power_of_two_above(width), 1024),
+        N=width,
+        BLOCK_M=block_m,
+        BLOCK_N=min(power_of_two_above(width), 1024),
     )
     return out

@@ -20,132 +20,129 @@ from opweld.fake_impls.experts import is_transposed
 
 @triton.jit
 def _rows_of(
-    expert: tl.tensor, sizes: tl.tensor, row_count: tl.tensor, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr
+    expert: tl.tensor, sizes: tl.tensor, num_rows: tl.tensor, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The first, and how many."""
-    begins, ends = expert_bounds(sizes, row_count, EXPERTS, PADDED_EXPERTS)
+    begins, ends = expert_bounds(sizes, num_rows, EXPERTS, PADDED_EXPERTS)
     return pick(begins, expert), pick(ends - begins, expert)
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _outer_products(
     out: tl.tuple,
-    left: tl.tuple,
-    right: tl.tuple,
+    a: tl.tuple,
+    b: tl.tuple,
     sizes: tl.tensor,
-    row_count: tl.tensor,
-    LEFT_WIDTH: tl.constexpr,
-    RIGHT_WIDTH: tl.constexpr,
+    num_rows: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """`out[e] = left[rows of e].T @ right[rows of e]`.
+    """`out[e] = a[rows of e].T @ b[rows of e]`: a GEMM whose K is the expert's number of rows.
 
     An expert has few rows, so a tile's first loads and its store are much of its time. A program therefore takes a RUN
     of tiles in one flattened loop, where those overlap the neighbouring tiles' products.
     """
-    ROW_TILES: tl.constexpr = (LEFT_WIDTH + ROWS - 1) // ROWS
-    COLUMN_TILES: tl.constexpr = (RIGHT_WIDTH + COLUMNS - 1) // COLUMNS
-    RUNS: tl.constexpr = (COLUMN_TILES + RUN - 1) // RUN
-    expert = tl.program_id(0) // (ROW_TILES * RUNS)
-    row, first_tile = tl.program_id(0) // RUNS % ROW_TILES * ROWS, tl.program_id(0) % RUNS * RUN
-    begin, count = _rows_of(expert, sizes, row_count, EXPERTS, PADDED_EXPERTS)
-    steps = tl.maximum(tl.cdiv(count, DEPTH), 1)
-    tl.assume(steps > 0)
+    NUM_PID_M: tl.constexpr = (M + BLOCK_M - 1) // BLOCK_M
+    NUM_PID_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    RUNS: tl.constexpr = (NUM_PID_N + RUN - 1) // RUN
+    expert = tl.program_id(0) // (NUM_PID_M * RUNS)
+    start_m, first_pid_n = tl.program_id(0) // RUNS % NUM_PID_M * BLOCK_M, tl.program_id(0) % RUNS * RUN
+    begin, K = _rows_of(expert, sizes, num_rows, EXPERTS, PADDED_EXPERTS)
+    k_tiles = tl.maximum(tl.cdiv(K, BLOCK_K), 1)
+    tl.assume(k_tiles > 0)
 
-    for tile in tl.range(first_tile, tl.minimum(first_tile + RUN, COLUMN_TILES), flatten=RUN > 1):
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in range(steps):
-            lefts = load_rows(left, begin, 0, step * DEPTH, count, LEFT_WIDTH, DEPTH, ROWS, row)
-            rights = load_rows(right, begin, 0, step * DEPTH, count, RIGHT_WIDTH, DEPTH, COLUMNS, tile * COLUMNS)
-            total = accumulate(lefts.T, rights, PRECISION, total)
+    for pid_n in tl.range(first_pid_n, tl.minimum(first_pid_n + RUN, NUM_PID_N), flatten=RUN > 1):
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for k in range(k_tiles):
+            a_tile = load_rows(a, begin, 0, k * BLOCK_K, K, M, BLOCK_K, BLOCK_M, start_m)
+            b_tile = load_rows(b, begin, 0, k * BLOCK_K, K, N, BLOCK_K, BLOCK_N, pid_n * BLOCK_N)
+            acc = accumulate(a_tile.T, b_tile, PRECISION, acc)
         if isinstance(out, tl.tensor_descriptor):
-            out.store([0, expert, row, tile * COLUMNS], total.to(out.dtype).reshape(1, 1, ROWS, COLUMNS))
+            out.store([0, expert, start_m, pid_n * BLOCK_N], acc.to(out.dtype).reshape(1, 1, BLOCK_M, BLOCK_N))
         else:
-            store_tile(out, 0, expert, row, LEFT_WIDTH, RIGHT_WIDTH, total, tile * COLUMNS)
+            store_tile(out, 0, expert, start_m, M, N, acc, pid_n * BLOCK_N)
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _row_sums(
     out: tl.tensor,
     grad: tl.tuple,
-    pair_weights: tl.tensor,
-    dst_src: tl.tensor,
+    topk_weights: tl.tensor,
+    sorted_token_ids: tl.tensor,
     sizes: tl.tensor,
-    row_count: tl.tensor,
-    WIDTH: tl.constexpr,
+    num_rows: tl.tensor,
+    N: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    COLUMN_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    expert, column = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES * COLUMNS
-    begin, count = _rows_of(expert, sizes, row_count, EXPERTS, PADDED_EXPERTS)
-    totals = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(0, count, ROWS):
-        grads = load_rows(grad, begin, 0, first, count, WIDTH, ROWS, COLUMNS, column).to(tl.float32)
-        if pair_weights is not None:
-            rows = first + tl.arange(0, ROWS)
-            grads *= load_float(pair_weights + tl.load(dst_src + begin + rows, rows < count, 0), rows < count)[:, None]
-        totals += grads
-    columns = column + tl.arange(0, COLUMNS)
-    tl.store(out + expert.to(tl.int64) * WIDTH + columns, tl.sum(totals, 0), columns < WIDTH)
+    NUM_PID_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    expert, start_n = tl.program_id(0) // NUM_PID_N, tl.program_id(0) % NUM_PID_N * BLOCK_N
+    begin, count = _rows_of(expert, sizes, num_rows, EXPERTS, PADDED_EXPERTS)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start_m in range(0, count, BLOCK_M):
+        grads = load_rows(grad, begin, 0, start_m, count, N, BLOCK_M, BLOCK_N, start_n).to(tl.float32)
+        if topk_weights is not None:
+            offs_m = start_m + tl.arange(0, BLOCK_M)
+            pairs = tl.load(sorted_token_ids + begin + offs_m, offs_m < count, 0)
+            grads *= load_float(topk_weights + pairs, offs_m < count)[:, None]
+        acc += grads
+    offs_n = start_n + tl.arange(0, BLOCK_N)
+    tl.store(out + expert.to(tl.int64) * N + offs_n, tl.sum(acc, 0), offs_n < N)
 
 
 def weight_gradient(out: Tensor, grad: Tensor, x: Tensor, sizes: Tensor) -> None:
     """Of `x @ weight[e].T`, for rows that are sorted by expert."""
-    left, right = grad[None, None], x[None, None]
+    a, b = grad[None, None], x[None, None]
     if is_transposed(out):
-        out, left, right = out.mT, right, left
+        out, a, b = out.mT, b, a
     gpu = device_info(x.device)
-    tma = gpu.has_tma and x.dtype != torch.float32 and tma_can_read(out[None], left, right)
-    tma = tma and has_ragged_descriptor(left) and has_ragged_descriptor(right)
+    tma = gpu.has_tma and x.dtype != torch.float32 and tma_can_read(out[None], a, b)
+    tma = tma and has_ragged_descriptor(a) and has_ragged_descriptor(b)
     tiles, run = config.weight_grad_tiles(gpu, x.dtype, tma)
     launch(
         _outer_products,
-        out.shape[0] * ceil_div(left.shape[3], tiles.rows) * ceil_div(right.shape[3], run * tiles.columns),
+        out.shape[0] * ceil_div(a.shape[3], tiles.block_m) * ceil_div(b.shape[3], run * tiles.block_n),
         x.device,
-        out=tile_source(out[None], tiles.rows, tiles.columns, tma),
-        left=ragged_source(left, tiles.depth, tiles.rows, tma),
-        right=ragged_source(right, tiles.depth, tiles.columns, tma),
-        LEFT_WIDTH=left.shape[3],
-        RIGHT_WIDTH=right.shape[3],
+        out=tile_source(out[None], tiles.block_m, tiles.block_n, tma),
+        a=ragged_source(a, tiles.block_k, tiles.block_m, tma),
+        b=ragged_source(b, tiles.block_k, tiles.block_n, tma),
+        M=a.shape[3],
+        N=b.shape[3],
         PRECISION=dot_precision(x.dtype),
-        ROWS=tiles.rows,
-        COLUMNS=tiles.columns,
-        DEPTH=tiles.depth,
         RUN=run,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        **tiles.arguments(),
         **_grouping(sizes, grad),
     )
 
 
 def bias_gradient(
-    out: Tensor, grad: Tensor, sizes: Tensor, pair_weights: Tensor | None = None, dst_src: Tensor | None = None
+    out: Tensor, grad: Tensor, sizes: Tensor, topk_weights: Tensor | None = None, sorted_token_ids: Tensor | None = None
 ) -> None:
     """Each sorted row may be weighted by its pair's weight."""
-    rows, columns = 32, 128
+    block_m, block_n = 32, 128
     launch(
         _row_sums,
-        sizes.shape[0] * ceil_div(grad.shape[1], columns),
+        sizes.shape[0] * ceil_div(grad.shape[1], block_n),
         grad.device,
         out=out,
-        grad=ragged_source(grad[None, None], rows, columns, False),
-        pair_weights=pair_weights,
-        dst_src=dst_src,
-        WIDTH=grad.shape[1],
-        ROWS=rows,
-        COLUMNS=columns,
+        grad=ragged_source(grad[None, None], block_m, block_n, False),
+        topk_weights=topk_weights,
+        sorted_token_ids=sorted_token_ids,
+        N=grad.shape[1],
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
         **_grouping(sizes, grad),
     )
 
 
 def _grouping(sizes: Tensor, rows: Tensor) -> dict[str, Any]:
-    return {"sizes": sizes.contiguous(), "row_count": rows.shape[0], **expert_counts(sizes)}
+    return {"sizes": sizes.contiguous(), "num_rows": rows.shape[0], **expert_counts(sizes)}

@@ -29,7 +29,7 @@ from tests.custom_ops.races import races_in
 # With two multiprocessors, small products take the largest tiles, and a program takes several.
 SMALL_HOPPER = devices.H100._replace(num_sms=2)
 LAYOUTS = list(itertools.product(["contiguous", "reversed"], repeat=2))
-TILED, STREAMED, STAGED, SUMMED = "multiply_tiles", "project", "_copy_lines", "sum_splits"
+TILED, SKINNY, STAGED, REDUCED = "tiled_gemm", "skinny_gemm", "_copy_lines", "split_k_reduce"
 on_hopper = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="asserts Hopper's paths"
 )
@@ -66,7 +66,7 @@ def assert_exact(out, input, other, bias=0):
 def test_a_persistent_program_reads_either_layout_in_place(left, right, whole):
     input, other, bias = with_layout(whole(248, 72), left), with_layout(whole(72, 504), right), whole(504)
     out, (launch,) = run(matmul, input, other, bias, target=SMALL_HOPPER)
-    assert all(isinstance(launch.arguments[name], TensorDescriptor) for name in ("left", "right", "out"))
+    assert all(isinstance(launch.arguments[name], TensorDescriptor) for name in ("a", "b", "out"))
     assert_exact(out, input, other, bias)
 
 
@@ -83,7 +83,7 @@ def test_odd_strides_are_copied_only_if_that_pays(side, kernels, whole):
 def test_few_deep_tiles_are_split_and_activated_once(target, whole):
     input, other, bias = whole(40, 2600), whole(2600, 24), whole(24)
     out, launches = run(matmul, input, other, bias, "relu", target=target)
-    assert names(launches) == [TILED, SUMMED]
+    assert names(launches) == [TILED, REDUCED]
     assert torch.equal(out, (input.double() @ other.double() + bias).relu().half())
 
 
@@ -92,7 +92,7 @@ def test_few_deep_tiles_are_split_and_activated_once(target, whole):
 def test_few_rows_or_one_column_stream_the_other_operand(shapes, layout, whole):
     input, other = (with_layout(whole(*shape), layout) for shape in shapes)
     out, launches = run(matmul, input, other)
-    assert names(launches) == [STREAMED if input.dim() == 1 or layout == "contiguous" else TILED]
+    assert names(launches) == [SKINNY if input.dim() == 1 or layout == "contiguous" else TILED]
     assert_exact(out, input, other)
 
 
@@ -228,7 +228,9 @@ def launches_for(target, function, *arguments):
 def test_the_depth_is_no_constant_of_a_kernel(rows):
     def constants(depth):
         launches = launches_for(devices.H100, matmul, blank(rows, depth), blank(depth, 4096))
-        return str([value for each in launches for name, value in each.arguments.items() if name.isupper()])
+        return str(
+            [each.arguments[param.name] for each in launches for param in each.kernel.params if param.is_constexpr]
+        )
 
     assert len({constants(depth) for depth in range(1000, 51000, 1000)}) <= 2
 

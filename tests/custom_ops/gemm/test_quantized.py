@@ -130,20 +130,24 @@ def test_inputs_that_are_split_unevenly(rows, randn):
     weight = QuantizedWeight.quantize(randn(64, 4400, grad=False) / 64, "int4")
     x, bias = (randn(*shape, dtype=torch.bfloat16, grad=False) for shape in ((rows, 4400), (32,)))
     format = source_of(weight.data, weight.layout, weight.inputs).format
-    assert config.linear_tiles(devices.device_info(x.device), x.dtype, format, rows, 64).splits > 1
+    assert config.linear_tiles(devices.device_info(x.device), x.dtype, format, rows, 64).split_k > 1
     layers = {"gate_weight": weight.data, "up_weight": None, "layout": weight.layout, "outputs": 32, "up_bias": bias}
     assert_meets_contract(CASES["quantized_gate_up"], {"x": x, **layers}, differentiate=False)
 
 
-@pytest.mark.parametrize("multiprocessors", [1, 46, 82, 132, 170])
-def test_any_gpu_gets_tiles_that_cover_the_inputs_once(multiprocessors):
+@pytest.mark.parametrize("num_sms", [1, 46, 82, 132, 170])
+def test_any_gpu_gets_tiles_that_cover_the_inputs_once(num_sms):
     for base in (devices.RTX_3090, devices.H100):
         for inputs in (16, 2880, 5120, 11008):
             format = source_of(torch.empty(1, 1, dtype=torch.uint8), "v1:fp4:group16:e5m3", inputs).format
             for rows, outputs in ((1, 64), (16, 34816), (17, 4096), (4096, 34816)):
-                target = base._replace(num_sms=multiprocessors)
+                target = base._replace(num_sms=num_sms)
                 tiles = config.linear_tiles(target, torch.bfloat16, format, rows, outputs)
-                assert (tiles.splits - 1) * tiles.share(inputs) < inputs <= tiles.splits * tiles.share(inputs)
+                assert (
+                    (tiles.split_k - 1) * tiles.k_per_split(inputs)
+                    < inputs
+                    <= tiles.split_k * tiles.k_per_split(inputs)
+                )
 
 
 def test_the_functions_take_either_kind_of_weight(randn, device):
