@@ -45,8 +45,12 @@ def hyper_head(
 ) -> Tensor:
     """The collapse of `hyper_connection` alone: the sum of the streams, each times `sigmoid(logit) + eps`.
 
-    `streams` is [..., N, D], `weight` [N, N * D], `base` [N] and `scale` [1]. The result is [..., D], and has no
-    gradients.
+    It has no gradients.
+
+    Args:
+        streams: [..., N, D], for up to 8 streams. The result is [..., D].
+        weight, base, scale: [N, N * D], [N] and [1]. The logits are `scale * weight @ normed + base`.
+        norm_eps: Of the RMS norm of the flattened streams.
     """
     checks = Checks("hyper_head", streams.device)
     _check_gating(checks, streams, weight, base, scale, _check_streams(checks, streams), 1, eps, norm_eps)

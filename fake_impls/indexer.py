@@ -105,7 +105,7 @@ def quant_lightning_indexer_metadata(
 
 
 def indexer_quantize(x: Tensor, dtype: torch.dtype, hadamard: bool = False) -> tuple[Tensor, Tensor]:
-    """Quantise rows for `quant_lightning_indexer`, with a scale for each.
+    """Quantise rows for `quant_lightning_indexer`, with a scale for each. It has no gradients.
 
     Args:
         x: [..., D], with D up to 512.
@@ -130,6 +130,7 @@ def indexer_compress_epilog(
         key: [pages, page size, 1, D], whose dtype is that of the codes.
         key_dequant_scale: float32 or float16 [pages, page size, 1].
         slot_mapping: [...]: each row's `page * page size + row`. A slot outside the cache is skipped.
+        hadamard: Applies an orthonormal Hadamard transform first. D must then be a power of two up to 256.
     """
     checks = _check_rows("indexer_compress_epilog", x, hadamard)
     checks.tensor("key", key, CODE_DTYPES, ("pages", "page size", 1, x.shape[-1]))

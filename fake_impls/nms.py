@@ -14,7 +14,7 @@ def nms_padded(
 ) -> tuple[Tensor, Tensor]:
     """Non-maximum suppression with a result of fixed size, which a CUDA graph can capture.
 
-    The boxes, the scores and the threshold are those of `nms`.
+    `boxes`, `scores` and `iou_threshold` are those of `nms`.
 
     Returns:
         `(indices, count)`, both int64: `max_output` indices of kept boxes, best first and padded with -1, and their

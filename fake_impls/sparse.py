@@ -78,7 +78,7 @@ def kv_quant_sparse_attn_sharedkv(
     ori_mask: Tensor | None = None,
     cmp_counts: Tensor | None = None,
 ) -> Tensor:
-    """`sparse_attn_sharedkv` over FP8 caches, which `kv_compress_epilog` writes.
+    """`sparse_attn_sharedkv` over FP8 caches, which `kv_compress_epilog` writes. It has no gradients.
 
     A float16 value that was rounded up to 65,536 on its way into the cache is read as 65,504.
 

@@ -21,7 +21,7 @@ from tests.models import VOCABULARY, padded_batch, tiny_model
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Blocks whose parts are examples of their own, and what divides those.
-LISTINGS = {"opweld.nms(": "\n", "marlin_w8a16": "\n\n"}
+LISTINGS = {"marlin_w8a16": "\n\n"}
 
 
 def examples_of(page):
@@ -96,7 +96,6 @@ def filled_cache():
 
 
 AUTO = {"AutoModelForCausalLM": transformers.AutoModelForCausalLM}
-NORM = {"eps": 1e-6, "normalized_shape": (16,)}
 
 # By page, and then by a piece of the example. The first that is found in it serves.
 GIVEN = {
@@ -109,41 +108,35 @@ GIVEN = {
             | {"cache_seqlens": integers([3, 5]), "table": integers([[1], [0]])}
             | {"flash_attn_with_kvcache": opweld.flash_attn.flash_attn_with_kvcache}
         ),
-        "varlen_attention": lambda: (
-            floats(q__k__v=(2, 5, 64)) | dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), integers([0, 2, 5]))
-        ),
         "": attention,
     },
     "distributed": {
         "": lambda: experts() | {"num_experts": 2, "capacity": 3, "group": None, "my_experts": lambda rows, _: rows}
     },
-    "matmul": {"": lambda: floats(a__x=(3, 16), b__weight__gate_weight__up_weight=(16, 16), bias=(16,))},
+    "fine-tuning": {
+        "Trainer": training,
+        "linear_cross_entropy": lambda: floats(x=(2, 16), weight=(9, 16)) | {"target": integers([1, 8], torch.int64)},
+        "peft": lambda: checkpoint(quantized=True),
+        "": language_model,
+    },
     "ops": {
-        "add_rms_norm": lambda: floats(x__residual__gate=(3, 16), weight=(16,)) | NORM,
-        "opweld.rope(": lambda: attention() | floats(cos__sin=(4, 64)),
-        "swiglu": lambda: floats(gate__up=(3, 16)),
+        "add_rms_norm": lambda: attention() | floats(x__residual__gate__up=(3, 16), weight=(16,), cos__sin=(4, 64)),
+        "varlen_attention": lambda: (
+            floats(q__k__v=(2, 5, 64)) | dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), integers([0, 2, 5]))
+        ),
         "summarize_mask": lambda: floats(q__k__v=(1, 2, 4, 64), mask=(1, 1, 4, 4)) | {"q_len": 4, "k_len": 4},
         "scaled_dot_product_attention": attention,
-        "linear_cross_entropy": lambda: floats(x=(2, 16), weight=(9, 16)) | {"target": integers([1, 8], torch.int64)},
         "KVCache.allocate": lambda: attention(lengths=integers([0, 7])),
         "visible_range": filled_cache,
         "fused_qkv": lambda: (
             experts()
             | floats(gain=(128,), q_weight__k_weight__v_weight__gate_weight__up_weight__down_weight=(128, 128))
         ),
-        "gated_delta_rule": lambda: floats(q__k__v=(1, 3, 2, 16), g__beta=(1, 3, 2)),
-        "causal_conv1d": lambda: floats(x__history=(1, 8, 3), weight=(8, 4)),
-        "gdn_gating_proj": lambda: (
-            floats(x=(3, 16), a_weight__b_weight=(2, 16), A_log__dt_bias=(2,), norm_weight=(16,)) | NORM
+        "gated_delta_rule": lambda: floats(
+            q__k__v=(1, 3, 2, 16), x=(1, 3, 16), a_weight__b_weight=(2, 16), A_log__dt_bias=(2,)
         ),
-        "accept_drafts": lambda: floats(logits=(1, 3, 9)) | {"drafts": integers([[1, 2]], torch.int64)},
-        "moe_topk_softmax": lambda: experts() | floats(logits=(3, 2)) | {"k": 2},
-    },
-    "primitives": {
-        "opweld.dot": lambda: floats(input__tensor=(4,)),
-        "opweld.embedding": lambda: floats(weight=(9, 8)) | {"input": integers([1, 8])},
-        "opweld.nms": lambda: floats(boxes=(3, 4), scores=(3,)) | {"iou_threshold": 0.5},
-        "": lambda: floats(input__other=(3, 4)),
+        "opweld.moe_": lambda: experts() | floats(logits=(3, 2)) | {"k": 2},
+        "": lambda: floats(a__x=(3, 16), b__weight=(16, 16), bias=(16,)),
     },
     "quantization": {
         "from_codes": lambda: (
@@ -179,7 +172,7 @@ GIVEN = {
         "MTPHead": with_mtp_head,
         "": lambda: language_model() | {"smaller_model": language_model()["model"], "tokenizer": mock.Mock()},
     },
-    "transformers": {"Trainer": training, "": lambda: checkpoint() | AUTO},
+    "transformers": {"": lambda: checkpoint() | AUTO},
     "troubleshooting": {"": language_model},
 }
 EXAMPLES = {
@@ -213,7 +206,7 @@ def test_an_example_runs(page, line, source, tmp_path, monkeypatch):
     torch.compiler.reset()
     make = next((make for piece, make in GIVEN.get(page.stem, {}).items() if piece in source), dict)
     source = source.replace(".cuda()", '.to("cuda")').replace('"cuda"', repr(DEVICE))
-    source = source.replace(", ...)", ")").replace("max_new_tokens=256", "max_new_tokens=4")
+    source = source.replace("max_new_tokens=256", "max_new_tokens=4")
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if "opweld.distributed" in source:
@@ -235,3 +228,35 @@ def test_troubleshooting_quotes_real_messages():
 
 def test_the_reference_is_up_to_date():
     assert reference.PAGE.read_text("utf-8") == reference.render(), "run `make reference`"
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors_of(page):
+    """As GitHub makes them of the headings. It numbers those that repeat."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return {f"{slug}-{earlier}" if (earlier := slugs[:i].count(slug)) else slug for i, slug in enumerate(slugs)}
+
+
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
+
+
+def links_of(page):
+    for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose_of(page))):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path if path else page).resolve(), anchor
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_to_a_file_and_a_heading(page):
+    links = list(links_of(page))
+    assert [path for path, _ in links if not path.exists()] == []
+    assert [(path.name, anchor) for path, anchor in links if anchor and anchor not in anchors_of(path)] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = ROOT / "README.md"
+    assert {page.resolve() for page in PAGES if page != readme} <= {path for path, _ in links_of(readme)}
