@@ -94,3 +94,16 @@ def test_a_wrapper_is_exported_as_its_op(strict, randn):
     program = torch.export.export(Norm(), (randn(3, 8, grad=False),), strict=strict)
     calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
     assert calls == [torch.ops.opweld.rms_norm.default]
+
+
+def test_rope_cache_append_passes_each_keyword_to_its_op(randn, device):
+    q, k, v = (randn(2, 2, 3, 16, grad=False) for _ in range(3))
+    cos, sin = (randn(3, 4, grad=False) for _ in range(2))
+    gains = {name: randn(16, grad=False) for name in ("q_norm_weight", "k_norm_weight")}
+    start, counts = torch.tensor([1, 4], device=device), torch.tensor([3, 1], device=device)
+    options = {"counts": counts, "layout": "interleaved", "rotary_dim": 8, "eps": 0.5, "weight_offset": 1.0, **gains}
+    results = []
+    for function in (opweld.rope_cache_append, torch.ops.opweld.rope_cache_append):
+        cache = q.new_zeros(2, 2, 8, 16), q.new_zeros(2, 2, 8, 16)
+        results.append((function(q, k, v, cos, sin, *cache, start, None, None, None, **options), *cache))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
