@@ -12,7 +12,7 @@ from opweld.custom_ops.common.activations.pointwise import with_activation
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, prefetch
 from opweld.custom_ops.common.tensor_cores import accumulate, sum_slices
 from opweld.custom_ops.common.tiles import address_2d, load_float
-from opweld.custom_ops.layers.norm.prologue import inverse_deviation, load_gained
+from opweld.custom_ops.layers.norm.prologue import compute_rstd, load_weighted
 
 # A layer is a strided weight, and then these two. Triton 3.6 loses the constants of a tuple that stands beside a value.
 _BIAS, _N = tl.constexpr(3), tl.constexpr(4)
@@ -100,13 +100,13 @@ def _gemv(
         weights = _load_weights(layer, offs_n, offs_k, K)
         if GATED:
             up_weights = _load_weights(up, offs_n, offs_k, K)
-        values, new_squares = load_gained(x, norm, 0, offs_k, K)
+        values, new_squares = load_weighted(x, norm, 0, offs_k, K)
         squares += new_squares
         acc += tl.sum((weights.to(tl.float32) * values).reshape(LANES[0], LANES[1], 8), 2)
         if GATED:
             up_acc += tl.sum((up_weights.to(tl.float32) * values).reshape(LANES[0], LANES[1], 8), 2)
-    inverse = inverse_deviation(squares, norm, K)
-    return tl.sum(acc, 1, keep_dims=True) * inverse, tl.sum(up_acc, 1, keep_dims=True) * inverse
+    rstd = compute_rstd(squares, norm, K)
+    return tl.sum(acc, 1, keep_dims=True) * rstd, tl.sum(up_acc, 1, keep_dims=True) * rstd
 
 
 @triton.jit

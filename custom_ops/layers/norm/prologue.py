@@ -35,7 +35,7 @@ def normed_apart(x: Tensor, norm: Any) -> Tensor:
 
 
 @triton.jit
-def load_gained(
+def load_weighted(
     x: tl.tuple, norm: tl.tuple, row: tl.tensor, offs_k: tl.tensor, K: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Some channels of a row times the norm's weight, and the channels' squares."""
@@ -47,5 +47,5 @@ def load_gained(
 
 
 @triton.jit
-def inverse_deviation(squares: tl.tensor, norm: tl.tuple, K: tl.constexpr) -> tl.tensor:
+def compute_rstd(squares: tl.tensor, norm: tl.tuple, K: tl.constexpr) -> tl.tensor:
     return 1.0 if norm[1] is None else tl.rsqrt(tl.sum(squares) / K + norm[1])

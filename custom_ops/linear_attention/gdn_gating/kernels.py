@@ -7,7 +7,7 @@ from opweld.custom_ops.common.numerics import softplus
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, prefetch
 from opweld.custom_ops.common.tensor_cores import accumulate
 from opweld.custom_ops.common.tiles import address_2d, load_float
-from opweld.custom_ops.layers.norm.prologue import inverse_deviation, load_gained
+from opweld.custom_ops.layers.norm.prologue import compute_rstd, load_weighted
 
 _G, _BETA, _A_LOG, _DT_BIAS = (tl.constexpr(position) for position in range(4))
 # Channels from one prefetch to the next: 64 bytes of 16-bit weights.
@@ -40,17 +40,17 @@ def gdn_gating_gemv(
     A, dt_bias = _load_decay(gates, head, num_heads)
     if normed is not None:
         offs_norm = head * BLOCK_NORM + tl.arange(0, BLOCK_NORM)
-        weighted, _ = load_gained(x, norm, row, offs_norm, K)
+        weighted, _ = load_weighted(x, norm, row, offs_norm, K)
     a, b, squares = tl.zeros((BLOCK_K,), tl.float32), tl.zeros((BLOCK_K,), tl.float32), tl.zeros((BLOCK_K,), tl.float32)
     for start_k in range(0, K, BLOCK_K):
         offs_k = start_k + tl.arange(0, BLOCK_K)
         a_row = tl.load(address_2d(a_weight, head, offs_k), offs_k < K, 0.0)
         b_row = tl.load(address_2d(b_weight, head, offs_k), offs_k < K, 0.0)
-        values, new_squares = load_gained(x, norm, row, offs_k, K)
+        values, new_squares = load_weighted(x, norm, row, offs_k, K)
         a += values * a_row.to(tl.float32)
         b += values * b_row.to(tl.float32)
         squares += new_squares
-    rstd = inverse_deviation(squares, norm, K)
+    rstd = compute_rstd(squares, norm, K)
     if normed is not None:
         tl.store(normed + row * K + offs_norm, weighted * rstd, offs_norm < K)
     _store_gates(gates, tl.program_id(0), tl.sum(a) * rstd, tl.sum(b) * rstd, A, dt_bias, None)

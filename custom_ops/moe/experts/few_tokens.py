@@ -11,7 +11,7 @@ from torch import Tensor
 from opweld.custom_ops.common.activations.glu import gated
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, pdl_options
 from opweld.custom_ops.common.tiles import address_2d, address_3d, load_float
-from opweld.custom_ops.layers.norm.prologue import Norm, inverse_deviation, load_gained
+from opweld.custom_ops.layers.norm.prologue import Norm, compute_rstd, load_weighted
 from opweld.custom_ops.moe.experts import config
 from opweld.custom_ops.moe.experts.layer import Experts, Gate
 from opweld.custom_ops.runtime.devices import device_info
@@ -59,10 +59,10 @@ def _gated_gemv(
     for k in tl.range(0, HIDDEN, BLOCK_K, loop_unroll_factor=2):
         offs_k = k + tl.arange(0, BLOCK_K)[None, :]
         weights = load_float(address_3d(w13, expert, rows[:, None], offs_k), mask_n[:, None] & (offs_k < HIDDEN))
-        values, new_squares = load_gained(x, norm, pair // TOP_K, offs_k, HIDDEN)
+        values, new_squares = load_weighted(x, norm, pair // TOP_K, offs_k, HIDDEN)
         acc += weights * values
         squares += new_squares
-    projection = tl.sum(acc, 1) * inverse_deviation(squares, norm, HIDDEN)
+    projection = tl.sum(acc, 1) * compute_rstd(squares, norm, HIDDEN)
     if b13 is not None:
         projection += load_float(address_2d(b13, expert, rows), mask_n)
     gate, up = (projection.reshape(BLOCK_N, 2) if INTERLEAVED else projection.reshape(2, BLOCK_N).trans()).split()

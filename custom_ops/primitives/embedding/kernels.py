@@ -1,8 +1,8 @@
 """A gather of rows, and its gradient without atomics.
 
 Scattering gradients with atomic adds would sum each row in a different order on every run. Instead the indices are
-sorted stably, so that the uses of a row are a segment of `order`, and each row of the table sums its own. It
-is written once, in its own dtype, and rows that nobody used need no separate zeroing.
+sorted stably, so that the uses of a row are a segment of `order`, and each row of the table sums its own. It is written
+once, in its own dtype, and rows that nobody used need no separate zeroing.
 """
 
 import triton
