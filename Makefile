@@ -30,6 +30,7 @@ test-wheel: wheel
 	$(INSTALL) --reinstall-package opweld dist/*.whl
 	cd / && $(BIN)/opweld ops >/dev/null
 	cd / && $(BIN)/python $(CURDIR)/examples/custom_rewrite.py
+	cd / && $(BIN)/opweld bench report $(CURDIR)/docs/results/*.json >/dev/null
 	$(INSTALL) "$$(echo dist/*.whl)[hf]"
 	cd / && $(BIN)/opweld demo $(DEMO)
 

@@ -12,10 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opweld.benchmarks.accuracy.quality import windows_of
+from opweld.benchmarks.accuracy.quality import load_with_text
 from opweld.benchmarks.reporting.table import markdown_table
 from opweld.graph_passes.recording import recorded_rewrites
-from opweld.hf.models import load_text_generator
 
 STEPS, WINDOW, LEARNING_RATE = 200, 256, 5e-5
 _LINES = 10
@@ -61,8 +60,7 @@ def main() -> None:
     parser.add_argument("text", metavar="TEXT_FILE", type=Path)
     arguments = parser.parse_args()
     try:
-        model, tokenizer = load_text_generator(arguments.model)
-        windows = windows_of(model, tokenizer(arguments.text.read_text("utf-8"), verbose=False).input_ids, WINDOW)
+        model, windows = load_with_text(arguments.model, arguments.text, WINDOW)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     with recorded_rewrites() as report:

@@ -1,14 +1,12 @@
 """The host's time for one eager `rms_norm` call, beside its peers': `python -m opweld.benchmarks.host_time`."""
 
 import argparse
-import statistics
-import time
 from functools import partial
 
 import torch
 
 from opweld.benchmarks.baselines import lineup_of
-from opweld.benchmarks.harness.timing import Call, synchronize
+from opweld.benchmarks.harness.timing import medians_in_turns, wall_seconds
 from opweld.benchmarks.reporting.table import format_seconds, markdown_table
 from opweld.custom_ops.runtime.case import normal
 from opweld.functional import rms_norm
@@ -24,20 +22,9 @@ def measure(device: torch.device, training: bool, rounds: int = ROUNDS) -> dict[
     arguments = {"x": x, "weight": weight, "eps": 1e-6}
     peers = {name: entrant for name, entrant in lineup_of("rms_norm", "").items() if name in ("ATen", "Liger")}
     functions = {"opweld": rms_norm} | {name: entrant(arguments) for name, entrant in peers.items()}
-    samples: dict[str, list[float]] = {name: [] for name in functions}
+    calls = {name: partial(function, *arguments.values()) for name, function in functions.items()}
     with torch.set_grad_enabled(training):
-        for _ in range(1 + rounds):  # The first compiles.
-            for name, function in functions.items():
-                samples[name].append(_host_seconds(partial(function, *arguments.values()), device))
-    return {name: statistics.median(seconds[1:]) for name, seconds in samples.items()}
-
-
-def _host_seconds(call: Call, device: torch.device) -> float:
-    synchronize(device)
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        call()
-    return (time.perf_counter() - start) / CALLS
+        return medians_in_turns(calls, lambda call: wall_seconds(call, CALLS, device, waits=False), rounds)
 
 
 def report(device: torch.device, rounds: int = ROUNDS) -> str:

@@ -1,6 +1,5 @@
 """What a long context costs `generate()` in time and memory: `python -m opweld.benchmarks.long_context [MODEL]`."""
 
-import argparse
 import statistics
 import time
 from collections.abc import Sequence
@@ -10,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opweld.benchmarks.harness.scripts import print_report
 from opweld.benchmarks.harness.timing import synchronize
 from opweld.benchmarks.reporting.table import format_seconds, markdown_table
 from opweld.hf import accelerate
 from opweld.hf.cache import StateLayer
-from opweld.hf.models import load_model, prompt_length, random_tokens
+from opweld.hf.models import prompt_length, random_tokens
 
 FORMAT = "int8-group64"
 PROMPTS = (1024, 70_000)
@@ -79,19 +79,10 @@ def format_costs(costs: Sequence[Cost]) -> str:
     return markdown_table(["Prompt", "Time per token", "Slowdown", "Cache", "Peak memory"], lines)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", metavar="MODEL", nargs="?", default="qwen3.5-9b-4L")
-    name = parser.parse_args().model
-    if not torch.cuda.is_available():
-        parser.error("this needs a CUDA device")
-    try:
-        model = accelerate(load_model(name, torch.device("cuda"), torch.bfloat16), cache=FORMAT)
-        costs = [measure(model, prompt) for prompt in PROMPTS]
-    except ValueError as error:
-        parser.error(str(error))
-    print(f"{name} in bfloat16 on {torch.cuda.get_device_name()}, with the {FORMAT} cache\n\n{format_costs(costs)}")
+def report(model: Any) -> str:
+    accelerate(model, cache=FORMAT)
+    return f"With the {FORMAT} cache:\n\n{format_costs([measure(model, prompt) for prompt in PROMPTS])}"
 
 
 if __name__ == "__main__":
-    main()
+    print_report(__doc__, "qwen3.5-9b-4L", report)

@@ -1,18 +1,17 @@
 """What a compiled prefill costs as the prompt grows: `python -m opweld.benchmarks.prefill_memory [MODEL]`."""
 
-import argparse
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from opweld.benchmarks.harness.timing import synchronize
+from opweld.benchmarks.harness.scripts import print_report
+from opweld.benchmarks.harness.timing import wall_seconds
 from opweld.benchmarks.reporting.table import format_seconds, markdown_table
 from opweld.graph_passes.backend import backend
 from opweld.graph_passes.compat.torch_internals import maybe_mark_dynamic
-from opweld.hf.models import load_model, prefill_arguments, prompt_length, random_tokens
+from opweld.hf.models import prefill_arguments, prompt_length, random_tokens
 
 PROMPTS = (4096, 8192, 16384, 32768)
 CALLS = 3
@@ -38,14 +37,9 @@ def _cost(model: Any, compiled: Any, prompt: int) -> Cost:
     maybe_mark_dynamic(tokens, 1)
     arguments, device = prefill_arguments(model, tokens), tokens.device
     compiled(**arguments)
-    synchronize(device)
     if tokens.is_cuda:
         torch.cuda.reset_peak_memory_stats(device)
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        compiled(**arguments)
-    synchronize(device)
-    seconds = (time.perf_counter() - start) / CALLS
+    seconds = wall_seconds(lambda: compiled(**arguments), CALLS, device)
     peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device) if tokens.is_cuda else None
     return Cost(prompt, seconds, peak)
 
@@ -59,18 +53,5 @@ def format_costs(costs: Sequence[Cost]) -> str:
     return markdown_table(["Prompt", "Time", "Peak memory above the weights", "Per token"], lines)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", metavar="MODEL", nargs="?", default="deepseek-v4-4L-16E")
-    name = parser.parse_args().model
-    if not torch.cuda.is_available():
-        parser.error("this needs a CUDA device")
-    try:
-        costs = measure(load_model(name, torch.device("cuda"), torch.bfloat16))
-    except ValueError as error:
-        parser.error(str(error))
-    print(f"{name} in bfloat16 on {torch.cuda.get_device_name()}\n\n{format_costs(costs)}")
-
-
 if __name__ == "__main__":
-    main()
+    print_report(__doc__, "deepseek-v4-4L-16E", lambda model: format_costs(measure(model)))

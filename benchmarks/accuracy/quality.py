@@ -1,8 +1,10 @@
-"""How well a model predicts a text, beside the same model without some saving of memory."""
+"""What each format of the KV cache and of the weights saves, and what it costs in a model's predictions."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -11,7 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opweld.benchmarks.reporting.table import markdown_table
-from opweld.hf.models import prompt_length
+from opweld.fake_impls.kv_cache import FORMATS as CACHE_FORMATS
+from opweld.hf.cache import StepCache
+from opweld.hf.interfaces import attention
+from opweld.hf.models import load_text_generator, prompt_length
+from opweld.quantization.quantize import quantize
+from opweld.quantized_modules import PackedWeight
+
+WEIGHT_FORMATS = ("dense", "int4", "int8", "fp8", "fp8-block128", "nvfp4", "mxfp4")
 
 
 @dataclass
@@ -28,22 +37,69 @@ class Quality:
         self.divergences.append(F.kl_div(predicted, exact, reduction="batchmean", log_target=True).item())
 
 
-def windows_of(model: Any, tokens: Sequence[int], length: int) -> Tensor:
-    """The whole windows in a text, which do not overlap."""
+def load_with_text(name: str, text: Path, length: int) -> tuple[Any, Tensor]:
+    """A model, and the whole windows of `length` tokens in a text, which do not overlap."""
     if length < 2:
         raise ValueError("a window needs 2 tokens or more")
+    content = text.read_text("utf-8")
+    model, tokenizer = load_text_generator(name)
+    tokens = tokenizer(content, verbose=False).input_ids
     if len(tokens) < prompt_length(model.config, length, length):
         raise ValueError(f"the text has {len(tokens)} tokens, fewer than one window of {length}")
-    return torch.tensor(tokens, device=model.device).unfold(0, length, length)
+    return model, torch.tensor(tokens, device=model.device).unfold(0, length, length)
+
+
+def measure_caches(model: Any, windows: Tensor) -> list[Quality]:
+    """Each window is one prefill. It reads every key and value back from the cache, as decoding does."""
+    model.set_attn_implementation(attention.NAME)
+    qualities = [Quality(format) for format in CACHE_FORMATS]
+    for window in windows:
+        exact = None
+        for quality in qualities:
+            cache: Any = StepCache(model.config, len(window), quality.format)
+            predicted = _predict(model, window, past_key_values=cache)
+            exact = predicted if exact is None else exact
+            quality.add(window, predicted, exact)
+            size = sum(_stored_bytes(x[0, :, 0]) for layer in cache.layers for x in layer.tensors)
+            quality.sizes = {"Bytes per token": f"{size:,}"}
+    return qualities
+
+
+def measure_weights(model: Any, windows: Tensor) -> list[Quality]:
+    if _packed_layers(model):
+        raise ValueError("this rounds a dense model to each format, and the model is quantised already")
+    return [_measure_rounded(model, format, windows) for format in WEIGHT_FORMATS]
+
+
+def _measure_rounded(dense: Any, format: str, windows: Tensor) -> Quality:
+    """The dense predictions are made anew for each format: kept, they would take 0.4 GB a window or more."""
+    shared = {id(parameter): parameter for parameter in dense.parameters()}
+    model = dense if format == "dense" else quantize(copy.deepcopy(dense, shared), format)
+    quality = Quality(format, _sizes(model))
+    for window in windows:
+        exact = _predict(dense, window, use_cache=False)
+        quality.add(window, exact if model is dense else _predict(model, window, use_cache=False), exact)
+    return quality
+
+
+def _sizes(model: Any) -> dict[str, str]:
+    packed = [layer.quantized for layer in _packed_layers(model)]
+    weights = sum(math.prod(weight.shape) for weight in packed)
+    bits = 8 * sum(weight.data.nbytes for weight in packed) / weights if packed else 16
+    return {"Weights, MiB": f"{sum(map(_stored_bytes, model.parameters())) / 2**20:,.2f}", "Bits": f"{bits:.2f}"}
+
+
+def _packed_layers(model: Any) -> list[PackedWeight]:
+    return [layer for layer in model.modules() if isinstance(layer, PackedWeight)]
 
 
 @torch.no_grad()
-def predict(model: Any, window: Tensor, **arguments: Any) -> Tensor:
+def _predict(model: Any, window: Tensor, **arguments: Any) -> Tensor:
     """Log-probabilities for each token after the first."""
     return model(window[None], **arguments).logits[0, :-1].float().log_softmax(-1)
 
 
-def stored_bytes(tensor: Tensor) -> int:
+def _stored_bytes(tensor: Tensor) -> int:
     """A float32 model stands in for a 16-bit one."""
     return tensor.numel() * min(tensor.element_size(), 2)
 

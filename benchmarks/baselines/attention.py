@@ -10,15 +10,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-from opweld.benchmarks.baselines.entrants import OURS, Entrant, Function, Lineup, as_is
+from opweld.benchmarks.baselines.entrants import OURS, Entrant, Function, Lineup, as_is, first_output
 from opweld.custom_ops.attention.flash.cases import SWEEP
 from opweld.custom_ops.attention.flash.window import local_window
 from opweld.custom_ops.runtime.case import Arguments
-
-
-def _ours(**arguments: Any) -> Tensor:
-    # Given a mask and no summary, the op summarises the mask in every call. A model would do so once for all layers.
-    return torch.ops.opweld.flash_attention(**arguments)[0]
 
 
 def sdpa(*backends: SDPBackend) -> Entrant:
@@ -99,15 +94,17 @@ def _flex_attention(
     return (out * torch.sigmoid(extras.lse - sinks[:, None])[..., None]).to(out.dtype)
 
 
-_ANY_BAND: Lineup = {OURS: as_is(_ours), "FlexAttention": _flex}
+# Given a mask and no summary, the op summarises the mask in every call. A model would do so once for all layers.
+_OURS = as_is(first_output(torch.ops.opweld.flash_attention))
+_ANY_BAND: Lineup = {OURS: _OURS, "FlexAttention": _flex}
 _PLAIN: Lineup = _ANY_BAND | {
     "FlashAttention-2": sdpa(SDPBackend.FLASH_ATTENTION),
     "cuDNN": sdpa(SDPBackend.CUDNN_ATTENTION),
 }
 # SDPA chooses as it does by default, except that it may not fall back on holding every score in memory.
 _ANY_FUSED_SDPA = sdpa(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
-_ONLY_SDPA: Lineup = {OURS: as_is(_ours), "SDPA": _ANY_FUSED_SDPA}
-_ONLY_CUDNN: Lineup = {OURS: as_is(_ours), "cuDNN": _PLAIN["cuDNN"]}
+_ONLY_SDPA: Lineup = {OURS: _OURS, "SDPA": _ANY_FUSED_SDPA}
+_ONLY_CUDNN: Lineup = {OURS: _OURS, "cuDNN": _PLAIN["cuDNN"]}
 _FFPA: Lineup = {"ffpa-attn": as_is(_ffpa)} if importlib.util.find_spec("ffpa_attn") else {}
 
 LINEUPS: dict[str, Lineup] = {
@@ -117,7 +114,7 @@ LINEUPS: dict[str, Lineup] = {
     **{f"flash_attention:full-d{size}": _ONLY_SDPA | _FFPA for size in (512, 1024)},
     **{f"flash_attention:{workload}": _ONLY_SDPA for workload in ("dense-mask", "dropout", "padded-dropout", "bias")},
     "varlen_attention": {
-        OURS: as_is(lambda **arguments: torch.ops.opweld.varlen_attention(**arguments)[0]),
+        OURS: as_is(first_output(torch.ops.opweld.varlen_attention)),
         "FlashAttention-2": _sequence_by_sequence(SDPBackend.FLASH_ATTENTION),
         "cuDNN": _sequence_by_sequence(SDPBackend.CUDNN_ATTENTION),
     },

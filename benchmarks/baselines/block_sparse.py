@@ -6,14 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from opweld.benchmarks.baselines.entrants import OURS, Lineup, OnOwnInputs, as_is, under_inductor
+from opweld.benchmarks.baselines.entrants import OURS, Lineup, OnOwnInputs, as_is, first_output, under_inductor
 from opweld.custom_ops.attention.block_sparse import reference
 from opweld.custom_ops.runtime.case import Arguments
 from opweld.fake_impls.block_sparse import block_sizes, count_blocks
-
-
-def _ours(**arguments: Any) -> Tensor:
-    return torch.ops.opweld.blitz_sparse_attention(**arguments)[0]
 
 
 def _dense(query: Tensor, key: Tensor, value: Tensor, scale_value: float, **_: Any) -> Tensor:
@@ -31,17 +27,14 @@ def _for_flex(arguments: Arguments) -> Arguments:
     return operands | {"block_mask": mask, "scale": arguments["scale_value"]}
 
 
-def _reference(**arguments: Any) -> Tensor:
-    return reference.blitz_sparse_attention(**arguments)[0]
-
-
 _LINEAR_MEMORY: Lineup = {
-    OURS: as_is(_ours),
+    OURS: as_is(first_output(torch.ops.opweld.blitz_sparse_attention)),
     "dense": as_is(_dense),
     "FlexAttention": OnOwnInputs(_for_flex, under_inductor(flex_attention)),
 }
+_INDUCTOR = under_inductor(first_output(reference.blitz_sparse_attention))
 
 LINEUPS: dict[str, Lineup] = {
     "blitz_sparse_attention": _LINEAR_MEMORY,
-    "blitz_sparse_attention:7680-128x128": _LINEAR_MEMORY | {"Inductor": under_inductor(_reference)},
+    "blitz_sparse_attention:7680-128x128": _LINEAR_MEMORY | {"Inductor": _INDUCTOR},
 }

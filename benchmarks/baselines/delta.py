@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opweld.benchmarks.baselines.entrants import Function, Lineup, as_is, under_inductor
+from opweld.benchmarks.baselines.entrants import Function, Lineup, as_is, if_installed, under_inductor
 from opweld.custom_ops.linear_attention.delta import reference
 from opweld.custom_ops.runtime.case import Arguments
 
@@ -18,12 +18,6 @@ def _fla_chunked(_: Arguments) -> Function:
     # and the row shows how far its gradients are from ours.
     chunk_o.TRITON_ABOVE_3_7_1 = True
     return chunk_gated_delta_rule
-
-
-def _fla_recurrent(**arguments: Any) -> Any:
-    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
-
-    return fused_recurrent_gated_delta_rule(**arguments)
 
 
 def _update_under_inductor(states: Tensor, state_indices: Tensor, **tokens: Any) -> Tensor:
@@ -42,7 +36,7 @@ LINEUPS: dict[str, Lineup] = {
     "chunk_gated_delta_rule": {"FLA": _fla_chunked} if _HAS_FLA else {"eager": as_is(reference.chunk_gated_delta_rule)},
     "recurrent_gated_delta_rule": {
         "Inductor": under_inductor(reference.recurrent_gated_delta_rule),
-        **({"FLA": as_is(_fla_recurrent)} if _HAS_FLA else {}),
+        **if_installed("FLA", "fla.ops.gated_delta_rule:fused_recurrent_gated_delta_rule"),
     },
     "gated_delta_update": {"Inductor": under_inductor(_update_under_inductor)},
 }

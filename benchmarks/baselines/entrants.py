@@ -1,5 +1,7 @@
 """The form in which a contender enters an op's benchmark."""
 
+import importlib.util
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -38,3 +40,12 @@ def as_is(function: Function) -> Entrant:
 def under_inductor(function: Function) -> Entrant:
     """Compiled for exactly the workload's shapes."""
     return lambda _: torch.compile(function, dynamic=False)
+
+
+def first_output(function: Function) -> Function:
+    return lambda **arguments: function(**arguments)[0]
+
+
+def if_installed(name: str, path: str) -> Lineup:
+    """Another library's function, as "module:name", that takes the op's keywords. Empty without that library."""
+    return {name: lambda _: pkgutil.resolve_name(path)} if importlib.util.find_spec(path.partition(".")[0]) else {}

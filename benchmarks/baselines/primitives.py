@@ -1,12 +1,9 @@
 """Peers of the primitives: torch's own functions, eager and under Inductor, and torchvision's `nms`."""
 
-import importlib.util
-
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from opweld.benchmarks.baselines.entrants import OURS, Function, Lineup, as_is, under_inductor
+from opweld.benchmarks.baselines.entrants import OURS, Function, Lineup, as_is, if_installed, under_inductor
 from opweld.custom_ops.primitives.elementwise import reference as elementwise
 from opweld.custom_ops.primitives.nms import reference as nms
 from opweld.custom_ops.primitives.reduction import reference as reduction
@@ -16,18 +13,9 @@ def _eager_and_compiled(function: Function) -> Lineup:
     return {"ATen": as_is(function), "Inductor": under_inductor(function)}
 
 
-def _torchvision_nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    import torchvision
-
-    return torchvision.ops.nms(boxes, scores, iou_threshold)
-
-
 # torchvision reads the result's length back from the device, so it is timed against the form that does too.
-_NMS: Lineup = (
-    {OURS: as_is(torch.ops.opweld.nms), "torchvision": as_is(_torchvision_nms)}
-    if importlib.util.find_spec("torchvision")
-    else {"plain torch": as_is(nms.nms_padded)}
-)
+_TORCHVISION = if_installed("torchvision", "torchvision.ops:nms")
+_NMS = {OURS: as_is(torch.ops.opweld.nms), **_TORCHVISION} if _TORCHVISION else {"plain torch": as_is(nms.nms_padded)}
 
 LINEUPS: dict[str, Lineup] = {
     "add": _eager_and_compiled(elementwise.add),

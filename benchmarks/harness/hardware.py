@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import statistics
@@ -21,7 +22,7 @@ _ARITHMETIC = {"bf16": (torch.bfloat16, "ieee"), "tf32": (torch.float32, "tf32")
 
 def describe(device: torch.device) -> Machine:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
-    versions = {package: importlib.metadata.version(package) for package in _PACKAGES}
+    versions = {each: importlib.metadata.version(each) for each in _PACKAGES if importlib.util.find_spec(each)}
     return Machine(name, versions, _copy_rate(device), {kind: _matmul_rate(kind, device) for kind in _ARITHMETIC})
 
 

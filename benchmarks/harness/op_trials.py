@@ -69,7 +69,7 @@ class OpTrial(Trial):
     def time_round(self) -> None:
         if self.device.type == "cuda" and not any(measurement.samples for measurement in self.row.measurements):
             self._capture_if_short()
-        # A gpu at its power limit slows down as a round goes on, so the order alternates.
+        # A GPU at its power limit slows down as a round goes on, so the order alternates.
         turns = list(self._remaining())
         for measurement in reversed(turns) if turns and len(turns[0].samples) % 2 else turns:
             with recording_failure(measurement):
@@ -107,7 +107,8 @@ class OpTrial(Trial):
             with recording_failure(measurement):
                 step = self._steps[measurement.contender]
                 seconds = timing.sample_device_seconds(step, self.device)
-                shows_the_host |= seconds < max(_REPLAY_BELOW_SECONDS, 2 * timing.launch_seconds(step, self.device))
+                launch_seconds = timing.wall_seconds(step, 1, self.device, waits=False)
+                shows_the_host |= seconds < max(_REPLAY_BELOW_SECONDS, 2 * launch_seconds)
         if not shows_the_host:
             return
         for measurement in self._remaining():

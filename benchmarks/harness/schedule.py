@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from opweld.benchmarks.harness.trial import Trial
-from opweld.benchmarks.harness.worker import Worker
+from opweld.benchmarks.harness.worker import Step, Worker
 from opweld.benchmarks.reporting.results import Row
 
 Race = Sequence[Trial]
@@ -20,8 +20,8 @@ class Settings:
     memory_bytes: int
     rounds: int
     timeout: float
-    profile: bool
-    errors: bool = False
+    last_steps: Sequence[Step] = ()
+    """What each trial does after the timing."""
 
 
 def plan_waves(races: Sequence[Race], processes: int, memory_bytes: int) -> list[list[Race]]:
@@ -63,12 +63,9 @@ def _time_in_turns(team: Sequence[Worker], settings: Settings) -> Row:
     for round_number in range(settings.rounds):
         for worker in reversed(team) if round_number % 2 else team:
             worker.run("time_round")
-    if settings.errors:
+    for step in settings.last_steps:
         for worker in team:
-            worker.run("measure_errors")
-    if settings.profile:
-        for worker in team:
-            worker.run("profile")
+            worker.run(step)
     return dataclasses.replace(team[0].row, measurements=[each for worker in team for each in worker.row.measurements])
 
 

@@ -227,10 +227,5 @@ class Loss(Train):
 
 
 TASKS: dict[str, type[Task]] = {
-    "prefill": Prefill,
-    "decode": Decode,
-    "verify": Verify,
-    "generate": Generate,
-    "train": Train,
-    "loss": Loss,
+    task.__name__.lower(): task for task in (Prefill, Decode, Verify, Generate, Train, Loss)
 }

@@ -1,8 +1,9 @@
 """Clocks and profiles for a call that takes no arguments."""
 
 import math
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch.autograd import DeviceType
@@ -21,22 +22,21 @@ def synchronize(device: torch.device) -> None:
     torch.get_device_module(device).synchronize(device)
 
 
-def wall_seconds(call: Call, repeats: int, device: torch.device) -> float:
-    """Mean time per call as a user waits for it, the host's work included."""
+def wall_seconds(call: Call, repeats: int, device: torch.device, waits: bool = True) -> float:
+    """Mean time per call on the host's clock. Unless it `waits` for the device, that is the launch overhead alone."""
     synchronize(device)
     start = time.perf_counter()
     for _ in range(repeats):
         call()
-    synchronize(device)
+    if waits:
+        synchronize(device)
     return (time.perf_counter() - start) / repeats
 
 
-def launch_seconds(call: Call, device: torch.device) -> float:
-    """The host's time for one call."""
-    synchronize(device)
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+def medians_in_turns(calls: Mapping[str, Call], clock: Callable[[Call], float], rounds: int) -> dict[str, float]:
+    """The median of what `clock` gives for each call. A round that compiles and warms up goes first."""
+    _, *samples = [{name: clock(call) for name, call in calls.items()} for _ in range(1 + rounds)]
+    return {name: statistics.median(seconds[name] for seconds in samples) for name in calls}
 
 
 def device_seconds(call: Call, repeats: int, device: torch.device) -> float:

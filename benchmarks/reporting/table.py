@@ -1,6 +1,5 @@
 """Results as Markdown tables, aligned so that they read well in a terminal too."""
 
-import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -47,11 +46,8 @@ def _ceilings(machine: Machine) -> str:
 
 def _op_table(rows: Sequence[Row]) -> str:
     header = ["Op", "opweld", "Rate", "Speed-up", "Peers (speed-up over each)", "Differ by"]
-    if not any(row.errors for row in rows):
-        return markdown_table(header, map(_op_line, rows))
-    errors = ([f"{row.errors.ours:.1e}", f"{row.errors.torch:.1e}"] if row.errors else ["", ""] for row in rows)
-    lines = ([*_op_line(row), *pair] for row, pair in zip(rows, errors, strict=True))
-    return markdown_table([*header, "Error", "torch's error"], lines)
+    header += ["Error", "torch's error"] * any(row.errors for row in rows)
+    return markdown_table(header, (_op_line(row)[: len(header)] for row in rows))
 
 
 def _geometric_means(rows: Sequence[Row]) -> list[str]:
@@ -84,13 +80,14 @@ def _op_line(row: Row) -> list[str]:
     ]
     differences = [peer.difference for peer in peers if peer.difference is not None]
     difference = f"{max(differences):.1e}" if differences else ""
-    return [row.name, _time(ours), _rate(row, ours), _speedup(row, ours), ", ".join(described), difference]
+    errors = [f"{row.errors.ours:.1e}", f"{row.errors.torch:.1e}"] if row.errors else ["", ""]
+    return [row.name, _time(ours), _rate(row, ours), _speedup(row, ours), ", ".join(described), difference, *errors]
 
 
 def _model_lines(row: Row) -> list[list[str]]:
     return [
         [
-            name,
+            row.name if each is row.measurements[0] else "",
             each.contender,
             _time(each),
             _speedup(row, each),
@@ -99,7 +96,7 @@ def _model_lines(row: Row) -> list[list[str]]:
             "" if each.difference is None else f"{each.difference:.1e}",
             ", ".join(f"{count} {kind}" for kind, count in sorted(each.fused.items())),
         ]
-        for name, each in zip(itertools.chain([row.name], itertools.repeat("")), row.measurements, strict=False)
+        for each in row.measurements
     ]
 
 
@@ -137,7 +134,7 @@ def _profile(row: Row, measurement: Measurement) -> str:
 
 
 def markdown_table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    cells = [header, *lines]
+    cells = [[cell.replace("|", r"\|") for cell in line] for line in (header, *lines)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)

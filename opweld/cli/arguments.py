@@ -11,7 +11,13 @@ Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 MODEL_HELP = f"a hub name, a folder, or one of these configurations with random weights: {', '.join(CONFIGURATIONS)}"
 
 
-def positive_int(text: str) -> int:
+def add_count(parser: argparse.ArgumentParser, option: str, meaning: str, default: int | None = None) -> None:
+    """An option that takes a positive whole number."""
+    meaning += "" if default is None else f" (default: {default})"
+    parser.add_argument(option, type=_positive_int, default=default, metavar="N", help=meaning)
+
+
+def _positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)

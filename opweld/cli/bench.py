@@ -5,7 +5,7 @@ import importlib
 import json
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ import torch
 
 from opweld.benchmarks.harness import hardware
 from opweld.benchmarks.harness.schedule import Race, Settings, run_races
+from opweld.benchmarks.harness.worker import Step
 from opweld.benchmarks.reporting import results
 from opweld.benchmarks.reporting.table import format_results, format_row
-from opweld.cli.arguments import MODEL_HELP, Commands, output_file, positive_int
+from opweld.cli.arguments import MODEL_HELP, Commands, add_count, output_file
 
 # The rest is left for what the trials' estimates miss.
 _USABLE_MEMORY = 0.92
@@ -28,11 +29,9 @@ def add_parser(commands: Commands) -> None:
 
     run = argparse.ArgumentParser(add_help=False, parents=[chart])
     run.add_argument("--profile", action="store_true", help="record each contender's kernels")
-    run.add_argument("--rounds", type=positive_int, default=5, metavar="N", help="samples per contender (default: 5)")
-    run.add_argument("--jobs", type=positive_int, metavar="N", help="processes compiling at once (default: one a core)")
-    run.add_argument(
-        "--timeout", type=positive_int, default=900, metavar="S", help="give up on a silent process (default: 900)"
-    )
+    add_count(run, "--rounds", "samples per contender", 5)
+    add_count(run, "--jobs", "processes compiling at once (default: one a core)")
+    add_count(run, "--timeout", "seconds after which a silent process is given up", 900)
     run.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the harness out")
 
     parser = commands.add_parser("bench", help="time ops and models beside their peers")
@@ -55,8 +54,8 @@ def add_parser(commands: Commands) -> None:
         metavar="MODEL[:TASK]",
         help=f"TASK is prefill, decode, verify, generate, train or loss; MODEL is {MODEL_HELP}",
     )
-    models.add_argument("--tokens", type=positive_int, metavar="N", help="the prompt's length (default: by task)")
-    models.add_argument("--batch", type=positive_int, default=1, metavar="N", help="sequences per call (default: 1)")
+    add_count(models, "--tokens", "the prompt's length (default: by task)")
+    add_count(models, "--batch", "sequences per call", 1)
     models.add_argument("--eager", action="store_true", help="time the uncompiled model too")
     models.add_argument("--liger", action="store_true", help="time the model with Liger's patches too")
     models.add_argument(
@@ -79,11 +78,11 @@ def add_parser(commands: Commands) -> None:
     text = argparse.ArgumentParser(add_help=False)
     text.add_argument("model", metavar="MODEL", help="a hub name, or a folder with a model and its tokenizer")
     text.add_argument("--text", type=Path, required=True, metavar="FILE", help="the text to predict, in UTF-8")
-    text.add_argument("--tokens", type=positive_int, default=2048, metavar="N", help="per window (default: 2048)")
-    text.add_argument("--windows", type=positive_int, metavar="N", help="use only the first so many")
-    for name, what, run_it in (("caches", "KV cache", _run_caches), ("weights", "weight", _run_weights)):
+    add_count(text, "--tokens", "per window", 2048)
+    add_count(text, "--windows", "use only the first so many")
+    for name, what in (("caches", "KV cache"), ("weights", "weight")):
         summary = f"each {what} format's size, and the perplexity of a model with it"
-        kinds.add_parser(name, parents=[text], help=summary).set_defaults(run=run_it)
+        kinds.add_parser(name, parents=[text], help=summary).set_defaults(run=_run_formats, formats=name)
 
     report = kinds.add_parser("report", parents=[chart], help="merge saved results into one table and chart")
     report.add_argument(
@@ -118,29 +117,14 @@ def _run_models(arguments: argparse.Namespace) -> int:
     return _measure(races, device, arguments)
 
 
-def _run_caches(arguments: argparse.Namespace) -> int:
-    from opweld.benchmarks.accuracy.cache_quality import measure_formats
+def _run_formats(arguments: argparse.Namespace) -> int:
+    from opweld.benchmarks.accuracy import quality
 
-    return _compare_formats(measure_formats, arguments)
-
-
-def _run_weights(arguments: argparse.Namespace) -> int:
-    from opweld.benchmarks.accuracy.weight_quality import measure_formats
-
-    return _compare_formats(measure_formats, arguments)
-
-
-def _compare_formats(measure_formats: Callable[..., Any], arguments: argparse.Namespace) -> int:
-    from opweld.benchmarks.accuracy.quality import format_qualities, windows_of
-    from opweld.hf.models import load_text_generator
-
-    text = arguments.text.read_text(encoding="utf-8")
-    model, tokenizer = load_text_generator(arguments.model)
-    windows = windows_of(model, tokenizer(text, verbose=False).input_ids, arguments.tokens)[: arguments.windows]
-    print(
-        f"{arguments.model} in {model.dtype} on {model.device}: {len(windows)} windows of {arguments.tokens} tokens\n"
-    )
-    print(format_qualities(measure_formats(model, windows)))
+    model, windows = quality.load_with_text(arguments.model, arguments.text, arguments.tokens)
+    windows = windows[: arguments.windows]
+    print(f"{arguments.model} in {model.dtype} on {model.device}: {len(windows)} windows of {arguments.tokens} tokens")
+    measure = quality.measure_caches if arguments.formats == "caches" else quality.measure_weights
+    print(f"\n{quality.format_qualities(measure(model, windows))}")
     return 0
 
 
@@ -163,14 +147,14 @@ def _device(arguments: argparse.Namespace) -> torch.device:
 def _measure(races: Sequence[Race], device: torch.device, arguments: argparse.Namespace, errors: bool = False) -> int:
     if arguments.chart:
         importlib.import_module("matplotlib")  # If it is missing, say so before the run and not after.
+    wanted: dict[Step, bool] = {"measure_errors": errors, "profile": arguments.profile}
     settings = Settings(
         cores=hardware.cores(),
         processes=arguments.jobs or hardware.cores(),
         memory_bytes=int(_USABLE_MEMORY * hardware.free_bytes(device)),
         rounds=arguments.rounds,
         timeout=arguments.timeout,
-        profile=arguments.profile,
-        errors=errors,
+        last_steps=[step for step, is_wanted in wanted.items() if is_wanted],
     )
     start = time.monotonic()
 

@@ -1,17 +1,16 @@
 """`opweld demo`: compile a pretrained model, and compare it with eager and Inductor."""
 
 import argparse
-import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opweld.benchmarks.harness.timing import wall_seconds
+from opweld.benchmarks.harness.timing import medians_in_turns, wall_seconds
 from opweld.benchmarks.harness.trial import relative_difference
 from opweld.benchmarks.reporting.table import format_seconds
-from opweld.cli.arguments import MODEL_HELP, Commands, positive_int
+from opweld.cli.arguments import MODEL_HELP, Commands, add_count
 from opweld.hf.configurations import CONFIGURATIONS
 
 if TYPE_CHECKING:
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TEXT = (
-    "A graphics GPU spends much of its time waiting for memory. When each step of a model writes its result out "
+    "A graphics card spends much of its time waiting for memory. When each step of a model writes its result out "
     "and the next step reads it back, the arithmetic units stand idle. A fused kernel keeps the numbers on the chip "
     "from one step to the next, and so does the same work with far fewer trips. "
 )
@@ -34,20 +33,15 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument(
         "model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})"
     )
-    parser.add_argument(
-        "--tokens",
-        type=positive_int,
-        metavar="N",
-        help=f"the prompt's length (default: {_GPU_TOKENS}, or {_CPU_TOKENS} without a GPU)",
-    )
+    add_count(parser, "--tokens", f"the prompt's length (default: {_GPU_TOKENS}, or {_CPU_TOKENS} without a GPU)")
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from opweld.hf.models import load_model, prefill_arguments, prompt_length
+    from opweld.hf.models import default_placement, load_model, prefill_arguments, prompt_length
 
-    on_gpu = torch.cuda.is_available()
-    device, dtype = (torch.device("cuda"), torch.bfloat16) if on_gpu else (torch.device("cpu"), torch.float32)
+    device, dtype = default_placement()
+    on_gpu = device.type == "cuda"
     # A model this small is bound by launches unless it is replayed from a CUDA graph, whichever backend compiles it.
     settings: dict[str, Any] = {"mode": "reduce-overhead"} if on_gpu else {"options": {"opweld.policy": "always"}}
 
@@ -105,10 +99,7 @@ def _compile_and_compare(runs: dict[str, Run]) -> None:
 
 def print_times(runs: dict[str, Run], device: torch.device) -> None:
     """Time the runs in turns, after a round that records their CUDA graphs."""
-    rounds = [
-        {name: wall_seconds(run, _CALLS_PER_ROUND, device) for name, run in runs.items()} for _ in range(1 + _ROUNDS)
-    ]
-    seconds = {name: statistics.median(times[name] for times in rounds[1:]) for name in runs}
+    seconds = medians_in_turns(runs, lambda run: wall_seconds(run, _CALLS_PER_ROUND, device), _ROUNDS)
     print("\nWall time per call:")
     for name, time in sorted(seconds.items(), key=lambda item: item[1]):
         comparison = "" if name == "opweld" else f"   opweld's speed-up: {time / seconds['opweld']:.2f}x"

@@ -6,7 +6,7 @@ import os
 import torch
 
 import opweld
-from opweld.cli.arguments import MODEL_HELP, Commands, positive_int
+from opweld.cli.arguments import MODEL_HELP, Commands, add_count
 
 _TOKENS = 4096
 
@@ -14,7 +14,7 @@ _TOKENS = 4096
 def add_parser(commands: Commands) -> None:
     parser = commands.add_parser("explain", help="show what would be fused in a model, and what not and why")
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("--tokens", type=positive_int, metavar="N", help=f"the prompt's length (default: {_TOKENS})")
+    add_count(parser, "--tokens", f"the prompt's length (default: {_TOKENS})")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--on", metavar="SM", help="show which sites pay on such a GPU, as in sm_90; needs no GPU")
     where.add_argument("--gpu", action="store_true", help="build the model on this GPU, and show which sites pay there")
@@ -22,14 +22,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from opweld.hf.models import (
-        is_quantized,
-        load_config,
-        prefill_arguments,
-        prompt_length,
-        random_model,
-        random_tokens,
-    )
+    from opweld.hf import models
 
     if arguments.gpu and not torch.cuda.is_available():
         raise ValueError("--gpu needs a CUDA device, and torch finds none")
@@ -37,15 +30,15 @@ def _run(arguments: argparse.Namespace) -> int:
     counts_all = not arguments.gpu and arguments.on is None
     if counts_all:
         os.environ["OPWELD_POLICY"] = "always"  # Off a GPU, the default policy would decline every site.
-    config = load_config(arguments.model)
-    tokens = prompt_length(config, arguments.tokens, default=_TOKENS)
+    config = models.load_config(arguments.model)
+    tokens = models.prompt_length(config, arguments.tokens, default=_TOKENS)
     device = torch.device("cuda" if arguments.gpu else "meta")
-    if is_quantized(arguments.model, config):  # Its tensors decide the layouts, and which layers can be joined.
+    if models.is_quantized(arguments.model, config):  # Its tensors decide the layouts, and which layers can be joined.
         model = opweld.load_quantized(arguments.model, "cuda" if arguments.gpu else "cpu", torch.bfloat16).to(device)
     else:  # Only shapes matter, so the weights are never read.
-        model = random_model(config, device, torch.bfloat16)
+        model = models.random_model(config, device, torch.bfloat16)
     with torch.no_grad():
-        report = explain(model, **prefill_arguments(model, random_tokens(model, 1, tokens)))
+        report = explain(model, **models.prefill_arguments(model, models.random_tokens(model, 1, tokens)))
     call = f"a prompt of {tokens} tokens, in {model.dtype}" + (f", on {arguments.on}" if arguments.on else "")
     print(f"{arguments.model} ({type(model).__name__}): {call}\n\n{report}")
     if counts_all:

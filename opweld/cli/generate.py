@@ -2,14 +2,13 @@
 
 import argparse
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
 import opweld
-from opweld.cli.arguments import Commands, positive_int
+from opweld.cli.arguments import Commands, add_count
 from opweld.fake_impls.kv_cache import FORMATS
 
 # The prefill, the decode step's trial run, the recording of its CUDA graph and a replay.
@@ -22,15 +21,13 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name, or a folder with a model and its tokenizer")
     parser.add_argument("--prompt", required=True, metavar="TEXT", help="the text to continue")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message, by the chat template")
-    parser.add_argument(
-        "--max-new-tokens", type=positive_int, default=256, metavar="N", help="stop after so many (default: 256)"
-    )
+    add_count(parser, "--max-new-tokens", "stop after so many", 256)
     parser.add_argument("--cache", choices=FORMATS, default="16-bit", help="the KV cache's format (default: 16-bit)")
     parser.add_argument("--greedy", action="store_true", help="never sample, whatever the model's own settings say")
     parser.add_argument(
         "--draft", metavar="MODEL", help=f"speculate with this smaller model, or with the model's own head if {_MTP!r}"
     )
-    parser.add_argument("--drafts", type=positive_int, metavar="N", help="tokens drafted in each round (default: 3)")
+    add_count(parser, "--drafts", "tokens drafted in each round (default: 3)")
     parser.set_defaults(run=_run)
 
 
@@ -47,7 +44,17 @@ def _run(arguments: argparse.Namespace) -> int:
     settings["max_cache_len"] = tokens + arguments.max_new_tokens
     if arguments.greedy:
         settings["do_sample"] = False
-    generate = (_speculative if arguments.draft else _accelerated)(model, settings, arguments)
+
+    warm_up = min(_WARM_UP_TOKENS, arguments.max_new_tokens)
+    if arguments.draft:
+        generate = partial(_speculator(model, arguments).generate, **settings)
+        unstopped: dict[str, Any] = {"eos_token_id": None}
+    else:
+        opweld.accelerate(model, cache=arguments.cache)
+        generate = partial(model.generate, **settings, cache_implementation="static")
+        unstopped = {"min_new_tokens": warm_up}
+    print("Compiling...", file=sys.stderr)
+    generate(max_new_tokens=warm_up, **unstopped)
 
     streamer = TimedStreamer(tokenizer)
     result = generate(max_new_tokens=arguments.max_new_tokens, streamer=streamer)
@@ -56,18 +63,7 @@ def _run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _accelerated(model: Any, settings: dict[str, Any], arguments: argparse.Namespace) -> Callable[..., Any]:
-    """A `generate` that has been compiled."""
-    opweld.accelerate(model, cache=arguments.cache)
-    generate = partial(model.generate, **settings, cache_implementation="static")
-    print("Compiling...", file=sys.stderr)
-    warm_up = min(_WARM_UP_TOKENS, arguments.max_new_tokens)
-    generate(min_new_tokens=warm_up, max_new_tokens=warm_up)
-    return generate
-
-
-def _speculative(model: Any, settings: dict[str, Any], arguments: argparse.Namespace) -> Callable[..., Any]:
-    """A `generate` that has been compiled."""
+def _speculator(model: Any, arguments: argparse.Namespace) -> Any:
     from opweld.hf.models import load_model
 
     drafter: Any
@@ -76,11 +72,7 @@ def _speculative(model: Any, settings: dict[str, Any], arguments: argparse.Names
     else:
         drafter = load_model(arguments.draft, model.device, model.dtype)
     drafts = {"drafts": arguments.drafts} if arguments.drafts else {}
-    speculator = opweld.speculate(model, drafter, cache=arguments.cache, **drafts)
-    generate = partial(speculator.generate, **settings)
-    print("Compiling...", file=sys.stderr)
-    generate(max_new_tokens=min(_WARM_UP_TOKENS, arguments.max_new_tokens), eos_token_id=None)
-    return generate
+    return opweld.speculate(model, drafter, cache=arguments.cache, **drafts)
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from opweld.cli.arguments import Commands, positive_int
+from opweld.cli.arguments import Commands, add_count
 from opweld.custom_ops.runtime.case import KERNEL_DTYPES
 from opweld.custom_ops.runtime.interpreter_internals import INTERPRETER
 
@@ -22,12 +22,10 @@ from opweld.custom_ops.runtime.interpreter_internals import INTERPRETER
 def add_parser(commands: Commands) -> None:
     parser = commands.add_parser("verify", help="check the kernels against their references")
     parser.add_argument("patterns", nargs="*", metavar="OP", help="names or patterns, such as '*norm' (default: all)")
-    parser.add_argument("--calls", type=positive_int, default=12, metavar="N", help="for each op (default: 12)")
-    parser.add_argument(
-        "--first", type=positive_int, default=1, metavar="N", help="the first call's number (default: 1)"
-    )
+    add_count(parser, "--calls", "for each op", 12)
+    add_count(parser, "--first", "the first call's number", 1)
     parser.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu for Triton's interpreter")
-    parser.add_argument("--jobs", type=positive_int, default=1, metavar="N", help="processes (default: 1)")
+    add_count(parser, "--jobs", "processes", 1)
     parser.set_defaults(run=_run)
 
 

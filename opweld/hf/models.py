@@ -29,7 +29,7 @@ def load_config(name: str) -> PreTrainedConfig:
             f"cannot load {name!r} as a folder, a hub name or one of {', '.join(CONFIGURATIONS)}: "
             + str(error).strip().partition("\n")[0]
         ) from error
-    main_input = _model_class(config).main_input_name
+    main_input = random_model(config, torch.device("meta"), torch.float32).main_input_name
     if main_input != "input_ids":
         raise ValueError(f"{name!r} takes {main_input}, and the command line can only make up tokens")
     return config
@@ -75,8 +75,11 @@ def load_text_generator(name: str) -> tuple[Any, Any]:
     if not is_decoder(load_config(name)):
         raise ValueError(f"this needs a causal language model, and {name!r} is not one")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    return load_model(name, torch.device(device), dtype), tokenizer
+    return load_model(name, *default_placement()), tokenizer
+
+
+def default_placement() -> tuple[torch.device, torch.dtype]:
+    return (torch.device("cuda"), torch.bfloat16) if torch.cuda.is_available() else (torch.device("cpu"), torch.float32)
 
 
 def prompt_length(config: PreTrainedConfig, requested: int | None, default: int, spare: int = 0) -> int:
@@ -105,7 +108,3 @@ def prefill_arguments(model: PreTrainedModel, input_ids: torch.Tensor) -> dict[s
 
 def _auto_class(config: PreTrainedConfig) -> Any:
     return transformers.AutoModelForCausalLM if is_decoder(config) else transformers.AutoModel
-
-
-def _model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
-    return type(random_model(config, torch.device("meta"), torch.float32))

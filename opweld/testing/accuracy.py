@@ -70,11 +70,6 @@ def results_of(
     return {name: result.detach() for name, result in results.items()}
 
 
-def errors_of(name: str, ours: Tensor, eager: Tensor, exact: Tensor) -> tuple[float, float]:
-    """Our root-mean-square error, and the one allowed if no terms cancel. All else about the result is asserted."""
-    return Trial({name: (ours, eager, exact)}).error_and_bound(name)
-
-
 def assert_accurate(name: str, ours: Tensor, eager: Tensor, exact: Tensor | Callable[[], Tensor]) -> None:
     """Given the function that computes `exact`, it can size the terms. Otherwise they must not cancel."""
     if isinstance(exact, Tensor):

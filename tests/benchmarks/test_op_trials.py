@@ -212,9 +212,9 @@ def test_a_peers_own_inputs_are_converted_beforehand_and_taken_in_turn(bench, mo
     [(1e-4, 0, [True, False, True]), (1e-2, 9e-3, [True, False, True]), (1e-2, 1e-3, [False] * 3)],
 )
 def test_short_calls_are_replayed_unless_they_wait_for_the_device(seconds, launch, replayed, bench, monkeypatch):
-    monkeypatch.setattr(timing, "launch_seconds", lambda call, device: launch)
     ((trial,),) = op_races(["layer_norm:*:forward"], MACHINE, CPU)
     trial.prepare()
+    monkeypatch.setattr(timing, "wall_seconds", lambda *_, waits: launch)
     trial.device = torch.device("cuda")
     waits = iter([False, True, False])
     monkeypatch.setattr(timing, "waits_for_device", lambda call: next(waits))
@@ -235,6 +235,12 @@ def test_input_sets_outgrow_the_cache_and_share_what_already_does():
     sets = input_sets(draw(), draw, bytes_moved=150, cache_bytes=100)
     assert [each["routing"] for each in sets] == [0, 1, 2]
     assert all(each["weights"] is sets[0]["weights"] for each in sets)
+
+
+def test_ops_are_timed_without_an_optional_package(bench, monkeypatch):
+    monkeypatch.setattr(hardware, "_PACKAGES", ("torch", "not_installed"))
+    status, rows = bench("add_rms_norm:32768x4096:forward", "--no-errors")
+    assert status == 0 and [list(row.machine.versions) for row in rows.values()] == [["torch"]]
 
 
 def test_every_named_lineup_has_its_workload():

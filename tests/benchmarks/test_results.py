@@ -1,12 +1,13 @@
 import dataclasses
 import json
+import re
 
 import pytest
 
 from opweld.benchmarks.reporting import results
 from opweld.benchmarks.reporting.chart import draw
 from opweld.benchmarks.reporting.results import Errors, Kernel, Machine, Measurement, Row
-from opweld.benchmarks.reporting.table import format_results
+from opweld.benchmarks.reporting.table import format_results, markdown_table
 from opweld.cli import main
 
 pytestmark = pytest.mark.no_device
@@ -102,6 +103,19 @@ def test_table_of_a_model_with_its_profile():
     text = format_results([model_row()])
     assert cells(text, "llama prefill")[1:] == ["opweld", "10.00 ms", "1.50x", "31 s", "2.00 GiB", "", "4 moe"]
     assert "5.00 ms in 80 launches" in text
+
+
+def test_a_bar_in_a_cell_does_not_end_it():
+    assert markdown_table(["a", "b"], [["x | y", "z"]]).splitlines()[-1] == r"| x \| y | z |"
+
+
+def test_each_table_of_the_published_page_has_one_header(pytestconfig):
+    page = (pytestconfig.rootpath / "docs/benchmarks.md").read_text("utf-8")
+    tables = [table.splitlines() for table in re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE)]
+    assert tables
+    for lines in tables:
+        assert [number for number, line in enumerate(lines) if set(line) <= set("|- ")] == [1], lines[0]
+        assert {line.count("|") for line in lines} == {lines[0].count("|")}, lines[0]
 
 
 def test_chart_has_a_bar_for_each_of_our_contenders():

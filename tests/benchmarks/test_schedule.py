@@ -9,7 +9,7 @@ from tests.benchmarks.scripted_trial import ScriptedTrial, scripted
 
 pytestmark = pytest.mark.no_device
 
-SETTINGS = Settings(cores=1, processes=4, memory_bytes=1, rounds=3, timeout=600, profile=True)
+SETTINGS = Settings(cores=1, processes=4, memory_bytes=1, rounds=3, timeout=600, last_steps=["profile"])
 
 
 @pytest.fixture(autouse=True)

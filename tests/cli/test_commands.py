@@ -149,6 +149,7 @@ def test_a_missing_gpu_is_named(arguments, no_gpu, capsys):
 def test_missing_transformers_gets_a_hint(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "transformers", None)
     monkeypatch.delitem(sys.modules, "opweld.hf.models", raising=False)
+    monkeypatch.delattr(opweld.hf, "models")
     assert main(["explain", "llama-1b"]) == 2
     assert capsys.readouterr().err == "opweld: error: this needs transformers: install it, or opweld's extra [hf]\n"
 
