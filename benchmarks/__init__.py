@@ -1,1 +1,1 @@
-"""Ops and models timed beside their peers. docs/cli.md describes the method."""
+"""Ops and models timed beside their baselines. docs/cli.md describes the method."""

@@ -1,4 +1,4 @@
-"""The host's time for one eager `rms_norm` call, beside its peers': `python -m opweld.benchmarks.host_time`."""
+"""The host's time for one eager `rms_norm` call, beside its baselines': `python -m opweld.benchmarks.host_time`."""
 
 import argparse
 from functools import partial
@@ -20,8 +20,8 @@ def measure(device: torch.device, training: bool, rounds: int = ROUNDS) -> dict[
     """Median seconds by contender, for one token's row. In `training` the call also records itself for backward."""
     x, weight = (normal(device, *shape).requires_grad_(training) for shape in ((1, 4096), (4096,)))
     arguments = {"x": x, "weight": weight, "eps": 1e-6}
-    peers = {name: entrant for name, entrant in lineup_of("rms_norm", "").items() if name in ("ATen", "Liger")}
-    functions = {"opweld": rms_norm} | {name: entrant(arguments) for name, entrant in peers.items()}
+    baselines = {name: entrant for name, entrant in lineup_of("rms_norm", "").items() if name in ("ATen", "Liger")}
+    functions = {"opweld": rms_norm} | {name: entrant(arguments) for name, entrant in baselines.items()}
     calls = {name: partial(function, *arguments.values()) for name, function in functions.items()}
     with torch.set_grad_enabled(training):
         return medians_in_turns(calls, lambda call: wall_seconds(call, CALLS, device, waits=False), rounds)

@@ -1,4 +1,4 @@
-"""Who each op is timed against: its reference under Inductor, unless its family's module names better peers."""
+"""Who each op is timed against: its reference under Inductor, unless its family's module names better baselines."""
 
 import importlib
 import pkgutil
@@ -14,7 +14,7 @@ LINEUPS: dict[str, Lineup] = {
 
 
 def lineup_of(op_name: str, workload: str) -> Lineup:
-    """opweld first, and then its peers."""
+    """opweld first, and then its baselines."""
     case = CASES[op_name]
     named = LINEUPS.get(f"{op_name}:{workload}") or LINEUPS.get(op_name)
     return {OURS: as_is(case.op)} | (named or {"Inductor": under_inductor(case.reference)})

@@ -1,4 +1,4 @@
-"""Peers of attention. The reference is none: it would hold every score in memory."""
+"""Baselines for attention. The reference is none: it would hold every score in memory."""
 
 import functools
 import importlib.util

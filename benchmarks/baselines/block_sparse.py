@@ -1,4 +1,4 @@
-"""Peers of block-sparse attention. The dense kernel keeps every block, so its result differs."""
+"""Baselines for block-sparse attention. The dense kernel keeps every block, so its result differs."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Peers of the cache ops. The references are none: they copy the whole cache, or wait for the host."""
+"""Baselines for the cache ops. The references are none: they copy the whole cache, or wait for the host."""
 
 from typing import Any
 

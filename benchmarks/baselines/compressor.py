@@ -1,4 +1,4 @@
-"""Peers of the compressor."""
+"""Baselines for the compressor."""
 
 from typing import Any
 

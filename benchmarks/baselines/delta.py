@@ -1,4 +1,4 @@
-"""Peers of the gated delta rule."""
+"""Baselines for the gated delta rule."""
 
 import importlib.util
 from typing import Any

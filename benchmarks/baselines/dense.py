@@ -1,4 +1,4 @@
-"""Peers of the dense products: the fewest eager calls that do the same, and the references under Inductor."""
+"""Baselines for the dense products: the fewest eager calls that do the same, and the references under Inductor."""
 
 import torch
 import torch.nn.functional as F

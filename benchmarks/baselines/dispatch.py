@@ -1,4 +1,4 @@
-"""Peers of packing: the same steps in torch ops, which can either scatter the tokens or gather the rows."""
+"""Baselines for packing: the same steps in torch ops, which can either scatter the tokens or gather the rows."""
 
 from typing import Any
 

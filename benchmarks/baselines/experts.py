@@ -1,4 +1,4 @@
-"""Peers of the experts. The references are none: they loop over the experts on the host."""
+"""Baselines for the experts. The references are none: they loop over the experts on the host."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Peers of the lightning indexer. The reference would hold every head's products at once, in float32."""
+"""Baselines for the lightning indexer. The reference would hold every head's products at once, in float32."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Peers of the norms."""
+"""Baselines for the norms."""
 
 import importlib.util
 from typing import Any

@@ -1,4 +1,4 @@
-"""Peers of the primitives: torch's own functions, eager and under Inductor, and torchvision's `nms`."""
+"""Baselines for the primitives: torch's own functions, eager and under Inductor, and torchvision's `nms`."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Peers of the quantised products: the same weights dense in bfloat16, and other int4 kernels on the same codes."""
+"""Baselines for the quantised GEMMs: the same weights dense in bfloat16, and other int4 kernels on the same codes."""
 
 import importlib.util
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Peers of attention over shared keys and values."""
+"""Baselines for attention over shared keys and values."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The peer of accepting drafts. Inductor fails to compile the reference."""
+"""The baseline for accepting drafts. Inductor fails to compile the reference."""
 
 from opweld.benchmarks.baselines.entrants import Lineup, as_is
 from opweld.custom_ops.sampling.speculation import reference

@@ -1,4 +1,4 @@
-"""Peers of MLA after a shared prefix: the op held to each of its two forms, and its reference."""
+"""Baselines for MLA after a shared prefix: the op held to each of its two forms, and its reference."""
 
 from collections.abc import Sequence
 
@@ -13,10 +13,10 @@ def _without(names: Sequence[str]) -> Entrant:
     return as_is(lambda **arguments: torch.ops.opweld.typhoon_mla(**arguments | dict.fromkeys(names)))
 
 
-_PEERS: Lineup = {"latent only": _without(EXPANDED), "Inductor": under_inductor(reference.typhoon_mla)}
+_BASELINES: Lineup = {"latent only": _without(EXPANDED), "Inductor": under_inductor(reference.typhoon_mla)}
 
 LINEUPS: dict[str, Lineup] = {
-    "typhoon_mla": _PEERS,
+    "typhoon_mla": _BASELINES,
     # At this batch size the op itself takes the latent form.
-    "typhoon_mla:batch-16": {"expanded prefix": _without(LATENT), "Inductor": _PEERS["Inductor"]},
+    "typhoon_mla:batch-16": {"expanded prefix": _without(LATENT), "Inductor": _BASELINES["Inductor"]},
 }

@@ -1,4 +1,4 @@
-"""An op beside its peers, on one workload of its `OpCase`, by device time."""
+"""An op beside its baselines, on one workload of its `OpCase`, by device time."""
 
 import fnmatch
 import functools
@@ -189,6 +189,6 @@ def _select(selector: str, entries: Sequence[tuple[str, str, str]]) -> Sequence[
 
 
 def _largest_difference(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
-    # A peer may return only the leading outputs. torch's max, unlike Python's, never drops a NaN.
+    # A baseline may return only the leading outputs. torch's max, unlike Python's, never drops a NaN.
     pairs = zip(actual, expected, strict=False)
     return torch.tensor([relative_difference(*pair) for pair in pairs]).max().item()

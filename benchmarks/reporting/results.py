@@ -89,16 +89,16 @@ class Row:
         return [measurement for measurement in self.measurements if measurement.ours and measurement.timed]
 
     @property
-    def peers(self) -> list[Measurement]:
-        """The peers that have a time, fastest first."""
+    def baselines(self) -> list[Measurement]:
+        """The baselines that have a time, fastest first."""
         timed = [measurement for measurement in self.measurements if not measurement.ours and measurement.timed]
-        return sorted(timed, key=lambda peer: peer.seconds)
+        return sorted(timed, key=lambda baseline: baseline.seconds)
 
     def speedups(self, measurement: Measurement) -> dict[str, float]:
-        """How many times faster than each peer `measurement` is, fastest peer first. Below 1 is a loss."""
+        """How many times faster than each baseline `measurement` is, fastest baseline first. Below 1 is a loss."""
         if not (measurement.ours and measurement.timed):
             return {}
-        return {peer.contender: peer.seconds / measurement.seconds for peer in self.peers}
+        return {baseline.contender: baseline.seconds / measurement.seconds for baseline in self.baselines}
 
 
 def save(rows: Iterable[Row], path: Path) -> None:

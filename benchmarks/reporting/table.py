@@ -45,7 +45,7 @@ def _ceilings(machine: Machine) -> str:
 
 
 def _op_table(rows: Sequence[Row]) -> str:
-    header = ["Op", "opweld", "Rate", "Speed-up", "Peers (speed-up over each)", "Differ by"]
+    header = ["Op", "opweld", "Throughput", "Speed-up", "Baselines (speed-up over each)", "Rel. diff."]
     header += ["Error", "torch's error"] * any(row.errors for row in rows)
     return markdown_table(header, (_op_line(row)[: len(header)] for row in rows))
 
@@ -56,13 +56,13 @@ def _geometric_means(rows: Sequence[Row]) -> list[str]:
     for row in rows:
         for ours in row.ours:
             if speedups := row.speedups(ours):
-                for peer, ratio in {"the fastest peer": min(speedups.values()), **speedups}.items():
-                    ratios[ours.contender][peer].append(ratio)
+                for baseline, ratio in {"the fastest baseline": min(speedups.values()), **speedups}.items():
+                    ratios[ours.contender][baseline].append(ratio)
     lines = []
-    for contender, by_peer in ratios.items():
+    for contender, by_baseline in ratios.items():
         means = [
-            f"{statistics.geometric_mean(each):.3f}x over {peer} ({len(each)} of {len(rows)} rows)"
-            for peer, each in by_peer.items()
+            f"{statistics.geometric_mean(each):.3f}x over {baseline} ({len(each)} of {len(rows)} rows)"
+            for baseline, each in by_baseline.items()
             if len(each) > 1
         ]
         if means:
@@ -71,14 +71,14 @@ def _geometric_means(rows: Sequence[Row]) -> list[str]:
 
 
 def _op_line(row: Row) -> list[str]:
-    ours, *peers = row.measurements
+    ours, *baselines = row.measurements
     speedups = row.speedups(ours)
     described = [
-        f"{peer.contender} {_time(peer)}"
-        + (f" ({speedups[peer.contender]:.2f}x)" if peer.contender in speedups else "")
-        for peer in peers
+        f"{baseline.contender} {_time(baseline)}"
+        + (f" ({speedups[baseline.contender]:.2f}x)" if baseline.contender in speedups else "")
+        for baseline in baselines
     ]
-    differences = [peer.difference for peer in peers if peer.difference is not None]
+    differences = [baseline.difference for baseline in baselines if baseline.difference is not None]
     difference = f"{max(differences):.1e}" if differences else ""
     errors = [f"{row.errors.ours:.1e}", f"{row.errors.torch:.1e}"] if row.errors else ["", ""]
     return [row.name, _time(ours), _rate(row, ours), _speedup(row, ours), ", ".join(described), difference, *errors]

@@ -1,4 +1,4 @@
-"""`opweld bench`: time ops and models beside their peers, or report saved results."""
+"""`opweld bench`: time ops and models beside their baselines, or report saved results."""
 
 import argparse
 import importlib
@@ -34,7 +34,7 @@ def add_parser(commands: Commands) -> None:
     add_count(run, "--timeout", "seconds after which a silent process is given up", 900)
     run.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the harness out")
 
-    parser = commands.add_parser("bench", help="time ops and models beside their peers")
+    parser = commands.add_parser("bench", help="time ops and models beside their baselines")
     kinds = parser.add_subparsers(title="benchmarks", metavar="KIND", required=True)
 
     ops = kinds.add_parser("ops", parents=[run], help="single ops, by device time")

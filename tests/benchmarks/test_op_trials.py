@@ -50,7 +50,7 @@ def bench(local_workers, monkeypatch, tmp_path):
             for key, workload in case.workloads.items()
         }
         monkeypatch.setitem(CASES, name, dataclasses.replace(case, workloads=workloads))
-    # Dynamo traces each peer as it would for Inductor, whose C++ is no part of a benchmark on a GPU.
+    # Dynamo traces each baseline as it would for Inductor, whose C++ is no part of a benchmark on a GPU.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
 
     def run(*arguments):
@@ -62,7 +62,7 @@ def bench(local_workers, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("selector", "expected_peers"),
+    ("selector", "expected_baselines"),
     [
         ("rms_norm", {"ATen", "Inductor"}),
         ("layer_norm", {"ATen", "Inductor"}),
@@ -85,11 +85,11 @@ def bench(local_workers, monkeypatch, tmp_path):
         ("flash_attention:causal:backward", {"FlashAttention-2"}),
     ],
 )
-def test_peers_that_run_on_a_cpu_do_the_same_work(selector, expected_peers, bench):
+def test_baselines_that_run_on_a_cpu_do_the_same_work(selector, expected_baselines, bench):
     _, rows = bench(selector)
     for row in rows.values():
-        assert set(row.speedups(row.measurements[0])) >= expected_peers
-        assert all(peer.difference < 0.03 and len(peer.samples) == 2 for peer in row.peers)
+        assert set(row.speedups(row.measurements[0])) >= expected_baselines
+        assert all(baseline.difference < 0.03 and len(baseline.samples) == 2 for baseline in row.baselines)
         assert (row.bytes_moved is None) == row.name.endswith("with backward")
         assert row.errors, row.why_no_errors
         assert row.errors.ours == pytest.approx(row.errors.torch, rel=0.5)  # On a CPU both are the reference.
@@ -106,19 +106,19 @@ def test_peers_that_run_on_a_cpu_do_the_same_work(selector, expected_peers, benc
         ("marlin_w8a16", "M1"),
     ],
 )
-def test_peers_of_quantized_ops_do_the_same_work(op, workload, monkeypatch):
+def test_baselines_of_quantized_ops_do_the_same_work(op, workload, monkeypatch):
     sizes = {"INPUTS": 128, "OUTPUTS": 64, "KEYS": 32, "SWIGLU_INPUTS": 64, "SWIGLU_OUTPUTS": 32}
     for family in ("gemm.quantized", "gemm.marlin", "moe.experts"):
         for name, size in (sizes | {"EXPERTS": 8, "HIDDEN": 64, "WIDTH": 32}).items():
             monkeypatch.setattr(f"opweld.custom_ops.{family}.cases.{name}", size, raising=False)
     smaller = {"outputs": 64, "inputs": 128} if op == "quantized_linear" else {}
     arguments = CASES[op].workloads[workload](CPU, **smaller)
-    (peer,) = list(baselines.lineup_of(op, workload).values())[1:]
-    own = peer.convert(arguments)
-    torch.testing.assert_close(peer(own)(**own), CASES[op].op(**arguments))
+    (baseline,) = list(baselines.lineup_of(op, workload).values())[1:]
+    own = baseline.convert(arguments)
+    torch.testing.assert_close(baseline(own)(**own), CASES[op].op(**arguments))
 
 
-def test_a_broken_peer_and_a_wrong_one_are_reported_beside_the_rest(bench, monkeypatch, capsys):
+def test_a_broken_baseline_and_a_wrong_one_are_reported_beside_the_rest(bench, monkeypatch, capsys):
     lineup = {"broken": as_is(lambda **_: 1 / 0), "wrong": as_is(lambda x, **_: torch.zeros_like(x))}
     monkeypatch.setitem(baselines.LINEUPS, "rms_norm", lineup)
     status, rows = bench("rms_norm:*:forward", "--profile")
@@ -143,15 +143,15 @@ def test_the_errors_are_the_ops_and_the_references_against_float64(direction, be
 def test_a_reference_that_does_not_fit_costs_only_the_errors(bench, monkeypatch, capsys):
     monkeypatch.setattr(op_trials, "errors_of", mock.Mock(side_effect=torch.OutOfMemoryError))
     status, rows = bench("matmul:gemm-2048:forward")
-    assert status == 0 and rows["matmul gemm-2048"].peers
+    assert status == 0 and rows["matmul gemm-2048"].baselines
     assert "gemm-2048 has no error figure: the reference does not fit in memory" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("workload", ["tf32-4096", "fp32-4096"])
 def test_a_float32_workload_has_its_own_setting_and_ceiling(workload, local_workers, monkeypatch):
     settings, before = set(), torch.backends.cuda.matmul.fp32_precision
-    peer = as_is(lambda input, other: settings.add(dot_precision(torch.float32)) or input @ other)
-    monkeypatch.setitem(baselines.LINEUPS, "matmul", {"peer": peer})
+    baseline = as_is(lambda input, other: settings.add(dot_precision(torch.float32)) or input @ other)
+    monkeypatch.setitem(baselines.LINEUPS, "matmul", {"baseline": baseline})
     monkeypatch.setitem(CASES["matmul"].workloads, workload, lambda _: dict.fromkeys(("input", "other"), torch.eye(8)))
     ((trial,),) = op_races([f"matmul:{workload}:forward"], hardware.describe(CPU), CPU)
     trial.prepare()
@@ -175,28 +175,28 @@ def test_the_sweep_launches_each_candidate(bench, monkeypatch, capsys):
     assert capsys.readouterr().out.count("x ") == len(matmul_tiles.CANDIDATES)
 
 
-def test_a_peer_that_leaves_the_cache_unwritten_differs(bench, monkeypatch):
+def test_a_baseline_that_leaves_the_cache_unwritten_differs(bench, monkeypatch):
     monkeypatch.setitem(baselines.LINEUPS, "kv_cache_append", {"idle": as_is(lambda **_: None)})
     _, rows = bench("kv_cache_append:*16-bit")
-    (idle,) = rows["kv_cache_append 8192-16-bit"].peers
+    (idle,) = rows["kv_cache_append 8192-16-bit"].baselines
     assert idle.difference > 0.5
 
 
-def test_a_peer_with_no_outputs_is_compared_by_what_it_writes(bench, monkeypatch):
+def test_a_baseline_with_no_outputs_is_compared_by_what_it_writes(bench, monkeypatch):
     monkeypatch.setitem(baselines.LINEUPS, "rope_cache_append", {"idle": as_is(lambda **_: None)})
     _, rows = bench("rope_cache_append")
-    assert all(len(row.peers) == 1 and row.peers[0].difference > 0.5 for row in rows.values())
+    assert all(len(row.baselines) == 1 and row.baselines[0].difference > 0.5 for row in rows.values())
 
 
-def test_a_peers_own_inputs_are_converted_beforehand_and_taken_in_turn(bench, monkeypatch):
+def test_a_baselines_own_inputs_are_converted_beforehand_and_taken_in_turn(bench, monkeypatch):
     converted, taken = [], []
 
     def convert(arguments):
         converted.append(arguments)
         return {"x": arguments["x"], "number": len(converted) - 1}
 
-    peer = OnOwnInputs(convert, as_is(lambda x, number: taken.append(number) or x))
-    monkeypatch.setitem(baselines.LINEUPS, "rms_norm", {"peer": peer})
+    baseline = OnOwnInputs(convert, as_is(lambda x, number: taken.append(number) or x))
+    monkeypatch.setitem(baselines.LINEUPS, "rms_norm", {"baseline": baseline})
     monkeypatch.setattr(hardware, "cache_bytes", lambda device: 800)
     monkeypatch.setattr(timing, "sample_device_seconds", lambda call, device: call() and 1.0)
     ((trial,),) = op_races(["rms_norm:*:forward"], MACHINE, CPU)

@@ -40,7 +40,7 @@ def cells(text, first):
     return [cell.strip() for cell in line.split("|")[1:-1]]
 
 
-def test_json_keeps_everything_and_the_ratio_to_each_peer(tmp_path):
+def test_json_keeps_everything_and_the_ratio_to_each_baseline(tmp_path):
     rows, path = [dataclasses.replace(op_row(), errors=Errors(1e-3, 2e-3)), model_row()], tmp_path / "run.json"
     results.save(rows, path)
     assert results.load([path]) == rows
@@ -55,10 +55,10 @@ def test_a_later_row_replaces_only_its_twin_on_the_same_device(tmp_path):
     assert results.load([tmp_path / "old.json", tmp_path / "new.json"]) == [rerun, model_row(), elsewhere]
 
 
-def test_table_reports_a_loss_against_the_fastest_peer_that_ran():
+def test_table_reports_a_loss_against_the_fastest_baseline_that_ran():
     text = format_results([op_row()])
-    peers = "slow 300.0 us (3.00x), fast 80.0 us (0.80x), broken failed"
-    assert cells(text, "norm wide")[1:] == ["100.0 us", "1,000 GB/s, 50% of copy", "0.80x", peers, "2.0e-03"]
+    baselines = "slow 300.0 us (3.00x), fast 80.0 us (0.80x), broken failed"
+    assert cells(text, "norm wide")[1:] == ["100.0 us", "1,000 GB/s, 50% of copy", "0.80x", baselines, "2.0e-03"]
     assert "Some GPU; torch 2.11.0" in text
     assert "norm wide, broken failed: RuntimeError: no kernel" in text
 
@@ -89,7 +89,7 @@ def test_the_geometric_mean_counts_the_rows_that_ran():
     failed = op_row("c")
     failed.measurements[0].failure = "RuntimeError: no kernel"
     text = format_results([op_row("a", 20e-6), op_row("b", 80e-6), failed])
-    assert "2.000x over the fastest peer (2 of 3 rows), 2.000x over fast (2 of 3 rows), 7.500x over slow" in text
+    assert "2.000x over the fastest baseline (2 of 3 rows), 2.000x over fast (2 of 3 rows), 7.500x over slow" in text
     assert "Geometric mean" not in format_results([op_row()])
 
 

@@ -12,15 +12,15 @@ SMALLER = {"softmax": {"rows": 3, "width": 50}, "embedding": {"rows": 50, "width
 
 
 @pytest.mark.parametrize("name", ["add", "activation", "transpose", "sum", "dot", *SMALLER])
-def test_peers_do_the_same_work(name, monkeypatch):
+def test_baselines_do_the_same_work(name, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     for family in ("elementwise", "reduction"):
         monkeypatch.setattr(f"opweld.custom_ops.primitives.{family}.cases.GIBIBYTE", (4, 16))
     for workload, make in CASES[name].workloads.items():
         torch.compiler.reset()
         arguments = make(CPU, **SMALLER.get(name, {}))
-        ours, *peers = (entrant(arguments)(**arguments) for entrant in lineup_of(name, workload).values())
-        torch.testing.assert_close(peers, [ours] * max(len(peers), 1))
+        ours, *baselines = (entrant(arguments)(**arguments) for entrant in lineup_of(name, workload).values())
+        torch.testing.assert_close(baselines, [ours] * max(len(baselines), 1))
 
 
 def test_host_time_has_a_line_for_each_contender(monkeypatch):
