@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from opweld.cli import bench, demo, explain, generate, ops, verify
 
-_EXTRA_OF_PACKAGE = {"transformers": "hf", "matplotlib": "bench"}
+_EXTRA_OF_PACKAGE = {"transformers": "hf", "numpy": "hf", "matplotlib": "bench"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import fnmatch
+import importlib
 import multiprocessing
 import sys
 from collections import Counter
@@ -99,6 +100,7 @@ def _check_usable(device: str) -> None:
     if not __debug__:
         raise ValueError("the checks are assertions, which Python's -O removes")
     if device == "cpu":
+        importlib.import_module("numpy")  # Triton's interpreter needs it, and Triton does not install it.
         INTERPRETER.require()  # Otherwise each reference would be compared with itself.
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if device not in (choices := ["cpu", *(["cuda", *gpus] if gpus else [])]):

@@ -1,4 +1,5 @@
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -42,6 +43,12 @@ def test_bad_input_is_refused_before_any_call(argument, message, capsys):
     assert main(["verify", "rope", argument]) == 2
     captured = capsys.readouterr()
     assert message in captured.err and not captured.out
+
+
+def test_the_interpreter_asks_for_numpy(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "numpy", None)
+    assert main(["verify", "dot", "--device=cpu"]) == 2
+    assert "this needs numpy" in capsys.readouterr().err
 
 
 def test_a_kernel_that_is_wrong_only_for_extreme_values_fails(device, capsys, monkeypatch):
