@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, accumulator_dtype, empty
-from opweld.fake_impls.paging import MOST_POSITIONS, capacity_of, count_packed
+from opweld.fake_impls.paging import MAX_POSITIONS, capacity_of, count_packed
 
 MOST_CHANNELS = 2048
 
@@ -56,7 +56,7 @@ def compressor_forward(
             back as [min(T, T // cmp_ratio + B), D].
     """
     checks = Checks("compressor", x.device)
-    checks.between("cmp_ratio", cmp_ratio, 1, MOST_POSITIONS // 4)
+    checks.between("cmp_ratio", cmp_ratio, 1, MAX_POSITIONS // 4)
     checks.between("coff", coff, 1, 2)
     checks.not_negative("norm_eps", norm_eps)
     batch, rows = _check_tokens(checks, x, cu_seqlens, cmp_ratio)
@@ -82,7 +82,7 @@ def compressor_forward(
         checks.writable("state_cache", state_cache)
         checks.tensor("state_block_table", state_block_table, INDICES, (batch, "pages of a sequence"))
         capacity = capacity_of(state_cache, state_block_table)
-        checks.between("the number of a sequence's rows in state_cache", capacity, coff * cmp_ratio, MOST_POSITIONS)
+        checks.between("the number of a sequence's rows in state_cache", capacity, coff * cmp_ratio, MAX_POSITIONS)
     elif state_block_table is not None or start_pos is not None:
         raise checks.refuse("state_cache", None, "given along with state_block_table or start_pos")
     return empty(x, (*rows, size))
@@ -102,6 +102,6 @@ def entry_rows(x: Tensor, cu_seqlens: Tensor | None, ratio: int) -> tuple[int, .
 
 def _check_tokens(checks: Checks, x: Tensor, cu_seqlens: Tensor | None, ratio: int) -> tuple[int, tuple[int, ...]]:
     checks.tensor("x", x, shape=("batch", "tokens", "hidden") if cu_seqlens is None else ("packed tokens", "hidden"))
-    checks.between("the number of tokens", math.prod(x.shape[:-1]), 0, MOST_POSITIONS // 2)
+    checks.between("the number of tokens", math.prod(x.shape[:-1]), 0, MAX_POSITIONS // 2)
     batch = x.shape[0] if cu_seqlens is None else count_packed(checks, "cu_seqlens", cu_seqlens)
     return batch, entry_rows(x, cu_seqlens, ratio)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, absent, accumulator_dtype, empty
 
-MOST_CLASSES = 2**30
+MAX_CLASSES = 2**30
 MOST_LOGITS = 2**29
 # Slices start at multiples of this, which keeps cuBLAS's operands aligned.
 CLASS_STEP = 128
@@ -71,7 +71,7 @@ def _check(
     checks = Checks(op, x.device)
     checks.tensor("x", x, shape=("tokens", "inputs"))
     checks.tensor("weight", weight, (x.dtype,), ("classes", x.shape[1]))
-    checks.between("the number of classes", weight.shape[0], 1, MOST_CLASSES)
+    checks.between("the number of classes", weight.shape[0], 1, MAX_CLASSES)
     checks.tensor("target", target, INDICES, x.shape[:1])
     checks.tensor("bias", bias, (x.dtype,), weight.shape[:1])
     checks.share("label_smoothing", label_smoothing)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opweld.fake_impls.checks import FLOATS, INDICES, Checks, empty
-from opweld.fake_impls.paging import MOST_POSITIONS, PLAN_SIZE, check_paged, empty_plan
+from opweld.fake_impls.paging import MAX_POSITIONS, PLAN_SIZE, check_paged, empty_plan
 from opweld.fake_impls.sparse import MOST_CHANNELS
 
 MOST_SELECTED, MOST_ROTATED_CHANNELS = 2048, 256
@@ -100,7 +100,7 @@ def quant_lightning_indexer_metadata(
     checks = Checks("quant_lightning_indexer_metadata", lengths.device)
     plan = empty_plan(checks, "actual_seq_lengths_key", lengths, num_tokens, totals is not None)
     checks.tensor("actual_seq_lengths_query", totals, INDICES, lengths.shape)
-    checks.between("cmp_ratio", cmp_ratio, 1, MOST_POSITIONS)
+    checks.between("cmp_ratio", cmp_ratio, 1, MAX_POSITIONS)
     return plan
 
 
@@ -163,7 +163,7 @@ def _check_operands(
     is_packed = query.dim() == 3 and query_lengths is not None
     tokens = ("packed tokens",) if is_packed else ("batch", "tokens")
     checks.tensor("query", query, dtypes, (*tokens, "heads", "head size"))
-    checks.between("the number of heads", query.shape[-2], 1, MOST_POSITIONS)
+    checks.between("the number of heads", query.shape[-2], 1, MAX_POSITIONS)
     checks.between("the head size", query.shape[-1], 1, MOST_CHANNELS)
     checks.tensor("weights", weights, shape=query.shape[:-1])
     checks.tensor("actual_seq_lengths_query", query_lengths, INDICES, ("batch" if is_packed else query.shape[0],))
@@ -181,6 +181,6 @@ def _selection(
     checks.between("sparse_count", count, 1, MOST_SELECTED)
     if mode not in (CAUSAL, UNMASKED):
         raise checks.refuse("sparse_mode", mode, f"{CAUSAL} (causal) or {UNMASKED} (no mask)")
-    checks.between("cmp_ratio", ratio, 1, MOST_POSITIONS)
+    checks.between("cmp_ratio", ratio, 1, MAX_POSITIONS)
     checks.tensor("cmp_counts", counts, INDICES, query.shape[:-2])
     return empty(query, (*query.shape[:-2], 1, count), torch.int32)

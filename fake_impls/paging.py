@@ -5,7 +5,7 @@ from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, empty
 
-MOST_POSITIONS = 1 << 30
+MAX_POSITIONS = 1 << 30
 PLAN_SIZE = 1024
 
 
@@ -23,7 +23,7 @@ def check_paged(
     checks.tensor(table_name, table, INDICES, (batch, "pages of a sequence"))
     if table is not None and cache.shape[1] == 0:
         raise checks.refuse(f"the page size of {name}", 0, "1 or more")
-    checks.between(f"the capacity of {name}", capacity_of(cache, table), 0, MOST_POSITIONS)
+    checks.between(f"the capacity of {name}", capacity_of(cache, table), 0, MAX_POSITIONS)
 
 
 def capacity_of(cache: Tensor, table: Tensor | None) -> int:

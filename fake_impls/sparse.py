@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, accumulator_dtype, empty
-from opweld.fake_impls.paging import MOST_POSITIONS, PLAN_SIZE, check_paged, count_packed, empty_plan
+from opweld.fake_impls.paging import MAX_POSITIONS, PLAN_SIZE, check_paged, count_packed, empty_plan
 
 MOST_CHANNELS, MOST_ROPE_CHANNELS = 512, 128
 
@@ -213,10 +213,10 @@ def _attention_plan(
     checks = Checks(op, seqused_kv.device)
     plan = empty_plan(checks, "seqused_kv", seqused_kv, num_tokens, cu_seqlens_q is not None)
     checks.tensor("cu_seqlens_q", cu_seqlens_q, INDICES, (seqused_kv.shape[0] + 1,))
-    checks.between("num_heads", num_heads, 1, MOST_POSITIONS)
-    checks.between("cmp_ratio", cmp_ratio, 1, MOST_POSITIONS)
-    checks.between("cmp_topk", cmp_topk or 0, 0, MOST_POSITIONS)
-    checks.between("ori_win_left", ori_win_left, 0, MOST_POSITIONS)
+    checks.between("num_heads", num_heads, 1, MAX_POSITIONS)
+    checks.between("cmp_ratio", cmp_ratio, 1, MAX_POSITIONS)
+    checks.between("cmp_topk", cmp_topk or 0, 0, MAX_POSITIONS)
+    checks.between("ori_win_left", ori_win_left, 0, MAX_POSITIONS)
     return plan
 
 
@@ -252,11 +252,11 @@ def _check_selection(
     checks.tensor("cmp_sparse_indices", indices, INDICES, (*tokens, 1, "entries"))
     checks.tensor("sinks", sinks, shape=q.shape[-2:-1])
     checks.tensor("metadata", metadata, (torch.int32,), (PLAN_SIZE,))
-    checks.between("ori_win_left", ori_win_left, 0, MOST_POSITIONS)
+    checks.between("ori_win_left", ori_win_left, 0, MAX_POSITIONS)
     checks.tensor("ori_mask", ori_mask, (torch.bool,), (*tokens, ori_win_left + 1))
     checks.tensor("cmp_counts", cmp_counts, INDICES, tokens)
 
 
 def _check_lengths(checks: Checks, batch: int, seqused_kv: Tensor | None, cmp_ratio: int) -> None:
     checks.tensor("seqused_kv", seqused_kv, INDICES, (batch,))
-    checks.between("cmp_ratio", cmp_ratio, 1, MOST_POSITIONS)
+    checks.between("cmp_ratio", cmp_ratio, 1, MAX_POSITIONS)

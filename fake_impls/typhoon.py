@@ -4,7 +4,7 @@ from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, empty
 from opweld.fake_impls.flash import MAX_HEAD_SIZE
-from opweld.fake_impls.paging import MOST_POSITIONS, check_paged
+from opweld.fake_impls.paging import MAX_POSITIONS, check_paged
 from opweld.fake_impls.sparse import MOST_CHANNELS, MOST_ROPE_CHANNELS
 
 
@@ -87,4 +87,4 @@ def _check_prefix(checks: Checks, q: Tensor, expanded: tuple[_Part, _Part], late
                 raise checks.refuse(name, None, f"given along with {other_name}")
     if isinstance(tokens, str):
         raise checks.refuse("naive_k_cache", None, "given unless prefix_kv_cache is")
-    checks.between("the prefix's capacity", tokens, 0, MOST_POSITIONS)
+    checks.between("the prefix's capacity", tokens, 0, MAX_POSITIONS)

@@ -64,7 +64,7 @@ def test_lengths_do_not_multiply_compilations(case, count):
         if kernel not in binders:
             binders[kernel] = create_function_from_signature(kernel.signature, kernel.params, backend)
         # These choose their tiles by size, from a short list.
-        by_size = case.name in ("matmul", "dot") or kernel.__name__ in ("tiled_gemm", "merge_splits")
+        by_size = case.name in ("matmul", "dot") or kernel.__name__ in ("tiled_gemm", "combine_splits")
         tile = [launch.arguments[each.name] for each in kernel.params if each.is_constexpr and by_size]
         variants[kernel.__name__, *tile].add(repr(binders[kernel](**launch.arguments)[1:]))
 

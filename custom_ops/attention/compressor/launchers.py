@@ -4,7 +4,7 @@ from torch import Tensor
 
 from opweld.custom_ops.attention.compressor import config
 from opweld.custom_ops.attention.compressor.pool import pool
-from opweld.custom_ops.attention.compressor.state import remember
+from opweld.custom_ops.attention.compressor.state import update_state
 from opweld.custom_ops.common.products import unrounded_linear
 from opweld.custom_ops.runtime.launch import contiguous, launch, power_of_two_above, strided, strided_rows
 from opweld.fake_impls.compressor import given_state
@@ -33,7 +33,7 @@ def compressor(
     if out.numel() == 0:
         return
     size, extent, state = out.shape[-1], x.shape[-2], given_state(state)
-    sequences = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    num_seqs = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     capacity = 0 if state is None else capacity_of(state, table)
     common = {
         "state": strided(state),
@@ -42,11 +42,11 @@ def compressor(
         "gates": unrounded_linear(x, wgate),
         "ape": strided(ape),
         "lengths": (contiguous(cu_seqlens), contiguous(seqused), contiguous(start_pos)),
-        "sequences": sequences,
+        "num_seqs": num_seqs,
         "extent": extent,
-        "page_count": 0 if state is None else state.shape[0],
+        "num_pages": 0 if state is None else state.shape[0],
         "capacity": capacity,
-        "PAGE": None if state is None else state.shape[1],
+        "PAGE_SIZE": None if state is None else state.shape[1],
         "RATIO": ratio,
     }
     tiles = config.pool_tiles(windows * ratio, size)
@@ -61,12 +61,13 @@ def compressor(
         eps=eps,
         WINDOWS=windows,
         SIZE=size,
-        ROTARY=rotary,
-        SLOTS=tiles.slots,
-        CHANNELS=tiles.channels,
-        num_warps=tiles.warps,
+        ROTARY_DIM=rotary,
+        BLOCK_N=tiles.block_n,
+        BLOCK_D=tiles.block_d,
+        num_warps=tiles.num_warps,
         **common,
     )
     if state is not None:  # In a launch of its own, since a ring's new rows replace some that the pooling reads.
-        tokens = sequences * min(extent, capacity) if cu_seqlens is None else extent
-        launch(remember, tokens, x.device, WIDTH=windows * size, CHANNELS=power_of_two_above(windows * size), **common)
+        tokens = num_seqs * min(extent, capacity) if cu_seqlens is None else extent
+        width = windows * size
+        launch(update_state, tokens, x.device, WIDTH=width, BLOCK_D=power_of_two_above(width), **common)

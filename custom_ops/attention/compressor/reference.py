@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opweld.custom_ops.common.products import unrounded_linear
 from opweld.fake_impls.compressor import entry_rows, given_state
-from opweld.fake_impls.paging import MOST_POSITIONS, capacity_of
+from opweld.fake_impls.paging import MAX_POSITIONS, capacity_of
 
 
 class _Spans(NamedTuple):
@@ -56,10 +56,10 @@ def compressor(
         values = torch.where(is_new[..., None], values, kept[page, row, 0, half])
         gates = torch.where(is_new[..., None], gates, kept[page, row, 1, half])
         is_known = is_new | (exists & (position >= 0))
-        _remember(state_cache, state_block_table, spans, all_values, all_gates, ape)
+        _update_state(state_cache, state_block_table, spans, all_values, all_gates, ape)
 
-    shares = gates.where(is_known[..., None], -torch.inf).softmax(1)
-    pooled = (shares * values.where(is_known[..., None], 0)).sum(1)
+    p = gates.where(is_known[..., None], -torch.inf).softmax(1)
+    pooled = (p * values.where(is_known[..., None], 0)).sum(1)
     normed = pooled * (pooled.square().mean(-1, keepdim=True) + norm_eps).rsqrt() * norm_weight
     plain, rotary = normed.reshape(*shape, size).split([size - rope_head_dim, rope_head_dim], -1)
     turned = torch.stack((-rotary[..., 1::2], rotary[..., 0::2]), -1).flatten(-2)
@@ -73,7 +73,7 @@ def _spans_of(x: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None, star
     else:
         bounds = cu_seqlens.long().clamp(0, len(x))
     used = bounds.diff() if seqused is None else torch.minimum(bounds.diff(), seqused)
-    start = torch.zeros_like(used) if start_pos is None else start_pos.long().clamp(0, MOST_POSITIONS)
+    start = torch.zeros_like(used) if start_pos is None else start_pos.long().clamp(0, MAX_POSITIONS)
     return _Spans(bounds[:-1], start, start + used.clamp(min=0))
 
 
@@ -100,7 +100,9 @@ def _locate(state: Tensor, table: Tensor | None, sequence: Tensor, position: Ten
     return page.where(exists, 0), row, exists
 
 
-def _remember(state: Tensor, table: Tensor | None, spans: _Spans, values: Tensor, gates: Tensor, ape: Tensor) -> None:
+def _update_state(
+    state: Tensor, table: Tensor | None, spans: _Spans, values: Tensor, gates: Tensor, ape: Tensor
+) -> None:
     """Where several tokens fall on one row, the last stays."""
     token = torch.arange(len(values), device=values.device)
     sequence = (token[:, None] >= spans.first_token[1:]).sum(1)  # Inductor cannot `searchsorted` a slice.

@@ -4,73 +4,73 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.attention.compressor.spans import span_of
-from opweld.custom_ops.attention.sparse.tokens import place_of
+from opweld.custom_ops.attention.sparse.tokens import locate_token
 from opweld.custom_ops.common.tiles import address_2d, address_3d, load_float
 
-_PAGES_A_STEP = tl.constexpr(128)
+_BLOCK_PAGES = tl.constexpr(128)
 
 
 @triton.jit
 def page_of(
     table: tl.tuple,
-    sequence: tl.tensor,
+    seq: tl.tensor,
     position: tl.tensor,
     wanted: tl.tensor,
-    page_count: tl.tensor,
+    num_pages: tl.tensor,
     capacity: tl.tensor,
-    PAGE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A position's page, and whether it is `wanted` and that page exists."""
-    page = sequence
+    page = seq
     if table is not None:
-        page = tl.load(address_2d(table, sequence, position % capacity // PAGE), wanted, 0)
-        wanted &= (page > 0) & (page < page_count)
+        page = tl.load(address_2d(table, seq, position % capacity // PAGE_SIZE), wanted, 0)
+        wanted &= (page > 0) & (page < num_pages)
     return page, wanted
 
 
-@triton.jit(do_not_specialize=["sequences", "extent", "page_count", "capacity"])
-def remember(
+@triton.jit(do_not_specialize=["num_seqs", "extent", "num_pages", "capacity"])
+def update_state(
     state: tl.tuple,
     table: tl.tuple,
     values: tl.tensor,
     gates: tl.tensor,
     ape: tl.tuple,
     lengths: tl.tuple,
-    sequences: tl.tensor,
+    num_seqs: tl.tensor,
     extent: tl.tensor,
-    page_count: tl.tensor,
+    num_pages: tl.tensor,
     capacity: tl.tensor,
-    PAGE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     RATIO: tl.constexpr,
     WIDTH: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    """A program takes one of the last `capacity` tokens of a batched sequence, or any packed token."""
+    """A program takes one of the last `capacity` tokens of a batched sequence, or any token of a varlen call."""
     token = tl.program_id(0)
     if lengths[0] is None:
-        sequence = token // tl.minimum(extent, capacity)
-        first_token, start, end = span_of(sequence, lengths, extent)
+        seq = token // tl.minimum(extent, capacity)
+        first_token, start, end = span_of(seq, lengths, extent)
         position = end - 1 - token % tl.minimum(extent, capacity)
         token = first_token + (position - start)
     else:
-        sequence = place_of(token, lengths[0], None, sequences, extent, extent)[0]
-        first_token, start, end = span_of(sequence, lengths, extent)
+        seq = locate_token(token, lengths[0], None, num_seqs, extent, extent)[0]
+        first_token, start, end = span_of(seq, lengths, extent)
         position = start + (token - first_token)
     is_recent = (position >= tl.maximum(start, end - capacity)) & (position < end)
-    page, is_written = page_of(table, sequence, position, is_recent, page_count, capacity, PAGE)
+    page, is_written = page_of(table, seq, position, is_recent, num_pages, capacity, PAGE_SIZE)
     if table is not None:
         # A table may name a page again. The later token then has the row, or the two would race.
-        repeats = tl.where(is_written, (end - 1 - position) // PAGE, 0)
-        for first in range(0, repeats, _PAGES_A_STEP):
-            ahead = first + 1 + tl.arange(0, _PAGES_A_STEP)
+        repeats = tl.where(is_written, (end - 1 - position) // PAGE_SIZE, 0)
+        for first in range(0, repeats, _BLOCK_PAGES):
+            ahead = first + 1 + tl.arange(0, _BLOCK_PAGES)
             later, exists = page_of(
-                table, sequence, position + ahead * PAGE, ahead <= repeats, page_count, capacity, PAGE
+                table, seq, position + ahead * PAGE_SIZE, ahead <= repeats, num_pages, capacity, PAGE_SIZE
             )
             is_written &= tl.sum((exists & (later == page)).to(tl.int32)) == 0
     if is_written:
-        channels = tl.arange(0, CHANNELS)
-        inside, source = channels < WIDTH, token.to(tl.int64) * WIDTH + channels
+        offs_d = tl.arange(0, BLOCK_D)
+        inside, source = offs_d < WIDTH, token.to(tl.int64) * WIDTH + offs_d
         value, gate = tl.load(values + source, inside), tl.load(gates + source, inside)
-        gate += load_float(address_2d(ape, position % RATIO, channels), inside)
-        tl.store(address_3d(state, page, position % PAGE, channels), value, inside)
-        tl.store(address_3d(state, page, position % PAGE, WIDTH + channels), gate, inside)
+        gate += load_float(address_2d(ape, position % RATIO, offs_d), inside)
+        tl.store(address_3d(state, page, position % PAGE_SIZE, offs_d), value, inside)
+        tl.store(address_3d(state, page, position % PAGE_SIZE, WIDTH + offs_d), gate, inside)

@@ -11,7 +11,7 @@ from opweld.custom_ops.attention.flash.split_d import dot_split_d, split_d_idx
 from opweld.custom_ops.attention.flash.tile_scheduler import schedule_program, schedule_tile
 from opweld.custom_ops.attention.flash.varlen import count_tiles, seqlen_info
 from opweld.custom_ops.common.numerics import INFINITY, LN_2, LOG2_E
-from opweld.custom_ops.common.online_softmax import online_softmax
+from opweld.custom_ops.common.online_softmax import add_sink, online_softmax
 from opweld.custom_ops.common.ragged import load_rows
 from opweld.custom_ops.common.tensor_cores import dot
 from opweld.custom_ops.common.tiles import store_tile
@@ -70,11 +70,7 @@ def finalize_rows(
         sink = tl.load(sinks + head).to(tl.float32)
         shifted_sink = shift_sink(sink, shifts)
         unshifted_max = tl.where(shifted_sink > row_max, sink, unshifted_max)
-        new_max = tl.maximum(row_max, shifted_sink)
-        base = tl.where(new_max == -INFINITY, 0.0, new_max)
-        alpha = tl.exp2(row_max - base)
-        row_sum = row_sum * alpha + tl.exp2(shifted_sink - base)
-        row_max = new_max
+        alpha, row_max, row_sum = add_sink(row_max, row_sum, shifted_sink, 1.0)
 
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     if keep_scale is not None:

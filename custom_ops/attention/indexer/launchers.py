@@ -8,15 +8,15 @@ from torch.nn.functional import pad
 
 from opweld.custom_ops.attention.indexer import config
 from opweld.custom_ops.attention.indexer.quantize import quantize
-from opweld.custom_ops.attention.indexer.scores import score
-from opweld.custom_ops.attention.indexer.selection import select
+from opweld.custom_ops.attention.indexer.scores import indexer_scores
+from opweld.custom_ops.attention.indexer.selection import select_top_k
 from opweld.custom_ops.attention.sparse.plan import make_plan
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided, strided_rows
 from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.fake_impls.checks import empty
 from opweld.fake_impls.indexer import CAUSAL
-from opweld.fake_impls.paging import MOST_POSITIONS, capacity_of
+from opweld.fake_impls.paging import MAX_POSITIONS, capacity_of
 
 
 def lightning_indexer(out: Tensor, query: Tensor, key: Tensor, weights: Tensor, *layout: Any) -> None:
@@ -34,35 +34,35 @@ def quant_lightning_indexer(
     key_lengths: Tensor | None,
     table: Tensor | None,
     plan: Tensor | None,
-    count: int,
+    top_k: int,
     mode: int,
     ratio: int,
     counts: Tensor | None,
 ) -> None:
     if out.numel() == 0:
         return
-    gpu, total, (q_len, heads, size) = device_info(out.device), out.numel() // count, query.shape[-3:]
-    sequences = (key if table is None else table).shape[0]
+    gpu, total, (q_len, heads, size) = device_info(out.device), out.numel() // top_k, query.shape[-3:]
+    num_seqs = (key if table is None else table).shape[0]
     capacity = capacity_of(key, table) if key.shape[0] else 0
-    tiles = config.score_tiles(gpu, query.dtype, heads, size, total // sequences)
+    tiles = config.score_tiles(gpu, query.dtype, heads, size, total // num_seqs)
     # Where every query keeps all that it sees, there is nothing to score.
-    key_tiles = ceil_div(capacity, tiles.keys) if capacity > count else 0
-    row_length = max(key_tiles, 1) * tiles.keys
+    num_n_blocks = ceil_div(capacity, tiles.block_n) if capacity > top_k else 0
+    row_length = max(num_n_blocks, 1) * tiles.block_n
     chunk = min(config.chunk_of(row_length, tiles), total)
-    planned = config.planned_slots(gpu, total) if plan is not None and tiles.queries == 1 and chunk == total else 0
+    planned = config.planned_items(gpu, total) if plan is not None and tiles.block_q == 1 and chunk == total else 0
     candidates = empty(out, (chunk, row_length))
     common = {
         "scores": strided(empty(out, (chunk, row_length), torch.float32)),
         "query_lengths": contiguous(query_lengths),
         "key_lengths": contiguous(key_lengths),
         "counts": contiguous(counts),
-        "sequences": sequences,
+        "num_seqs": num_seqs,
         "q_len": q_len,
         "capacity": capacity,
-        "whole": min(capacity * ratio, MOST_POSITIONS),
+        "default_length": min(capacity * ratio, MAX_POSITIONS),
         "ratio": ratio,
-        "count": count,
-        "PACKED": query.dim() == 3,
+        "top_k": top_k,
+        "VARLEN": query.dim() == 3,
         "CAUSAL": mode == CAUSAL,
     }
     scoring = {
@@ -73,37 +73,38 @@ def quant_lightning_indexer(
         "key_scales": strided(key_scales),
         "table": strided(table),
         "plan": contiguous(plan) if planned else None,
-        "head_count": heads,
-        "page_count": key.shape[0],
-        "PAGE": None if table is None else key.shape[1],
+        "num_heads": heads,
+        "num_pages": key.shape[0],
+        "PAGE_SIZE": None if table is None else key.shape[1],
         "SIZE": size,
         "EMULATED": config.is_emulated(gpu, query.dtype),
         "PRECISION": dot_precision(query.dtype),
-        "QUERIES": tiles.queries,
-        "HEADS": tiles.heads,
-        "CHANNELS": tiles.channels,
-        "KEYS": tiles.keys,
-        "STAGES": tiles.stages,
-        "num_warps": tiles.warps,
+        "BLOCK_Q": tiles.block_q,
+        "BLOCK_H": tiles.block_h,
+        "BLOCK_D": tiles.block_d,
+        "BLOCK_N": tiles.block_n,
+        "STAGES": tiles.num_stages,
+        "num_warps": tiles.num_warps,
     }
-    block, lanes, warps = config.select_tiles(gpu, chunk, capacity, count)
-    selecting = {"out": out, "candidates": strided(candidates), "BLOCK": block, "LANES": lanes, "num_warps": warps}
+    block_n, lanes, warps = config.select_tiles(gpu, chunk, capacity, top_k)
+    selecting = {"out": out, "candidates": strided(candidates), "BLOCK_N": block_n, "LANES": lanes, "num_warps": warps}
     for first_token in range(0, total, chunk):
-        tokens = min(chunk, total - first_token)
-        groups = ceil_div(tokens, tiles.queries)
-        programs = planned or groups * config.parts_of(gpu, groups, key_tiles, tiles)
-        common |= {"first_token": first_token, "tokens": tokens}
-        for first_head in range(0, heads if key_tiles else 0, tiles.heads):
-            launch(score, programs, out.device, first_head=first_head, ADDS=first_head > 0, **common, **scoring)
-        launch(select, tokens, out.device, **common, **selecting)
+        num_tokens = min(chunk, total - first_token)
+        num_q_blocks = ceil_div(num_tokens, tiles.block_q)
+        programs = planned or num_q_blocks * config.num_splits_for(gpu, num_q_blocks, num_n_blocks, tiles)
+        common |= {"first_token": first_token, "num_tokens": num_tokens}
+        for first_head in range(0, heads if num_n_blocks else 0, tiles.block_h):
+            scoring |= {"first_head": first_head, "ACCUMULATE": first_head > 0}
+            launch(indexer_scores, programs, out.device, **common, **scoring)
+        launch(select_top_k, num_tokens, out.device, **common, **selecting)
 
 
 def quant_lightning_indexer_metadata(
-    plan: Tensor, key_lengths: Tensor, tokens: int, query_totals: Tensor | None, ratio: int
+    plan: Tensor, key_lengths: Tensor, num_tokens: int, query_totals: Tensor | None, ratio: int
 ) -> None:
     bounds = None if query_totals is None else pad(query_totals, (1, 0))
-    slots = config.planned_slots(device_info(plan.device), tokens)
-    make_plan(plan, key_lengths, bounds, tokens, slots, config.work_of(ratio))
+    num_items = config.planned_items(device_info(plan.device), num_tokens)
+    make_plan(plan, key_lengths, bounds, num_tokens, num_items, config.work_of(ratio))
 
 
 def indexer_quantize(outputs: tuple[Tensor, Tensor], x: Tensor, dtype: torch.dtype, rotate: bool) -> None:
@@ -117,26 +118,26 @@ def indexer_compress_epilog(
     if codes.numel() == 0:
         return
     size = x.shape[-1]
-    row_count, channels = x.numel() // size, power_of_two_above(size)
-    rows, (smallest, largest) = config.QUANTIZED_ELEMENTS // channels, config.SCALE_RANGES[scales.dtype]
+    num_rows, block_d = x.numel() // size, power_of_two_above(size)
+    block_m, (smallest, largest) = config.QUANTIZED_ELEMENTS // block_d, config.SCALE_RANGES[scales.dtype]
     launch(
         quantize,
-        ceil_div(row_count, rows),
+        ceil_div(num_rows, block_m),
         x.device,
         codes=strided(_addressable(codes)),
         scales=strided(scales),
         x=strided_rows(x, size),
         slots=contiguous(slots),
-        row_count=row_count,
-        page_count=codes.shape[0],
+        num_rows=num_rows,
+        num_pages=codes.shape[0],
         page_size=codes.shape[1],
         LARGEST_CODE=config.largest_code(codes.dtype),
         SMALLEST_SCALE=smallest,
         LARGEST_SCALE=largest,
         ROTATE=rotate,
         SIZE=size,
-        ROWS=rows,
-        CHANNELS=channels,
+        BLOCK_M=block_m,
+        BLOCK_D=block_d,
     )
 
 

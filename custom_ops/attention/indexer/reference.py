@@ -12,7 +12,7 @@ from opweld.custom_ops.attention.sparse.plan_reference import make_plan
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.fake_impls.checks import accumulator_dtype
 from opweld.fake_impls.indexer import CAUSAL
-from opweld.fake_impls.paging import MOST_POSITIONS, capacity_of
+from opweld.fake_impls.paging import MAX_POSITIONS, capacity_of
 
 
 def lightning_indexer(query: Tensor, key: Tensor, weights: Tensor, *layout: Any, **named: Any) -> Tensor:
@@ -37,23 +37,23 @@ def quant_lightning_indexer(
     capacity = capacity_of(key, block_table) if len(key) else 0
     if capacity == 0 or query.numel() == 0:
         return torch.full((*query.shape[:-2], 1, sparse_count), -1, dtype=torch.int32, device=query.device)
-    sequence, index, q_len = _places_of(query, actual_seq_lengths_query)
+    sequence, index, q_len = _locate_queries(query, actual_seq_lengths_query)
     if actual_seq_lengths_key is None:
-        length = q_len.clamp(min=min(capacity * cmp_ratio, MOST_POSITIONS))
+        length = q_len.clamp(min=min(capacity * cmp_ratio, MAX_POSITIONS))
     else:
-        length = actual_seq_lengths_key.clamp(0, MOST_POSITIONS)[sequence]
+        length = actual_seq_lengths_key.clamp(0, MAX_POSITIONS)[sequence]
     visible = (length - q_len + index + 1 if sparse_mode == CAUSAL else length) // cmp_ratio
     visible = (visible if cmp_counts is None else cmp_counts).where((index >= 0) & (index < q_len), 0)
 
-    # Each packed query is a batch of its own, with its sequence's keys.
+    # Each varlen query is a batch of its own, with its sequence's keys.
     owner = sequence.flatten() if query.dim() == 3 else sequence[:, 0]
     pages = owner[:, None] if block_table is None else block_table[owner].long()
     exists = (pages >= 0) & (pages < len(key))
     pages, wide = pages.where(exists, 0), accumulator_dtype(weights)
     queries = values_of(query, wide).reshape(len(owner), -1, *query.shape[-2:])
-    products = torch.einsum("bshd,bnd->bshn", queries, values_of(key[pages], wide).flatten(1, 3))
+    qk = torch.einsum("bshd,bnd->bshn", queries, values_of(key[pages], wide).flatten(1, 3))
     weights = weights.to(wide) if query_dequant_scale is None else weights.to(wide) * query_dequant_scale.to(wide)
-    scores = (products.relu() * weights.reshape(*queries.shape[:3], 1)).sum(2)
+    scores = (qk.relu() * weights.reshape(*queries.shape[:3], 1)).sum(2)
     if key_dequant_scale is not None:
         scores = scores * key_dequant_scale[pages].flatten(1)[:, None].to(wide)
     scores = scores.where(exists.repeat_interleave(key.shape[1], 1)[:, None], -torch.inf)
@@ -64,8 +64,8 @@ def quant_lightning_indexer_metadata(
     actual_seq_lengths_key: Tensor, num_tokens: int, actual_seq_lengths_query: Tensor | None = None, cmp_ratio: int = 1
 ) -> Tensor:
     bounds = None if actual_seq_lengths_query is None else pad(actual_seq_lengths_query, (1, 0))
-    slots = config.planned_slots(device_info(actual_seq_lengths_key.device), num_tokens)
-    return make_plan(actual_seq_lengths_key, bounds, num_tokens, slots, config.work_of(cmp_ratio))
+    num_items = config.planned_items(device_info(actual_seq_lengths_key.device), num_tokens)
+    return make_plan(actual_seq_lengths_key, bounds, num_tokens, num_items, config.work_of(cmp_ratio))
 
 
 def indexer_quantize(x: Tensor, dtype: torch.dtype, hadamard: bool = False) -> tuple[Tensor, Tensor]:
@@ -87,11 +87,11 @@ def values_of(codes: Tensor, dtype: torch.dtype) -> Tensor:
     return (codes.view(torch.float8_e4m3fn) if codes.dtype == torch.uint8 else codes).to(dtype)
 
 
-def _places_of(query: Tensor, query_lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _locate_queries(query: Tensor, query_lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """Each query's sequence, its number among that sequence's queries, and how many those are."""
     token = torch.arange(query.shape[-3], device=query.device)
     if query.dim() == 3 and query_lengths is not None:
-        bounds = pad(query_lengths.long().clamp(0, MOST_POSITIONS), (1, 0))
+        bounds = pad(query_lengths.long().clamp(0, MAX_POSITIONS), (1, 0))
         sequence = (token[:, None] >= bounds[1:-1]).sum(1)
         return sequence, token - bounds[sequence], bounds.diff()[sequence]
     sequence = torch.arange(len(query), device=query.device)[:, None]
@@ -99,19 +99,19 @@ def _places_of(query: Tensor, query_lengths: Tensor | None) -> tuple[Tensor, Ten
     return sequence, token, q_len.clamp(0, len(token))
 
 
-def _best(scores: Tensor, visible: Tensor, count: int) -> Tensor:
+def _best(scores: Tensor, visible: Tensor, top_k: int) -> Tensor:
     """A score that is NaN ranks as minus infinity."""
     entries = scores.shape[-1]
     is_ranked = (torch.arange(entries, device=scores.device) < visible) & ~scores.isnan()
-    best = scores.where(is_ranked, -torch.inf).sort(descending=True, stable=True).indices[..., :count].sort().values
-    return pad(best.where(best < visible, -1), (0, count - best.shape[-1]), value=-1).int()
+    best = scores.where(is_ranked, -torch.inf).sort(descending=True, stable=True).indices[..., :top_k].sort().values
+    return pad(best.where(best < visible, -1), (0, top_k - best.shape[-1]), value=-1).int()
 
 
 def _encode(x: Tensor, dtype: torch.dtype, scale_dtype: torch.dtype, hadamard: bool) -> tuple[Tensor, Tensor]:
     """Codes come from the rounded scale. A row that is not finite has zeros, and a scale of NaN."""
     x = codec_reference.hadamard(x.float()) if hadamard else x.float()
-    largest, peaks = config.largest_code(dtype), x.abs().amax(-1)
-    scales = (peaks * (1 / largest)).clamp(*config.SCALE_RANGES[scale_dtype])
-    scales = scales.where(peaks.isfinite(), torch.nan).to(scale_dtype)
-    scaled = (x * scales.float().reciprocal()[..., None]).where(peaks.isfinite()[..., None], 0).clamp(-largest, largest)
+    largest, amax = config.largest_code(dtype), x.abs().amax(-1)
+    scales = (amax * (1 / largest)).clamp(*config.SCALE_RANGES[scale_dtype])
+    scales = scales.where(amax.isfinite(), torch.nan).to(scale_dtype)
+    scaled = (x * scales.float().reciprocal()[..., None]).where(amax.isfinite()[..., None], 0).clamp(-largest, largest)
     return scaled.round().to(dtype) if dtype == torch.int8 else scaled.to(torch.float8_e4m3fn).view(dtype), scales

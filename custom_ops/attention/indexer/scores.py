@@ -9,19 +9,20 @@ import triton.language as tl
 
 from opweld.custom_ops.attention.indexer.visible import visible_to
 from opweld.custom_ops.attention.kv_cache.paging import locate, pages_of
-from opweld.custom_ops.attention.sparse.plan import part_in, tiles_in
+from opweld.custom_ops.attention.sparse.plan import split_of_item
 from opweld.custom_ops.common.fp8 import decode_e4m3
 from opweld.custom_ops.common.numerics import INFINITY
+from opweld.custom_ops.common.split_kv import split_blocks
 from opweld.custom_ops.common.tensor_cores import dot
 from opweld.custom_ops.common.tiles import address_2d, address_3d, address_4d, load_float
 from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 
-RUN_TIME = ["first_token", "tokens", "sequences", "q_len", "capacity", "whole", "ratio", "count"]
+RUN_TIME_SIZES = ["first_token", "num_tokens", "num_seqs", "q_len", "capacity", "default_length", "ratio", "top_k"]
 """The arguments of both kernels that vary from call to call."""
 
 
-@triton.jit(do_not_specialize=[*RUN_TIME, "first_head", "page_count"])
-def score(
+@triton.jit(do_not_specialize=[*RUN_TIME_SIZES, "first_head", "num_pages"])
+def indexer_scores(
     scores: tl.tuple,
     query: tl.tuple,
     key: tl.tuple,
@@ -34,89 +35,90 @@ def score(
     key_lengths: tl.tensor,
     counts: tl.tensor,
     first_token: tl.tensor,
-    tokens: tl.tensor,
-    sequences: tl.tensor,
+    num_tokens: tl.tensor,
+    num_seqs: tl.tensor,
     q_len: tl.tensor,
     capacity: tl.tensor,
-    whole: tl.tensor,
+    default_length: tl.tensor,
     ratio: tl.tensor,
-    count: tl.tensor,
+    top_k: tl.tensor,
     first_head: tl.tensor,
-    head_count: tl.tensor,
-    page_count: tl.tensor,
-    PACKED: tl.constexpr,
+    num_heads: tl.tensor,
+    num_pages: tl.tensor,
+    VARLEN: tl.constexpr,
     CAUSAL: tl.constexpr,
-    PAGE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     SIZE: tl.constexpr,
-    ADDS: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
     EMULATED: tl.constexpr,
     PRECISION: tl.constexpr,
-    QUERIES: tl.constexpr,
-    HEADS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Scores from HEADS of the heads. With ADDS they are added to those of the heads before."""
-    groups = tl.cdiv(tokens, QUERIES)
-    group, part, parts = part_in(tl.program_id(0), plan, groups, tl.num_programs(0))
-    if parts == 0:
+    """Scores from BLOCK_H of the heads. With ACCUMULATE they are added to those of the heads before."""
+    num_q_blocks = tl.cdiv(num_tokens, BLOCK_Q)
+    q_block, split, num_splits = split_of_item(tl.program_id(0), plan, num_q_blocks, tl.num_programs(0))
+    if num_splits == 0:
         return
     if plan is None:  # Later queries see more, so they start first.
-        group = groups - 1 - group
-    rows = group * QUERIES + tl.arange(0, QUERIES)
-    placing = (query_lengths, key_lengths, counts, sequences, q_len, capacity, whole, ratio)
-    owners, visible = visible_to(first_token + tl.minimum(rows, tokens - 1), *placing, PACKED, CAUSAL)
+        q_block = num_q_blocks - 1 - q_block
+    rows = q_block * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    placing = (query_lengths, key_lengths, counts, num_seqs, q_len, capacity, default_length, ratio)
+    owners, visible = visible_to(first_token + tl.minimum(rows, num_tokens - 1), *placing, VARLEN, CAUSAL)
     # A query that sees no more than it may choose needs no scores.
-    visible = tl.where((rows < tokens) & (visible > count), visible, 0)
+    visible = tl.where((rows < num_tokens) & (visible > top_k), visible, 0)
 
-    columns, channels = tl.arange(0, QUERIES * HEADS), tl.arange(0, CHANNELS)[None, :]
-    token, head = first_token + tl.minimum(group * QUERIES + columns // HEADS, tokens - 1), first_head + columns % HEADS
-    batch, index, is_head = token // q_len, token % q_len, head < head_count
-    queries = address_4d(query, batch[:, None], index[:, None], head[:, None], channels)
-    queries = _operand(tl.load(queries, is_head[:, None] & (channels < SIZE), 0.0), EMULATED)
+    columns, offs_d = tl.arange(0, BLOCK_Q * BLOCK_H), tl.arange(0, BLOCK_D)[None, :]
+    token = first_token + tl.minimum(q_block * BLOCK_Q + columns // BLOCK_H, num_tokens - 1)
+    head = first_head + columns % BLOCK_H
+    batch, index, is_head = token // q_len, token % q_len, head < num_heads
+    queries = address_4d(query, batch[:, None], index[:, None], head[:, None], offs_d)
+    queries = _operand(tl.load(queries, is_head[:, None] & (offs_d < SIZE), 0.0), EMULATED)
     weight = load_float(address_3d(weights, batch, index, head), is_head)
     if query_scales is not None:
         weight *= load_float(address_3d(query_scales, batch, index, head), is_head)
 
-    for sequence in range(tl.min(owners), tl.max(owners) + 1):
-        seen = tl.where(owners == sequence, visible, 0)
-        most = tl.max(seen)
-        first_tile, end_tile = tiles_in(part, parts, tl.cdiv(most, KEYS))
-        for tile in tl.range(first_tile, end_tile, num_stages=STAGES):
-            entries = tile * KEYS + tl.arange(0, KEYS)[:, None]
-            pages, slots, exists = _find(table, sequence, tile, most, page_count, PAGE, KEYS)
-            keys = tl.load(address_4d(key, pages, slots, 0, channels), exists & (channels < SIZE), 0.0)
-            products = _products(_operand(keys, EMULATED), queries, PRECISION)
-            weighted = tl.maximum(products, 0).to(tl.float32) * weight[None, :]
-            sums = tl.sum(weighted.reshape(KEYS, QUERIES, HEADS), 2)
+    for seq in range(tl.min(owners), tl.max(owners) + 1):
+        seen = tl.where(owners == seq, visible, 0)
+        max_seen = tl.max(seen)
+        first_block, end_block = split_blocks(split, num_splits, tl.cdiv(max_seen, BLOCK_N))
+        for n_block in tl.range(first_block, end_block, num_stages=STAGES):
+            entries = n_block * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+            pages, slots, exists = _find(table, seq, n_block, max_seen, num_pages, PAGE_SIZE, BLOCK_N)
+            keys = tl.load(address_4d(key, pages, slots, 0, offs_d), exists & (offs_d < SIZE), 0.0)
+            qk = _qk(_operand(keys, EMULATED), queries, PRECISION)
+            weighted = tl.maximum(qk, 0).to(tl.float32) * weight[None, :]
+            block_scores = tl.sum(weighted.reshape(BLOCK_N, BLOCK_Q, BLOCK_H), 2)
             if key_scales is not None:
-                sums *= load_float(address_2d(key_scales, pages, slots), exists)
+                block_scores *= load_float(address_2d(key_scales, pages, slots), exists)
             targets, is_scored = address_2d(scores, rows[None, :], entries), seen[None, :] > 0
-            if ADDS:
-                sums += tl.load(targets, is_scored)
-            tl.store(targets, tl.where(exists, sums, -INFINITY), is_scored)
+            if ACCUMULATE:
+                block_scores += tl.load(targets, is_scored)
+            tl.store(targets, tl.where(exists, block_scores, -INFINITY), is_scored)
 
 
 @triton.jit
 def _find(
     table: tl.tuple,
-    sequence: tl.tensor,
-    tile: tl.tensor,
+    seq: tl.tensor,
+    n_block: tl.tensor,
     visible: tl.tensor,
-    page_count: tl.tensor,
-    PAGE: tl.constexpr,
-    KEYS: tl.constexpr,
+    num_pages: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The pages and slots of a tile's keys as a column, and whether they exist."""
-    rows = tl.arange(0, KEYS)[:, None]
-    if PAGE is not None and PAGE % KEYS == 0:
-        pages = tl.load(address_2d(table, sequence, tile // (PAGE // KEYS)))
-        slots, exists = tile % (PAGE // KEYS) * KEYS + rows, (pages >= 0) & (pages < page_count)
+    """The pages and slots of a block's keys as a column, and whether they exist."""
+    rows = tl.arange(0, BLOCK_N)[:, None]
+    if PAGE_SIZE is not None and PAGE_SIZE % BLOCK_N == 0:
+        pages = tl.load(address_2d(table, seq, n_block // (PAGE_SIZE // BLOCK_N)))
+        slots, exists = n_block % (PAGE_SIZE // BLOCK_N) * BLOCK_N + rows, (pages >= 0) & (pages < num_pages)
     else:
-        entries = tile * KEYS + rows
-        pages = pages_of(table, sequence, entries, entries < visible, PAGE)
-        slots, exists = locate(pages, entries, entries < visible, page_count, PAGE)
+        entries = n_block * BLOCK_N + rows
+        pages = pages_of(table, seq, entries, entries < visible, PAGE_SIZE)
+        slots, exists = locate(pages, entries, entries < visible, num_pages, PAGE_SIZE)
     return pages, slots, exists
 
 
@@ -130,7 +132,7 @@ def _operand(tile: tl.tensor, EMULATED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _widened_products(keys: tl.tensor, queries: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def _widened_qk(keys: tl.tensor, queries: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """The interpreter has no product of int8, and gets that of FP8 wrong."""
     if keys.dtype == tl.float8e4nv:
         keys = _operand(keys.to(tl.uint8, bitcast=True), True)
@@ -138,7 +140,7 @@ def _widened_products(keys: tl.tensor, queries: tl.tensor, PRECISION: tl.constex
     return dot(keys.to(tl.float32), queries.to(tl.float32).T, PRECISION)
 
 
-@interpreted_as(_widened_products)
+@interpreted_as(_widened_qk)
 @triton.jit
-def _products(keys: tl.tensor, queries: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def _qk(keys: tl.tensor, queries: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     return dot(keys, queries.T, PRECISION)

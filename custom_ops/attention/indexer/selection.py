@@ -1,14 +1,14 @@
-"""The exact best `count` of a row of scores, in two passes over it.
+"""The exact top `top_k` of a row of scores, in two passes over it.
 
-The first pass keeps the highest score of each of LANES interleaved subsets. At least `count` scores reach the
-`count`-th highest of those, and seldom many more. The second pass lists them, and the choice is made in that list, a
+The first pass keeps the highest score of each of LANES interleaved subsets. At least `top_k` scores reach the
+`top_k`-th highest of those, and seldom many more. The second pass lists them, and the choice is made in that list, a
 bit of the threshold at a time. Ties and unlucky orders only make the list longer.
 """
 
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.indexer.scores import RUN_TIME
+from opweld.custom_ops.attention.indexer.scores import RUN_TIME_SIZES
 from opweld.custom_ops.attention.indexer.visible import visible_to
 from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.tiles import address_2d
@@ -16,8 +16,8 @@ from opweld.custom_ops.common.tiles import address_2d
 _NO_RANK = tl.constexpr(-(2**31))
 
 
-@triton.jit(do_not_specialize=RUN_TIME)
-def select(
+@triton.jit(do_not_specialize=RUN_TIME_SIZES)
+def select_top_k(
     out: tl.tensor,
     scores: tl.tuple,
     candidates: tl.tuple,
@@ -25,45 +25,45 @@ def select(
     key_lengths: tl.tensor,
     counts: tl.tensor,
     first_token: tl.tensor,
-    tokens: tl.tensor,
-    sequences: tl.tensor,
+    num_tokens: tl.tensor,
+    num_seqs: tl.tensor,
     q_len: tl.tensor,
     capacity: tl.tensor,
-    whole: tl.tensor,
+    default_length: tl.tensor,
     ratio: tl.tensor,
-    count: tl.tensor,
-    PACKED: tl.constexpr,
+    top_k: tl.tensor,
+    VARLEN: tl.constexpr,
     CAUSAL: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     row, lanes = tl.program_id(0), tl.arange(0, LANES)
-    placing = (query_lengths, key_lengths, counts, sequences, q_len, capacity, whole, ratio)
-    visible = visible_to(first_token + row, *placing, PACKED, CAUSAL)[1]
-    out += (first_token + row).to(tl.int64) * count
-    if visible <= count:
-        tl.store(out + lanes, tl.where(lanes < visible, lanes, -1), lanes < count)
+    placing = (query_lengths, key_lengths, counts, num_seqs, q_len, capacity, default_length, ratio)
+    visible = visible_to(first_token + row, *placing, VARLEN, CAUSAL)[1]
+    out += (first_token + row).to(tl.int64) * top_k
+    if visible <= top_k:
+        tl.store(out + lanes, tl.where(lanes < visible, lanes, -1), lanes < top_k)
         return
     row_scores, listed = address_2d(scores, row, 0), address_2d(candidates, row, 0)
 
-    peaks = tl.full((BLOCK,), -INFINITY, tl.float32)
-    for first in range(0, visible, BLOCK):
-        block = _load_block(row_scores, first, visible, BLOCK)
-        peaks = tl.where(block > peaks, block, peaks)
-    peak_ranks = _rank_of(tl.max(peaks.reshape(BLOCK // LANES, LANES), 0))
-    bound = _score_of(_threshold(peak_ranks, row_scores, listed, 0, count, count // 8))
+    lane_max = tl.full((BLOCK_N,), -INFINITY, tl.float32)
+    for first in range(0, visible, BLOCK_N):
+        block = _load_block(row_scores, first, visible, BLOCK_N)
+        lane_max = tl.where(block > lane_max, block, lane_max)
+    max_ranks = _rank_of(tl.max(lane_max.reshape(BLOCK_N // LANES, LANES), 0))
+    bound = _score_of(_threshold(max_ranks, row_scores, listed, 0, top_k, top_k // 8))
 
     length = 0
-    for first in range(0, visible, BLOCK):
-        entries = first + tl.arange(0, BLOCK)
-        reaches = ~(_load_block(row_scores, first, visible, BLOCK) < bound) & (entries < visible)
+    for first in range(0, visible, BLOCK_N):
+        entries = first + tl.arange(0, BLOCK_N)
+        reaches = ~(_load_block(row_scores, first, visible, BLOCK_N) < bound) & (entries < visible)
         tl.store(listed + (length - 1 + tl.cumsum(reaches.to(tl.int32))), entries, reaches)
         length += tl.sum(reaches.to(tl.int32))
     tl.debug_barrier()
 
     ranks = _load_listed(row_scores, listed, lanes, length)[1]
-    threshold = _threshold(ranks, row_scores, listed, length, count, 0)
-    ties_left, written = count - _count_from(threshold + 1, ranks, row_scores, listed, length), 0
+    threshold = _threshold(ranks, row_scores, listed, length, top_k, 0)
+    ties_left, written = top_k - _count_from(threshold + 1, ranks, row_scores, listed, length), 0
     for first in range(0, length, LANES):
         chosen, chosen_ranks = _load_listed(row_scores, listed, first + lanes, length)
         is_tie = chosen_ranks == threshold
@@ -74,9 +74,9 @@ def select(
 
 
 @triton.jit
-def _load_block(row_scores: tl.tensor, first: tl.tensor, visible: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _load_block(row_scores: tl.tensor, first: tl.tensor, visible: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
     """Rows are padded to multiples of 16, so a mask that is as coarse lets the load be in vectors."""
-    entries = first + tl.arange(0, BLOCK)
+    entries = first + tl.arange(0, BLOCK_N)
     block = tl.load(row_scores + entries, entries < tl.cdiv(visible, 16) * 16)
     return tl.where(entries < visible, block, -INFINITY)
 
@@ -92,15 +92,15 @@ def _load_listed(
 
 @triton.jit
 def _threshold(
-    ranks: tl.tensor, row_scores: tl.tensor, listed: tl.tensor, length: tl.tensor, count: tl.tensor, slack: tl.tensor
+    ranks: tl.tensor, row_scores: tl.tensor, listed: tl.tensor, length: tl.tensor, top_k: tl.tensor, slack: tl.tensor
 ) -> tl.tensor:
-    """A rank that from `count` to `count + slack` reach, or else the highest that `count` do."""
+    """A rank that from `top_k` to `top_k + slack` reach, or else the highest that `top_k` do."""
     threshold, bit = tl.full((), _NO_RANK, tl.int32), tl.full((), 31, tl.int32)
     while bit >= 0:
         trial = threshold ^ (1 << bit)
         reached = _count_from(trial, ranks, row_scores, listed, length)
-        threshold = tl.where(reached >= count, trial, threshold)
-        bit = tl.where((reached >= count) & (reached <= count + slack), -1, bit - 1)
+        threshold = tl.where(reached >= top_k, trial, threshold)
+        bit = tl.where((reached >= top_k) & (reached <= top_k + slack), -1, bit - 1)
     return threshold
 
 

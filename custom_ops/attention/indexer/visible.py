@@ -13,29 +13,29 @@ def visible_to(
     query_lengths: tl.tensor,
     key_lengths: tl.tensor,
     counts: tl.tensor,
-    sequences: tl.tensor,
+    num_seqs: tl.tensor,
     q_len: tl.tensor,
     capacity: tl.tensor,
-    whole: tl.tensor,
+    default_length: tl.tensor,
     ratio: tl.tensor,
-    PACKED: tl.constexpr,
+    VARLEN: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The sequence of one query or of many, and the number of entries that it sees.
 
-    A sequence can have `capacity` entries, which stand for `whole` tokens.
+    A sequence can have `capacity` entries, which stand for `default_length` tokens.
     """
-    if PACKED:
-        sequence = find_seq_idx(query_lengths - 1, sequences, token)  # These running totals have no leading 0.
-        start = clipped(tl.load(query_lengths + sequence - 1, sequence > 0, 0))
-        index, used = token - start, clipped(tl.load(query_lengths + sequence)) - start
+    if VARLEN:
+        seq = find_seq_idx(query_lengths - 1, num_seqs, token)  # These running totals have no leading 0.
+        start = clipped(tl.load(query_lengths + seq - 1, seq > 0, 0))
+        index, used = token - start, clipped(tl.load(query_lengths + seq)) - start
     else:
-        sequence, index, used = token // q_len, token % q_len, q_len
+        seq, index, used = token // q_len, token % q_len, q_len
         if query_lengths is not None:
-            used = tl.minimum(clipped(tl.load(query_lengths + sequence)), q_len)
+            used = tl.minimum(clipped(tl.load(query_lengths + seq)), q_len)
     if counts is not None:
         visible = clipped(tl.load(counts + token))
     else:
-        length = tl.maximum(whole, used) if key_lengths is None else clipped(tl.load(key_lengths + sequence))
+        length = tl.maximum(default_length, used) if key_lengths is None else clipped(tl.load(key_lengths + seq))
         visible = (tl.maximum(length - (used - index - 1), 0) if CAUSAL else length) // ratio
-    return sequence, tl.where((index >= 0) & (index < used), tl.minimum(visible, capacity), 0)
+    return seq, tl.where((index >= 0) & (index < used), tl.minimum(visible, capacity), 0)

@@ -20,13 +20,13 @@ _UNIT_SPACING = tl.constexpr(1.5 * 2**23)
 
 @triton.jit
 def hadamard(x: tl.tensor) -> tl.tensor:
-    ROWS: tl.constexpr = x.shape[0]
-    CHANNELS: tl.constexpr = x.shape[1]
+    BLOCK_M: tl.constexpr = x.shape[0]
+    SIZE: tl.constexpr = x.shape[1]
     for stage in tl.static_range(8):
-        if (1 << stage) < CHANNELS:
-            even, odd = x.reshape(ROWS, CHANNELS // 2, 2).split()
-            x = tl.join(even + odd, even - odd).permute(0, 2, 1).reshape(ROWS, CHANNELS)
-    return x * CHANNELS**-0.5
+        if (1 << stage) < SIZE:
+            even, odd = x.reshape(BLOCK_M, SIZE // 2, 2).split()
+            x = tl.join(even + odd, even - odd).permute(0, 2, 1).reshape(BLOCK_M, SIZE)
+    return x * SIZE**-0.5
 
 
 @triton.jit
@@ -44,15 +44,15 @@ def store_rows(
 ) -> None:
     """Encode and store a tile of rows. `pages`, `slots` and `written` are columns."""
     rows, scales = side
-    columns = tl.arange(0, x.shape[1] // (2 if KIND == "int4" else 1))[None, :]
+    offs_d = tl.arange(0, x.shape[1] // (2 if KIND == "int4" else 1))[None, :]
     if KIND == "plain":
-        tl.store(address_4d(rows, pages, head, slots, columns), x, written & (columns < SIZE))
+        tl.store(address_4d(rows, pages, head, slots, offs_d), x, written & (offs_d < SIZE))
     else:
         x = x.to(tl.float32)
         if ROTATE:
             x = hadamard(x)
         codes, group_scales = _encode(x, KIND, GROUPS)
-        tl.store(address_4d(rows, pages, head, slots, columns), codes, written)
+        tl.store(address_4d(rows, pages, head, slots, offs_d), codes, written)
         tl.store(address_4d(scales, pages, head, slots, tl.arange(0, GROUPS)[None, :]), group_scales, written)
 
 
@@ -60,11 +60,11 @@ def store_rows(
 def _encode(x: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     LARGEST: tl.constexpr = _LARGEST_FP8 if KIND == "fp8" else _LARGEST_INT8 if KIND == "int8" else _LARGEST_INT4
     groups = x.reshape(x.shape[0], GROUPS, x.shape[1] // GROUPS)
-    peaks = tl.max(tl.where(groups == groups, tl.abs(groups), INFINITY), 2)
-    scales = tl.minimum(tl.div_rn(peaks, LARGEST), _LARGEST_SCALE)
+    amax = tl.max(tl.where(groups == groups, tl.abs(groups), INFINITY), 2)
+    scales = tl.minimum(tl.div_rn(amax, LARGEST), _LARGEST_SCALE)
     if KIND == "fp8":
-        scales = tl.where(peaks == 0, 0.0, tl.maximum(scales, _SMALLEST_FP8_SCALE))
-    scales = tl.where(peaks < INFINITY, scales, float("nan")).to(tl.float16)
+        scales = tl.where(amax == 0, 0.0, tl.maximum(scales, _SMALLEST_FP8_SCALE))
+    scales = tl.where(amax < INFINITY, scales, float("nan")).to(tl.float16)
     rounded = scales.to(tl.float32)[:, :, None]
     scaled = tl.clamp(tl.where(rounded > 0, groups * tl.div_rn(1.0, rounded), 0.0), -LARGEST, LARGEST).reshape(x.shape)
     codes = encode_e4m3(scaled) if KIND == "fp8" else integer_codes(scaled)

@@ -25,13 +25,13 @@ def encode(x: Tensor, codec: Codec, *, rotate: bool) -> tuple[Tensor, Tensor | N
         return x, None
     x = hadamard(x.float()) if rotate else x.float()
     groups, largest = x.unflatten(-1, (codec.scales_per_row(x.shape[-1]), -1)), LARGEST_CODE[codec.kind]
-    peaks = groups.abs().amax(-1, keepdim=True)
+    amax = groups.abs().amax(-1, keepdim=True)
     # On a GPU, torch would divide by a Python number through its reciprocal, which rounds differently.
-    scales = (peaks / torch.full_like(peaks, largest)).clamp(max=LARGEST_SCALE)
+    scales = (amax / torch.full_like(amax, largest)).clamp(max=LARGEST_SCALE)
     if codec.kind == "fp8":
-        scales = scales.clamp(min=SMALLEST_FP8_SCALE).masked_fill(peaks == 0, 0)
+        scales = scales.clamp(min=SMALLEST_FP8_SCALE).masked_fill(amax == 0, 0)
     # A group with an infinity or a NaN in it decodes to NaN, where saturating would hide the fault.
-    scales = scales.where(peaks.isfinite(), torch.nan).to(SCALE_DTYPE)
+    scales = scales.where(amax.isfinite(), torch.nan).to(SCALE_DTYPE)
     scaled = (groups * scales.float().reciprocal()).where(scales > 0, 0).clamp(-largest, largest).flatten(-2)
     if codec.kind == "fp8":
         return scaled.to(torch.float8_e4m3fn).view(torch.uint8), scales.squeeze(-1)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from opweld.custom_ops.attention.flash.call import head_widths, mask_argument, padded_width
-from opweld.custom_ops.attention.kv_cache import append, attend, config, merge
+from opweld.custom_ops.attention.kv_cache import append, attend, combine, config
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided
@@ -18,8 +18,8 @@ from opweld.fake_impls.kv_cache import FORMATS, capacity_of
 from opweld.fake_impls.rope import rotated_channels
 
 _NO_QUERIES: dict[str, Any] = dict.fromkeys(
-    ("q_out", "q", "tables", "q_gain", "k_gain", "eps", "gain_offset", "ROTATED", "TABLE_WIDTH", "INTERLEAVED")
-) | {"HEADS": 0}
+    ("q_out", "q", "tables", "q_weight", "k_weight", "eps", "weight_offset", "ROTARY_DIM", "TABLE_WIDTH", "INTERLEAVED")
+) | {"NUM_HEADS": 0}
 
 
 def kv_cache_append(outputs: None, *arguments: Any) -> None:
@@ -32,12 +32,12 @@ def rope_cache_append(q_out: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tenso
         "q_out": strided(q_out),
         "q": strided(q),
         "tables": (strided(cos, rank=3), strided(sin, rank=3)),
-        "q_gain": contiguous(q_norm_weight),
-        "k_gain": contiguous(k_norm_weight),
+        "q_weight": contiguous(q_norm_weight),
+        "k_weight": contiguous(k_norm_weight),
         "eps": eps,
-        "gain_offset": weight_offset,
-        "HEADS": q.shape[1],
-        "ROTATED": rotated_channels(q, rotary_dim, 0),
+        "weight_offset": weight_offset,
+        "NUM_HEADS": q.shape[1],
+        "ROTARY_DIM": rotated_channels(q, rotary_dim, 0),
         "TABLE_WIDTH": cos.shape[-1],
         "INTERLEAVED": layout == "interleaved",
     }
@@ -57,13 +57,13 @@ def _append(
     format: str,
     counts: Tensor | None,
 ) -> None:
-    batch, key_heads, length, _ = k.shape
+    batch, kv_heads, length, _ = k.shape
     cache = _cache_arguments(k_cache, v_cache, block_table, k_scales, v_scales, format)
     width, consecutive = max(cache["HEAD_SIZE_PADDED"], cache["VALUE_SIZE_PADDED"]), positions.dim() < 2
-    tokens = config.tokens_per_program(length, width)
+    block_m = config.tokens_per_program(length, width)
     launch(
         append.append_tokens,
-        batch * ceil_div(length, tokens) * (2 * key_heads + queries["HEADS"]),
+        batch * ceil_div(length, block_m) * (2 * kv_heads + queries["NUM_HEADS"]),
         k.device,
         k=strided(k),
         v=strided(v),
@@ -71,8 +71,8 @@ def _append(
         counts=strided(counts, rank=1),
         length=length,
         CONSECUTIVE=consecutive,
-        TOKENS=tokens,
-        num_warps=1 if tokens == 1 else 4,
+        BLOCK_M=block_m,
+        num_warps=1 if block_m == 1 else 4,
         **queries,
         **cache,
     )
@@ -102,31 +102,22 @@ def cache_attention(
     q_rope: Tensor | None,
     k_rope_cache: Tensor | None,
 ) -> None:
-    (out, lse), (batch, heads, q_len, head_size), key_heads = outputs, q.shape, k_cache.shape[1]
+    (out, lse), (batch, heads, q_len, head_size), kv_heads = outputs, q.shape, k_cache.shape[1]
     if out.numel() == 0:
         return
     gpu, cache = device_info(q.device), _cache_arguments(k_cache, v_cache, block_table, k_scales, v_scales, format)
     rope_size = 0 if q_rope is None else q_rope.shape[3]
     scale = (head_size + rope_size) ** -0.5 if scale is None else scale
-    reach_back, reach_ahead = _reach(window_left), 0 if causal else _reach(window_right)
+    window_left, window_right = _window_size(window_left), 0 if causal else _window_size(window_right)
 
-    rows, width = q_len * heads // key_heads, max(cache["HEAD_SIZE_PADDED"], cache["VALUE_SIZE_PADDED"])
+    rows, width = q_len * heads // kv_heads, max(cache["HEAD_SIZE_PADDED"], cache["VALUE_SIZE_PADDED"])
     tiles = config.attention_tiles(gpu, q.dtype, rows, width, quantized=k_scales is not None)
-    programs = batch * key_heads * ceil_div(rows, tiles.rows)
-    splits = config.splits_of(gpu, tiles, programs, min(cache["capacity"], reach_back + q_len + reach_ahead))
-    shared = {
-        "out": strided(out),
-        "lse": lse,
-        "partial_sums": empty(q, (lse.numel(), splits, out.shape[3]), torch.float32) if splits > 1 else None,
-        "partial_states": empty(q, (lse.numel(), 2, splits), torch.float32) if splits > 1 else None,
-        "sinks": contiguous(sinks),
-        "q_len": q_len,
-        "splits": splits,
-        "HEADS": heads,
-    }
+    programs = batch * kv_heads * ceil_div(rows, tiles.block_m)
+    num_splits = config.num_splits_for(gpu, tiles, programs, min(cache["capacity"], window_left + q_len + window_right))
+    results, sinks = split_kv_results(out, lse, num_splits), contiguous(sinks)
     launch(
-        attend.attend_to_split,
-        programs * splits,
+        attend.split_kv_attention,
+        programs * num_splits,
         q.device,
         q=strided(q),
         q_rope=strided(q_rope),
@@ -136,46 +127,71 @@ def cache_attention(
         q_lengths=strided(q_lengths, rank=1),
         mask=mask_argument(mask, cache["capacity"]),
         slopes=strided(alibi_slopes, rank=2),
-        reach_back=reach_back,
-        reach_ahead=reach_ahead,
+        sinks=sinks,
+        q_len=q_len,
+        window_left=window_left,
+        window_right=window_right,
         score_scale=softcap or scale,
         cap_scale=scale / softcap if softcap else None,
+        NUM_HEADS=heads,
         ROPE_SIZE=rope_size,
-        PADDED_ROPE=padded_width(rope_size),
+        ROPE_SIZE_PADDED=padded_width(rope_size),
         ALIGNED=k_scales is not None and _holds_words(k_cache) and _holds_words(v_cache),
         BOTTOM_RIGHT=bottom_right,
-        ROWS=tiles.rows,
-        KEYS=tiles.keys,
+        BLOCK_M=tiles.block_m,
+        BLOCK_N=tiles.block_n,
         PRECISION=dot_precision(q.dtype),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-        maxnreg=tiles.most_registers,
-        **shared,
+        num_warps=tiles.num_warps,
+        num_stages=tiles.num_stages,
+        maxnreg=tiles.maxnreg,
+        **results,
         **cache,
     )
-    if splits > 1:
-        padded_splits = power_of_two_above(splits, least=8)
-        channels = min(cache["VALUE_SIZE_PADDED"], 2048 // padded_splits)
-        launch(
-            merge.merge_splits,
-            lse.numel() * ceil_div(out.shape[3], channels),
-            q.device,
-            VALUE_SIZE=out.shape[3],
-            SPLITS=padded_splits,
-            CHANNELS=channels,
-            **shared,
-            **pdl_options(gpu),
-        )
+    combine_splits(results, out, sinks)
+
+
+def split_kv_results(out: Tensor, lse: Tensor, num_splits: int) -> dict[str, Any]:
+    """The arguments through which a split-KV kernel writes: [B, heads, T, D] and its `lse`, or else partial results."""
+    is_split, rows = num_splits > 1, lse.numel()
+    return {
+        "out": strided(out),
+        "lse": lse,
+        "partial_out": empty(out, (rows, num_splits, out.shape[3]), torch.float32) if is_split else None,
+        "partial_stats": empty(out, (rows, 2, num_splits), torch.float32) if is_split else None,
+        "num_splits": num_splits,
+    }
+
+
+def combine_splits(results: dict[str, Any], out: Tensor, sinks: Tensor | None) -> None:
+    """Fills `out` and its `lse` from `split_kv_results`, unless there is one split, which has done so itself."""
+    if results["num_splits"] == 1:
+        return
+    batch, heads, q_len, size = out.shape
+    block_splits = power_of_two_above(results["num_splits"], least=8)
+    block_d = min(padded_width(size), 2048 // block_splits)
+    launch(
+        combine.combine_splits,
+        batch * heads * q_len * ceil_div(size, block_d),
+        out.device,
+        sinks=sinks,
+        q_len=q_len,
+        NUM_HEADS=heads,
+        VALUE_SIZE=size,
+        BLOCK_SPLITS=block_splits,
+        BLOCK_D=block_d,
+        **results,
+        **pdl_options(device_info(out.device)),
+    )
 
 
 def merge_attention_states(
     outputs: tuple[Tensor, Tensor], out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
 ) -> None:
     batch, heads, q_len, size = out_a.shape
-    rows = config.tokens_per_program(q_len, padded_width(size))
+    block_m = config.tokens_per_program(q_len, padded_width(size))
     launch(
-        merge.merge_pair,
-        batch * heads * ceil_div(q_len, rows),
+        combine.merge_states,
+        batch * heads * ceil_div(q_len, block_m),
         out_a.device,
         out=strided(outputs[0]),
         lse=strided(outputs[1]),
@@ -183,12 +199,12 @@ def merge_attention_states(
         lse_a=strided(lse_a),
         out_b=strided(out_b),
         lse_b=strided(lse_b),
-        heads=heads,
+        num_heads=heads,
         q_len=q_len,
         SIZE=size,
-        PADDED=padded_width(size),
-        ROWS=rows,
-        num_warps=1 if rows == 1 else 4,
+        SIZE_PADDED=padded_width(size),
+        BLOCK_M=block_m,
+        num_warps=1 if block_m == 1 else 4,
     )
 
 
@@ -200,20 +216,20 @@ def _cache_arguments(
     v_scales: Tensor | None,
     format: str,
 ) -> dict[str, Any]:
-    (page_count, key_heads, page_size, head_size), (key_codec, value_codec) = k_cache.shape, FORMATS[format]
+    (num_pages, kv_heads, page_size, head_size), (key_codec, value_codec) = k_cache.shape, FORMATS[format]
     value_size = v_cache.shape[3] * value_codec.codes_per_element
     return {
         "keys": (_paged(k_cache), _paged(k_scales)),
         "values": (_paged(v_cache), _paged(v_scales)),
         "table": strided(block_table),
         "capacity": capacity_of(k_cache, block_table),
-        "page_count": page_count,
-        "KEY_HEADS": key_heads,
+        "num_pages": num_pages,
+        "NUM_KV_HEADS": kv_heads,
         "KEY_KIND": key_codec.kind,
         "VALUE_KIND": value_codec.kind,
         "KEY_GROUPS": key_codec.scales_per_row(head_size),
         "VALUE_GROUPS": value_codec.scales_per_row(value_size),
-        "PAGE": None if block_table is None else page_size,
+        "PAGE_SIZE": None if block_table is None else page_size,
         **head_widths(head_size, value_size),
         **pdl_options(device_info(k_cache.device)),
     }
@@ -231,5 +247,5 @@ def _holds_words(codes: Tensor) -> bool:
     return inner == 1 and not any(offset % 2 for offset in (codes.data_ptr(), *outer))
 
 
-def _reach(window: int) -> int:
+def _window_size(window: int) -> int:
     return 2 * MAX_LENGTH if window < 0 else min(window, 2 * MAX_LENGTH)

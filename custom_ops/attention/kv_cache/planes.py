@@ -26,7 +26,7 @@ def load_planes(
     place: tl.tuple,
     dtype: tl.constexpr,
     SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
+    SIZE_PADDED: tl.constexpr,
     KIND: tl.constexpr,
     GROUPS: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -35,17 +35,17 @@ def load_planes(
     """Keys that are not `filled` give zeros. Every code is finite, so a scale of 0 is enough for that."""
     rows, scales = side
     pages, head, slots, filled, readable = place
-    WIDTH: tl.constexpr = PADDED // plane_count(KIND)
+    WIDTH: tl.constexpr = SIZE_PADDED // plane_count(KIND)
     KEY_AXIS: tl.constexpr = 1 if slots.shape[0] == 1 else 0
-    lanes = tl.arange(0, WIDTH).expand_dims(KEY_AXIS)
+    offs_d = tl.arange(0, WIDTH).expand_dims(KEY_AXIS)
     if KIND == "plain":
-        inside = filled if SIZE == PADDED else filled & (lanes < SIZE)
-        planes: tl.tuple = (tl.load(address_4d(rows, pages, head, slots, lanes), inside, 0.0),)
+        inside = filled if SIZE == SIZE_PADDED else filled & (offs_d < SIZE)
+        planes: tl.tuple = (tl.load(address_4d(rows, pages, head, slots, offs_d), inside, 0.0),)
     else:
         if ALIGNED:
-            words = tl.load(address_3d(rows, pages, head, slots).to(tl.pointer_type(tl.int16)) + lanes, readable, 0)
+            words = tl.load(address_3d(rows, pages, head, slots).to(tl.pointer_type(tl.int16)) + offs_d, readable, 0)
         else:
-            low = address_4d(rows, pages, head, slots, 2 * lanes)
+            low = address_4d(rows, pages, head, slots, 2 * offs_d)
             words = tl.load(low, readable, 0).to(tl.int16) & 255 | tl.load(low + rows[4], readable, 0).to(tl.int16) << 8
         groups = tl.arange(0, GROUPS).expand_dims(KEY_AXIS)
         factors = tl.load(address_4d(scales, pages, head, slots, groups), filled, 0.0)

@@ -60,13 +60,13 @@ def rope_cache_append(
     eps: float = 1e-6,
     weight_offset: float = 0.0,
 ) -> Tensor:
-    def turned(x: Tensor, weight: Tensor | None) -> Tensor:
+    def norm_and_rope(x: Tensor, weight: Tensor | None) -> Tensor:
         normed = x if weight is None else rms_norm(x, weight, eps, weight_offset)
         return rope(normed, None, cos, sin, layout, rotary_dim)[0]
 
     cache = (k_cache, v_cache, positions, block_table, k_scales, v_scales)
-    kv_cache_append(turned(k, k_norm_weight), v, *cache, format, counts)
-    return turned(q, q_norm_weight)
+    kv_cache_append(norm_and_rope(k, k_norm_weight), v, *cache, format, counts)
+    return norm_and_rope(q, q_norm_weight)
 
 
 def cache_attention(
@@ -131,17 +131,17 @@ def cache_attention(
 
 
 def merge_attention_states(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
-    parts = torch.stack((lse_a, lse_b)).to(accumulator_dtype(out_a))
-    weighted = torch.stack((out_a, out_b)) * parts.softmax(0)[..., None]
-    return weighted.masked_fill((parts == -math.inf)[..., None], 0).sum(0).to(out_a.dtype), parts.logsumexp(0)
+    lses = torch.stack((lse_a, lse_b)).to(accumulator_dtype(out_a))
+    weighted = torch.stack((out_a, out_b)) * lses.softmax(0)[..., None]
+    return weighted.masked_fill((lses == -math.inf)[..., None], 0).sum(0).to(out_a.dtype), lses.logsumexp(0)
 
 
 def _locate(cache: Tensor, block_table: Tensor | None, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The page and the slot of each of [B, T] positions, and whether it has a place in the cache at all."""
-    page_count, _, page_size, _ = cache.shape
+    num_pages, _, page_size, _ = cache.shape
     inside = (positions >= 0) & (positions < capacity_of(cache, block_table))
     positions = positions.long().where(inside, 0)
     if block_table is None or block_table.numel() == 0:
         return torch.arange(len(positions), device=cache.device)[:, None].expand_as(positions), positions, inside
     pages = block_table.gather(1, positions // page_size).long()
-    return pages, positions % page_size, inside & (pages >= 0) & (pages < page_count)
+    return pages, positions % page_size, inside & (pages >= 0) & (pages < num_pages)

@@ -1,8 +1,8 @@
-"""`attend` for 64 heads of 512 channels on Hopper, in Gluon: one warpgroup gathers keys, and two multiply.
+"""`sparse_attention` for 64 heads of 512 channels on Hopper, in Gluon: a producer warpgroup and two consumers.
 
-The sums fill half of the register file, so the two hold 256 channels each. Triton would have both compute every score.
-Here each scores half of the keys, and they trade the weights through shared memory. That also holds the queries and two
-tiles of keys. A program takes many jobs, and gathers the next one's queries and first keys while it finishes the last.
+The accumulator fills half of the register file, so the consumers hold 256 channels each. Triton would have both compute
+every score. Here each scores half of the keys, and they trade `p` through shared memory. That also holds the queries
+and two stages of keys. The kernel is persistent: it gathers a tile's queries and first keys while it finishes the last.
 """
 
 import triton.language as tl
@@ -11,15 +11,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from opweld.custom_ops.attention.kv_cache.merge import shifted_exp
-from opweld.custom_ops.attention.sparse.attend import RUN_TIME_SIZES, attend
+from opweld.custom_ops.attention.sparse.attend import RUN_TIME_SIZES, sparse_attention
 from opweld.custom_ops.attention.sparse.fp8 import GROUP, decode_group, load_encoded
-from opweld.custom_ops.attention.sparse.keys import CAPACITY, entries_in, reach_of, rows_in
-from opweld.custom_ops.attention.sparse.parts import conclude, job_count, part_of_job, store_sums
-from opweld.custom_ops.attention.sparse.plan import tiles_in
-from opweld.custom_ops.attention.sparse.tokens import place_of
-from opweld.custom_ops.common.numerics import INFINITY
+from opweld.custom_ops.attention.sparse.keys import CAPACITY, entries_in, rows_in, visible_keys
+from opweld.custom_ops.attention.sparse.splits import count_tiles, finalize_split, schedule_tile, store_out
+from opweld.custom_ops.attention.sparse.tokens import locate_token
+from opweld.custom_ops.common.numerics import INFINITY, LOG2_E
+from opweld.custom_ops.common.online_softmax import update_max
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
+from opweld.custom_ops.common.split_kv import split_blocks
 from opweld.custom_ops.common.tiles import address_3d
 from opweld.custom_ops.runtime.gluon_internals import barrier, copy_to_shared
 from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
@@ -29,24 +29,24 @@ _VALUES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _CODES = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
 _RESULTS = gl.constexpr(gl.BlockedLayout([1, 8], [1, 32], [8, 1], [1, 0]))
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
-_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
+_ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
 _ANYWHERE = gl.constexpr(gl.BlockedLayout([1], [32], [8], [0]))
 _OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
-# The tiles in shared memory are two of keys, and then the queries. The signals are that each is free, and then that
-# each tile of keys is filled.
-_QUERIES, _FILLED, _SIGNALS = map(gl.constexpr, (2, 3, 5))
-_GATHERING_REGISTERS = gl.constexpr(104)
+# The buffers in shared memory are two stages of keys, and then the queries. The barriers say that each is empty, and
+# then that each stage is full.
+_QUERIES, _FULL, _NUM_BARRIERS = map(gl.constexpr, (2, 3, 5))
+_PRODUCER_REGISTERS = gl.constexpr(104)
 
 
-@interpreted_as(attend)
+@interpreted_as(sparse_attention)
 @gluon.jit(do_not_specialize=RUN_TIME_SIZES)
-def attend_by_warpgroups(
+def sparse_attention_hopper(
     out: tl.tensor,
     lse: tl.tensor,
-    partial_sums: tl.tensor,
-    partial_states: tl.tensor,
+    partial_out: tl.tensor,
+    partial_stats: tl.tensor,
     q: tl.tuple,
     q_rotary: tl.tuple,
     window: tl.tuple,
@@ -59,60 +59,60 @@ def attend_by_warpgroups(
     lengths: tl.tensor,
     sinks: tl.tensor,
     plan: tl.tensor,
-    sequences: tl.tensor,
-    tokens: tl.tensor,
-    slots: tl.tensor,
-    reach_back: tl.tensor,
+    num_seqs: tl.tensor,
+    num_tokens: tl.tensor,
+    num_items: tl.tensor,
+    window_left: tl.tensor,
     ratio: tl.tensor,
     scale: tl.tensor,
-    HEADS: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     ROTARY_SIZE: tl.constexpr,
     WINDOW_PAGE: tl.constexpr,
     ENTRY_PAGE: tl.constexpr,
     HAS_ENTRIES: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = out.dtype.element_ty
-    tiles = gl.allocate_shared_memory(DTYPE, [_QUERIES + 1, KEYS, SIZE], _OPERAND)
-    rotary_tiles = tiles  # Unused, since a warpgroup cannot be handed a local None.
+    buffers = gl.allocate_shared_memory(DTYPE, [_QUERIES + 1, BLOCK_N, SIZE], _OPERAND)
+    rotary_buffers = buffers  # Unused, since a warpgroup cannot be handed a local None.
     if rotary is not None:
-        rotary_tiles = gl.allocate_shared_memory(DTYPE, [_QUERIES + 1, KEYS, ROTARY_SIZE], _OPERAND)
-    presence = gl.allocate_shared_memory(gl.int32, [2, KEYS], _VECTOR)
+        rotary_buffers = gl.allocate_shared_memory(DTYPE, [_QUERIES + 1, BLOCK_N, ROTARY_SIZE], _OPERAND)
+    presence = gl.allocate_shared_memory(gl.int32, [2, BLOCK_N], _VECTOR)
     remaining = gl.allocate_shared_memory(gl.int32, [2, 1], _VECTOR)
-    signals = gl.allocate_shared_memory(gl.int64, [_SIGNALS, 1], mbarrier.MBarrierLayout())
-    for INDEX in gl.static_range(_SIGNALS):
-        mbarrier.init(signals.index(INDEX), count=1)
+    barriers = gl.allocate_shared_memory(gl.int64, [_NUM_BARRIERS, 1], mbarrier.MBarrierLayout())
+    for INDEX in gl.static_range(_NUM_BARRIERS):
+        mbarrier.init(barriers.index(INDEX), count=1)
     gdc_wait_and_launch(USE_GDC)
     gl.warp_specialize(
         [
-            (_multiply, (
-                tiles, rotary_tiles, presence, remaining, signals, out, lse, partial_sums, partial_states, sinks, plan,
-                tokens, slots, scale, HEADS, ROTARY_SIZE,
+            (_consume, (
+                buffers, rotary_buffers, presence, remaining, barriers, out, lse, partial_out, partial_stats, sinks,
+                plan, num_tokens, num_items, scale, NUM_HEADS, ROTARY_SIZE,
             )),
-            (_gather, (
-                tiles, rotary_tiles, presence, remaining, signals, q, q_rotary, window, entries, rotary, indices, mask,
-                counts, cu_seqlens, lengths, plan, sequences, tokens, slots, reach_back, ratio, HEADS, WINDOW_PAGE,
-                ENTRY_PAGE, HAS_ENTRIES,
+            (_produce, (
+                buffers, rotary_buffers, presence, remaining, barriers, q, q_rotary, window, entries, rotary, indices,
+                mask, counts, cu_seqlens, lengths, plan, num_seqs, num_tokens, num_items, window_left, ratio, NUM_HEADS,
+                WINDOW_PAGE, ENTRY_PAGE, HAS_ENTRIES,
             )),
         ],
         [4],
-        [_GATHERING_REGISTERS],
+        [_PRODUCER_REGISTERS],
     )  # fmt: skip
-    for INDEX in gl.static_range(_SIGNALS):
-        mbarrier.invalidate(signals.index(INDEX))
+    for INDEX in gl.static_range(_NUM_BARRIERS):
+        mbarrier.invalidate(barriers.index(INDEX))
 
 
 @gluon.jit
-def _gather(
-    tiles: gl.shared_memory_descriptor,
-    rotary_tiles: gl.shared_memory_descriptor,
+def _produce(
+    buffers: gl.shared_memory_descriptor,
+    rotary_buffers: gl.shared_memory_descriptor,
     presence: gl.shared_memory_descriptor,
     remaining: gl.shared_memory_descriptor,
-    signals: gl.shared_memory_descriptor,
+    barriers: gl.shared_memory_descriptor,
     q: tl.tuple,
     q_rotary: tl.tuple,
     window: tl.tuple,
@@ -124,150 +124,142 @@ def _gather(
     cu_seqlens: tl.tensor,
     lengths: tl.tensor,
     plan: tl.tensor,
-    sequences: tl.tensor,
-    tokens: tl.tensor,
-    slots: tl.tensor,
-    reach_back: tl.tensor,
+    num_seqs: tl.tensor,
+    num_tokens: tl.tensor,
+    num_items: tl.tensor,
+    window_left: tl.tensor,
     ratio: tl.tensor,
-    HEADS: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
     WINDOW_PAGE: tl.constexpr,
     ENTRY_PAGE: tl.constexpr,
     HAS_ENTRIES: tl.constexpr,
 ) -> None:
-    """Every job gets a tile, if only one without keys."""
+    """Every tile gets a block, if only one without keys."""
     QUANTIZED: gl.constexpr = window[0].dtype.element_ty == gl.uint8
-    ROWS: gl.constexpr = tiles.shape[1]
-    lanes = gl.arange(0, ROWS, gl.SliceLayout(1, _CODES if QUANTIZED else _VALUES))
-    step, jobs_begun = 0, 0
-    for job in range(gl.program_id(0), job_count(slots, HEADS, ROWS), gl.num_programs(0)):
-        _, first_head, token, part, parts = part_of_job(job, plan, tokens, slots, HEADS, ROWS)
-        if parts > 0:
-            sequence, position = place_of(token, cu_seqlens, lengths, sequences, tokens // sequences, window[CAPACITY])
-            count, reach = reach_of(
-                token, position, lanes, window, entries, indices, counts, reach_back, ratio, HAS_ENTRIES
+    BLOCK_M: gl.constexpr = buffers.shape[1]
+    offs_n = gl.arange(0, BLOCK_M, gl.SliceLayout(1, _CODES if QUANTIZED else _VALUES))
+    step, tile_iter = 0, 0
+    for tile in range(gl.program_id(0), count_tiles(num_items, NUM_HEADS, BLOCK_M), gl.num_programs(0)):
+        _, first_head, token, split, num_splits = schedule_tile(tile, plan, num_tokens, num_items, NUM_HEADS, BLOCK_M)
+        if num_splits > 0:
+            seq, position = locate_token(token, cu_seqlens, lengths, num_seqs, num_tokens // num_seqs, window[CAPACITY])
+            blocks, bounds = visible_keys(
+                token, position, offs_n, window, entries, indices, counts, window_left, ratio, HAS_ENTRIES
             )
-            first, past = tiles_in(part, parts, count)
-            query, last = (token, sequence, position - reach_back, past), gl.maximum(past - 1, first)
-            found = entries_in(first, lanes, query, reach, indices)
-            for tile in range(first, last + 1):
+            first, end = split_blocks(split, num_splits, blocks)
+            query, last = (token, seq, position - window_left, end), gl.maximum(end - 1, first)
+            found = entries_in(first, offs_n, query, bounds, indices)
+            for n_block in range(first, last + 1):
                 rows, rotary_rows, present = rows_in(
-                    tile,
-                    lanes,
-                    found,
-                    query,
-                    reach,
-                    window,
-                    entries,
-                    rotary,
-                    mask,
-                    WINDOW_PAGE,
-                    ENTRY_PAGE,
-                    HAS_ENTRIES,
-                )
-                found = entries_in(tile + 1, lanes, query, reach, indices)
+                    n_block, offs_n, found, query, bounds, window, entries, rotary, mask,
+                    WINDOW_PAGE, ENTRY_PAGE, HAS_ENTRIES,
+                )  # fmt: skip
+                found = entries_in(n_block + 1, offs_n, query, bounds, indices)
                 if QUANTIZED:
-                    channels = gl.arange(0, GROUP, gl.SliceLayout(0, _CODES))
-                    encoded = load_encoded(rows[:, None], present[:, None], channels[None, :])
+                    offs_d = gl.arange(0, GROUP, gl.SliceLayout(0, _CODES))
+                    encoded = load_encoded(rows[:, None], present[:, None], offs_d[None, :])
                 # A wait for the phase before the first passes at once.
-                mbarrier.wait(signals.index(step & 1), ~step >> 1 & 1)
+                mbarrier.wait(barriers.index(step & 1), ~step >> 1 & 1)
                 if not QUANTIZED:
-                    _copy_rows(tiles.index(step & 1), rows, present)
+                    _copy_rows(buffers.index(step & 1), rows, present)
                 if rotary is not None:
-                    _copy_rows(rotary_tiles.index(step & 1), rotary_rows, present)
-                if tile == first:
-                    mbarrier.wait(signals.index(_QUERIES), ~jobs_begun & 1)
-                    heads = first_head + gl.arange(0, ROWS, gl.SliceLayout(1, _VALUES))
-                    _copy_rows(tiles.index(_QUERIES), address_3d(q, token, heads, 0), heads < HEADS)
+                    _copy_rows(rotary_buffers.index(step & 1), rotary_rows, present)
+                if n_block == first:
+                    mbarrier.wait(barriers.index(_QUERIES), ~tile_iter & 1)
+                    heads = first_head + gl.arange(0, BLOCK_M, gl.SliceLayout(1, _VALUES))
+                    _copy_rows(buffers.index(_QUERIES), address_3d(q, token, heads, 0), heads < NUM_HEADS)
                     if rotary is not None:
-                        _copy_rows(rotary_tiles.index(_QUERIES), address_3d(q_rotary, token, heads, 0), heads < HEADS)
+                        target = rotary_buffers.index(_QUERIES)
+                        _copy_rows(target, address_3d(q_rotary, token, heads, 0), heads < NUM_HEADS)
                 if QUANTIZED:
-                    for INDEX in gl.static_range(tiles.shape[2] // GROUP):
-                        tiles.index(step & 1).slice(INDEX * GROUP, GROUP, 1).store(decode_group(encoded, INDEX))
+                    for INDEX in gl.static_range(buffers.shape[2] // GROUP):
+                        buffers.index(step & 1).slice(INDEX * GROUP, GROUP, 1).store(decode_group(encoded, INDEX))
                 presence.index(step & 1).store(present.to(gl.int32))
-                remaining.index(step & 1).store(gl.full([1], last - tile, gl.int32, gl.SliceLayout(1, _VALUES)))
+                remaining.index(step & 1).store(gl.full([1], last - n_block, gl.int32, gl.SliceLayout(1, _VALUES)))
                 hopper.async_copy.wait_group(0)
                 _publish()
-                mbarrier.arrive(signals.index(_FILLED + (step & 1)))
+                mbarrier.arrive(barriers.index(_FULL + (step & 1)))
                 step += 1
-            jobs_begun += 1
+            tile_iter += 1
 
 
 @gluon.jit
-def _multiply(
-    tiles: gl.shared_memory_descriptor,
-    rotary_tiles: gl.shared_memory_descriptor,
+def _consume(
+    buffers: gl.shared_memory_descriptor,
+    rotary_buffers: gl.shared_memory_descriptor,
     presence: gl.shared_memory_descriptor,
     remaining: gl.shared_memory_descriptor,
-    signals: gl.shared_memory_descriptor,
+    barriers: gl.shared_memory_descriptor,
     out: tl.tensor,
     lse: tl.tensor,
-    partial_sums: tl.tensor,
-    partial_states: tl.tensor,
+    partial_out: tl.tensor,
+    partial_stats: tl.tensor,
     sinks: tl.tensor,
     plan: tl.tensor,
-    tokens: tl.tensor,
-    slots: tl.tensor,
+    num_tokens: tl.tensor,
+    num_items: tl.tensor,
     scale: tl.tensor,
-    HEADS: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
     ROTARY_SIZE: tl.constexpr,
 ) -> None:
-    ROWS: gl.constexpr = tiles.shape[1]
-    SIZE: gl.constexpr = tiles.shape[2]
-    shared_weights = gl.allocate_shared_memory(tiles.dtype, [ROWS, ROWS], _OPERAND)
+    BLOCK_M: gl.constexpr = buffers.shape[1]
+    SIZE: gl.constexpr = buffers.shape[2]
+    shared_p = gl.allocate_shared_memory(buffers.dtype, [BLOCK_M, BLOCK_M], _OPERAND)
     step = 0
-    for job in range(gl.program_id(0), job_count(slots, HEADS, ROWS), gl.num_programs(0)):
-        slot, first_head, token, _, parts = part_of_job(job, plan, tokens, slots, HEADS, ROWS)
-        if parts > 0:
-            top = gl.full([ROWS], -INFINITY, gl.float32, gl.SliceLayout(1, _SCORES))
+    for tile in range(gl.program_id(0), count_tiles(num_items, NUM_HEADS, BLOCK_M), gl.num_programs(0)):
+        item, first_head, token, _, num_splits = schedule_tile(tile, plan, num_tokens, num_items, NUM_HEADS, BLOCK_M)
+        if num_splits > 0:
+            row_max = gl.full([BLOCK_M], -INFINITY, gl.float32, gl.SliceLayout(1, _SCORES))
             # Summed along the keys only at the end, since that passes between the warpgroups.
-            totals = gl.full([ROWS, ROWS], 0.0, gl.float32, _SCORES)
-            sums = gl.full([ROWS, SIZE], 0.0, gl.float32, _SUMS)
+            row_sums = gl.full([BLOCK_M, BLOCK_M], 0.0, gl.float32, _SCORES)
+            acc = gl.full([BLOCK_M, SIZE], 0.0, gl.float32, _ACC)
             to_come = 1
             while to_come > 0:
                 # The shift gives 0. A constant index would have the queries' 32 descriptors kept in registers.
-                now, queries = step & 1, _QUERIES + (step >> 31)
-                mbarrier.wait(signals.index(_FILLED + now), step >> 1 & 1)
-                scores = gl.full([ROWS, ROWS], 0.0, gl.float32, _SCORES)
-                keys = tiles.index(now).permute((1, 0))
-                scores = hopper.warpgroup_mma(tiles.index(queries), keys, scores, use_acc=False, is_async=True)
+                stage, queries = step & 1, _QUERIES + (step >> 31)
+                mbarrier.wait(barriers.index(_FULL + stage), step >> 1 & 1)
+                scores = gl.full([BLOCK_M, BLOCK_M], 0.0, gl.float32, _SCORES)
+                keys = buffers.index(stage).permute((1, 0))
+                scores = hopper.warpgroup_mma(buffers.index(queries), keys, scores, use_acc=False, is_async=True)
                 if ROTARY_SIZE > 0:
-                    rotary_keys = rotary_tiles.index(now).permute((1, 0))
-                    scores = hopper.warpgroup_mma(rotary_tiles.index(queries), rotary_keys, scores, is_async=True)
-                visible = presence.index(now).load(gl.SliceLayout(0, _SCORES)) != 0
-                to_come = gl.max(remaining.index(now).load(_ANYWHERE), 0)
+                    rotary_keys = rotary_buffers.index(stage).permute((1, 0))
+                    scores = hopper.warpgroup_mma(rotary_buffers.index(queries), rotary_keys, scores, is_async=True)
+                visible = presence.index(stage).load(gl.SliceLayout(0, _SCORES)) != 0
+                to_come = gl.max(remaining.index(stage).load(_ANYWHERE), 0)
                 scores = gl.where(visible[None, :], hopper.warpgroup_mma_wait(0, deps=[scores]) * scale, -INFINITY)
 
-                new_top = gl.maximum(top, gl.max(scores, 1))
-                weights, decay, top = shifted_exp(scores, new_top[:, None]), shifted_exp(top, new_top), new_top
-                totals = totals * decay[:, None] + weights
-                shared_weights.store(weights.to(tiles.dtype))
-                sums *= _as_rows_of_sums(decay)
+                p, alpha, row_max = update_max(scores, row_max, LOG2_E, 1)
+                row_sums = row_sums * alpha[:, None] + p
+                shared_p.store(p.to(buffers.dtype))
+                acc *= _as_acc_rows(alpha)
                 _publish()
-                mbarrier.arrive(signals.index(_QUERIES), pred=to_come == 0)
-                sums = hopper.warpgroup_mma(shared_weights, tiles.index(now), sums)
+                mbarrier.arrive(barriers.index(_QUERIES), pred=to_come == 0)
+                acc = hopper.warpgroup_mma(shared_p, buffers.index(stage), acc)
                 barrier()
-                mbarrier.arrive(signals.index(now), pred=to_come > 0)
+                mbarrier.arrive(barriers.index(stage), pred=to_come > 0)
                 step += 1
 
-            heads = first_head + gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES))
-            factor = conclude(lse, partial_states, sinks, token, slot, parts, heads, top, gl.sum(totals, 1), HEADS)
-            # The results pass through the last tile of keys, to leave in whole rows.
-            staged = tiles.index(~step & 1)
-            staged.store((sums * _as_rows_of_sums(factor)).to(tiles.dtype))
+            heads = first_head + gl.arange(0, BLOCK_M, gl.SliceLayout(1, _SCORES))
+            factor = finalize_split(
+                lse, partial_stats, sinks, token, item, num_splits, heads, row_max, gl.sum(row_sums, 1), NUM_HEADS
+            )
+            # The results pass through the last stage of keys, to leave in whole rows.
+            staged = buffers.index(~step & 1)
+            staged.store((acc * _as_acc_rows(factor)).to(buffers.dtype))
             barrier()
             results = staged.load(_RESULTS)
             barrier()
-            mbarrier.arrive(signals.index(~step & 1))
-            rows = first_head + gl.arange(0, ROWS, gl.SliceLayout(1, _RESULTS))[:, None]
-            channels = gl.arange(0, SIZE, gl.SliceLayout(0, _RESULTS))[None, :]
-            store_sums(out, partial_sums, token, slot, parts, rows, channels, results, HEADS, SIZE)
+            mbarrier.arrive(barriers.index(~step & 1))
+            rows = first_head + gl.arange(0, BLOCK_M, gl.SliceLayout(1, _RESULTS))[:, None]
+            offs_d = gl.arange(0, SIZE, gl.SliceLayout(0, _RESULTS))[None, :]
+            store_out(out, partial_out, token, item, num_splits, rows, offs_d, results, NUM_HEADS, SIZE)
 
 
 @gluon.jit
 def _copy_rows(target: gl.shared_memory_descriptor, rows: tl.tensor, present: tl.tensor) -> None:
     """An absent row becomes zeros."""
-    channels = gl.arange(0, target.shape[1], gl.SliceLayout(0, _VALUES))
-    copy_to_shared(target, rows[:, None] + channels[None, :], present[:, None])
+    offs_d = gl.arange(0, target.shape[1], gl.SliceLayout(0, _VALUES))
+    copy_to_shared(target, rows[:, None] + offs_d[None, :], present[:, None])
     hopper.async_copy.commit_group()
 
 
@@ -279,5 +271,5 @@ def _publish() -> None:
 
 
 @gluon.jit
-def _as_rows_of_sums(vector: tl.tensor) -> tl.tensor:
-    return gl.convert_layout(vector, gl.SliceLayout(1, _SUMS), assert_trivial=True)[:, None]
+def _as_acc_rows(vector: tl.tensor) -> tl.tensor:
+    return gl.convert_layout(vector, gl.SliceLayout(1, _ACC), assert_trivial=True)[:, None]

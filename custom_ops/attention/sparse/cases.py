@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opweld.custom_ops.attention.flash.cases import SKIPS_HIDDEN_KEYS
 from opweld.custom_ops.attention.sparse import fp8_reference, ops, reference
-from opweld.custom_ops.attention.sparse.plan_reference import places_of
+from opweld.custom_ops.attention.sparse.plan_reference import locate_tokens
 from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, Exemption, OpCase, Waived, bytes_of, normal
 from opweld.custom_ops.runtime.launch import ceil_div
 from opweld.fake_impls.sparse import FP8_CHANNELS, FP8_ROW_BYTES
@@ -136,7 +136,7 @@ def _flash(
         "cmp_ratio": ratio,
     }
     if top_k:
-        visible = (places_of(batch * q_len, seqused, None)[1][:, None] + 1) // ratio
+        visible = (locate_tokens(batch * q_len, seqused, None)[1][:, None] + 1) // ratio
         entry = torch.arange(max(lengths) // ratio, device=device)
         chosen = (torch.rand(len(visible), len(entry), device=device) - (entry >= visible).float()).topk(top_k).indices
         arguments["cmp_sparse_indices"] = chosen.where(chosen < visible, -1).int().view(batch, q_len, 1, top_k)
@@ -148,7 +148,7 @@ def _flash(
 def _attention_cost(arguments: Arguments) -> Cost:
     """Counts the keys that are visible, and reads each from memory once."""
     q, ratio, indices = arguments["q"], arguments["cmp_ratio"], arguments.get("cmp_sparse_indices")
-    seen = places_of(q.shape[0] * q.shape[1], arguments["seqused_kv"], None)[1] + 1
+    seen = locate_tokens(q.shape[0] * q.shape[1], arguments["seqused_kv"], None)[1] + 1
     keys = int(seen.clamp(max=_WINDOW).sum() + ((seen // ratio).sum() if indices is None else (indices >= 0).sum()))
     key_bytes = min(keys * bytes_of(arguments["ori_kv"][0, 0]), bytes_of(arguments["ori_kv"], arguments["cmp_kv"]))
     return Cost(bytes_of(q, q, indices) + key_bytes, 4 * keys * q.shape[2] * q.shape[3])

@@ -4,24 +4,24 @@ from dataclasses import dataclass
 
 import torch
 
-from opweld.custom_ops.attention.sparse.plan import Work, slots_for
+from opweld.custom_ops.attention.sparse.plan import Work, plan_items
 from opweld.custom_ops.runtime.devices import DeviceInfo
 from opweld.custom_ops.runtime.gluon_internals import GLUON
 from opweld.custom_ops.runtime.launch import ceil_div
-from opweld.fake_impls.paging import MOST_POSITIONS
+from opweld.fake_impls.paging import MAX_POSITIONS
 
 
 @dataclass(frozen=True)
 class Tiles:
-    heads: int
-    keys: int
-    warps: int
-    stages: int
-    most_registers: int | None = None
+    block_m: int
+    block_n: int
+    num_warps: int
+    num_stages: int
+    maxnreg: int | None = None
 
 
-# Four more warps gather the keys. The twelve start with equal shares of the registers, and then trade them.
-WARPGROUPS = Tiles(64, 64, 8, 2, most_registers=168)
+# The producer has four more warps. The twelve start with equal shares of the registers, and then trade them.
+WARPGROUPS = Tiles(64, 64, 8, 2, maxnreg=168)
 
 
 def tiles_of(
@@ -37,18 +37,18 @@ def tiles_of(
     return Tiles(16, 32 if gpu.is_hopper else 16, 4, 2)
 
 
-def even_slots(gpu: DeviceInfo, tokens: int, heads: int, most_keys: int) -> int:
-    """Without a plan, all tokens have as many parts as fill the GPU once. A part of one tile would not pay."""
-    return tokens * max(min(_resident(gpu, heads) // tokens, most_keys // (2 * WARPGROUPS.keys)), 1)
+def even_items(gpu: DeviceInfo, tokens: int, heads: int, max_keys: int) -> int:
+    """Without a plan, all tokens have as many splits as fill the GPU once. A split of one block would not pay."""
+    return tokens * max(min(_resident(gpu, heads) // tokens, max_keys // (2 * WARPGROUPS.block_n)), 1)
 
 
-def planned_slots(gpu: DeviceInfo, tokens: int, heads: int) -> int:
-    return slots_for(tokens, _resident(gpu, heads))
+def planned_items(gpu: DeviceInfo, tokens: int, heads: int) -> int:
+    return plan_items(tokens, _resident(gpu, heads))
 
 
-def work_of(ratio: int, top_k: int | None, reach_back: int) -> Work:
-    return Work(reach_back + 1, ratio, MOST_POSITIONS if top_k is None else top_k, WARPGROUPS.keys)
+def work_of(ratio: int, top_k: int | None, window_left: int) -> Work:
+    return Work(window_left + 1, ratio, MAX_POSITIONS if top_k is None else top_k, WARPGROUPS.block_n)
 
 
 def _resident(gpu: DeviceInfo, heads: int) -> int:
-    return max(gpu.num_sms // ceil_div(heads, WARPGROUPS.heads), 1)
+    return max(gpu.num_sms // ceil_div(heads, WARPGROUPS.block_m), 1)

@@ -12,7 +12,7 @@ from opweld.fake_impls import sparse as layout
 
 GROUP, GROUPS = tl.constexpr(layout.FP8_GROUP), tl.constexpr(rule.GROUPS)
 _CODES_AT, _SCALES_AT = tl.constexpr(layout.FP8_CODES_AT), tl.constexpr(layout.FP8_SCALES_AT)
-_LEAST_PEAK, _NAN_SCALE = tl.constexpr(rule.LEAST_PEAK), tl.constexpr(rule.NAN_SCALE)
+_MIN_AMAX, _NAN_SCALE = tl.constexpr(rule.MIN_AMAX), tl.constexpr(rule.NAN_SCALE)
 
 # Four codes in $2, times the scales in $3 and $4. sm_80 multiplies bfloat16 only in an fma.
 _SCALE_PAIR = "{}; fma.rn.bf16x2 a, a, rebias, zero; fma.rn.bf16x2 {values}, a, {scales}, zero; "
@@ -24,29 +24,29 @@ _DECODE = tl.constexpr(
 )
 
 
-@triton.jit(do_not_specialize=["page_size", "page_count"])
+@triton.jit(do_not_specialize=["page_size", "num_pages"])
 def write_rows(
     cache: tl.tuple,
     x: tl.tuple,
     slots: tl.tensor,
     page_size: tl.tensor,
-    page_count: tl.tensor,
+    num_pages: tl.tensor,
     USE_GDC: tl.constexpr,
 ) -> None:
     gdc_wait_and_launch(USE_GDC)
     slot = tl.load(slots + tl.program_id(0))
-    if (slot < 0) | (slot // page_size >= page_count):
+    if (slot < 0) | (slot // page_size >= num_pages):
         return
-    groups, channels = tl.arange(0, GROUPS + 1)[:, None], tl.arange(0, GROUP)[None, :]
-    values = tl.load(address_2d(x, tl.program_id(0), groups * GROUP + channels)).to(tl.float32)
+    groups, offs_d = tl.arange(0, GROUPS + 1)[:, None], tl.arange(0, GROUP)[None, :]
+    values = tl.load(address_2d(x, tl.program_id(0), groups * GROUP + offs_d)).to(tl.float32)
     # As integers, magnitudes keep their order and NaN is the greatest.
-    peaks = tl.max(tl.maximum(tl.abs(values), _LEAST_PEAK, tl.PropagateNan.ALL).to(tl.int32, bitcast=True), 1)[:, None]
+    amax = tl.max(tl.maximum(tl.abs(values), _MIN_AMAX, tl.PropagateNan.ALL).to(tl.int32, bitcast=True), 1)[:, None]
     # The largest code is 1.75 * 2^8, so a mantissa above 0.75 carries into the exponent.
-    finite, scales = peaks < 0x7F800000, (peaks + 0x1FFFFF >> 23) - 8
+    finite, scales = amax < 0x7F800000, (amax + 0x1FFFFF >> 23) - 8
     codes = tl.where(finite, encode_e4m3(values * (254 - scales << 23).to(tl.float32, bitcast=True)), 0)
 
     page, row = slot // page_size, slot % page_size
-    tl.store(address_4d(cache, page, row, 0, _CODES_AT + groups * GROUP + channels), codes, groups < GROUPS)
+    tl.store(address_4d(cache, page, row, 0, _CODES_AT + groups * GROUP + offs_d), codes, groups < GROUPS)
     tl.store(
         address_4d(cache, page, row, 0, _SCALES_AT + groups), tl.where(finite, scales, _NAN_SCALE), groups < GROUPS
     )
@@ -56,12 +56,12 @@ def write_rows(
 
 
 @triton.jit
-def load_encoded(rows: tl.tensor, present: tl.tensor, channels: tl.tensor) -> tl.tuple:
+def load_encoded(rows: tl.tensor, present: tl.tensor, offs_d: tl.tensor) -> tl.tuple:
     """From a column of rows, and the channels of one group: each group's codes, the rotary channels and the scales."""
     encoded: tl.tuple = ()
     for INDEX in tl.static_range(GROUPS):
-        encoded += (tl.load(rows + (_CODES_AT + INDEX * GROUP) + channels, present, 0),)
-    rotary = tl.load(rows.to(tl.pointer_type(tl.bfloat16)) + channels, present, 0.0)
+        encoded += (tl.load(rows + (_CODES_AT + INDEX * GROUP) + offs_d, present, 0),)
+    rotary = tl.load(rows.to(tl.pointer_type(tl.bfloat16)) + offs_d, present, 0.0)
     return encoded + (rotary, tl.load((rows + _SCALES_AT).to(tl.pointer_type(tl.int64)), present, 0))  # noqa: RUF005
 
 

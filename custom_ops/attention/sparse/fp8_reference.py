@@ -7,7 +7,7 @@ from opweld.custom_ops.gemm.quantized.packing import reinterpret
 from opweld.fake_impls.sparse import FP8_CODES_AT, FP8_GROUP, FP8_SCALES_AT
 
 GROUPS = (FP8_SCALES_AT - FP8_CODES_AT) // FP8_GROUP
-LEAST_PEAK, SCALE_BIAS, NAN_SCALE = 1e-4, 127, 255
+MIN_AMAX, SCALE_BIAS, NAN_SCALE = 1e-4, 127, 255
 
 
 def kv_compress_epilog(x: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
@@ -20,10 +20,10 @@ def kv_compress_epilog(x: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> Non
 def encode(x: Tensor) -> Tensor:
     """The bytes of each row, without its padding. A group that is not finite has no codes, and decodes to NaN."""
     groups = x[..., :-FP8_GROUP].double().unflatten(-1, (GROUPS, FP8_GROUP))
-    peaks = groups.abs().amax(-1, keepdim=True)
-    exponents = (peaks.clamp(min=LEAST_PEAK) / torch.finfo(torch.float8_e4m3fn).max).log2().ceil()
-    codes = torch.where(peaks.isfinite(), groups / exponents.exp2(), 0).float().to(torch.float8_e4m3fn)
-    scales = torch.where(peaks.isfinite(), exponents + SCALE_BIAS, NAN_SCALE).to(torch.uint8)
+    amax = groups.abs().amax(-1, keepdim=True)
+    exponents = (amax.clamp(min=MIN_AMAX) / torch.finfo(torch.float8_e4m3fn).max).log2().ceil()
+    codes = torch.where(amax.isfinite(), groups / exponents.exp2(), 0).float().to(torch.float8_e4m3fn)
+    scales = torch.where(amax.isfinite(), exponents + SCALE_BIAS, NAN_SCALE).to(torch.uint8)
     parts = (x[..., -FP8_GROUP:].bfloat16(), codes.flatten(-2), scales.flatten(-2))
     return torch.cat([reinterpret(part, torch.uint8) for part in parts], -1)
 

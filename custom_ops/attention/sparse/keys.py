@@ -1,51 +1,54 @@
-"""Which keys a query sees, and where they lie. Its tiles of keys are those of its window, and then those of entries.
+"""Which keys a query sees, and where they lie. Its blocks of keys are those of its window, and then those of entries.
 
 A cache is (rows, stride of a page, stride of a row, block table or None, its two strides, pages, capacity). Both
-attention kernels call these functions, with lanes in their own layouts. None of them branches on the kind of a tile.
+attention kernels call these functions, with `offs_n` in their own layouts. None branches on the kind of a block.
+
+HAS_ENTRIES stands for `entries is not None`, which Triton 3.6 cannot ask of a tuple that holds a None.
 """
 
 import triton
 import triton.language as tl
 
 from opweld.custom_ops.attention.sparse.tokens import clipped
+from opweld.custom_ops.common.tiles import address_2d
 
-_TABLE, _PAGE_COUNT, CAPACITY = tl.constexpr(3), tl.constexpr(6), tl.constexpr(7)
+_TABLE, _NUM_PAGES, CAPACITY = tl.constexpr(3), tl.constexpr(6), tl.constexpr(7)
 
 
 @triton.jit
-def reach_of(
+def visible_keys(
     token: tl.tensor,
     position: tl.tensor,
-    lanes: tl.tensor,
+    offs_n: tl.tensor,
     window: tl.tuple,
     entries: tl.tuple,
     indices: tl.tuple,
     counts: tl.tensor,
-    reach_back: tl.tensor,
+    window_left: tl.tensor,
     ratio: tl.tensor,
     HAS_ENTRIES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
-    """The number of tiles, and for `rows_in` the window's bounds and tiles, the entries visible and those to read."""
-    KEYS: tl.constexpr = lanes.shape[0]
-    first, past = tl.maximum(position - reach_back, 0), tl.minimum(position + 1, window[CAPACITY])
-    window_tiles = (tl.maximum(past - first, 0) + KEYS - 1) // KEYS
+    """The number of blocks, and for `rows_in` the window's bounds and blocks, the entries visible and those to read."""
+    BLOCK_N: tl.constexpr = offs_n.shape[0]
+    first, end = tl.maximum(position - window_left, 0), tl.minimum(position + 1, window[CAPACITY])
+    window_blocks = (tl.maximum(end - first, 0) + BLOCK_N - 1) // BLOCK_N
     visible, listed = position * 0, position * 0
     if HAS_ENTRIES:
         visible = (position + 1) // ratio if counts is None else clipped(tl.load(counts + token))
         visible = tl.where(position < 0, 0, tl.minimum(visible, entries[CAPACITY]))
-        listed = visible if indices is None else _listed(token, lanes, indices, visible)
-    return window_tiles + (listed + KEYS - 1) // KEYS, (first, past, window_tiles, visible, listed)
+        listed = visible if indices is None else _listed(token, offs_n, indices, visible)
+    return window_blocks + (listed + BLOCK_N - 1) // BLOCK_N, (first, end, window_blocks, visible, listed)
 
 
 @triton.jit
-def _listed(token: tl.tensor, lanes: tl.tensor, indices: tl.tuple, visible: tl.tensor) -> tl.tensor:
+def _listed(token: tl.tensor, offs_n: tl.tensor, indices: tl.tuple, visible: tl.tensor) -> tl.tensor:
     """Early queries have mostly padding in their lists, which need not be at the end."""
     listed = visible * 0 + indices[3]
     if visible < listed:
-        ends = lanes * 0
-        for start in range(0, listed, lanes.shape[0]):
-            found = _listed_entries(token, start + lanes, indices, listed)
-            ends = tl.where((found >= 0) & (found < visible), start + lanes + 1, ends)
+        ends = offs_n * 0
+        for start in range(0, listed, offs_n.shape[0]):
+            found = _listed_entries(token, start + offs_n, indices, listed)
+            ends = tl.where((found >= 0) & (found < visible), start + offs_n + 1, ends)
         listed = tl.reduce(ends, 0, _greater)
     return listed
 
@@ -56,27 +59,29 @@ def _greater(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _listed_entries(token: tl.tensor, slots: tl.tensor, indices: tl.tuple, listed: tl.tensor) -> tl.tensor:
-    pointers = indices[0] + token.to(tl.int64) * indices[1] + slots.to(tl.int64) * indices[2]
-    return tl.load(pointers, (slots >= 0) & (slots < listed), -1)
+def _listed_entries(token: tl.tensor, places: tl.tensor, indices: tl.tuple, listed: tl.tensor) -> tl.tensor:
+    pointers = indices[0] + token.to(tl.int64) * indices[1] + places.to(tl.int64) * indices[2]
+    return tl.load(pointers, (places >= 0) & (places < listed), -1)
 
 
 @triton.jit
-def entries_in(tile: tl.tensor, lanes: tl.tensor, query: tl.tuple, reach: tl.tuple, indices: tl.tuple) -> tl.tensor:
-    """The numbers of a tile's entries, which are negative in a tile of the window."""
-    found = (tile - reach[2]) * lanes.shape[0] + lanes
+def entries_in(
+    n_block: tl.tensor, offs_n: tl.tensor, query: tl.tuple, bounds: tl.tuple, indices: tl.tuple
+) -> tl.tensor:
+    """The numbers of a block's entries, which are negative in a block of the window."""
+    found = (n_block - bounds[2]) * offs_n.shape[0] + offs_n
     if indices is not None:
-        found = _listed_entries(query[0], found, indices, reach[4])
+        found = _listed_entries(query[0], found, indices, bounds[4])
     return found
 
 
 @triton.jit
 def rows_in(
-    tile: tl.tensor,
-    lanes: tl.tensor,
+    n_block: tl.tensor,
+    offs_n: tl.tensor,
     found: tl.tensor,
     query: tl.tuple,
-    reach: tl.tuple,
+    bounds: tl.tuple,
     window: tl.tuple,
     entries: tl.tuple,
     rotary: tl.tuple,
@@ -85,26 +90,24 @@ def rows_in(
     ENTRY_PAGE: tl.constexpr,
     HAS_ENTRIES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Pointers to a tile's keys and to their rotary parts, if those lie apart, and which of the keys count.
+    """Pointers to a block's keys and to their rotary parts, if those lie apart, and which of the keys count.
 
-    `query` is its token, its sequence, the first row of its unclipped window, and the tile past its last.
+    `query` is its token, its sequence, the first row of its unclipped window, and the block past its last.
     """
-    KEYS: tl.constexpr = lanes.shape[0]
-    token, sequence, origin, past_tile = query
-    first, past, window_tiles, visible, _ = reach
-    rows = first + tile * KEYS + lanes
-    present = (rows < past) & (tile < past_tile)
+    BLOCK_N: tl.constexpr = offs_n.shape[0]
+    token, seq, origin, end_block = query
+    first, end, window_blocks, visible, _ = bounds
+    rows = first + n_block * BLOCK_N + offs_n
+    present = (rows < end) & (n_block < end_block)
     if mask is not None:
-        present &= (
-            tl.load(mask[0] + token.to(tl.int64) * mask[1] + (rows - origin).to(tl.int64) * mask[2], present, 0) != 0
-        )
-    pages, rows, present = _locate(window, sequence, rows, present, WINDOW_PAGE)
+        present &= tl.load(address_2d(mask, token, rows - origin), present, 0) != 0
+    pages, rows, present = _locate(window, seq, rows, present, WINDOW_PAGE)
     base, page_stride, row_stride = window[0], window[1], window[2]
     if HAS_ENTRIES:
-        wanted = (found >= 0) & (found < visible) & (tile < past_tile)
-        entry_pages, entry_rows, is_entry = _locate(entries, sequence, found.to(tl.int32), wanted, ENTRY_PAGE)
+        wanted = (found >= 0) & (found < visible) & (n_block < end_block)
+        entry_pages, entry_rows, is_entry = _locate(entries, seq, found.to(tl.int32), wanted, ENTRY_PAGE)
         # A choice between two tensors of pointers would hide their alignment from Triton 3.9.
-        in_window = tile < window_tiles
+        in_window = n_block < window_blocks
         base, present = tl.where(in_window, base, entries[0]), present | is_entry
         pages, page_stride = tl.where(in_window, pages, entry_pages), tl.where(in_window, page_stride, entries[1])
         rows, row_stride = tl.where(in_window, rows, entry_rows), tl.where(in_window, row_stride, entries[2])
@@ -115,11 +118,11 @@ def rows_in(
 
 @triton.jit
 def _locate(
-    cache: tl.tuple, sequence: tl.tensor, rows: tl.tensor, wanted: tl.tensor, PAGE: tl.constexpr
+    cache: tl.tuple, seq: tl.tensor, rows: tl.tensor, wanted: tl.tensor, PAGE_SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    pages = sequence
-    if PAGE is not None:
-        places = sequence.to(tl.int64) * cache[_TABLE + 1] + (rows // PAGE).to(tl.int64) * cache[_TABLE + 2]
-        pages, rows = tl.load(cache[_TABLE] + places, wanted, -1), rows % PAGE
-        wanted = (pages >= 0) & (pages < cache[_PAGE_COUNT])
+    pages = seq
+    if PAGE_SIZE is not None:
+        places = seq.to(tl.int64) * cache[_TABLE + 1] + (rows // PAGE_SIZE).to(tl.int64) * cache[_TABLE + 2]
+        pages, rows = tl.load(cache[_TABLE] + places, wanted, -1), rows % PAGE_SIZE
+        wanted = (pages >= 0) & (pages < cache[_NUM_PAGES])
     return pages, rows, wanted

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.attention.sparse import attend, config, fp8, parts
+from opweld.custom_ops.attention.sparse import attend, config, fp8, splits
 from opweld.custom_ops.attention.sparse.plan import make_plan
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.runtime.devices import device_info
@@ -14,13 +14,13 @@ from opweld.custom_ops.runtime.gluon_internals import GLUON
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided, strided_rows
 from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.fake_impls.checks import empty
-from opweld.fake_impls.paging import MOST_POSITIONS, capacity_of
+from opweld.fake_impls.paging import MAX_POSITIONS, capacity_of
 
 if GLUON.is_on:
     with GLUON.attempt():
-        from opweld.custom_ops.attention.sparse.attend_hopper import attend_by_warpgroups
+        from opweld.custom_ops.attention.sparse.attend_hopper import sparse_attention_hopper
 
-_MERGED_AT_ONCE = 16
+_BLOCK_SPLITS = 16
 
 
 def sparse_attn_sharedkv(
@@ -37,7 +37,7 @@ def sparse_attn_sharedkv(
     plan: Tensor | None,
     scale: float | None,
     ratio: int,
-    reach_back: int,
+    window_left: int,
     mask: Tensor | None,
     counts: Tensor | None,
 ) -> None:
@@ -45,20 +45,20 @@ def sparse_attn_sharedkv(
         return
     window = _Cache.of(ori_kv, ori_table)
     entries = None if cmp_kv is None else _Cache.of(cmp_kv, cmp_table)
-    most_keys = min(reach_back + 1, window.capacity)
+    max_keys = min(window_left + 1, window.capacity)
     if entries:
-        most_keys += entries.capacity if indices is None else indices.shape[-1]
+        max_keys += entries.capacity if indices is None else indices.shape[-1]
     selection = {
         "indices": None if indices is None else (*(strided(indices.flatten(0, -2)) or ()), indices.shape[-1]),
-        "mask": strided_rows(mask, reach_back + 1),
+        "mask": strided_rows(mask, window_left + 1),
         "counts": contiguous(counts),
         "cu_seqlens": contiguous(cu_seqlens),
         "lengths": contiguous(lengths),
-        "reach_back": reach_back,
+        "window_left": window_left,
         "ratio": ratio,
         "scale": q.shape[-1] ** -0.5 if scale is None else scale,
     }
-    _attend(out, None, q.flatten(0, -3), window, entries, None, sinks, plan, most_keys, selection)
+    _attend(out, None, q.flatten(0, -3), window, entries, None, sinks, plan, max_keys, selection)
 
 
 def mla_decode(
@@ -76,15 +76,15 @@ def mla_decode(
         return
     window = _Cache.of(kv_cache, table)
     selection: dict[str, Any] = dict.fromkeys(("indices", "mask", "counts", "cu_seqlens"))
-    selection |= {"lengths": contiguous(lengths), "reach_back": MOST_POSITIONS, "ratio": 1, "scale": scale}
+    selection |= {"lengths": contiguous(lengths), "window_left": MAX_POSITIONS, "ratio": 1, "scale": scale}
     _attend(*outputs, q_nope, window, None, (q_rope, _readable(pe_cache)), None, plan, window.capacity, selection)
 
 
 def attention_metadata(
-    plan: Tensor, lengths: Tensor, tokens: int, heads: int, cu_seqlens: Tensor | None, *work: Any
+    plan: Tensor, lengths: Tensor, num_tokens: int, heads: int, cu_seqlens: Tensor | None, *work: Any
 ) -> None:
-    slots = config.planned_slots(device_info(plan.device), tokens, heads)
-    make_plan(plan, lengths, cu_seqlens, tokens, slots, config.work_of(*work))
+    num_items = config.planned_items(device_info(plan.device), num_tokens, heads)
+    make_plan(plan, lengths, cu_seqlens, num_tokens, num_items, config.work_of(*work))
 
 
 def kv_compress_epilog(_: None, x: Tensor, cache: Tensor, slots: Tensor) -> None:
@@ -96,7 +96,7 @@ def kv_compress_epilog(_: None, x: Tensor, cache: Tensor, slots: Tensor) -> None
         x=strided_rows(x, x.shape[-1]),
         slots=contiguous(slots),
         page_size=cache.shape[1],
-        page_count=cache.shape[0],
+        num_pages=cache.shape[0],
         num_warps=1,
         **pdl_options(device_info(x.device)),
     )
@@ -133,56 +133,56 @@ def _attend(
     rotary: tuple[Tensor, Tensor] | None,
     sinks: Tensor | None,
     plan: Tensor | None,
-    most_keys: int,
+    max_keys: int,
     selection: dict[str, Any],
 ) -> None:
     """`rotary` is the queries' and the keys' channels that are not also values."""
-    gpu, (tokens, heads, size) = device_info(q.device), q.shape
+    gpu, (num_tokens, heads, size) = device_info(q.device), q.shape
     rotary_size = rotary[0].shape[2] if rotary else 0
     aligned = all(map(_is_aligned, (q, window.rows, *(rotary or ()), *([entries.rows] if entries else []))))
     tiles = config.tiles_of(gpu, q.dtype, heads, (size, rotary_size), window.rows.dtype == torch.uint8, aligned)
-    planned = 0 if plan is None else config.planned_slots(gpu, tokens, heads)
-    slots = planned or config.even_slots(gpu, tokens, heads, most_keys)
+    planned = 0 if plan is None else config.planned_items(gpu, num_tokens, heads)
+    num_items = planned or config.even_items(gpu, num_tokens, heads, max_keys)
     shared = {
         "out": out,
         "lse": lse,
-        "partial_sums": empty(q, (slots, heads, size)) if slots > tokens else None,
-        "partial_states": empty(q, (slots, heads, 2), torch.float32) if slots > tokens else None,
+        "partial_out": empty(q, (num_items, heads, size)) if num_items > num_tokens else None,
+        "partial_stats": empty(q, (num_items, heads, 2), torch.float32) if num_items > num_tokens else None,
         "sinks": contiguous(sinks),
         "plan": contiguous(plan) if planned else None,
-        "tokens": tokens,
-        "slots": slots,
-        "HEADS": heads,
+        "num_tokens": num_tokens,
+        "num_items": num_items,
+        "NUM_HEADS": heads,
         "SIZE": size,
         **pdl_options(gpu),
     }
-    jobs = slots * ceil_div(heads, tiles.heads)
+    num_tiles = num_items * ceil_div(heads, tiles.block_m)
     launch(
-        attend_by_warpgroups if tiles == config.WARPGROUPS else attend.attend,
-        min(jobs, gpu.num_sms) if tiles == config.WARPGROUPS else jobs,
+        sparse_attention_hopper if tiles == config.WARPGROUPS else attend.sparse_attention,
+        min(num_tiles, gpu.num_sms) if tiles == config.WARPGROUPS else num_tiles,
         q.device,
         q=strided(q),
         q_rotary=rotary and strided(rotary[0]),
         window=window.argument,
         entries=entries and entries.argument,
         rotary=rotary and _rows_argument(rotary[1]),
-        sequences=(window.rows if window.table is None else window.table).shape[0],
+        num_seqs=(window.rows if window.table is None else window.table).shape[0],
         ROTARY_SIZE=rotary_size,
         WINDOW_PAGE=window.page_size,
         ENTRY_PAGE=entries and entries.page_size,
         HAS_ENTRIES=entries is not None,
-        ROWS=tiles.heads,
-        KEYS=tiles.keys,
+        BLOCK_M=tiles.block_m,
+        BLOCK_N=tiles.block_n,
         PRECISION=dot_precision(q.dtype),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-        maxnreg=tiles.most_registers,
+        num_warps=tiles.num_warps,
+        num_stages=tiles.num_stages,
+        maxnreg=tiles.maxnreg,
         **selection,
         **shared,
     )
-    if slots > tokens:
-        padded = power_of_two_above(size)
-        launch(parts.merge_parts, tokens * heads, q.device, PADDED=padded, PARTS=_MERGED_AT_ONCE, num_warps=2, **shared)
+    if num_items > num_tokens:
+        blocks = {"SIZE_PADDED": power_of_two_above(size), "BLOCK_SPLITS": _BLOCK_SPLITS}
+        launch(splits.sparse_combine, num_tokens * heads, q.device, **blocks, num_warps=2, **shared)
 
 
 def _readable(cache: Tensor) -> Tensor:

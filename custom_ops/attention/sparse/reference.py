@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opweld.custom_ops.attention.sparse import config, fp8_reference
-from opweld.custom_ops.attention.sparse.plan_reference import make_plan, places_of
+from opweld.custom_ops.attention.sparse.plan_reference import locate_tokens, make_plan
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.fake_impls.checks import accumulator_dtype
 from opweld.fake_impls.paging import capacity_of
@@ -34,7 +34,7 @@ def sparse_attn_sharedkv(
         seqused_kv = torch.full(
             (len(ori_kv if ori_block_table is None else ori_block_table),), capacity, device=q.device
         )
-    sequences, positions = (x[:, None] for x in places_of(len(queries), seqused_kv, cu_seqlens_q))
+    sequences, positions = (x[:, None] for x in locate_tokens(len(queries), seqused_kv, cu_seqlens_q))
     rows = (positions - ori_win_left).clamp(min=0) + torch.arange(min(ori_win_left + 1, capacity), device=q.device)
     wanted = rows <= positions
     if ori_mask is not None:
@@ -80,8 +80,8 @@ def attention_metadata(
     cmp_topk: int | None = None,
     ori_win_left: int = 127,
 ) -> Tensor:
-    slots = config.planned_slots(device_info(seqused_kv.device), num_tokens, num_heads)
-    return make_plan(seqused_kv, cu_seqlens_q, num_tokens, slots, config.work_of(cmp_ratio, cmp_topk, ori_win_left))
+    num_items = config.planned_items(device_info(seqused_kv.device), num_tokens, num_heads)
+    return make_plan(seqused_kv, cu_seqlens_q, num_tokens, num_items, config.work_of(cmp_ratio, cmp_topk, ori_win_left))
 
 
 def gather_rows(
@@ -112,5 +112,5 @@ def _attend(
         logits[..., -1] = sinks
     lse = logits.logsumexp(2, keepdim=True)
     # A softmax is more exact than the exponentials of the scores less their log-sum-exp.
-    weights = torch.where(lse == -torch.inf, 0, logits.softmax(2)[..., :-1])
-    return weights.to(values.dtype) @ values, lse[..., 0]
+    p = torch.where(lse == -torch.inf, 0, logits.softmax(2)[..., :-1])
+    return p.to(values.dtype) @ values, lse[..., 0]

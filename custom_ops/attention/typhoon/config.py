@@ -29,7 +29,3 @@ def prefix_tiles(gpu: DeviceInfo, dtype: torch.dtype, batch: int, head_size: int
     if not gpu.is_hopper:
         return Tiles(64, 32, 4, 2)
     return Tiles(64, 64, 4, 4, 1) if batch <= 64 else Tiles(128, 64, 8, 4, 1)
-
-
-def channels_per_merge(padded_value: int, padded_splits: int) -> int:
-    return min(padded_value, 2048 // padded_splits)

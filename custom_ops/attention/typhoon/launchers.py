@@ -4,16 +4,14 @@ import torch
 from torch import Tensor
 
 from opweld.custom_ops.attention.flash.call import padded_width, uses_tma
-from opweld.custom_ops.attention.kv_cache import merge
-from opweld.custom_ops.attention.kv_cache.config import splits_of
-from opweld.custom_ops.attention.kv_cache.launchers import merge_attention_states
+from opweld.custom_ops.attention.kv_cache.config import num_splits_for
+from opweld.custom_ops.attention.kv_cache.launchers import combine_splits, merge_attention_states, split_kv_results
 from opweld.custom_ops.attention.sparse.ops import mla_decode
 from opweld.custom_ops.attention.typhoon import config, prefix
 from opweld.custom_ops.common.numerics import LOG2_E
-from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.tiles import tile_source
 from opweld.custom_ops.runtime.devices import device_info
-from opweld.custom_ops.runtime.launch import ceil_div, launch, power_of_two_above, strided
+from opweld.custom_ops.runtime.launch import ceil_div, launch, strided
 from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.fake_impls.checks import empty
 
@@ -69,47 +67,36 @@ def _attend_to_prefix(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: f
     # The kernel scales a row's maximum rather than the row, so the sign goes to the queries.
     q, k, v, target = (x.transpose(0, 1)[None] for x in (-q if scale < 0 else q, k, v, out))
     tiles = config.prefix_tiles(gpu, q.dtype, batch, head_size, value_size)
-    programs = heads * ceil_div(batch, tiles.rows)
-    splits = splits_of(gpu, tiles, programs, capacity)
+    programs = heads * ceil_div(batch, tiles.block_m)
+    num_splits = num_splits_for(gpu, tiles, programs, capacity)
     (front, back), padded_value = config.key_widths(head_size), padded_width(value_size)
     tma = uses_tma(gpu, q, k, v)
-    results = {
-        "out": strided(target),
-        "lse": lse,
-        "partial_sums": empty(q, (heads, batch, splits, value_size), torch.float32) if splits > 1 else None,
-        "partial_states": empty(q, (heads, batch, 2, splits), torch.float32) if splits > 1 else None,
-        "splits": splits,
-        "VALUE_SIZE": value_size,
-    }
+    results = split_kv_results(target, lse, num_splits)
     launch(
         prefix.attend_to_prefix,
-        programs * splits,
+        programs * num_splits,
         q.device,
-        q_front=tile_source(q, tiles.rows, front, tma),
-        q_back=tile_source(q, tiles.rows, back, tma),
-        k_front=tile_source(k, tiles.keys, front, tma),
-        k_back=tile_source(k, tiles.keys, back, tma),
-        v=tile_source(v, tiles.keys, padded_value, tma),
+        q_front=tile_source(q, tiles.block_m, front, tma),
+        q_back=tile_source(q, tiles.block_m, back, tma),
+        k_front=tile_source(k, tiles.block_n, front, tma),
+        k_back=tile_source(k, tiles.block_n, back, tma),
+        v=tile_source(v, tiles.block_n, padded_value, tma),
         lengths=strided(lengths),
         batch=batch,
         capacity=capacity,
         score_scale=abs(scale) * LOG2_E.value,
         HEAD_SIZE=head_size,
+        VALUE_SIZE=value_size,
         FRONT=front,
         BACK=back,
         VALUE_SIZE_PADDED=padded_value,
-        BLOCK_M=tiles.rows,
-        BLOCK_N=tiles.keys,
+        BLOCK_M=tiles.block_m,
+        BLOCK_N=tiles.block_n,
         PRECISION=dot_precision(q.dtype),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-        maxnreg=tiles.most_registers,
+        num_warps=tiles.num_warps,
+        num_stages=tiles.num_stages,
+        maxnreg=tiles.maxnreg,
         **results,
     )
-    if splits > 1:
-        padded_splits = power_of_two_above(splits, least=8)
-        channels = config.channels_per_merge(padded_value, padded_splits)
-        programs = lse.numel() * ceil_div(value_size, channels)
-        shape = {"q_len": batch, "HEADS": heads, "SPLITS": padded_splits, "CHANNELS": channels}
-        launch(merge.merge_splits, programs, q.device, sinks=None, **shape, **results, **pdl_options(gpu))
+    combine_splits(results, target, None)
     return out, lse.T

@@ -9,6 +9,7 @@ import triton.language as tl
 from opweld.custom_ops.attention.block_sparse.block_list import load_length
 from opweld.custom_ops.common.numerics import LN_2
 from opweld.custom_ops.common.online_softmax import absorb_last_tile, absorb_tile, empty_state, finalize
+from opweld.custom_ops.common.split_kv import split_keys, store_stats
 from opweld.custom_ops.common.tensor_cores import score
 from opweld.custom_ops.common.tiles import load_tile, store_tile
 
@@ -36,12 +37,12 @@ def _multiply_parts(queries: tl.tuple, keys: tl.tuple, PRECISION: tl.constexpr) 
     return score(queries[1], keys[1], PRECISION, score(queries[0], keys[0], PRECISION))
 
 
-@triton.jit(do_not_specialize=["batch", "capacity", "splits"])
+@triton.jit(do_not_specialize=["batch", "capacity", "num_splits"])
 def attend_to_prefix(
     out: tl.tuple,
     lse: tl.tensor,
-    partial_sums: tl.tensor,
-    partial_states: tl.tensor,
+    partial_out: tl.tensor,
+    partial_stats: tl.tensor,
     q_front: tl.tuple,
     q_back: tl.tuple,
     k_front: tl.tuple,
@@ -50,7 +51,7 @@ def attend_to_prefix(
     lengths: tl.tuple,
     batch: tl.tensor,
     capacity: tl.tensor,
-    splits: tl.tensor,
+    num_splits: tl.tensor,
     score_scale: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
@@ -64,11 +65,10 @@ def attend_to_prefix(
     """Programs that read the same keys are neighbours, so that the prefix comes from memory once."""
     num_m_blocks = tl.cdiv(batch, BLOCK_M)
     start_m = tl.program_id(0) % num_m_blocks * BLOCK_M
-    head, split = tl.program_id(0) // num_m_blocks // splits, tl.program_id(0) // num_m_blocks % splits
+    head, split = tl.program_id(0) // num_m_blocks // num_splits, tl.program_id(0) // num_m_blocks % num_splits
     length = load_length(lengths, 0, capacity)
-    split_size = tl.cdiv(tl.cdiv(length, BLOCK_N), splits) * BLOCK_N
-    begin = split * split_size
-    end = tl.maximum(tl.minimum(begin + split_size, length), begin)
+    begin, end = split_keys(0, length, split, num_splits, BLOCK_N)
+    end = tl.maximum(end, begin)
     full_end = end // BLOCK_N * BLOCK_N
 
     queries = _load_parts(q_front, q_back, head, start_m, batch, HEAD_SIZE, BLOCK_M, FRONT, BACK)
@@ -86,13 +86,12 @@ def attend_to_prefix(
 
     offs_m = start_m + tl.arange(0, BLOCK_M)
     flat_rows = head.to(tl.int64) * batch + offs_m
-    if partial_sums is None:
+    if partial_out is None:
         result, row_lse = finalize(state)
         store_tile(out, 0, head, start_m, batch, VALUE_SIZE, result)
         tl.store(lse + flat_rows, row_lse, offs_m < batch)
     else:
         row_max, row_sum, acc = state
-        sums = (partial_sums + (head.to(tl.int64) * batch * splits + split) * VALUE_SIZE, 0, 0, splits * VALUE_SIZE, 1)
-        store_tile(sums, 0, 0, start_m, batch, VALUE_SIZE, acc)
-        tl.store(partial_states + 2 * flat_rows * splits + split, row_max * LN_2, offs_m < batch)
-        tl.store(partial_states + (2 * flat_rows + 1) * splits + split, row_sum, offs_m < batch)
+        first_row = partial_out + (head.to(tl.int64) * batch * num_splits + split) * VALUE_SIZE
+        store_tile((first_row, 0, 0, num_splits * VALUE_SIZE, 1), 0, 0, start_m, batch, VALUE_SIZE, acc)
+        store_stats(partial_stats, flat_rows, split, num_splits, (row_max * LN_2, row_sum), offs_m < batch)

@@ -23,7 +23,7 @@ def linear_cross_entropy_forward(
     for classes in reversed(_slices(len(weight), buffer.shape[1])):
         products = _linear(buffer, x, weight, bias, classes)
         arguments = _arguments(products, target, classes, len(weight), *settings)
-        launch(kernels.absorb_slice, len(x), x.device, losses=losses, lse=lse, **arguments)
+        launch(kernels.cross_entropy_forward, len(x), x.device, losses=losses, lse=lse, **arguments)
 
 
 def linear_cross_entropy_backward(
@@ -45,8 +45,8 @@ def linear_cross_entropy_backward(
         grads = buffer[:, : products.shape[1]]
         arguments = _arguments(products, target, classes, len(weight), *settings)
         launch(
-            kernels.slice_gradient,
-            len(x) * ceil_div(products.shape[1], arguments["COLUMNS"]),
+            kernels.cross_entropy_backward,
+            len(x) * ceil_div(products.shape[1], arguments["BLOCK_N"]),
             x.device,
             grad_products=strided(grads),
             grad=strided(grad),
@@ -86,7 +86,7 @@ def _arguments(
     logit_scale: float,
     softcap: float,
 ) -> dict[str, Any]:
-    columns, warps = config.columns_and_warps(products.shape[1])
+    block_n, num_warps = config.block_and_warps(products.shape[1])
     return {
         "products": strided(products),
         "target": strided(target),
@@ -97,8 +97,8 @@ def _arguments(
         "smoothing": float(label_smoothing) or None,
         "scale": float(logit_scale),
         "softcap": float(softcap) or None,
-        "COLUMNS": columns,
-        "num_warps": warps,
+        "BLOCK_N": block_n,
+        "num_warps": num_warps,
         # Fused into the subtraction of its row's maximum, a scaled logit would be unrounded where the maximum is not.
         "enable_fp_fusion": logit_scale == 1 and not softcap,
     }

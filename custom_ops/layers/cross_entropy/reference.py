@@ -30,8 +30,8 @@ def linear_cross_entropy_forward(
     is_class = (target >= 0) & (target < len(weight))
     losses = F.cross_entropy(logits, target.long() * is_class, reduction="none", label_smoothing=label_smoothing)
     losses = losses.where(is_class, torch.nan).where(target != ignore_index, 0)
-    top = logits.detach().amax(1, keepdim=True)
-    lse = torch.cat((top, (logits.detach() - top).exp().sum(1, keepdim=True)), 1)
+    row_max = logits.detach().amax(1, keepdim=True)
+    lse = torch.cat((row_max, (logits.detach() - row_max).exp().sum(1, keepdim=True)), 1)
     return losses, lse, products.detach()[:, : slice_width(x, weight, most_logits)]
 
 

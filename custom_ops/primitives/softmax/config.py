@@ -10,40 +10,40 @@ from opweld.custom_ops.runtime.launch import ceil_div
 LARGEST_TILE = 16384
 # Narrow rows share a program until it has this many.
 SMALLEST_TILE = 2048
-# The step along a slice of a row. It is small so that one row gives many slices.
-SLICE_TILE = 4096
-MOST_SLICES = 128
+# The step along a split of a row. It is small so that one row gives many splits.
+SPLIT_TILE = 4096
+MAX_SPLITS = 128
 # Along any dimension but the last, this many rows side by side make accesses of 64 bytes or more.
 CROSSED_ROWS = 32
 
 
 @dataclass(frozen=True)
 class SoftmaxTiles:
-    rows: int
-    columns: int
-    slices: int = 1
+    block_m: int
+    block_n: int
+    num_splits: int = 1
     """The programs that share a row."""
-    stages: int = 1
+    num_stages: int = 1
 
     @property
-    def warps(self) -> int:
-        return min(max(self.rows * self.columns // 512, 1), 16)
+    def num_warps(self) -> int:
+        return min(max(self.block_m * self.block_n // 512, 1), 16)
 
 
 def tiles_for(gpu: DeviceInfo, matrices: Matrices, bytes_per_element: int) -> SoftmaxTiles:
     width = matrices.columns.size
     for elements in (SMALLEST_TILE, 2 * SMALLEST_TILE, LARGEST_TILE // 2, LARGEST_TILE):
-        rows, columns = matrices.tile(elements, CROSSED_ROWS)
-        if columns >= width:
-            return SoftmaxTiles(rows, columns)
+        block_m, block_n = matrices.tile(elements, CROSSED_ROWS)
+        if block_n >= width:
+            return SoftmaxTiles(block_m, block_n)
 
-    bands = matrices.row_blocks(rows)
-    if bands < gpu.num_sms:
-        rows, columns = matrices.tile(SLICE_TILE, CROSSED_ROWS)
-        slices = min(ceil_div(4 * gpu.num_sms, bands), ceil_div(width, columns), MOST_SLICES)
-        return SoftmaxTiles(rows, columns, slices, stages=2)
+    row_blocks = matrices.row_blocks(block_m)
+    if row_blocks < gpu.num_sms:
+        block_m, block_n = matrices.tile(SPLIT_TILE, CROSSED_ROWS)
+        num_splits = min(ceil_div(4 * gpu.num_sms, row_blocks), ceil_div(width, block_n), MAX_SPLITS)
+        return SoftmaxTiles(block_m, block_n, num_splits, num_stages=2)
 
     # The fewer rows are under way, the more of each is still in L2 for its second reading. With more tiles ahead, a
-    # program would have its multiprocessor to itself, and nothing would hide its reductions.
-    tiles_ahead = min(gpu.shared_memory * 3 // 4 // (rows * columns * bytes_per_element), 2)
-    return SoftmaxTiles(rows, columns, stages=tiles_ahead + 1)
+    # program would have its SM to itself, and nothing would hide its reductions.
+    tiles_ahead = min(gpu.shared_memory * 3 // 4 // (block_m * block_n * bytes_per_element), 2)
+    return SoftmaxTiles(block_m, block_n, num_stages=tiles_ahead + 1)

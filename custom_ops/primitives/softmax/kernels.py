@@ -1,22 +1,19 @@
-"""Softmax and its gradient. Each result needs a summary of its whole row, and is elementwise from there.
+"""Softmax and its gradient. Each result needs a reduction of its whole row, and is elementwise from there.
 
-Forward, the summary is the row's peak and its total of exp(x - peak). Summaries of parts merge: each total is rescaled
-to the higher peak. That is the online softmax, which finds both in one reading of a row that registers cannot hold.
+Forward, that is `row_max` and `row_sum`. Given `grad`, `x` is the softmax's output and the result is
+`x * (grad - row_sum)`, with the sum of `x * grad`. Its splits combine by the same rule, with maxima that are all 0.
 
-Given `grad`, `x` is the softmax's output and the result is `x * (grad - total)`, with the total of `x * grad`. Those
-totals merge by the same rule, since their peaks are all equal.
+Results come from `tl.exp`, which keeps subnormal probabilities as torch does.
 """
 
-import torch
 import triton
 import triton.language as tl
 
 from opweld.custom_ops.common.matrices import address, locate_row_block, locate_tile, tiles_over
-from opweld.custom_ops.common.numerics import INFINITY
+from opweld.custom_ops.common.numerics import INFINITY, LOG2_E
+from opweld.custom_ops.common.online_softmax import online_softmax
+from opweld.custom_ops.common.split_kv import combine_stats, load_stats, store_stats
 from opweld.custom_ops.common.tiles import load_float
-
-# No peak is lower, so a part that is all -inf has a total of 0 rather than NaN. A whole row of -inf gives 0 / 0.
-_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 @triton.jit
@@ -25,106 +22,85 @@ def _load(
     grad: tl.tuple,
     sizes: tl.tuple,
     matrix: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
+    offs_m: tl.tensor,
+    offs_n: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Tiles of both operands, padded with what adds nothing to a total."""
-    inside = (rows < sizes[0]) & (columns < sizes[1])
-    values = load_float(address(x, sizes, matrix, rows, columns), inside)
+    """Tiles of both operands, padded with what adds nothing to a sum."""
+    inside = (offs_m < sizes[0]) & (offs_n < sizes[1])
+    values = load_float(address(x, sizes, matrix, offs_m, offs_n), inside)
     if x[0].dtype.element_ty != DTYPE:
         values = values.to(DTYPE).to(tl.float32)
     if grad is None:
         values, grads = tl.where(inside, values, -INFINITY), 0.0
     else:
-        grads = load_float(address(grad, sizes, matrix, rows, columns), inside)
+        grads = load_float(address(grad, sizes, matrix, offs_m, offs_n), inside)
     return values, grads
 
 
 @triton.jit
-def _summarize(values: tl.tensor, grads: tl.tensor, BACKWARD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    if BACKWARD:
-        peak, terms = tl.full((values.shape[0], 1), _LOWEST, tl.float32), values * grads
-    else:
-        peak = tl.maximum(tl.max(values, 1, keep_dims=True), _LOWEST)
-        terms = tl.exp(values - peak)
-    return peak, tl.sum(terms, 1, keep_dims=True)
-
-
-@triton.jit
-def _finish(
-    values: tl.tensor, grads: tl.tensor, peak: tl.tensor, total: tl.tensor, BACKWARD: tl.constexpr
-) -> tl.tensor:
-    return values * (grads - total) if BACKWARD else tl.exp(values - peak) * (1 / total)
-
-
-@triton.jit
 def softmax_in_registers(
-    out: tl.tuple, x: tl.tuple, grad: tl.tuple, sizes: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    out: tl.tuple, x: tl.tuple, grad: tl.tuple, sizes: tl.tuple, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
-    """For rows that fit in a tile. The compiler sees that both steps need the same exponentials, and keeps them."""
-    matrix, rows, columns, inside = locate_tile(sizes, ROWS, COLUMNS)
-    values, grads = _load(x, grad, sizes, matrix, rows, columns, out[0].dtype.element_ty)
-    peak, total = _summarize(values, grads, grad is not None)
-    tl.store(address(out, sizes, matrix, rows, columns), _finish(values, grads, peak, total, grad is not None), inside)
+    """For rows that fit in a tile."""
+    matrix, offs_m, offs_n, inside = locate_tile(sizes, BLOCK_M, BLOCK_N)
+    values, grads = _load(x, grad, sizes, matrix, offs_m, offs_n, out[0].dtype.element_ty)
+    if grad is None:
+        p = tl.exp(values - tl.max(values, 1, keep_dims=True))
+        result = p * (1 / tl.sum(p, 1, keep_dims=True))
+    else:
+        result = values * (grads - tl.sum(values * grads, 1, keep_dims=True))
+    tl.store(address(out, sizes, matrix, offs_m, offs_n), result, inside)
 
 
-@triton.jit
-def _merge_slices(summaries: tl.tensor, slice_count: tl.tensor, SLICES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    slices = tl.arange(0, SLICES)[None, :]
-    peaks = tl.load(summaries + slices, slices < slice_count, _LOWEST)
-    totals = tl.load(summaries + SLICES + slices, slices < slice_count, 0.0)
-    peak = tl.max(peaks, 1, keep_dims=True)
-    return peak, tl.sum(totals * tl.exp(peaks - peak), 1, keep_dims=True)
-
-
-@triton.jit(do_not_specialize=["slice_count"])
+@triton.jit(do_not_specialize=["num_splits"])
 def softmax_online(
     out: tl.tuple,
     x: tl.tuple,
     grad: tl.tuple,
-    summaries: tl.tensor,
+    partial_stats: tl.tensor,
     sizes: tl.tuple,
-    slice_count: tl.tensor,
-    SUMMARIZE: tl.constexpr,
-    FINISH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SLICES: tl.constexpr,
+    num_splits: tl.tensor,
+    REDUCE: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Walks wide rows twice: to SUMMARIZE them, and to FINISH.
+    """Walks wide rows twice: to REDUCE them, and to NORMALIZE.
 
-    Too few rows to fill the GPU are shared out in slices, each of every `slice_count`-th tile. The two walks are then
-    two launches, with `summaries` [rows, 2, SLICES] between them.
+    Too few rows to fill the GPU are cut into splits, each of every `num_splits`-th tile. The two walks are then two
+    launches, with `partial_stats` between them.
     """
     DTYPE: tl.constexpr = out[0].dtype.element_ty
-    band, own_slice = tl.program_id(0) // slice_count, tl.program_id(0) % slice_count
-    matrix, rows = locate_row_block(band, sizes, ROWS)
-    first_columns = own_slice.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    steps, step_columns = tl.cdiv(tiles_over(sizes[1], COLUMNS) - own_slice, slice_count), slice_count * COLUMNS
-    if summaries is not None:
-        summaries += (band * ROWS + tl.arange(0, ROWS)[:, None]) * 2 * SLICES
+    row_block, split = tl.program_id(0) // num_splits, tl.program_id(0) % num_splits
+    matrix, offs_m = locate_row_block(row_block, sizes, BLOCK_M)
+    first_n = split.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    steps, step_n = tl.cdiv(tiles_over(sizes[1], BLOCK_N) - split, num_splits), num_splits * BLOCK_N
+    flat_rows = row_block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
 
-    if SUMMARIZE:
-        peak, total = tl.full((ROWS, 1), _LOWEST, tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    if REDUCE:
+        row_max = tl.full((BLOCK_M, 1), -INFINITY if grad is None else 0.0, tl.float32)
+        row_sum = tl.zeros((BLOCK_M, 1), tl.float32)
         for step in tl.range(steps, num_stages=STAGES):
-            columns = first_columns + tl.cast(step, tl.int64) * step_columns
-            values, grads = _load(x, grad, sizes, matrix, rows, columns, DTYPE)
-            tile_peak, tile_total = _summarize(values, grads, grad is not None)
-            higher = tl.maximum(peak, tile_peak)
-            peak, total = higher, total * tl.exp(peak - higher) + tile_total * tl.exp(tile_peak - higher)
+            offs_n = first_n + tl.cast(step, tl.int64) * step_n
+            values, grads = _load(x, grad, sizes, matrix, offs_m, offs_n, DTYPE)
+            if grad is None:
+                _, _, row_max, row_sum = online_softmax(values, None, row_max, row_sum, LOG2_E, KEEP_DIMS=True)
+            else:
+                row_sum += tl.sum(values * grads, 1, keep_dims=True)
     else:
-        peak, total = _merge_slices(summaries, slice_count, SLICES)
+        maxes, sums = load_stats(partial_stats, flat_rows, tl.arange(0, BLOCK_SPLITS)[None, :], num_splits)
+        _, row_max, row_sum = combine_stats(maxes, sums, 1)
 
-    if FINISH:
+    if NORMALIZE:
         # Backwards, since what was read last is the likeliest to be in L2. The results are to leave it first.
         for step in tl.range(steps, num_stages=STAGES):
-            columns = first_columns + tl.cast(steps - 1 - step, tl.int64) * step_columns
-            values, grads = _load(x, grad, sizes, matrix, rows, columns, DTYPE)
-            result = _finish(values, grads, peak, total, grad is not None)
-            inside = (rows < sizes[0]) & (columns < sizes[1])
-            tl.store(address(out, sizes, matrix, rows, columns), result, inside, eviction_policy="evict_first")
+            offs_n = first_n + tl.cast(steps - 1 - step, tl.int64) * step_n
+            values, grads = _load(x, grad, sizes, matrix, offs_m, offs_n, DTYPE)
+            result = tl.exp(values - row_max) * (1 / row_sum) if grad is None else values * (grads - row_sum)
+            inside = (offs_m < sizes[0]) & (offs_n < sizes[1])
+            tl.store(address(out, sizes, matrix, offs_m, offs_n), result, inside, eviction_policy="evict_first")
     else:
-        tl.store(summaries + own_slice, peak)
-        tl.store(summaries + SLICES + own_slice, total)
+        store_stats(partial_stats, flat_rows, split, num_splits, (row_max, row_sum), None)

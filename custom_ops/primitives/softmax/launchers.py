@@ -25,25 +25,25 @@ def _launch(out: Tensor, x: Tensor, grad: Tensor | None, dim: int) -> None:
     matrices = Matrices.along(axes.pop(dim), axes)
     bytes_per_element = sum(read.element_size() for read in (x, grad) if read is not None)
     tiles = config.tiles_for(device_info(out.device), matrices, bytes_per_element)
-    bands = matrices.row_blocks(tiles.rows)
-    arguments = matrices.operands(out=out, x=x, grad=grad)
-    arguments |= {"sizes": matrices.sizes, "ROWS": tiles.rows, "COLUMNS": tiles.columns, "num_warps": tiles.warps}
-    if tiles.columns >= matrices.columns.size:
-        launch(kernels.softmax_in_registers, bands, out.device, **arguments)
+    row_blocks = matrices.row_blocks(tiles.block_m)
+    arguments = matrices.operands(out=out, x=x, grad=grad) | {"sizes": matrices.sizes}
+    arguments |= {"BLOCK_M": tiles.block_m, "BLOCK_N": tiles.block_n, "num_warps": tiles.num_warps}
+    if tiles.block_n >= matrices.columns.size:
+        launch(kernels.softmax_in_registers, row_blocks, out.device, **arguments)
         return
 
-    is_sliced = tiles.slices > 1
-    summaries = empty(out, (bands * tiles.rows, 2, config.MOST_SLICES), torch.float32) if is_sliced else None
-    for summarize, finish in [(True, False), (False, True)] if is_sliced else [(True, True)]:
+    is_split = tiles.num_splits > 1
+    partial_stats = empty(out, (row_blocks * tiles.block_m, 2, tiles.num_splits), torch.float32) if is_split else None
+    for reduce, normalize in [(True, False), (False, True)] if is_split else [(True, True)]:
         launch(
             kernels.softmax_online,
-            bands * tiles.slices,
+            row_blocks * tiles.num_splits,
             out.device,
-            summaries=summaries,
-            slice_count=tiles.slices,
-            SUMMARIZE=summarize,
-            FINISH=finish,
-            SLICES=config.MOST_SLICES,
-            STAGES=tiles.stages,
+            partial_stats=partial_stats,
+            num_splits=tiles.num_splits,
+            REDUCE=reduce,
+            NORMALIZE=normalize,
+            BLOCK_SPLITS=config.MAX_SPLITS,
+            STAGES=tiles.num_stages,
             **arguments,
         )

@@ -7,7 +7,7 @@ import torch
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import eager_attention_forward
 
 from opweld.custom_ops.attention.sparse import fp8_reference, reference
-from opweld.custom_ops.attention.sparse.plan import MOST_SLOTS
+from opweld.custom_ops.attention.sparse.plan import MAX_ITEMS
 from opweld.custom_ops.cases import CASES
 from opweld.testing.accuracy import assert_accurate, in_float64, poisoned_allocations
 
@@ -58,10 +58,10 @@ def test_pages_behind_the_window_and_rows_past_the_length_are_never_read(randn, 
 def test_a_plan_balances_a_ragged_batch(device):
     lengths = torch.tensor([131072, *[1024] * 63], device=device)
     plan = ops.sparse_attn_sharedkv_metadata(lengths, 64, 64, cmp_ratio=4)
-    parts, slots = plan[MOST_SLOTS : MOST_SLOTS + 64] >> 10, int(plan[-1]) >> 10
-    tiles = 2 + lengths // 4 // 64
-    assert parts.sum() <= slots
-    assert (tiles / parts).max() <= 1.25 * tiles.sum() / slots
+    splits, items = plan[MAX_ITEMS : MAX_ITEMS + 64] >> 10, int(plan[-1]) >> 10
+    blocks = 2 + lengths // 4 // 64
+    assert splits.sum() <= items
+    assert (blocks / splits).max() <= 1.25 * blocks.sum() / items
 
 
 @pytest.mark.parametrize("made_for", ["these lengths", "other lengths", "another batch", "nothing"])

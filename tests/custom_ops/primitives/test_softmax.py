@@ -23,7 +23,7 @@ TWO_SMS = devices.H100._replace(num_sms=2)
         ((2, 1100, 40), 1, devices.H100),
         ((2, 1100, 40), 1, TWO_SMS),
     ],
-    ids=["registers", "sliced", "walked", "sliced across", "walked across"],
+    ids=["registers", "split", "walked", "split across", "walked across"],
 )
 def test_softmax_of_masked_and_broken_rows(shape, dim, stand_in, randn, monkeypatch):
     monkeypatch.setattr(devices, "stand_in", stand_in)
@@ -40,3 +40,11 @@ def test_softmax_casts_its_input_first(randn):
     x = 30 * randn(4, 50, grad=False)
     assert_close(opweld.softmax(x, 1, torch.bfloat16), x.softmax(1, torch.bfloat16))
     assert_close(opweld.softmax(x.long(), 1, torch.float32), x.long().softmax(1, torch.float32))
+
+
+@pytest.mark.parametrize("width", [100, 16500], ids=["registers", "split"])
+def test_softmax_keeps_subnormal_probabilities(width, device):
+    """A GPU's `exp2` would flush them, and their logarithm would be -inf."""
+    x = torch.full((width,), -90.0, device=device)
+    x[0] = 0
+    assert_close(opweld.softmax(x, 0), x.double().softmax(0).float(), rtol=1e-3, atol=0)
