@@ -33,7 +33,7 @@ _ROUNDS = 5
 
 
 def speedups(op_name: str, workload: str, device: torch.device) -> list[float]:
-    """Of each candidate, over the first of the workload's peers. All take turns."""
+    """Of each candidate, over the first of the workload's baselines. All take turns."""
     arguments = CASES[op_name].workloads[workload](device)
     entrant = next(entrant for name, entrant in lineup_of(op_name, workload).items() if name != OURS)
 
@@ -52,8 +52,8 @@ def speedups(op_name: str, workload: str, device: torch.device) -> list[float]:
         calls = [record(partial(entrant(arguments), **arguments))]
         calls += [record(partial(with_tiles, tiles)) for tiles in CANDIDATES]
         rounds = [[timing.sample_device_seconds(call, device) for call in calls] for _ in range(_ROUNDS)]
-    peer, *ours = map(statistics.median, zip(*rounds, strict=True))
-    return [peer / seconds for seconds in ours]
+    baseline, *ours = map(statistics.median, zip(*rounds, strict=True))
+    return [baseline / seconds for seconds in ours]
 
 
 def main(command: Sequence[str] | None = None) -> None:

@@ -72,8 +72,9 @@ def test_each_missing_name_turns_its_feature_off_with_one_line(module, declared,
         with monkeypatch.context() as patch:
             take_away(patch, need)
             run_again(module)
-            reason = turned_off()[name]
+            assert (name in turned_off()) != declared[name].on_request
             assert not declared[name].is_on
+            reason = turned_off()[name]
         assert reason.startswith(f"{need.replace(':', '.')} is missing, so ")
         assert warnings_in(caplog).count(f"opweld has turned off {name}: {reason}") == 1
         assert set(turned_off()) == {other for other, its_need in needs if its_need == need}

@@ -47,13 +47,11 @@ def test_nothing_is_mocked_for_the_whole_process(folder):
 
 
 UNSTABLE = re.compile(r"(torch|triton)\b.*\.(_(?!_)|experimental|ragged_tma|runtime\.(cache|interpreter|jit))")
-# Only tests call these, and only mypy reads what is under TYPE_CHECKING.
-NOT_FOR_USERS = ("compile_offline", "resources_of")
 
 
 def nodes_that_run(node):
     is_for_mypy = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
-    if not is_for_mypy and getattr(node, "name", None) not in NOT_FOR_USERS:
+    if not is_for_mypy:
         yield node
         for child in ast.iter_child_nodes(node):
             yield from nodes_that_run(child)

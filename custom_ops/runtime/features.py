@@ -20,8 +20,9 @@ log = logging.getLogger("opweld")
 class Feature:
     """`instead` says what happens without it. `needs` are looked up when `is_on` is first asked, and not before."""
 
-    def __init__(self, name: str, instead: str, *needs: Need) -> None:
-        self.name, self.instead, self.needs = name, instead, list(needs)
+    def __init__(self, name: str, instead: str, *needs: Need, on_request: bool = False) -> None:
+        """One that is `on_request` is not reported until something has asked for it."""
+        self.name, self.instead, self.needs, self.on_request = name, instead, list(needs), on_request
         self._unchecked = needs
         self._obstacle: str | None = None
         FEATURES[name] = self
@@ -94,4 +95,5 @@ class Missing(Exception):
 
 def turned_off() -> dict[str, str]:
     """The reason for each feature that is off, of those whose modules have been imported."""
-    return {feature.name: feature.reason for feature in list(FEATURES.values()) if feature.reason}
+    wanted = [feature for feature in list(FEATURES.values()) if not (feature.on_request and feature._unchecked)]
+    return {feature.name: feature.reason for feature in wanted if feature.reason}

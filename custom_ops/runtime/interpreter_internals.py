@@ -26,7 +26,9 @@ _NAMES = (
 INTERPRETER = Feature(
     "running the kernels in Triton's interpreter",
     "CPU tensors run the references",
+    "numpy:errstate",
     *(f"triton.runtime.interpreter:{name}" for name in _NAMES),
+    on_request=True,
 )
 
 _stand_ins: dict[Callable[..., Any], Callable[..., Any]] = {}

@@ -6,7 +6,7 @@ from unittest import mock
 
 from triton.backends.nvidia.compiler import CUDABackend
 
-from opweld.custom_ops.runtime.triton_internals import compile_offline
+from tests.custom_ops.compiling import compile_offline
 from tests.custom_ops.races import leaves_barriers_valid, races_in
 
 _INSTRUCTION = re.compile(r"(?:^|[;{])\s*(?:@!?%?\w+\s+)?([a-z][\w.:]*)", re.MULTILINE)

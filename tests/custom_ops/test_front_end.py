@@ -14,8 +14,8 @@ from triton.backends.nvidia.compiler import CUDABackend
 from opweld.custom_ops.runtime import devices
 from opweld.custom_ops.runtime.case import KERNEL_DTYPES
 from opweld.custom_ops.runtime.launch import intercepted_launches
-from opweld.custom_ops.runtime.triton_internals import compile_offline
 from opweld.testing.accuracy import results_of
+from tests.custom_ops.compiling import compile_offline
 from tests.custom_ops.drawing import every_op, for_samples
 from tests.custom_ops.fitting import assert_fit
 

@@ -17,10 +17,10 @@ from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.gemm.quantized import config as quantized_config
 from opweld.custom_ops.runtime import devices, interpreter_internals
 from opweld.custom_ops.runtime.launch import intercepted_launches
-from opweld.custom_ops.runtime.triton_internals import compile_offline, resources_of
 from opweld.fake_impls.weight_layout import parse_layout
 from opweld.testing.drawing import SeededDraw
 from tests.custom_ops import offline
+from tests.custom_ops.compiling import compile_offline, resources_of
 from tests.custom_ops.fitting import assert_fit, lowered
 from tests.custom_ops.offline import blank
 from tests.custom_ops.races import leaves_barriers_valid

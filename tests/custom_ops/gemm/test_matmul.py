@@ -18,10 +18,10 @@ from opweld.custom_ops.gemm.dense import config, ops
 from opweld.custom_ops.runtime import devices
 from opweld.custom_ops.runtime.case import normal
 from opweld.custom_ops.runtime.launch import intercepted_launches
-from opweld.custom_ops.runtime.triton_internals import compile_offline
 from opweld.functional.products import matmul
 from opweld.testing.accuracy import assert_meets_contract, poisoned_allocations
 from opweld.testing.drawing import with_layout
+from tests.custom_ops.compiling import compile_offline
 from tests.custom_ops.offline import blank
 from tests.custom_ops.precision import matmul_precision
 from tests.custom_ops.races import races_in

@@ -9,8 +9,8 @@ import torch
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime.assembler import with_separate_descriptors
 from opweld.custom_ops.runtime.launch import intercepted_launches
-from opweld.custom_ops.runtime.triton_internals import compile_offline
 from opweld.testing.accuracy import assert_meets_contract
+from tests.custom_ops.compiling import compile_offline
 
 CASE = CASES["blitz_sparse_attention"]
 PTX = """
