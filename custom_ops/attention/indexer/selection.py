@@ -1,4 +1,4 @@
-"""The exact top `top_k` of a row of scores, in two passes over it.
+"""The exact top-k of a row of scores, in two passes over it.
 
 The first pass keeps the highest score of each of LANES interleaved subsets. At least `top_k` scores reach the
 `top_k`-th highest of those, and seldom many more. The second pass lists them, and the choice is made in that list, a

@@ -76,8 +76,8 @@ def sparse_attention(
             queries: tl.tuple = ()
             acc: tl.tuple = ()
             for INDEX in tl.static_range(D_BLOCKS):
-                inside = (heads < NUM_HEADS) & (INDEX * BLOCK_D + offs_d < SIZE)
-                queries += (tl.load(address_3d(q, token, heads, INDEX * BLOCK_D + offs_d), inside, 0.0),)
+                inside = (heads < NUM_HEADS) & (offs_d + INDEX * BLOCK_D < SIZE)
+                queries += (tl.load(address_3d(q, token, heads, offs_d + INDEX * BLOCK_D), inside, 0.0),)
                 acc += (tl.zeros((BLOCK_M, BLOCK_D), tl.float32),)
             if rotary is not None:
                 offs_r = tl.arange(0, _padded(ROTARY_SIZE))[None, :]
@@ -105,7 +105,7 @@ def sparse_attention(
                         keys += (narrowed(decode_group(encoded, INDEX), queries[0].dtype),)
                 else:
                     for INDEX in tl.static_range(D_BLOCKS):
-                        offs = INDEX * BLOCK_D + offs_d
+                        offs = offs_d + INDEX * BLOCK_D
                         keys += (tl.load(rows[:, None] + offs, present[:, None] & (offs < SIZE), 0.0),)
                 scores = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
                 for INDEX in tl.static_range(D_BLOCKS):
@@ -125,5 +125,5 @@ def sparse_attention(
                 lse, partial_stats, sinks, token, item, num_splits, heads, row_max, row_sum, NUM_HEADS
             )
             for INDEX in tl.static_range(D_BLOCKS):
-                offs, result = INDEX * BLOCK_D + offs_d, acc[INDEX] * factor
+                offs, result = offs_d + INDEX * BLOCK_D, acc[INDEX] * factor
                 store_out(out, partial_out, token, item, num_splits, heads, offs, result, NUM_HEADS, SIZE)

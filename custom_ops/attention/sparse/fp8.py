@@ -46,12 +46,12 @@ def write_rows(
     codes = tl.where(finite, encode_e4m3(values * (254 - scales << 23).to(tl.float32, bitcast=True)), 0)
 
     page, row = slot // page_size, slot % page_size
-    tl.store(address_4d(cache, page, row, 0, _CODES_AT + groups * GROUP + offs_d), codes, groups < GROUPS)
+    tl.store(address_4d(cache, page, row, 0, groups * GROUP + _CODES_AT + offs_d), codes, groups < GROUPS)
     tl.store(
-        address_4d(cache, page, row, 0, _SCALES_AT + groups), tl.where(finite, scales, _NAN_SCALE), groups < GROUPS
+        address_4d(cache, page, row, 0, groups + _SCALES_AT), tl.where(finite, scales, _NAN_SCALE), groups < GROUPS
     )
     places = tl.arange(0, 2 * GROUP)
-    rotary = tl.load(address_2d(x, tl.program_id(0), GROUPS * GROUP + places // 2)).to(tl.bfloat16)
+    rotary = tl.load(address_2d(x, tl.program_id(0), places // 2 + GROUPS * GROUP)).to(tl.bfloat16)
     tl.store(address_4d(cache, page, row, 0, places), rotary.to(tl.uint16, bitcast=True).to(tl.int32) >> places % 2 * 8)
 
 

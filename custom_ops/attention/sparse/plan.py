@@ -89,7 +89,7 @@ def _cut_evenly(
     num_splits = tl.cdiv(blocks, enough)
     first = tl.cumsum(num_splits) - num_splits
     by_token = tl.where(lanes < num_tokens, first | num_splits << _BITS, 0)
-    tl.store(plan + _ITEMS + lanes, tl.where(_ITEMS + lanes == _HEADER, num_tokens | num_items << _BITS, by_token))
+    tl.store(plan + _ITEMS + lanes, tl.where(lanes + _ITEMS == _HEADER, num_tokens | num_items << _BITS, by_token))
 
     owner = tl.zeros((_ITEMS,), tl.int32)
     for BIT in tl.static_range(8, -1, -1):

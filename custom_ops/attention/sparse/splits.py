@@ -100,7 +100,7 @@ def sparse_combine(
     if num_splits <= 1:
         return
     offs_d = tl.arange(0, SIZE_PADDED)
-    row_max, row_sum, acc = -INFINITY, 0.0, tl.zeros((SIZE_PADDED,), tl.float32)
+    row_max, row_sum, acc = tl.full((), -INFINITY, tl.float32), 0.0, tl.zeros((SIZE_PADDED,), tl.float32)
     for start in range(0, num_splits, BLOCK_SPLITS):
         present = start + tl.arange(0, BLOCK_SPLITS)[:, None] < num_splits
         rows = (first + start + tl.arange(0, BLOCK_SPLITS)[:, None]) * NUM_HEADS + head
