@@ -76,12 +76,14 @@ def split_kv_attention(
     offs_m = start_m + tl.arange(0, BLOCK_M)[:, None]
     tokens, heads = offs_m // NUM_QUERIES_PER_KV, kv_head * NUM_QUERIES_PER_KV + offs_m % NUM_QUERIES_PER_KV
 
-    queries = _load_queries(q, seq, heads, tokens, q_len, HEAD_SIZE, HEAD_SIZE_PADDED)
+    offs_k = tl.arange(0, HEAD_SIZE_PADDED)[None, :]
+    queries = tl.load(address_4d(q, seq, heads, tokens, offs_k), (tokens < q_len) & (offs_k < HEAD_SIZE), 0.0)
     if KEY_KIND != "plain":
         queries = hadamard(queries.to(tl.float32)).to(queries.dtype)
     query_planes = split_planes(queries, KEY_KIND)
     if q_rope is not None:
-        rope_queries = _load_queries(q_rope, seq, heads, tokens, q_len, ROPE_SIZE, ROPE_SIZE_PADDED)
+        offs_r = tl.arange(0, ROPE_SIZE_PADDED)[None, :]
+        q_pe = tl.load(address_4d(q_rope, seq, heads, tokens, offs_r), (tokens < q_len) & (offs_r < ROPE_SIZE), 0.0)
     if slopes is not None:
         slope = load_float(address_2d(slopes, seq, heads), tokens < q_len)
 
@@ -116,7 +118,7 @@ def split_kv_attention(
             qk = _qk(query_planes[PLANE], key_planes[PLANE], qk, KEY_AXIS, PRECISION)
         if q_rope is not None:
             rope_planes = load_planes(rope_keys, place, queries.dtype, ROPE_SIZE, ROPE_SIZE_PADDED, "plain", 1, ALIGNED)
-            qk = _qk(rope_queries, rope_planes[0], qk, KEY_AXIS, PRECISION)
+            qk = _qk(q_pe, rope_planes[0], qk, KEY_AXIS, PRECISION)
         scores = apply_softcap(qk, cap_scale, queries.dtype) * score_scale
 
         offs_n = start_n + tl.arange(0, BLOCK_N)[None, :]
@@ -166,20 +168,6 @@ def _qk(
 @triton.jit
 def _pv(p: tl.tensor, plane: tl.tensor, acc: tl.tensor, KEY_AXIS: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
     return dot(p, plane, PRECISION, acc) if KEY_AXIS == 0 else dot(plane, p.T, PRECISION, acc.T).T
-
-
-@triton.jit
-def _load_queries(
-    q: tl.tuple,
-    seq: tl.tensor,
-    heads: tl.tensor,
-    tokens: tl.tensor,
-    q_len: tl.tensor,
-    SIZE: tl.constexpr,
-    SIZE_PADDED: tl.constexpr,
-) -> tl.tensor:
-    offs_d = tl.arange(0, SIZE_PADDED)[None, :]
-    return tl.load(address_4d(q, seq, heads, tokens, offs_d), (tokens < q_len) & (offs_d < SIZE), 0.0)
 
 
 @triton.jit

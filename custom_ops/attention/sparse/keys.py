@@ -49,13 +49,8 @@ def _listed(token: tl.tensor, offs_n: tl.tensor, indices: tl.tuple, visible: tl.
         for start in range(0, listed, offs_n.shape[0]):
             found = _listed_entries(token, start + offs_n, indices, listed)
             ends = tl.where((found >= 0) & (found < visible), start + offs_n + 1, ends)
-        listed = tl.reduce(ends, 0, _greater)
+        listed = tl.max(ends, 0)
     return listed
-
-
-@triton.jit
-def _greater(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b)
 
 
 @triton.jit

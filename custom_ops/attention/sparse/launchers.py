@@ -43,8 +43,8 @@ def sparse_attn_sharedkv(
 ) -> None:
     if out.numel() == 0:
         return
-    window = _Cache.of(ori_kv, ori_table)
-    entries = None if cmp_kv is None else _Cache.of(cmp_kv, cmp_table)
+    window = _Cache(_readable(ori_kv), ori_table)
+    entries = None if cmp_kv is None else _Cache(_readable(cmp_kv), cmp_table)
     max_keys = min(window_left + 1, window.capacity)
     if entries:
         max_keys += entries.capacity if indices is None else indices.shape[-1]
@@ -74,7 +74,7 @@ def mla_decode(
 ) -> None:
     if q_nope.numel() == 0:
         return
-    window = _Cache.of(kv_cache, table)
+    window = _Cache(_readable(kv_cache), table)
     selection: dict[str, Any] = dict.fromkeys(("indices", "mask", "counts", "cu_seqlens"))
     selection |= {"lengths": contiguous(lengths), "window_left": MAX_POSITIONS, "ratio": 1, "scale": scale}
     _attend(*outputs, q_nope, window, None, (q_rope, _readable(pe_cache)), None, plan, window.capacity, selection)
@@ -106,10 +106,6 @@ def kv_compress_epilog(_: None, x: Tensor, cache: Tensor, slots: Tensor) -> None
 class _Cache:
     rows: Tensor
     table: Tensor | None
-
-    @classmethod
-    def of(cls, rows: Tensor, table: Tensor | None) -> "_Cache":
-        return cls(_readable(rows), table)
 
     @property
     def capacity(self) -> int:
