@@ -8,7 +8,7 @@ import torch
 from opweld.benchmarks.baselines import lineup_of
 from opweld.benchmarks.harness.timing import medians_in_turns, wall_seconds
 from opweld.benchmarks.reporting.table import format_seconds, markdown_table
-from opweld.custom_ops.runtime.case import normal
+from opweld.custom_ops.runtime.case import Arguments, normal
 from opweld.functional import rms_norm
 
 # Few enough for the device's queue to hold them all, so that the host never waits.
@@ -19,7 +19,7 @@ ROUNDS = 25
 def measure(device: torch.device, training: bool, rounds: int = ROUNDS) -> dict[str, float]:
     """Median seconds by contender, for one token's row. In `training` the call also records itself for backward."""
     x, weight = (normal(device, *shape).requires_grad_(training) for shape in ((1, 4096), (4096,)))
-    arguments = {"x": x, "weight": weight, "eps": 1e-6}
+    arguments: Arguments = {"x": x, "weight": weight, "eps": 1e-6}
     baselines = {name: entrant for name, entrant in lineup_of("rms_norm", "").items() if name in ("ATen", "Liger")}
     functions = {"opweld": rms_norm} | {name: entrant(arguments) for name, entrant in baselines.items()}
     calls = {name: partial(function, *arguments.values()) for name, function in functions.items()}
