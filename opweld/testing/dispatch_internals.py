@@ -32,7 +32,7 @@ class PoisonedAllocations(TorchDispatchMode):
     """A mode belongs to the thread that entered it, and autograd takes it along to the thread of a backward."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "opweld":
+        if func.namespace == "opweld" and not args[0].is_meta:
             # The op is entered below the modes, so that this one can stay on. A replay would allocate without the
             # dispatcher, and there is none while launches are intercepted.
             backend = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, args[0].device.type.upper()))

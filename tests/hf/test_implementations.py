@@ -126,6 +126,6 @@ from transformers.integrations import moe
 assert "opweld" in modeling_utils.ALL_ATTENTION_FUNCTIONS and "opweld" in moe.ALL_EXPERTS_FUNCTIONS
 assert "class PreTrainedModel" in modeling_utils.__loader__.get_source(modeling_utils.__name__)
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextConfig
-assert opweld.hf.patches.delta_rule.is_used_by(Qwen3NextConfig())
+assert opweld.hf.delta_nets.is_used_by(Qwen3NextConfig())
 """
     subprocess.run([sys.executable, "-c", program], check=True)

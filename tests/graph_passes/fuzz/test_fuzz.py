@@ -13,7 +13,7 @@ from tests.graph_passes.fuzz import blocks, decoding, moe
 from tests.graph_passes.fuzz.extremes import try_extremes, try_stray_indices
 from tests.graph_passes.fuzz.referee import is_defined
 from tests.graph_passes.fuzz.writer import Writer
-from tests.graph_passes.harness import Recorder, assert_same_behaviour
+from tests.graph_passes.harness import Recorder, assert_same_behaviour, observe
 
 PATTERNS = [
     *(blocks.rms_norm, blocks.layer_norm, blocks.gated_norm, blocks.glu, blocks.rope, blocks.rope_by_parts),
@@ -31,6 +31,17 @@ def define(source, device):
     return names["program"]
 
 
+def overwrites_what_backward_needs(program, arguments):
+    """Eager then raises. A GPU's kernels save other tensors than a CPU's do, such as the output of SDPA."""
+    try:
+        observe(program, arguments)
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        return True
+    return False
+
+
 def try_program(pattern, pick, device, note, spoilings):
     """Returns whether the program was one that eager can run."""
     write = Writer(pick)
@@ -45,6 +56,8 @@ def try_program(pattern, pick, device, note, spoilings):
 
     lengths = [0, 2] if write.dynamic else [0]
     if not all(is_defined(define(source, "cpu"), arguments("cpu", longer), precision) for longer in lengths):
+        return False
+    if device != "cpu" and overwrites_what_backward_needs(define(source, device), arguments(device, 0)):
         return False
     program, recorder = define(source, device), Recorder(functionalize=False)
     torch.compiler.reset()
