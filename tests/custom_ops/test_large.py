@@ -15,11 +15,9 @@ CUDA = torch.device("cuda")
 
 
 @pytest.fixture(autouse=True)
-def _enough_memory():
+def _enough_memory(whole_gpu):
     if torch.cuda.mem_get_info()[1] < 32 << 30:
-        pytest.skip("needs a 32 GiB gpu")
-    yield
-    torch.cuda.empty_cache()
+        pytest.skip("needs a 32 GiB GPU")
 
 
 def assert_tail_is_as_if_alone(function, *operands, tail):

@@ -116,10 +116,9 @@ UNBATCHED = ("varlen", "moe_pack", "moe_reduce", "metadata", "moe_sort", "group_
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in CASES if not any(part in name for part in UNBATCHED)])
-def test_the_last_sequence_past_2_to_the_31(name):
+def test_the_last_sequence_past_2_to_the_31(name, whole_gpu):
     if torch.cuda.mem_get_info()[1] < 64 << 30:
-        pytest.skip("needs a 64 GiB gpu")
+        pytest.skip("needs a 64 GiB GPU")
     case, tokens = CASES[name], 128
     batch = 2**31 // most_elements(case, 1, tokens) + 2
     assert_meets_contract(as_the_last_of(batch, case, tokens), call_of(case, 1, tokens, "cuda"))
-    torch.cuda.empty_cache()

@@ -31,13 +31,13 @@ def define(source, device):
     return names["program"]
 
 
-def overwrites_what_backward_needs(program, arguments):
-    """Eager then raises. A GPU's kernels save other tensors than a CPU's do, such as the output of SDPA."""
+def eager_refuses(program, arguments):
+    """A GPU's kernels ask more than a CPU's. SDPA's keep their output for backward, and want whole rows of a mask."""
     try:
         observe(program, arguments)
-    except RuntimeError as error:
-        if "modified by an inplace operation" not in str(error):
-            raise
+    except torch.AcceleratorError:
+        raise
+    except RuntimeError:
         return True
     return False
 
@@ -57,7 +57,7 @@ def try_program(pattern, pick, device, note, spoilings):
     lengths = [0, 2] if write.dynamic else [0]
     if not all(is_defined(define(source, "cpu"), arguments("cpu", longer), precision) for longer in lengths):
         return False
-    if device != "cpu" and overwrites_what_backward_needs(define(source, device), arguments(device, 0)):
+    if device != "cpu" and any(eager_refuses(define(source, device), arguments(device, each)) for each in lengths):
         return False
     program, recorder = define(source, device), Recorder(functionalize=False)
     torch.compiler.reset()
