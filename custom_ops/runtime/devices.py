@@ -31,12 +31,7 @@ class DeviceInfo(NamedTuple):
         return self.arch == 90
 
 
-A100 = DeviceInfo(80, 108, 166_912, 40 << 20)
-RTX_3090 = DeviceInfo(86, 82, 101_376, 6 << 20)
-RTX_4090 = DeviceInfo(89, 128, 101_376, 72 << 20)
 H100 = DeviceInfo(90, 132, 232_448, 50 << 20)
-B200 = DeviceInfo(100, 148, 232_448, 126 << 20)
-RTX_5090 = DeviceInfo(120, 170, 101_376, 96 << 20)
 
 # The GPU that the interpreter and offline compilation choose tiles for. Tests swap it to reach the other GPUs' paths.
 stand_in = H100

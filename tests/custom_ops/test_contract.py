@@ -18,12 +18,13 @@ from opweld.testing.accuracy import (
 )
 from opweld.testing.capture import assert_repeats, assert_replays
 from opweld.testing.fuzzing import assert_sound
+from tests.custom_ops import gpus
 from tests.custom_ops.drawing import every_op, every_op_with_slow, for_samples
 
 # The ops with the most paths get the most batches of examples. Batches are separate tests so that they run in parallel.
 BATCHES = {"flash_attention": 3, "fused_moe": 2, "cache_attention": 3}
 # A gpu with two multiprocessors makes small inputs take the paths of large ones, such as persistent loops.
-STAND_INS = (devices.H100, devices.RTX_3090, devices.DeviceInfo(90, 2, devices.H100.shared_memory, 1 << 16))
+STAND_INS = (devices.H100, gpus.RTX_3090, devices.DeviceInfo(90, 2, devices.H100.shared_memory, 1 << 16))
 # These run the kernels and the glue of others, whose compilation and replay are tested.
 COMPOSED = (
     *("varlen_attention", "typhoon_mla", "fused_moe_step"),

@@ -15,6 +15,7 @@ from opweld.custom_ops.runtime import devices
 from opweld.custom_ops.runtime.case import KERNEL_DTYPES
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.testing.accuracy import results_of
+from tests.custom_ops import gpus
 from tests.custom_ops.compiling import compile_offline
 from tests.custom_ops.drawing import every_op, for_samples
 from tests.custom_ops.fitting import assert_fit
@@ -48,7 +49,7 @@ def test_drawn_calls_pass_the_front_end(case, monkeypatch):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("target", [devices.RTX_3090, devices.H100, devices.RTX_5090], ids=["sm_86", "sm_90", "sm_120"])
+@pytest.mark.parametrize("target", [gpus.RTX_3090, devices.H100, gpus.RTX_5090], ids=["sm_86", "sm_90", "sm_120"])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 @every_op
 def test_drawn_calls_fit_the_gpu(case, dtype, target, monkeypatch):

@@ -19,7 +19,7 @@ from opweld.custom_ops.runtime import devices, interpreter_internals
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.fake_impls.weight_layout import parse_layout
 from opweld.testing.drawing import SeededDraw
-from tests.custom_ops import offline
+from tests.custom_ops import gpus, offline
 from tests.custom_ops.compiling import compile_offline, resources_of
 from tests.custom_ops.fitting import assert_fit, lowered
 from tests.custom_ops.offline import blank
@@ -28,9 +28,9 @@ from tests.marks import slow_among
 
 pytestmark = pytest.mark.no_device
 
-GPUS = {"sm_80": devices.A100, "sm_86": devices.RTX_3090, "sm_90": devices.H100}
+GPUS = {"sm_80": gpus.A100, "sm_86": gpus.RTX_3090, "sm_90": devices.H100}
 # These run the tiles of sm_86 with other instructions, and from sm_100 on with TMA.
-LATER_GPUS = {"sm_89": devices.RTX_4090, "sm_100": devices.B200, "sm_120": devices.RTX_5090}
+LATER_GPUS = {"sm_89": gpus.RTX_4090, "sm_100": gpus.B200, "sm_120": gpus.RTX_5090}
 WITH_WARPGROUPS = devices.H100._replace(attends_by_warpgroups=True)
 
 

@@ -227,6 +227,14 @@ def test_an_unquantized_cache_stays_so_and_says_so(steps, device, caplog):
 
 
 @pytest.mark.newest
+def test_a_quantized_cache_serves_the_model_itself_until_it_is_restored(steps, device):
+    model, _ = twins("llama", device, "rk8v4", **QUANTIZABLE)
+    first = model.generate(**prompt(9, device, batch=1), **DETAILS)
+    assert model(first.sequences[:, -1:], past_key_values=first.past_key_values).logits.isfinite().all()
+    with pytest.raises(AttributeError, match="reads a quantised cache"):
+        opweld.restore(model)(first.sequences[:, -1:], past_key_values=first.past_key_values)
+
+
 def test_without_memory_for_a_copy_the_caller_gets_the_steps_own(steps, device, monkeypatch):
     def refuse(layer):
         raise torch.OutOfMemoryError

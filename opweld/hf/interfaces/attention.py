@@ -29,6 +29,9 @@ class Stored:
     cache: KVCache
     length: Tensor
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f'opweld: only attn_implementation="{NAME}" reads a quantised cache; it has no {name}')
+
 
 def make_mask(*, config: Any = None, **arguments: Any) -> Tensor | None:
     """SDPA's mask, or eager's for a model that may add it to scores of its own."""

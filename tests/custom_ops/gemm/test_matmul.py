@@ -21,6 +21,7 @@ from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.functional.products import matmul
 from opweld.testing.accuracy import assert_meets_contract, poisoned_allocations
 from opweld.testing.drawing import with_layout
+from tests.custom_ops import gpus
 from tests.custom_ops.compiling import compile_offline
 from tests.custom_ops.offline import blank
 from tests.custom_ops.precision import matmul_precision
@@ -79,7 +80,7 @@ def test_odd_strides_are_copied_only_if_that_pays(side, kernels, whole):
     assert_exact(out, input, other)
 
 
-@pytest.mark.parametrize("target", [devices.H100, devices.RTX_3090], ids=["hopper", "ampere"])
+@pytest.mark.parametrize("target", [devices.H100, gpus.RTX_3090], ids=["hopper", "ampere"])
 def test_few_deep_tiles_are_split_and_activated_once(target, whole):
     input, other, bias = whole(40, 2600), whole(2600, 24), whole(24)
     out, launches = run(matmul, input, other, bias, "relu", target=target)
@@ -176,7 +177,7 @@ def gate_up(x, gate, up):
     return (F.silu(x.double() @ gate.double().T) * (x.double() @ up.double().T)).to(x.dtype)
 
 
-@pytest.mark.parametrize("target", [devices.H100, devices.RTX_3090], ids=["hopper", "ampere"])
+@pytest.mark.parametrize("target", [devices.H100, gpus.RTX_3090], ids=["hopper", "ampere"])
 def test_gate_and_up_are_found_wherever_each_call_has_them(target, whole, monkeypatch):
     """These calls have one signature, so a replay would read one call's up weight at another's distance."""
     monkeypatch.setattr(devices, "stand_in", target)
@@ -267,7 +268,7 @@ def test_hoppers_main_loop_keeps_the_tensor_cores_busy(name, tmp_path, monkeypat
     assert " 0 bytes spill stores" in report and "serialized" not in report
 
 
-@pytest.mark.parametrize(("target", "rows"), [(devices.RTX_3090, 2048), (devices.H100, 64)], ids=["sm_86", "sm_90"])
+@pytest.mark.parametrize(("target", "rows"), [(gpus.RTX_3090, 2048), (devices.H100, 64)], ids=["sm_86", "sm_90"])
 def test_tf32_that_is_rounded_in_the_loop_fits_and_is_awaited(target, rows, monkeypatch):
     kernel, _, _, arguments = launches_for(target, in_tf32, blank(rows, 64), blank(64, 16384))[0]
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
@@ -315,7 +316,7 @@ def test_tf32_is_as_accurate_as_cublas():
 @pytest.mark.parametrize("depth", [256, 255])
 def test_rows_past_2_to_the_31(depth):
     if torch.cuda.mem_get_info()[1] < 32 << 30:
-        pytest.skip("needs a 32 GiB gpu")
+        pytest.skip("needs a 32 GiB GPU")
     values = partial(normal, torch.device("cuda"))
     x, weight = values(2**23 + 2**16, depth).round_(), values(depth, 256).round_()
     assert_exact(matmul(x, weight)[-300:], x[-300:], weight)

@@ -16,6 +16,7 @@ from opweld.custom_ops.gemm.quantized.rounding import round_matrix
 from opweld.custom_ops.gemm.quantized.source import source_of
 from opweld.custom_ops.runtime import devices
 from opweld.testing.accuracy import assert_accurate, assert_meets_contract
+from tests.custom_ops import gpus
 
 pytestmark = pytest.mark.newest
 
@@ -137,7 +138,7 @@ def test_inputs_that_are_split_unevenly(rows, randn):
 
 @pytest.mark.parametrize("num_sms", [1, 46, 82, 132, 170])
 def test_any_gpu_gets_tiles_that_cover_the_inputs_once(num_sms):
-    for base in (devices.RTX_3090, devices.H100):
+    for base in (gpus.RTX_3090, devices.H100):
         for inputs in (16, 2880, 5120, 11008):
             format = source_of(torch.empty(1, 1, dtype=torch.uint8), "v1:fp4:group16:e5m3", inputs).format
             for rows, outputs in ((1, 64), (16, 34816), (17, 4096), (4096, 34816)):

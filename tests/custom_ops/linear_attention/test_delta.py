@@ -15,6 +15,7 @@ from opweld.custom_ops.linear_attention.delta import config, reference
 from opweld.custom_ops.runtime import devices
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.testing.accuracy import three_results
+from tests.custom_ops import gpus
 from tests.custom_ops.fitting import assert_fit
 
 FORMS = pytest.mark.parametrize("rule", [opweld.chunk_gated_delta_rule, opweld.recurrent_gated_delta_rule])
@@ -97,7 +98,7 @@ def test_small_float16_values_underflow_no_sooner_than_eagers(normalize, cotange
 
 
 @pytest.mark.parametrize(
-    ("target", "sizes"), [(devices.RTX_3090, (256, 64)), (devices.H100, (128, 128))], ids=["86", "90"]
+    ("target", "sizes"), [(gpus.RTX_3090, (256, 64)), (devices.H100, (128, 128))], ids=["86", "90"]
 )
 def test_backward_with_float32_states_fits_the_gpu(target, sizes, monkeypatch):
     inputs, launches = tokens("cpu", 128, sizes, torch.bfloat16), []

@@ -8,6 +8,7 @@ import opweld
 from opweld.custom_ops.runtime import devices
 from opweld.fake_impls.conventions import FP8
 from opweld.testing.accuracy import poisoned_allocations
+from tests.custom_ops import gpus
 from tests.custom_ops.comparing import assert_equal, assert_same, with_gradients
 
 
@@ -40,7 +41,7 @@ def test_dot_and_its_gradients(randn, device):
         assert_equal((opweld.sum(x), opweld.dot(x, x)), (x.sum(), x @ x))
 
 
-@pytest.mark.parametrize("stand_in", [devices.H100, devices.A100], ids=["Hopper", "Ampere"])
+@pytest.mark.parametrize("stand_in", [devices.H100, gpus.A100], ids=["Hopper", "Ampere"])
 @pytest.mark.parametrize("dtype", FP8, ids=str)
 def test_every_fp8_code_is_summed_as_its_value(dtype, stand_in, randn, device, monkeypatch):
     monkeypatch.setattr(devices, "stand_in", stand_in)
