@@ -5,24 +5,28 @@ import torch
 from transformers import DeepseekV4Config
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 
+pytestmark = pytest.mark.newest
+
 
 @pytest.mark.parametrize(
-    ("module_type", "coff", "pieces"),
-    [(v4.DeepseekV4CSACompressor, 2, (1, 2, 18, 1, 6)), (v4.DeepseekV4HCACompressor, 1, (127, 1, 3, 125))],
+    ("layer_type", "coff", "pieces"),
+    [("compressed_sparse_attention", 2, (1, 2, 18, 1, 6)), ("heavily_compressed_attention", 1, (127, 1, 3, 125))],
 )
 @torch.no_grad()
-def test_any_split_gives_the_entries_of_transformers(module_type, coff, pieces, device):
-    config = DeepseekV4Config(hidden_size=16, head_dim=32, q_lora_rank=8, index_n_heads=2, index_head_dim=16)
-    module, length = module_type(config).to(device), sum(pieces)
+def test_any_split_gives_the_entries_of_transformers(layer_type, coff, pieces, device):
+    sizes = {"hidden_size": 16, "head_dim": 32, "q_lora_rank": 8, "index_n_heads": 2, "index_head_dim": 16}
+    config = DeepseekV4Config(**sizes, num_hidden_layers=1, layer_types=[layer_type], mlp_layer_types=["moe"])
+    module, length = v4.DeepseekV4Attention(config, 0).compressor.to(device), sum(pieces)
     for parameter in module.parameters():
         parameter.normal_(std=0.4)
-    x, positions, ratio = (
-        torch.randn(1, length, 16, device=device),
-        torch.arange(length, device=device),
-        module.compress_rate,
-    )
-    expected = module(x, x[..., :8], positions[None], None, 0)[0][:, 0]
-    cos, sin = (t.repeat_interleave(2, -1) for t in module.rotary_emb(x, positions[None] * ratio, "compress"))
+    x, ratio = torch.randn(1, length, 16, device=device), module.compress_rate
+    positions = torch.arange(length, device=device)
+    # Newer releases take the running counts of tokens, and give an angle for each channel and not for each pair.
+    is_newer = hasattr(v4, "DeepseekV4Compressor")
+    rest = (torch.arange(length + 1, device=device)[None],) if is_newer else (None, 0)
+    expected = module(x, x[..., :8], positions[None], *rest)[0][:, 0, : length // ratio]
+    tables = module.rotary_emb(x, positions[None] * ratio, "compress")
+    cos, sin = (table.repeat_interleave(1 if is_newer else 2, -1) for table in tables)
 
     def compress(start, count, state=None, **layout):
         rows = slice(start // ratio, start // ratio - (-count // ratio))
