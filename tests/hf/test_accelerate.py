@@ -29,6 +29,7 @@ def test_the_same_tokens_and_logits(family, recorder, device):
     assert len(recorder.calls("flash_attention")) == len(recorder.calls("cache_attention")) == 2
 
 
+@pytest.mark.newest
 def test_new_lengths_compile_nothing_and_reuse_the_cache(recorder, device):
     ours, plain = twins("llama", device, num_hidden_layers=1)
     addresses = set()

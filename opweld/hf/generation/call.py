@@ -68,7 +68,8 @@ class Call:
         mask = inputs.get("attention_mask")
         if self.pads_masks and (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)):
             inputs["attention_mask"] = masks.for_step(mask, tokens, cache)
-        return inputs | {CACHE_ARGUMENT: cache}
+        # Dynamo guards their order, and newer releases leave the mask out if nothing is padded.
+        return dict(sorted((inputs | {CACHE_ARGUMENT: cache}).items()))
 
     def step(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         compiled_prefill, compiled_decode = self.steps

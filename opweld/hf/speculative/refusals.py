@@ -11,6 +11,7 @@ from opweld.fake_impls.checks import INDICES, Checks
 from opweld.fake_impls.speculation import MAX_DRAFTS
 from opweld.hf.cache import Layer, QuantizedLayer, StepCache
 from opweld.hf.generation import Generation
+from opweld.hf.generation.refusals import compresses
 from opweld.hf.models import prompt_length
 from opweld.hf.speculative.mtp import MTPHead
 from opweld.hf.speculative.settings import check_count, checks
@@ -57,7 +58,7 @@ def check_call(model: Any, drafter: Any, input_ids: Tensor, mask: Tensor | None,
 def check_decoder(model: Any, format: str, options: Mapping[str, Any]) -> Generation:
     """A model needs all that `accelerate` needs, and must not mind tokens that are later taken back."""
     generation = Generation(model, format, options, caller="speculate")
-    if not model._can_compile_fullgraph:  # `accelerate` has a cache of its own for some of these
+    if compresses(model):
         raise ValueError(f"opweld.speculate: the cache of {type(model).__name__} cannot be rolled back")
     kinds = {type(layer) for layer in StepCache(model.config, 1, format).layers}
     config, name = _text_config(model), type(model).__name__

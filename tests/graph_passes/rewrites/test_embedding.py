@@ -54,6 +54,7 @@ def test_updating_the_used_rows_is_adding_the_whole_gradient(ids, settings, rand
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.newest
 def test_a_tied_table_s_gradient_is_updated_in_place(dynamic, operands):
     def program(ids, table):
         return F.linear(F.embedding(ids, table, padding_idx=2), table)
@@ -61,5 +62,5 @@ def test_a_tied_table_s_gradient_is_updated_in_place(dynamic, operands):
     ids, table = operands[0], torch.nn.Parameter(operands[1])
     compiled = torch.compile(program, backend="opweld", options=ALWAYS, dynamic=dynamic)
     _, (_, backward) = run_and_get_code(lambda: compiled(ids, table).sum().backward())
-    assert "index_put" in backward and "addmm" not in backward
+    assert "searchsorted" in backward and "addmm" not in backward  # only `add_to_used_rows` searches
     assert_same_behaviour(compiled, program, (ids, table))
