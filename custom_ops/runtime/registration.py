@@ -140,10 +140,10 @@ class Op:
         return register
 
 
-def composite(function: Function, name: str | None = None) -> Function:
+def composite(function: Function, name: str | None = None, schema: str | None = None) -> Function:
     """Register a function of other ops as an op. Autograd and tracing see through it."""
     name = name or function.__name__
-    _library_of("opweld").define(name + torch.library.infer_schema(function, mutates_args=()))
+    _library_of("opweld").define(name + (schema or torch.library.infer_schema(function, mutates_args=())))
     _library_of("opweld").impl(name, function, "CompositeImplicitAutograd")
     return function
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opweld.custom_ops.attention.compressor import launchers, reference
-from opweld.custom_ops.runtime.registration import Op
+from opweld.custom_ops.runtime.registration import Op, composite
 from opweld.fake_impls import compressor as fake
 from opweld.fake_impls.checks import absent
 
@@ -20,7 +20,5 @@ def _with_some_state(x: Tensor, wkv: Tensor, wgate: Tensor, state_cache: Tensor 
     return compressor_forward(x, wkv, wgate, absent(x) if state_cache is None else state_cache, *rest)
 
 
-_library = torch.library.Library("opweld", "FRAGMENT")
-_library.define("compressor" + torch.library.infer_schema(fake.compressor_forward, mutates_args=_MUTATES))
-_library.impl("compressor", _with_some_state, "CompositeImplicitAutograd")
+composite(_with_some_state, "compressor", torch.library.infer_schema(fake.compressor_forward, mutates_args=_MUTATES))
 compressor = torch.ops.opweld.compressor.default
