@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.runtime.driver import PreparedLaunch
 from opweld.custom_ops.runtime.interpreter_internals import interpret, interpreting
 from opweld.custom_ops.runtime.torch_internals import DeviceGuard
-from opweld.custom_ops.runtime.triton_internals import compile_for_launch, relauncher
+from opweld.custom_ops.runtime.triton_internals import BufferOf, compile_for_launch, prepared_launch
 
 
 class Launch(NamedTuple):
@@ -30,9 +31,21 @@ class Launch(NamedTuple):
             interpret(kernel, programs, self.arguments)
             return lambda *values: interpret(kernel, programs, dict(zip(kernel.arg_names, values, strict=True)))
         with DeviceGuard(index):
-            relaunch = relauncher(compile_for_launch(kernel, self.arguments), programs, index)
-            relaunch(*map(self.arguments.__getitem__, kernel.arg_names))
+            relaunch = compile_for_launch(kernel, self.arguments)[programs, 1, 1]
+            relaunch(*self.values)
         return relaunch
+
+    def prepared(self, buffer_of: BufferOf) -> PreparedLaunch | None:
+        """The quickest way to launch again, once it has run."""
+        if self.device.type != "cuda" or interpreting():
+            return None
+        with DeviceGuard(self.device.index):
+            compiled = compile_for_launch(self.kernel, self.arguments)
+            return prepared_launch(compiled, self.programs, self.values, buffer_of, self.device.index)
+
+    @property
+    def values(self) -> list[Any]:
+        return [self.arguments[name] for name in self.kernel.arg_names]
 
 
 _interceptor: ContextVar[Callable[[Launch], object] | None] = ContextVar("interceptor", default=None)

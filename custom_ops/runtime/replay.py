@@ -15,10 +15,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from opweld.custom_ops.runtime.devices import device_info
+from opweld.custom_ops.runtime.driver import PreparedLaunch
 from opweld.custom_ops.runtime.interpreter_internals import interpreting
 from opweld.custom_ops.runtime.launch import Launch, intercepted_launches
 from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.custom_ops.runtime.torch_internals import DeviceGuard, allocator_for
+from opweld.custom_ops.runtime.triton_internals import profiler_is_listening
 
 Run = Callable[[Sequence[Any]], Any]
 Make = Callable[[Sequence[Any]], Any]
@@ -30,7 +32,7 @@ _ALIGNMENT = 16
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _ALLOCATORS = frozenset({"empty", "empty_strided"})
 _METADATA = frozenset({"__get__", "size", "stride", "dim", "numel", "element_size", "data_ptr", "promote_types"})
-_VIEWS = frozenset({"reshape", "contiguous", "unflatten", "transpose", "__getitem__"})
+_VIEWS = frozenset({"reshape", "contiguous", "expand", "unflatten", "transpose", "__getitem__"})
 
 
 class Replays:
@@ -78,6 +80,8 @@ class _Step(NamedTuple):
     """The kernel's arguments in order, with None for each that holds a tensor."""
     holes: list[tuple[int, Make]]
     """For each of those, its position and how it is made."""
+    prepared: PreparedLaunch | None
+    """The same launch, without Triton's launcher."""
 
 
 class _Replay:
@@ -95,7 +99,10 @@ class _Replay:
     def __call__(self, arguments: Sequence[Any]) -> Any:
         with DeviceGuard(self._device_index):
             buffers = [*arguments, *itertools.starmap(self._allocate, self._layouts)]
-            for relaunch, template, holes in self._steps:
+            for relaunch, template, holes, prepared in self._steps:
+                if prepared and not profiler_is_listening():
+                    prepared(buffers)
+                    continue
                 values = template.copy()
                 for position, make in holes:
                     values[position] = make(buffers)
@@ -136,15 +143,16 @@ class _Watcher(TorchFunctionMode):
         # What Triton does on the way, such as the interpreter's arithmetic, is part of the launch.
         repeatable, known = self.repeatable, len(self.buffers)
         relaunch = launch.run()
+        prepared = launch.prepared(self._buffer_at)
         self.repeatable = repeatable
         del self.buffers[known:]
 
-        template, holes = [launch.arguments[name] for name in launch.kernel.arg_names], []
+        template, holes = launch.values, []
         for position, value in enumerate(template):
             if make := self._maker_of(value):
                 template[position] = None
                 holes.append((position, make))
-        self.steps.append(_Step(relaunch, template, holes))
+        self.steps.append(_Step(relaunch, template, holes, prepared))
 
     def _maker_of(self, argument: Any) -> Make | None:
         """None for an argument that holds no tensor."""

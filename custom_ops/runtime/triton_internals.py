@@ -1,26 +1,41 @@
 """The private Triton APIs for compiling and launching a kernel."""
 
 import atexit
+import ctypes
 import functools
 import hashlib
+import inspect
+import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import triton
+from torch import Tensor
 
 from opweld.custom_ops.runtime.assembler import with_separate_descriptors
+from opweld.custom_ops.runtime.driver import TENSOR_MAP_BYTES, Parameter, PreparedLaunch, Shape
 from opweld.custom_ops.runtime.features import Feature, Untested
-from opweld.custom_ops.runtime.torch_internals import current_stream_handle
+
+BufferOf = Callable[[Tensor], int]
+"""Which of a call's buffers a tensor starts at."""
 
 _KNOWN_RELEASES = ((3, 6), (3, 9))
 # What the kernels were tuned and verified with, unless a launch says otherwise. Triton's default changes in 3.10.
 OPTIONS = {"enable_fp_fusion": True}
+_SCALARS: dict[str, Any] = {
+    **dict.fromkeys(("i1", "u1"), ctypes.c_bool),
+    "i32": ctypes.c_int32,
+    "i64": ctypes.c_int64,
+    "u64": ctypes.c_uint64,
+    "fp32": ctypes.c_float,
+}
+_NULL = bytes(8)
 
 
 def check_release() -> None:
-    """For what can change under the same name: Gluon's meaning, and the order of a launcher's arguments."""
+    """For what can change under the same name: Gluon's meaning, and the layout of a kernel's parameters."""
     oldest, newest = _KNOWN_RELEASES
     if not oldest <= tuple(map(int, triton.__version__.split(".")[:2])) <= newest:
         raise Untested(f"Triton {triton.__version__} is not a release that opweld knows")
@@ -30,7 +45,7 @@ QUICK_LAUNCH = Feature(
     "the quick launch of kernels",
     "they take Triton's public launch",
     check_release,
-    "triton.compiler:CompiledKernel.run",
+    "triton.backends.nvidia.driver:make_tensordesc_arg",
     "triton:knobs.runtime.launch_enter_hook",
 )
 REPAIRS_IN_CACHE = Feature(
@@ -66,20 +81,63 @@ def _file_of_repair(compiled: Any) -> str | None:
     return get_cache_manager(hashlib.sha256(repaired.encode()).hexdigest()).put(repaired, "repaired.ptx", binary=False)
 
 
-def relauncher(compiled: Any, programs: int, device_index: int) -> Callable[..., None]:
-    """Launches a compiled kernel on the current stream, given all its arguments by position."""
-    run_with_hooks, settings = compiled[programs, 1, 1], triton.knobs.runtime
+def profiler_is_listening() -> bool:
+    """One such as Proton, which sees only Triton's own launches."""
+    return bool(getattr(triton.knobs.runtime.launch_enter_hook, "calls", True))
+
+
+def prepared_launch(
+    compiled: Any, programs: int, values: Sequence[Any], buffer_of: BufferOf, device_index: int
+) -> PreparedLaunch | None:
+    """For a kernel that has been launched with these values, unless it needs more than the usual of its launcher."""
     if QUICK_LAUNCH.is_on:
         with QUICK_LAUNCH.attempt():
-            function, metadata = compiled.function, compiled.packed_metadata
-    if not QUICK_LAUNCH.is_on:
-        return run_with_hooks
-    run = compiled.run
+            about = compiled.metadata
+            if about.global_scratch_size or about.profile_scratch_size or getattr(about, "instrumentation_mode", ""):
+                return None
+            parameters = parameters_of(compiled, values, buffer_of, _tensor_map)
+            if [len(parameter.data) for parameter in parameters] != parameter_sizes(compiled.asm["ptx"]):
+                raise Untested(f"Triton lays out the parameters of {about.name} in an unknown way")
+            shape = Shape(programs, 32 * about.num_warps, about.shared, about.launch_pdl)
+            return PreparedLaunch(compiled.function, shape, parameters, device_index)
+    return None
 
-    def relaunch(*values: Any) -> None:
-        if getattr(settings.launch_enter_hook, "calls", True):  # A profiler is listening.
-            run_with_hooks(*values)
-        else:
-            run(programs, 1, 1, current_stream_handle(device_index), function, metadata, None, None, None, *values)
 
-    return relaunch
+def parameters_of(
+    compiled: Any, values: Sequence[Any], buffer_of: BufferOf, encode: Callable[[Any, Any], bytes]
+) -> list[Parameter]:
+    """Tuples are flattened and constants left out. Pointers to two kinds of scratch memory come last."""
+    descriptions = iter(compiled.metadata.tensordesc_meta or ())
+
+    def flattened(kind: Any, value: Any) -> Iterator[Parameter]:
+        if isinstance(kind, tuple):
+            for pair in zip(kind, value, strict=True):
+                yield from flattened(*pair)
+        elif kind.startswith("*"):
+            yield Parameter(_NULL, buffer_of(value))
+        elif kind.startswith("tensordesc"):
+            yield Parameter(encode(value, next(descriptions)), buffer_of(value.base))
+            yield from flattened(("i32",) * len(value.shape), value.shape)
+            yield from flattened(("i64",) * len(value.strides), value.strides)
+        elif kind != "constexpr":
+            yield Parameter(bytes(_SCALARS[kind](value)))
+
+    return [*flattened(tuple(compiled.src.signature.values()), values), Parameter(_NULL), Parameter(_NULL)]
+
+
+def parameter_sizes(ptx: str) -> list[int]:
+    declared = ptx.partition(".entry")[2].partition(")")[0]
+    found = re.findall(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,[]*(?:\[(\d+)\])?", declared)
+    return [int(bits) // 8 * int(count or 1) for bits, count in found]
+
+
+def _tensor_map(descriptor: Any, description: Any) -> bytes:
+    """As Triton encodes it, which works round faults of some drivers. It is all that follows its object's header."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    unused = [None] * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
+    holder = make_tensordesc_arg(descriptor, description, *unused)[0]
+    data = ctypes.string_at(id(holder) + type(holder).__basicsize__ - TENSOR_MAP_BYTES, TENSOR_MAP_BYTES)
+    if not data.startswith(bytes(ctypes.c_uint64(descriptor.base.data_ptr()))):
+        raise Untested("Triton holds its tensor maps in an unknown way")
+    return data
