@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from opweld.fake_impls.checks import Checks, absent, empty
+from opweld.fake_impls.checks import Checks, absent, broadcasts, empty
 from opweld.fake_impls.conventions import broadcast_shape
 from opweld.fake_impls.elementwise import FUNCTIONS
 from opweld.fake_impls.glu import check_activation
@@ -40,11 +40,12 @@ def fused_linear(
     norm_weight: Tensor | None = None,
     eps: float | None = None,
     weight_offset: float = 0.0,
+    activation: str | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
-    """`linear(rms_norm(x)) + residual` for a decode step. The norm and the residual are optional.
+    """`residual + gate * activation(linear(rms_norm(x)))`, for any number of rows. All but the layer is optional.
 
-    It is made for a few rows, where the time is that of reading the weight. It takes any number, but cuBLAS is the one
-    for a prompt. It has no gradients.
+    It has no gradients.
 
     Args:
         x: [..., inputs].
@@ -52,10 +53,20 @@ def fused_linear(
         residual: [..., outputs], as is the result.
         norm_weight, eps, weight_offset: Given `eps`, x is RMS-normalised first, with the gain
             `weight_offset + norm_weight`. For more than one row, that can be a launch of its own.
+        activation: "relu", "gelu", "gelu_tanh", "quick_gelu", "silu" or "sigmoid".
+        gate: [..., outputs] in any float dtype, whose leading dimensions broadcast to the result's. A diffusion
+            block's is [batch, 1, outputs], and a layer scale [outputs].
     """
     checks = check_input("fused_linear", x, norm_weight, eps)
     out = _projected(checks, x, "", weight, bias)
     checks.tensor("residual", residual, (x.dtype,), out.shape)
+    if activation is not None:
+        checks.choice("activation", activation, FUNCTIONS)
+    if gate is not None:
+        checks.tensor("gate", gate)
+        fits = 0 < gate.dim() <= out.dim() and gate.shape[-1] == out.shape[-1]
+        if not fits or not broadcasts(gate.shape, out.shape[out.dim() - gate.dim() :]):
+            raise checks.refuse("gate", f"of shape {list(gate.shape)}", f"rows that broadcast to {list(out.shape)}")
     return out
 
 
@@ -71,9 +82,9 @@ def fused_qkv(
     eps: float | None = None,
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Two or three linear layers on `rms_norm(x)` in one launch, for a decode step. The norm is optional.
+    """Two or three linear layers on `rms_norm(x)`, for any number of rows. The norm is optional.
 
-    It takes any number of rows, but cuBLAS is the one for a prompt. It has no gradients.
+    They share a launch up to 32 rows, and on Hopper in 16 bits. It has no gradients.
 
     Args:
         x: [..., inputs].

@@ -6,7 +6,8 @@ from torch import Tensor
 from opweld.fake_impls.checks import FLOATS, Checks, empty
 from opweld.fake_impls.conventions import FP8, INTEGERS, NUMBERS, broadcast_shape, check_dimension
 
-FUNCTIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid")
+FUNCTIONS = ("relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid")
+QUICK_GELU_SCALE = 1.702
 
 
 def add(input: Tensor, other: Tensor, alpha: float = 1.0) -> Tensor:
@@ -23,7 +24,7 @@ def add(input: Tensor, other: Tensor, alpha: float = 1.0) -> Tensor:
 
 
 def activation(input: Tensor, function: str) -> Tensor:
-    """`function` of each element: "relu", "gelu", "gelu_tanh", "silu" or "sigmoid"."""
+    """`function` of each element: "relu", "gelu", "gelu_tanh", "quick_gelu" (CLIP's), "silu" or "sigmoid"."""
     checks = Checks("activation", input.device)
     checks.choice("function", function, FUNCTIONS)
     checks.tensor("input", input, (*FLOATS, *INTEGERS) if function == "relu" else FLOATS)

@@ -15,8 +15,8 @@ class DeviceInfo(NamedTuple):
     shared_memory: int
     """Bytes that one program may use."""
     l2_bytes: int
-    attends_by_warpgroups: bool = False
-    """Whether attention takes its Gluon kernels, which the interpreter cannot run."""
+    specializes_warps: bool = False
+    """Whether attention and linear layers take their Gluon kernels, which the interpreter cannot run."""
 
     @property
     def has_tma(self) -> bool:

@@ -10,9 +10,9 @@ _NAMES = {
     f"{_GLUON}.nvidia.hopper": "TensorDescriptor",
     _LANGUAGE: """
         BlockedLayout DotOperandLayout NVMMADistributedLayout NVMMASharedLayout SliceLayout SwizzledSharedLayout
-        allocate_shared_memory arange atomic_add cast constexpr convert_layout float32 full int32 int64 load max maximum
-        num_programs num_warps program_id shared_memory_descriptor static_range store sum uint32 uint8 warp_specialize
-        where
+        allocate_shared_memory arange atomic_add cast cdiv constexpr convert_layout float32 full int32 int64 load max
+        maximum num_programs num_warps program_id shared_memory_descriptor static_range store sum to_tensor uint32
+        uint8 warp_specialize where
     """,
     _HOPPER: """
         async_copy.commit_group async_copy.wait_group fence_async_shared warpgroup_mma warpgroup_mma_wait
@@ -23,7 +23,7 @@ _NAMES = {
 
 GLUON = Feature(
     "the Gluon kernels",
-    "attention runs its portable kernels on Hopper too",
+    "attention and linear layers run their portable kernels on Hopper too",
     check_release,
     *(f"{module}:{name}" for module, names in _NAMES.items() for name in names.split()),
 )

@@ -17,6 +17,7 @@ from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.gemm.quantized import config as quantized_config
 from opweld.custom_ops.runtime import devices, interpreter_internals
 from opweld.custom_ops.runtime.launch import intercepted_launches
+from opweld.custom_ops.runtime.triton_internals import parameter_sizes, parameters_of
 from opweld.fake_impls.weight_layout import parse_layout
 from opweld.testing.drawing import SeededDraw
 from tests.custom_ops import gpus, offline
@@ -31,7 +32,7 @@ pytestmark = pytest.mark.no_device
 GPUS = {"sm_80": gpus.A100, "sm_86": gpus.RTX_3090, "sm_90": devices.H100}
 # These run the tiles of sm_86 with other instructions, and from sm_100 on with TMA.
 LATER_GPUS = {"sm_89": gpus.RTX_4090, "sm_100": gpus.B200, "sm_120": gpus.RTX_5090}
-WITH_WARPGROUPS = devices.H100._replace(attends_by_warpgroups=True)
+WITH_WARPGROUPS = devices.H100._replace(specializes_warps=True)
 
 
 def experts(tokens, dtype=torch.bfloat16, gpt_oss=False):
@@ -354,13 +355,53 @@ def test_attention_by_warpgroups_fits_the_gpu(call, launches_of, monkeypatch):
 @pytest.mark.newest
 def test_attention_by_warpgroups_takes_its_softmax_while_the_values_are_multiplied(launches_of):
     """The assembler would move the wait ahead of the exponentials, and spill unless the weights replace the scores."""
-    kernel, _, _, arguments = launches_of("attention-d128-causal", WITH_WARPGROUPS)[1]
+    kernel, _, _, arguments = next(
+        each for each in launches_of("attention-d128-causal", WITH_WARPGROUPS) if each.kernel.is_gluon()
+    )
     compiled = compile_offline(kernel, 90, arguments)
     overlapped = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", compiled.asm["sass"], re.DOTALL)
     # A warpgroup has two loops, and a thread 64 scores. Triton's listing ends before the second warpgroup's.
     assert len(overlapped) >= 2 and all(code.count("MUFU.EX2") >= 64 for code in overlapped)
     unmasked = [code for code in overlapped if code.count("FSEL") < 64]
     assert unmasked and not any("LDL" in code or "STL" in code for code in unmasked)
+
+
+BY_FOUR_WARPGROUPS = ["attention-short", "attention-padded", "varlen-short"]
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("call", BY_FOUR_WARPGROUPS)
+def test_four_warpgroups_of_narrow_heads_share_an_sm(call, launches_of):
+    kernel, _, _, arguments = launches_of(call, WITH_WARPGROUPS)[-1]
+    compiled, programs = compile_offline(kernel, 90, arguments), 16 // arguments["num_warps"]
+    shared_memory, registers, spilled_bytes = resources_of(compiled)
+    assert kernel.__name__ == "forward_of_narrow_heads" and not leaves_barriers_valid(compiled.asm["ttgir"])
+    # Each program takes 1 KiB more, which the limit for one leaves out.
+    assert programs * (shared_memory + 1024) <= devices.H100.shared_memory + 1024
+    assert registers <= 128 and spilled_bytes <= 32
+
+
+LAYERS = [call for call in CALLS if call.startswith("layer-")]
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("call", LAYERS)
+def test_layers_by_warpgroups_fit_the_gpu_and_store_in_vectors(call, launches_of):
+    for kernel, _, _, arguments in launches_of(call, WITH_WARPGROUPS):
+        compiled = compile_offline(kernel, 90, arguments)
+        assert kernel.is_gluon() and compiled.metadata.shared <= devices.H100.shared_memory
+        assert not leaves_barriers_valid(compiled.asm["ttgir"])
+        assert set(re.findall(r"st\.global\S*", compiled.asm["ptx"])) == {"st.global.v4.b32"}
+        assert resources_of(compiled).spilled_bytes <= 256
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("call", ["layer-qkv", "varlen-short", "norm", "qkv-1"])
+def test_a_prepared_launch_has_the_parameters_that_the_kernel_declares(call, launches_of):
+    for launch in launches_of(call, WITH_WARPGROUPS):
+        compiled = compile_offline(launch.kernel, 90, launch.arguments)
+        parameters = parameters_of(compiled, launch.values, lambda tensor: 0, lambda *_: bytes(128))
+        assert [len(parameter.data) for parameter in parameters] == parameter_sizes(compiled.asm["ptx"])
 
 
 def test_the_convolution_walks_its_tokens_in_whole_vectors_and_in_registers(launches_of):
@@ -394,6 +435,10 @@ def test_the_calls_reach_every_kernel(launches_of):
     called = {function.fn.__globals__.get(name) for function in jitted for name in function.fn.__code__.co_names}
     kernels = {function for function in jitted - called if function.fn.__annotations__["return"] is None}
     launched = {launch.kernel for call in CALLS for launch in launches_of(call, devices.H100)}
-    launched |= {launch.kernel for launch in launches_of("attention-d128-causal", WITH_WARPGROUPS)}
+    launched |= {
+        launch.kernel
+        for call in ("attention-d128-causal", *BY_FOUR_WARPGROUPS, *LAYERS)
+        for launch in launches_of(call, WITH_WARPGROUPS)
+    }
     assert all(function.fn in interpreter_internals._stand_ins.values() for function in kernels - launched)
     assert launched <= kernels

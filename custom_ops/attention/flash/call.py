@@ -48,10 +48,14 @@ def summarize_mask(
 class Call:
     """What forward and backward derive alike from the op's arguments."""
 
+    device: torch.device
     problem: config.Problem
     arguments: dict[str, Any]
     l2_swizzle: int
     scale: float
+    is_local: bool
+    """Whether it is causal or has a window."""
+    mask: Tensor | None
     sinks: Tensor | None
     summary: Tensor | None
     segments: int | None
@@ -114,7 +118,8 @@ class Call:
         width = padded_width(max(head_size, value_size))
         problem = config.Problem(gpu, q.dtype, width, longest_q, mask_bytes=0 if mask is None else mask.element_size())
         l2_swizzle = config.l2_swizzle_heads(gpu, bytes_per_head(k, v), num_queries_per_kv)
-        return Call(problem, arguments, l2_swizzle, scale, sinks, summary, segments)
+        is_local = causal or max(window_left, window_right) >= 0
+        return Call(q.device, problem, arguments, l2_swizzle, scale, is_local, mask, sinks, summary, segments)
 
     def count_tiles(self, length: int, block: int) -> int:
         """As `varlen.count_tiles`."""

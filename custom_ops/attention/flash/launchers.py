@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opweld.custom_ops.attention.flash import backward, config, forward, mask_gradient, saved_probs, varlen
 from opweld.custom_ops.attention.flash.call import Call, bytes_per_head, head_widths, padded_width
-from opweld.custom_ops.attention.flash.hopper.config import serves
+from opweld.custom_ops.attention.flash.hopper.config import narrow_tiles, serves
 from opweld.custom_ops.common.numerics import LOG2_E
 from opweld.custom_ops.runtime.gluon_internals import GLUON
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, strided
@@ -30,6 +30,9 @@ def flash_attention(outputs: tuple[Tensor, Tensor, Tensor], q: Tensor, k: Tensor
         # The kernel scales a row's maximum rather than the row, which is right only for a positive factor.
         q = -q
         call.arguments["score_scale"] *= -1
+    if narrow := narrow_tiles(call, q, k, v):
+        hopper.attend_with_narrow_heads(outputs, call, narrow, q, k, v)
+        return
     if serves(call, q, k, v):
         hopper.attend(outputs, call, q, k, v)
         return

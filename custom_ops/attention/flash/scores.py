@@ -2,14 +2,15 @@
 
 `extent` is (q_len, k_len, min_diag, max_diag), the last two being the local window. A `mask` is a strided tensor
 followed by the number of keys: inside the tuple Triton notes whether that is a multiple of 16, and only then reads the
-mask in vectors.
+mask in vectors. The Gluon kernels get one that all queries share, as for padded keys, without a stride for the queries,
+and read one row of it. Triton would choose a bad layout for that.
 """
 
 import triton
 import triton.language as tl
 
 from opweld.custom_ops.common.numerics import INFINITY, LN_2, LOG2_E, tanh
-from opweld.custom_ops.common.tiles import address_2d, address_4d, load_float
+from opweld.custom_ops.common.tiles import address_2d, address_3d, address_4d, load_float
 from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 
 
@@ -61,7 +62,11 @@ def in_window(offs_m: tl.tensor, offs_n: tl.tensor, extent: tl.tuple) -> tl.tens
 def load_mask(
     mask: tl.tuple, batch: tl.tensor, head: tl.tensor, offs_m: tl.tensor, offs_n: tl.tensor, q_len: tl.tensor
 ) -> tl.tensor:
-    return tl.load(address_4d(mask, batch, head, offs_m, offs_n), (offs_m < q_len) & (offs_n < mask[5]), 0)
+    if len(mask) == 5:
+        entries = tl.load(address_3d(mask, batch, head, offs_n), offs_n < mask[4], 0)
+    else:
+        entries = tl.load(address_4d(mask, batch, head, offs_m, offs_n), (offs_m < q_len) & (offs_n < mask[5]), 0)
+    return entries
 
 
 @triton.jit

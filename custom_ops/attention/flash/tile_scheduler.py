@@ -19,9 +19,14 @@ def schedule_tile(
     """A tile's head, counted across the batch, and its rank among that head's `num_blocks`.
 
     Heads run `l2_swizzle` at a time, so that their operands fit in L2. Among those all tiles of rank 0 start first, so
-    that under a causal mask the longest tiles do not come last and leave the GPU waiting for them.
+    that under a causal mask the longest tiles do not come last and leave the GPU waiting for them. With None, each
+    head's tiles follow one another.
     """
-    first_head = tile_idx // (l2_swizzle * num_blocks) * l2_swizzle
-    within = tile_idx - first_head * num_blocks
-    heads = tl.minimum(l2_swizzle, total_tiles // num_blocks - first_head)
-    return first_head + within % heads, within // heads
+    if l2_swizzle is None:
+        flat_head, rank = tile_idx // num_blocks, tile_idx % num_blocks
+    else:
+        first_head = tile_idx // (l2_swizzle * num_blocks) * l2_swizzle
+        within = tile_idx - first_head * num_blocks
+        heads = tl.minimum(l2_swizzle, total_tiles // num_blocks - first_head)
+        flat_head, rank = first_head + within % heads, within // heads
+    return flat_head, rank

@@ -1,10 +1,13 @@
-"""The activations by name: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", or None for the identity."""
+"""The activations by name: "relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid", or None for the identity."""
 
 import triton
 import triton.language as tl
 
 from opweld.custom_ops.common.activations.gelu import gelu_cdf
 from opweld.custom_ops.common.activations.sigmoid import sigmoid
+from opweld.fake_impls.elementwise import QUICK_GELU_SCALE
+
+_QUICK_GELU_SCALE = tl.constexpr(QUICK_GELU_SCALE)
 
 
 @triton.jit
@@ -14,6 +17,9 @@ def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, 
         value, slope = x, 1.0
     elif ACTIVATION == "sigmoid":
         value, slope = sigmoid(x, FAST=True)
+    elif ACTIVATION == "quick_gelu":
+        cdf, pdf = sigmoid(_QUICK_GELU_SCALE * x, FAST=True)
+        value, slope = x * cdf, cdf + x * (_QUICK_GELU_SCALE * pdf)
     else:
         cdf, pdf = sigmoid(x, FAST=True) if ACTIVATION == "silu" else gelu_cdf(x, ACTIVATION)
         value, slope = x * cdf, cdf + x * pdf

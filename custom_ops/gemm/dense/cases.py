@@ -92,8 +92,11 @@ _SIZES: dict[str, tuple[Any, ...]] = {
 }
 
 
+_ROWS = ((1, 1), (), (1,), (2, 3), (16,), (37,), (3, 50), (0,))
+
+
 def _sample_input(draw: Draw) -> Arguments:
-    rows, inputs = draw.choice((1, 1), (), (1,), (2, 3), (16,), (37,), (0,)), draw.choice(256, 1, 70, 2100)
+    rows, inputs = draw.choice(*_ROWS), draw.choice(256, 1, 70, 2100)
     return {"x": draw.floats((*rows, inputs)), **sample_input_norm(draw, inputs)}
 
 
@@ -105,7 +108,10 @@ def _sample_layer(draw: Draw, x: Tensor, prefix: str, outputs: int) -> Arguments
 def _sample_linear(draw: Draw) -> Arguments:
     arguments, outputs = _sample_input(draw), draw.choice(64, 1, 115, 0)
     residual = draw.choice(None, draw.floats((*arguments["x"].shape[:-1], outputs)))
-    return arguments | _sample_layer(draw, arguments["x"], "", outputs) | {"residual": residual}
+    leading = [draw.choice(1, size) for size in arguments["x"].shape[:-1]]
+    gate = draw.choice(None, draw.floats((*draw.choice(leading, []), outputs)))
+    epilogue = {"activation": draw.choice(None, draw.choice(*FUNCTIONS)), "gate": gate}
+    return arguments | _sample_layer(draw, arguments["x"], "", outputs) | {"residual": residual} | epilogue
 
 
 def _sample_qkv(draw: Draw) -> Arguments:

@@ -13,15 +13,19 @@ from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.common.tensor_cores import accumulate
 from opweld.custom_ops.common.tile_scheduler import grouped_tile
 from opweld.custom_ops.common.tiles import address_4d, load_float, store_tile
+from opweld.custom_ops.gemm.dense.epilogue import add_residual
 
 
-@triton.jit(do_not_specialize=["batch_size", "inner_size", "split_k", "k_tiles"])
+@triton.jit(do_not_specialize=["batch_size", "inner_size", "split_k", "k_tiles", "rows_per_gate"])
 def tiled_gemm(
     out: tl.tuple,
     a: tl.tuple,
     b: tl.tuple,
     bias: tl.tensor,
     up_bias: tl.tensor,
+    residual: tl.tuple,
+    gate: tl.tuple,
+    rows_per_gate: tl.tensor,
     batch_size: tl.tensor,
     inner_size: tl.tensor,
     M: tl.tensor,
@@ -73,11 +77,14 @@ def tiled_gemm(
         for SUBTILE in tl.static_range(EPILOGUE_SUBTILE):
             subtile_n = start_n + SUBTILE * (BLOCK_N // EPILOGUE_SUBTILE)
             if PARTS == 2:
-                gate = _add_bias(subtiles[GATE_PART * EPILOGUE_SUBTILE + SUBTILE], bias, subtile_n, N)
+                left = _add_bias(subtiles[GATE_PART * EPILOGUE_SUBTILE + SUBTILE], bias, subtile_n, N)
                 up = _add_bias(subtiles[(1 - GATE_PART) * EPILOGUE_SUBTILE + SUBTILE], up_bias, subtile_n, N)
-                result = gated(gate, up, alpha, limit, up_offset, ACTIVATION)
+                result = gated(left, up, alpha, limit, up_offset, ACTIVATION)
             else:
                 result = with_activation(_add_bias(subtiles[SUBTILE], bias, subtile_n, N), ACTIVATION)
+            offs_m = start_m + tl.arange(0, BLOCK_M)[:, None]
+            offs_n = subtile_n + tl.arange(0, BLOCK_N // EPILOGUE_SUBTILE)[None, :]
+            result = add_residual(result, residual, gate, rows_per_gate, offs_m, offs_n, M, N)
             _store(out, split, batch, start_m, subtile_n, M, N, result)
 
 
@@ -157,11 +164,14 @@ def _store(
         store_tile(out, split, batch, start_m, M, N, tile, start_n)
 
 
-@triton.jit(do_not_specialize=["split_k"])
+@triton.jit(do_not_specialize=["split_k", "rows_per_gate"])
 def split_k_reduce(
     out: tl.tensor,
     partials: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tuple,
+    gate: tl.tuple,
+    rows_per_gate: tl.tensor,
     split_k: tl.tensor,
     numel: tl.tensor,
     N: tl.tensor,
@@ -179,4 +189,5 @@ def split_k_reduce(
             acc += tl.load(partials + tl.cast(split, tl.int64) * numel + offs, mask, 0.0)
     if bias is not None:
         acc += load_float(bias + offs % N, mask)
-    tl.store(out + offs, with_activation(acc, ACTIVATION), mask)
+    acc = with_activation(acc, ACTIVATION)
+    tl.store(out + offs, add_residual(acc, residual, gate, rows_per_gate, offs // N, offs % N, numel // N, N), mask)

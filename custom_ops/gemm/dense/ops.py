@@ -1,4 +1,4 @@
-"""Registration and autograd of the dense products. The fused layers for few rows are for inference alone."""
+"""Registration and autograd of the dense products. The fused layers are for inference alone."""
 
 import math
 from types import SimpleNamespace

@@ -24,9 +24,13 @@ def fused_linear(
     norm_weight: Tensor | None = None,
     eps: float | None = None,
     weight_offset: float = 0.0,
+    activation: str | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
     out = _linear(input_norm(x, norm_weight, eps, weight_offset), weight, bias)
-    return out if residual is None else out + residual
+    out = out if activation is None else elementwise.activation(out, activation)
+    out = out if gate is None else gate * out
+    return (out if residual is None else out + residual).to(x.dtype)
 
 
 def fused_qkv(

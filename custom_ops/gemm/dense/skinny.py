@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.common.activations.glu import NO_GATING
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.gemm.dense import config, skinny_kernels
-from opweld.custom_ops.gemm.dense.tiled import Layer
+from opweld.custom_ops.gemm.dense.epilogue import Epilogue, Layer
 from opweld.custom_ops.layers.norm.prologue import NO_NORM, Norm, normed_apart
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided, strided_rows
@@ -17,21 +16,13 @@ from opweld.custom_ops.runtime.precision import dot_precision
 
 
 def multiply(
-    outs: Sequence[Tensor],
-    layers: Sequence[Layer],
-    x: Tensor,
-    norm: Norm,
-    residual: Tensor | None = None,
-    up: Layer | None = None,
-    gating: dict[str, Any] = NO_GATING,
-    activation: str | None = None,
-    is_matmul: bool = False,
+    outs: Sequence[Tensor], layers: Sequence[Layer], x: Tensor, norm: Norm, epilogue: Epilogue, is_matmul: bool = False
 ) -> None:
     """Unlike a layer's, the K of `matmul` can be a length that varies, and its TF32 would have to be rounded."""
     if not any(out.numel() for out in outs):
         return
     gpu, K, widths = device_info(x.device), x.shape[-1], [weight.shape[0] for weight, _ in layers]
-    M = x.numel() // K
+    M, up = x.numel() // K, epilogue.up
     transposed = is_matmul and layers[0][0].stride(0) == 1 and layers[0][0].stride(1) > 1
     if transposed:
         tiles = config.transposed_skinny_tiles(gpu, x.dtype, M, widths[0])
@@ -49,12 +40,12 @@ def multiply(
         up=up and _layer_argument(up),
         x=strided_rows(x, K),
         norm=norm,
-        residual=strided_rows(residual, widths[0]),
+        **epilogue.residual_arguments(outs[0]),
         M=M,
         dynamic_k=K if is_matmul else None,
         early_programs=0 if transposed else gpu.num_sms,
-        **gating,
-        UNGATED_ACTIVATION=activation,
+        **epilogue.function,
+        GATED=up is not None,
         LAYERS=len(layers),
         STATIC_K=None if is_matmul else K,
         SLICES=tiles.num_warps,

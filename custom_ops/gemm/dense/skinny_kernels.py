@@ -12,13 +12,14 @@ from opweld.custom_ops.common.activations.pointwise import with_activation
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, prefetch
 from opweld.custom_ops.common.tensor_cores import accumulate, sum_slices
 from opweld.custom_ops.common.tiles import address_2d, load_float
+from opweld.custom_ops.gemm.dense.epilogue import apply_gate
 from opweld.custom_ops.layers.norm.prologue import compute_rstd, load_weighted
 
 # A layer is a strided weight, and then these two. Triton 3.6 loses the constants of a tuple that stands beside a value.
 _BIAS, _N = tl.constexpr(3), tl.constexpr(4)
 
 
-@triton.jit(do_not_specialize=["M", "early_programs"])
+@triton.jit(do_not_specialize=["M", "early_programs", "rows_per_gate"])
 def skinny_gemm(
     outs: tl.tuple,
     layers: tl.tuple,
@@ -26,6 +27,8 @@ def skinny_gemm(
     x: tl.tuple,
     norm: tl.tuple,
     residual: tl.tuple,
+    gate: tl.tuple,
+    rows_per_gate: tl.tensor,
     M: tl.tensor,
     dynamic_k: tl.tensor,
     early_programs: tl.tensor,
@@ -33,7 +36,7 @@ def skinny_gemm(
     limit: tl.tensor,
     up_offset: tl.tensor,
     ACTIVATION: tl.constexpr,
-    UNGATED_ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     LAYERS: tl.constexpr,
     STATIC_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -47,7 +50,6 @@ def skinny_gemm(
 ) -> None:
     """With an `up` layer, the one entry of `layers` is the gate. K is whichever of its two forms is not None."""
     K = dynamic_k if STATIC_K is None else STATIC_K
-    GATED: tl.constexpr = ACTIVATION is not None
     num_pid_m = 1 if BLOCK_M == 1 else tl.cdiv(M, BLOCK_M)
     start_m, pid_n = tl.program_id(0) % num_pid_m * BLOCK_M, tl.program_id(0) // num_pid_m
     for LAYER in tl.static_range(LAYERS):
@@ -71,9 +73,12 @@ def skinny_gemm(
                 acc, up_acc = _gemv(layer, up, x, norm, offs_n, K, BLOCK_K, GATED)
             else:
                 acc, up_acc = _sliced_k_dot(layer, up, x, offs_m, M, offs_n, K, BLOCK_K, SLICES, PRECISION, GATED)
-            acc = with_activation(_add_bias(acc, layer, offs_n), UNGATED_ACTIVATION)
+            acc = _add_bias(acc, layer, offs_n)
             if GATED:
                 acc = gated(acc, _add_bias(up_acc, up, offs_n), alpha, limit, up_offset, ACTIVATION)
+            else:
+                acc = with_activation(acc, ACTIVATION)
+            acc = apply_gate(acc, gate, rows_per_gate, offs_m, offs_n, M, layer[_N])
             if residual is not None:
                 acc += addend
             tl.store(outs[LAYER] + offs_m.to(tl.int64) * layer[_N] + offs_n, acc, mask)

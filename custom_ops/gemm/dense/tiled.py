@@ -1,15 +1,14 @@
 """Launches of the tiled GEMM: the staging of its operands, the product itself, and its split-K reduction."""
 
 import math
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.common.activations.glu import NO_GATING
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.tiles import TMA_ALIGNMENT
 from opweld.custom_ops.gemm.dense import config, kernels
+from opweld.custom_ops.gemm.dense.epilogue import Epilogue, Layer
 from opweld.custom_ops.gemm.dense.operands import Operand, side_by_side
 from opweld.custom_ops.gemm.dense.staging import staged
 from opweld.custom_ops.runtime.devices import DeviceInfo, device_info
@@ -17,31 +16,34 @@ from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch
 from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.fake_impls.checks import empty
 
-Layer = tuple[Tensor, Tensor | None]
-
-
-class _Epilogue(NamedTuple):
-    function: dict[str, Any] = NO_GATING
-    bias: Tensor | None = None
-    up_bias: Tensor | None = None
-    gate_part: int | None = None
-    """Which of `b`'s two matrices is the gate's weight, if the product is gated."""
-
 
 def multiply(
-    out: Tensor, a: Operand, b: Operand, bias: Tensor | None, activation: str | None, batch: tuple[int, int]
+    out: Tensor, a: Operand, b: Operand, bias: Tensor | None, epilogue: Epilogue, batch: tuple[int, int]
 ) -> None:
     """Fill `out`, which is contiguous, with the products of `a`'s lines and `b`'s."""
-    _multiply(out, a, b, batch, _Epilogue(NO_GATING | {"ACTIVATION": activation}, bias))
+    _multiply(out, a, b, bias, epilogue, batch, None)
 
 
-def multiply_gated(out: Tensor, x: Tensor, gate: Layer, up: Layer, gating: dict[str, Any]) -> None:
-    weights, gate_part = side_by_side(gate[0], up[0])
-    _multiply(out, Operand.of(x, x.shape, x.stride()), weights, (1, 1), _Epilogue(gating, gate[1], up[1], gate_part))
+def multiply_layer(out: Tensor, layer: Layer, x: Tensor, epilogue: Epilogue) -> None:
+    weight, bias = layer
+    if epilogue.up is None:
+        b, gate_part = Operand.of(weight, weight.shape, weight.stride()), None
+    else:
+        b, gate_part = side_by_side(weight, epilogue.up[0])
+    _multiply(out, Operand.of(x, x.shape, x.stride()), b, bias, epilogue, (1, 1), gate_part)
 
 
-def _multiply(out: Tensor, a: Operand, b: Operand, batch: tuple[int, int], epilogue: _Epilogue) -> None:
-    gpu, parts = device_info(out.device), 1 if epilogue.gate_part is None else 2
+def _multiply(
+    out: Tensor,
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    epilogue: Epilogue,
+    batch: tuple[int, int],
+    gate_part: int | None,
+) -> None:
+    """`gate_part` is which of `b`'s two matrices is the gate's weight, if the product is gated."""
+    gpu, parts = device_info(out.device), 1 if gate_part is None else 2
     (M, K), N = a.shape[2:], b.shape[2]
     # As in cuBLAS, a product with a vector keeps all of float32's bits.
     precision = "ieee" if out.dtype == torch.float32 and 1 in (M, N, K) else dot_precision(out.dtype)
@@ -54,7 +56,7 @@ def _multiply(out: Tensor, a: Operand, b: Operand, batch: tuple[int, int], epilo
 
     plan = config.plan_of(gpu, problem, tma)
     tiles, shape = plan.tiles, (plan.split_k, problem.batch, M, N)
-    written, in_kernel = (out, epilogue) if plan.split_k == 1 else (empty(out, shape, torch.float32), _Epilogue())
+    written, in_kernel = (out, epilogue) if plan.split_k == 1 else (empty(out, shape, torch.float32), Epilogue())
     target = Operand.of(written, shape, [math.prod(shape[dim + 1 :]) for dim in range(4)])
     stores_by_tma = tma and N * written.element_size() % TMA_ALIGNMENT == 0
     subtiles = config.epilogue_subtile(gpu, problem, tiles, written.element_size(), stores_by_tma) if tma else 1
@@ -65,8 +67,9 @@ def _multiply(out: Tensor, a: Operand, b: Operand, batch: tuple[int, int], epilo
         out=target.argument(1, tiles.block_m, tiles.block_n // subtiles, stores_by_tma),
         a=a.argument(1, tiles.block_m, tiles.block_k, tma),
         b=b.argument(parts, tiles.block_n, tiles.block_k, tma),
-        bias=contiguous(in_kernel.bias),
-        up_bias=contiguous(in_kernel.up_bias),
+        bias=contiguous(bias) if plan.split_k == 1 else None,
+        up_bias=in_kernel.up and contiguous(in_kernel.up[1]),
+        **in_kernel.residual_arguments(out),
         batch_size=problem.batch,
         inner_size=batch[1],
         M=M,
@@ -75,7 +78,7 @@ def _multiply(out: Tensor, a: Operand, b: Operand, batch: tuple[int, int], epilo
         split_k=plan.split_k,
         k_tiles=plan.k_tiles,
         **in_kernel.function,
-        GATE_PART=in_kernel.gate_part,
+        GATE_PART=gate_part,
         A_TRANSPOSED=a.transposed,
         B_TRANSPOSED=b.transposed,
         PRECISION="tf32" if is_tf32 and tma else precision,  # What TMA reads was rounded as it was copied.
@@ -86,7 +89,7 @@ def _multiply(out: Tensor, a: Operand, b: Operand, batch: tuple[int, int], epilo
         **pdl_options(gpu),
     )
     if plan.split_k > 1:
-        split_k_reduce(out, written, N, epilogue.bias, epilogue.function["ACTIVATION"])
+        split_k_reduce(out, written, N, bias, epilogue)
 
 
 def _for_tensor_cores(
@@ -109,7 +112,7 @@ def _for_plain_products(problem: config.Problem, b: Operand) -> Operand:
     return staged(b.swapped(), rounds=False).swapped()
 
 
-def split_k_reduce(out: Tensor, partials: Tensor | None, N: int, bias: Tensor | None, activation: str | None) -> None:
+def split_k_reduce(out: Tensor, partials: Tensor | None, N: int, bias: Tensor | None, epilogue: Epilogue) -> None:
     launch(
         kernels.split_k_reduce,
         ceil_div(out.numel(), config.REDUCE_BLOCK),
@@ -120,7 +123,8 @@ def split_k_reduce(out: Tensor, partials: Tensor | None, N: int, bias: Tensor | 
         split_k=0 if partials is None else partials.shape[0],
         numel=out.numel(),
         N=N,
-        ACTIVATION=activation,
+        **epilogue.residual_arguments(out),
+        ACTIVATION=epilogue.function["ACTIVATION"],
         BLOCK=config.REDUCE_BLOCK,
         **pdl_options(device_info(out.device)),
     )

@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opweld.custom_ops.runtime.registration import reference_gradients
+from opweld.fake_impls.elementwise import QUICK_GELU_SCALE
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(QUICK_GELU_SCALE * x),
     "silu": F.silu,
     "sigmoid": torch.sigmoid,
 }

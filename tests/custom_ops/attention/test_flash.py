@@ -206,7 +206,7 @@ def test_lengths_do_not_multiply_compilations(qkv):
             attention(q, k, v, is_causal=True)
     # Hopper takes long sequences on a kernel of its own. An earlier test may have compiled the reset of its counter.
     kernels = [call.kwargs["fn"].name.rpartition(".")[2] for call in compiled.mock_calls]
-    expected = ["attention_forward", *["forward_by_warpgroups"] * devices.device_info(q.device).attends_by_warpgroups]
+    expected = ["attention_forward", *["forward_by_warpgroups"] * devices.device_info(q.device).specializes_warps]
     assert kernels.count("reset_counter") <= 1 and [name for name in kernels if name != "reset_counter"] == expected
 
 

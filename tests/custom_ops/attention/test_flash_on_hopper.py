@@ -8,14 +8,14 @@ import torch
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from opweld.custom_ops.attention.flash import call
-from opweld.custom_ops.attention.flash.hopper import backward, config, forward
+from opweld.custom_ops.attention.flash.hopper import backward, config, forward, narrow
 from opweld.custom_ops.attention.flash.ops import flash_attention
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime import devices
 from opweld.custom_ops.runtime.launch import Launch, intercepted_launches
 from opweld.custom_ops.runtime.replay import Replays
 from opweld.testing.accuracy import assert_meets_contract
-from tests.custom_ops.attention import gluon_simulator
+from tests.custom_ops import gluon_simulator
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def kernels(device, monkeypatch):
     real, launched = devices.device_info(torch.empty(0, device=device).device), []
     if not real.is_hopper:
         pytest.skip("needs a Hopper GPU, or none")
-    monkeypatch.setattr(call, "device_info", lambda device: real._replace(attends_by_warpgroups=True, num_sms=2))
+    monkeypatch.setattr(call, "device_info", lambda device: real._replace(specializes_warps=True, num_sms=2))
     monkeypatch.setattr(config, "pays", lambda problem, differentiates: True)
     run = Launch.run if device == "cuda" else gluon_simulator.simulate
     monkeypatch.setattr(torch.autograd, "grad", torch.autograd.set_multithreading_enabled(False)(torch.autograd.grad))
@@ -76,6 +76,26 @@ DENSE = {
         {"q_len": 200, "k_len": 200, "sizes": (64, 64)},
         {"mask": additive(padded_causal_mask(2, 200, 200)[1:])},
     ),
+    "narrow-plain": ({"q_len": 197, "k_len": 197, "sizes": (64, 64), "batch": 2}, {}),
+    "narrow-one-block": ({"q_len": 70, "k_len": 50, "sizes": (40, 56), "batch": 5}, {}),
+    "narrow-zero-scale": ({"q_len": 70, "k_len": 70, "sizes": (64, 64)}, {"scale": 0.0}),
+    "narrow-rows-that-see-nothing": (
+        {"q_len": 400, "k_len": 70, "sizes": (64, 64)},
+        {"causal": True, "bottom_right": True},
+    ),
+    "narrow-padded-keys": (
+        {"q_len": 130, "k_len": 300, "sizes": (64, 64), "batch": 4, "heads": (1, 1)},
+        {"mask": torch.arange(300) < torch.tensor([300, 0, 128, 150]).view(-1, 1, 1, 1)},
+    ),
+    "narrow-additive-padding-dropout": (
+        {"q_len": 130, "k_len": 200, "sizes": (64, 64), "batch": 2, "heads": (1, 1)},
+        {
+            "mask": additive(torch.arange(200) >= torch.tensor([140, 200]).view(-1, 1, 1, 1)).expand(-1, -1, 130, -1),
+            "dropout_p": 0.2,
+            "noise": words(2, 1, 330),
+        },
+    ),
+    "padded-keys": ({"q_len": 130, "k_len": 300}, {"mask": torch.arange(300).view(1, 1, 1, -1) < 150}),
     "alibi-dropout": (
         {"q_len": 140, "k_len": 270, "sizes": (64, 128)},
         {"alibi_slopes": torch.tensor([0.1, 0.02]), "bottom_right": True, "dropout_p": 0.3, "noise": words(1, 2, 410)},
@@ -85,7 +105,9 @@ DENSE = {
 
 def check(name, arguments, kernels, device):
     assert_meets_contract(CASES[name], {key: x.to(device) if torch.is_tensor(x) else x for key, x in arguments.items()})
-    assert {forward.forward_by_warpgroups, backward.backward_by_warpgroups} <= set(kernels)
+    is_narrow = max(arguments[operand].shape[-1] for operand in "qv") <= 64
+    first = narrow.forward_of_narrow_heads if is_narrow else forward.forward_by_warpgroups
+    assert {first, backward.backward_by_warpgroups} <= set(kernels)
 
 
 @pytest.mark.parametrize("name", DENSE)
@@ -101,19 +123,25 @@ def test_a_tile_of_keys_sums_over_a_group_of_query_heads(kernels, randn, device)
 
 @pytest.mark.parametrize(
     "extras",
-    [{}, {"alibi_slopes": torch.rand(3, 2) / 8, "dropout_p": 0.2, "noise": words(2, 690)}],
-    ids=["plain", "alibi-dropout"],
+    [
+        {"causal": False},
+        {},
+        {"alibi_slopes": torch.rand(3, 2) / 8, "dropout_p": 0.2, "noise": words(2, 690)},
+    ],
+    ids=["plain", "causal", "alibi-dropout"],
 )
-def test_varlen_batches_meet_the_contract(extras, kernels, randn, device):
-    arguments = {name: x[0] for name, x in operands(randn, 290, 400, (64, 64)).items()}
+@pytest.mark.parametrize("size", [64, 128])
+def test_varlen_batches_meet_the_contract(size, extras, kernels, randn, device):
+    arguments = {name: x[0] for name, x in operands(randn, 290, 400, (size, size)).items()}
     totals = {"cu_seqlens_q": torch.tensor([3, 210, 210, 280]), "cu_seqlens_k": torch.tensor([0, 300, 310, 400])}
-    check("varlen_attention", arguments | totals | extras | {"causal": True, "bottom_right": True}, kernels, device)
+    check("varlen_attention", arguments | totals | {"causal": True, "bottom_right": True} | extras, kernels, device)
 
 
 def test_a_replay_reads_its_own_tensors(randn, device, monkeypatch):
     real, seen = devices.device_info(torch.empty(0, device=device).device), []
-    monkeypatch.setattr(call, "device_info", lambda device: real._replace(attends_by_warpgroups=True))
+    monkeypatch.setattr(call, "device_info", lambda device: real._replace(specializes_warps=True))
     monkeypatch.setattr(Launch, "run", lambda launch: lambda *values: seen.extend(values))
+    monkeypatch.setattr(Launch, "prepared", lambda launch, buffer_of: None)
     monkeypatch.setattr(flash_attention, "replays", Replays(flash_attention._compute))
     calls = [operands(randn, 70, 70) for _ in range(3)]
     for arguments in calls:

@@ -44,3 +44,19 @@ CALLS = {
     },
     "varlen-alibi": ("varlen_attention", partial(varlen, 128, alibi_slopes=blank(4, 8, dtype=torch.float32)), True),
 }
+
+
+def short(**more):
+    return {name: blank(64, 512, 12, 64).transpose(1, 2) for name in "qkv"} | more
+
+
+def short_varlen():
+    operands = {name: blank(16384, 12, 64).transpose(0, 1) for name in "qkv"}
+    return operands | {"cu_seqlens_q": blank(65, dtype=torch.int32)}
+
+
+CALLS |= {
+    "attention-short": ("flash_attention", short, False),
+    "attention-padded": ("flash_attention", lambda: short(mask=blank(64, 1, 1, 512, dtype=torch.bool)), False),
+    "varlen-short": ("varlen_attention", short_varlen, False),
+}

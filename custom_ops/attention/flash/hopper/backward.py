@@ -12,7 +12,24 @@ from triton.experimental.gluon.language.nvidia import hopper
 from opweld.custom_ops.attention.flash.backward import compute_ds, recompute_p
 from opweld.custom_ops.attention.flash.block_list import SUMMARY_BLOCK, load_shifts
 from opweld.custom_ops.attention.flash.forward import RUN_TIME_SIZES
-from opweld.custom_ops.attention.flash.hopper.pipeline import (
+from opweld.custom_ops.attention.flash.hopper.producer import (
+    HEAD,
+    START,
+    WorkTile,
+    extent_of,
+    own_index,
+    read_work,
+    wait_for_work,
+)
+from opweld.custom_ops.attention.flash.hopper.softmax import Scoring, kept_in
+from opweld.custom_ops.attention.flash.hopper.warp_specialization import (
+    allocate_pipelines,
+    specialize_warps,
+)
+from opweld.custom_ops.attention.flash.preprocess import row_state
+from opweld.custom_ops.attention.flash.scores import load_alibi
+from opweld.custom_ops.attention.flash.varlen import padded_start
+from opweld.custom_ops.common.hopper.pipeline import (
     Pipeline,
     consumer_release,
     consumer_wait,
@@ -22,23 +39,8 @@ from opweld.custom_ops.attention.flash.hopper.pipeline import (
     read_metadata,
     stage_of,
 )
-from opweld.custom_ops.attention.flash.hopper.producer import (
-    HEAD,
-    START,
+from opweld.custom_ops.common.hopper.wgmma import (
     WGMMA_M,
-    WorkTile,
-    extent_of,
-    own_index,
-    read_work,
-    wait_for_work,
-)
-from opweld.custom_ops.attention.flash.hopper.warp_specialization import (
-    Scoring,
-    allocate_pipelines,
-    kept_in,
-    specialize_warps,
-)
-from opweld.custom_ops.attention.flash.hopper.wgmma import (
     acc_layout,
     as_operand,
     issue_wgmma,
@@ -46,9 +48,6 @@ from opweld.custom_ops.attention.flash.hopper.wgmma import (
     store_rows,
     zero_acc,
 )
-from opweld.custom_ops.attention.flash.preprocess import row_state
-from opweld.custom_ops.attention.flash.scores import load_alibi
-from opweld.custom_ops.attention.flash.varlen import padded_start
 
 
 @gluon.jit(do_not_specialize=[*RUN_TIME_SIZES, "total_tiles", "heads_per_split"])

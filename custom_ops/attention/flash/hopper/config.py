@@ -20,15 +20,37 @@ class Tiles(NamedTuple):
     """Of the pipelines of own blocks, of streamed first operands and of streamed second ones."""
 
 
+class NarrowTiles(NamedTuple):
+    block_m: int
+    block_n: int
+    programs_per_sm: int
+
+
 def serves(call: Call, *operands: Tensor, differentiates: bool = False) -> bool:
     problem, narrower = call.problem, padded_width(min(operand.shape[3] for operand in operands))
     return fits(problem, narrower) and pays(problem, differentiates) and call.reads_by_tma(*operands)
 
 
+def narrow_tiles(call: Call, *operands: Tensor) -> NarrowTiles | None:
+    """None for a call that is not for the kernel of narrow heads."""
+    problem = call.problem
+    fit = all(padded_width(operand.shape[3]) == 64 for operand in operands) and problem.dtype != torch.float32
+    if not problem.gpu.specializes_warps or not fit or problem.q_len <= 16 or not call.reads_by_tma(*operands):
+        return None
+    if is_plain(call) and call.segments is None and problem.q_len > 128:
+        return NarrowTiles(128, 128, 2)
+    return NarrowTiles(64, 64, 4)
+
+
+def is_plain(call: Call) -> bool:
+    alters_scores = any(call.arguments[name] is not None for name in ("mask", "cap_scale", "slopes", "noise"))
+    return not (call.is_local or alters_scores) and call.arguments["score_scale"] > 0
+
+
 def fits(problem: Problem, narrower_width: int) -> bool:
     """A tile's rows are swizzled in runs of 64 channels. A warpgroup with no queries would only multiply zeros."""
     suits = narrower_width >= 64 and problem.width <= MAX_HEAD_SIZE and problem.dtype != torch.float32
-    return problem.gpu.attends_by_warpgroups and suits and problem.q_len > 64
+    return problem.gpu.specializes_warps and suits and problem.q_len > 64
 
 
 def pays(problem: Problem, differentiates: bool) -> bool:

@@ -5,9 +5,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from opweld.custom_ops.attention.flash.block_list import load_shifts
-from opweld.custom_ops.attention.flash.forward import RUN_TIME_SIZES, finalize_rows, softmax_step
-from opweld.custom_ops.attention.flash.hopper.pipeline import (
+from opweld.custom_ops.attention.flash.forward import RUN_TIME_SIZES
+from opweld.custom_ops.attention.flash.hopper.producer import (
+    START,
+    own_index,
+    read_work,
+    wait_for_work,
+)
+from opweld.custom_ops.attention.flash.hopper.softmax import Scoring, block_softmax, finish_rows
+from opweld.custom_ops.attention.flash.hopper.warp_specialization import (
+    allocate_pipelines,
+    specialize_warps,
+)
+from opweld.custom_ops.common.hopper.pipeline import (
     Pipeline,
     consumer_release,
     consumer_wait,
@@ -17,35 +27,16 @@ from opweld.custom_ops.attention.flash.hopper.pipeline import (
     read_metadata,
     stage_of,
 )
-from opweld.custom_ops.attention.flash.hopper.producer import (
-    START,
+from opweld.custom_ops.common.hopper.wgmma import (
     WGMMA_M,
-    WorkTile,
-    extent_of,
-    own_index,
-    read_work,
-    wait_for_work,
-)
-from opweld.custom_ops.attention.flash.hopper.warp_specialization import (
-    Scoring,
-    allocate_pipelines,
-    kept_in,
-    specialize_warps,
-)
-from opweld.custom_ops.attention.flash.hopper.wgmma import (
-    acc_layout,
     as_operand,
+    coalesced_layout,
+    empty_softmax,
     issue_wgmma,
-    positions_in,
     scale_rows,
     store_rows,
     zero_acc,
 )
-from opweld.custom_ops.attention.flash.scores import load_alibi
-from opweld.custom_ops.common.numerics import INFINITY
-
-# A thread writes 16 bytes at a time.
-_RESULTS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit(do_not_specialize=[*RUN_TIME_SIZES, "total_tiles"])
@@ -118,20 +109,19 @@ def _consume(
 ) -> None:
     DTYPE: gl.constexpr = own.buffers.dtype
     WIDTH: gl.constexpr = matrix_shape(values.buffers.shape)[1]
-    ROW: gl.constexpr = gl.SliceLayout(1, acc_layout(matrix_shape(keys.buffers.shape)[0]))
     tile_iter, block_iter = 0, 0
     num_blocks, num_mask_blocks = wait_for_work(own, tile_iter)
     while num_blocks >= 0:
         stage = stage_of(own, tile_iter)
-        row_max, row_sum = gl.full([WGMMA_M], -INFINITY, gl.float32, ROW), gl.full([WGMMA_M], 0.0, gl.float32, ROW)
+        row_max, row_sum = empty_softmax(matrix_shape(keys.buffers.shape)[0])
         acc = zero_acc(WIDTH)
         if num_blocks > 0:
-            # The first block is masked whatever its kind, which spares the code of one more step.
             qk_async = _issue_qk(own, stage, keys, block_iter, None, CONSUMER)
             qk = hopper.warpgroup_mma_wait(0, deps=[qk_async])
             p, _, row_max, row_sum = _softmax(
-                qk, row_max, row_sum, own, stage, keys, block_iter, mask, summary, slopes, scoring, CONSUMER, True
-            )
+                qk, row_max, row_sum, own, stage, keys, block_iter, mask, summary, slopes, scoring, CONSUMER,
+                num_mask_blocks > 0,
+            )  # fmt: skip
             num_mask_blocks = gl.maximum(num_mask_blocks, 1)
             for FULL in gl.static_range(2):
                 for _step in range(num_blocks - num_mask_blocks if FULL else num_mask_blocks - 1):
@@ -153,7 +143,10 @@ def _consume(
 
         work = read_work(own, stage)
         consumer_release(own, tile_iter)
-        _epilogue(out, lse, shifted_lse, acc, row_max, row_sum, work, sinks, summary, scoring, VALUE_SIZE, CONSUMER)
+        start_m = work.own_start + CONSUMER * WGMMA_M
+        results = finish_rows(lse, shifted_lse, acc, row_max, row_sum, work, start_m, sinks, summary, scoring)
+        rows = gl.convert_layout(results.to(DTYPE), coalesced_layout(64, 4))
+        store_rows(out, work.q_origin, work.head, start_m, work.q_len, VALUE_SIZE, rows)
         tile_iter += 1
         num_blocks, num_mask_blocks = wait_for_work(own, tile_iter)
 
@@ -193,48 +186,12 @@ def _softmax(
     slopes: tl.tuple,
     scoring: Scoring,
     CONSUMER: tl.constexpr,
-    MASKED: tl.constexpr,
+    is_masked: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
     """Releases the keys' stage, and takes a step of the softmax."""
-    offs_n = read_metadata(keys, stage_of(keys, block_iter), START) + positions_in(qk, 1)
-    work = read_work(own, stage)
+    start_n, work = read_metadata(keys, stage_of(keys, block_iter), START), read_work(own, stage)
     consumer_release(keys, block_iter)
-    start_m, extent = work.own_start + CONSUMER * WGMMA_M, extent_of(work)
-    offs_m = start_m + positions_in(qk, 0)
-    alibi = load_alibi(slopes, work.sequence, work.head, start_m, extent, False, scoring.BOTTOM_RIGHT)
-    p, alpha, row_max, row_sum = softmax_step(
-        qk, row_max, row_sum, scoring.score_scale, scoring.cap_scale, alibi, mask, scoring.mask_fill,
-        load_shifts(summary, work.batch, work.head, offs_m, extent)[:, None], work.batch, work.head, offs_m[:, None],
-        offs_n[None, :], extent, own.buffers.dtype, MASKED,
-    )  # fmt: skip
-    if scoring.noise is not None:
-        p = gl.where(kept_in(scoring, work, work.head, offs_m, offs_n, False), p, 0.0)
-    return p, alpha, row_max, row_sum
-
-
-@gluon.jit
-def _epilogue(
-    out: tl.tuple,
-    lse: tl.tensor,
-    shifted_lse: tl.tensor,
-    acc: tl.tensor,
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
-    work: WorkTile,
-    sinks: tl.tensor,
-    summary: tl.tuple,
-    scoring: Scoring,
-    VALUE_SIZE: tl.constexpr,
-    CONSUMER: tl.constexpr,
-) -> None:
     start_m = work.own_start + CONSUMER * WGMMA_M
-    offs_m = start_m + gl.arange(0, WGMMA_M, row_max.type.layout)
-    shifts = load_shifts(summary, work.batch, work.head, offs_m, extent_of(work))
-    factor, row_lse, row_shifted_lse = finalize_rows(row_max, row_sum, shifts, sinks, work.head, scoring.keep_scale)
-    results = gl.convert_layout(scale_rows(acc, factor).to(out[0].dtype.element_ty), _RESULTS)
-    store_rows(out, work.q_origin, work.head, start_m, work.q_len, VALUE_SIZE, results)
-    flat_rows = (work.batch * scoring.heads + work.head).to(gl.int64) * scoring.q_total + offs_m
-    if scoring.bounds is not None:
-        flat_rows += work.q_origin
-    gl.store(lse + flat_rows, row_lse, offs_m < work.q_len)
-    gl.store(shifted_lse + flat_rows, row_shifted_lse, offs_m < work.q_len)
+    return block_softmax(
+        qk, row_max, row_sum, work, start_m, start_n, mask, summary, slopes, scoring, own.buffers.dtype, is_masked
+    )

@@ -9,34 +9,69 @@ from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from opweld.custom_ops.attention.flash import preprocess
-from opweld.custom_ops.attention.flash.call import Call, padded_width
-from opweld.custom_ops.attention.flash.hopper import backward, config, forward, producer
+from opweld.custom_ops.attention.flash.call import Call, mask_argument, padded_width
+from opweld.custom_ops.attention.flash.hopper import backward, config, forward, narrow, producer
+from opweld.custom_ops.common.hopper.wgmma import WGMMA_M
+from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.runtime.launch import contiguous, launch
 from opweld.fake_impls.checks import empty
 
-_WGMMA_M = producer.WGMMA_M.value
+_REGISTERS_OF_AN_SM = 65536
+_WGMMA_M = WGMMA_M.value
 ROWS_PER_TILE = producer.NUM_CONSUMERS.value * _WGMMA_M
 
 
 def attend(outputs: tuple[Tensor, Tensor, Tensor], call: Call, q: Tensor, k: Tensor, v: Tensor) -> None:
-    out, lse, shifted_lse = outputs
-    tiles, counter = config.forward_tiles(call.problem), _counter(q)
-    launch(producer.reset_counter, 1, q.device, counter=counter, num_warps=1)
+    tiles = config.forward_tiles(call.problem)
+    total_tiles = q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], ROWS_PER_TILE)
     _launch(
         forward.forward_by_warpgroups,
         call,
-        tiles,
-        q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], ROWS_PER_TILE),
-        counter,
-        out=call.target(out),
-        lse=lse,
-        shifted_lse=shifted_lse,
-        q=_descriptor(call, q, _WGMMA_M),
-        k=_descriptor(call, k, tiles.streamed),
-        v=_descriptor(call, v, tiles.streamed),
-        sinks=contiguous(call.sinks),
+        total_tiles,
+        counter=_zeroed_counter(q) if total_tiles > call.problem.gpu.num_sms else None,
         l2_swizzle=call.l2_swizzle,
+        STAGES=tiles.stages,
+        **_forward_arguments(outputs, call, (q, k, v), _WGMMA_M, tiles.streamed),
     )
+
+
+def attend_with_narrow_heads(
+    outputs: tuple[Tensor, Tensor, Tensor], call: Call, tiles: config.NarrowTiles, q: Tensor, k: Tensor, v: Tensor
+) -> None:
+    gpu, total_tiles = call.problem.gpu, q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], tiles.block_m)
+    are_uneven = call.is_local or call.mask is not None or call.segments is not None
+    num_warps = tiles.block_m // 16
+    _launch(
+        narrow.forward_of_narrow_heads,
+        call,
+        total_tiles,
+        tiles.programs_per_sm,
+        counter=_zeroed_counter(q) if are_uneven and total_tiles > gpu.num_sms * tiles.programs_per_sm else None,
+        l2_swizzle=call.l2_swizzle if call.is_local else None,
+        IS_PLAIN=config.is_plain(call),
+        num_warps=num_warps,
+        maxnreg=min(_REGISTERS_OF_AN_SM // (32 * num_warps * tiles.programs_per_sm), 255) // 8 * 8,
+        **_forward_arguments(outputs, call, (q, k, v), tiles.block_m, tiles.block_n),
+        **pdl_options(gpu),
+    )
+
+
+def _forward_arguments(
+    outputs: tuple[Tensor, Tensor, Tensor], call: Call, operands: tuple[Tensor, ...], block_m: int, block_n: int
+) -> dict[str, Any]:
+    (out, lse, shifted_lse), (q, k, v), mask = outputs, operands, call.mask
+    if mask is not None and (mask.shape[2] == 1 or mask.stride(2) == 0):
+        mask = mask[:, :, 0]
+    return {
+        "out": call.target(out),
+        "lse": lse,
+        "shifted_lse": shifted_lse,
+        "q": _descriptor(call, q, block_m),
+        "k": _descriptor(call, k, block_n),
+        "v": _descriptor(call, v, block_n),
+        "mask": mask_argument(mask, k.shape[2]),
+        "sinks": contiguous(call.sinks),
+    }
 
 
 def backward_preprocess(
@@ -122,9 +157,9 @@ def _differentiate(
     _launch(
         backward.backward_by_warpgroups,
         call,
-        tiles,
         batch * heads * call.count_tiles(length, ROWS_PER_TILE),
-        counter,
+        counter=counter,
+        STAGES=tiles.stages,
         grad_first=grad_first,
         grad_second=grad_second,
         own_first=_descriptor(call, own[0], _WGMMA_M),
@@ -140,20 +175,16 @@ def _counter(like: Tensor) -> Tensor:
     return empty(like, (1,), torch.int32)
 
 
-def _launch(
-    kernel: Any, call: Call, tiles: config.Tiles, total_tiles: int, counter: Tensor, /, **arguments: Any
-) -> None:
-    launch(
-        kernel,
-        min(total_tiles, call.problem.gpu.num_sms),
-        counter.device,
-        counter=counter,
-        total_tiles=total_tiles,
-        STAGES=tiles.stages,
-        num_warps=4,
-        **arguments,
-        **{name: value for name, value in call.arguments.items() if name in kernel.arg_names},
-    )
+def _zeroed_counter(like: Tensor) -> Tensor:
+    counter = _counter(like)
+    launch(producer.reset_counter, 1, like.device, counter=counter, num_warps=1)
+    return counter
+
+
+def _launch(kernel: Any, call: Call, total_tiles: int, programs_per_sm: int = 1, /, **arguments: Any) -> None:
+    shared = {name: value for name, value in call.arguments.items() if name in kernel.arg_names}
+    programs = min(total_tiles, call.problem.gpu.num_sms * programs_per_sm)
+    launch(kernel, programs, call.device, **{"total_tiles": total_tiles, "num_warps": 4, **shared, **arguments})
 
 
 def _is_light(call: Call) -> bool:

@@ -2,6 +2,7 @@
 
 An atomic counter deals the tiles, since their lengths differ and a mask's are known only on the device. Which program
 takes a tile has no bearing on its result. Mask blocks come before full blocks, so a consumer needs only the counts.
+Where all programs have one tile, there is no counter.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.tools.ragged_tma import to_ragged_indices
 
 from opweld.custom_ops.attention.flash.block_list import SUMMARY_BLOCK, block_start, find_blocks
-from opweld.custom_ops.attention.flash.hopper.pipeline import (
+from opweld.custom_ops.attention.flash.preprocess import state_offset
+from opweld.custom_ops.attention.flash.tile_scheduler import schedule_tile
+from opweld.custom_ops.attention.flash.varlen import count_tiles, padded_start, seqlen_info
+from opweld.custom_ops.common.hopper.pipeline import (
     Pipeline,
     consumer_wait,
     matrix_shape,
@@ -22,14 +26,10 @@ from opweld.custom_ops.attention.flash.hopper.pipeline import (
     read_metadata,
     write_metadata,
 )
-from opweld.custom_ops.attention.flash.preprocess import state_offset
-from opweld.custom_ops.attention.flash.tile_scheduler import schedule_tile
-from opweld.custom_ops.attention.flash.varlen import count_tiles, padded_start, seqlen_info
+from opweld.custom_ops.common.hopper.wgmma import WGMMA_M
 from opweld.custom_ops.runtime.gluon_internals import load_by_tma
 
-WGMMA_M = gl.constexpr(64)
-"""The rows that one consumer owns."""
-# Their rows are a block of a mask's summary, and of the row state.
+# The consumers' rows are a block of a mask's summary, and of the row state.
 NUM_CONSUMERS = gl.constexpr(SUMMARY_BLOCK.value // WGMMA_M.value)
 _NO_WORK = gl.constexpr(-1)
 
@@ -92,6 +92,33 @@ def extent_of(work: WorkTile) -> tuple[tl.tensor, ...]:
 
 
 @gluon.jit
+def locate_tile(
+    tile_idx: tl.tensor,
+    total_tiles: tl.tensor,
+    heads: tl.tensor,
+    heads_per_split: tl.tensor,
+    l2_swizzle: tl.tensor,
+    bounds: tl.tensor,
+    segments: tl.tensor,
+    whole: tl.tuple,
+    OWN_BLOCK: tl.constexpr,
+    OWNS_KEYS: tl.constexpr,
+    BOTTOM_RIGHT: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The fields of a WorkTile that follow its counts, with the last four as one extent."""
+    num_tiles = count_tiles(whole[1] if OWNS_KEYS else whole[0], segments, OWN_BLOCK)
+    flat_split, rank = schedule_tile(tile_idx, total_tiles, num_tiles, l2_swizzle)
+    batch, first_head = flat_split * heads_per_split // heads, flat_split * heads_per_split % heads
+    own_start = (rank if OWNS_KEYS else num_tiles - 1 - rank) * OWN_BLOCK
+    sequence, q_origin, k_origin, extent = batch, batch, batch, whole
+    if bounds is not None:
+        sequence, own_start, q_origin, k_origin, extent = seqlen_info(
+            bounds, segments, own_start, whole, OWN_BLOCK, OWNS_KEYS, BOTTOM_RIGHT
+        )
+    return batch, sequence, first_head, own_start, q_origin, k_origin, extent
+
+
+@gluon.jit
 def produce(
     own: Pipeline,
     firsts: Pipeline,
@@ -123,17 +150,12 @@ def produce(
     OWNS_KEYS: gl.constexpr = state is not None
     OWN_BLOCK: gl.constexpr = NUM_CONSUMERS * WGMMA_M
     BLOCK: gl.constexpr = matrix_shape(firsts.buffers.shape)[0]
-    num_tiles = count_tiles(whole[1] if OWNS_KEYS else whole[0], segments, OWN_BLOCK)
     tile_idx, tile_iter, block_iter = gl.program_id(0), 0, 0
     while tile_idx < total_tiles:
-        flat_split, rank = schedule_tile(tile_idx, total_tiles, num_tiles, l2_swizzle)
-        batch, first_head = flat_split * heads_per_split // heads, flat_split * heads_per_split % heads
-        own_start = (rank if OWNS_KEYS else num_tiles - 1 - rank) * OWN_BLOCK
-        sequence, q_origin, k_origin, extent = batch, batch, batch, whole
-        if bounds is not None:
-            sequence, own_start, q_origin, k_origin, extent = seqlen_info(
-                bounds, segments, own_start, whole, OWN_BLOCK, OWNS_KEYS, BOTTOM_RIGHT
-            )
+        batch, sequence, first_head, own_start, q_origin, k_origin, extent = locate_tile(
+            tile_idx, total_tiles, heads, heads_per_split, l2_swizzle, bounds, segments, whole, OWN_BLOCK, OWNS_KEYS,
+            BOTTOM_RIGHT,
+        )  # fmt: skip
         if own_start < (extent[1] if OWNS_KEYS else extent[0]):
             num_full_blocks, num_mask_blocks = 0, 0
             for head in range(first_head, first_head + heads_per_split):
@@ -173,7 +195,7 @@ def produce(
                         block_iter += 1
             if LAGS and block_iter > begun:
                 _load_streamed(seconds, producer_acquire(seconds, block_iter - 1), streamed_second, keys, previous)
-        tile_idx = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+        tile_idx = gl.num_programs(0) + (tile_idx if counter is None else gl.atomic_add(counter, 1, sem="relaxed"))
     stage = producer_acquire(own, tile_iter)
     write_metadata(own, stage, (_NO_WORK, 0))
     mbarrier.arrive(own.full.index(stage))
@@ -193,9 +215,9 @@ def _load_own(
     mbarrier.expect(full, NUM_CONSUMERS * BYTES)
     for CONSUMER in gl.static_range(NUM_CONSUMERS):
         start, index = own_start + CONSUMER * WGMMA_M, own_index(stage, CONSUMER)
-        _load_rows(source, place, start, full, own.buffers.index(index))
+        load_rows(source, place, start, full, own.buffers.index(index))
         if companion is not None:
-            _load_rows(companion, place, start, full, own.companions.index(index))
+            load_rows(companion, place, start, full, own.companions.index(index))
 
 
 @gluon.jit
@@ -210,13 +232,13 @@ def _load_streamed(
 ) -> None:
     full = pipeline.full.index(stage)
     mbarrier.expect(full, source.block_type.nbytes + (0 if state is None else state.block_type.nbytes))
-    _load_rows(source, place, start, full, pipeline.buffers.index(stage))
+    load_rows(source, place, start, full, pipeline.buffers.index(stage))
     if state is not None:
         load_by_tma(state, [(offset + start).to(gl.int32)], full, pipeline.companions.index(stage))
 
 
 @gluon.jit
-def _load_rows(
+def load_rows(
     source: tl.tensor_descriptor,
     place: tl.tuple,
     start: tl.tensor,

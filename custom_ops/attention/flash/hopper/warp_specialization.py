@@ -1,30 +1,11 @@
 """A program's warps: who does what, with how many registers."""
 
-from typing import NamedTuple
-
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from opweld.custom_ops.attention.flash.dropout import find_words, is_kept, load_words
-from opweld.custom_ops.attention.flash.hopper.pipeline import Pipeline, allocate_pipeline, invalidate_barriers
-from opweld.custom_ops.attention.flash.hopper.producer import BLOCK_WORDS, NUM_CONSUMERS, WORK_WORDS, WorkTile, produce
-
-
-class Scoring(NamedTuple):
-    """The kernel's arguments that the consumers need for each score. Triton 3.6 would spoil a tuple among them."""
-
-    score_scale: tl.tensor
-    cap_scale: tl.tensor
-    mask_fill: tl.tensor
-    noise: tl.tensor
-    drop_below: tl.tensor
-    keep_scale: tl.tensor
-    bounds: tl.tensor
-    heads: tl.tensor
-    q_total: tl.tensor
-    k_total: tl.tensor
-    BOTTOM_RIGHT: tl.constexpr
+from opweld.custom_ops.attention.flash.hopper.producer import BLOCK_WORDS, NUM_CONSUMERS, WORK_WORDS, produce
+from opweld.custom_ops.common.hopper.pipeline import Pipeline, allocate_pipeline, invalidate_barriers
 
 
 @gluon.jit
@@ -58,17 +39,3 @@ def allocate_pipelines(
 def _run(function: tl.constexpr, args: tl.tuple, CONSUMER: tl.constexpr) -> None:
     """`warp_specialize` takes no function that came as an argument."""
     function(*args, CONSUMER)
-
-
-@gluon.jit
-def kept_in(
-    scoring: Scoring, work: WorkTile, head: tl.tensor, own: tl.tensor, streamed: tl.tensor, OWNS_KEYS: tl.constexpr
-) -> tl.tensor:
-    """Which probabilities dropout keeps, given the positions of a tile's rows and columns."""
-    totals, origins = (scoring.q_total, scoring.k_total), (work.q_origin, work.k_origin)
-    query_noise, key_noise = find_words(
-        scoring.noise, work.batch * scoring.heads + head, totals, origins, scoring.bounds
-    )
-    own_words = load_words(key_noise if OWNS_KEYS else query_noise, own, work.k_len if OWNS_KEYS else work.q_len)
-    words = load_words(query_noise if OWNS_KEYS else key_noise, streamed, work.q_len if OWNS_KEYS else work.k_len)
-    return is_kept(own_words, words, scoring.drop_below)

@@ -21,7 +21,7 @@ class Pipeline(NamedTuple):
     companions: gl.shared_memory_descriptor
     """What travels with each buffer. Where nothing does, the buffers again: a consumer cannot be given a local None."""
     metadata: gl.shared_memory_descriptor
-    """Numbers that say what a stage holds."""
+    """Numbers that say what a stage holds, or the buffers again."""
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -36,14 +36,14 @@ def allocate_pipeline(
     CONSUMERS: tl.constexpr,
 ) -> Pipeline:
     """A stage has BUFFERS of the descriptor's blocks and WORDS of metadata. It is empty once CONSUMERS release it."""
-    buffers = _allocate_buffers(source, STAGES * BUFFERS)
-    companions = buffers if companion is None else _allocate_buffers(companion, STAGES * BUFFERS)
+    buffers = allocate_buffers(source, STAGES * BUFFERS)
+    companions = buffers if companion is None else allocate_buffers(companion, STAGES * BUFFERS)
     metadata = gl.allocate_shared_memory(gl.int32, [STAGES * WORDS, 1], _WORD_LAYOUT)
-    return Pipeline(buffers, companions, metadata, _allocate_barriers(STAGES, 1), _allocate_barriers(STAGES, CONSUMERS))
+    return Pipeline(buffers, companions, metadata, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, CONSUMERS))
 
 
 @gluon.jit
-def _allocate_buffers(source: tl.tensor_descriptor, COUNT: tl.constexpr) -> gl.shared_memory_descriptor:
+def allocate_buffers(source: tl.tensor_descriptor, COUNT: tl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(source.dtype, _stacked(COUNT, source.block_shape), source.layout)
 
 
@@ -53,7 +53,7 @@ def _stacked(count: int, shape: tuple[int, ...]) -> list[int]:
 
 
 @gluon.jit
-def _allocate_barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> gl.shared_memory_descriptor:
+def allocate_barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for INDEX in gl.static_range(COUNT):
         mbarrier.init(barriers.index(INDEX), count=ARRIVALS)
@@ -87,6 +87,13 @@ def producer_acquire(pipeline: Pipeline, count: tl.tensor) -> tl.tensor:
     stage = stage_of(pipeline, count)
     mbarrier.wait(pipeline.empty.index(stage), _phase(pipeline, count) ^ 1)
     return stage
+
+
+@gluon.jit
+def producer_commit(pipeline: Pipeline, count: tl.tensor) -> None:
+    """For a stage that a warpgroup has stored to. TMA signals its own."""
+    barrier()
+    mbarrier.arrive(pipeline.full.index(stage_of(pipeline, count)))
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""Runs a warp-specialised Gluon kernel in Triton's interpreter, and checks how its warps hand over shared memory.
+"""Runs a Gluon kernel in Triton's interpreter, and checks how its warps hand over shared memory.
 
 Each partition is a thread, and one runs at a time until it must wait. Each access to a buffer is an event. A partition
 knows its own events once they are complete, and learns others' only through barriers. To read a buffer it must know
@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy
 import triton.language as tl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -38,22 +39,34 @@ class Buffer:
     """A tile, a word or a barrier."""
 
     def __init__(self):
-        self.value, self.write, self.reads = None, None, set()
+        self.value, self.parts, self.writes, self.reads = None, {}, {}, {}
 
     def read(self):
-        assert self.write in _running.partition.known, f"{_running.partition.name} reads what may not have been written"
-        self.reads.add(event := next(_events))
+        is_known = self.writes and set(self.writes.values()) <= _running.partition.known
+        assert is_known, f"{_running.partition.name} reads what may not have been written"
+        event = next(_events)
+        for reads in self.reads.values():
+            reads.add(event)
         return event
 
-    def overwrite(self, value):
-        earlier = self.reads | {self.write} - {None}
+    def overwrite(self, value, first_row=0):
+        """The writes to different rows of a matrix are not ordered."""
+        earlier = self.reads.get(first_row, set()) | {self.writes.get(first_row)} - {None}
         assert earlier <= _running.partition.known, f"{_running.partition.name} overwrites what may still be in use"
-        self.value, self.write, self.reads = value, next(_events), set()
-        return self.write
+        self.writes[first_row], self.reads[first_row] = next(_events), set()
+        self.parts[first_row] = value
+        rows = [part.handle.data for _, part in sorted(self.parts.items())]
+        self.value = _like(value, numpy.concatenate(rows))
+        return self.writes[first_row]
+
+
+def _like(tensor, data):
+    return tl.tensor(type(tensor.handle)(data, tensor.handle.dtype), tl.block_type(tensor.dtype, list(data.shape)))
 
 
 class Memory:
-    def __init__(self, dtype, shape, buffers, view=lambda value: value):
+    def __init__(self, dtype, shape, buffers, view=lambda value: value, first_row=0):
+        self.first_row = first_row
         self.dtype, self.shape, self.buffers, self.view = dtype, [int(size) for size in shape], buffers, view
 
     def index(self, index):
@@ -66,6 +79,16 @@ class Memory:
     def permute(self, order):
         shape = [self.shape[axis] for axis in order]
         return Memory(self.dtype, shape, self.buffers, lambda value: self.view(value).permute(order))
+
+    def slice(self, start, length, dim=0):
+        start, length, dim = int(start), int(length), int(dim)
+        assert start + length <= self.shape[dim]
+
+        def view(value):
+            return _like(value, self.view(value).handle.data.take(range(start, start + length), dim))
+
+        shape = [length if axis == dim else size for axis, size in enumerate(self.shape)]
+        return Memory(self.dtype, shape, self.buffers, view, start)
 
     @property
     def buffer(self):
@@ -148,14 +171,17 @@ def _wait(memory, parity):
     _running.partition.known |= barrier.published
 
 
-def _load_by_tma(source, coordinates, barrier, target):
+def _load_by_tma(source, coordinates, barrier, target, pred=True):
+    if not pred:
+        return
     assert list(source.block_shape) == target.shape
-    landed = target.buffer.overwrite(source.load(coordinates))
+    landed = target.buffer.overwrite(source.load(coordinates), target.first_row)
     barrier.buffer.value.signal({landed}, 0, -math.prod(target.shape) * target.dtype.primitive_bitwidth // 8)
 
 
 def _wgmma(left, right, acc, use_acc=True, is_async=False):
     assert is_async
+    acc = acc.result if isinstance(acc, SimpleNamespace) else acc  # One may be queued behind another.
     reads = {operand.buffer.read() for operand in (left, right) if isinstance(operand, Memory)}
     in_registers = None if isinstance(left, Memory) else left
     left, right = (x.view(x.buffer.value) if isinstance(x, Memory) else x for x in (left, right))
@@ -163,6 +189,11 @@ def _wgmma(left, right, acc, use_acc=True, is_async=False):
     wgmma.in_registers = in_registers
     _running.partition.wgmmas.append(wgmma)
     return wgmma
+
+
+class _Running:
+    def __getattr__(self, name):
+        raise AssertionError("a wgmma is used while it runs")
 
 
 def _wait_for_wgmmas(outstanding, deps):
@@ -173,8 +204,7 @@ def _wait_for_wgmmas(outstanding, deps):
         is_held = wgmma.in_registers is None or any(dep is wgmma.in_registers for dep in deps)
         assert is_held, "an operand's registers are given up while its wgmma runs"
         partition.known |= wgmma.reads
-    assert all(dep.done for dep in deps if isinstance(dep, SimpleNamespace)), "a wgmma is used while it runs"
-    results = [dep.result if isinstance(dep, SimpleNamespace) else dep for dep in deps]
+    results = [(dep.result if dep.done else _Running()) if isinstance(dep, SimpleNamespace) else dep for dep in deps]
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -198,13 +228,18 @@ class _Language:
     def convert_layout(self, value, layout, assert_trivial=False):
         return value
 
+    def to_tensor(self, value):
+        return tl.cast(value, tl.int32)
+
     def num_warps(self):
-        return 4
+        return self.warps
 
 
 STAND_INS = {
     "gl": _Language(),
-    "hopper": SimpleNamespace(warpgroup_mma=_wgmma, warpgroup_mma_wait=_wait_for_wgmmas),
+    "hopper": SimpleNamespace(
+        warpgroup_mma=_wgmma, warpgroup_mma_wait=_wait_for_wgmmas, fence_async_shared=lambda: None
+    ),
     "mbarrier": SimpleNamespace(
         MBarrierLayout=lambda: None,
         init=lambda memory, count: setattr(memory.buffer, "value", Barrier(count)),
@@ -219,7 +254,7 @@ STAND_INS = {
 
 
 def simulate(launch):
-    """An interceptor of launches. The kernel's Gluon functions must all lie in its own package."""
+    """An interceptor of launches. The kernel's Gluon functions must lie in its own package or the common one."""
     if not launch.kernel.is_gluon():
         launch.run()
         return
@@ -227,9 +262,13 @@ def simulate(launch):
         name: TensorDescriptor(x.base, x.shape, x.strides, x.block_shape) if isinstance(x, GluonDescriptor) else x
         for name, x in launch.arguments.items()
     }
-    package = launch.kernel.fn.__module__.rpartition(".")[0]
+    packages = (launch.kernel.fn.__module__.rpartition(".")[0] + ".", "opweld.custom_ops.common.hopper.")
+    STAND_INS["gl"].warps = launch.arguments["num_warps"]
+    # A kernel that does not specialise its warps is one partition, whose waits must pass at once.
+    _running.partition = Partition("the program")
+    _running.scheduler = Scheduler([_running.partition])
     with ExitStack() as patches:
-        for module in [module for name, module in sys.modules.items() if name.startswith(f"{package}.")]:
+        for module in [module for name, module in sys.modules.items() if name.startswith(packages)]:
             for name in STAND_INS.keys() & vars(module).keys():
                 patches.enter_context(mock.patch.object(module, name, STAND_INS[name]))
         for kind in (tl.block_type, tl.tensor_descriptor):

@@ -5,19 +5,37 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from opweld.custom_ops.attention.flash.hopper.pipeline import matrix_at
-from opweld.custom_ops.attention.flash.hopper.producer import WGMMA_M
+from opweld.custom_ops.common.hopper.pipeline import matrix_at
+from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.tiles import address_4d
+
+WGMMA_M = gl.constexpr(64)
+"""The rows that one consumer owns."""
 
 
 @gluon.constexpr_function
-def acc_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def acc_layout(columns: int, warps: int = 4) -> gl.NVMMADistributedLayout:
+    """A warp has 16 rows."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def coalesced_layout(columns: int, warps: int) -> gl.BlockedLayout:
+    """For 16-bit values in global memory: a thread has 16 bytes of a row, and a warp whole runs of `columns`."""
+    return gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [warps, 1], [1, 0])
 
 
 @gluon.jit
 def zero_acc(COLUMNS: tl.constexpr) -> tl.tensor:
-    return gl.full([WGMMA_M, COLUMNS], 0.0, gl.float32, acc_layout(COLUMNS))
+    return gl.full([16 * gl.num_warps(), COLUMNS], 0.0, gl.float32, acc_layout(COLUMNS, gl.num_warps()))
+
+
+@gluon.jit
+def empty_softmax(COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """`row_max` and `row_sum` for scores of so many COLUMNS."""
+    ROWS: gl.constexpr = 16 * gl.num_warps()
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, acc_layout(COLUMNS, gl.num_warps()))
+    return gl.full([ROWS], -INFINITY, gl.float32, LAYOUT), gl.full([ROWS], 0.0, gl.float32, LAYOUT)
 
 
 @gluon.jit
@@ -49,7 +67,8 @@ def issue_wgmma(
 @gluon.jit
 def as_operand(tile: tl.tensor, dtype: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """A result as the left operand of a wgmma with COLUMNS. Each thread keeps the values that it has."""
-    return gl.convert_layout(tile.to(dtype), gl.DotOperandLayout(0, acc_layout(COLUMNS), 2), assert_trivial=True)
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, acc_layout(COLUMNS, gl.num_warps()), 2)
+    return gl.convert_layout(tile.to(dtype), LAYOUT, assert_trivial=True)
 
 
 @gluon.jit
