@@ -4,8 +4,9 @@ Correctness is settled before a rule is asked. Under dynamic shapes, sizes are t
 The rules come from profiles of whole models with each kind fused and not; docs/backend.md has the method.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -93,13 +94,20 @@ def linear(setting: Setting, *, streams: bool, inputs: int) -> str | None:
     return None
 
 
-def gated_prefill(setting: Setting, *, streams: bool, inputs: int, rows: int, device: torch.device) -> str | None:
-    if rows < MIN_GATED_ROWS:
-        return f"too few rows to gain: {rows:,}, below {MIN_GATED_ROWS:,}"
+class Product(NamedTuple):
+    """Layers on one input of many rows."""
+
+    rows: int
+    widths: Sequence[int]
+    inputs: int
+    spared_passes: int
+
+
+def tiled_linear(setting: Setting, *, product: Product, streams: bool, device: torch.device) -> str | None:
     capability = setting.previewed or (torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
     if capability not in (None, (9, 0)):
         return "the tiled product has been timed against cuBLAS only on Hopper"
-    return linear(setting, streams=streams, inputs=inputs)
+    return linear(setting, streams=streams, inputs=product.inputs)
 
 
 def norm(setting: Setting, *, elements: int) -> str | None:

@@ -47,7 +47,7 @@ def find_gating(node: Node) -> Gating | None:
     for activated, up in either_order(find(node, "mul")):
         if not is_float(up) or not is_float(activated) or not same_shape(activated, up):
             continue
-        if found := _activation(activated):
+        if found := find_activation(activated):
             gate, activation, alpha = found
             up, up_offset = split_constant(up, "add") or (up, 0.0)
             gate, up, limit = _unclamped(gate, up)
@@ -55,7 +55,7 @@ def find_gating(node: Node) -> Gating | None:
     return None
 
 
-def _activation(node: Node) -> tuple[Node, str, float] | None:
+def find_activation(node: Node) -> tuple[Node, str, float] | None:
     """The operand, the name and the alpha of an activation function."""
     if call := find(node, "silu"):
         return call.input, "silu", 1.0

@@ -1,11 +1,11 @@
 """Linear layers: one launch for those that share an input, or for a gate, its up layer and the gating.
 
-On more than a few rows cuBLAS is as fast, so dense layers are then a site only with their gating, which spares a pass
-over both their results. A quantised layer runs our kernel in any case.
+On more than a few rows cuBLAS is as fast, so a dense layer is then a site only with something that spares a pass or a
+launch: an epilogue, its gating, or the layers beside it. A quantised layer runs our kernel in any case.
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -17,14 +17,13 @@ from opweld.graph_passes.matching.channels import channels
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match
-from opweld.graph_passes.matching.patterns import downstream
+from opweld.graph_passes.matching.patterns import along_last_axis, downstream
 from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import axis, dtype, elements, hint, is_float, rank, same, scalar, shape, tensor
+from opweld.graph_passes.rewrites.epilogues import STEPS_TO_ACTIVATION, Epilogue, find_activated, find_epilogues
 from opweld.graph_passes.rewrites.glu import Gating, find_gating
 from opweld.graph_passes.rewrites.surroundings import AUTOCAST, Surroundings, is_decode_step, with_surroundings
 
-# A GELU that is written out takes this many steps from the gate to the product.
-_STEPS_TO_GATING = 9
 _LINEARS = frozenset({"linear", "quantized_linear"})
 
 _ops = torch.ops.opweld
@@ -105,7 +104,7 @@ def _part_of_layer(node: Node) -> _Layer | None:
 
 
 def _find_gated(layer: _Layer) -> _Gated | None:
-    for product in downstream(layer.node, within=_STEPS_TO_GATING, stop=_LINEARS):
+    for product in downstream(layer.node, within=STEPS_TO_ACTIVATION + 1, stop=_LINEARS):
         if name_of(product) == "mul" and (gating := find_gating(product)):
             gate, up = _part_of_layer(gating.gate), _part_of_layer(gating.up)
             if gate and up and gate.can_join(up) and layer.node in (gate.node, up.node) and _are_whole(gate, up):
@@ -121,24 +120,75 @@ def _are_whole(gate: _Layer, up: _Layer) -> bool:
     return gate.node is up.node and (gate.outputs, up.outputs) == (range(half), range(half, gate.width))
 
 
-def _as_match(layers: list[_Layer], around: Surroundings, results: list[Node], build: partial[list[Node]]) -> Match:
+def _profit(layers: list[_Layer], spared_passes: int) -> policy.Rule:
     first = layers[0]
+    if first.layout:
+        return policy.saves_launches
     streams = all(same(tensor(layer.weight).stride(1), 1) for layer in layers)
     inputs = hint(shape(first.x)[-1])
-    dense_profit = partial(policy.linear, streams=streams, inputs=inputs)
-    if first.is_dense_prefill:
-        rows, device = elements(first.x) // max(inputs, 1), tensor(first.x).device
-        dense_profit = partial(policy.gated_prefill, streams=streams, inputs=inputs, rows=rows, device=device)
+    if not first.is_dense_prefill:
+        return partial(policy.linear, streams=streams, inputs=inputs)
+    widths = [len(layer.outputs) if layer.outputs else hint(shape(layer.node)[-1]) for layer in layers]
+    product = policy.Product(elements(first.x) // max(inputs, 1), widths, inputs, spared_passes)
+    return partial(policy.tiled_linear, product=product, streams=streams, device=tensor(first.x).device)
+
+
+def _as_match(
+    layers: list[_Layer], around: Surroundings, results: list[Node], build: partial[list[Node]], spared_passes: int = 0
+) -> Match:
+    """`spared_passes` counts the reads and writes of one layer's result that eager's compiler would still make."""
+    first = layers[0]
     return Match(
         results=results,
         inputs=[*around.inputs, *first.gather, *(node for layer in layers for node in (layer.weight, layer.bias))],
         build=build,
         dtype=dtype(first.node),
         features=[size for layer in layers for size in (shape(layer.node)[-1], shape(layer.x)[-1])],
-        profit=policy.saves_launches if first.layout else dense_profit,
+        profit=_profit(layers, spared_passes),
         recomputed=around.recomputed,
         unwritten=[first.x] if any(layer.x is not first.x for layer in layers) else (),
     )
+
+
+def _with_epilogue(layer: _Layer, epilogue: Epilogue) -> Match:
+    def build(around: Surroundings, emit: Emitter) -> list[Node]:
+        operands = (around.rows(emit), layer.weight, layer.bias, epilogue.residual)
+        return [emit(_ops.fused_linear.default, *operands, **around.norm_options(emit), **epilogue.options)]
+
+    def match(around: Surroundings) -> Match:
+        found = _as_match([layer], around, [epilogue.result], partial(build, around), epilogue.spared_passes)
+        return replace(found, inputs=[*found.inputs, epilogue.residual, epilogue.gate])
+
+    whole = with_surroundings(layer.x, epilogue.result, match, adds=False)
+    parts = _concatenated(layer)
+    return _part_by_part(layer, parts, epilogue).or_else(whole) if parts and not epilogue.activation else whole
+
+
+def _concatenated(layer: _Layer) -> list[Node]:
+    """The two tensors that are joined to make a large input. In float16, the sum over one alone could overflow."""
+    call = parse(layer.x)
+    if not call or call.name != "cat" or not along_last_axis(call) or not layer.is_dense_prefill:
+        return []
+    parts = list(call.input)
+    fit = all(dtype(part) == torch.bfloat16 and rank(part) == rank(layer.x) for part in parts)
+    return parts if len(parts) == 2 and fit and all(hint(shape(part)[-1]) for part in parts) else []
+
+
+def _part_by_part(layer: _Layer, parts: list[Node], epilogue: Epilogue) -> Match:
+    """Each part meets its own columns of the weight, and its product is the next one's residual."""
+
+    def build(emit: Emitter) -> list[Node]:
+        total, bias, start = epilogue.residual, layer.bias, 0
+        for part in parts:
+            columns = emit("narrow", layer.weight, 1, start, width := hint(shape(part)[-1]))
+            total = emit(_ops.fused_linear.default, part, columns, bias, total, **epilogue.options)
+            bias, start = None, start + width
+        assert total
+        return [total]
+
+    found = _as_match([layer], Surroundings(layer.x, epilogue.result), [epilogue.result], partial(build), 4)
+    inputs = [*parts, layer.weight, layer.bias, epilogue.residual, epilogue.gate]
+    return replace(found, inputs=inputs, features=[*found.features, *(shape(part)[-1] for part in parts)])
 
 
 def _alone(layer: _Layer) -> Match:
@@ -178,33 +228,39 @@ def _with_gating(site: _Gated) -> Match:
         return [emit(op.default, *operands, *site.gating.options, **around.norm_options(emit))]
 
     def match(around: Surroundings) -> Match:
-        return _as_match([gate, up], around, [site.result], partial(build, around))
+        return _as_match([gate, up], around, [site.result], partial(build, around), spared_passes=4)
 
     return with_surroundings(gate.x, site.result, match, adds=False)
 
 
+def _is_activated(layer: _Layer) -> bool:
+    """On many rows, a pass over its result costs more than a launch."""
+    return layer.is_dense_prefill and find_activated(layer.node) is not None
+
+
 def _siblings(layer: _Layer) -> list[_Layer]:
-    """The later layers on the same input that are not gated."""
+    """The later layers on the same input that are neither gated nor activated."""
     inputs = layer.gather[0].users if layer.gather else [layer.x]
     later = (_Layer.of(user) for user in sorted({user for x in inputs for user in x.users}) if user > layer.node)
-    return [other for other in later if other and layer.can_join(other) and not _find_gated(other)]
+    return [each for each in later if each and layer.can_join(each) and not (_find_gated(each) or _is_activated(each))]
 
 
 def _match(anchor: Node, effects: Effects) -> Match | None:
     layer = _Layer.of(anchor)
     if not layer:
         return None
-    gated = _find_gated(layer)
-    fused = _with_gating(gated) if gated and dtype(gated.result) == dtype(anchor) else None
-    if layer.is_dense_prefill:
-        return fused
-    if not layer.keeps_its_dtype:
+    choices = []
+    if (gated := _find_gated(layer)) and dtype(gated.result) == dtype(anchor):
+        choices.append(_with_gating(gated))
+    elif not _is_activated(layer) and (siblings := _siblings(layer)):
+        choices.append(_together([layer, *siblings[:2]]))
+    if not layer.layout and not gated:
+        choices += (_with_epilogue(layer, epilogue) for epilogue in find_epilogues(anchor))
+    if not layer.is_dense_prefill:
+        choices.append(_alone(layer))
+    if choices and not layer.keeps_its_dtype:
         raise Decline(AUTOCAST)
-    alone = _alone(layer)
-    if fused:
-        return fused.or_else(alone)
-    siblings = _siblings(layer)
-    return _together([layer, *siblings[:2]]).or_else(alone) if siblings else alone
+    return reduce(Match.or_else, choices) if choices else None
 
 
 REWRITE = Rewrite("linear", _LINEARS, _match)

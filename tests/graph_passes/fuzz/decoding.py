@@ -48,6 +48,38 @@ def linear(write):
     return "fused_linear", "fused_qkv"
 
 
+def linear_epilogue(write):
+    write.size(T=(20, 1, 3), B=(20, 1, 2), H=(20, 16), N=(20, 2, 10))
+    write.given(x="B T H", y="B T N", w="N H", b="N", gate="B 1 N")
+    write.grad = False
+    write.step("p", "F.linear(x, w)", "F.linear(x, w, b)", misses=("F.linear(x, w, b[:1])", "F.linear(x[:1], w)"))
+    write.step(
+        "p",
+        "p",
+        "F.gelu(p)",
+        "F.gelu(p.float(), approximate='tanh').type_as(p)",
+        "p.relu_()",
+        "p * torch.sigmoid(1.702 * p)",
+        misses=("F.elu(p)", "p * torch.sigmoid(1.7 * p)", "p * torch.sigmoid(y)", "F.gelu(p) + p", "F.gelu(p.mT).mT"),
+    )
+    write.step(
+        "p",
+        "p",
+        "gate * p",
+        "p.mul_(b)",
+        "(p.float() * gate.float()).type_as(p)",
+        misses=("p * y", "p * gate[..., :1]", "p * gate.transpose(0, 1)", "p / (gate.abs() + 1)", "p * p"),
+    )
+    write.step(
+        "out",
+        "y + p",
+        "(p.float() + y.float()).type_as(y)",
+        "F.dropout(p, 0.5, False).add_(y)",
+        misses=("y - p", "p + b", "p + p", "y.add_(p)", "torch.add(y, p, alpha=2)", "p + y.float()", "p + gate"),
+    )
+    return ("fused_linear",)
+
+
 def gated_linear(write):
     _few_rows(write)
     write.step("p", "F.linear(n, w)", "F.linear(n, w, b)")

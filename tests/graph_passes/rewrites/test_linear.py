@@ -127,19 +127,25 @@ def gated_alone(x, wide):
 
 MANY = (3, policy.FEW_ROWS)
 PREFILLS = {
-    "gated": (gated, {"linear": 1, "norm": 1}, None),
-    "one weight for gate and up": (one_weight_for_gate_and_up, {"linear": 1}, None),
-    "gate used elsewhere": (gate_used_elsewhere, {"glu": 1}, "used elsewhere"),
-    "input changes between": (gate_changes_between, {"glu": 1}, None),
-    "two inputs": (lambda x, w, *_: F.silu(F.linear(x, w)) * F.linear(x * 2, w), {"glu": 1}, None),
-    "no gating": (shared_input, {"norm": 1}, None),
+    "gated": (gated, {"fused_gate_up": 1}, {"norm": 1}, None),
+    "one weight for gate and up": (one_weight_for_gate_and_up, {"fused_gate_up": 1, "fused_linear": 1}, {}, None),
+    "gate used elsewhere": (gate_used_elsewhere, {}, {"glu": 1}, "used elsewhere"),
+    "input changes between": (gate_changes_between, {}, {"glu": 1}, None),
+    "two inputs": (lambda x, w, *_: F.silu(F.linear(x, w)) * F.linear(x * 2, w), {}, {"glu": 1}, None),
+    "shared input": (shared_input, {"fused_qkv": 1}, {"norm": 1}, None),
+    "an activated layer goes alone": (
+        lambda x, w, wide, *_: (F.linear(x, w), F.gelu(F.linear(x, wide)), F.linear(x, w * 2)),
+        {"fused_qkv": 1, "fused_linear": 1},
+        {},
+        None,
+    ),
 }
 
 
-@pytest.mark.parametrize(("program", "fused", "declined"), **cases(PREFILLS))
-def test_many_rows_are_a_site_only_with_their_gating(program, fused, declined, operands):
-    recorder = check(program, *operands(MANY), fused=fused, declined=declined)
-    assert len(recorder.calls("fused_gate_up")) == fused.get("linear", 0)
+@pytest.mark.parametrize(("program", "ops", "others", "declined"), **cases(PREFILLS))
+def test_many_rows_are_a_site_only_with_what_spares_a_pass_or_a_launch(program, ops, others, declined, operands):
+    recorder = check(program, *operands(MANY), fused={"linear": sum(ops.values())} | others, declined=declined)
+    assert Counter({op: len(recorder.calls(op)) for op in OPS}) == Counter(ops)
 
 
 def test_one_gated_graph_serves_every_number_of_rows(operands):
