@@ -10,20 +10,26 @@ Model = TypeVar("Model")
 
 log = logging.getLogger("opweld")
 
+_STAND_INS = ("_opweld_loss", "_opweld_generation", "_opweld_encoder")
+
 
 def accelerate(
     model: Model, cache: str = "16-bit", options: Mapping[str, Any] | None = None, *, loss_only: bool = False
 ) -> Model:
-    """Make `generate()` of a transformers decoder run its prefill and its decode steps fused. Returns the model.
+    """Speed up a transformers model in place: a decoder's `generate()`, or every call of an encoder. Returns the model.
 
-    The first call compiles, and decode steps are then replayed from one CUDA graph. The loop stays transformers' own,
-    so sampling, beam search, left padding, streamers and stopping criteria work as before. Calling the model itself is
-    unchanged, unless `loss_only` is set.
+    A decoder's prefill and decode steps run fused. The first call compiles, and decode steps are then replayed from one
+    CUDA graph. The loop stays transformers' own, so sampling, beam search, left padding, streamers and stopping criteria
+    work as before. Calling the model itself is unchanged, unless `loss_only` is set.
+
+    An encoder's layers are compiled, and skip the padded tokens. Real positions are eager's. At padded ones, hidden
+    states and logits are zero. A model or a call that cannot skip them is compiled whole, and logs why.
 
     Args:
-        model: A decoder that transformers can compile with a static cache, or a module that wraps one, such as PEFT's.
-            It is changed in place, until `restore`. Each layer must be full or sliding-window attention or a gated
-            delta net, and the attention "sdpa", "eager" or "opweld". DeepSeek-V4 is taken too.
+        model: A decoder that transformers can compile with a static cache, a text encoder such as BERT with or without
+            a head, or a module that wraps either, such as PEFT's or a `SentenceTransformer`. It is changed in place,
+            until `restore`. Each layer of a decoder must be full or sliding-window attention or a gated delta net, and
+            the attention "sdpa", "eager" or "opweld". DeepSeek-V4 is taken too.
         cache: The KV cache's format: "16-bit", "int8-group64", "fp8" or "rk8v4". A quantised one needs causal attention
             through transformers' attention interface, with heads of 64, 128 or 256, and sets
             `attn_implementation="opweld"`. DeepSeek-V4 takes only "16-bit".
@@ -33,12 +39,15 @@ def accelerate(
             of its output, so that the output layer can be fused with the loss.
 
     Raises:
-        ValueError: For any other model, which is left as it was.
+        ValueError: For any other model, or for an encoder with `cache` or `loss_only`. The model is left as it was.
     """
     from opweld.hf.generation import Generation
     from opweld.hf.loss import LossOnly
 
     decoder = _decoder_in(model)
+    if not _generating(decoder):
+        _accelerate_encoders(decoder, cache, options or {}, loss_only)
+        return model
     generation = Generation(decoder, cache, options or {})
     generation.try_the_cache()
     if (earlier := vars(decoder).get("_opweld_generation")) and generation.implementation:
@@ -59,8 +68,30 @@ def restore(model: Model) -> Model:
     return model
 
 
+def _accelerate_encoders(model: nn.Module, cache: str, options: Mapping[str, Any], loss_only: bool) -> None:
+    from opweld.hf.encoder import Encoder
+    from opweld.hf.encoder.finding import encoders_in, reader_of_padding
+
+    subject, encoders = f"opweld.accelerate: {type(model).__name__}", encoders_in(model)
+    if not encoders:
+        raise ValueError(f"{subject} is not a decoder-only model with generate(), nor a text encoder")
+    if cache != "16-bit":
+        raise ValueError(f"{subject} is an encoder and has no KV cache, so it cannot take cache={cache!r}")
+    if loss_only:
+        raise ValueError(f"{subject} is an encoder, and loss_only=True is for decoders")
+    if reader := reader_of_padding(model):
+        raise ValueError(
+            f"{subject} has {reader}, which may read the padded positions that would become zero. If it does not,"
+            ' accelerate the encoder within it. Otherwise use torch.compile(backend="opweld")'
+        )
+    for stand_in in [Encoder(encoder, options) for encoder in encoders]:
+        for module in stand_in.model.modules():
+            _uninstall(module)
+        stand_in.install()
+
+
 def _uninstall(module: nn.Module) -> bool:
-    installed = [vars(module)[name] for name in ("_opweld_loss", "_opweld_generation") if name in vars(module)]
+    installed = [vars(module)[name] for name in _STAND_INS if name in vars(module)]
     for stand_in in installed:
         stand_in.uninstall()
     return bool(installed)
