@@ -1,5 +1,6 @@
 """Runs every rewrite over a Dynamo graph and the graphs nested in it."""
 
+import contextlib
 import copy
 from collections.abc import Iterator
 
@@ -29,7 +30,11 @@ _PLAIN_CALLERS = frozenset({"tag_activation_checkpoint", "wrap_activation_checkp
 def rewrite(module: GraphModule, options: Options) -> Report:
     """Fuses sites in place."""
     report = Report()
-    _Pass(options, report, rehearsal=False).run(module)
+    with contextlib.ExitStack() as stack:
+        # Within `checkpoint`, what our ops save on fake tensors would be counted, and then missed in the second run.
+        with contextlib.suppress(RuntimeError):  # torch.func forbids all such hooks
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach))
+        _Pass(options, report, rehearsal=False).run(module)
     return report
 
 

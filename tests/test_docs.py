@@ -58,6 +58,12 @@ def checkpoint(quantized=False):
     return given | {"name": "path/or/hub-name", "dense_model": given["model"]}
 
 
+def encoder_checkpoint():
+    given = language_model("bert")
+    given["model"].save_pretrained("path/or/hub-name")
+    return given | {"name": "path/or/hub-name"}
+
+
 def with_mtp_head():
     given = language_model("qwen3_5_text", num_hidden_layers=2)
     save_file(published_weights(given["model"], stacked=True)[0], "model.safetensors")
@@ -113,6 +119,7 @@ GIVEN = {
     "distributed": {
         "": lambda: experts() | {"num_experts": 2, "capacity": 3, "group": None, "my_experts": lambda rows, _: rows}
     },
+    "encoders": {"": encoder_checkpoint},
     "fine-tuning": {
         "Trainer": training,
         "linear_cross_entropy": lambda: floats(x=(2, 16), weight=(9, 16)) | {"target": integers([1, 8], torch.int64)},

@@ -19,8 +19,8 @@ def accelerate(
     """Speed up a transformers model in place: a decoder's `generate()`, or every call of an encoder. Returns the model.
 
     A decoder's prefill and decode steps run fused. The first call compiles, and decode steps are then replayed from one
-    CUDA graph. The loop stays transformers' own, so sampling, beam search, left padding, streamers and stopping criteria
-    work as before. Calling the model itself is unchanged, unless `loss_only` is set.
+    CUDA graph. The loop stays transformers' own, so sampling, beam search, left padding, streamers and stopping
+    criteria work as before. Calling the model itself is unchanged, unless `loss_only` is set.
 
     An encoder's layers are compiled, and skip the padded tokens. Real positions are eager's. At padded ones, hidden
     states and logits are zero. A model or a call that cannot skip them is compiled whole, and logs why.

@@ -191,7 +191,7 @@ def test_threads_inference_mode_and_a_second_call(recorder, device):
     [
         ("llama", "int4", "cache is 'int4', but must be '16-bit' or"),
         ("llama", "fp8", "head_size is 16, but must be 64 or 128 or 256"),
-        ("bert", "16-bit", "not a decoder-only model"),
+        ("bert", "fp8", "is an encoder and has no KV cache"),
     ],
 )
 def test_a_refused_model_is_left_as_it_was(family, cache, message):

@@ -23,8 +23,8 @@ from opweld.hf.steps import Compiled, Notices, prefill_options
 from opweld.hf.survey import Survey, survey
 
 _STORED = ("model", "options", "replaced", "parameters", "is_installed")
-# The policy and Inductor decide by the sizes of the call that they compile. From this many hidden values every size rule
-# is met, so such batches have code of their own, and a small first call does not slow them for good.
+# The policy and Inductor decide by the sizes of the call that they compile. From this many hidden values every size
+# rule is met, so such batches have code of their own, and a small first call does not slow them for good.
 _LARGE = 1 << 23
 
 

@@ -12,8 +12,8 @@ from opweld import functional
 
 NAME = "opweld_packed"
 
-# Of the keywords that hold a tensor or change the scores, this one alone is of no concern to attention.
-_PASSED_ALONG = "position_ids"
+# Models pass on the keywords that they do not know. Any other tensor may be meant to change the scores.
+_PASSED_ALONG = ("position_ids", "token_type_ids", "labels")
 
 
 class Unfit(Exception):
@@ -91,7 +91,7 @@ def attend(
     if query.shape[0] != 1 or key.shape[2] != query.shape[2]:
         raise Unfit(f"{type(module).__name__} regroups its tokens")
     for name, given in others.items():
-        if (isinstance(given, Tensor) and name != _PASSED_ALONG) or (name == "softcap" and given):
+        if (isinstance(given, Tensor) and name not in _PASSED_ALONG) or (name == "softcap" and given):
             raise Unfit(f"its attention takes {name}")
     return attention_mask.attend(query[0], key[0], value[0], dropout, scaling)[None], None
 

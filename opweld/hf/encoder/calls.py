@@ -47,7 +47,7 @@ def obstacle_in(inputs: dict[str, Any], config: Any, plan: Plan) -> str | None:
         is_plain = isinstance(value, bool | int | float | str | None) or (isinstance(value, Tensor) and not value.dim())
         if is_plain or name in (*_BY_TOKEN, _HIDDEN_STATES):
             continue
-        if not isinstance(value, Tensor) or not (name.endswith(("label", "labels")) or name.endswith("_positions")):
+        if not isinstance(value, Tensor) or not name.endswith(("label", "labels", "_positions")):
             return f"it has {name}"
         if plan.tags and not _labels_tokens(inputs, name):
             return f"the loss for {name} may read padded positions"
@@ -69,16 +69,14 @@ def _labels_tokens(inputs: dict[str, Any], name: str) -> bool:
 
 def zero_padding(output: Any, real: Tensor) -> None:
     """Goes by name as well as by shape, since a pooled output may be as wide as the batch is long."""
-    padded, done = ~real, dict[int, Tensor]()
+    padded = ~real
 
     def zeroed(tensor: Any, rank: int, is_logits: bool = False) -> Any:
         if not isinstance(tensor, Tensor) or tensor.dim() != rank or tensor.shape[:2] != real.shape:
             return tensor
-        if id(tensor) not in done:
-            # A vocabulary's logits are too large to copy. Hidden states may be the caller's own embeddings.
-            fill = tensor.masked_fill_ if is_logits and not tensor.requires_grad else tensor.masked_fill
-            done[id(tensor)] = fill(padded.to(tensor.device)[(..., *[None] * (rank - 2))], 0)
-        return done[id(tensor)]
+        # A vocabulary's logits are too large to copy. Hidden states may be the caller's own embeddings.
+        fill = tensor.masked_fill_ if is_logits and not tensor.requires_grad else tensor.masked_fill
+        return fill((padded if rank == 2 else padded[..., None]).to(tensor.device), 0)
 
     for name, value in list(output.items()):
         if name == "hidden_states" and isinstance(value, tuple):

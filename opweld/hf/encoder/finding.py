@@ -8,6 +8,8 @@ from transformers import PreTrainedModel
 
 from opweld.hf.models import is_decoder
 
+TOKEN_MIXERS = (nn.Conv1d, nn.RNNBase)
+
 
 def encoders_in(module: nn.Module) -> list[PreTrainedModel]:
     """The module itself, or those that it wraps, as PEFT and sentence-transformers do."""
@@ -30,7 +32,7 @@ def reader_of_padding(module: nn.Module) -> str | None:
     """What a wrapper has, outside its encoders, that may carry their padded positions into its results."""
     if isinstance(module, PreTrainedModel):
         return None
-    if isinstance(module, nn.Conv1d | nn.RNNBase):
+    if isinstance(module, TOKEN_MIXERS):
         return f"a {type(module).__name__}"
     expansion: Any = getattr(type(module), "query_expansion", None) and module.query_expansion
     if expansion and not expansion.get("attend"):  # ColBERT scores the very tokens that it masks.
@@ -42,7 +44,9 @@ def layers_of(module: nn.Module, prefix: str = "") -> list[str]:
     """The names of the modules in the innermost lists of modules that all take a mask."""
     # `named_children` would list a layer that is repeated only once.
     children = [(str(index), child) for index, child in enumerate(module)] if type(module) is nn.ModuleList else []
-    within = [name for key, child in children or module.named_children() for name in layers_of(child, f"{prefix}{key}.")]
+    within = [
+        name for key, child in children or module.named_children() for name in layers_of(child, f"{prefix}{key}.")
+    ]
     if within or not all(any("mask" in name for name in parameters_of(child)) for _, child in children):
         return within
     return [prefix + key for key, _ in children]

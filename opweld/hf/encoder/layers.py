@@ -88,7 +88,9 @@ class PackedCall:
 
     def _pack(self, tensor: Tensor) -> Tensor:
         if not self._packing.has_a_row_per_token(tensor):
-            raise Unfit("its layers take a position bias, a mask of its own, or another tensor with no row for each token")
+            raise Unfit(
+                "its layers take a position bias, a mask of its own, or another tensor with no row for each token"
+            )
         packed = self._packing.pack(tensor)
         mark_dynamic(packed, 1)
         return packed

@@ -17,7 +17,7 @@ class Packing:
     """Making one waits for the device, once. The indices are worked out later, while the embeddings run."""
 
     def __init__(self, real: Tensor, read: Tensor | None = None) -> None:
-        """Both are [batch, length]. Positions that are `read` are computed even if padded, though no token sees them."""
+        """Both are [batch, length]. What is `read` is computed even if padded, though no token sees it."""
         self.real, self.kept = real, real if read is None else real | read
         runs = real[:, 1:] > real[:, :-1]
         most_runs = (runs.sum(1) + real[:, 0]).max()

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from opweld.hf.encoder.attention import MaskRequest, Unfit
-from opweld.hf.encoder.finding import layers_of, parameters_of
+from opweld.hf.encoder.finding import TOKEN_MIXERS, layers_of, parameters_of
 from opweld.hf.encoder.layers import PackedCall, run_layer
 from opweld.hf.encoder.packing import Packing
 from opweld.hf.encoder.twin_internals import TWINS, for_probing, is_recorder, with_attention
@@ -48,8 +48,8 @@ def plan_for(model: Any) -> Plan | str:
         return "its attention does not go through transformers' attention interface"
     if not implementation.startswith(_STANDARD_ATTENTION):
         return f"its attn_implementation is {implementation!r}"
-    if hooked := _hooked_within_layers(model):
-        return f"{hooked} has a hook"
+    if reason := _unfit_part(model):
+        return reason
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "it lies on several devices"
     try:
@@ -63,11 +63,17 @@ def plan_for(model: Any) -> Plan | str:
         return f"a trial on packed tokens raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 
-def _hooked_within_layers(model: Any) -> str | None:
-    """Those of tensor parallelism and of FSDP can be compiled, but belong to the modules and not to their twins."""
+def _unfit_part(model: Any) -> str | None:
+    """What a trial within the layers could miss."""
     layers = tuple(f"{layer}." for layer in layers_of(model))
-    within = ((name, module) for name, module in model.named_modules() if f"{name}.".startswith(layers))
-    return next((name for name, module in within if not all(map(is_recorder, hooks_of(module)))), None)
+    for name, module in model.named_modules():
+        if not f"{name}.".startswith(layers):
+            continue
+        if isinstance(module, TOKEN_MIXERS):  # An adapter starts from zeros, and mixes nothing until it is trained.
+            return f"{name} is a {type(module).__name__}"
+        if not all(map(is_recorder, hooks_of(module))):  # Those of FSDP, for one, know the module and not its twin.
+            return f"{name} has a hook"
+    return None
 
 
 def _probe(model: Any) -> Plan:
@@ -78,7 +84,7 @@ def _probe(model: Any) -> Plan:
         tokens = tokens.where(real, padding)
     # transformers' heads for multiple choice want the choices in a dimension of their own.
     shape = (2, -1, real.shape[1]) if type(model).__name__.endswith("MultipleChoice") else real.shape
-    inputs = {"input_ids": tokens.view(shape), "attention_mask": real.long().view(shape)}
+    inputs: dict[str, Any] = {"input_ids": tokens.view(shape), "attention_mask": real.long().view(shape)}
     if "return_dict" in parameters_of(model) or not getattr(model.config, "return_dict", True):
         inputs["return_dict"] = True
 

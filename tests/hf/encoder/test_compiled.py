@@ -62,7 +62,9 @@ def test_training_with_checkpoints_compiles_once(device, recorder):
 
 @pytest.mark.newest
 def test_a_model_that_cannot_skip_is_compiled_whole(device, recorder):
-    assert_alike(*pair("mpnet", device, num_hidden_layers=1), batch(RIGHT, device))
+    ours, plain = pair("mpnet", device, num_hidden_layers=1)
+    for rows in (RIGHT, HOLES):
+        assert_alike(ours, plain, batch(rows, device))
     assert recorder.fused["norm"] == 3
 
 

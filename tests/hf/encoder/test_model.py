@@ -79,6 +79,16 @@ def test_lora(accelerated, device, packed, caplog):
     assert packed == [tokens_in(RIGHT)] * 9 and notices(caplog) == []
 
 
+def test_trainer(device, packed, tmp_path, caplog):
+    inputs = batch(RIGHT, "cpu")
+    rows = [{name: value[row] for name, value in inputs.items()} | {"labels": row % 2} for row in range(3)]
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=2, save_strategy="no", learning_rate=1e-3)
+    models = pair("bert", device, "ForSequenceClassification")
+    ours, plain = (transformers.Trainer(model, arguments, train_dataset=rows).train() for model in models)
+    assert ours.training_loss == pytest.approx(plain.training_loss, rel=1e-4)
+    assert packed == [tokens_in(RIGHT)] * 6 and notices(caplog) == []
+
+
 def test_threads_keep_their_own_batches(device, packed):
     ours, plain = pair("modernbert", device)
     with ThreadPoolExecutor(4) as pool:

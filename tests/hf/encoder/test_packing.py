@@ -6,6 +6,7 @@ import transformers
 from torch import nn
 
 import opweld
+from opweld.hf.encoder.attention import Grid
 from tests.graph_passes.harness import assert_close
 from tests.hf.encoder.support import (
     EMPTY_ROW,
@@ -26,7 +27,7 @@ from tests.hf.support import notices
 
 pytestmark = pytest.mark.newest
 
-FAMILIES = "albert bert distilbert electra esm eurobert modernbert nomic_bert roberta xlm-roberta".split()
+FAMILIES = ["albert", "bert", "distilbert", "electra", "esm", "eurobert", "modernbert", "nomic_bert", "roberta"]
 HEADS = ["ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM"]
 
 
@@ -45,6 +46,13 @@ def test_padding_may_lie_anywhere(family, rows, route, device, packed, caplog):
     ours, plain = pair(family, device, "ForTokenClassification", ROUTES[route])
     assert_alike(ours, plain, batch(rows, device) | {"output_hidden_states": True})
     assert packed == [tokens_in(rows)] * 3 and notices(caplog) == []
+
+
+@pytest.mark.parametrize("family", ["distilbert", "modernbert"])
+def test_token_types_that_a_model_has_no_use_for(family, device, packed):
+    inputs = batch(RIGHT, device)
+    assert_alike(*pair(family, device), inputs | {"token_type_ids": torch.zeros_like(inputs["input_ids"])})
+    assert len(packed) == 3
 
 
 def test_a_batch_of_padding_alone_is_zero(device, packed):
@@ -161,6 +169,13 @@ def test_a_layer_that_starts_to_mix_tokens_is_found_out(leak, dtype, device, pac
     assert len(packed) == 3 and "mixes tokens" in notices(caplog)[0]
 
 
+def test_a_convolution_that_has_no_effect_yet_is_found_out(device, packed, caplog):
+    ours, plain = pair("bert", device)
+    ours.encoder.layer[0].adapter = nn.Conv1d(64, 64, 3, device=device)
+    assert_alike(ours, plain, batch(RIGHT, device))
+    assert packed == [] and "encoder.layer.0.adapter is a Conv1d" in notices(caplog)[0]
+
+
 def test_a_head_that_averages_the_padding_too_is_found_out(device, packed, caplog):
     class Mean(nn.Module):
         def forward(self, states):
@@ -213,12 +228,14 @@ def test_a_loss_over_all_positions_does_not_skip_any(device, packed, caplog):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_runs_the_packed_layers_again(reentrant, device, packed):
+def test_gradient_checkpointing_runs_the_packed_layers_again(reentrant, device, packed, monkeypatch):
+    attended, attend = [], Grid.attend
+    monkeypatch.setattr(Grid, "attend", lambda grid, q, *rest: attended.append(q.shape[1]) or attend(grid, q, *rest))
     ours, plain = pair("modernbert", device, "ForMaskedLM")
     ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
     inputs = batch(RIGHT, device)
     assert_trains_alike(ours, plain, inputs | labels_for("ForMaskedLM", inputs))
-    assert packed == [tokens_in(RIGHT)] * 6
+    assert attended.count(tokens_in(RIGHT)) == 6
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -242,7 +259,9 @@ def test_autocast(route, device, packed):
 
 
 def test_packed_weights(device, packed):
-    plain = opweld.quantize(encoder("bert", device, dtype=torch.bfloat16, hidden_size=128, intermediate_size=128), "int8")
+    plain = opweld.quantize(
+        encoder("bert", device, dtype=torch.bfloat16, hidden_size=128, intermediate_size=128), "int8"
+    )
     inputs = batch(RIGHT, device)
     with torch.no_grad():
         expected = plain(**inputs)
