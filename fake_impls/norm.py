@@ -1,11 +1,11 @@
-"""RMS norm and layer norm, alone and fused with the residual add or with a gate."""
+"""RMS norm and layer norm, alone and fused with the residual add, a gate or a modulation."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from opweld.fake_impls.checks import Checks, absent, empty
+from opweld.fake_impls.checks import Checks, absent, broadcasts, empty
 
 
 def rms_norm(
@@ -127,6 +127,60 @@ def gated_rms_norm_backward(
     return empty(x), empty(gate), absent(x) if weight is None else empty(weight)
 
 
+def modulated_norm(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor | None,
+    eps: float,
+    center: bool = True,
+    scale_offset: float = 1.0,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Adaptive norm (adaLN), `norm(x) * (1 + scale) + shift`, in one kernel. For inference: it has no gradient.
+
+    Args:
+        x: [..., D].
+        scale, shift: [..., D], which broadcast to x: [B, 1, D] for each sample, or [B, S, D] for each token. They may
+            be float32 beside a 16-bit x. Chunks of a wider projection are read in place. `shift` may be None.
+        eps: Added to the variance, or to the mean square.
+        center: True for a layer norm, and False for an RMS norm.
+        scale_offset: Takes the place of the 1.
+        weight, bias: [D]. The norm's own, which are applied first.
+        out_dtype: The result's dtype; x's by default.
+    """
+    checks = _check("modulated_norm", x, None, x.shape[-1:], weight, bias, eps, out_dtype)
+    _check_modulation(checks, x, scale=scale, shift=shift)
+    return empty(x, dtype=out_dtype)
+
+
+def add_modulated_norm(
+    x: Tensor,
+    residual: Tensor,
+    gate: Tensor | None,
+    scale: Tensor,
+    shift: Tensor | None,
+    eps: float,
+    center: bool = True,
+    scale_offset: float = 1.0,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`modulated_norm` of `residual + gate * x`, and that sum, in one kernel. For inference: it has no gradient.
+
+    x and `residual` have one shape. `gate` broadcasts to it as `scale` does, or is None. The other arguments are those
+    of `modulated_norm`.
+
+    Returns:
+        `(normed, sum)`. Both have the promoted dtype of x and `residual`, unless `out_dtype` is given for `normed`.
+    """
+    checks = _check("add_modulated_norm", x, residual, x.shape[-1:], weight, bias, eps, out_dtype)
+    _check_modulation(checks, x, gate=gate, scale=scale, shift=shift)
+    return _normed_and_sum(x, residual, out_dtype)
+
+
 def check_input_norm(checks: Checks, x: Tensor, norm_weight: Tensor | None, eps: float | None) -> None:
     """The RMS norm that another op applies to its input, if it is given an `eps`."""
     if norm_weight is not None and eps is None:
@@ -138,6 +192,18 @@ def check_input_norm(checks: Checks, x: Tensor, norm_weight: Tensor | None, eps:
 def _normed_and_sum(x: Tensor, residual: Tensor, out_dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
     total = empty(x, dtype=torch.promote_types(x.dtype, residual.dtype))
     return empty(total, dtype=out_dtype), total
+
+
+def _check_modulation(checks: Checks, x: Tensor, **operands: Tensor | None) -> None:
+    for name, operand in operands.items():
+        checks.tensor(name, operand)
+        if operand is not None and not (
+            0 < operand.dim() <= x.dim()
+            and operand.shape[-1] == x.shape[-1]
+            and broadcasts(operand.shape, x.shape[-operand.dim() :])
+        ):
+            needed = f"of a shape that ends in {x.shape[-1]} and broadcasts to x's, {list(x.shape)}"
+            raise checks.refuse(name, f"of shape {list(operand.shape)}", needed)
 
 
 def _check_gated(op: str, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, activation: str) -> Checks:

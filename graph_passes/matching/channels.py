@@ -78,12 +78,12 @@ def _picked(node: Node) -> tuple[Node, int | None, slice | int | None] | None:
         index, last = call["index"], rank(call.input) - 1
         if isinstance(index, tuple) and len(index) > 1 and index[-1] == slice(None) and type(index[-2]) is int:
             index, last = index[:-1], last - 1
-        return call.input, last, _constant_index(last_axis_index(index, last + 1))
+        return call.input, last, constant_index(last_axis_index(index, last + 1))
     if call.name == "getitem":
         return _piece(call)
     dim = axis(call["dim"], rank(call.input))
     if call.name == "select":
-        return call.input, dim, _constant_index(call["index"])
+        return call.input, dim, constant_index(call["index"])
     start = scalar(call["start"])
     if type(start) is not int or dim is None:
         return None
@@ -115,7 +115,7 @@ def last_axis_index(index: object, ndim: int) -> object:
     return last if whole and (... in leading or len(leading) == ndim - 1) else None
 
 
-def _constant_index(last: object) -> slice | int | None:
+def constant_index(last: object) -> slice | int | None:
     if not isinstance(last, slice):
         return last if type(last) is int else None
     bounds = (last.start, last.stop, last.step)

@@ -62,6 +62,20 @@ def source(argument: Any) -> Any:
     return argument
 
 
+def row_source(node: Node) -> Node:
+    """Like `source`, but not past a copy that makes rows contiguous. For an op that reads whole rows."""
+    base = source(node)
+    while node is not base and (operand := _converted(node)):
+        if _has_contiguous_rows(node) and not _has_contiguous_rows(operand):
+            break
+        node = operand
+    return node
+
+
+def _has_contiguous_rows(node: Node) -> bool:
+    return rank(node) == 0 or same(tensor(node).stride(-1), 1)
+
+
 def find(argument: object, *names: str) -> Call | None:
     """The call behind `argument`, if it has one of these names."""
     call = parse(strip(argument))

@@ -1,4 +1,4 @@
-"""RMS norm and layer norm, written out or called from `torch.nn.functional`, with the residual add before them."""
+"""RMS norm and layer norm, written out or called whole, with the residual add before and the modulation after."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from opweld.graph_passes import policy
+from opweld.graph_passes.compat.torch_internals import is_sharded
 from opweld.graph_passes.matching.calls import Call, name_of, parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
@@ -21,16 +22,19 @@ from opweld.graph_passes.matching.patterns import (
     next_call,
     number,
     rounded,
+    row_source,
     source,
     split_constant,
     strip,
     upstream,
 )
 from opweld.graph_passes.matching.rewrite import Rewrite
-from opweld.graph_passes.matching.values import Size, dtype, elements, hint, is_float, same_shape, shape, value
+from opweld.graph_passes.matching.values import Size, dtype, elements, hint, is_float, same_shape, shape, tensor, value
+from opweld.graph_passes.rewrites.modulation import Modulation, Update, find_modulation, find_update, is_stored
 
 _ANCHORS = frozenset({"rsqrt", "sqrt", "pow", "rms_norm", "layer_norm"})
 _STEPS_FROM_ANCHOR = 6
+_COMPUTED_PER_TOKEN = "its scale or shift is computed for each token, and only Inductor need not store that"
 
 
 @dataclass(frozen=True)
@@ -69,12 +73,52 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         return None
     alone = _as_match(norm, ())
     addends = _residual_addends(norm.x)
-    return _as_match(norm, addends).or_else(alone) if addends else alone
+    match = _as_match(norm, addends).or_else(alone) if addends else alone
+    update = find_update(norm.x, effects)
+    if modulated := _modulated(anchor, norm):
+        match = _as_modulated_match(*modulated, None, effects).or_else(match)
+    elif update and update.gate:
+        modulated = _weight_as_modulation(norm)
+    return _as_modulated_match(*modulated, update, effects).or_else(match) if modulated and update else match
+
+
+def _modulated(anchor: Node, norm: Norm) -> tuple[Norm, Modulation] | None:
+    """A modulation that saves a pass or a launch, and as much of the norm as comes before it."""
+    bare = _read_bare(anchor)
+    if not bare or norm.axes > 1:
+        return None
+    # With one sample, `1 + scale` looks like the norm's own weight.
+    for inner in (bare, norm):
+        modulation = None if inner.weight_offset else find_modulation(inner.result, norm.x)
+        if not modulation or not _may_modulate(modulation.result):
+            continue
+        is_adaptive = modulation.offset and modulation.shift
+        is_weight = inner.weight is None and is_channel_vector(modulation.scale, norm.x)
+        is_product = same_shape(modulation.scale, norm.x)
+        if is_adaptive or not (is_weight or is_product):
+            return inner, modulation
+    return None
+
+
+def _weight_as_modulation(norm: Norm) -> tuple[Norm, Modulation] | None:
+    """For a plain norm after a gated residual add, which only the modulated op takes in."""
+    if norm.weight is None or norm.axes > 1 or norm.round_before_weight or not _may_modulate(norm.result):
+        return None
+    return replace(norm, weight=None, bias=None), Modulation(norm.result, norm.weight, norm.weight_offset, norm.bias)
+
+
+def _may_modulate(result: Node) -> bool:
+    """The modulated ops have neither a gradient nor a rule for DTensors."""
+    return not tensor(result).requires_grad and not is_sharded(tensor(result))
+
+
+def _read_bare(anchor: Node) -> Norm | None:
+    call = parse(anchor)
+    return call and (_functional(call) if call.name in ("rms_norm", "layer_norm") else _written_out(call))
 
 
 def _read(anchor: Node) -> Norm | None:
-    call = parse(anchor)
-    norm = call and (_functional(call) if call.name in ("rms_norm", "layer_norm") else _written_out(call))
+    norm = _read_bare(anchor)
     if not norm:
         return None
     if norm.axes == 1 and norm.weight is None and norm.bias is None:
@@ -96,7 +140,7 @@ def _functional(call: Call) -> Norm:
     if eps is None:
         raise Decline("its eps is not a constant")
     weight, bias = source(call["weight"]), source(call.arguments.get("bias"))
-    return Norm(source(call.input), call.node, eps, centered, axes, weight, bias)
+    return Norm(row_source(call.input), call.node, eps, centered, axes, weight, bias)
 
 
 def _written_out(root: Call) -> Norm | None:
@@ -199,6 +243,27 @@ def _as_match(norm: Norm, addends: tuple[Node, ...]) -> Match:
         dtype=dtype(norm.x),
         features=norm.normalized_shape,
         profit=partial(policy.norm, elements=elements(norm.x)),
+    )
+
+
+def _as_modulated_match(norm: Norm, modulation: Modulation, update: Update | None, effects: Effects) -> Match:
+    operands = (update.x, update.residual, update.gate) if update else (norm.x,)
+    op = torch.ops.opweld.add_modulated_norm if update else torch.ops.opweld.modulated_norm
+
+    def build(emit: Emitter) -> list[Node]:
+        settings = (norm.eps, norm.centered, modulation.offset, emit.vector(norm.weight), emit.vector(norm.bias))
+        factors = (modulation.built_scale(emit), modulation.shift)
+        fused = emit(op.default, *operands, *factors, *settings, dtype(modulation.result))
+        return emit.outputs(fused) if update else [fused]
+
+    stored = all(is_stored(node, norm.x, effects) for node in (modulation.scale, modulation.shift) if node)
+    return Match(
+        results=[modulation.result, norm.x] if update else [modulation.result],
+        inputs=[*operands, norm.weight, norm.bias, modulation.scale, modulation.shift],
+        build=build,
+        dtype=dtype(norm.x),
+        features=norm.normalized_shape,
+        profit=partial(policy.norm, elements=elements(norm.x)) if stored else lambda setting: _COMPUTED_PER_TOKEN,
     )
 
 

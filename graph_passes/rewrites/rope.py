@@ -1,4 +1,4 @@
-"""Rotary position embeddings, with a layer's query and key in one call."""
+"""Rotary position embeddings, with a layer's query and key, and their norms, in one call."""
 
 from collections.abc import Hashable, Iterable
 from functools import partial
@@ -26,6 +26,7 @@ from opweld.graph_passes.matching.values import (
     shape,
     tensor,
 )
+from opweld.graph_passes.rewrites.qk_norm import NormedRotation, find_norms
 from opweld.graph_passes.rewrites.rope_forms import ANCHORS, Rotation, find_rotation
 
 # How many nodes may stand between the query's rotation and the key's.
@@ -76,14 +77,54 @@ def find_query_and_key(key: Node, effects: Effects) -> tuple[Rotation, Rotation]
 def _build(rotations: list[Rotation], emit: Emitter) -> list[Node]:
     first = rotations[0]
     q, k, *_ = (*(rotation.operand(emit) for rotation in rotations), None)
-    extent = (len(first.rotated), first.rotated.start - first.window.start)
-    fused = emit(torch.ops.opweld.rope.default, q, k, *first.cos_and_sin(emit), first.layout, *extent)
+    return _results(emit(torch.ops.opweld.rope.default, q, k, *first.cos_and_sin(emit), *_form(first)), rotations, emit)
+
+
+def _build_normed(normed: list[NormedRotation], emit: Emitter) -> list[Node]:
+    def operands(index: int) -> list[Node | None]:
+        """q, k and their weights, of one stream."""
+        (q, q_weight), (k, k_weight), *_ = (
+            *(each.streams[index].operands(each.rotation, emit) for each in normed),
+            (None, None),
+        )
+        return [q, k, q_weight, k_weight]
+
+    first, streams = normed[0].rotation, normed[0].streams
+    (q, k, *weights), prefix = operands(-1), operands(0) if len(streams) > 1 else []
+    eps, *settings = streams[0].settings
+    arguments = (q, k, *first.cos_and_sin(emit), *weights, eps, *_form(first), *settings, *prefix)
+    return _results(emit(torch.ops.opweld.qk_norm_rope.default, *arguments), [each.rotation for each in normed], emit)
+
+
+def _form(rotation: Rotation) -> tuple[str, int, int]:
+    """The ops' `layout`, `rotary_dim` and `start`."""
+    return rotation.layout, len(rotation.rotated), rotation.rotated.start - rotation.window.start
+
+
+def _results(fused: Node, rotations: list[Rotation], emit: Emitter) -> list[Node]:
+    first = rotations[0]
     outputs = [emit.permute(output, first.order) for output in emit.outputs(fused)[: len(rotations)]]
     padding = tuple(range(4 - rank(first.base)))
     return [emit("squeeze", output, padding) if padding else output for output in outputs]
 
 
 def _as_match(*rotations: Rotation) -> Match:
+    plain, normed = _as_plain_match(rotations), find_norms(rotations)
+    if not normed:
+        return plain
+    streams = [stream for each in normed for stream in each.streams]
+    return Match(
+        results=[each.rotation.result for each in normed],
+        inputs=[node for each in normed for node in each.inputs],
+        build=partial(_build_normed, normed),
+        dtype=dtype(streams[0].norm.x),
+        features=[*plain.features, *(size for stream in streams for size in stream.features)],
+        profit=partial(policy.rope, elements=sum(map(elements, plain.results)), upcasts=False),
+        fallback=plain,
+    )
+
+
+def _as_plain_match(rotations: tuple[Rotation, ...]) -> Match:
     size = sum(elements(rotation.result) for rotation in rotations)
     upcasts = any(rotation.precision != dtype(rotation.base) for rotation in rotations)
     return Match(

@@ -12,15 +12,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opweld.graph_passes.matching.calls import Call, parse
+from opweld.graph_passes.matching.calls import Call, name_of, parse
 from opweld.graph_passes.matching.channels import as_pairs, channels, common_channels, pairing
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.patterns import (
     along_last_axis,
+    consumers,
     either_order,
     find,
     fingerprint,
+    is_identity,
     next_call,
     number,
     rounded,
@@ -255,4 +257,11 @@ def find_rotation(anchor: Node, effects: Effects) -> Rotation | None:
         position = [strip(part) for part in parts].index(rotation.result)
         rotation = _with_unrotated(rotation, cat.node, parts[:position], parts[position + 1 :]) or rotation
     tables = {"cos": source(rotation.cos), "sin": source(rotation.sin)}
-    return replace(rotation, result=rounded(rotation.result), **tables)
+    return replace(rotation, result=_past_idle_casts(rounded(rotation.result)), **tables)
+
+
+def _past_idle_casts(result: Node) -> Node:
+    """As a user of the query's result, such a cast would need it before the key's operands are ready."""
+    while len(users := consumers(result)) == 1 and name_of(users[0]) == "cast" and is_identity(users[0]):
+        result = users[0]
+    return result

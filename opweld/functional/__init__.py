@@ -16,6 +16,8 @@ _ops = torch.ops.opweld
 rms_norm = wrap_op(norm.rms_norm)
 add_rms_norm = wrap_op(norm.add_rms_norm)
 gated_rms_norm = wrap_op(norm.gated_rms_norm)
+modulated_norm = wrap_op(norm.modulated_norm)
+add_modulated_norm = wrap_op(norm.add_modulated_norm)
 gated_activation = wrap_op(glu.gated_activation)
 summarize_mask = wrap_op(flash.summarize_mask)
 moe_route = wrap_op(experts.moe_route)
@@ -84,6 +86,45 @@ def rope(
         `(q, k)`, rotated. They are stored as [B, S, heads, D], so the usual transpose and reshape copy nothing.
     """
     rotated_q, rotated_k = _ops.rope(q, k, cos, sin, layout, rotary_dim, start)
+    return rotated_q, None if k is None else rotated_k
+
+
+def qk_norm_rope(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    eps: float,
+    layout: str = "half",
+    rotary_dim: int | None = None,
+    start: int = 0,
+    weight_offset: float = 0.0,
+    across_heads: bool = False,
+    q_prefix: Tensor | None = None,
+    k_prefix: Tensor | None = None,
+    q_prefix_weight: Tensor | None = None,
+    k_prefix_weight: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """RMS norm of q and k (QK-norm) and then their RoPE, in one pass. For inference: it has no gradient.
+
+    Args:
+        q, k, cos, sin, layout, rotary_dim, start: As in `rope`.
+        q_weight, k_weight: [D], or None for no gain.
+        eps, weight_offset: As in `rms_norm`.
+        across_heads: Normalises all heads of a token together, as Wan does. The weights are then [heads * D], with up
+            to 16,384 channels.
+        q_prefix, k_prefix: [B, heads, P, D]. Tokens that go before those of q and k, as Flux's text goes before its
+            image. The tables and the results then have P + S positions.
+        q_prefix_weight, k_prefix_weight: The weights of the prefix's own norms.
+
+    Returns:
+        `(q, k)`, stored as `rope` stores them.
+    """
+    settings = (eps, layout, rotary_dim, start, weight_offset, across_heads)
+    prefix = (q_prefix, k_prefix, q_prefix_weight, k_prefix_weight)
+    rotated_q, rotated_k = _ops.qk_norm_rope(q, k, cos, sin, q_weight, k_weight, *settings, *prefix)
     return rotated_q, None if k is None else rotated_k
 
 

@@ -30,6 +30,9 @@ def sized_call(name, batch, tokens, device):
     def rows(*shape, **options):
         return floats(batch * tokens, *(shape or [WIDTH]), **options)
 
+    def per_sample():
+        return floats(batch, 1, WIDTH)
+
     def heads(length=tokens):
         return floats(batch, HEADS, length, 64)
 
@@ -142,6 +145,10 @@ def sized_call(name, batch, tokens, device):
         "layer_norm": lambda: (rows(), [WIDTH], floats(WIDTH), floats(WIDTH)),
         "add_layer_norm": lambda: (rows(), rows(), [WIDTH], floats(WIDTH), floats(WIDTH)),
         "gated_rms_norm": lambda: (rows(), rows(), floats(WIDTH), 1e-6),
+        "modulated_norm": lambda: (floats(batch, tokens, WIDTH), per_sample(), per_sample(), 1e-6),
+        "add_modulated_norm": lambda: (
+            floats(batch, tokens, WIDTH), floats(batch, tokens, WIDTH), per_sample(), per_sample(), per_sample(), 1e-6
+        ),
         "dequantize": lambda: (packed(), layout, WIDTH, WIDTH, torch.bfloat16),
         "quantized_linear": lambda: (rows(), packed(), layout, WIDTH),
         "quantized_qkv": lambda: (rows(), packed(), packed(), None, layout, [WIDTH, WIDTH]),
@@ -155,6 +162,9 @@ def sized_call(name, batch, tokens, device):
         "sum": lambda: (rows(), [1]),
         "dot": lambda: (floats(tokens), floats(tokens)),
         "rope": lambda: (heads(), heads(), floats(batch, tokens, 32), floats(batch, tokens, 32)),
+        "qk_norm_rope": lambda: (
+            heads(), heads(), floats(batch, tokens, 32), floats(batch, tokens, 32), floats(64), floats(64), 1e-6
+        ),
         "softmax": lambda: (rows(),),
         "sparse_attn_sharedkv": lambda: (floats(batch, tokens, 16, 512), latent(512)),
         "kv_quant_sparse_attn_sharedkv": lambda: (floats(batch, 1, 16, 512), fp8_rows()),

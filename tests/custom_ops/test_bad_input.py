@@ -13,6 +13,11 @@ X, Q, TABLE = ones(3, 8), ones(1, 4, 5, 8), ones(5, 8)
 IDS, W13, W2 = torch.zeros(3, 2, dtype=torch.int64), ones(4, 12, 8), ones(4, 8, 6)
 FILTER, BOUNDS = ones(12, 4), torch.tensor([0, 8])
 
+
+def normed_rope(q_weight=None, **options):
+    return opweld.qk_norm_rope(Q, Q, TABLE, TABLE, q_weight, None, 1e-6, **options)
+
+
 REFUSALS = {
     "rms_norm: weight is of shape [7], but must be of shape [8]": lambda: opweld.rms_norm(X, ones(7), 1e-6),
     "rms_norm: x is torch.int64, but must be torch.float16 or": lambda: opweld.rms_norm(X.long(), None, 1e-6),
@@ -23,6 +28,12 @@ REFUSALS = {
     "layer_norm: normalized_shape is [3], but must be the end of x's shape [3, 8]": lambda: opweld.layer_norm(X, 3),
     "gated_rms_norm: gate is of shape [5, 8]": lambda: opweld.gated_rms_norm(X, TABLE, None, 1e-6),
     "gated_rms_norm: activation is 'gelu'": lambda: opweld.gated_rms_norm(X, X, None, 1e-6, "gelu"),
+    "scale is of shape [5, 8], but must be of a shape that ends in 8": lambda: opweld.modulated_norm(X, TABLE, X, 1e-6),
+    "add_modulated_norm: gate is of shape [3, 1]": lambda: opweld.add_modulated_norm(X, X, ones(3, 1), X, X, 1e-6),
+    "q_weight is of shape [8], but must be of shape [32]": lambda: normed_rope(ones(8), across_heads=True),
+    "k_prefix is None, but must be given just when": lambda: normed_rope(q_prefix=Q),
+    "q_prefix_weight is given, but must be None without q_prefix": lambda: normed_rope(q_prefix_weight=ones(8)),
+    "cos is of shape [5, 8], but must be of shape [10, W]": lambda: normed_rope(q_prefix=Q, k_prefix=Q),
     "causal_conv1d: weight is of shape [12, 1, 4]": lambda: opweld.causal_conv1d(W13, FILTER[:, None]),
     "causal_conv1d: the number of taps is 9, but must be from 1 to 8": lambda: opweld.causal_conv1d(W13, ones(12, 9)),
     "causal_conv1d: activation is 'relu'": lambda: opweld.causal_conv1d(W13, FILTER, activation="relu"),

@@ -69,6 +69,48 @@ def _gated_workload(device: torch.device, *, rows: int) -> Arguments:
     return _workload(device, rows=rows, width=128, layer=False, add=False) | {"gate": normal(device, rows, 128)}
 
 
+def _sample_modulated(draw: Draw, *, add: bool) -> Arguments:
+    *rows, width = shape = draw.choice(
+        (2, 5, 64), (3, 37, 200), (2, 3, 4, 48), (3, 7), (1536,), (2, 3, 1), (2, 0, 8), (2, 2, 0), (2, 1, 16400)
+    )
+    dtype = draw.choice(draw.dtype, torch.float32)
+
+    def chunk() -> torch.Tensor:
+        """Of a wider projection, for each sample, for each token, for each position or for all."""
+        leading = draw.choice(rows[:1] + [1] * len(rows[1:]), rows, rows[1:], [], [min(size, 1) for size in rows])
+        return draw.floats((*leading, 2 * width), dtype)[..., width:]
+
+    arguments: Arguments = {
+        "x": draw.floats(shape, scale=draw.choice(1.0, 30.0)),
+        "scale": chunk(),
+        "shift": draw.choice(chunk(), chunk(), None),
+        "eps": draw.choice(1e-6, 1e-2),
+        "center": draw.choice(True, False),
+        "scale_offset": draw.choice(1.0, 0.0),
+        "weight": draw.choice(None, draw.floats((width,), dtype)),
+        "bias": draw.choice(None, draw.floats((width,), dtype)),
+        "out_dtype": draw.choice(None, dtype),
+    }
+    if add:
+        residual = draw.floats(shape, draw.choice(draw.dtype, torch.float32))
+        arguments |= {"residual": residual, "gate": draw.choice(chunk(), None)}
+    return arguments
+
+
+def _modulated_workload(device: torch.device, *, tokens: int, width: int, dtype: torch.dtype, add: bool) -> Arguments:
+    shift, scale, gate = normal(device, 1, 1, 3 * width).to(dtype).chunk(3, -1)
+    arguments: Arguments = {"x": normal(device, 1, tokens, width), "scale": scale, "shift": shift, "eps": 1e-6}
+    return arguments | {"residual": normal(device, 1, tokens, width), "gate": gate} if add else arguments
+
+
+def _modulated_case(op: Op, *, add: bool) -> OpCase:
+    workloads = {
+        "flux": partial(_modulated_workload, tokens=4608, width=3072, dtype=torch.bfloat16, add=add),
+        "wan": partial(_modulated_workload, tokens=32760, width=1536, dtype=torch.float32, add=add),
+    }
+    return OpCase.of(op, partial(_sample_modulated, add=add), workloads)
+
+
 def sample_input_norm(draw: Draw, width: int) -> Arguments:
     """The arguments of an op that may normalise its input."""
     gain = {"norm_weight": draw.floats((width,), draw.choice(draw.dtype, torch.float32)), "eps": 1e-5}
@@ -86,4 +128,6 @@ CASES = (
         {f"{rows}x128": partial(_gated_workload, rows=rows) for rows in (131072, 32)},
         differentiable=("x", "gate", "weight"),
     ),
+    _modulated_case(ops.modulated_norm, add=False),
+    _modulated_case(ops.add_modulated_norm, add=True),
 )

@@ -25,10 +25,12 @@ class NormTiles:
     num_stages: int = 1
 
 
-def forward_tiles(N: int) -> NormTiles:
+def forward_tiles(N: int, modulated: bool) -> NormTiles:
     block_n = power_of_two_above(N) if N <= WIDEST_FORWARD_ROW else WIDE_ROW_CHUNK
     block_m = min(max(2048 // block_n, 1), 64)
-    return NormTiles(block_m, block_n, num_warps=min(max(block_m * block_n // 512, 1), 16))
+    # A modulated layer norm has more arithmetic than its bytes hide, unless fewer warps repeat the reductions.
+    elements_per_warp = 1024 if modulated else 512
+    return NormTiles(block_m, block_n, num_warps=min(max(block_m * block_n // elements_per_warp, 1), 16))
 
 
 def backward_tiles(gpu: DeviceInfo, N: int, bytes_per_column: int) -> NormTiles:

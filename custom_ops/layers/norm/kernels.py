@@ -1,7 +1,8 @@
 """RMS norm and layer norm. CENTER subtracts the mean, which is all that tells the two apart.
 
 Nothing is saved for backward but the input: it has the row in registers anyway, so the statistics cost no traffic.
-With an ACTIVATION, the result is multiplied by that function of a gate.
+With an ACTIVATION, the result is multiplied by that function of a gate. A `scale` and a `shift` modulate it, and an
+`x_gate` multiplies x before the residual is added.
 """
 
 import triton
@@ -16,20 +17,25 @@ NUM_STATS = tl.constexpr(4)
 
 
 @triton.jit
-def _load_input(x: tl.tuple, residual: tl.tuple, offs_m: tl.tensor, offs_n: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _load_input(
+    x: tl.tuple, x_gate: tl.tuple, residual: tl.tuple, offs_m: tl.tensor, offs_n: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
     """The tile to normalise. A sum is rounded to its own dtype, as the unfused add would leave it."""
     values = tl.load(address_2d(x, offs_m, offs_n), mask, 0.0)
     if residual is not None:
         addend = tl.load(address_2d(residual, offs_m, offs_n), mask, 0.0)
-        total = values.to(tl.float32) + addend.to(tl.float32)
+        update = values.to(tl.float32)
+        if x_gate is not None:
+            update *= _load_grouped(x_gate, offs_m, offs_n, mask)
+        total = update + addend.to(tl.float32)
         values = total.to(values.dtype) if values.dtype == addend.dtype else total
     return values
 
 
 @triton.jit
-def _load_gate(gate: tl.tuple, offs_m: tl.tensor, offs_n: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """`gate` is a strided [groups, rows of a group, width] tensor, and then the number of rows in a group."""
-    return load_float(address_3d(gate, offs_m // gate[4], offs_m % gate[4], offs_n), mask)
+def _load_grouped(rows: tl.tuple, offs_m: tl.tensor, offs_n: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`rows` is a strided [groups, rows of a group, width] tensor, and then the number of rows in a group."""
+    return load_float(address_3d(rows, offs_m // rows[4], offs_m % rows[4], offs_n), mask)
 
 
 @triton.jit
@@ -81,15 +87,19 @@ def norm_forward(
     out: tl.tensor,
     residual_out: tl.tensor,
     x: tl.tuple,
+    x_gate: tl.tuple,
     residual: tl.tuple,
     gate: tl.tuple,
     weight: tl.tensor,
     bias: tl.tensor,
+    scale: tl.tuple,
+    shift: tl.tuple,
     stats: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     eps: tl.tensor,
     weight_offset: tl.tensor,
+    scale_offset: tl.tensor,
     CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROUND_BEFORE_WEIGHT: tl.constexpr,
@@ -103,9 +113,9 @@ def norm_forward(
     offs_n = tl.program_id(0) % num_pid_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     mask = (offs_m < M) & (offs_n < N)
 
-    values = _load_input(x, residual, offs_m, offs_n, mask)
+    values = _load_input(x, x_gate, residual, offs_m, offs_n, mask)
     if ACTIVATION is not None:
-        gates = _load_gate(gate, offs_m, offs_n, mask)
+        gates = _load_grouped(gate, offs_m, offs_n, mask)
     w = _load_weight(weight, weight_offset, offs_n, N)
     if residual is not None:
         tl.store(residual_out + offs_m * N + offs_n, values, mask)
@@ -115,6 +125,10 @@ def norm_forward(
     y = x_hat * w
     if bias is not None:
         y += load_float(bias + offs_n, offs_n < N)
+    if scale is not None:
+        y *= _load_grouped(scale, offs_m, offs_n, mask) + scale_offset
+    if shift is not None:
+        y += _load_grouped(shift, offs_m, offs_n, mask)
     if ACTIVATION is not None:
         y *= value_and_slope(gates, ACTIVATION)[0]
     tl.store(out + offs_m * N + offs_n, y, mask)
@@ -158,7 +172,7 @@ def norm_backward(
         dx = 0.0 if grad_sum is None else load_float(address_2d(grad_sum, offs_m, offs_n), mask)
         x_hat, rstd = _standardize(values, stats, offs_m, M, mask, N, eps, CENTER)
         if ACTIVATION is not None:
-            activated, slope = value_and_slope(_load_gate(gate, offs_m, offs_n, mask), ACTIVATION)
+            activated, slope = value_and_slope(_load_grouped(gate, offs_m, offs_n, mask), ACTIVATION)
             tl.store(grad_gate + offs_m * N + offs_n, dy * x_hat * w * slope, mask)
             dy *= activated
         dw_acc += dy * x_hat
@@ -184,6 +198,7 @@ def norm_backward(
 def chunk_moments(
     moments: tl.tensor,
     x: tl.tuple,
+    x_gate: tl.tuple,
     residual: tl.tuple,
     grad: tl.tuple,
     gate: tl.tuple,
@@ -204,12 +219,12 @@ def chunk_moments(
     row, start_n = tl.program_id(0) // num_chunks, tl.program_id(0) % num_chunks * BLOCK_N
     offs_n = start_n + tl.arange(0, BLOCK_N)
     mask = offs_n < N
-    values = _load_input(x, residual, row, offs_n, mask)
+    values = _load_input(x, x_gate, residual, row, offs_n, mask)
     mean, c1, wdy_sum = 0.0, 0.0, 0.0
     if grad is not None:
         wdy = load_float(address_2d(grad, row, offs_n), mask) * _load_weight(weight, weight_offset, offs_n, N)
         if ACTIVATION is not None:
-            wdy *= value_and_slope(_load_gate(gate, row, offs_n, mask), ACTIVATION)[0]
+            wdy *= value_and_slope(_load_grouped(gate, row, offs_n, mask), ACTIVATION)[0]
     if CENTER:
         values, means = _centered(values, mask, tl.minimum(N - start_n, BLOCK_N))
         mean = tl.sum(means)

@@ -54,6 +54,28 @@ def gated_rms_norm(
     _forward(out, None, x, None, x.shape[-1], weight, None, eps, 0.0, round_before_weight, False, gate, activation)
 
 
+def modulated_norm(out: Tensor, x: Tensor, *settings: Any) -> None:
+    add_modulated_norm((out, None), x, None, None, *settings)
+
+
+def add_modulated_norm(
+    outputs: tuple[Tensor, Tensor | None],
+    x: Tensor,
+    residual: Tensor | None,
+    gate: Tensor | None,
+    scale: Tensor,
+    shift: Tensor | None,
+    eps: float,
+    center: bool,
+    scale_offset: float,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> None:
+    norm = (x.shape[-1], weight, bias, eps, 0.0, False, center)
+    _forward(*outputs, x, residual, *norm, x_gate=gate, scale=scale, shift=shift, scale_offset=scale_offset)
+
+
 def _forward(
     out: Tensor,
     residual_out: Tensor | None,
@@ -68,13 +90,18 @@ def _forward(
     center: bool,
     gate: Tensor | None = None,
     activation: str | None = None,
+    *,
+    x_gate: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    scale_offset: float | None = None,
 ) -> None:
     if x.numel() == 0:
         return
-    M, tiles = x.numel() // N, config.forward_tiles(N)
+    M, tiles = x.numel() // N, config.forward_tiles(N, modulated=scale is not None)
     num_pid_n = ceil_div(N, tiles.block_n)
     operands = _operands(x, N, weight, eps, weight_offset, center, gate, activation)
-    operands["residual"] = strided_rows(residual, N)
+    operands |= {"residual": strided_rows(residual, N), "x_gate": _grouped_rows(x_gate, x.shape)}
     launch(
         kernels.norm_forward,
         ceil_div(M, tiles.block_m) * num_pid_n,
@@ -82,6 +109,9 @@ def _forward(
         out=out,
         residual_out=residual_out,
         bias=contiguous(bias),
+        scale=_grouped_rows(scale, x.shape),
+        shift=_grouped_rows(shift, x.shape),
+        scale_offset=scale_offset,
         **pdl_options(device_info(x.device)),
         stats=_wide_row_stats(x, M, grad=None, **operands) if num_pid_n > 1 else None,
         M=M,
@@ -148,7 +178,7 @@ def norm_backward(
         weight_partials=weight_partials,
         bias_partials=bias_partials,
         grad_sum=strided_rows(grad_sum, N),
-        stats=_wide_row_stats(x, M, residual=None, **operands) if num_pid_n > 1 else None,
+        stats=_wide_row_stats(x, M, x_gate=None, residual=None, **operands) if num_pid_n > 1 else None,
         M=M,
         BLOCK_M=tiles.block_m,
         BLOCK_N=tiles.block_n,
@@ -179,20 +209,29 @@ def _operands(
         "N": N,
         "eps": eps,
         "weight_offset": weight_offset,
-        "gate": None if gate is None else _grouped_rows(gate),
+        "gate": _grouped_rows(gate, x.shape),
         "CENTER": center,
         "ACTIVATION": activation,
     }
 
 
-def _grouped_rows(gate: Tensor) -> tuple[Any, ...]:
-    """A gate that is a part of a wider projection has gaps between its tokens that it does not have between its heads.
+def _grouped_rows(tensor: Tensor | None, shape: Sequence[int]) -> tuple[Any, ...] | None:
+    """A tensor, broadcast to `shape`, as groups of evenly spaced rows: a sample's tokens, or a token's heads.
 
-    Evenly spaced rows are groups of one, which Triton compiles without the division.
+    If all rows are evenly spaced they are groups of one, which Triton compiles without the division.
     """
-    evenly_spaced = gate.dim() < 3 or gate.stride(-3) == gate.shape[-2] * gate.stride(-2)
-    group = 1 if evenly_spaced else gate.shape[-2]
-    return *(strided(gate.reshape(-1, group, gate.shape[-1])) or ()), group
+    if tensor is None:
+        return None
+    rows = tensor.expand(shape)
+    axes = [(size, stride) for size, stride in zip(shape[:-1], rows.stride(), strict=False) if size > 1]
+    group = 1
+    for size, stride in reversed(axes):
+        if stride != group * axes[-1][1]:
+            break
+        group *= size
+    else:
+        group = 1
+    return *(strided(rows.reshape(-1, group, shape[-1])) or ()), group
 
 
 def _wide_row_stats(like: Tensor, M: int, N: int, eps: float, **operands: Any) -> Tensor:

@@ -19,6 +19,8 @@ gated_rms_norm = Op(fake.gated_rms_norm, reference.gated_rms_norm, launchers.gat
 gated_rms_norm_backward = Op(
     fake.gated_rms_norm_backward, reference.gated_rms_norm_backward, launchers.gated_rms_norm_backward
 )
+modulated_norm = Op(fake.modulated_norm, reference.modulated_norm, launchers.modulated_norm)
+add_modulated_norm = Op(fake.add_modulated_norm, reference.add_modulated_norm, launchers.add_modulated_norm)
 
 
 @rms_norm.gradient(saves=("x", "weight"))

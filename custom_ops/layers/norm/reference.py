@@ -105,6 +105,39 @@ def gated_rms_norm_backward(
     )
 
 
+def modulated_norm(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor | None,
+    eps: float,
+    center: bool = True,
+    scale_offset: float = 1.0,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    normed = _affine(_standardize(x, 1, eps, center), weight, bias, 0.0)
+    return _affine(normed, scale, shift, scale_offset).to(out_dtype or x.dtype)
+
+
+def add_modulated_norm(
+    x: Tensor,
+    residual: Tensor,
+    gate: Tensor | None,
+    scale: Tensor,
+    shift: Tensor | None,
+    eps: float,
+    center: bool = True,
+    scale_offset: float = 1.0,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    update = x if gate is None else x.to(accumulator_dtype(x)) * gate
+    total = (residual + update).to(torch.promote_types(x.dtype, residual.dtype))
+    return modulated_norm(total, scale, shift, eps, center, scale_offset, weight, bias, out_dtype), total
+
+
 def _standardize(x: Tensor, trailing: int, eps: float, center: bool) -> Tensor:
     dims = tuple(range(-trailing, 0))
     x = x.to(accumulator_dtype(x))

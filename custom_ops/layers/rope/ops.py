@@ -10,6 +10,7 @@ from opweld.fake_impls import rope as fake
 
 rope = Op(fake.rope, reference.rope, launchers.rope)
 rope_backward = Op(fake.rope_backward, reference.rope_backward, launchers.rope_backward)
+qk_norm_rope = Op(fake.qk_norm_rope, reference.qk_norm_rope, launchers.qk_norm_rope)
 
 
 @rope.gradient(saves=("cos", "sin"))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.layers.norm.reference import rms_norm
 from opweld.custom_ops.runtime.registration import reference_gradients
 from opweld.fake_impls.checks import accumulator_dtype
 from opweld.fake_impls.rope import rotated_channels
@@ -41,6 +42,40 @@ def rope_backward(
     # The op is linear, so it can be differentiated at any point of the right shape.
     grads = (grad_q, grad_k)
     return reference_gradients(lambda q, k: rope(q, k, cos, sin, layout, rotary_dim, start), grads, grads)
+
+
+def qk_norm_rope(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    eps: float,
+    layout: str = "half",
+    rotary_dim: int | None = None,
+    start: int = 0,
+    weight_offset: float = 0.0,
+    across_heads: bool = False,
+    q_prefix: Tensor | None = None,
+    k_prefix: Tensor | None = None,
+    q_prefix_weight: Tensor | None = None,
+    k_prefix_weight: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    def normalize(x: Tensor, weight: Tensor | None) -> Tensor:
+        by_token = x.transpose(1, 2)
+        rows = by_token.flatten(2) if across_heads else by_token
+        normed = rms_norm(rows, weight, eps, weight_offset, out_dtype=accumulator_dtype(x))
+        return normed.reshape(by_token.shape).transpose(1, 2)
+
+    def rotate(x: Tensor, weight: Tensor | None, prefix: Tensor | None, prefix_weight: Tensor | None) -> Tensor:
+        normed = normalize(x, weight)
+        if prefix is not None:
+            normed = torch.cat((normalize(prefix, prefix_weight), normed), 2)
+        return rope(normed, None, cos, sin, layout, rotary_dim, start)[0].to(x.dtype)
+
+    rotated_k = None if k is None else rotate(k, k_weight, k_prefix, k_prefix_weight)
+    return rotate(q, q_weight, q_prefix, q_prefix_weight), rotated_k
 
 
 def _members(x: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:

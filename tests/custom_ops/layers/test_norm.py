@@ -53,3 +53,21 @@ def test_layer_norm_of_one_column_has_no_slope(randn):
     x = randn(50, 1)
     opweld.layer_norm(x, 1, randn(1), randn(1), 1e-6).backward(randn(50, 1, grad=False))
     assert not x.grad.any()
+
+
+@pytest.mark.parametrize("leading", [(2, 1, 1), (2, 3, 5), (1, 3, 1), (5,), ()], ids=str)
+def test_a_modulated_norm_is_the_written_out_one(leading, randn):
+    x, residual = randn(2, 2, 3, 5, 24, grad=False)
+    gate, scale, shift = randn(*leading, 72, grad=False).chunk(3, -1)
+    total = residual + gate * x
+    expected = F.layer_norm(total, (24,), eps=1e-6) * (1 + scale) + shift
+    torch.testing.assert_close(opweld.add_modulated_norm(x, residual, gate, scale, shift, 1e-6), (expected, total))
+    torch.testing.assert_close(
+        opweld.modulated_norm(x, scale, None, 0.1, center=False, scale_offset=0.0),
+        F.rms_norm(x, (24,), eps=0.1) * scale,
+    )
+
+
+def test_a_modulated_norm_says_that_it_has_no_gradient(randn):
+    with pytest.raises(RuntimeError, match="modulated_norm has no gradient for x"):
+        opweld.modulated_norm(randn(3, 8), randn(8, grad=False), None, 1e-6).sum().backward()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import opweld
@@ -25,3 +26,23 @@ def test_interleaved_rope_multiplies_complex_numbers(randn):
     turned = torch.view_as_complex(q.unflatten(-1, (4, 2))) * torch.polar(torch.ones_like(angles), angles)
     rotated, _ = opweld.rope(q, None, angles.cos(), angles.sin(), "interleaved")
     torch.testing.assert_close(rotated, torch.view_as_real(turned).flatten(-2))
+
+
+@pytest.mark.parametrize("across_heads", [False, True])
+def test_qk_norm_rope_normalises_joins_and_rotates(across_heads, randn):
+    def part(tokens, heads):
+        x, weight = randn(2, tokens, heads, 16, grad=False), randn(heads * 16 if across_heads else 16, grad=False)
+        normed = F.rms_norm(x.flatten(2) if across_heads else x, weight.shape, weight, 0.1).view_as(x)
+        return x.transpose(1, 2), weight, normed.transpose(1, 2)
+
+    inputs, weights, normed = zip(part(7, 3), part(7, 2), part(4, 3), part(4, 2), strict=True)
+    cos, sin = randn(2, 2, 11, 16, grad=False)
+    expected = apply_rotary_pos_emb(torch.cat(normed[2::-2], 2), torch.cat(normed[3::-2], 2), cos, sin)
+    prefix = {
+        "q_prefix": inputs[2],
+        "k_prefix": inputs[3],
+        "q_prefix_weight": weights[2],
+        "k_prefix_weight": weights[3],
+    }
+    actual = opweld.qk_norm_rope(*inputs[:2], cos, sin, *weights[:2], 0.1, across_heads=across_heads, **prefix)
+    torch.testing.assert_close(actual, expected)

@@ -2,6 +2,8 @@
 
 from tests.graph_passes.fuzz.writer import Integers
 
+_MODULATED = ("modulated_norm", "add_modulated_norm")
+
 
 def _rms_norm_steps(write, x):
     """Leaves the normalised `x` in `n`."""
@@ -76,6 +78,33 @@ def gated_norm(write):
         "out", "(n * a).to(x.dtype)", "(a * n).type_as(x)", misses=("n + a", "n / (a + 2)", "n * a", "n.mul_(a)")
     )
     return ("gated_rms_norm",)
+
+
+def modulated_norm(write):
+    write.size(T=(8, 1, 3), B=(8, 1, 2), H=(8, 5, 20))
+    write.given(x="B T H", y="B T H", m="B 3*H", w="H")
+    write.step("g, s, b", "m[:, None].chunk(3, -1)", "m.view(B, 3, H).float().chunk(3, 1)", misses=("m[0].view(3, H)",))
+    write.step(
+        "r",
+        "x",
+        "x + y",
+        "(x + g * y).to(x.dtype)",
+        "(y * g + x.float()).type_as(x)",
+        misses=("x - g * y", "x * g + y * s", "w + g * y", "x + g[..., :1] * y", "torch.addcmul(x, g, y, value=2)"),
+    )
+    write.step(
+        "n",
+        "F.layer_norm(r, (H,), eps=0.1)",
+        "F.layer_norm(r.float(), (H,), w.float(), w.float(), 0.1)",
+        "F.rms_norm(r, (H,), w, 0.1)",
+        "F.rms_norm(r, (H,), None, 0.1) * w",
+        misses=("F.layer_norm(r, (T, H), eps=0.1)", "F.layer_norm(r, (H,), eps=0.1) + w", "F.rms_norm(r, (H,)) * y"),
+    )
+    misses = ("1 - s", "torch.add(s, 1, alpha=3)", "(1 + s).mT", "1 + s[..., :1]", "(1 + s).view(1, B, H)", "1 + n")
+    write.step("f", "1 + s", "s + 0.5", "(1 + s[:, 0])[:, None]", "1 + y", misses=(*misses, "(1 + s)[None]"))
+    misses = ("(n + b) * f", "n * f - b", "n / (f * f + 1) + b", "n * f + b[..., :1]", "n * f + n", "n.mul_(f).add_(b)")
+    write.step("out", "n * f + b", "(b + f * n).type_as(x), r", misses=misses)
+    return ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm") if write.grad else _MODULATED
 
 
 def glu(write):
@@ -163,6 +192,45 @@ def rope_by_parts(write):
         misses = ("torch.cat((g, f), -1)", "torch.stack((f, g), -1).flatten(-2)", "torch.cat((f, g, p), -1)")
         write.step(result, join, misses=(*misses, "torch.stack((f, g), 2).view(x.shape)"))
     write.step("out", "first, second")
+    return ("rope",)
+
+
+def qk_norm(write):
+    """A query and a key of [B, T, N, D], each normalised, perhaps joined to other tokens, and rotated"""
+    write.size(T=(4, 1, 3), B=(4, 1, 2), N=(4, 1, 3), D=(4, 2, 6))
+    write.given(x="B T N D", y="B T N D", z="B T N D", w="D", v="N*D", b="2*T D", frozen="b")
+    across = "F.rms_norm({0}.flatten(2), (N * D,), v, 0.1).view(B, T, N, D)"
+    norm = write.pick("F.rms_norm({0}, (D,), w, 0.1)", "F.rms_norm({0}, (D,), None, 0.1)", across)
+    strays = (across, "F.rms_norm({0}, (D,), w, 0.3)", "F.layer_norm({0}, (D,), w, w, 0.1)", "{0}")
+    strays += ("F.rms_norm({0}.mT, (N,), None, 0.1).mT", "F.rms_norm({0}, (D,), w, 0.1).transpose(1, 2)")
+    strays += (across + ".transpose(1, 2)", "F.rms_norm({0}.view(B, N, T * D), (T * D,), None, 0.1).view(x.shape)")
+    joins = write.pick(False, True)
+    write.step("c, s", "b.cos()[:, None], b.sin()[:, None]" if joins else "b[:T, None].cos(), b[:T, None].sin()")
+    for operand, name in (("x", "q"), ("y", "k")):
+        write.step(name, norm.format(operand), misses=[stray.format(operand) for stray in strays])
+        if joins:
+            write.step("p", norm.format("z"), misses=[stray.format("z") for stray in strays])
+            misses = [f"torch.cat((p, {name}), {dim}).reshape(B, 2 * T, N, D)" for dim in (0, 2, 3)]
+            write.step(name, f"torch.cat((p, {name}), 1)", f"torch.cat([{name}, p], dim=-3)", misses=misses)
+    for name in "qk":
+        write.step(name, f"{name} * c + torch.cat((-{name}[..., D // 2 :], {name}[..., : D // 2]), -1) * s")
+    write.step("out", "q, k")
+    return ("rope",) if write.grad else ("qk_norm_rope",)
+
+
+def filled_rope(write):
+    """The two parts of the result are assigned to slices of a blank tensor."""
+    write.size(T=(4, 1, 3), B=(4, 1, 2), N=(4, 1, 3), D=(4, 2, 6))
+    write.given(x="B N T 2*D", b="T D", frozen="b")
+    _table_steps(write)
+    first, second = write.pick(("0::2", "1::2"), (f":{write.sizes['D']}", f"{write.sizes['D']}:"))
+    write.step("p, q", f"x[..., {first}], x[..., {second}]")
+    write.step("out", "torch.zeros_like(x)", misses=("x.clone()", "torch.zeros_like(x.mT).view(x.shape)"))
+    write.step("f", "p * c - q * s", misses=("(p * c - q * s)[:1]", "(p * c - q * s).float()"))
+    write.step("", f"out[..., {first}] = f", misses=(f"out[..., {first}] += f", f"out[:1, ..., {first}] = f[:1]"))
+    write.step("g", "p * s + q * c", misses=(f"p * s + out[..., {first}] * c",))
+    misses = (f"out[..., {first}] = g", "out[..., 1 : D + 1] = g", f"out[..., {second}] = 1")
+    write.step("", f"out[..., {second}] = g", misses=misses)
     return ("rope",)
 
 

@@ -17,6 +17,7 @@ from tests.graph_passes.harness import Recorder, assert_same_behaviour, observe
 
 PATTERNS = [
     *(blocks.rms_norm, blocks.layer_norm, blocks.gated_norm, blocks.glu, blocks.rope, blocks.rope_by_parts),
+    *(blocks.modulated_norm, blocks.qk_norm, blocks.filled_rope),
     *(blocks.attention, blocks.sdpa, blocks.cross_entropy, blocks.embedding, blocks.hyper_mix),
     *(moe.router, moe.softmax_of_the_best, moe.given_experts, moe.grouped_router),
     *(moe.batched_experts, moe.grouped_experts, moe.dense_experts),

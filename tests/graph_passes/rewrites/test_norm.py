@@ -1,7 +1,10 @@
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+import opweld
 from tests.graph_passes.harness import cases, check
 
 SHAPE, EPS = (2, 7, 64), 0.1
@@ -161,3 +164,75 @@ def test_near_misses(program, randn):
 
 def test_rms_norm_over_several_axes_is_declined(randn):
     check(lambda x: F.rms_norm(x, (7, 64)), randn(*SHAPE), fused={}, declined="several axes")
+
+
+def layer_norm(x):
+    return F.layer_norm(x, (64,), eps=EPS)
+
+
+# With the `scale_offset` of each. A scale and a shift are [B, 1, 64].
+MODULATIONS = {
+    "flux": (lambda x, scale, shift: layer_norm(x) * (1 + scale) + shift, 1),
+    "wan": (lambda x, scale, shift: (layer_norm(x.float()) * (1 + scale.float()) + shift.float()).type_as(x), 1),
+    "axis added last": (lambda x, scale, shift: layer_norm(x) * (1 + scale[:, 0])[:, None, :] + shift, 1),
+    "rms": (lambda x, scale, shift: shift + (scale + 0.5) * normalize(x), 0.5),
+    "own weight": (lambda x, scale, shift: F.layer_norm(x, (64,), shift[0, 0], scale[0, 0]) * scale + shift, 0),
+    "written-out weight": (lambda x, scale, shift: normalize(x) * shift[0, 0] * (1 + scale), 1),
+    "for each token": (lambda x, scale, shift: layer_norm(x) * (1 + x.flip(0)) + x.flip(1), 1),
+}
+
+
+@pytest.mark.parametrize(("batch", "dtype"), [(1, torch.bfloat16), (2, torch.float32)], ids=str)
+@pytest.mark.parametrize(("program", "offset"), **cases(MODULATIONS))
+def test_modulations(program, offset, batch, dtype, randn):
+    x, projection = randn(batch, 7, 64, dtype=dtype, grad=False), randn(batch, 1, 128, dtype=dtype, grad=False)
+    recorder = check(lambda x, both: program(x, *both.chunk(2, -1)), x, projection, fused=ONE)
+    assert recorder.argument("modulated_norm", "scale_offset") == offset
+    assert operator.mul not in [node.target for node in recorder.graphs[0].graph.nodes]
+
+
+def gated_block(x, y, gate, scale, shift):
+    x = (x.float() + y * gate).type_as(x)
+    return (layer_norm(x.float()) * (1 + scale) + shift).type_as(x), x
+
+
+def layer_scale(x, y, gate, scale, shift):
+    x = x + gate[0, 0].to(x.dtype) * y
+    return F.layer_norm(x.float(), (64,), scale[0, 0], shift[0, 0]).type_as(x), x
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("program", [gated_block, layer_scale])
+def test_a_gated_residual_joins_the_norm(program, dynamic, randn, either_path):
+    streams = randn(2, *SHAPE, dtype=torch.bfloat16, grad=False)
+    recorder = check(program, *streams, *randn(3, 2, 1, 64, grad=False), fused=ONE, dynamic=dynamic)
+    assert recorder.argument("add_modulated_norm", "gate") is not None
+
+
+@pytest.mark.parametrize("program", [gated_block, layer_scale])
+def test_a_modulated_norm_that_needs_a_gradient_is_fused_alone(program, randn):
+    recorder = check(program, randn(*SHAPE), randn(*SHAPE), *randn(3, 2, 1, 64), fused=ONE)
+    assert recorder.calls("add_layer_norm")
+
+
+def test_a_scale_that_is_summed_in_16_bits_beside_float32_rows_stays_rounded(randn):
+    x, factors = randn(*SHAPE, grad=False), randn(2, 2, 1, 64, dtype=torch.bfloat16, grad=False)
+    assert check(MODULATIONS["flux"][0], x, *factors, fused=ONE).argument("modulated_norm", "scale_offset") == 0
+
+
+def test_a_norm_reads_the_copy_that_made_its_rows_contiguous(randn):
+    recorder = check(lambda x: layer_norm(x.mT.contiguous().float()), randn(2, 64, 7), fused=ONE)
+    assert recorder.argument("layer_norm", "x").stride(-1) == 1
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_scale_for_each_token_is_read_only_if_it_is_stored_anyway(computed):
+    def program(x, both):
+        scale, shift = (both + 0.5 if computed else both).chunk(2, -1)
+        return layer_norm(x) * (1 + scale) + shift
+
+    x, both = (torch.empty(1, 1 << 18, width, device="meta") for width in (64, 128))
+    report = opweld.explain.on("sm_90")(program, x, both)
+    assert report.fused["norm"] == (not computed)
+    assert ["for each token" in site.reason for site in report.declined] == [True] * computed

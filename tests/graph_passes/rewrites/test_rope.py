@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.graph_passes.harness import cases, check
 
@@ -49,7 +50,15 @@ def three_parts(x, cos, sin):
     return torch.cat([*turned(x[..., :4], x[..., 4:8], cos, sin), x[..., 8:]], dim=-1)
 
 
+def filled(x, cos, sin, cuts=(slice(0, None, 2), slice(1, None, 2))):
+    out = torch.empty_like(x)
+    out[..., cuts[0]], out[..., cuts[1]] = turned(x[..., cuts[0]], x[..., cuts[1]], cos, sin)
+    return out.type_as(x)
+
+
 FORMS = {
+    "filled pairs": (filled, "interleaved", D, 0),
+    "filled halves": (lambda *operands: filled(*operands, (slice(0, 8), slice(8, D))), "half", D, 0),
     "half": (half, "half", D, 0),
     "interleaved": (interleaved, "interleaved", D, 0),
     "two halves": (lambda x, *table: torch.cat(turned(*x.chunk(2, -1), *table), -1), "half", D, 0),
@@ -140,3 +149,105 @@ NEAR_MISSES = {
 @pytest.mark.parametrize(("program", "reason"), **cases(NEAR_MISSES))
 def test_near_misses(program, reason, operands):
     check(program, operands[0], *operands[2:], fused={}, declined=reason, functionalize=False)
+
+
+def read_midway(x, cos, sin):
+    out, (a, b) = torch.zeros_like(x), turned(x[..., ::2], x[..., 1::2], cos, sin)
+    out[..., ::2] = a
+    seen = out * 2
+    out[..., 1::2] = b
+    return out, seen
+
+
+def changed_midway(x, cos, sin):
+    out, (a, b) = torch.zeros_like(x), turned(x[..., ::2], x[..., 1::2], cos, sin)
+    out[..., ::2] = a
+    a.zero_()
+    out[..., 1::2] = b
+    return out
+
+
+def partly_filled(x, cos, sin):
+    out = torch.zeros_like(x)
+    out[..., :4], out[..., 4:8] = turned(x[..., :4], x[..., 4:8], cos, sin)
+    return out
+
+
+@pytest.mark.parametrize("program", [read_midway, changed_midway, partly_filled])
+def test_assignments_that_are_no_join(program, operands):
+    check(program, operands[0], *operands[2:], fused={})
+
+
+def test_a_filled_tensor_keeps_its_strides_and_may_be_written_again(operands):
+    def program(x, cos, sin):
+        out = filled(x.transpose(1, 2), cos.transpose(1, 2), sin.transpose(1, 2))
+        out[0] *= 2
+        return out
+
+    check(program, operands[0], *operands[2:], fused=ONE)
+
+
+def head_norm(x, eps=0.1):
+    return F.rms_norm(x, (D,), torch.arange(D, device=x.device).cos(), eps)
+
+
+def token_norm(x):
+    width = x.shape[1] * D
+    normed = F.rms_norm(x.transpose(1, 2).flatten(2), (width,), torch.arange(width, device=x.device).cos(), 0.1)
+    return normed.unflatten(2, (-1, D)).transpose(1, 2)
+
+
+def joined(x, norm=head_norm):
+    return torch.cat([norm(x[:, :, :3]), F.rms_norm(x[:, :, 3:], (D,), eps=0.1)], 2)
+
+
+NORMED = {
+    **{name: (head_norm, FORMS[name][0]) for name in ("half", "pairs", "filled pairs", "trailing", "heads second")},
+    "before the transpose": (lambda x: head_norm(x.transpose(1, 2)).transpose(1, 2), half),
+    "offset weight": (lambda x: F.rms_norm(x, (D,), eps=0.1) * (1 + torch.arange(D, device=x.device).cos()), leading),
+    "packed tokens": (lambda x: x, lambda x, *t: half(head_norm(x[0].transpose(0, 1)), *(y[0, 0, :, None] for y in t))),
+    "across heads": (token_norm, filled),
+    "two streams": (joined, interleaved),
+}
+
+
+@pytest.mark.parametrize(("normalize", "rotate"), **cases(NORMED))
+@torch.no_grad()
+def test_the_norms_join_the_rotation(normalize, rotate, operands, either_path):
+    def program(q, k, cos, sin):
+        q, k = normalize(q), normalize(k)
+        return rotate(q, cos, sin), rotate(k, cos, sin)
+
+    assert check(program, *operands, fused=ONE).argument("qk_norm_rope", "k") is not None
+
+
+def norm_used_again(q, k):
+    q = head_norm(q)
+    return q, head_norm(k), q.sum()
+
+
+# With the number of norms in each.
+NORMED_APART = {
+    "other eps": (lambda q, k: (head_norm(q), head_norm(k, 0.2)), 2),
+    "other extents": (lambda q, k: (head_norm(q), token_norm(k)), 2),
+    "only the key": (lambda q, k: (q, head_norm(k)), 1),
+    "layer norms": (lambda q, k: (F.layer_norm(q, (D,)), F.layer_norm(k, (D,))), 2),
+    "one stream bare": (lambda q, k: (joined(q, torch.sin), joined(k, torch.sin)), 2),
+    "only the query joined": (lambda q, k: (joined(q), head_norm(k)), 3),
+    "joined by heads": (lambda q, k: [torch.cat([head_norm(x), head_norm(-x)], 1) for x in (q, k)], 4),
+    "used again": (norm_used_again, 2),
+}
+
+
+@pytest.mark.parametrize(("normalize", "norms"), **cases(NORMED_APART))
+@torch.no_grad()
+def test_norms_that_stay_apart(normalize, norms, operands):
+    def program(q, k, cos, sin):
+        q, k, *others = normalize(q, k)
+        return half(q, cos, sin), half(k, cos, sin), others
+
+    assert check(program, *operands, fused=ONE | {"norm": norms}).calls("rope")
+
+
+def test_norms_that_need_a_gradient_stay_apart(operands):
+    check(lambda q, k, *table: [half(head_norm(x), *table) for x in (q, k)], *operands, fused=ONE | {"norm": 2})
