@@ -1,6 +1,5 @@
 """The norms and rotations of diffusers' transformers, and Qwen3's QK-norm."""
 
-
 import diffusers
 import pytest
 import torch

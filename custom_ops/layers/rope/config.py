@@ -5,6 +5,7 @@ from typing import NamedTuple
 from opweld.custom_ops.runtime.launch import power_of_two_above
 
 TILE_ELEMENTS = 4096
+WARP_ELEMENTS = 1024
 
 
 class RopeTiles(NamedTuple):
@@ -13,14 +14,15 @@ class RopeTiles(NamedTuple):
     num_warps: int = 4
 
 
-def tiles(q_heads: int, k_heads: int, head_size: int, norm: str | None) -> RopeTiles:
+def tiles(q_heads: int, k_heads: int, head_size: int, rotary_dim: int, norm: str | None) -> RopeTiles:
     """The heads of a tile share one read of the tables. Their count divides evenly, unless a norm needs them all."""
-    width = power_of_two_above(head_size, least=32)
+    width, counts = power_of_two_above(head_size, least=32), q_heads | k_heads
     vectors = max(TILE_ELEMENTS // width, 1)
-    if norm == "token":
-        block_h = power_of_two_above(max(q_heads, k_heads))
-        # With one token the weights have the tile's own layout, and need not pass through shared memory.
-        return RopeTiles(1, block_h, min(max(block_h * width // 1024, 1), 16))
-    counts = q_heads | k_heads
-    block_h = min(max(counts & -counts, 1), 8, vectors)
+    block_h = (
+        power_of_two_above(max(q_heads, k_heads)) if norm == "token" else min(max(counts & -counts, 1), 8, vectors)
+    )
+    if norm == "token" or (norm and rotary_dim < head_size):
+        # With several tokens, Triton moves these tiles between layouts, and takes up to 2.6 times the registers.
+        elements = block_h * width
+        return RopeTiles(max(WARP_ELEMENTS // elements, 1), block_h, min(max(elements // WARP_ELEMENTS, 1), 16))
     return RopeTiles(vectors // block_h, block_h)

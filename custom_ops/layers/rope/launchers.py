@@ -30,7 +30,7 @@ def _launch(
     batch, q_heads, seq_len, head_size = q.shape
     k_heads = 0 if k is None else k.shape[1]
     channels = rotated_channels(q, rotary_dim, start)
-    block_t, block_h, num_warps = config.tiles(q_heads, k_heads, head_size, norm)
+    block_t, block_h, num_warps = config.tiles(q_heads, k_heads, head_size, channels, norm)
     if cos.dim() == 2:
         cos, sin = cos[None], sin[None]
     launch(

@@ -224,6 +224,7 @@ def filled_rope(write):
     write.given(x="B N T 2*D", b="T D", frozen="b")
     _table_steps(write)
     first, second = write.pick(("0::2", "1::2"), (f":{write.sizes['D']}", f"{write.sizes['D']}:"))
+    write.step("", "assert x.shape[-1] == 2 * D")  # As a head size is, and as the slices need it to be.
     write.step("p, q", f"x[..., {first}], x[..., {second}]")
     write.step("out", "torch.zeros_like(x)", misses=("x.clone()", "torch.zeros_like(x.mT).view(x.shape)"))
     write.step("f", "p * c - q * s", misses=("(p * c - q * s)[:1]", "(p * c - q * s).float()"))
