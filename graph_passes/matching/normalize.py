@@ -5,8 +5,10 @@ import operator
 import torch
 from torch.fx import Node
 
+from opweld.graph_passes.compat.torch_internals import is_plain
 from opweld.graph_passes.matching.calls import parse
 from opweld.graph_passes.matching.editor import Editor
+from opweld.graph_passes.matching.filling import join_filled
 from opweld.graph_passes.matching.values import dtype, is_tensor, rank, same_shape, tensor
 
 
@@ -17,6 +19,10 @@ def normalize(editor: Editor) -> None:
     so `f` may as well read that, and then its operand says what it holds.
     """
     for node in list(editor.graph.nodes):
+        if node in editor.effects:
+            join_filled(node, editor)
+            _name_the_dtype(node)
+    for node in list(editor.graph.nodes):
         if node.target is operator.setitem:
             node = _as_index_put(node, editor)
         if editor.effects.returns_what_it_writes(node) and (call := parse(node)) and is_tensor(call.input):
@@ -24,6 +30,16 @@ def normalize(editor: Editor) -> None:
         elif (whole := _only_piece_of(node)) and not editor.effects.writers(node):
             node.replace_all_uses_with(whole, delete_user_cb=lambda user: user.op != "output")
     editor.prune(editor.graph.nodes)
+
+
+def _name_the_dtype(node: Node) -> None:
+    """`x.type_as(y)` becomes `x.to(dtype)`, so that it does not keep `y` from being fused away."""
+    if node.op == "call_method" and node.target == "type_as" and len(node.args) == 2:
+        x, like = node.args
+        if not (is_tensor(x) and is_tensor(like) and is_plain(tensor(x)) and is_plain(tensor(like))):
+            return
+        if tensor(x).device == tensor(like).device:
+            node.target, node.args = "to", (x, dtype(like))
 
 
 def _only_piece_of(node: Node) -> Node | None:

@@ -114,7 +114,9 @@ def _may_modulate(result: Node) -> bool:
 
 def _read_bare(anchor: Node) -> Norm | None:
     call = parse(anchor)
-    return call and (_functional(call) if call.name in ("rms_norm", "layer_norm") else _written_out(call))
+    if not call:
+        return None
+    return _functional(call) if call.name in ("rms_norm", "layer_norm") else _written_out(call)
 
 
 def _read(anchor: Node) -> Norm | None:

@@ -46,7 +46,7 @@ def test_explain_needs_no_memory_for_a_named_configuration(monkeypatch, capsys):
     monkeypatch.setitem(CONFIGURATIONS, "huge", terabytes)
     assert main(["explain", "huge"]) == 0
     output = capsys.readouterr().out
-    assert [fused(kind, output) for kind in ("attention", "moe", "norm")] == [1, 1, 5]
+    assert [fused(kind, output) for kind in ("attention", "moe", "norm")] == [1, 1, 3]
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,9 @@ LAYERS = {
     "qwen3.5-9b-4L": ["linear_attention", "full_attention"],
     "deepseek-v4-4L-16E": ["heavily_compressed_attention", "compressed_sparse_attention"],
 }
-# Newer releases rotate the query and the key next to each other, where they can share a call.
-V4_ROPES = 7 if transformers.__version__.startswith("5.17.") else 5
+# Newer releases rotate the query and the key next to each other, where they can share a call. The query's norm
+# joins its rotation only where that has a call of its own.
+V4_NORMS, V4_ROPES = ("5/9", 7) if transformers.__version__.startswith("5.17.") else ("7/11", 5)
 # On sm_90: each kind's fused sites, of those that matched.
 SITES = {
     "llama-1b": {
@@ -40,7 +41,7 @@ SITES = {
         "train": "attention 1/1, cross_entropy 0/1, embedding 1/1, glu 0/1, norm 3/3, rope 1/1",
     },
     "qwen3-30b-a3b-4L": {
-        "prefill": "attention 1/1, linear 1/1, moe 1/1, norm 4/5, rope 1/1, router 1/1",
+        "prefill": "attention 1/1, linear 1/1, moe 1/1, norm 3/3, rope 1/1, router 1/1",
         "decode": "attention 1/1, cache 1/1, linear 4/4, moe 1/1, router 1/1",
         "train": "attention 1/1, cross_entropy 0/1, embedding 1/1, moe 1/1, norm 1/5, rope 1/1, router 1/1",
     },
@@ -50,13 +51,13 @@ SITES = {
         "train": "attention 2/2, cross_entropy 0/1, embedding 1/1, moe 2/2, norm 0/5, rope 2/2, router 2/2",
     },
     "qwen3.5-9b-4L": {
-        "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 4/4, norm 7/8, rope 1/1",
+        "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 4/4, norm 6/6, rope 1/1",
         "decode": "attention 1/1, cache 1/1, conv 1/1, gated_delta 1/1, linear 10/10, norm 1/1",
         "train": "attention 1/1, conv 1/1, cross_entropy 0/1, embedding 1/1, gated_delta 1/1, glu 0/2, norm 7/8, "
         "rope 1/1",
     },
     "deepseek-v4-4L-16E": {
-        "prefill": f"hyper_connection 9/9, linear 3/3, moe 2/2, norm 7/11, rope 5/{V4_ROPES}, "
+        "prefill": f"hyper_connection 9/9, linear 3/3, moe 2/2, norm {V4_NORMS}, rope 5/{V4_ROPES}, "
         "router 2/2, sparse_attention 2/2",
     },
 }

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,8 +73,8 @@ def add_modulated_norm(
     bias: Tensor | None,
     out_dtype: torch.dtype | None,
 ) -> None:
-    norm = (x.shape[-1], weight, bias, eps, 0.0, False, center)
-    _forward(*outputs, x, residual, *norm, x_gate=gate, scale=scale, shift=shift, scale_offset=scale_offset)
+    forward = partial(_forward, x_gate=gate, scale=scale, shift=shift, scale_offset=scale_offset)
+    forward(*outputs, x, residual, x.shape[-1], weight, bias, eps, 0.0, False, center)
 
 
 def _forward(
