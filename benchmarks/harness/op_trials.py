@@ -91,7 +91,8 @@ class OpTrial(Trial):
 
     def profile(self) -> None:
         for measurement in self._remaining():
-            measurement.kernels = timing.profile_kernels(self._steps[measurement.contender], self.device)
+            step = self._steps[measurement.contender]
+            measurement.kernels = timing.profile_kernels(step, self.device, self.host.alone)
 
     @property
     def _calls_per_graph(self) -> int:

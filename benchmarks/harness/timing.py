@@ -1,5 +1,6 @@
 """Clocks and profiles for a call that takes no arguments."""
 
+import contextlib
 import math
 import statistics
 import time
@@ -16,6 +17,8 @@ Call = Callable[[], object]
 # Long enough to dwarf the clock's resolution, short enough that all contenders of a round meet the same clock speed.
 SAMPLE_SECONDS = 0.02
 PROFILED_CALLS = 3
+# A GPU gives each process turns of a millisecond or more, and alone it answers in some microseconds.
+_PROMPT_SECONDS, _PROMPT_ANSWERS, _LONGEST_BACKLOG_SECONDS = 5e-4, 20, 3.0
 
 
 def synchronize(device: torch.device) -> None:
@@ -31,6 +34,15 @@ def wall_seconds(call: Call, repeats: int, device: torch.device, waits: bool = T
     if waits:
         synchronize(device)
     return (time.perf_counter() - start) / repeats
+
+
+def wait_until_idle(device: torch.device) -> None:
+    """Wait for the kernels that other processes had queued when they were suspended."""
+    if device.type == "cpu":
+        return
+    probe, prompt, deadline = torch.empty(1, device=device), 0, time.monotonic() + _LONGEST_BACKLOG_SECONDS
+    while prompt < _PROMPT_ANSWERS and time.monotonic() < deadline:
+        prompt = prompt + 1 if wall_seconds(probe.zero_, 1, device) < _PROMPT_SECONDS else 0
 
 
 def medians_in_turns(calls: Mapping[str, Call], clock: Callable[[Call], float], rounds: int) -> dict[str, float]:
@@ -86,11 +98,15 @@ def capture(call: Call, repeats: int) -> Call:
     return graph.replay
 
 
-def profile_kernels(call: Call, device: torch.device) -> list[Kernel]:
+def profile_kernels(
+    call: Call,
+    device: torch.device,
+    alone: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+) -> list[Kernel]:
     """The kernels of a call (on a CPU, its operators), those that take longest first."""
     on_gpu = device.type == "cuda"
     activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
-    with torch.profiler.profile(activities=[activity], acc_events=True) as profile:
+    with torch.profiler.profile(activities=[activity], acc_events=True) as profile, alone():
         wall_seconds(call, PROFILED_CALLS, device)
     kernels = [
         Kernel(

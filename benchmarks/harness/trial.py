@@ -1,15 +1,31 @@
 """The unit that a worker process runs."""
 
 import contextlib
+import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
 
 from opweld.benchmarks.reporting.results import Measurement, Row
+
+
+class Host:
+    """A trial's dealings with the machine. Here it has that to itself; a worker's trial shares it."""
+
+    def clock(self) -> float:
+        """Seconds, which do not pass while the process is suspended."""
+        return time.monotonic()
+
+    def alone(self) -> contextlib.AbstractContextManager[None]:
+        """A block during which no other trial runs."""
+        return contextlib.nullcontext()
+
+    def reserve(self, memory_bytes: int) -> None:
+        """From now on the trial needs this much of the device's memory, and others may have the rest."""
 
 
 @dataclass
@@ -19,7 +35,10 @@ class Trial(ABC):
     row: Row
     device: torch.device
     memory_bytes: int
-    """An estimate of the device memory it needs, from which waves are planned."""
+    """An estimate of the most device memory that it needs, which stands until it calls `host.reserve`."""
+    seconds: float = field(default=0.0, kw_only=True)
+    """An estimate of the time that `prepare` takes. The longest start first."""
+    host: Host = field(default_factory=Host, kw_only=True)
 
     cold_caches: ClassVar[bool] = False
     """Whether the process starts with empty compile caches."""
@@ -37,7 +56,10 @@ class Trial(ABC):
 
     @abstractmethod
     def profile(self) -> None:
-        """Record each contender's kernels. The profiler slows later launches, so this comes last."""
+        """Record each contender's kernels. The profiler slows later launches, so this comes last.
+
+        Other trials run meanwhile, since starting the profiler and reading its trace take far longer than the calls.
+        """
 
 
 @contextlib.contextmanager

@@ -48,6 +48,8 @@ class Measurement:
     samples: list[float] = field(default_factory=list)
     """Seconds per call, one for each round."""
     failure: str | None = None
+    not_run: str | None = None
+    """Why a contender that belongs in the row was not started, such as a package that is missing."""
     difference: float | None = None
     """Relative distance of the results from opweld's (ops) or from eager's (models)."""
     replayed: bool | None = None
@@ -55,6 +57,10 @@ class Measurement:
     peak_bytes: int | None = None
     fused: dict[str, int] = field(default_factory=dict)
     kernels: list[Kernel] = field(default_factory=list)
+
+    @property
+    def is_out(self) -> bool:
+        return bool(self.failure or self.not_run)
 
     @property
     def timed(self) -> bool:
@@ -79,6 +85,8 @@ class Row:
     """Which of the machine's ceilings bounds the operations."""
     errors: Errors | None = None
     why_no_errors: str | None = None
+    group: str | None = None
+    """The kind of work, under which the chart lists a model's row."""
 
     @property
     def failed(self) -> bool:
@@ -93,6 +101,14 @@ class Row:
         """The baselines that have a time, fastest first."""
         timed = [measurement for measurement in self.measurements if not measurement.ours and measurement.timed]
         return sorted(timed, key=lambda baseline: baseline.seconds)
+
+    @property
+    def strongest_baseline(self) -> str | None:
+        return next((baseline.contender for baseline in self.baselines), None)
+
+    def speedup(self, measurement: Measurement) -> float | None:
+        """Over the strongest baseline."""
+        return min(self.speedups(measurement).values(), default=None)
 
     def speedups(self, measurement: Measurement) -> dict[str, float]:
         """How many times faster than each baseline `measurement` is, fastest baseline first. Below 1 is a loss."""
@@ -123,14 +139,20 @@ def load(paths: Iterable[Path]) -> list[Row]:
 def _row_to_json(row: Row) -> dict[str, Any]:
     # The median and the ratios are derived, and written only for those who read the file.
     measurements = [
-        dataclasses.asdict(each) | {"seconds": each.seconds if each.timed else None, "speedups": row.speedups(each)}
+        dataclasses.asdict(each)
+        | {"seconds": each.seconds if each.timed else None}
+        | {"speedup": row.speedup(each), "speedups": row.speedups(each)}
         for each in row.measurements
     ]
-    return dataclasses.asdict(row) | {"measurements": measurements}
+    return dataclasses.asdict(row) | {"measurements": measurements, "strongest_baseline": row.strongest_baseline}
 
 
 def _row_from_json(
-    machine: dict[str, Any], measurements: list[dict[str, Any]], errors: dict[str, float] | None = None, **fields: Any
+    machine: dict[str, Any],
+    measurements: list[dict[str, Any]],
+    errors: dict[str, float] | None = None,
+    strongest_baseline: object = None,
+    **fields: Any,
 ) -> Row:
     return Row(
         machine=Machine(**machine),
@@ -141,6 +163,6 @@ def _row_from_json(
 
 
 def _measurement_from_json(
-    kernels: list[dict[str, Any]], seconds: object, speedups: object, **fields: Any
+    kernels: list[dict[str, Any]], seconds: object, speedups: object, speedup: object = None, **fields: Any
 ) -> Measurement:
     return Measurement(kernels=[Kernel(**kernel) for kernel in kernels], **fields)

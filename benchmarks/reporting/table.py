@@ -1,12 +1,17 @@
 """Results as Markdown tables, aligned so that they read well in a terminal too."""
 
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from opweld.benchmarks.reporting.results import Machine, Measurement, Row
 
-_KERNELS_SHOWN = 8
+_KERNELS_SHOWN, _NAME_WIDTH = 8, 72
+# What is the same in most names of C++ kernels, and would crowd out what tells them apart.
+_BOILERPLATE = re.compile(
+    r"^void |(\w+|\(anonymous namespace\))::(?=[\w(])(?<!aten::)(?<!opweld::)|_generated_fort_native"
+)
 
 
 def format_results(rows: Sequence[Row]) -> str:
@@ -18,12 +23,16 @@ def format_results(rows: Sequence[Row]) -> str:
         if ops := [row for row in own if row.kind == "op"]:
             sections += [_op_table(ops), *_geometric_means(ops)]
         if models := [row for row in own if row.kind == "model"]:
-            header = ["Model", "Contender", "Time", "Speed-up", "Compile", "Peak memory", "From eager", "Fused"]
+            header = ["Model", "Contender", "Time", "Speed-up", "Over", "Compile", "Peak memory", "From eager", "Fused"]
             lines = [line for row in models for line in _model_lines(row)]
             sections += [markdown_table(header, lines), *_geometric_means(models)]
-    sections += [_profile(row, each) for row in rows for each in row.measurements if each.kernels]
+    sections += [_profile(row) for row in rows if any(each.kernels for each in row.measurements)]
     if unchecked := [row for row in rows if row.why_no_errors]:
         sections.append("\n".join(f"- {row.name} has no error figure: {row.why_no_errors}" for row in unchecked))
+    if absent := [(row, each) for row in rows for each in row.measurements if each.not_run]:
+        sections.append(
+            "\n".join(f"- {row.name}, {each.contender} was not run: {each.not_run}" for row, each in absent)
+        )
     if failures := [(row, each) for row in rows for each in row.measurements if each.failure]:
         sections.append("\n".join(f"- {row.name}, {each.contender} failed: {each.failure}" for row, each in failures))
     return "\n\n".join(sections)
@@ -31,7 +40,8 @@ def format_results(rows: Sequence[Row]) -> str:
 
 def format_row(row: Row) -> str:
     """One line, for progress."""
-    return f"{row.name}: " + ", ".join(f"{each.contender} {_time(each)}" for each in row.measurements)
+    times = (f"{each.contender} {_time(each)} {_speedup(row, each)}".strip() for each in row.measurements)
+    return f"{row.name}: " + "; ".join(times)
 
 
 def format_seconds(seconds: float) -> str:
@@ -91,6 +101,7 @@ def _model_lines(row: Row) -> list[list[str]]:
             each.contender,
             _time(each),
             _speedup(row, each),
+            next(iter(row.speedups(each)), ""),
             "" if each.compile_seconds is None else f"{each.compile_seconds:.0f} s",
             "" if each.peak_bytes is None else f"{each.peak_bytes / 2**30:.2f} GiB",
             "" if each.difference is None else f"{each.difference:.1e}",
@@ -101,12 +112,12 @@ def _model_lines(row: Row) -> list[list[str]]:
 
 
 def _time(measurement: Measurement) -> str:
-    return format_seconds(measurement.seconds) if measurement.timed else "failed"
+    return format_seconds(measurement.seconds) if measurement.timed else "not run" if measurement.not_run else "failed"
 
 
 def _speedup(row: Row, measurement: Measurement) -> str:
-    speedups = row.speedups(measurement)
-    return f"{min(speedups.values()):.2f}x" if speedups else ""
+    speedup = row.speedup(measurement)
+    return "" if speedup is None else f"{speedup:.2f}x"
 
 
 def _rate(row: Row, measurement: Measurement) -> str:
@@ -122,15 +133,17 @@ def _rate(row: Row, measurement: Measurement) -> str:
     return f"{rate / 1e9:,.0f} GB/s, {rate / row.machine.copy_bytes_per_second:.0%} of copy"
 
 
-def _profile(row: Row, measurement: Measurement) -> str:
-    kernels = measurement.kernels
-    seconds, launches = sum(kernel.seconds for kernel in kernels), sum(kernel.launches for kernel in kernels)
-    lines = [
-        [format_seconds(kernel.seconds), f"{kernel.launches:.0f}", kernel.name[:80]]
-        for kernel in kernels[:_KERNELS_SHOWN]
-    ]
-    title = f"{row.name}, {measurement.contender}: {format_seconds(seconds)} in {launches:.0f} launches per call"
-    return f"{title}\n\n{markdown_table(['Time', 'Launches', 'Kernel'], lines)}"
+def _profile(row: Row) -> str:
+    """A list and not a table, whose padding would double its size."""
+    lines = [f"Kernels of {row.name}, per call:", ""]
+    for each in (each for each in row.measurements if each.kernels):
+        seconds = sum(kernel.seconds for kernel in each.kernels)
+        launches = sum(kernel.launches for kernel in each.kernels)
+        lines.append(f"- {each.contender}: {format_seconds(seconds)} in {launches:.0f} launches")
+        for kernel in each.kernels[:_KERNELS_SHOWN]:
+            name = _BOILERPLATE.sub("", kernel.name)[:_NAME_WIDTH]
+            lines.append(f"  - {format_seconds(kernel.seconds)} in {kernel.launches:.0f}: `{name}`")
+    return "\n".join(lines)
 
 
 def markdown_table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

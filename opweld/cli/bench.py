@@ -11,15 +11,19 @@ from typing import Any
 
 import torch
 
-from opweld.benchmarks.harness import hardware
+from opweld.benchmarks.harness import forking, hardware
 from opweld.benchmarks.harness.schedule import Race, Settings, run_races
-from opweld.benchmarks.harness.worker import Step
 from opweld.benchmarks.reporting import results
 from opweld.benchmarks.reporting.table import format_results, format_row
 from opweld.cli.arguments import MODEL_HELP, Commands, add_count, output_file
+from opweld.hf.configurations import DIFFUSION_CONFIGURATIONS, VISION_CONFIGURATIONS
 
-# The rest is left for what the trials' estimates miss.
-_USABLE_MEMORY = 0.92
+# The rest is left for what the trials' estimates miss. Each is of a peak, and the peaks seldom meet.
+_USABLE_MEMORY = 0.95
+_TASKS = (
+    "prefill, prefill-fp8, decode, verify, generate, train, loss, lora, lora-autocast, lora-packed, encode, images "
+    "or denoise"
+)
 
 
 def add_parser(commands: Commands) -> None:
@@ -47,15 +51,18 @@ def add_parser(commands: Commands) -> None:
     ops.add_argument("--no-errors", action="store_true", help="skip the comparison with the reference in float64")
     ops.set_defaults(run=_run_ops)
 
-    models = kinds.add_parser("models", parents=[run], help="whole models against Inductor, by wall time")
+    models = kinds.add_parser("models", parents=[run], help="whole models against the strongest baseline")
     models.add_argument(
         "selectors",
         nargs="*",
-        metavar="MODEL[:TASK]",
-        help=f"TASK is prefill, decode, verify, generate, train or loss; MODEL is {MODEL_HELP}",
+        metavar="MODEL[:TASK[:BATCHxTOKENS]]",
+        help=f"TASK is {_TASKS}; MODEL is {', '.join([MODEL_HELP, *VISION_CONFIGURATIONS, *DIFFUSION_CONFIGURATIONS])}",
     )
     add_count(models, "--tokens", "the prompt's length (default: by task)")
-    add_count(models, "--batch", "sequences per call", 1)
+    add_count(models, "--batch", "sequences per call (default: by task)")
+    models.add_argument(
+        "--all-baselines", action="store_true", help="in the default rows, also race those known to be slower"
+    )
     models.add_argument("--eager", action="store_true", help="time the uncompiled model too")
     models.add_argument("--liger", action="store_true", help="time the model with Liger's patches too")
     models.add_argument(
@@ -95,26 +102,24 @@ def _run_ops(arguments: argparse.Namespace) -> int:
     from opweld.benchmarks.harness.op_trials import op_races
 
     device = _device(arguments)
+    forking.start_server([op_races.__module__])
     races = op_races(arguments.selectors, hardware.describe(device), device)
     return _measure(races, device, arguments, errors=not arguments.no_errors)
 
 
 def _run_models(arguments: argparse.Namespace) -> int:
-    from opweld.benchmarks.harness.model_trials import EAGER, INDUCTOR, OPWELD, liger, model_races, quantized, variant
-
     device = _device(arguments)
-    ours = [OPWELD, *map(variant, arguments.variant), *map(quantized, arguments.weights)]
-    contenders = [*ours, INDUCTOR, *([EAGER] if arguments.eager else []), *([liger()] if arguments.liger else [])]
-    races = model_races(
-        arguments.selectors,
-        contenders,
-        hardware.describe(device),
-        device,
-        rounds=arguments.rounds,
-        batch=arguments.batch,
-        tokens=arguments.tokens,
-    )
-    return _measure(races, device, arguments)
+    forking.start_server(["opweld.benchmarks.harness.model_imports"])
+
+    from opweld.benchmarks.harness import contenders
+    from opweld.benchmarks.harness.model_trials import Request, model_races
+
+    more = [*map(contenders.variant, arguments.variant), *map(contenders.quantized, arguments.weights)]
+    more += [contenders.EAGER] * arguments.eager + [contenders.LIGER] * arguments.liger
+    if arguments.liger and contenders.missing_package(contenders.LIGER.module):
+        raise ValueError("timing Liger needs the package liger-kernel")
+    request = Request(arguments.rounds, arguments.batch, arguments.tokens, more, arguments.all_baselines)
+    return _measure(model_races(arguments.selectors, request, hardware.describe(device), device), device, arguments)
 
 
 def _run_formats(arguments: argparse.Namespace) -> int:
@@ -147,14 +152,14 @@ def _device(arguments: argparse.Namespace) -> torch.device:
 def _measure(races: Sequence[Race], device: torch.device, arguments: argparse.Namespace, errors: bool = False) -> int:
     if arguments.chart:
         importlib.import_module("matplotlib")  # If it is missing, say so before the run and not after.
-    wanted: dict[Step, bool] = {"measure_errors": errors, "profile": arguments.profile}
     settings = Settings(
         cores=hardware.cores(),
         processes=arguments.jobs or hardware.cores(),
         memory_bytes=int(_USABLE_MEMORY * hardware.free_bytes(device)),
         rounds=arguments.rounds,
         timeout=arguments.timeout,
-        last_steps=[step for step, is_wanted in wanted.items() if is_wanted],
+        measures_errors=errors,
+        profiles=arguments.profile,
     )
     start = time.monotonic()
 
