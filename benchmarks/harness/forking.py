@@ -44,6 +44,18 @@ def context_for(device: torch.device) -> Any:
     return multiprocessing.get_context("spawn")
 
 
+def lead_a_group() -> None:
+    """In a worker: make signals reach the compilers that it starts, and make sure that it is never left suspended.
+
+    The kernel ends a suspended group once its parent is gone. So the server must end with the process that started it,
+    and not wait for its forks, each of which holds a descriptor that keeps it alive.
+    """
+    os.setpgid(0, 0)
+    server = getattr(forkserver, "_forkserver", None)
+    if descriptor := getattr(server, "_forkserver_alive_fd", None):
+        os.close(descriptor)
+
+
 @contextlib.contextmanager
 def environment_with(variables: Mapping[str, str]) -> Iterator[None]:
     """For the processes that are started in this block."""

@@ -53,8 +53,7 @@ class ModelTrial(Trial):
         if contender.patch:
             contender.patch(model)
         self._task = self.task_class(*work)
-        _release_memory()
-        self.host.reserve(self.steady_bytes)
+        self._keep_only(self.steady_bytes)
         if contender.accelerates:
             self._forward = accelerate(model, options=contender.options)
         else:
@@ -72,8 +71,7 @@ class ModelTrial(Trial):
         if is_checked:
             measurement.difference = self._task.difference(output, expected)
         if measurement.peak_bytes:
-            _release_memory()
-            self.host.reserve(_CONTEXT_BYTES + measurement.peak_bytes)
+            self._keep_only(_CONTEXT_BYTES + measurement.peak_bytes)
         if contender.kernels_alone:
             self._kernel_seconds()  # The profiler is slow to start, and later every other process would wait for it.
 
@@ -108,6 +106,12 @@ class ModelTrial(Trial):
         self.row.measurements[0].fused = dict(report.fused)
         return self.host.clock() - start
 
+    def _keep_only(self, memory_bytes: int) -> None:
+        if self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+        self.host.reserve(memory_bytes)
+
     def _kernel_seconds(self) -> float:
         kernels = profile_kernels(self._step, self.device)
         if not kernels:
@@ -116,11 +120,6 @@ class ModelTrial(Trial):
 
     def _step(self) -> torch.Tensor:
         return self._task.step(self._forward)
-
-
-def _release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 @dataclass(frozen=True)

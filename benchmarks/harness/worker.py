@@ -163,7 +163,7 @@ class _SharedHost(Host):
 
 
 def _serve(connection: Connection, trial: Trial, suspended: c_double, threads: int, variables: dict[str, str]) -> None:
-    os.setpgid(0, 0)  # So that signals reach the compilers that it starts.
+    forking.lead_a_group()
     os.dup2(2, 1)  # Standard output is kept for the table.
     gc.freeze()  # A collection would copy every page that it shares with the server.
     forking.replace_environment(variables)

@@ -45,6 +45,8 @@ def test_json_keeps_everything_and_the_ratio_to_each_baseline(tmp_path):
     results.save(rows, path)
     assert results.load([path]) == rows
     assert json.loads(path.read_text())[0]["measurements"][0]["speedups"] == pytest.approx({"fast": 0.8, "slow": 3.0})
+    saved = json.loads(path.read_text())[0]
+    assert (saved["strongest_baseline"], saved["measurements"][0]["speedup"]) == ("fast", pytest.approx(0.8))
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -101,8 +103,28 @@ def test_the_published_results_load(pytestconfig):
 
 def test_table_of_a_model_with_its_profile():
     text = format_results([model_row()])
-    assert cells(text, "llama prefill")[1:] == ["opweld", "10.00 ms", "1.50x", "31 s", "2.00 GiB", "", "4 moe"]
+    assert cells(text, "llama prefill")[1:] == [
+        "opweld", "10.00 ms", "1.50x", "Inductor", "31 s", "2.00 GiB", "", "4 moe"
+    ]  # fmt: skip
     assert "5.00 ms in 80 launches" in text
+
+
+def test_a_profile_keeps_what_tells_kernels_apart():
+    row = model_row()
+    row.measurements[0].kernels = [Kernel("void at::native::(anonymous namespace)::copy<c10::BFloat16>(int)", 1e-3, 2)]
+    assert "1.00 ms in 2: `copy<BFloat16>(int)`" in format_results([row])
+
+
+def test_a_baseline_that_was_not_run_is_named_in_the_table_and_the_chart():
+    row = model_row()
+    row.measurements.append(Measurement("Liger", False, not_run="it needs the package liger-kernel"))
+    assert "llama prefill, Liger was not run: it needs the package liger-kernel" in format_results([row])
+    assert draw([row]).axes[0].texts[0].get_text() == "1.50x Inductor (no time for Liger)"
+
+
+def test_chart_lists_rows_under_their_groups():
+    rows = [dataclasses.replace(op_row(name), group=group) for name, group in ("aX", "bY", "cX", ("d", None))]
+    assert [label.get_text() for label in draw(rows).axes[0].get_yticklabels()] == [*"XacYb", "Other", "d"]
 
 
 def test_a_bar_in_a_cell_does_not_end_it():
@@ -120,8 +142,12 @@ def test_each_table_of_the_published_page_has_one_header(pytestconfig):
 
 def test_chart_has_a_bar_for_each_of_our_contenders():
     models, ops = draw([op_row(), model_row()]).axes
-    assert [bar.get_width() for bar in models.patches + ops.patches] == pytest.approx([1.5, 0.0, 0.8])
-    assert [note.get_text() for note in models.texts + ops.texts] == ["1.50x Inductor", "failed", "0.80x fast"]
+    assert [bar.get_x() + bar.get_width() for bar in models.patches + ops.patches] == pytest.approx([1.5, 1, 0.8])
+    assert [note.get_text() for note in models.texts + ops.texts] == [
+        "1.50x Inductor",
+        "failed",
+        "0.80x fast (no time for broken)",
+    ]
 
 
 @pytest.mark.parametrize(("chart", "signature"), [("chart.png", b"\x89PNG"), ("chart.svg", b"<?xml")])

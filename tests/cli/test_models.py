@@ -10,8 +10,11 @@ from opweld.hf.configurations import CONFIGURATIONS
 from opweld.hf.models import load_config, load_model, prompt_length, random_model
 
 
-@pytest.mark.parametrize(("name", "layers", "billions"), [("llama-1b", 16, 1.24), ("llama-8b-8L", 32, 8.03)])
-def test_llamas_have_their_published_size(name, layers, billions):
+@pytest.mark.parametrize(
+    ("name", "layers", "billions"),
+    [("llama-1b", 16, 1.24), ("llama-8b-8L", 32, 8.03), ("qwen3-0.6b", 28, 0.6), ("bert-base", 12, 0.11)],
+)
+def test_models_have_their_published_size(name, layers, billions):
     config = load_config(name)
     config.num_hidden_layers = layers
     model = random_model(config, torch.device("meta"), torch.bfloat16)
@@ -19,8 +22,10 @@ def test_llamas_have_their_published_size(name, layers, billions):
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
-def test_every_named_configuration_is_a_language_model(name):
-    assert load_model(name, torch.device("meta"), torch.bfloat16).can_generate()
+def test_every_named_configuration_takes_tokens(name):
+    model = load_model(name, torch.device("meta"), torch.bfloat16)
+    assert model.main_input_name == "input_ids"
+    assert model.can_generate() == ("bert" not in name)
 
 
 def test_a_folder_gives_its_own_weights(tmp_path):
