@@ -26,6 +26,8 @@ def start_server(modules: Sequence[str]) -> None:
         # The server must find the modules that this process does, and none in the working folder besides.
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "PYTHONSAFEPATH": "1",
+        # A worker then sets its share, but newer releases of Inductor keep that to the thread that sets it.
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
     with environment_with(environment):
         forkserver.ensure_running()

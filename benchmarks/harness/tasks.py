@@ -217,7 +217,8 @@ class Generate(Task):
             return accelerate(self.model, options=options).generate
         if backend is None:
             return self.model.generate
-        settings = CompileConfig(mode=None, options={**options_of_mode(Decode.mode), **options}) if options else None
+        spelt_out: dict[str, Any] = {"mode": None, "options": {**options_of_mode(Decode.mode), **options}}
+        settings = CompileConfig(**spelt_out) if options else None
         return partial(self.model.generate, cache_implementation="static", compile_config=settings)
 
     def step(self, forward: Forward) -> torch.Tensor:

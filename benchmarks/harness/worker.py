@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import multiprocessing
 import os
 import signal
 import tempfile
@@ -166,6 +167,7 @@ def _serve(connection: Connection, trial: Trial, suspended: c_double, threads: i
     forking.lead_a_group()
     os.dup2(2, 1)  # Standard output is kept for the table.
     gc.freeze()  # A collection would copy every page that it shares with the server.
+    multiprocessing.set_start_method("fork", force=True)  # Or tqdm's lock is a named one, which a kill would leak.
     forking.replace_environment(variables)
     torch.set_num_threads(threads)
     set_compile_threads(threads)

@@ -91,7 +91,7 @@ def select(selector: str) -> list[Workload]:
         return known or [Workload(model, "prefill")]
     if task not in TASKS:
         raise ValueError(f"unknown task {task!r} in {selector!r}: choose from {', '.join(TASKS)}")
-    batch, tokens = (each and int(each) for each in size)
+    batch, tokens = (int(each) if each else None for each in size)
     if 0 in (batch, tokens):
         raise ValueError(f"the batch and the length in {selector!r} must be positive")
     sized = [each.resized(batch, tokens) for each in known or [Workload(model, task)]]

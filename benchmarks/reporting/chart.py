@@ -56,8 +56,8 @@ def _draw_panel(axes: Axes, lines: Sequence[Line], name_devices: bool) -> None:
         wins, end = (ratio or 0) >= 1, ratio or 1.0
         ratios.append(end)
         axes.barh(place, end - 1, left=1, height=0.7, color=_WIN if wins else _LOSS)
-        style = {"fontsize": "small", "color": "black" if wins else _LOSS, "va": "center"}
-        axes.annotate(_note(row, ours), (max(end, 1), place), (4, 0), textcoords="offset points", **style)
+        note, ink = _note(row, ours), "black" if wins else _LOSS
+        axes.annotate(note, (max(end, 1), place), (4, 0), "data", "offset points", size="small", color=ink, va="center")
 
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(lines)), labels)

@@ -182,7 +182,7 @@ def _show(rows: Sequence[results.Row], chart: Path | None) -> None:
     if chart:
         from opweld.benchmarks.reporting.chart import draw
 
-        draw(rows).savefig(chart, dpi=150)
+        draw(rows).savefig(chart, dpi=150, bbox_inches="tight")
 
 
 def _chart_file(text: str) -> Path:

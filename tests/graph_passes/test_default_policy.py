@@ -11,8 +11,9 @@ import torch
 import transformers
 
 import opweld
-from opweld.benchmarks.harness.model_trials import DEFAULT_TASKS, DTYPE
+from opweld.benchmarks.harness.networks import DTYPE
 from opweld.benchmarks.harness.tasks import TASKS
+from opweld.benchmarks.harness.workloads import DEFAULT_WORKLOADS
 from opweld.cli import main
 from opweld.graph_passes import policy
 from opweld.hf.configurations import CONFIGURATIONS
@@ -40,6 +41,9 @@ SITES = {
         "decode": "attention 1/1, cache 1/1, linear 5/5",
         "train": "attention 1/1, cross_entropy 0/1, embedding 1/1, glu 0/1, norm 3/3, rope 1/1",
     },
+    "qwen3-0.6b": {"decode": "attention 1/1, cache 1/1, linear 5/5"},
+    "deepseek-v3-2L-16E": {"decode": "attention 1/1, cache 1/1, linear 6/6, norm 0/1, rope 0/2"},
+    "deepseek-v3.2-2L-16E": {"prefill": "attention 1/1, linear 2/2, norm 3/6, rope 2/3"},
     "qwen3-30b-a3b-4L": {
         "prefill": "attention 1/1, linear 1/1, moe 1/1, norm 3/3, rope 1/1, router 1/1",
         "decode": "attention 1/1, cache 1/1, linear 4/4, moe 1/1, router 1/1",
@@ -81,7 +85,7 @@ def test_the_sites_that_are_fused_on_hopper(name, task):
 
 
 def test_every_default_benchmark_is_pinned():
-    runs = {(name, task) for name, tasks in DEFAULT_TASKS.items() for task in tasks}
+    runs = {(each.model, each.task) for each in DEFAULT_WORKLOADS}
     assert {(name, task) for name, task in runs if task in ("prefill", "decode", "train")} <= PINNED.keys()
 
 
