@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from opweld.benchmarks.baselines.entrants import OURS, Entrant, Function, Lineup, as_is, first_output
-from opweld.custom_ops.attention.flash.cases import SWEEP
+from opweld.custom_ops.attention.flash.cases import SHORT, SWEEP
 from opweld.custom_ops.attention.flash.window import local_window
 from opweld.custom_ops.runtime.case import Arguments
 
@@ -110,7 +110,8 @@ _FFPA: Lineup = {"ffpa-attn": as_is(_ffpa)} if importlib.util.find_spec("ffpa_at
 LINEUPS: dict[str, Lineup] = {
     "flash_attention": _ANY_BAND,
     "flash_attention:causal": _PLAIN,
-    **{f"flash_attention:{workload}": _ONLY_CUDNN for workload in SWEEP},
+    **{f"flash_attention:{workload}": _ONLY_CUDNN for workload in (*SWEEP, *SHORT)},
+    "flash_attention:padded": _ONLY_SDPA,
     **{f"flash_attention:full-d{size}": _ONLY_SDPA | _FFPA for size in (512, 1024)},
     **{f"flash_attention:{workload}": _ONLY_SDPA for workload in ("dense-mask", "dropout", "padded-dropout", "bias")},
     "varlen_attention": {

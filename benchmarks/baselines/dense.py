@@ -6,7 +6,7 @@ from torch import Tensor
 
 from opweld.benchmarks.baselines.entrants import Lineup, as_is, under_inductor
 from opweld.custom_ops.gemm.dense import reference
-from opweld.custom_ops.gemm.dense.cases import PREFILL_ROWS
+from opweld.custom_ops.gemm.dense.cases import EPILOGUES, PREFILL_ROWS
 
 
 def _linear(x: Tensor, weight: Tensor, residual: Tensor) -> Tensor:
@@ -31,6 +31,7 @@ _PREFILL = {"cuBLAS and a kernel": as_is(_with_a_second_kernel), "Inductor": und
 LINEUPS: dict[str, Lineup] = {
     "matmul": {"cuBLAS": as_is(torch.matmul)},
     "fused_linear": {"cuBLAS": as_is(_linear), "Inductor": under_inductor(reference.fused_linear)},
+    **{f"fused_linear:{name}": {"Inductor": under_inductor(reference.fused_linear)} for name in EPILOGUES},
     "fused_qkv": {"cuBLAS": as_is(_after_norm), "Inductor": under_inductor(reference.fused_qkv)},
     "fused_gate_up": {"cuBLAS": as_is(_gate_up), "Inductor": under_inductor(reference.fused_gate_up)},
     **{f"fused_gate_up:T{rows}": _PREFILL for rows in PREFILL_ROWS},

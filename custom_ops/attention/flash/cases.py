@@ -152,6 +152,21 @@ SWEEP = {
 }
 
 
+def _short_workload(device: torch.device, batch: int, length: int, heads: int, is_padded: bool = False) -> Arguments:
+    """As in encoders, with heads of 64. If padded, about half the keys are real."""
+    arguments = {name: normal(device, batch, length, heads, 64).transpose(1, 2) for name in "qkv"}
+    if is_padded:
+        lengths = torch.arange(batch, device=device) * 37 % batch * length // batch + length // batch
+        arguments["mask"] = torch.arange(length, device=device) < lengths.view(-1, 1, 1, 1)
+    return arguments
+
+
+SHORT = {
+    f"short-{batch}x{length}": partial(_short_workload, batch=batch, length=length, heads=heads)
+    for batch, length, heads in ((256, 128, 12), (128, 197, 16), (64, 512, 12))
+}
+
+
 def _biased_workload(device: torch.device) -> Arguments:
     """As in T5: a learnt bias for each head, which the batch shares."""
     q, k, v = (normal(device, 8, 16, 2048, 64) for _ in range(3))
@@ -235,6 +250,8 @@ CASES = (
             "bias": _biased_workload,
             "window": partial(_workload, window_left=1023),
             "sinks": lambda device: _workload(device, sinks=normal(device, 32)),
+            **SHORT,
+            "padded": partial(_short_workload, batch=64, length=512, heads=12, is_padded=True),
             **SWEEP,
             **{f"full-d{size}": partial(_wide_workload, head_size=size) for size in (512, 1024)},
         },

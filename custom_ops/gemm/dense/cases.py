@@ -166,6 +166,30 @@ def _gate_up_cost(arguments: Arguments) -> Cost:
     return Cost(bytes_of(*arguments.values()) + len(x) * len(weight) * x.element_size(), 4 * len(x) * weight.numel())
 
 
+def _with_epilogue(device: torch.device, M: int, N: int, K: int, activation: str | None) -> Arguments:
+    """With a residual, if it has no activation."""
+    layer = {"x": normal(device, M, K), "weight": normal(device, N, K, scale=K**-0.5), "bias": normal(device, N)}
+    return layer | ({"activation": activation} if activation else {"residual": normal(device, M, N)})
+
+
+# Of BERT-base, ViT-L and Flux.
+EPILOGUES = {
+    f"{activation or 'residual'}-{M}x{N}x{K}": partial(_with_epilogue, M=M, N=N, K=K, activation=activation)
+    for M, N, K, activation in (
+        (32768, 3072, 768, "gelu"),
+        (25216, 4096, 1024, "gelu"),
+        (4608, 12288, 3072, "gelu_tanh"),
+        (25216, 1024, 4096, None),
+    )
+}
+
+
+def _linear_cost(arguments: Arguments) -> Cost:
+    x, weight = arguments["x"], arguments["weight"]
+    read = bytes_of(*(value for value in arguments.values() if isinstance(value, Tensor)))
+    return Cost(read + len(x) * len(weight) * x.element_size(), 2 * len(x) * weight.numel())
+
+
 def _workloads(make: Callable[..., Arguments], **named: int) -> dict[str, Callable[[torch.device], Arguments]]:
     return {f"M{rows}": partial(make, rows=rows, **named) for rows in (1, 8, 32)}
 
@@ -178,7 +202,7 @@ CASES = (
         differentiable=("input", "other", "bias"),
         measure=_matmul_cost,
     ),
-    OpCase.of(ops.fused_linear, _sample_linear, _workloads(_down)),
+    OpCase.of(ops.fused_linear, _sample_linear, _workloads(_down) | EPILOGUES, measure=_linear_cost),
     OpCase.of(ops.fused_qkv, _sample_qkv, _workloads(_after_norm, q_weight=HIDDEN, k_weight=KEYS, v_weight=KEYS)),
     OpCase.of(
         ops.fused_gate_up,
