@@ -62,13 +62,16 @@ class Editor:
             if list(map(_placements, built)) != list(map(_placements, results)):
                 raise Decline("the op would place its result on the ranks in another way than torch does")
             for new, old in zip(built, results, strict=True):
-                if old not in plan.match.updates:
-                    self.replacements[new] = _same_strides(new, old)
-                self.stand_in(new, old)
+                (self.stand_in if old in plan.match.updates else self.substitute)(new, old)
             operands = {operand for node in plan.dead for operand in node.all_input_nodes} - plan.dead
             for node in sorted(plan.dead, reverse=True):
                 self.erase(node)
         self.prune(operands)
+
+    def substitute(self, new: Node, old: Node) -> None:
+        """`stand_in` for a tensor that is laid out anew, whose strides are restored wherever they can be seen."""
+        self.replacements[new] = _same_strides(new, old)
+        self.stand_in(new, old)
 
     def stand_in(self, new: Node, old: Node) -> None:
         """`new` takes over the later users of `old` and its example value, which the views among those users alias."""

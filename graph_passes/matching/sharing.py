@@ -3,15 +3,17 @@
 Inductor takes a cheap operand of an op for one to recompute, which is a launch and a copy for each layer.
 """
 
+from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import torch
 from torch.fx import Node
 
-from opweld.graph_passes.compat.torch_internals import OpOverload, is_contiguous, is_plain, storing_op
+from opweld.graph_passes.compat.torch_internals import is_contiguous, is_plain, storing_op
+from opweld.graph_passes.matching.effects import nodes_in
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.patterns import fingerprint
-from opweld.graph_passes.matching.values import shape, tensor
+from opweld.graph_passes.matching.values import is_tensor, shape, tensor
 
 
 def shared(emit: Emitter, node: Node) -> Node:
@@ -25,8 +27,10 @@ def shared(emit: Emitter, node: Node) -> Node:
     return _stored(emit, emit.memo[contents])
 
 
-def shared_call(emit: Emitter, op: OpOverload, *args: Any, **kwargs: Any) -> Node:
+def shared_call(emit: Emitter, op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
     """A call whose result nothing writes to, which is an earlier site's where that had the same operands."""
+    if torch.is_grad_enabled() and any(is_tensor(node) and tensor(node).requires_grad for node in nodes_in(args)):
+        return emit(op, *args, **kwargs)
     key = (op, fingerprint((args, tuple(kwargs.items())), emit.before, emit.effects))
     if not _is_available(emit.memo.get(key), emit):
         emit.memo[key] = emit(op, *args, **kwargs)

@@ -1,11 +1,13 @@
 """Attention, written out or through `scaled_dot_product_attention`, with repeated key and value heads undone."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Node
 
 from opweld.fake_impls import kv_cache as fake
@@ -19,10 +21,22 @@ from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import number, rounded
 from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.sharing import shared, shared_call
-from opweld.graph_passes.matching.values import at_most, dtype, hint, is_float, rank, same, scalar, shape, tensor
+from opweld.graph_passes.matching.values import (
+    at_most,
+    dtype,
+    hint,
+    is_float,
+    rank,
+    same,
+    same_sizes,
+    scalar,
+    shape,
+    tensor,
+)
 from opweld.graph_passes.matching.views import Permuted, unrepeated
-from opweld.graph_passes.rewrites.attention_masks import Mask, check_masks, merge, split_heads
+from opweld.graph_passes.rewrites.attention_masks import Mask, Window, check_masks, merge, split_heads
 from opweld.graph_passes.rewrites.attention_steps import DROPOUT_VARIES, Attention, read_written_out
+from opweld.graph_passes.rewrites.attention_windows import with_smallest_masks
 
 _SDPA = "scaled_dot_product_attention"
 
@@ -45,8 +59,8 @@ def _read_sdpa(call: Call, effects: Effects) -> Attention:
         masks.append(
             Mask.additive(mask, call.node, rounding) if additive else Mask.boolean(mask, call.node, keeps=True)
         )
-    order, causal = tuple(range(rank(call.node))), bool(scalar(call["is_causal"]))
-    return Attention(call.node, order, q, k, v, scale, masks, causal, by_hand=False, dropout_p=dropout_p)
+    order, window = tuple(range(rank(call.node))), Window(bool(scalar(call["is_causal"])))
+    return Attention(call.node, order, q, k, v, scale, masks, window, by_hand=False, dropout_p=dropout_p)
 
 
 def _without_repeats(k: Permuted, v: Permuted) -> tuple[Permuted, Permuted]:
@@ -64,7 +78,6 @@ def _check(site: Attention) -> None:
         raise Decline("its query, key and value are not all 2-D, all 3-D or all 4-D")
     if not 0 < site.scale < math.inf or site.softcap < 0:
         raise Decline("its scale is not positive")
-    check_masks(site.masks)
 
 
 def _precision(site: Attention) -> tuple[Node, torch.dtype]:
@@ -86,18 +99,18 @@ def _width(site: Attention) -> int:
 def _splits_keys(site: Attention) -> bool:
     """Few queries leave most of the GPU idle unless the keys are split among programs."""
     # That op hides a key only under -inf. A NaN would get through a finite fill that is merged into a bias.
-    is_plain = {mask.fill for mask in site.masks} <= {None, -math.inf}
+    is_plain = not any(mask.has_finite_fill for mask in site.masks)
     trains = tensor(site.result).requires_grad or site.dropout_p > 0
     fits = at_most(site.q.shape[-2], policy.FEW_QUERIES) and _width(site) <= fake.MAX_HEAD_SIZE
     return fits and not trains and is_plain
 
 
 def _over_cache(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> Node:
-    options: dict[str, Any] = {"scale": site.scale, "causal": site.causal, "bottom_right": False}
+    options: dict[str, Any] = {"scale": site.scale, **site.window._asdict()}
     if site.masks:
-        options["mask"] = shared(emit, merge(emit, site.masks, site.folded_heads)[0])
+        options["mask"] = shared(emit, merge(emit, site.masks, site.folded_heads).mask)
     # The bounds only spare reads, and `visible_range` takes no DTensor.
-    if site.masks and not site.causal and not is_sharded(tensor(q)):
+    if site.masks and site.window == Window() and not is_sharded(tensor(q)):
         bounds = shared_call(emit, torch.ops.opweld.visible_range.default, options["mask"], emit.size(k, 2))
         options["starts"], options["lengths"] = emit.outputs(bounds)
     op = torch.ops.opweld.cache_attention.default
@@ -107,56 +120,96 @@ def _over_cache(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> No
 def _over_tiles(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> Node:
     mask = summary = fill = None
     if site.masks:
-        mask, fill = merge(emit, site.masks, site.folded_heads)
-        band = (emit.size(q, 2), emit.size(k, 2), site.causal)
+        mask, fill, filled_rows = merge(emit, site.masks, site.folded_heads)
+        q = emit("masked_fill", q, filled_rows, 0) if filled_rows else q
+        band = (emit.size(q, 2), emit.size(k, 2), *site.window)
         mask = shared(emit, mask)
         summary = shared_call(emit, torch.ops.opweld.summarize_mask.default, mask, *band, mask_fill=fill)
-    operands = (q, k, v, mask, summary, emit.vector(site.sinks), site.scale, site.causal)
+    operands = (q, k, v, mask, summary, emit.vector(site.sinks), site.scale, *site.window)
     options: dict[str, Any] = {"softcap": site.softcap, "mask_fill": fill}
     if site.dropout_p:
         options |= {"dropout_p": site.dropout_p, "noise": emit(torch.ops.opweld.dropout_noise.default, q, k)}
     return emit(torch.ops.opweld.flash_attention.default, *operands, **options)
 
 
-def _build(site: Attention, precision: torch.dtype, emit: Emitter) -> list[Node]:
+def _by_our_kernel(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> Node:
+    return emit.outputs((_over_cache if _splits_keys(site) else _over_tiles)(site, q, k, v, emit))[0]
+
+
+def _by_torchs_kernel(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> Node:
+    mask = merge(emit, site.masks, site.folded_heads).mask if site.masks else None
+    options = {"is_causal": site.window.causal, "scale": site.scale, "enable_gqa": not same(shape(q)[1], shape(k)[1])}
+    return emit(F.scaled_dot_product_attention, q, k, v, mask, site.dropout_p, **options)
+
+
+def _build(site: Attention, precision: torch.dtype, attend: Callable[..., Node], emit: Emitter) -> list[Node]:
     ndim = len(site.q.order)
     q, k, v = (split_heads(emit, x.build(emit, precision), site.folded_heads) for x in (site.q, site.k, site.v))
-    out = emit.outputs((_over_cache if _splits_keys(site) else _over_tiles)(site, q, k, v, emit))[0]
+    out = attend(site, q, k, v, emit)
     if ndim < 4:
         out = emit("flatten", out, 0, 4 - ndim)
     return [emit.permute(out, site.result_order)]
 
 
-def _profit(site: Attention) -> policy.Rule:
-    by_tiles = not _splits_keys(site)
-    by_head = (mask.node for mask in site.masks if rank(mask.node) == 4 and hint(shape(mask.node)[1]) > 1)
-    return partial(
-        policy.attention,
-        by_hand=site.by_hand,
-        masked=bool(site.masks),
-        biased=by_tiles and any(map(is_float, by_head)),
-        wide=by_tiles and _width(site) > MAX_HEAD_SIZE,
+def _mask_kind(site: Attention) -> Literal["none", "keys", "dense", "bias"]:
+    if any(mask.fill is None and rank(mask.node) == 4 and -3 in mask.axes for mask in site.masks):
+        return "bias"
+    return "dense" if any(-2 in mask.axes for mask in site.masks) else "keys" if site.masks else "none"
+
+
+def _fits_sdpa(site: Attention) -> bool:
+    """Whether SDPA has a fused kernel for the site, which reads no mask or one row of it."""
+    if site.softcap or site.sinks or site.window != Window(site.window.causal) or _width(site) > MAX_HEAD_SIZE:
+        return False
+    is_grouped = not same_sizes(site.q.shape[:-2], site.k.shape[:-2])
+    if site.masks:
+        pads = _mask_kind(site) == "keys" and all(mask.fill == -math.inf and -1 in mask.axes for mask in site.masks)
+        return pads and not site.window.causal and not is_grouped
+    # Only its flash kernels take grouped heads, and those are causal only on a square.
+    is_square = same(site.q.shape[-2], site.k.shape[-2])
+    return not is_grouped or (same(site.q.shape[-1], site.v.shape[-1]) and (is_square or not site.window.causal))
+
+
+def _described(site: Attention, written: Attention) -> policy.AttentionSite:
+    causal, _, left, right = site.window
+    return policy.AttentionSite(
+        heads=math.prod(map(hint, site.q.shape[:-2])),
+        queries=hint(site.q.shape[-2]),
+        keys=hint(site.k.shape[-2]),
+        head_size=_width(site),
+        causal=causal,
+        window=left + max(right, 0) + 1 if left >= 0 and (causal or right >= 0) else None,
+        mask=_mask_kind(site),
         trains=tensor(site.result).requires_grad,
+        decodes=_splits_keys(site),
+        by_hand=site.by_hand,
+        had_mask=bool(written.masks),
+        fits_sdpa=_fits_sdpa(site),
     )
 
 
 def _match(anchor: Node, effects: Effects) -> Match | None:
     call = parse(anchor)
-    site = call and (_read_sdpa(call, effects) if call.name == _SDPA else read_written_out(call))
-    if not site:
+    written = call and (_read_sdpa(call, effects) if call.name == _SDPA else read_written_out(call))
+    if not written:
         return None
-    _check(site)
-    k, v = _without_repeats(site.k, site.v)
-    site = replace(site, k=k, v=v)
+    _check(written)
+    k, v = _without_repeats(written.k, written.v)
+    # A decode step's mask is one row for each query already, and says which part of the cache to read.
+    site = replace(written if _splits_keys(written) else with_smallest_masks(written, effects), k=k, v=v)
+    check_masks(site.masks)
     result, precision = _precision(site)
+    described = _described(site, written)
+    improves = described.fits_sdpa and (described.by_hand or described.had_mask)
     return Match(
         results=[result],
-        inputs=[site.q.node, k.node, v.node, site.sinks, *(mask.node for mask in site.masks)],
-        build=partial(_build, site, precision),
+        inputs=[site.q.node, k.node, v.node, site.sinks, *(mask.node for mask in written.masks)],
+        build=partial(_build, site, precision, _by_our_kernel),
         dtype=precision,
         features=(site.q.shape[-1], v.shape[-1], site.folded_heads),
-        profit=_profit(site),
+        profit=partial(policy.attention, site=described),
         draws=site.dropout_p > 0,
+        build_for_torch=partial(_build, site, precision, _by_torchs_kernel) if improves else None,
     )
 
 

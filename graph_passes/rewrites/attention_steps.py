@@ -35,7 +35,7 @@ from opweld.graph_passes.matching.values import (
     shape,
 )
 from opweld.graph_passes.matching.views import Permuted, reshape_operand, unexpanded
-from opweld.graph_passes.rewrites.attention_masks import Mask, as_stored
+from opweld.graph_passes.rewrites.attention_masks import Mask, Window, as_stored
 
 DROPOUT_VARIES = "its rate of dropout is not a constant"
 
@@ -54,7 +54,7 @@ class Attention:
     v: Permuted
     scale: float
     masks: list[Mask] = field(default_factory=list)  # the last one applied comes first
-    causal: bool = False
+    window: Window = Window()  # noqa: RUF009  (a tuple)
     by_hand: bool = True
     softcap: float = 0.0
     dropout_p: float = 0.0

@@ -251,7 +251,7 @@ DECLINED = {
     "mask before softcap": (lambda q, k, v, keep: (q @ k.mT + keep * 1.0).tanh().softmax(-1) @ v, "no option"),
     "scaled addend": (lambda q, k, v, keep: torch.add(q @ k.mT, keep * 1.0, alpha=2).softmax(-1) @ v, "no option"),
     "masked weights": (lambda q, k, v, keep: ((q @ k.mT).softmax(-1) * keep) @ v, "after the softmax"),
-    "fill and bias": (lambda q, k, v, keep: ((q @ k.mT).where(keep, -2.0) + keep * 1.0).softmax(-1) @ v, "finite"),
+    "fill and bias": (lambda q, k, v, keep: ((q @ k.mT).where(keep, -2.0) + keep * 1.0).softmax(-1) @ v, "near 0"),
     "positive fill": (lambda q, k, v, keep: (q @ k.mT).where(keep, -LOWEST).softmax(-1) @ v, "positive value"),
     "quantised weights": (lambda q, k, v, keep: (q @ k.mT).softmax(-1).half().float() @ v, "rounds to"),
     "wide heads": (lambda q, k, v, keep: plain(q, k, v.repeat(1, 1, 1, 65)), "head size"),
