@@ -2,21 +2,26 @@
 
 import argparse
 import contextlib
+import functools
+import multiprocessing
 import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from torch.fx import GraphModule
 
 from opweld.benchmarks.accuracy.census import KINDS, counting_sites
 from opweld.benchmarks.accuracy.errors import gradients_for
-from opweld.benchmarks.accuracy.tiny_architectures import GROUPS, NoSuchAttention, inputs_for, tiny_model
+from opweld.benchmarks.accuracy.tiny_architectures import GROUPS, NoSuchAttention, inputs_for, library_of, tiny_model
 from opweld.benchmarks.reporting.table import markdown_table
 from opweld.graph_passes.compat.torch_internals import tree_leaves, without_recompile_limit
 from opweld.graph_passes.driver import rewrite
@@ -25,6 +30,7 @@ from opweld.graph_passes.report import Report
 
 ATTENTIONS = ("sdpa", "eager")
 TOLERANCE = 2e-5
+RESULTS_FOLLOW = "A cell holds sites / matched / fused.\n"
 
 
 @dataclass
@@ -85,7 +91,7 @@ def try_architecture(name: str, attention: str, functionalize: bool) -> Outcome:
     return outcome
 
 
-def _observe(call: Callable[..., Any], model: Any, inputs: dict[str, Tensor]) -> list[Sequence[Tensor]]:
+def _observe(call: Callable[..., Any], model: Any, inputs: dict[str, Any]) -> list[Sequence[Tensor]]:
     """The outputs, and the gradients of all parameters."""
     outputs = [leaf for leaf in tree_leaves(call(**inputs)) if isinstance(leaf, Tensor)]
     roots = [output for output in outputs if output.requires_grad]
@@ -130,22 +136,47 @@ def _verdict(outcome: Outcome) -> str:
     return f"**{outcome.failure}**" if outcome.failure else f"{outcome.error:.0e}"
 
 
+def _try_each_attention(name: str, functionalize: bool) -> list[Outcome]:
+    outcomes = []
+    for attention in ATTENTIONS:
+        with contextlib.suppress(NoSuchAttention):
+            outcomes.append(try_architecture(name, attention, functionalize))
+            print(f"{name}, {attention}: {_verdict(outcomes[-1])}", file=sys.stderr)
+    return outcomes
+
+
+def _try_all(names: Sequence[str], functionalize: bool, jobs: int) -> list[Outcome]:
+    attempt = functools.partial(_try_each_attention, functionalize=functionalize)
+    if jobs == 1:
+        return [outcome for name in names for outcome in attempt(name)]
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        return [outcome for outcomes in pool.map(attempt, names) for outcome in outcomes]
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="MODEL_TYPE", help="by default, all of them")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="by default, all of them")
     parser.add_argument("--functionalize", action="store_true", help="run the graphs through AOTAutograd too")
+    parser.add_argument("--jobs", type=int, default=1, help="the number of processes to run them in")
+    parser.add_argument("--page", type=Path, help="also replace the results at the end of this page")
     options = parser.parse_args(arguments)
     names = options.names or list(GROUPS)
     if unknown := [name for name in names if name not in GROUPS]:
         parser.error(f"there is no tiny {unknown[0]!r}: choose from {', '.join(GROUPS)}")
-    outcomes = []
-    for name in names:
-        for attention in ATTENTIONS:
-            with contextlib.suppress(NoSuchAttention):
-                outcomes.append(try_architecture(name, attention, options.functionalize))
-                print(f"{name}, {attention}: {_verdict(outcomes[-1])}", file=sys.stderr)
-    versions = f"torch {torch.__version__} and transformers {transformers.__version__}"
-    print(f"{len(names)} architectures in {len(outcomes)} runs, with {versions}.\n\n{format_outcomes(outcomes)}")
+    if options.jobs < 1:
+        parser.error(f"--jobs is {options.jobs}, but must be 1 or more")
+    if options.page and not (options.page.is_file() and RESULTS_FOLLOW in options.page.read_text()):
+        parser.error(f"{options.page} is not a page with the line {RESULTS_FOLLOW.strip()!r}")
+    libraries = list(dict.fromkeys(["torch", *map(library_of, names)]))
+    if missing := [library for library in libraries if not find_spec(library)]:
+        parser.error(f"{missing[0]} is not installed: install it, or name only other libraries' architectures")
+
+    outcomes = _try_all(names, options.functionalize, options.jobs)
+    *others, last = (f"{library} {version(library)}" for library in libraries)
+    heading = f"{len(names)} architectures in {len(outcomes)} runs, with {', '.join(others)} and {last}."
+    print(results := f"{heading}\n\n{format_outcomes(outcomes)}")
+    if options.page:
+        options.page.write_text(f"{options.page.read_text().partition(RESULTS_FOLLOW)[0]}{RESULTS_FOLLOW}\n{results}\n")
     return int(any(outcome.failure for outcome in outcomes))
 
 

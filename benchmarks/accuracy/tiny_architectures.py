@@ -1,11 +1,12 @@
-"""Tiny versions of transformers' architectures, with random weights, and a call for each."""
+"""Tiny versions of the architectures of transformers, timm and diffusers, with random weights, and a call for each."""
 
 import copy
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+
+from opweld.benchmarks.accuracy import tiny_diffusers, tiny_timm
 
 _MODEL_TYPES = {
     "decoder": (
@@ -21,7 +22,9 @@ _MODEL_TYPES = {
     "speech": "audio-spectrogram-transformer hubert moonshine speech_to_text wav2vec2 wavlm whisper",
 }
 GROUPS = {name: group for group, names in _MODEL_TYPES.items() for name in names.split()}
-"""By transformers' `model_type`."""
+"""By transformers' `model_type`, or by `library/name`."""
+GROUPS |= {f"timm/{name}": "vision" for name in tiny_timm.MODELS}
+GROUPS |= {f"diffusers/{name}": "diffusion" for name in tiny_diffusers.MODELS}
 
 _BATCH, _TOKENS, _TARGET_TOKENS, _VOCABULARY, _PIXELS, _FRAMES, _MELS, _SAMPLES = 2, 19, 11, 128, 32, 40, 16, 2000
 
@@ -104,30 +107,44 @@ _SPECTROGRAMS = {
 
 
 class NoSuchAttention(Exception):
-    """transformers does not offer this implementation of attention for the architecture."""
+    """The library does not offer this implementation of attention for the architecture."""
+
+
+def library_of(name: str) -> str:
+    return name.rpartition("/")[0] or "transformers"
 
 
 def tiny_model(name: str, attention: str) -> Any:
     """The model without a head, in float32 and in eval mode."""
-    defaults = transformers.AutoConfig.for_model(name).to_dict()
-    sizes = {key: size for key, size in _SMALL.items() if isinstance(defaults.get(key), int)}
-    config = transformers.AutoConfig.for_model(name, **sizes | copy.deepcopy(_SETTINGS.get(name, {})))
+    build = {"transformers": _from_transformers, "timm": tiny_timm.build, "diffusers": tiny_diffusers.build}
     torch.manual_seed(0)
-    try:
-        model = transformers.AutoModel.from_config(config, attn_implementation=attention, dtype=torch.float32)
-    except ValueError as refusal:
-        if "scaled_dot_product_attention" in str(refusal):
-            raise NoSuchAttention from refusal
-        raise
+    model = build[library_of(name)](name.rpartition("/")[2], attention)
+    if model is None:
+        raise NoSuchAttention
     # Unit gains, zero biases and near-uniform attention would hide many mistakes.
     for parameter in model.parameters():
         parameter.detach().add_(torch.randn_like(parameter), alpha=0.05)
     return model.eval()
 
 
-def inputs_for(name: str, model: Any) -> dict[str, Tensor]:
+def _from_transformers(name: str, attention: str) -> Any:
+    defaults = transformers.AutoConfig.for_model(name).to_dict()
+    sizes = {key: size for key, size in _SMALL.items() if isinstance(defaults.get(key), int)}
+    config = transformers.AutoConfig.for_model(name, **sizes | copy.deepcopy(_SETTINGS.get(name, {})))
+    try:
+        return transformers.AutoModel.from_config(config, attn_implementation=attention, dtype=torch.float32)
+    except ValueError as refusal:
+        if "scaled_dot_product_attention" in str(refusal):
+            return None
+        raise
+
+
+def inputs_for(name: str, model: Any) -> dict[str, Any]:
     """A batch of two. If it is text, the second sequence is padded."""
     torch.manual_seed(1)
+    if library_of(name) != "transformers":
+        library = tiny_timm if library_of(name) == "timm" else tiny_diffusers
+        return library.inputs_for(name.rpartition("/")[2], _BATCH)
     if GROUPS[name] == "vision":
         return {"pixel_values": torch.randn(_BATCH, 3, _PIXELS, _PIXELS)}
     if GROUPS[name] == "speech":

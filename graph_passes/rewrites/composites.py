@@ -73,14 +73,17 @@ class _Steps:
         emit, (q, k, v), weights = self.emit, qkv, None
         mask = mask and emit.pad_rank(mask, 4)
         if self.keeps_weights:
-            scores = emit("matmul", emit("mul", q, guard_scalar(shape(q)[-1]) ** -0.5), emit("transpose", k, -2, -1))
-            if mask and dtype(mask) == torch.bool:
-                scores = emit(torch.where, mask, scores, -torch.inf)
-            elif mask:
-                scores = emit("add", scores, emit.cast(mask, dtype(scores)))
+            heads = (emit.size(q, 0), emit.size(q, 1))
+            mask = mask and emit("flatten", emit("expand", mask, *heads, -1, -1), 0, 1)
+            q, k, v = (emit("flatten", x, 0, 1) for x in qkv)
+            q, k = emit("mul", q, guard_scalar(shape(q)[-1]) ** -0.5), emit("transpose", k, -2, -1)
+            if mask and dtype(mask) != torch.bool:  # It is added before the product is rounded, which may overflow.
+                scores = emit(torch.baddbmm, mask, q, k)
+            else:
+                scores = emit(torch.where, mask, emit("bmm", q, k), -torch.inf) if mask else emit("bmm", q, k)
             weights = emit("softmax", scores, -1)
             weights = emit(F.dropout, weights, dropout_p) if dropout_p else weights
-            out = emit("matmul", weights, v)
+            out, weights = (emit("unflatten", x, 0, heads) for x in (emit("bmm", weights, v), weights))
             weights = emit("mean", weights, 1) if averages else weights
         else:
             out = emit(F.scaled_dot_product_attention, q, k, v, mask, dropout_p, causal)

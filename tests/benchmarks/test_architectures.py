@@ -39,6 +39,27 @@ def test_a_wrong_rewrite_fails_the_run_and_leaves_the_count_of_sites_alone(capsy
     assert "differs by" in verdict
 
 
+@pytest.mark.slow
+def test_timm_and_diffusers_in_two_processes_replace_a_pages_results(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"# Title\n\n{architectures.RESULTS_FOLLOW}\n| stale |\n")
+    assert architectures.main(["timm/vit", "diffusers/dit", "--jobs", "2", "--page", str(page)]) == 0
+    text = page.read_text()
+    assert text.startswith("# Title") and "stale" not in text and " and diffusers " in text
+    assert [row[:5] for row in rows_of(text)[-3:]] == [
+        ["timm/vit", "vision", "sdpa", "2 / 2 / 2", "5 / 5 / 5"],
+        ["timm/vit", "vision", "eager", "2 / 2 / 2", "5 / 5 / 5"],
+        ["diffusers/dit", "diffusion", "sdpa", "2 / 2 / 2", "5 / 5 / 5"],
+    ]
+
+
+def test_another_page_is_left_alone(tmp_path, capsys):
+    (page := tmp_path / "page.md").write_text("# Title\n")
+    with pytest.raises(SystemExit):
+        architectures.main(["vit", "--page", str(page)])
+    assert "is not a page with the line" in capsys.readouterr().err and page.read_text() == "# Title\n"
+
+
 def test_an_unknown_name_is_refused(capsys):
     with pytest.raises(SystemExit):
         architectures.main(["lama"])
