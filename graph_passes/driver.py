@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -21,6 +22,7 @@ from opweld.graph_passes.matching.values import source_line, tensor
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.report import Report
 from opweld.graph_passes.rewrites import REWRITES
+from opweld.graph_passes.rewrites.composites import inline_composites
 
 # Higher-order ops that just run their graph. Others give theirs a meaning of its own: flex_attention's, for one,
 # is inlined into a kernel.
@@ -64,6 +66,8 @@ class _Pass:
 
         editor = Editor(graph, effects)
         normalize(editor)
+        if not veto and "attention" not in self.options.disabled:
+            inline_composites(editor, draws_as_eager_does=self.options.inductor.draws_as_eager_does)
         for rule in REWRITES:
             self._apply(rule, editor, veto)
         restore_layouts(editor)
@@ -84,9 +88,13 @@ class _Pass:
                     continue
                 plan = safety.plan(match, editor.effects)
                 settled |= plan.span
+                must_draw_as_eager = match.draws and self.options.inductor.draws_as_eager_does
                 if reason := veto or self._unprofitable(plan, editor.effects):
+                    build = plan.match.build_for_torch
+                    if reason == policy.PREFERS_TORCH and build and not must_draw_as_eager:
+                        editor.replace(replace(plan, match=replace(plan.match, build=build)))
                     raise Decline(reason)
-                if match.draws and self.options.inductor.draws_as_eager_does:
+                if must_draw_as_eager:
                     raise Decline("it has dropout, and Inductor's fallback_random asks for eager's random numbers")
                 editor.replace(plan)
             except Decline as decline:

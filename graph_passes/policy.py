@@ -6,9 +6,11 @@ The rules come from profiles of whole models with each kind fused and not; docs/
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
+
+from opweld.fake_impls.flash import MAX_HEAD_SIZE
 
 Capability = tuple[int, int]
 
@@ -30,6 +32,7 @@ FEW_ROWS = 32
 FEW_QUERIES = 16
 
 DISABLED = "disabled by opweld.disable"
+PREFERS_TORCH = "torch's own kernel is faster at these sizes, and is called in its cheapest form"
 NEEDS_GRADIENT = "it needs a gradient, and its ops are for inference"
 _UPCASTS = "its result is wider than its operands, which would first be copied to match"
 
@@ -58,17 +61,35 @@ def too_old(capability: Capability) -> str | None:
     return "the GPU is older than sm_{}{}".format(*MIN_CAPABILITY) if capability < MIN_CAPABILITY else None
 
 
-def attention(setting: Setting, *, by_hand: bool, masked: bool, biased: bool, wide: bool, trains: bool) -> str | None:
-    """A site is `biased` if it has an additive mask for each head, and `wide` if its heads are past a tile."""
+@dataclass(frozen=True)
+class AttentionSite:
+    """An attention site, once all that the graph proves of its masks has been taken out of them."""
+
+    heads: int  # of the queries, in the whole batch
+    queries: int
+    keys: int
+    head_size: int
+    causal: bool
+    window: int | None  # the most keys that a query sees, if both sides are bounded
+    mask: Literal["none", "keys", "dense", "bias"]  # "keys" is the same for all queries; a "bias" is added by head
+    trains: bool
+    decodes: bool  # it would become `cache_attention`
+    by_hand: bool  # it is written out
+    had_mask: bool  # as it is written, it reads a mask tensor
+    fits_sdpa: bool  # SDPA has a fused kernel for it, with no dense mask
+
+
+def attention(setting: Setting, site: AttentionSite) -> str | None:
+    """`PREFERS_TORCH` makes a site that `fits_sdpa` into that call. Any other reason leaves a site as it is written."""
     if setting.dtype not in TENSOR_CORE_DTYPES:
         return "only float16 and bfloat16 attention gains"
-    if wide:
-        return "for heads above 256, backward computes the scores many times over" if trains else None
-    if by_hand:
+    if site.head_size > MAX_HEAD_SIZE and not site.decodes:
+        return "for heads above 256, backward computes the scores many times over" if site.trains else None
+    if site.by_hand:
         return None
-    if biased and not trains:
+    if site.mask == "bias" and not site.trains and not site.decodes:
         return "a bias leaves no tile to skip, and SDPA reads it faster"
-    return None if masked else "SDPA without a mask tensor already runs a flash kernel"
+    return None if site.had_mask else "SDPA without a mask tensor already runs a flash kernel"
 
 
 def cross_entropy(setting: Setting, *, logits: int) -> str | None:

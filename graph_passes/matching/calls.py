@@ -36,6 +36,7 @@ _CALLS = {
     "tanh": "input",
     "erf": "input",
     "sigmoid expit": "input",
+    "relu": "input inplace=False",
     "silu": "input inplace=False",
     "gelu": "input approximate='none'",
     "softplus": "input beta=1 threshold=20",

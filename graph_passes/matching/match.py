@@ -38,6 +38,7 @@ class Match:
     any_size: Sequence[Node] = ()  # slices of the span whose bounds may vary, since the matcher compared their shapes
     unwritten: Sequence[Node] = ()  # inputs whose values the matcher inferred from the calls that made them
     draws: bool = False  # whether the site draws random numbers, which `build` does in another way
+    build_for_torch: Callable[[Emitter], Sequence[Node]] | None = None  # for when the policy answers `PREFERS_TORCH`
 
     def or_else(self, fallback: "Match") -> "Match":
         """With `fallback` after its own."""

@@ -103,8 +103,12 @@ def _check_tensors(match: Match, span: set[Node], inputs: set[Node], effects: Ef
             raise Decline("it works on a tensor subclass, a sparse tensor, or under a torch.func transform")
         if tensor(node).device != device and (node in inputs or rank(node) > 0):
             raise Decline("its tensors are on different devices")
-        if any(spelling_of(writer) in _METADATA_WRITERS for writer in effects.writers(node)):
+        if changes_metadata(node, effects):
             raise Decline("the shape or autograd state of one of its tensors is changed in place")
+
+
+def changes_metadata(node: Node, effects: Effects) -> bool:
+    return any(spelling_of(writer) in _METADATA_WRITERS for writer in effects.writers(node))
 
 
 def _check_precision(match: Match, span: set[Node], inputs: set[Node]) -> None:

@@ -287,5 +287,6 @@ def _results(node: Node) -> dict[int, Node]:
     """The node that holds each result that is used. Empty if they are used other than one by one."""
     if is_tensor(node):
         return {0: node}
-    picks = {user.args[1]: user for user in node.users if user.target is operator.getitem and is_tensor(user)}
+    picks = {value(x.args[1]): x for x in node.users if x.target is operator.getitem and is_tensor(x)}
+    picks = {index % 2: pick for index, pick in picks.items()}  # Each of these calls returns a pair.
     return picks if len(picks) == len(node.users) else {}

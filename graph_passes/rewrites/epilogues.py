@@ -6,7 +6,6 @@ from typing import Any
 from torch.fx import Node
 
 from opweld.fake_impls.elementwise import QUICK_GELU_SCALE
-from opweld.graph_passes.matching.calls import register_call
 from opweld.graph_passes.matching.patterns import downstream, either_order, find, next_call, rounded, source, strip
 from opweld.graph_passes.matching.values import dtype, is_float, rank, same, same_shape, shape, tensor
 from opweld.graph_passes.rewrites.glu import find_activation
@@ -17,8 +16,6 @@ STEPS_TO_ACTIVATION = 8
 _NAMES = {("silu", QUICK_GELU_SCALE): "quick_gelu"}
 # Inductor fuses an activation with these, so taking it alone would spare no pass.
 _POINTWISE = ("add", "sub", "mul", "div", "pow", "square")
-
-register_call("relu", "input inplace=False")
 
 
 @dataclass(frozen=True)
