@@ -108,7 +108,7 @@ class _Pass:
         result = tensor(plan.match.results[0])
         device, profit = result.device, policy.unmeasured if is_sharded(result) else plan.match.profit
         autocast = device.type in effects.autocast_devices(plan.before)
-        setting = policy.Setting(plan.match.dtype, autocast, self.options.previewed)
+        setting = policy.Setting(plan.match.dtype, autocast, self.options.capability(device))
         reason = profit(setting)  # asked under either policy, so that a rule cannot break on a GPU alone
         return None if self.options.policy == "always" else self.options.unfit_hardware(device) or reason
 

@@ -23,6 +23,9 @@ class Options:
     previewed: rules.Capability | None = None
     """For `explain`: the GPU to decide for, wherever the tensors are."""
 
+    def capability(self, device: torch.device) -> rules.Capability | None:
+        return self.previewed or (torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
+
     def unfit_hardware(self, device: torch.device) -> str | None:
         return rules.too_old(self.previewed) if self.previewed else rules.hardware(device)
 

@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from opweld.custom_ops.gemm.dense.config import wants_split_k
+from opweld.custom_ops.runtime.devices import H100
 from opweld.fake_impls.flash import MAX_HEAD_SIZE
 
 Capability = tuple[int, int]
@@ -23,9 +25,15 @@ MIN_NORM_ELEMENTS = 1 << 23
 MIN_ROPE_ELEMENTS = 1 << 22
 # Sorting the indices takes several launches, which only a large table earns back.
 MIN_TABLE_ELEMENTS = 1 << 26
-# The fewest rows of a prefill's gated product, and the fewest logits, at which a saved pass outweighs the host's time.
-MIN_GATED_ROWS = 1024
+# The fewest logits at which a saved pass outweighs the host's time.
 MIN_LOGITS = 1 << 26
+# The smallest results whose residual add is worth our product. cuBLAS has more tiles to fit a layer below 1,024 wide.
+MIN_RESIDUAL_ELEMENTS = 1 << 21
+MIN_NARROW_RESIDUAL_ELEMENTS = 1 << 23
+# Without a mask, we are ahead of cuDNN in a small call, with narrow heads on few keys, and with wider ones on many.
+MAX_SMALL_SCORES = 1 << 25
+SHORT_ATTENTION = 512
+LONG_ATTENTION = 4096
 
 # The most rows of a product, and the most queries of a sequence, that count as a decode step.
 FEW_ROWS = 32
@@ -43,8 +51,12 @@ class Setting:
 
     dtype: torch.dtype
     autocast: bool
-    previewed: Capability | None = None
-    """The GPU to decide for in place of the site's own device."""
+    capability: Capability | None = None
+    """Of the site's GPU, or of the one that is previewed."""
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == (9, 0)
 
 
 Rule = Callable[[Setting], str | None]
@@ -72,6 +84,7 @@ class AttentionSite:
     causal: bool
     window: int | None  # the most keys that a query sees, if both sides are bounded
     mask: Literal["none", "keys", "dense", "bias"]  # "keys" is the same for all queries; a "bias" is added by head
+    varies: bool  # its lengths are dynamic
     trains: bool
     decodes: bool  # it would become `cache_attention`
     by_hand: bool  # it is written out
@@ -85,11 +98,28 @@ def attention(setting: Setting, site: AttentionSite) -> str | None:
         return "only float16 and bfloat16 attention gains"
     if site.head_size > MAX_HEAD_SIZE and not site.decodes:
         return "for heads above 256, backward computes the scores many times over" if site.trains else None
-    if site.by_hand:
-        return None
-    if site.mask == "bias" and not site.trains and not site.decodes:
+    if site.mask == "bias" and not (site.trains or site.decodes or site.by_hand):
         return "a bias leaves no tile to skip, and SDPA reads it faster"
-    return None if site.had_mask else "SDPA without a mask tensor already runs a flash kernel"
+    is_rewritten_anyway = site.by_hand or site.had_mask
+    if site.decodes or not site.fits_sdpa or site.mask != "none":
+        return None if is_rewritten_anyway else PREFERS_TORCH
+    # cuDNN makes a plan for each new length, which costs more than either kernel could gain.
+    return (
+        None if (is_rewritten_anyway and site.varies) or (setting.is_hopper and _beats_cudnn(site)) else PREFERS_TORCH
+    )
+
+
+def _beats_cudnn(site: AttentionSite) -> bool:
+    """With no mask, on Hopper."""
+    if site.head_size > 128:
+        return site.keys >= 2048
+    if site.trains or site.head_size <= 32 or site.queries <= FEW_QUERIES:
+        return False
+    is_small = site.heads * site.queries * site.keys <= MAX_SMALL_SCORES
+    if site.head_size > 64:
+        return min(site.queries, site.keys) >= LONG_ATTENTION + (not site.causal) or (is_small and site.causal)
+    # cuDNN pads a short sequence to its tiles of 128, and we to ours of 64.
+    return is_small or site.keys < SHORT_ATTENTION or (site.keys < 2 * SHORT_ATTENTION and site.keys % 128 > 0)
 
 
 def cross_entropy(setting: Setting, *, logits: int) -> str | None:
@@ -121,14 +151,22 @@ class Product(NamedTuple):
     rows: int
     widths: Sequence[int]
     inputs: int
-    spared_passes: int
+    spares_launch: bool
+    """A residual alone does not: it would join the next norm."""
 
 
-def tiled_linear(setting: Setting, *, product: Product, streams: bool, device: torch.device) -> str | None:
-    capability = setting.previewed or (torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
-    if capability not in (None, (9, 0)):
+def tiled_linear(setting: Setting, *, product: Product, streams: bool) -> str | None:
+    """Our product is as fast as cuBLAS's given a wave of large tiles, and a microsecond or two slower below that."""
+    rows, widths, inputs, spares_launch = product
+    if not setting.is_hopper:
         return "the tiled product has been timed against cuBLAS only on Hopper"
-    return linear(setting, streams=streams, inputs=product.inputs)
+    if any(width % 16 for width in widths):
+        return "its outputs are not a multiple of 16, and cannot be written in vectors"
+    if wants_split_k(H100.num_sms, rows, sum(widths), inputs):
+        return "it has few outputs and many inputs, for which cuBLAS is faster"
+    least = MIN_RESIDUAL_ELEMENTS if widths[0] >= 1024 else MIN_NARROW_RESIDUAL_ELEMENTS
+    too_small = None if spares_launch else _too_small(rows * widths[0], least)
+    return linear(setting, streams=streams, inputs=inputs) or too_small
 
 
 def norm(setting: Setting, *, elements: int) -> str | None:

@@ -13,7 +13,7 @@ from torch.fx import Node
 from opweld.fake_impls import kv_cache as fake
 from opweld.fake_impls.flash import MAX_HEAD_SIZE
 from opweld.graph_passes import policy
-from opweld.graph_passes.compat.torch_internals import is_sharded
+from opweld.graph_passes.compat.torch_internals import is_sharded, symbols
 from opweld.graph_passes.matching.calls import Call, parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
@@ -180,6 +180,7 @@ def _described(site: Attention, written: Attention) -> policy.AttentionSite:
         causal=causal,
         window=left + max(right, 0) + 1 if left >= 0 and (causal or right >= 0) else None,
         mask=_mask_kind(site),
+        varies=bool(symbols(site.q.shape[-2] + site.k.shape[-2])),
         trains=tensor(site.result).requires_grad,
         decodes=_splits_keys(site),
         by_hand=site.by_hand,

@@ -30,11 +30,6 @@ class Epilogue:
         named = {"activation": self.activation, "gate": self.gate}
         return {name: value for name, value in named.items() if value is not None}
 
-    @property
-    def spared_passes(self) -> int:
-        """An activation would read and write the result. A sum would join the next norm, and add one read to it."""
-        return 2 if self.activation else 1
-
 
 def find_epilogues(product: Node) -> list[Epilogue]:
     """The one that takes in the most comes first."""

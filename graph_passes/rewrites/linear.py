@@ -120,7 +120,7 @@ def _are_whole(gate: _Layer, up: _Layer) -> bool:
     return gate.node is up.node and (gate.outputs, up.outputs) == (range(half), range(half, gate.width))
 
 
-def _profit(layers: list[_Layer], spared_passes: int) -> policy.Rule:
+def _profit(layers: list[_Layer], spares_launch: bool) -> policy.Rule:
     first = layers[0]
     if first.layout:
         return policy.saves_launches
@@ -129,14 +129,17 @@ def _profit(layers: list[_Layer], spared_passes: int) -> policy.Rule:
     if not first.is_dense_prefill:
         return partial(policy.linear, streams=streams, inputs=inputs)
     widths = [len(layer.outputs) if layer.outputs else hint(shape(layer.node)[-1]) for layer in layers]
-    product = policy.Product(elements(first.x) // max(inputs, 1), widths, inputs, spared_passes)
-    return partial(policy.tiled_linear, product=product, streams=streams, device=tensor(first.x).device)
+    product = policy.Product(elements(first.x) // max(inputs, 1), widths, inputs, spares_launch)
+    return partial(policy.tiled_linear, product=product, streams=streams)
 
 
 def _as_match(
-    layers: list[_Layer], around: Surroundings, results: list[Node], build: partial[list[Node]], spared_passes: int = 0
+    layers: list[_Layer],
+    around: Surroundings,
+    results: list[Node],
+    build: partial[list[Node]],
+    spares_launch: bool = True,
 ) -> Match:
-    """`spared_passes` counts the reads and writes of one layer's result that eager's compiler would still make."""
     first = layers[0]
     return Match(
         results=results,
@@ -144,7 +147,7 @@ def _as_match(
         build=build,
         dtype=dtype(first.node),
         features=[size for layer in layers for size in (shape(layer.node)[-1], shape(layer.x)[-1])],
-        profit=_profit(layers, spared_passes),
+        profit=_profit(layers, spares_launch),
         recomputed=around.recomputed,
         unwritten=[first.x] if any(layer.x is not first.x for layer in layers) else (),
     )
@@ -156,7 +159,7 @@ def _with_epilogue(layer: _Layer, epilogue: Epilogue) -> Match:
         return [emit(_ops.fused_linear.default, *operands, **around.norm_options(emit), **epilogue.options)]
 
     def match(around: Surroundings) -> Match:
-        found = _as_match([layer], around, [epilogue.result], partial(build, around), epilogue.spared_passes)
+        found = _as_match([layer], around, [epilogue.result], partial(build, around), bool(epilogue.activation))
         return replace(found, inputs=[*found.inputs, epilogue.residual, epilogue.gate])
 
     whole = with_surroundings(layer.x, epilogue.result, match, adds=False)
@@ -186,7 +189,7 @@ def _part_by_part(layer: _Layer, parts: list[Node], epilogue: Epilogue) -> Match
         assert total
         return [total]
 
-    found = _as_match([layer], Surroundings(layer.x, epilogue.result), [epilogue.result], partial(build), 4)
+    found = _as_match([layer], Surroundings(layer.x, epilogue.result), [epilogue.result], partial(build))
     inputs = [*parts, layer.weight, layer.bias, epilogue.residual, epilogue.gate]
     return replace(found, inputs=inputs, features=[*found.features, *(shape(part)[-1] for part in parts)])
 
@@ -228,7 +231,7 @@ def _with_gating(site: _Gated) -> Match:
         return [emit(op.default, *operands, *site.gating.options, **around.norm_options(emit))]
 
     def match(around: Surroundings) -> Match:
-        return _as_match([gate, up], around, [site.result], partial(build, around), spared_passes=4)
+        return _as_match([gate, up], around, [site.result], partial(build, around))
 
     return with_surroundings(gate.x, site.result, match, adds=False)
 

@@ -11,9 +11,9 @@ import torch
 import transformers
 
 import opweld
-from opweld.benchmarks.harness.networks import DTYPE
+from opweld.benchmarks.harness.networks import DTYPE, load
 from opweld.benchmarks.harness.tasks import TASKS
-from opweld.benchmarks.harness.workloads import DEFAULT_WORKLOADS
+from opweld.benchmarks.harness.workloads import DEFAULT_WORKLOADS, select
 from opweld.cli import main
 from opweld.graph_passes import policy
 from opweld.hf.configurations import CONFIGURATIONS
@@ -31,37 +31,37 @@ V4_NORMS, V4_ROPES = ("5/9", 7) if transformers.__version__.startswith("5.17.") 
 # On sm_90: each kind's fused sites, of those that matched.
 SITES = {
     "llama-1b": {
-        "prefill": "attention 1/1, linear 2/2, norm 3/3, rope 1/1",
+        "prefill": "attention 0/1, linear 5/5, norm 3/3, rope 1/1",
         "decode": "attention 1/1, cache 1/1, linear 5/5",
-        "train": "attention 1/1, cross_entropy 0/1, embedding 1/1, glu 0/1, norm 0/3, rope 1/1",
-        "loss": "attention 1/1, cross_entropy 1/1, embedding 1/1, glu 0/1, norm 0/3, rope 1/1",
+        "train": "attention 0/1, cross_entropy 0/1, embedding 1/1, glu 0/1, norm 0/3, rope 1/1",
+        "loss": "attention 0/1, cross_entropy 1/1, embedding 1/1, glu 0/1, norm 0/3, rope 1/1",
     },
     "llama-8b-8L": {
-        "prefill": "attention 1/1, linear 2/2, norm 3/3, rope 1/1",
+        "prefill": "attention 1/1, linear 5/5, norm 3/3, rope 1/1",
         "decode": "attention 1/1, cache 1/1, linear 5/5",
-        "train": "attention 1/1, cross_entropy 0/1, embedding 1/1, glu 0/1, norm 3/3, rope 1/1",
+        "train": "attention 0/1, cross_entropy 0/1, embedding 1/1, glu 0/1, norm 3/3, rope 1/1",
     },
     "qwen3-0.6b": {"decode": "attention 1/1, cache 1/1, linear 5/5"},
     "deepseek-v3-2L-16E": {"decode": "attention 1/1, cache 1/1, linear 6/6, norm 0/1, rope 0/2"},
-    "deepseek-v3.2-2L-16E": {"prefill": "attention 1/1, linear 2/2, norm 3/6, rope 2/3"},
+    "deepseek-v3.2-2L-16E": {"prefill": "attention 1/1, linear 6/6, norm 3/6, rope 2/3"},
     "qwen3-30b-a3b-4L": {
-        "prefill": "attention 1/1, linear 1/1, moe 1/1, norm 3/3, rope 1/1, router 1/1",
+        "prefill": "attention 1/1, linear 3/3, moe 1/1, norm 3/3, rope 1/1, router 1/1",
         "decode": "attention 1/1, cache 1/1, linear 4/4, moe 1/1, router 1/1",
-        "train": "attention 1/1, cross_entropy 0/1, embedding 1/1, moe 1/1, norm 1/5, rope 1/1, router 1/1",
+        "train": "attention 0/1, cross_entropy 0/1, embedding 1/1, moe 1/1, norm 1/5, rope 1/1, router 1/1",
     },
     "gpt-oss-20b-4L": {
-        "prefill": "attention 2/2, linear 1/1, moe 2/2, norm 5/5, rope 2/2, router 2/2",
+        "prefill": "attention 2/2, linear 5/5, moe 2/2, norm 5/5, rope 2/2, router 2/2",
         "decode": "attention 2/2, cache 1/1, linear 7/7, moe 2/2, rope 0/1, router 2/2",
         "train": "attention 2/2, cross_entropy 0/1, embedding 1/1, moe 2/2, norm 0/5, rope 2/2, router 2/2",
     },
     "qwen3.5-9b-4L": {
-        "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 4/4, norm 6/6, rope 1/1",
+        "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 10/10, norm 6/6, rope 1/1",
         "decode": "attention 1/1, cache 1/1, conv 1/1, gated_delta 1/1, linear 10/10, norm 1/1",
         "train": "attention 1/1, conv 1/1, cross_entropy 0/1, embedding 1/1, gated_delta 1/1, glu 0/2, norm 7/8, "
         "rope 1/1",
     },
     "deepseek-v4-4L-16E": {
-        "prefill": f"hyper_connection 9/9, linear 3/3, moe 2/2, norm {V4_NORMS}, rope 5/{V4_ROPES}, "
+        "prefill": f"hyper_connection 9/9, linear 8/8, moe 2/2, norm {V4_NORMS}, rope 5/{V4_ROPES}, "
         "router 2/2, sparse_attention 2/2",
     },
 }
@@ -71,7 +71,12 @@ PINNED = {(name, task): sites for name, tasks in SITES.items() for task, sites i
 def counts(name, task, explain, device="meta"):
     layers = {"num_hidden_layers": 2, "layer_types": LAYERS[name]} if name in LAYERS else {"num_hidden_layers": 1}
     config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGURATIONS[name] | layers))
-    task = TASKS[task](random_model(config, torch.device(device), DTYPE), 1, TASKS[task].default_tokens)
+    return counts_of(
+        TASKS[task](random_model(config, torch.device(device), DTYPE), 1, TASKS[task].default_tokens), explain
+    )
+
+
+def counts_of(task, explain):
     with torch.set_grad_enabled(task.trains):
         report = explain(task.forward, **task.arguments)
     assert report.graphs == 1
@@ -82,6 +87,28 @@ def counts(name, task, explain, device="meta"):
 @pytest.mark.parametrize(("name", "task"), PINNED)
 def test_the_sites_that_are_fused_on_hopper(name, task):
     assert counts(name, task, opweld.explain.on("sm_90")) == PINNED[name, task]
+
+
+# Whole, and at the batch and length of their rows.
+ROWS = {
+    "llama-1b:prefill:1x256": "attention 16/16, linear 33/65, norm 0/33, rope 0/16",
+    "bert-base": "attention 12/12, linear 48/48, norm 25/25",
+    "modernbert-9L": "attention 9/9, linear 27/27, norm 19/19, rope 9/9",
+    "vit-l-8L": "attention 8/8, linear 32/32, norm 17/17",
+    "flux-6L": "attention 6/6, linear 37/41, norm 9/13, rope 6/6",
+    "wan-3L": "attention 3/6, linear 21/21, norm 13/16, rope 3/3",
+}
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize("selector", ROWS)
+def test_the_sites_of_short_prompts_encoders_and_diffusion(selector):
+    (row,) = select(selector)
+    kind = TASKS[row.task]
+    task = kind(
+        load(row.model, torch.device("meta")), row.batch or kind.default_batch, row.tokens or kind.default_tokens
+    )
+    assert counts_of(task, opweld.explain.on("sm_90")) == ROWS[selector]
 
 
 def test_every_default_benchmark_is_pinned():
@@ -100,9 +127,9 @@ def test_a_rule_that_is_emptied_shows(rule, name, task, monkeypatch):
     assert [entry.split()[0] for entry in changed] == [rule]
 
 
-def test_other_gpus_leave_a_prefills_gated_product_to_cublas(monkeypatch):
+def test_other_gpus_leave_a_prefills_products_to_cublas(monkeypatch):
     monkeypatch.setenv("OPWELD_POLICY", "always")  # A preview is of the default policy all the same.
-    sites = "attention 1/1, glu 0/1, linear 1/2, norm 3/3, rope 1/1"
+    sites = "attention 0/1, glu 0/1, linear 1/5, norm 3/3, rope 1/1"
     assert counts("llama-1b", "prefill", opweld.explain.on("sm_120")) == sites
 
 
@@ -128,5 +155,5 @@ def test_the_command_previews_too(monkeypatch, capsys):
     monkeypatch.setitem(CONFIGURATIONS, "short", CONFIGURATIONS["llama-1b"] | {"num_hidden_layers": 1})
     assert main(["explain", "short", "--on", "sm_80", "--tokens", "64"]) == 0
     output = capsys.readouterr().out
-    assert "on sm_80" in output and "too small to gain" in output and re.search(r"attention +1 +1 +0", output)
+    assert "on sm_80" in output and "too small to gain" in output and re.search(r"attention +1 +0 +1", output)
     assert main(["explain", "short", "--on", "H100"]) == 2

@@ -21,7 +21,7 @@ def test_old_gpus_are_declined(capability, accepted, monkeypatch):
     ("dtype", "masked", "fused"), [(torch.bfloat16, True, 1), (torch.bfloat16, False, 0), (torch.float32, True, 0)]
 )
 def test_sdpa_is_fused_when_it_has_a_mask_in_16_bits(dtype, masked, fused):
-    q = torch.empty(1, 8, 2048, 64, dtype=dtype, device="meta")
+    q = torch.empty(2, 8, 2048, 64, dtype=dtype, device="meta")
     mask = torch.empty(2048, 2048, dtype=torch.bool, device="meta") if masked else None
     report = explain(lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask), q, mask)
     assert (report.matched["attention"], report.fused["attention"]) == (1, fused)
@@ -45,13 +45,64 @@ def test_small_norms_are_left_to_inductor(rows, fused):
     assert (report.matched["norm"], report.fused["norm"]) == (1, fused)
 
 
+def gated(x, weight, residual):
+    return F.silu(F.linear(x, weight)) * F.linear(x, weight * 2)
+
+
+def activated(x, weight, residual):
+    return F.gelu(F.linear(x, weight))
+
+
+def added(x, weight, residual):
+    return F.linear(x, weight) + residual
+
+
 @pytest.mark.parametrize(
-    ("rows", "fused"), [(policy.FEW_ROWS, 1), (policy.FEW_ROWS + 1, 0), (policy.MIN_GATED_ROWS, 1)]
+    ("program", "rows", "outputs", "inputs", "fused"),
+    [
+        (gated, policy.FEW_ROWS, 128, 64, 1),
+        (gated, policy.FEW_ROWS + 1, 128, 64, 1),
+        (activated, 64, 2048, 2048, 1),
+        (activated, 64, 2040, 2048, 0),
+        (activated, 64, 2048, 4096, 0),
+        (activated, 128, 2048, 4096, 1),
+        (added, policy.MIN_RESIDUAL_ELEMENTS // 1024, 1024, 1024, 1),
+        (added, policy.MIN_RESIDUAL_ELEMENTS // 1024 - 1, 1024, 1024, 0),
+        (added, policy.MIN_NARROW_RESIDUAL_ELEMENTS // 512, 512, 1024, 1),
+        (added, policy.MIN_NARROW_RESIDUAL_ELEMENTS // 512 - 1, 512, 1024, 0),
+    ],
 )
-def test_gating_is_fused_in_decoding_and_in_a_long_prefill(rows, fused):
-    x, gate, up = (torch.empty(height, 64, dtype=torch.bfloat16, device="meta") for height in (rows, 128, 128))
-    report = explain(lambda x: F.silu(F.linear(x, gate)) * F.linear(x, up), x)
-    assert (report.matched["linear"], report.fused["linear"]) == (1, fused)
+def test_a_layer_is_fused_where_it_keeps_up_with_cublas(program, rows, outputs, inputs, fused):
+    report = explain(program, empty(rows, inputs), empty(outputs, inputs), empty(rows, outputs))
+    assert report.fused["linear"] == fused and report.matched["linear"]
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "head_size", "causal", "fused"),
+    [
+        (128, 197, 64, False, 1),
+        (128, 197, 32, False, 0),
+        (64, policy.SHORT_ATTENTION - 128, 64, False, 1),
+        (64, policy.SHORT_ATTENTION, 64, False, 0),
+        (64, 577, 64, False, 1),
+        (2, 1024, 64, True, 1),
+        (3, 1024, 64, True, 0),
+        (2, 1024, 128, True, 1),
+        (2, 1024, 128, False, 0),
+        (1, policy.LONG_ATTENTION - 128, 128, True, 0),
+        (1, policy.LONG_ATTENTION, 128, True, 1),
+        (1, policy.LONG_ATTENTION, 128, False, 0),
+        (1, policy.LONG_ATTENTION + 512, 128, False, 1),
+    ],
+)
+def test_unmasked_attention_goes_to_the_faster_kernel(batch, length, head_size, causal, fused):
+    def attend(q):
+        return F.scaled_dot_product_attention(q, q, q, is_causal=causal)
+
+    q = empty(batch, 16, length, head_size)
+    assert explain(attend, q).fused["attention"] == fused
+    assert not opweld.explain.on("sm_80")(attend, q).fused
+    assert not explain(attend, q.requires_grad_()).fused
 
 
 @pytest.mark.parametrize(("logits", "fused"), [(policy.MIN_LOGITS // 2, 0), (policy.MIN_LOGITS, 1)])

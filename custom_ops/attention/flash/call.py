@@ -121,6 +121,11 @@ class Call:
         is_local = causal or max(window_left, window_right) >= 0
         return Call(q.device, problem, arguments, l2_swizzle, scale, is_local, mask, sinks, summary, segments)
 
+    @property
+    def reads_dense_mask(self) -> bool:
+        """Whether it has a mask with a row for each query."""
+        return self.mask is not None and self.mask.shape[2] > 1 and self.mask.stride(2) != 0
+
     def count_tiles(self, length: int, block: int) -> int:
         """As `varlen.count_tiles`."""
         return ceil_div(length, block) if self.segments is None else length // block + self.segments

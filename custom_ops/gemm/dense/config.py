@@ -67,6 +67,11 @@ def is_skinny(dtype: torch.dtype, M: int, N: int, K: int) -> bool:
     return few_rows and (N >= 1024 or K <= 4096)
 
 
+def wants_split_k(num_sms: int, M: int, N: int, K: int) -> bool:
+    """Whether even the smallest tiles leave most of the GPU idle, for many steps."""
+    return ceil_div(M, 64) * ceil_div(N, 64) * _MIN_SPLIT_K <= num_sms and K >= 4096
+
+
 def staging_pays(problem: Problem, lines: int) -> bool:
     return problem.batch * problem.M * problem.N * problem.parts >= lines * _MIN_REUSE
 

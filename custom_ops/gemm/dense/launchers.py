@@ -67,7 +67,9 @@ def _project(outs: Sequence[Tensor], layers: Sequence[Layer], x: Tensor, norm: N
         skinny.multiply(outs, layers, x, norm, epilogue)
         return
     rows = normed_apart(x, norm).reshape(-1, K)
-    if gpu.specializes_warps and hopper.fits(rows, [*layers, epilogue.up] if epilogue.up else layers):
+    operands = [*layers, epilogue.up] if epilogue.up else layers
+    splits = len(operands) == 1 and config.wants_split_k(gpu.num_sms, rows.shape[0], outs[0].shape[-1], K)
+    if gpu.specializes_warps and not splits and hopper.fits(rows, operands):
         hopper.multiply(outs, layers, rows, epilogue)
         return
     for out, layer in zip(outs, layers, strict=True):

@@ -58,7 +58,9 @@ def _multiply(
     tiles, shape = plan.tiles, (plan.split_k, problem.batch, M, N)
     written, in_kernel = (out, epilogue) if plan.split_k == 1 else (empty(out, shape, torch.float32), Epilogue())
     target = Operand.of(written, shape, [math.prod(shape[dim + 1 :]) for dim in range(4)])
-    stores_by_tma = tma and N * written.element_size() % TMA_ALIGNMENT == 0
+    # A residual takes the shared memory that the results would wait in.
+    adds = in_kernel.residual is not None or in_kernel.gate is not None
+    stores_by_tma = tma and not adds and N * written.element_size() % TMA_ALIGNMENT == 0
     subtiles = config.epilogue_subtile(gpu, problem, tiles, written.element_size(), stores_by_tma) if tma else 1
     launch(
         kernels.tiled_gemm,

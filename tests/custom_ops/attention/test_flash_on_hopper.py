@@ -77,6 +77,8 @@ DENSE = {
         {"mask": additive(padded_causal_mask(2, 200, 200)[1:])},
     ),
     "narrow-plain": ({"q_len": 197, "k_len": 197, "sizes": (64, 64), "batch": 2}, {}),
+    "narrow-long": ({"q_len": 520, "k_len": 530, "sizes": (64, 64), "heads": (1, 1)}, {}),
+    "narrow-wide-block": ({"q_len": 70, "k_len": 100, "sizes": (64, 64), "batch": 3}, {}),
     "narrow-one-block": ({"q_len": 70, "k_len": 50, "sizes": (40, 56), "batch": 5}, {}),
     "narrow-zero-scale": ({"q_len": 70, "k_len": 70, "sizes": (64, 64)}, {"scale": 0.0}),
     "narrow-rows-that-see-nothing": (
@@ -104,8 +106,11 @@ DENSE = {
 
 
 def check(name, arguments, kernels, device):
-    assert_meets_contract(CASES[name], {key: x.to(device) if torch.is_tensor(x) else x for key, x in arguments.items()})
+    arguments = {key: x.to(device) if torch.is_tensor(x) else x for key, x in arguments.items()}
+    assert_meets_contract(CASES[name], arguments)
     is_narrow = max(arguments[operand].shape[-1] for operand in "qv") <= 64
+    mask = arguments.get("mask")
+    is_narrow &= mask is None or mask.shape[2] == 1 or mask.stride(2) == 0
     first = narrow.forward_of_narrow_heads if is_narrow else forward.forward_by_warpgroups
     assert {first, backward.backward_by_warpgroups} <= set(kernels)
 

@@ -1,5 +1,6 @@
 """When attention runs by warpgroups, and with which tiles."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -7,10 +8,12 @@ from torch import Tensor
 
 from opweld.custom_ops.attention.flash.call import Call, padded_width
 from opweld.custom_ops.attention.flash.config import Problem
+from opweld.custom_ops.attention.flash.varlen import OUTER_SEGMENTS
 from opweld.fake_impls.flash import MAX_HEAD_SIZE
 
 # Of the output, for each program that finds the row state.
 STATE_VALUES = 4096
+_LONG_RUN = 1024
 
 
 class Tiles(NamedTuple):
@@ -28,6 +31,8 @@ class NarrowTiles(NamedTuple):
 
 def serves(call: Call, *operands: Tensor, differentiates: bool = False) -> bool:
     problem, narrower = call.problem, padded_width(min(operand.shape[3] for operand in operands))
+    if not (differentiates or call.reads_dense_mask):  # Forward reads one row of any other mask.
+        problem = replace(problem, mask_bytes=0)
     return fits(problem, narrower) and pays(problem, differentiates) and call.reads_by_tma(*operands)
 
 
@@ -37,9 +42,15 @@ def narrow_tiles(call: Call, *operands: Tensor) -> NarrowTiles | None:
     fit = all(padded_width(operand.shape[3]) == 64 for operand in operands) and problem.dtype != torch.float32
     if not problem.gpu.specializes_warps or not fit or problem.q_len <= 16 or not call.reads_by_tma(*operands):
         return None
-    if is_plain(call) and call.segments is None and problem.q_len > 128:
-        return NarrowTiles(128, 128, 2)
-    return NarrowTiles(64, 64, 4)
+    q_len, k_len, min_diag, max_diag = (call.arguments[name] for name in ("q_len", "k_len", "min_diag", "max_diag"))
+    if is_plain(call) and call.segments is None:
+        if min(q_len, k_len) >= 512:
+            return NarrowTiles(128, 128, 2)
+        return NarrowTiles(64, 128, 2) if 64 < k_len <= 128 else NarrowTiles(64, 64, 4)
+    # Other calls would spill with larger tiles, and over long runs of keys the small ones read too much.
+    sequences = 1 if call.segments is None else max(call.segments - OUTER_SEGMENTS, 1)
+    run = min(k_len // sequences, max_diag - min_diag)
+    return NarrowTiles(64, 64, 4) if run < _LONG_RUN and not call.reads_dense_mask else None
 
 
 def is_plain(call: Call) -> bool:

@@ -28,7 +28,7 @@ def attend(outputs: tuple[Tensor, Tensor, Tensor], call: Call, q: Tensor, k: Ten
         forward.forward_by_warpgroups,
         call,
         total_tiles,
-        counter=_zeroed_counter(q) if total_tiles > call.problem.gpu.num_sms else None,
+        counter=_zeroed_counter(q, total_tiles > call.problem.gpu.num_sms),
         l2_swizzle=call.l2_swizzle,
         STAGES=tiles.stages,
         **_forward_arguments(outputs, call, (q, k, v), _WGMMA_M, tiles.streamed),
@@ -46,7 +46,7 @@ def attend_with_narrow_heads(
         call,
         total_tiles,
         tiles.programs_per_sm,
-        counter=_zeroed_counter(q) if are_uneven and total_tiles > gpu.num_sms * tiles.programs_per_sm else None,
+        counter=_zeroed_counter(q, total_tiles > gpu.num_sms * tiles.programs_per_sm) if are_uneven else None,
         l2_swizzle=call.l2_swizzle if call.is_local else None,
         IS_PLAIN=config.is_plain(call),
         num_warps=num_warps,
@@ -60,7 +60,7 @@ def _forward_arguments(
     outputs: tuple[Tensor, Tensor, Tensor], call: Call, operands: tuple[Tensor, ...], block_m: int, block_n: int
 ) -> dict[str, Any]:
     (out, lse, shifted_lse), (q, k, v), mask = outputs, operands, call.mask
-    if mask is not None and (mask.shape[2] == 1 or mask.stride(2) == 0):
+    if mask is not None and not call.reads_dense_mask:
         mask = mask[:, :, 0]
     return {
         "out": call.target(out),
@@ -175,9 +175,9 @@ def _counter(like: Tensor) -> Tensor:
     return empty(like, (1,), torch.int32)
 
 
-def _zeroed_counter(like: Tensor) -> Tensor:
+def _zeroed_counter(like: Tensor, is_read: bool) -> Tensor:
     counter = _counter(like)
-    launch(producer.reset_counter, 1, like.device, counter=counter, num_warps=1)
+    launch(producer.reset_counter, int(is_read), like.device, counter=counter, num_warps=1)
     return counter
 
 

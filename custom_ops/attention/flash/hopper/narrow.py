@@ -89,7 +89,8 @@ def forward_of_narrow_heads(
     while tile_idx < total_tiles:
         if counter is not None:  # Its answer is needed only in the last step.
             threads = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-            ticket = gl.atomic_add(counter + threads, threads + 1, threads == 0, sem="relaxed")
+            asks = (threads == 0) & (gl.num_programs(0) < total_tiles)
+            ticket = gl.atomic_add(counter + threads, threads + 1, asks, sem="relaxed")
         row_max, row_sum = empty_softmax(BLOCK_N)
         acc = zero_acc(WIDTH)
         next_work, next_blocks = work, blocks
@@ -101,7 +102,7 @@ def forward_of_narrow_heads(
                 _load_block(keys, values, full, k, v, work, kv_head, next_start, block_iter + 1, 0)
             else:
                 if counter is not None:
-                    tile_idx = gl.sum(gl.where(threads == 0, ticket, 0), 0)
+                    tile_idx = gl.sum(gl.where(asks, ticket, 0), 0)
                 tile_idx += gl.num_programs(0)
                 if tile_idx < total_tiles:
                     next_work, next_blocks = _work_at(

@@ -2,7 +2,7 @@
 
 An atomic counter deals the tiles, since their lengths differ and a mask's are known only on the device. Which program
 takes a tile has no bearing on its result. Mask blocks come before full blocks, so a consumer needs only the counts.
-Where all programs have one tile, there is no counter.
+If each program has one tile, the counter is not read, and need not be reset.
 """
 
 from typing import NamedTuple
@@ -195,7 +195,9 @@ def produce(
                         block_iter += 1
             if LAGS and block_iter > begun:
                 _load_streamed(seconds, producer_acquire(seconds, block_iter - 1), streamed_second, keys, previous)
-        tile_idx = gl.num_programs(0) + (tile_idx if counter is None else gl.atomic_add(counter, 1, sem="relaxed"))
+        tile_idx = gl.num_programs(0)
+        if tile_idx < total_tiles:
+            tile_idx += gl.atomic_add(counter, 1, sem="relaxed")
     stage = producer_acquire(own, tile_iter)
     write_metadata(own, stage, (_NO_WORK, 0))
     mbarrier.arrive(own.full.index(stage))

@@ -15,7 +15,7 @@ class Tiles(NamedTuple):
     block_k: int
     stages: int
     nanoseconds: int
-    """For every 64 of K, with all SMs at work."""
+    """For every 64 of K, on an H200 with all SMs at work."""
     group_m: int = 16
 
 
@@ -43,12 +43,12 @@ class Band(NamedTuple):
 
 
 CANDIDATES = (
-    Tiles(128, 256, 64, 4, 760),
-    Tiles(128, 128, 64, 6, 420),
-    Tiles(64, 128, 64, 8, 280),
-    Tiles(64, 64, 128, 6, 190),
+    Tiles(128, 256, 64, 4, 670),
+    Tiles(128, 128, 64, 6, 360),
+    Tiles(64, 128, 128, 4, 225),
+    Tiles(64, 64, 128, 6, 160),
 )
-_LAUNCH_NANOSECONDS = 4000
+_LAUNCH_NANOSECONDS = 3000
 
 
 def bands_of(gpu: DeviceInfo, M: int, widths: Sequence[int], K: int, parts: int) -> list[Band]:
