@@ -11,11 +11,12 @@ from torch.fx import GraphModule
 from opweld.custom_ops.runtime.registration import OPS
 from opweld.graph_passes import tied_gradient
 from opweld.graph_passes.compat.ddp_internals import compile_by_bucket, insist_on_whole_graph
-from opweld.graph_passes.compat.torch_internals import REWRITING, call_directly, reset_cuda_graphs
+from opweld.graph_passes.compat.torch_internals import REWRITING, Compiler, call_directly, ddp_splitter, reset_cuda_graphs
 from opweld.graph_passes.cudagraphs.lifting import compile_with_lifted_integers
 from opweld.graph_passes.cudagraphs.stepping import compile_as_step
 from opweld.graph_passes.driver import rewrite
 from opweld.graph_passes.options import Options
+from opweld.graph_passes.repeats.compiling import compile_in_pieces
 from opweld.graph_passes.source_hash import source_hash
 
 log = logging.getLogger("opweld")
@@ -53,10 +54,20 @@ class Backend:
 
 
 def _compile(options: Options, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    if REWRITING.is_on and options.inductor.records_cuda_graphs and "cache" not in options.disabled:
-        as_step = functools.partial(compile_as_step, options.inductor.compile)
-        return compile_with_lifted_integers(module, inputs, as_step)
-    return options.inductor.compile(module, inputs)
+    inductor = options.inductor
+    if not REWRITING.is_on:
+        return inductor.compile(module, inputs)
+    divides = options.shares_layers and not inductor.needs_whole_graphs and ddp_splitter() is None
+    divide = compile_in_pieces if divides else _compile_whole
+    if not inductor.records_cuda_graphs:
+        return divide(inductor.compile, module, inputs)
+    if "cache" in options.disabled:
+        return inductor.compile(module, inputs)
+    return compile_with_lifted_integers(module, inputs, functools.partial(compile_as_step, inductor.compile, divide))
+
+
+def _compile_whole(compiler: Compiler, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    return compiler(module, inputs)
 
 
 backend = Backend()

@@ -4,7 +4,8 @@ Code that stands in for such a site asks here while Dynamo traces it. A backend 
 `rewrite_options(mode, options)`. Every other backend gets the site's own code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 import torch
@@ -65,10 +66,26 @@ def source_of(function: object) -> str:
 
 def hand_over(report: Report) -> None:
     """Adds the sites of the graph that is being compiled."""
-    traced = _reports.pop(current_trace(), Report())
-    report.matched += traced.matched
-    report.fused += traced.fused
-    report.declined += traced.declined
+    report.add(_reports.pop(current_trace(), Report()))
+
+
+def shares_layers() -> bool:
+    """Whether one layer's trace may stand for that of another."""
+    compiler, arguments = tracing_compiler()
+    return is_for_us() and compiler.rewrite_options(arguments.get("mode"), arguments.get("options")).shares_layers  # type: ignore[attr-defined]
+
+
+@contextmanager
+def noting(sites: Report) -> Iterator[None]:
+    """Adds to `sites` those that are decided on in the block, for `repeat`."""
+    report = _report()
+    matched, fused, declined = report.matched.copy(), report.fused.copy(), len(report.declined)
+    yield
+    sites.add(Report(report.matched - matched, report.fused - fused, report.declined[declined:]))
+
+
+def repeat(sites: Report) -> None:
+    _report().add(sites)
 
 
 def _report() -> Report:

@@ -15,10 +15,7 @@ class _Collector(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         for report in record.args or ():
             if isinstance(report, Report):
-                self.total.matched += report.matched
-                self.total.fused += report.fused
-                self.total.declined += report.declined
-                self.total.graphs += report.graphs
+                self.total.add(report)
 
 
 @contextlib.contextmanager

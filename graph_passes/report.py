@@ -32,6 +32,12 @@ class Report:
     graphs: int = 0
     turned_off: dict[str, str] = field(default_factory=dict)
 
+    def add(self, other: "Report") -> None:
+        self.matched += other.matched
+        self.fused += other.fused
+        self.declined += other.declined
+        self.graphs += other.graphs
+
     def add_fused(self, kind: str) -> None:
         self.matched[kind] += 1
         self.fused[kind] += 1

@@ -5,7 +5,7 @@ import operator
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +57,7 @@ REWRITING = Feature(
     "torch._C:_functorch.is_functorch_wrapped_tensor",
     "torch._dynamo:config.assume_static_by_default",
     "torch._inductor.config:fallback_random",
+    "torch._inductor.config:freezing",
     "torch._inductor.config:patch",
     "torch._inductor.config:triton.cudagraphs",
     "torch._inductor.inductor_prims:force_stride_order",
@@ -166,6 +167,11 @@ class Inductor:
     @property
     def draws_as_eager_does(self) -> bool:
         return self._is_set("fallback_random")
+
+    @property
+    def needs_whole_graphs(self) -> bool:
+        """Freezing folds a layer's weights into its code, and partitions are recorded one graph at a time."""
+        return self._is_set("freezing") or bool(self._compiler.config.get("graph_partition"))
 
     def _is_set(self, option: str) -> bool:
         from torch._inductor import config
@@ -421,6 +427,11 @@ def fake_execution(like: torch.Tensor) -> Iterator[None]:
 def traced_value(value: Symbolic) -> Any:
     """The value in the call being compiled, or None if it depends on data. Adds no guard."""
     return value.node.hint
+
+
+def expression(value: Symbolic) -> Hashable:
+    """Equal for values that are equal in every call. Adds no guard."""
+    return value.node.expr
 
 
 def symbols(value: object) -> set[Any]:

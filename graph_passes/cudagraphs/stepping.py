@@ -26,6 +26,7 @@ from opweld.graph_passes.cudagraphs import stream_capture
 from opweld.graph_passes.matching.effects import Effects, is_opaque
 from opweld.graph_passes.matching.values import is_tensor, tensor, value
 
+DEVICES = ("cuda",)
 MOST_COPIED_BYTES = 64 << 20
 _MOST_RECORDINGS = 128
 _MOST_FAILED_CAPTURES = 3
@@ -45,14 +46,27 @@ class Step:
     copied: list[int]
 
 
-def compile_as_step(compiler: Compiler, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """Any other graph is left to torch's CUDA graphs."""
+def compile_as_step(
+    compiler: Compiler, divide: Callable[..., Callable[..., Any]], module: GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    """Any other graph is left to torch's CUDA graphs.
+
+    `divide(compiler, module, inputs)` may compile the graph in pieces, which torch would record one by one.
+    """
     step = step_of(module.graph)
-    if step is None or step.device.type != "cuda" or not OWN_GRAPHS.is_on:
-        return compiler(module, inputs)
-    with recording_left_to_us() as approved:
-        compiled = compiler(module, inputs)
-    return _Stepper(compiled, step, _captures_to_try()).run if approved else compiled
+    if step is None or step.device.type not in DEVICES or not OWN_GRAPHS.is_on:
+        is_on_cpu = all(tensor(node).is_cpu for node in module.graph.nodes if is_tensor(node))
+        return divide(compiler, module, inputs) if is_on_cpu or _steps_only.get() else compiler(module, inputs)
+    approvals = []
+
+    def compile_unrecorded(piece: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        with recording_left_to_us() as approved:
+            compiled = compiler(piece, examples)
+        approvals.append(bool(approved))
+        return compiled
+
+    compiled = divide(compile_unrecorded, module, inputs)
+    return _Stepper(compiled, step, _captures_to_try()).run if all(approvals) else compiled
 
 
 @contextmanager

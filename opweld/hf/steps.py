@@ -19,6 +19,7 @@ from opweld.graph_passes.compat.torch_internals import (
     without_recompile_limit,
 )
 from opweld.graph_passes.cudagraphs.stepping import steps_only
+from opweld.graph_passes.repeats.tracing import equal_layers_traced_once
 
 log = logging.getLogger("opweld")
 
@@ -33,7 +34,7 @@ def prefill_options(options: Mapping[str, Any]) -> dict[str, Any]:
 @contextlib.contextmanager
 def turn() -> Iterator[None]:
     """A device's CUDA graphs share their memory, so one call at a time may replay them."""
-    with _ONE_AT_A_TIME, without_recompile_limit():
+    with _ONE_AT_A_TIME, without_recompile_limit(), equal_layers_traced_once():
         cuda_graphs_in_this_thread()
         yield
 

@@ -1,0 +1,1 @@
+"""Traces and compiles one of a model's equal layers, and uses the result for the others."""
