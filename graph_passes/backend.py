@@ -11,10 +11,17 @@ from torch.fx import GraphModule
 from opweld.custom_ops.runtime.registration import OPS
 from opweld.graph_passes import tied_gradient
 from opweld.graph_passes.compat.ddp_internals import compile_by_bucket, insist_on_whole_graph
-from opweld.graph_passes.compat.torch_internals import REWRITING, Compiler, call_directly, ddp_splitter, reset_cuda_graphs
+from opweld.graph_passes.compat.torch_internals import (
+    REWRITING,
+    Compiler,
+    call_directly,
+    ddp_splitter,
+    reset_cuda_graphs,
+)
 from opweld.graph_passes.cudagraphs.lifting import compile_with_lifted_integers
 from opweld.graph_passes.cudagraphs.stepping import compile_as_step
 from opweld.graph_passes.driver import rewrite
+from opweld.graph_passes.kernels_ahead import compile_kernels_ahead
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.repeats.compiling import compile_in_pieces
 from opweld.graph_passes.source_hash import source_hash
@@ -41,6 +48,7 @@ class Backend:
         if REWRITING.is_on:
             insist_on_whole_graph()
             log.info("rewrote %s:\n%s", name or "a graph", rewrite(module, parsed))
+            compile_kernels_ahead(module.graph)
             tied_gradient.install()
         call_directly(op.overload for op in OPS)
         # torch's caches key on the forward graph, which names our ops but not their backward formulas or layouts.

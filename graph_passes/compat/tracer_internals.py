@@ -91,8 +91,10 @@ def watching(watcher: Watcher) -> Iterator[None]:
     def mutate(original: Callable[..., Any], effects: Any, variable: Variable) -> Any:
         # A loop over the layers advances an iterator of its own.
         is_loop = variable.source is None and _is_iterator(variable)
+        # The copy of a tensor would lack its attributes, so even a new one counts as old.
+        identity = variable if isinstance(variable, variables.TensorVariable) else variable.mutation_type
         if not is_loop:
-            watcher.note_mutation(variable.mutation_type, lambda: _assigned_attributes(effects, variable))
+            watcher.note_mutation(identity, lambda: _assigned_attributes(effects, variable))
         return original(effects, variable)
 
     with ExitStack() as stack:
@@ -110,13 +112,17 @@ def _assigned_attributes(effects: Any, variable: Variable) -> object:
     if type(variable) is not UserDefinedObjectVariable:
         return object()
     assigned = effects.store_attr_mutations.get(variable, {})
-    return {name: _constant_or_opaque(held.unwrap()) for name, held in assigned.items()}
+    return {name: _constant_or_opaque(held.realize()) for name, held in assigned.items()}
 
 
 def _constant_or_opaque(variable: Variable) -> object:
-    from torch._dynamo.variables import ConstantVariable
+    return repr(variable.value) if _is_constant(variable) else Opaque(variable)
 
-    return repr(variable.value) if type(variable) is ConstantVariable else Opaque(variable)
+
+def _is_constant(variable: Variable) -> bool:
+    from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
+
+    return isinstance(variable, ConstantVariable) and not isinstance(variable, UserDefinedObjectVariable)
 
 
 def _is_iterator(variable: Variable) -> bool:
@@ -281,7 +287,7 @@ def contents(given: Any) -> Any:
     kind = type(variable)
     if kind is variables.TensorVariable:
         return variable.as_proxy().node
-    if kind is variables.ConstantVariable:
+    if _is_constant(variable):
         return variable.as_python_constant()
     if kind in (variables.ListVariable, variables.TupleVariable):
         return variable.python_type()(map(contents, variable.items))

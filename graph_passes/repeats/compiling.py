@@ -12,9 +12,10 @@ from torch.fx import GraphModule, Node
 from opweld.graph_passes.compat.piece_internals import backend_fakes, has_backend_fakes, run_and_unwrap
 from opweld.graph_passes.compat.torch_internals import Compiler, is_contiguous
 from opweld.graph_passes.matching.effects import Effects
+from opweld.graph_passes.matching.examples import frozen
 from opweld.graph_passes.matching.values import hint, is_tensor, value
 from opweld.graph_passes.matching.views import inverse
-from opweld.graph_passes.repeats.periods import find_cuts, frozen
+from opweld.graph_passes.repeats.periods import find_cuts
 from opweld.graph_passes.repeats.pieces import Indivisible, Piece, check_divisible, cut
 
 _ALIGNMENT = 16
@@ -49,7 +50,7 @@ class _Program:
     def __init__(self, module: GraphModule, examples: list[Any], passed_on: list[int]) -> None:
         self._module, self._examples = module, examples
         with backend_fakes():
-            results = module(*examples)
+            results = module(*examples) if passed_on else ()
         self._orders = {index: _order_in_memory(results[index]) for index in passed_on}
         self.layouts = {index: _Layout.dense(results[index], order) for index, order in self._orders.items()}
         self._plain = [index for index, order in self._orders.items() if order is None]

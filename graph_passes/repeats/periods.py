@@ -4,15 +4,14 @@ Nodes are compared without their wiring, so this only proposes cuts. Whether two
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
-from opweld.graph_passes.compat.torch_internals import Symbolic, expression
-from opweld.graph_passes.compat.tracer_internals import Opaque
 from opweld.graph_passes.matching.calls import name_of, opweld_op, spelling_of
 from opweld.graph_passes.matching.effects import Effects
+from opweld.graph_passes.matching.examples import frozen
 from opweld.graph_passes.matching.values import dtype, elements, is_tensor, value
 
 # Each piece has a fixed cost, to compile and to call.
@@ -20,8 +19,6 @@ LEAST_REPEATS, _LEAST_NODES, _LEAST_NODES_SAVED = 4, 8, 64
 
 # Inductor calls a library for these, as it does for our ops, and so fuses nothing that comes before into them.
 _EXTERNAL = frozenset({"linear", "matmul", "addmm", "baddbmm", "scaled_dot_product_attention"})
-_BY_VALUE = (type(None), type(...), bool, int, float, complex, str)
-_OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 class _Run(NamedTuple):
@@ -42,26 +39,11 @@ def find_cuts(nodes: Sequence[Node], effects: Effects) -> list[int]:
         second = range(start + period, start + 2 * period)
         allowed = [place for place in second if neutral[place] and _is_external(nodes[place])]
         if allowed:
-            best = min(allowed, key=lambda place: _bytes_carried(nodes, places, place, period, effects))
+            # The letter settles a tie alike for runs that begin at different points of the same layer.
+            costs = {place: (_bytes_carried(nodes, places, place, period, effects), text[place]) for place in allowed}
+            best = min(allowed, key=costs.__getitem__)
             cuts += [place for place in range(best - period, stop + 1, period) if 0 < place < len(nodes)]
     return sorted({place for place in cuts if neutral[place] and _is_external(nodes[place])})
-
-
-def frozen(argument: Any, numbers: dict[Node, int] | None = None) -> Hashable:
-    """Equal only for arguments that mean the same, which 1, 1.0 and True do not. A node becomes its number."""
-    if isinstance(argument, Node):
-        return Node, numbers and numbers[argument]
-    if isinstance(argument, _BY_VALUE + _OF_TORCH):
-        return repr(argument)
-    if isinstance(argument, Symbolic):
-        return expression(argument)
-    if isinstance(argument, slice):
-        return slice, frozen((argument.start, argument.stop, argument.step), numbers)
-    if isinstance(argument, dict):
-        return dict, frozen(tuple(argument.items()), numbers)
-    if isinstance(argument, tuple | list):
-        return type(argument), *(frozen(item, numbers) for item in argument)
-    return argument if isinstance(argument, Opaque) else id(argument)
 
 
 def viewed(node: Node, effects: Effects) -> Node | None:

@@ -1,6 +1,6 @@
 """Cuts a graph into pieces that pass only whole tensors to each other.
 
-Views and sizes are derived again in each piece that needs them. So no two inputs of a piece share memory that it writes.
+Views and sizes are derived again in each piece that needs them, so no two of its inputs share memory that it writes.
 """
 
 import operator
@@ -14,8 +14,9 @@ from torch.fx.node import map_arg
 from opweld.graph_passes.compat.torch_internals import expression, is_collective, is_plain
 from opweld.graph_passes.matching.calls import spelling_of
 from opweld.graph_passes.matching.effects import Effects, is_opaque
+from opweld.graph_passes.matching.examples import frozen
 from opweld.graph_passes.matching.values import is_tensor, value
-from opweld.graph_passes.repeats.periods import frozen, viewed
+from opweld.graph_passes.repeats.periods import viewed
 
 
 class Indivisible(Exception):

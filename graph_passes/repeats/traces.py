@@ -10,18 +10,17 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opweld.graph_passes.compat import tracer_internals as dynamo
-from opweld.graph_passes.compat.torch_internals import is_plain, storage_ids, tree_leaves
+from opweld.graph_passes.compat.torch_internals import is_plain, tree_leaves
 from opweld.graph_passes.compat.tracer_internals import Guard, Opaque, Source, Tracer
 from opweld.graph_passes.matching.effects import nodes_in
+from opweld.graph_passes.matching.examples import Copier, frozen, layouts_of, modes, tensors_in
 from opweld.graph_passes.matching.values import tensor, value
 from opweld.graph_passes.repeats.likeness import INDEX, Likeness
-from opweld.graph_passes.repeats.periods import frozen
 from opweld.graph_passes.repeats.pieces import changes_layout
 from opweld.graph_passes.report import Report
 
@@ -52,19 +51,12 @@ class Call:
         examples = list(map(tensor, self.tensors))
         if not all(map(is_plain, examples)):
             raise Unrepeatable("it is given a tensor subclass")
-        memories = list(map(storage_ids, examples))
-        kinds = [(x.dtype, x.device, x.requires_grad, memories.index(storage_ids(x))) for x in examples]
-        self._sizes = [(x.shape, x.stride(), x.storage_offset()) for x in examples]
-        self._rest = frozen(arguments, {node: number for number, node in enumerate(self.tensors)}), kinds, modes()
+        self._layouts = layouts_of(examples)
+        self._rest = frozen(arguments, {node: number for number, node in enumerate(self.tensors)}), modes()
 
     def is_like(self, other: "Call") -> bool:
         """Sizes are read anew, since Dynamo may have learnt in the meantime that two of them are equal."""
-        return self._rest == other._rest and frozen(self._sizes) == frozen(other._sizes)
-
-
-def modes() -> Hashable:
-    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *autocast
+        return self._rest == other._rest and frozen(self._layouts) == frozen(other._layouts)
 
 
 @dataclass
@@ -168,11 +160,12 @@ class Trace:
             for pair in zip(ours, theirs, strict=True):
                 dynamo.assume_equal(*pair)
         copies |= {node: node for node in self.shared}
-        examples = _Examples(copies)
+        examples = ([each for node in side for each in tensors_in(value(node))] for side in (copies, copies.values()))
+        copy_of = Copier(zip(*examples, strict=True))
         for node in self.nodes:
             copies[node] = tracer.graph.node_copy(node, copies.__getitem__)
             if "example_value" in node.meta:
-                copies[node].meta["example_value"] = examples.copy_of(value(node))
+                copies[node].meta["example_value"] = copy_of(value(node))
         return map_arg(self.result, copies.__getitem__)
 
 
@@ -192,7 +185,7 @@ def _check_nodes(nodes: list[Node], result: Any) -> None:
     if not all(leaf is None or isinstance(leaf, Node) for leaf in leaves) or not set(nodes_in(result)) <= set(nodes):
         raise Unrepeatable("it returns more than new tensors")
     for node in nodes:
-        examples = [leaf for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor)]
+        examples = tensors_in(value(node))
         if not all(is_plain(each) and each.grad_fn is None and not each.is_conj() for each in examples):
             raise Unrepeatable("it needs a gradient, or works on a tensor subclass")
         if "unbacked_bindings" in node.meta or changes_layout(node):
@@ -203,29 +196,3 @@ def _moved_guard(guard: Guard, paths: dict[Hashable, Source]) -> Guard:
     settings = {name: dynamo.moved(setting, paths) for name, setting in guard.settings.items()}
     check = guard.check if settings == guard.settings else functools.partial(guard.check, **settings)
     return Guard(dynamo.moved(guard.source, paths), check)
-
-
-class _Examples:
-    """Makes the example values of a copy, which share memory as those of the original do."""
-
-    def __init__(self, inputs: dict[Node, Node]) -> None:
-        pairs = [pair for old, new in inputs.items() for pair in zip(*map(_tensors, (old, new)), strict=True)]
-        self._tensors = {id(old): new for old, new in pairs}
-        self._memories = {key: new.untyped_storage() for old, new in pairs for key in storage_ids(old)}
-
-    def copy_of(self, example: Any) -> Any:
-        if isinstance(example, tuple | list) and not isinstance(example, torch.Size):
-            items = [self.copy_of(item) for item in example]
-            return type(example)(*items) if hasattr(example, "_make") else type(example)(items)
-        if not isinstance(example, Tensor):
-            return example
-        if id(example) not in self._tensors:
-            (key,) = storage_ids(example)
-            if key not in self._memories:
-                self._memories[key] = dynamo.new_memory()
-            self._tensors[id(example)] = dynamo.fake_like(example, self._memories[key])
-        return self._tensors[id(example)]
-
-
-def _tensors(node: Node) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor)]

@@ -13,7 +13,8 @@ from torch.fx import Graph
 from opweld.graph_passes import capture
 from opweld.graph_passes.compat import tracer_internals as dynamo
 from opweld.graph_passes.compat.tracer_internals import SHARED_TRACES, Opaque, Tracer, Variable
-from opweld.graph_passes.repeats.traces import Call, Comparison, Lookup, Trace, Unrepeatable, is_index, modes
+from opweld.graph_passes.matching.examples import modes
+from opweld.graph_passes.repeats.traces import Call, Comparison, Lookup, Trace, Unrepeatable, is_index
 
 # For a test `a < b`, the one that takes b first.
 _REFLECTED = {
