@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from opweld.custom_ops.runtime.features import Feature
 from opweld.custom_ops.runtime.overrides import overridden
@@ -35,6 +36,17 @@ def backend_fakes() -> Iterator[None]:
     context: Any = torch._guards.TracingContext.try_get()
     with context.fake_mode, enable_python_dispatcher():
         yield
+
+
+def mark_static_inputs(piece: GraphModule, whole: GraphModule, are_static: Sequence[bool]) -> None:
+    """As Dynamo marks weights, whose alignment Inductor's code then does not check in each call."""
+    if "dynamo_compile_id" not in whole.meta:
+        return
+    piece.meta["dynamo_compile_id"] = whole.meta["dynamo_compile_id"]
+    vars(piece)["_param_name_to_source"] = {}
+    for node, is_static in zip(piece.graph.find_nodes(op="placeholder"), are_static, strict=True):
+        vars(node)["_dynamo_source"] = None
+        node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"} if is_static else {}
 
 
 def run_and_unwrap(compiled: Callable[..., Any], arguments: list[Any]) -> tuple[Any, Callable[..., Any] | None]:

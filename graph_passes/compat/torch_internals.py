@@ -1,11 +1,13 @@
 """The private or experimental torch APIs that the graph passes use, under the features that need them."""
 
+import functools
 import inspect
 import operator
 import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -121,6 +123,13 @@ GRAPHS_OF_STEPS = Feature(
 )
 mark_static_address = GRAPHS_OF_STEPS.get("torch._dynamo:mark_static_address", _leave_unmarked)
 
+EARLY_HASHES = Feature(
+    "the early hashing of torch and Triton",
+    "a process's first graph waits for it",
+    "torch._inductor.codecache:torch_key",
+    "torch._inductor.runtime.triton_compat:triton_key",
+)
+
 SHAPE_HINTS = Feature("marking lengths as dynamic", "a second length compiles once more")
 maybe_mark_dynamic = SHAPE_HINTS.get("torch._dynamo:maybe_mark_dynamic", _leave_unmarked)
 mark_static = SHAPE_HINTS.get("torch._dynamo:mark_static", _leave_unmarked)
@@ -193,6 +202,19 @@ def _quiet_fallbacks() -> AbstractContextManager[None]:
     from torch._inductor.exc import OperatorIssue
 
     return overridden(OperatorIssue, "operator_str", lambda original, target, *_: f"  target: {target}")
+
+
+@functools.cache
+def start_hashing_libraries() -> None:
+    """The keys of torch's caches hold digests of torch and Triton, which can be taken while Dynamo traces."""
+    if EARLY_HASHES.is_on:
+        from torch._inductor.codecache import torch_key
+        from torch._inductor.runtime.triton_compat import triton_key
+
+        threads = ThreadPoolExecutor(1)  # It keeps an error to itself, which torch will meet again.
+        for digest in (triton_key, torch_key):
+            threads.submit(digest)
+        threads.shutdown(wait=False)
 
 
 def storing_op() -> OpOverload:

@@ -153,10 +153,10 @@ class Guard:
     def can_be_moved(self) -> bool:
         """Whether it learns what to expect from the value at its source, and holds nothing else of that value."""
         from torch._dynamo.guards import GuardBuilder
-        from torch._guards import Source
+        from torch._guards import Source as AnySource
 
         is_method = getattr(GuardBuilder, self.kind, None) is getattr(self.check, "func", self.check)
-        plain = (Source, str, int, type(None))
+        plain = (AnySource, str, int, type(None))
         return is_method and all(isinstance(each, plain) for each in self.settings.values())
 
 
@@ -304,13 +304,13 @@ def is_under(source: Source, roots: Any) -> bool:
 
 def moved(source: Any, roots: dict[Hashable, Source]) -> Any:
     """The same path from another root. `roots` also remembers the paths that have been moved."""
-    from torch._guards import ChainedSource, Source
+    from torch import _guards
 
-    if not isinstance(source, Source):
+    if not isinstance(source, _guards.Source):
         return source
     if source not in roots:
-        names = ("base", "index") if isinstance(source, ChainedSource) else ()
-        parts = {name: moved(part, roots) for name in names if isinstance(part := vars(source).get(name), Source)}
+        names = ("base", "index") if isinstance(source, _guards.ChainedSource) else ()
+        parts = {name: moved(vars(source)[name], roots) for name in names if name in vars(source)}
         is_same = all(part is getattr(source, name) for name, part in parts.items())
         roots[source] = source if is_same else dataclasses.replace(source, **parts)
     return roots[source]

@@ -17,7 +17,7 @@ _OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 def frozen(argument: Any, numbers: dict[Node, int] | None = None) -> Hashable:
     """Equal only for arguments that mean the same, which 1, 1.0 and True do not. A node becomes its number."""
     if isinstance(argument, Node):
-        return Node, numbers and numbers[argument]
+        return "node", numbers[argument] if numbers else None
     if isinstance(argument, _BY_VALUE + _OF_TORCH):
         return repr(argument)
     if isinstance(argument, tuple | list):

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from opweld.graph_passes.compat.piece_internals import backend_fakes, has_backend_fakes, run_and_unwrap
+from opweld.graph_passes.compat.cuda_graph_internals import keeps_its_address
+from opweld.graph_passes.compat.piece_internals import (
+    PIECES,
+    backend_fakes,
+    has_backend_fakes,
+    mark_static_inputs,
+    run_and_unwrap,
+)
 from opweld.graph_passes.compat.torch_internals import Compiler, is_contiguous
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.examples import frozen
@@ -25,17 +32,20 @@ log = logging.getLogger("opweld")
 
 def compile_in_pieces(compiler: Compiler, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """A graph in which too little repeats is compiled whole."""
-    graph = module.graph
-    nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
-    effects = Effects(graph, frozenset())
-    if not has_backend_fakes() or not (cuts := find_cuts(nodes, effects)):
+    if not has_backend_fakes():
         return compiler(module, inputs)
-    try:
-        check_divisible(graph, effects)
-        pieces = cut(graph, nodes, cuts, effects)
-        programs = _plan(module, pieces)
-    except Indivisible as reason:
-        log.info("compiles each of a graph's equal layers, since %s", reason)
+    graph, programs = module.graph, []
+    with PIECES.attempt():
+        nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+        effects = Effects(graph, frozenset())
+        try:
+            if cuts := find_cuts(nodes, effects):
+                check_divisible(graph, effects)
+                pieces = cut(graph, nodes, cuts, effects)
+                programs = _plan(module, pieces)
+        except Indivisible as reason:
+            log.info("compiles each of a graph's equal layers, since %s", reason)
+    if not programs:
         return compiler(module, inputs)
     distinct = list(dict.fromkeys(programs))
     log.info("compiles %d pieces of a graph, for %d calls", len(distinct), len(programs))
@@ -111,7 +121,7 @@ def _order_in_memory(example: Tensor) -> list[int] | None:
     """None if it is contiguous."""
     if is_contiguous(example):
         return None
-    order = sorted(range(example.dim()), key=lambda axis: -hint(example.stride(axis)))
+    order = sorted(range(example.dim()), key=lambda axis: -hint(example.stride()[axis]))
     with backend_fakes():
         if not is_contiguous(example.permute(order)):
             raise Indivisible("a tensor that its layers share has gaps")
@@ -125,10 +135,14 @@ def _plan(module: GraphModule, pieces: Sequence[Piece]) -> list[_Program]:
     programs = []
     for piece in pieces:
         passed_on = [index for index, node in enumerate(piece.outputs) if node in consumed]
-        key = piece.code(), tuple(layouts[node].key for node in piece.inputs if node in layouts), tuple(passed_on)
+        are_static = tuple(map(keeps_its_address, piece.inputs))
+        given = tuple(layouts[node].key for node in piece.inputs if node in layouts)
+        key = piece.code(), given, are_static, tuple(passed_on)
         if key not in known:
             examples = [layouts[node].example() if node in layouts else value(node) for node in piece.inputs]
-            known[key] = _Program(piece.module(module, examples), examples, passed_on)
+            part = piece.module(module, examples)
+            mark_static_inputs(part, module, are_static)
+            known[key] = _Program(part, examples, passed_on)
         programs.append(known[key])
         layouts |= {piece.outputs[index]: layout for index, layout in known[key].layouts.items()}
     if 2 * len(known) > len(pieces) + 2:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from opweld.graph_passes.compat.torch_internals import expression, is_collective, is_plain
+from opweld.graph_passes.compat.torch_internals import OpOverloadPacket, expression, is_collective, is_plain
 from opweld.graph_passes.matching.calls import spelling_of
 from opweld.graph_passes.matching.effects import Effects, is_opaque
 from opweld.graph_passes.matching.examples import frozen
@@ -80,7 +80,8 @@ def check_divisible(graph: Graph, effects: Effects) -> None:
 def changes_layout(node: Node) -> bool:
     """As `unsqueeze_` does."""
     op = getattr(torch.ops.aten, spelling_of(node), None) if spelling_of(node).endswith("_") else None
-    return op is not None and any(torch.Tag.inplace_view in getattr(op, name).tags for name in op.overloads())
+    overloads = op.overloads() if isinstance(op, OpOverloadPacket) else ()
+    return any(torch.Tag.inplace_view in getattr(op, name).tags for name in overloads)
 
 
 def cut(graph: Graph, nodes: Sequence[Node], cuts: Sequence[int], effects: Effects) -> list[Piece]:

@@ -84,6 +84,8 @@ class Trace:
             raise Unrepeatable("its index is an input of the graph")
         if not all(isinstance(value(node), Tensor) and is_plain(tensor(node)) for node in self.own):
             raise Unrepeatable("it holds a tensor subclass, or a number that varies")
+        if not all(isinstance(tracer.value_at(dynamo.source_of_input(node)), Tensor) for node in self.own):
+            raise Unrepeatable("it holds a float that varies")  # Dynamo passes that as a tensor.
         numbers = {node: n for n, node in enumerate((*self.call.tensors, *self.own, *self.shared, *nodes))}
         calls = [(node.op, node.target, frozen((node.args, node.kwargs), numbers)) for node in nodes]
         parts = [self.likeness.number_of(dynamo.value_of_input(node)) for node in self.own]
@@ -96,6 +98,9 @@ class Trace:
         self.tensor_sources = [guard.source for guard in guards if guard.kind == "TENSOR_MATCH"]
         self.guards = [guard for guard in guards if guard.kind != "TENSOR_MATCH"]
         self.ordered = [source for source in tracer.ordered_dictionaries() if dynamo.is_under(source, roots)]
+        compared = (guard.source for guard in self.guards if guard.kind in ("CONSTANT_MATCH", "EQUALS_MATCH"))
+        values = {source: tracer.value_at(source) for source in compared}
+        self.strings = {source: held for source, held in values.items() if isinstance(held, str | dict)}
         for guard in self.guards:
             if is_index(guard.source) and guard.kind != "TYPE_MATCH" and not guard.is_pin:
                 raise Unrepeatable("it computes with its index")
@@ -119,6 +124,7 @@ class Trace:
     def agrees_with(self, other: "Trace") -> bool:
         """What a layer reaches by a fixed path, such as a cache's first layer, is its own in at most one of the two."""
         is_alike = self.call.is_like(other.call) and self.code == other.code
+        is_alike &= list(self.strings.values()) == list(other.strings.values())
         is_apart = set(self.roots).isdisjoint(other.roots)
         return is_alike and is_apart and self.likeness.description == other.likeness.description
 
@@ -142,6 +148,8 @@ class Trace:
             if number is not None and likeness.parts[number] is not self.likeness.parts[number]:
                 return None
         paths: dict[Hashable, Source] = dict(zip(self.roots, roots, strict=True))
+        if any(tracer.value_at(dynamo.moved(source, paths)) != held for source, held in self.strings.items()):
+            return None
         pairs = [(guard.source, guard.settings["source_b"]) for guard in self.guards if "source_b" in guard.settings]
         values = ([tracer.value_at(dynamo.moved(source, paths)) for source in pair] for pair in pairs)
         return paths if all(operator.is_(*pair) for pair in values) else None
@@ -163,7 +171,10 @@ class Trace:
         examples = ([each for node in side for each in tensors_in(value(node))] for side in (copies, copies.values()))
         copy_of = Copier(zip(*examples, strict=True))
         for node in self.nodes:
-            copies[node] = tracer.graph.node_copy(node, copies.__getitem__)
+            # `node_copy` would count upwards from the node's own name, which takes longer with each layer.
+            args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+            copies[node] = tracer.graph.create_node(node.op, node.target, args, kwargs, type_expr=node.type)
+            copies[node].meta.update(node.meta)
             if "example_value" in node.meta:
                 copies[node].meta["example_value"] = copy_of(value(node))
         return map_arg(self.result, copies.__getitem__)

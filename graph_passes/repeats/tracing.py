@@ -12,7 +12,7 @@ from torch.fx import Graph
 
 from opweld.graph_passes import capture
 from opweld.graph_passes.compat import tracer_internals as dynamo
-from opweld.graph_passes.compat.tracer_internals import SHARED_TRACES, Opaque, Tracer, Variable
+from opweld.graph_passes.compat.tracer_internals import SHARED_TRACES, Opaque, Source, Tracer, Variable
 from opweld.graph_passes.matching.examples import modes
 from opweld.graph_passes.repeats.traces import Call, Comparison, Lookup, Trace, Unrepeatable, is_index
 
@@ -39,6 +39,16 @@ def equal_layers_traced_once() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _judging(layer: Source) -> Iterator[None]:
+    """The block adds no call to the graph, so the layer can still be traced if it fails."""
+    with SHARED_TRACES.attempt():
+        try:
+            yield
+        except Unrepeatable as reason:
+            log.debug("traces %s by itself, since %s", layer.name, reason)
+
+
 class _Watcher:
     def __init__(self) -> None:
         self._graph: Graph | None = None
@@ -58,12 +68,12 @@ class _Watcher:
         if tracer.graph is not self._graph:
             self._graph = tracer.graph
             self._forget()
-        try:
+        call = known = paths = None
+        with _judging(source):
             call = Call(source, dynamo.contents(arguments))
             found = ((known, known.paths_to(tracer, call, witness)) for known, witness in self._agreed)
             known, paths = next((pair for pair in found if pair[1]), (None, None))
-        except Unrepeatable as reason:
-            log.debug("traces %s, since %s", source.name, reason)
+        if call is None or not SHARED_TRACES.is_on:
             return trace()
         if known is None or paths is None:
             return self._record(tracer, call, trace)
@@ -80,18 +90,15 @@ class _Watcher:
         finally:
             self._open = None
         added = list(itertools.takewhile(lambda node: node is not last, reversed(tracer.graph.nodes)))
-        is_restored = all(read() == state for read, state in self._earlier_states.values())
-        try:
+        with _judging(call.layer):
+            is_restored = all(read() == state for read, state in self._earlier_states.values())
             if not is_restored or modes() != before or not tracer.is_at_top_level:
                 self._forget()
                 raise Unrepeatable("it has an effect outside the graph")
             new.close(tracer, [node for node in added[::-1] if node.op != "placeholder"], dynamo.contents(result))
-        except Unrepeatable as reason:
-            log.debug("cannot repeat the trace of %s, since %s", call.layer.name, reason)
-            return result
-        if witness := next(filter(new.agrees_with, self._traces), None):
-            self._agreed.append((new, witness))
-        self._traces.append(new)
+            if witness := next(filter(new.agrees_with, self._traces), None):
+                self._agreed.append((new, witness))
+            self._traces.append(new)
         return result
 
     def step(self, instruction: Any, stack: list[Variable]) -> None:

@@ -16,6 +16,7 @@ from opweld.graph_passes.compat.cuda_graph_internals import OWN_GRAPHS
 from opweld.graph_passes.compat.torch_internals import (
     cuda_graphs_in_this_thread,
     options_of_mode,
+    start_hashing_libraries,
     without_recompile_limit,
 )
 from opweld.graph_passes.cudagraphs.stepping import steps_only
@@ -56,6 +57,7 @@ class Compiled:
 
     def under(self, key: int) -> Callable[..., Any]:
         if key not in self._by_key:
+            start_hashing_libraries()
             self._by_key[key] = self._compile(backend=_KeyedBackend(backend, key, self._records_steps_only))
         return self._by_key[key]
 

@@ -63,8 +63,8 @@ class Transcriber:
             arguments = torch.fx.node.map_arg((node.args, node.kwargs), names.get)
             lines.append(str((node.op, node.target, arguments, layouts, shared)))
         self.graphs.append(lines)
-        guards = current_trace().guards_context.dynamo_guards
-        self.guards |= {(guard.name, guard.create_fn_name()) for guard in guards if guard.name.startswith("L[")}
+        guards = [guard for guard in current_trace().guards_context.dynamo_guards if guard.name.startswith("L[")]
+        self.guards |= {(guard.name, guard.create_fn_name().replace("CONSTANT", "EQUALS")) for guard in guards}
         capture.hand_over(self.report)
         return module.forward
 
@@ -136,11 +136,12 @@ class Layer(nn.Module):
     def __init__(self, index, more):
         super().__init__()
         self.layer_idx, self.more, self.scale = index, more, 0.5
+        self.notes = {"name": f"layer {index}", "sign": "+"}
         self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
 
     def forward(self, x, state):
         y = self.second(self.first(x).tanh()) * self.scale + state.slots[self.layer_idx].total.add_(x)
-        return self.more(self, y, state).sin()
+        return self.more(self, y if self.notes["sign"] == "+" else -y, state).sin()
 
 
 class State:
@@ -194,6 +195,7 @@ BODIES = {
     "the index as an operand": (lambda layer, y, state: torch.add(*(y, layer.layer_idx)), []),
     "a branch on its parity": (lambda layer, y, state: -y if layer.layer_idx % 2 else y, []),
     "a branch on its truth": (lambda layer, y, state: -y if layer.layer_idx else y, []),
+    "its name": (lambda layer, y, state: y * int(layer.notes["name"][-1]), []),
     "a comparison": (lambda layer, y, state: -y if layer.layer_idx >= 4 else y, [2, 3]),
     "a table by the index": (lambda layer, y, state: y * state.gains[layer.layer_idx], [2, 3, 5]),
     "the first layer's slot": (lambda layer, y, state: y + state.slots[0].total, [3, 4, 5]),
@@ -213,6 +215,7 @@ def test_what_a_layer_does_with_its_index_and_its_surroundings(more, copied, cop
 
 CHANGES = {
     "a setting": lambda layer: setattr(layer, "scale", 2.0),
+    "a string": lambda layer: layer.notes.update(sign="-"),
     "a function": lambda layer: setattr(layer, "more", lambda layer, y, state: -y),
     "a class": lambda layer: setattr(layer, "first", nn.LayerNorm(4)),
     "no bias": lambda layer: setattr(layer.second, "bias", None),
@@ -242,6 +245,16 @@ def test_a_copy_is_guarded(change, copies):
     assert 4 in copies
     change(model.layers[4])
     assert_runs_alike(model, compiled)
+
+
+def test_a_float_that_has_been_seen_to_vary(copies):
+    model = Stack()
+    compiled = assert_runs_alike(model)
+    for scale in (2.0, 3.0):
+        for layer in model.layers:
+            layer.scale = scale
+        assert_runs_alike(model, compiled)
+    assert copies[:4] == [2, 3, 4, 5]
 
 
 def rescale(model, index, state):

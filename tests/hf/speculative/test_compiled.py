@@ -5,6 +5,7 @@ import torch
 
 import opweld
 from opweld.graph_passes.cudagraphs.stepping import step_of
+from opweld.graph_passes.repeats.traces import Trace
 from tests.graph_passes.harness import ALWAYS
 from tests.hf.speculative.pairs import assert_decodes_alike, pair, prompts
 
@@ -84,3 +85,12 @@ def test_a_hook_that_is_added_between_calls_takes_effect(recorder, device, caplo
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output * -3)
     assert not torch.equal(assert_decodes_alike(speculator, model, **inputs).sequences, before.sequences)
     assert "model.model.layers.0.mlp has a hook" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_round_of_deep_models_copies_their_layers(recorder, device, monkeypatch):
+    recorder.functionalize, copied, repeat = False, [], Trace.repeat
+    monkeypatch.setattr(Trace, "repeat", lambda *arguments: copied.append(len(recorder.graphs)) or repeat(*arguments))
+    model, drafter = pair("llama", "model", device, num_hidden_layers=4)
+    assert_decodes_alike(opweld.speculate(model, drafter, drafts=2), model, **prompts(9, device, new=8))
+    assert set(copied) == set(range(len(recorder.graphs)))
