@@ -12,7 +12,7 @@ from opweld.graph_passes.compat.torch_internals import Inductor
 from opweld.graph_passes.rewrites import kinds
 
 POLICIES = ("profitable", "always")
-_POLICY, _DISABLE = "opweld.policy", "opweld.disable"
+_POLICY, _DISABLE, _SHARE = "opweld.policy", "opweld.disable", "opweld.share_layers"
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Options:
     inductor: Inductor
     previewed: rules.Capability | None = None
     """For `explain`: the GPU to decide for, wherever the tensors are."""
+    shares_layers: bool = True
 
     def capability(self, device: torch.device) -> rules.Capability | None:
         return self.previewed or (torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
@@ -37,10 +38,13 @@ class Options:
         else:
             policy = _policy(os.environ.get("OPWELD_POLICY") or POLICIES[0], "OPWELD_POLICY")
         disabled = _kinds(rest.pop(_DISABLE, ()))
+        if not isinstance(shares_layers := rest.pop(_SHARE, True), bool):
+            raise TypeError(f"{_SHARE} must be True or False, got {shares_layers!r}")
         for name in rest:
             if name.startswith("opweld"):
-                raise ValueError(f"unknown option {name!r}: opweld's options are {_POLICY!r} and {_DISABLE!r}")
-        return cls(policy, disabled, Inductor(mode, rest))
+                known = f"{_POLICY!r}, {_DISABLE!r} and {_SHARE!r}"
+                raise ValueError(f"unknown option {name!r}: opweld's options are {known}")
+        return cls(policy, disabled, Inductor(mode, rest), shares_layers=shares_layers)
 
 
 def _policy(value: object, origin: str) -> str:

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+import triton
 
 from opweld.custom_ops.runtime.devices import bind_context, standing_in_for
 from opweld.custom_ops.runtime.launch import Launch, compilations, intercepted_launches
@@ -30,6 +31,8 @@ def compile_ahead(op: Op, arguments: Sequence[Any], device: torch.device) -> Non
             op.launcher(op.fake(*arguments), *arguments)
     except Exception:  # The real call will raise whatever is wrong with it.
         log.debug("could not foresee the kernels of %s", op.name, exc_info=True)
+    if launches and device.type == "cuda":
+        triton.runtime.driver.active.get_current_device()  # Triton sets its driver up without a lock.
     for launch in launches:
         compilations.setdefault(id(launch.kernel), []).append(_threads(os.getpid()).submit(_load, launch, device))
 

@@ -2,6 +2,9 @@
 
 import functools
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -35,10 +38,21 @@ H100 = DeviceInfo(90, 132, 232_448, 50 << 20)
 
 # The GPU that the interpreter and offline compilation choose tiles for. Tests swap it to reach the other GPUs' paths.
 stand_in = H100
+_previewed: ContextVar[DeviceInfo | None] = ContextVar("previewed", default=None)
 
 
 def device_info(device: torch.device) -> DeviceInfo:
-    return _read_info(device.index) if device.type == "cuda" else stand_in
+    return _read_info(device.index) if device.type == "cuda" else _previewed.get() or stand_in
+
+
+@contextmanager
+def standing_in_for(device: torch.device) -> Iterator[None]:
+    """In this block and thread, tensors that are on no GPU get the tiles of this one."""
+    token = _previewed.set(device_info(device))
+    try:
+        yield
+    finally:
+        _previewed.reset(token)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The one place where kernels are launched, and the forms in which tensors are handed to them."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -12,6 +13,9 @@ from opweld.custom_ops.runtime.driver import PreparedLaunch
 from opweld.custom_ops.runtime.interpreter_internals import interpret, interpreting
 from opweld.custom_ops.runtime.torch_internals import DeviceGuard
 from opweld.custom_ops.runtime.triton_internals import BufferOf, compile_for_launch, prepared_launch
+
+compilations: dict[int, list[Future[None]]] = {}
+"""Those that have been started ahead of a launch, by the `id` of the kernel."""
 
 
 class Launch(NamedTuple):
@@ -30,6 +34,8 @@ class Launch(NamedTuple):
         if interpreting():
             interpret(kernel, programs, self.arguments)
             return lambda *values: interpret(kernel, programs, dict(zip(kernel.arg_names, values, strict=True)))
+        if pending := compilations.pop(id(kernel), None):
+            wait(pending)
         with DeviceGuard(index):
             relaunch = compile_for_launch(kernel, self.arguments)[programs, 1, 1]
             relaunch(*self.values)

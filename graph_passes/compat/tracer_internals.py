@@ -20,6 +20,7 @@ Variable = Any
 
 # What a guard promises, and what counts as a side effect, can change under the same names.
 _KNOWN_RELEASES = ((2, 11), (2, 16))
+_VARIABLES = ("Constant", "ConstDict", "List", "Tensor", "Tuple", "UserDefinedObject")
 # The meta device allocates nothing, and no view can overrun this.
 _ANY_SIZE = 1 << 56
 
@@ -44,7 +45,7 @@ SHARED_TRACES = Feature(
     "torch._dynamo.variables.builder:handle_traced_output",
     "torch._dynamo.variables.lazy:LazyVariableTracker.peek_value",
     "torch._dynamo.variables.iter:IteratorVariable",
-    "torch._dynamo.variables.lists:BaseListVariable",
+    *(f"torch._dynamo.variables:{name}Variable" for name in _VARIABLES),
     "torch._dynamo.guards:GuardBuilder.EQUALS_MATCH",
     "torch._dynamo.source:NNModuleSource",
     "torch._guards:ChainedSource",

@@ -278,6 +278,7 @@ def _out_of_place(spelling: str) -> str:
     return name[1:] if name in AUGMENTED_OPERATORS else name
 
 
+@functools.lru_cache(1024)
 def _is_torch(target: object, spelling: str) -> bool:
     """A user's own function may well be called `softmax` too."""
     if op := registered_op(target):

@@ -8,8 +8,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from opweld.graph_passes.compat.torch_internals import guard_scalar
+from opweld.graph_passes.compat.torch_internals import OpOverload, guard_scalar
 from opweld.graph_passes.matching.effects import Effects
+from opweld.graph_passes.matching.examples import run_once
 from opweld.graph_passes.matching.values import dtype, rank, same_shape, shape, value
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "custom")
@@ -27,7 +28,9 @@ class Emitter:
     def __call__(self, target: str | Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         """Calls a function, or the tensor method of that name."""
         function = getattr(torch.Tensor, target) if isinstance(target, str) else target
-        example = function(*map_arg(args, value), **map_arg(kwargs, value))
+        examples = map_arg(args, value), map_arg(kwargs, value)
+        is_op = isinstance(function, OpOverload)
+        example = run_once(function, *examples, self.memo) if is_op else function(*examples[0], **examples[1])
         graph = self.before.graph
         with graph.inserting_before(self.before):
             node = graph.create_node(

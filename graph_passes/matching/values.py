@@ -12,7 +12,7 @@ from typing import Any, TypeGuard
 import torch
 from torch.fx import Node
 
-from opweld.graph_passes.compat.torch_internals import Symbolic, statically_known_true, traced_value
+from opweld.graph_passes.compat.torch_internals import Symbolic, expression, statically_known_true, traced_value
 
 Size = int | torch.SymInt
 
@@ -54,6 +54,8 @@ def dtype(node: Node) -> torch.dtype:
 
 def same(a: Size, b: Size) -> bool:
     """Equal in every call that this graph will serve, not just in the traced one."""
+    if isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt) and expression(a) == expression(b):
+        return True  # Comparing them would take far longer.
     return statically_known_true(a == b)
 
 

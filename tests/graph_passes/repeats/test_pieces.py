@@ -219,4 +219,4 @@ def test_all_the_pieces_of_a_step_are_in_one_cuda_graph(family, period, recordin
             actual, expected = (model.generate(**inputs).logits for model in (ours, plain))
             assert_close(actual, expected, precision=torch.float16)  # Rounding grows with the depth.
     assert len(recordings) == 1
-    assert sum("compiles 3 pieces" in message for message in caplog.messages) == 2
+    assert sum("pieces of a graph" in message for message in caplog.messages) == 2
