@@ -47,7 +47,7 @@ def summarize_mask(
         mask: Boolean, where True is seen, or additive. It is 4-D, and broadcasts to [B, heads, q_len, k_len].
         causal, bottom_right, window_left, window_right: The same as in the attention call. -1 is no bound.
         mask_fill: The score of a key that a boolean mask hides, for a call of `torch.ops.opweld.flash_attention` that
-            has one; `-inf` by default.
+            has one; `-inf` by default. An additive mask's entries that are no greater take the place of their scores.
 
     Returns:
         The `mask_summary` for `scaled_dot_product_attention`. It belongs to this mask's contents and to this release of
@@ -56,7 +56,7 @@ def summarize_mask(
     checks = Checks("summarize_mask", mask.device)
     check_window(checks, q_len, k_len, window_left, window_right)
     checks.tensor("mask", mask, (torch.bool, *FLOATS), ("batch", "heads", "queries", "keys"))
-    check_mask(checks, mask, (*mask.shape[:2], q_len, k_len), mask_fill)
+    check_mask(checks, mask, (*mask.shape[:2], q_len, k_len))
     return empty(mask, _summary_shape(mask, q_len, k_len), torch.int32)
 
 
@@ -228,7 +228,7 @@ def _check(
     checks.tensor("sinks", sinks, shape=(heads,))
     check_slopes(checks, alibi_slopes, batch, heads)
     if mask is not None:
-        check_mask(checks, mask, (batch, heads, q_len, k_len), mask_fill)
+        check_mask(checks, mask, (batch, heads, q_len, k_len))
         checks.tensor("summary", summary, (torch.int32,), _summary_shape(mask, q_len, k_len))
     elif summary is not None or mask_fill is not None:
         raise checks.refuse("mask", None, "given along with a summary or a mask_fill")
@@ -314,9 +314,7 @@ def check_window(checks: Checks, q_len: int, k_len: int, window_left: int, windo
             raise checks.refuse(name, reach, "0 or more, or -1 for no bound")
 
 
-def check_mask(checks: Checks, mask: Tensor, scores: tuple[int, ...], mask_fill: float | None) -> None:
+def check_mask(checks: Checks, mask: Tensor, scores: tuple[int, ...]) -> None:
     checks.tensor("mask", mask, (torch.bool, *FLOATS))
     if mask.dim() != 4 or not broadcasts(mask.shape, scores):
         raise checks.refuse("mask", f"of shape {list(mask.shape)}", f"4-D and broadcastable to {list(scores)}")
-    if mask_fill is not None and mask.dtype != torch.bool:
-        raise checks.refuse("mask_fill", mask_fill, "None with an additive mask")

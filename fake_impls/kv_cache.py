@@ -163,7 +163,7 @@ def cache_attention(
     checks.tensor("sinks", sinks, shape=(heads,))
     check_slopes(checks, alibi_slopes, batch, heads)
     if mask is not None:
-        check_mask(checks, mask, (batch, heads, q_len, capacity_of(k_cache, block_table)), None)
+        check_mask(checks, mask, (batch, heads, q_len, capacity_of(k_cache, block_table)))
     if (q_rope is None) != (k_rope_cache is None):
         raise checks.refuse("one of q_rope and k_rope_cache", None, "given along with the other")
     if q_rope is not None:

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import torch
 
 from opweld.custom_ops.runtime.devices import bind_context
+from opweld.custom_ops.runtime.driver import call_driver
 from opweld.custom_ops.runtime.torch_internals import current_stream_handle
 from opweld.graph_passes.compat.cuda_graph_internals import Pool, allocating_from, own_cublas_workspace, release_pool
 
@@ -44,15 +45,15 @@ def by_driver(function: Callable[[], Any], device: torch.device, pool: Pool) -> 
     captured = ctypes.c_void_p()
     with _on_own_stream(device) as stream, allocating_from(pool, device.index):
         graph, handle = _DriverGraph(device, pool), ctypes.c_void_p(stream.cuda_stream)
-        _call("cuStreamBeginCapture_v2", handle, _CAPTURE_MODE_THREAD_LOCAL)
+        call_driver("cuStreamBeginCapture_v2", handle, _CAPTURE_MODE_THREAD_LOCAL)
         try:
             result = function()
         finally:
-            _call("cuStreamEndCapture", handle, ctypes.byref(captured))
+            call_driver("cuStreamEndCapture", handle, ctypes.byref(captured))
             try:
-                _call("cuGraphInstantiateWithFlags", ctypes.byref(graph.executable), captured, ctypes.c_uint64(0))
+                call_driver("cuGraphInstantiateWithFlags", ctypes.byref(graph.executable), captured, ctypes.c_uint64(0))
             finally:
-                _call("cuGraphDestroy", captured)
+                call_driver("cuGraphDestroy", captured)
     return graph, result
 
 
@@ -64,7 +65,7 @@ class _DriverGraph:
     def replay(self) -> None:
         bind_context(self._device)
         with torch.cuda.device(self._device.index):
-            _call("cuGraphLaunch", self.executable, ctypes.c_void_p(current_stream_handle(self._device.index)))
+            call_driver("cuGraphLaunch", self.executable, ctypes.c_void_p(current_stream_handle(self._device.index)))
 
     def pool(self) -> Pool:
         return self._pool
@@ -72,7 +73,7 @@ class _DriverGraph:
 
 def _destroy(executable: ctypes.c_void_p, pool: Pool, device_index: int) -> None:
     if executable:
-        _call("cuGraphExecDestroy", executable)
+        call_driver("cuGraphExecDestroy", executable)
     release_pool(pool, device_index)
 
 
@@ -89,15 +90,5 @@ def _on_own_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
 def _own_stream(device: torch.device) -> torch.cuda.Stream:
     """torch deals its streams out in turn, so another thread may be at work on any of those."""
     handle = ctypes.c_void_p()
-    _call("cuStreamCreate", ctypes.byref(handle), _STREAM_NON_BLOCKING)
+    call_driver("cuStreamCreate", ctypes.byref(handle), _STREAM_NON_BLOCKING)
     return torch.cuda.ExternalStream(handle.value, device)
-
-
-def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_driver(), name)(*arguments):
-        raise RuntimeError(f"{name} failed with CUDA's error {status}")
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")

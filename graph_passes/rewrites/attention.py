@@ -120,8 +120,7 @@ def _over_cache(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> No
 def _over_tiles(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> Node:
     mask = summary = fill = None
     if site.masks:
-        mask, fill, filled_rows = merge(emit, site.masks, site.folded_heads)
-        q = emit("masked_fill", q, filled_rows, 0) if filled_rows else q
+        mask, fill = merge(emit, site.masks, site.folded_heads)
         band = (emit.size(q, 2), emit.size(k, 2), *site.window)
         mask = shared(emit, mask)
         summary = shared_call(emit, torch.ops.opweld.summarize_mask.default, mask, *band, mask_fill=fill)

@@ -20,6 +20,8 @@ from opweld.graph_passes.matching.views import unexpanded
 
 # A fill absorbs a score that is added to it if the floats around it lie this far apart, as at float16's minimum.
 _ABSORBING_SPACING = 32
+# Of a fill, what is left at least once a later bias has been added to it.
+_LEAST_SHARE = 63 / 64
 # A filled score that lies this far below its row's best mask value has no weight.
 _WEIGHTLESS_GAP = 1024.0
 
@@ -34,11 +36,10 @@ class Window(NamedTuple):
 
 
 class Merged(NamedTuple):
-    """The op's `mask` and `mask_fill`, and the rows whose scores must be made 0, as a fill takes their place."""
+    """The op's `mask` and `mask_fill`."""
 
     mask: Node
     fill: float | None = None
-    filled_rows: Node | None = None
 
 
 @dataclass(frozen=True)
@@ -165,8 +166,7 @@ def _laid_out(emit: Emitter, flags: Flags, ndim: int) -> Node:
 def _in_sequence(emit: Emitter, masks: list[Mask], nodes: list[Node]) -> Merged:
     """One bias for finite fills among other masks: what the steps, in their order, make of a score of 0.
 
-    A fill replaces a score, and a bias only adds to it. That shows in a row that has nothing better to attend to. There
-    the scores are made 0, which also stops their gradient. In other rows, a filled key is hidden outright.
+    A fill replaces a score, where a bias only adds to it. The op tells the two apart by their size.
     """
     once = functools.partial(shared_call, emit)
     biases = [dtype(node) for mask, node in zip(masks, nodes, strict=True) if mask.fill is None]
@@ -183,6 +183,17 @@ def _in_sequence(emit: Emitter, masks: list[Mask], nodes: list[Node]) -> Merged:
             values = once("add", values, emit.cast(node, to))
             if kept and stored != to:  # float16's minimum absorbs a bias only in float16
                 values = once(torch.where, kept, values, emit.cast(emit.cast(values, stored), to))
-    best_filled = once("amax", once(torch.where, kept, -math.inf, values), -1, True)
-    filled_rows = once("le", once("sub", once("amax", values, -1, True), best_filled), _WEIGHTLESS_GAP)
-    return Merged(once(torch.where, once("logical_or", kept, filled_rows), values, -math.inf), None, filled_rows)
+    threshold = _LEAST_SHARE * max(mask.fill or 0 for mask in masks if mask.has_finite_fill)
+    return Merged(_apart_from_fills(emit, values, kept, threshold), threshold)
+
+
+def _apart_from_fills(emit: Emitter, values: Node, kept: Node | None, threshold: float) -> Node:
+    """Raises a row whose best bias is as low as a fill, unless a filled key has weight there. Its softmax stays."""
+    once = functools.partial(shared_call, emit)
+    constant = once("detach", values)
+    best, best_filled = (once("amax", x, -1, True) for x in (constant, once(torch.where, kept, -math.inf, constant)))
+    is_low = once(
+        "logical_and", once("le", best, threshold), once("gt", once("sub", best, best_filled), _WEIGHTLESS_GAP)
+    )
+    raised = once("add", once("sub", values, best), _LEAST_SHARE * threshold)
+    return once(torch.where, is_low, once(torch.where, kept, raised, -math.inf), values)

@@ -43,11 +43,13 @@ def _sample_mask(draw: Draw, batch: int, heads: int, q_len: int, k_len: int) -> 
         (rows // 128 + columns // 128) % 2 == 0,
         draw.floats(shape).cpu() > 0,
     ).expand(shape)
-    form = draw.choice("boolean", "minimum", "infinite", "bias", "fill")
+    form = draw.choice("boolean", "minimum", "infinite", "bias", "fill", "filled bias")
     if form in ("boolean", "fill"):
         return {"mask": draw.lay_out(visible), "mask_fill": -1e30 if form == "fill" else None}
     dtype = draw.choice(draw.dtype, torch.float32)
-    values = draw.floats(shape, dtype).cpu() if form == "bias" else torch.zeros(shape, dtype=dtype)
+    values = draw.floats(shape, dtype).cpu() if form.endswith("bias") else torch.zeros(shape, dtype=dtype)
+    if form == "filled bias":
+        return {"mask": draw.lay_out(values.where(visible, torch.finfo(dtype).min)), "mask_fill": -60_000.0}
     return {"mask": draw.lay_out(values.where(visible, torch.finfo(dtype).min if form == "minimum" else -torch.inf))}
 
 

@@ -255,7 +255,7 @@ def _mask_gradient(grad: Tensor, call: Call, state: Tensor, grad_out: Tensor, q:
         SUMS_QUERIES=sums_queries,
         IS_FLOAT32=q.dtype == torch.float32,
         **call.tiled(tiles, {"q": q, "grad_out": grad_out}, {"k": k, "v": v}),
-        **{name: value for name, value in call.arguments.items() if name not in ("bounds", "segments", "mask_fill")},
+        **{name: value for name, value in call.arguments.items() if name not in ("bounds", "segments")},
     )
     if sums_queries:
         grad.copy_(partial.sum(2, keepdim=True))

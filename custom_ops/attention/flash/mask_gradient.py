@@ -26,6 +26,7 @@ def mask_gradient(
     k: tl.tuple,
     v: tl.tuple,
     mask: tl.tuple,
+    mask_fill: tl.tensor,
     summary: tl.tuple,
     slopes: tl.tuple,
     q_len: tl.tensor,
@@ -77,7 +78,7 @@ def mask_gradient(
         lse, delta = tl.load(lse_ptr + offs_m)[:, None], tl.load(delta_ptr + offs_m)[:, None]
         alibi = load_alibi(slopes, batch, head, start_m, extent, False, BOTTOM_RIGHT)
         p, _, _ = recompute_p(
-            qk, lse, score_scale, cap_scale, alibi, mask, None, shifts, mask_batch, mask_head,
+            qk, lse, score_scale, cap_scale, alibi, mask, mask_fill, shifts, mask_batch, mask_head,
             offs_m[:, None], offs_n[None, :], extent, DTYPE, True,
         )  # fmt: skip
         # The mask is added after the softcap, so `compute_ds` would have a factor too many.

@@ -55,6 +55,7 @@ def flash_attention(
         if mask.dtype == torch.bool:
             scores = scores.where(mask, values)
         else:
+            scores = scores if mask_fill is None else scores.where(values > mask_fill, 0)
             scores = (scores + values).masked_fill(values == -math.inf, -math.inf)
         shift = _shift(values.where(in_window, -math.inf))
     # The last column is the sink: it takes part in the softmax, and has no value.

@@ -109,6 +109,9 @@ def apply_mask(
         entries = load_mask(mask, batch, head, offs_m, offs_n, extent[0])
         if entries.dtype.is_floating():
             bias = entries.to(tl.float32)
+            if mask_fill is not None:
+                live = bias > mask_fill
+                scores = tl.where(live, scores, 0.0)
             scores = _hide(scores * LN_2 + bias - shifts, bias) * LOG2_E
         elif mask_fill is not None:
             live = entries != 0

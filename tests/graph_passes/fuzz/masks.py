@@ -66,8 +66,7 @@ def fill_among_masks(write):
     write.given(x="B N T D", y="B N T D", z="B N T D", b="T T")
     _window_steps(write)
     fill = f"s.masked_fill(~m, {_LOWEST})"
-    # In a row that such a fill covers whole, a NaN key shows.
-    write.step("s", _SCORES.replace("y.", "y.nan_to_num()."))
+    write.step("s", _SCORES)
     write.step("s", "s + b.clamp(-9, 9)", "b[0].clamp(-9, 9) + s", "s.masked_fill(j < i - 4, -torch.inf)")
     write.step(
         "s",

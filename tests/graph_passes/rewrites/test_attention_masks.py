@@ -292,12 +292,14 @@ def test_a_fill_that_ties_with_a_penalty_shares_the_row_with_it(operands):
         check(program, *operands, fused=ONE)
 
 
+@pytest.mark.usefixtures("either_path")
 def test_a_finite_fill_after_a_bias_hides_a_nan_key(operands, randn):
     def program(q, k, v, shown, bias):
         return (q @ k.mT + bias).masked_fill(~shown[:, None, None], LOWEST).softmax(-1) @ v
 
     q, k, v, shown = (x.detach() for x in operands)
-    k[0, :, 1], recorder = math.nan, Recorder()
+    shown[1] = False  # All its queries attend to the filled keys alike.
+    k[:2, :, 1], recorder = math.nan, Recorder()
     arguments = (q, k, v, shown, randn(Q, K, grad=False))
     torch.testing.assert_close(torch.compile(program, backend=recorder)(*arguments), program(*arguments))
     assert recorder.fused == ONE
