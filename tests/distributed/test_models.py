@@ -148,7 +148,9 @@ def test_under_the_plans_of_transformers(ranks, tmp_path, family, expert_paralle
     one_layer(family).save_pretrained(tmp_path)
     for record in ranks.run(2, by_plan, tmp_path, expert_parallel, trains):
         # Releases differ in whether a plan shards the table, which is then no site of ours.
-        assert (record.fused - Counter(embedding=1), record.reasons) == (LAYER_SITES, [])
+        assert record.fused - Counter(embedding=1) == LAYER_SITES
+        # In inference, q, k and v would share a launch, but each takes its weight's shard after the last is used.
+        assert all("before all of its operands" in reason and not trains for reason in record.reasons)
 
 
 def with_our_experts(group, folder):

@@ -83,7 +83,8 @@ def test_the_ops_run_on_tensors_of_inference_mode(randn, device):
 def test_lora_trains_its_adapters(device):
     settings = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
     model = Logits(peft.get_peft_model(tiny_model("llama", device=device), settings))
-    check(model, **padded_batch(device=device), fused=DENSE, functionalize=False)
+    # The first layer's frozen projections need no gradient, and share a launch.
+    check(model, **padded_batch(device=device), fused=DENSE | {"linear": 1}, functionalize=False)
 
 
 def test_the_trainer_trains_and_saves_a_model_that_is_compiled_in_place(tmp_path):

@@ -104,7 +104,7 @@ def test_one_graph_serves_all_shapes(family, device):
         for batch, length in [(2, 19), (3, 140), (5, 33)]:
             assert_same_behaviour(compiled, model, kwargs=padded_batch(batch, length, device))
     assert len(recorder.graphs) == 1
-    assert recorder.fused.keys() == SITES[family].keys()
+    assert recorder.fused.keys() == {*SITES[family], "linear"}
 
 
 # Newer releases of transformers set a context variable in each layer, which Dynamo refuses under any backend.

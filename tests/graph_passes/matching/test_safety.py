@@ -32,7 +32,7 @@ def input_changed(x):
 
 def changed_by_flag(x):
     factor = inverse_rms(x)
-    F.relu(x, True)
+    F.leaky_relu(x, 0.1, True)
     return x * factor
 
 

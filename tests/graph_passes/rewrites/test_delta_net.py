@@ -107,7 +107,11 @@ OTHER_GATES = {
 
 @pytest.mark.parametrize("change", **cases(OTHER_GATES))
 def test_other_gates(change, gate_operands):
-    check(lambda *operands: gates(*operands, **change), *gate_operands(40), fused={}, functionalize=False)
+    """Their two projections still share a launch."""
+    recorder = check(
+        lambda *operands: gates(*operands, **change), *gate_operands(40), fused={"linear": 1}, functionalize=False
+    )
+    assert recorder.calls("fused_qkv") and not recorder.calls("gdn_gating_proj")
 
 
 def gated_norm(x, gate, weight, activation=F.silu, offset=None):
