@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from opweld.custom_ops.runtime import launch, registration, replay, triton_internals
+from opweld.custom_ops.runtime import driver, launch, registration, replay
 from opweld.testing.accuracy import results_of
 from tests.custom_ops.drawing import every_op, for_samples
 
@@ -60,14 +60,21 @@ def test_a_launch_and_its_replay_enter_the_device_and_use_its_stream(monkeypatch
 
     def compile_kernel(**arguments):
         seen.append((current[-1], None))
-        return mock.MagicMock(asm={}, run=lambda x, y, z, stream, *rest: seen.append((current[-1], stream)))
+        compiled = mock.MagicMock(asm={})
+        compiled.__getitem__.return_value = lambda: seen.append((current[-1], "Triton's"))
+        return compiled
+
+    def launch_kernel(config, *rest):
+        seen.append((current[-1], config._obj.stream))
 
     for module in (launch, replay):
         monkeypatch.setattr(module, "DeviceGuard", guard)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(triton_internals, "current_stream_handle", "stream of {}".format)
+    monkeypatch.setattr(driver, "current_stream_handle", lambda index: 100 + index)
+    monkeypatch.setattr(driver, "driver", lambda: mock.Mock(cuLaunchKernelEx=launch_kernel))
     device = torch.device("cuda", 1)
     relaunch = launch.Launch(mock.Mock(warmup=compile_kernel, arg_names=[]), 4, device, {}).run()
-    replay._Replay(device, [], [replay._Step(relaunch, [], [])], [])([])
-    assert seen == [(1, None), (1, "stream of 1"), (1, "stream of 1")]
+    prepared = driver.PreparedLaunch(1, driver.Shape(4, 128, 0, False), [], device.index)
+    replay._Replay(device, [], [replay._Step(relaunch, [], [], way) for way in (None, prepared)], [])([])
+    assert seen == [(1, None), (1, "Triton's"), (1, "Triton's"), (1, 101)]
     assert current == [0]
