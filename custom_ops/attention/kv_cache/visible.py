@@ -23,7 +23,7 @@ def visible_range(mask: Tensor, k_len: int) -> tuple[Tensor, Tensor]:
     """
     checks = Checks("visible_range", mask.device)
     checks.tensor("mask", mask, (torch.bool, *FLOATS), ("batch", "heads", "queries", "keys"))
-    check_mask(checks, mask, (*mask.shape[:3], k_len), None)
+    check_mask(checks, mask, (*mask.shape[:3], k_len))
     needed = mask if mask.dtype == torch.bool else needed_keys(mask.float())
     keys = torch.arange(k_len, dtype=torch.int32, device=mask.device)
     return _by_sequence(keys, needed, k_len).amin(1), _by_sequence(keys + 1, needed, 0).amax(1)

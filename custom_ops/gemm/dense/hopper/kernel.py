@@ -27,8 +27,6 @@ from opweld.custom_ops.runtime.gluon_internals import load_by_tma
 
 # Of a tile's results, for each of the epilogue's steps. That is 32 for a thread.
 _CHUNK = gl.constexpr(4096)
-# The chunks of a residual that are on their way at once.
-_AHEAD = gl.constexpr(2)
 
 
 class _Grid(NamedTuple):
@@ -276,6 +274,8 @@ def _finish(
 ) -> None:
     ROWS: gl.constexpr = _CHUNK // (T.parts * T.block_n)
     CHUNKS: gl.constexpr = WGMMA_M // ROWS
+    # The chunks of a residual that are on their way at once. A gate for each row takes the registers of one.
+    AHEAD: gl.constexpr = 2 if rows_per_gate is None else 1
     LAYOUT: gl.constexpr = coalesced_layout(T.block_n, 4)
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
     count = 0
@@ -288,7 +288,7 @@ def _finish(
         for consumer in range(results.full.shape[0]):
             first = start_m + consumer * WGMMA_M
             addends: tl.tuple = ()
-            for CHUNK in gl.static_range(min(_AHEAD, CHUNKS)):
+            for CHUNK in gl.static_range(min(AHEAD, CHUNKS)):
                 addends += (load_residual(residual, first + CHUNK * ROWS + rows, offs_n, grid.M, N),)
             consumer_wait(results, count)
             sums: tl.tuple = ()
@@ -310,5 +310,5 @@ def _finish(
                 if residual is not None:
                     result += addends[CHUNK].to(gl.float32)
                 gl.store(out + offs_m.to(gl.int64) * N + offs_n, result, (offs_m < grid.M) & (offs_n < N))
-                if CHUNK + _AHEAD < CHUNKS:
-                    addends += (load_residual(residual, offs_m + _AHEAD * ROWS, offs_n, grid.M, N),)
+                if CHUNK + AHEAD < CHUNKS:
+                    addends += (load_residual(residual, offs_m + AHEAD * ROWS, offs_n, grid.M, N),)
