@@ -7,7 +7,7 @@ import hashlib
 import inspect
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -107,22 +107,24 @@ def parameters_of(
     compiled: Any, values: Sequence[Any], buffer_of: BufferOf, encode: Callable[[Any, Any], bytes]
 ) -> list[Parameter]:
     """Tuples are flattened and constants left out. Pointers to two kinds of scratch memory come last."""
-    descriptions = iter(compiled.metadata.tensordesc_meta or ())
-
-    def flattened(kind: Any, value: Any) -> Iterator[Parameter]:
-        if isinstance(kind, tuple):
-            for pair in zip(kind, value, strict=True):
-                yield from flattened(*pair)
-        elif kind.startswith("*"):
-            yield Parameter(_NULL, buffer_of(value))
+    descriptions, parameters = iter(compiled.metadata.tensordesc_meta or ()), []
+    for kind, value in _flattened(tuple(compiled.src.signature.values()), values):
+        if kind.startswith("*"):
+            parameters.append(Parameter(_NULL, buffer_of(value)))
         elif kind.startswith("tensordesc"):
-            yield Parameter(encode(value, next(descriptions)), buffer_of(value.base))
-            yield from flattened(("i32",) * len(value.shape), value.shape)
-            yield from flattened(("i64",) * len(value.strides), value.strides)
+            parameters.append(Parameter(encode(value, next(descriptions)), buffer_of(value.base)))
+            parameters += (Parameter(bytes(ctypes.c_int32(size))) for size in value.shape)
+            parameters += (Parameter(bytes(ctypes.c_int64(stride))) for stride in value.strides)
         elif kind != "constexpr":
-            yield Parameter(bytes(_SCALARS[kind](value)))
+            parameters.append(Parameter(bytes(_SCALARS[kind](value))))
+    return [*parameters, Parameter(_NULL), Parameter(_NULL)]
 
-    return [*flattened(tuple(compiled.src.signature.values()), values), Parameter(_NULL), Parameter(_NULL)]
+
+def _flattened(kind: Any, value: Any) -> list[tuple[str, Any]]:
+    """Not a closure, whose reference to itself would keep the call's tensors alive until Python next collects."""
+    if not isinstance(kind, tuple):
+        return [(kind, value)]
+    return [leaf for pair in zip(kind, value, strict=True) for leaf in _flattened(*pair)]
 
 
 def parameter_sizes(ptx: str) -> list[int]:

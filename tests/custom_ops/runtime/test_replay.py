@@ -68,14 +68,20 @@ def test_alignment_is_part_of_the_signature(half):
     assert launcher_calls(rms_norm, calls) == 3
 
 
-def test_a_replay_keeps_no_tensor_alive(half):
+def test_a_replay_keeps_no_tensor_alive(half, device, request):
+    """On a GPU not even in a cycle, which torch's CUDA graphs would take for a leak. The interpreter makes its own."""
+    for _ in range(2):  # Compiling makes cycles too.
+        flash_attention(*(with_layout(half(1, 2, 20, 64), "swapped") for _ in range(3)))
     flash_attention.replays.clear()
+    gc.disable()
+    request.addfinalizer(gc.enable)
     references = []
     for _ in range(3):
-        q, k, v = (with_layout(half(1, 2, 20, 16), "swapped") for _ in range(3))
+        q, k, v = (with_layout(half(1, 2, 20, 64), "swapped") for _ in range(3))
         references += [weakref.ref(tensor.untyped_storage()) for tensor in (q, k, v, *flash_attention(q, k, v))]
     del q, k, v
-    gc.collect()
+    if device == "cpu":
+        gc.collect()
     assert not any(reference() is not None for reference in references)
 
 

@@ -42,8 +42,11 @@ def _moved(arguments, device):
     return [x.detach().to(device).requires_grad_(x.requires_grad) for x in arguments]
 
 
-def _assert_agree(ours, eagers, precision, keeps_nan):
-    """`eagers` has a list of tensors for each opinion. An entry counts if they all find it finite, or all NaN."""
+def _assert_agree(ours, eagers, precision, keeps_nan, on_cpu):
+    """`eagers` has a list of tensors for each opinion. An entry counts if they all find it finite, or all NaN.
+
+    A NaN must be the CPU's too: on a GPU, torch's RMS norm makes one of an infinity's whole row, at some widths only.
+    """
     columns = [torch.stack([x.detach().cpu().double() for x in each]) for each in zip(ours, *eagers, strict=True)]
     finite = [column[:, column[1:].isfinite().all(0)] for column in columns]
     floor = 0.01 * max(
@@ -56,16 +59,16 @@ def _assert_agree(ours, eagers, precision, keeps_nan):
             info = torch.finfo(precision)
             allowed += max(TOLERANCES[like.dtype], TOLERANCES[precision]) * max(entries[1].norm(), floor, info.tiny)
         assert error <= allowed, f"tensor {position} is off by {error:.1e}, and may be by {allowed:.1e}"
-        assert not (keeps_nan and column[0][column[1:].isnan().all(0)].isfinite().any()), (
-            f"tensor {position} lost a NaN"
-        )
+        is_nan = column[1:].isnan().all(0) & on_cpu[position].isnan().cpu()
+        assert not (keeps_nan and column[0][is_nan].isfinite().any()), f"tensor {position} lost a NaN"
 
 
-def _assert_behaves(compiled, program, arguments, precision, note, *, keeps_nan, gradients):
+def _assert_behaves(compiled, program, arguments, precision, note, *, keeps_nan, gradients, on_cpu=None):
     eagers, ours = opinions(program, arguments, precision), observe(compiled, arguments)
     for part, what in enumerate(("outputs", "arguments", "gradients")[: 2 + gradients]):
         try:
-            _assert_agree(ours[part], [each[part] for each in eagers], precision, keeps_nan and what != "gradients")
+            checks = (precision, keeps_nan and what != "gradients", (on_cpu or eagers)[0][part])
+            _assert_agree(ours[part], [each[part] for each in eagers], *checks)
         except AssertionError as error:
             error.add_note(f"among the {what}, with {note}")
             raise
@@ -83,7 +86,7 @@ def try_extremes(compiled, program_on, arguments, device, precision, seed, *, sk
         checks = {"keeps_nan": not is_finite and not skips_work, "gradients": is_finite and not coarse_gradients}
         with contextlib.suppress(Unspecified):
             if device != "cpu":  # The referee's verdict comes first, where a bad index does no harm.
-                opinions(on_cpu, changed, precision)
+                checks["on_cpu"] = opinions(on_cpu, changed, precision)
             _assert_behaves(compiled, program, _moved(changed, device), precision, f"{kind} in {name}", **checks)
 
 

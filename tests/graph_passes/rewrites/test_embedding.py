@@ -60,7 +60,8 @@ def test_a_tied_table_s_gradient_is_updated_in_place(dynamic, operands):
         return F.linear(F.embedding(ids, table, padding_idx=2), table)
 
     ids, table = operands[0], torch.nn.Parameter(operands[1])
-    compiled = torch.compile(program, backend="opweld", options=ALWAYS, dynamic=dynamic)
+    # On a GPU, Inductor pads a product if that happens to time faster, and then returns a slice of it.
+    compiled = torch.compile(program, backend="opweld", options=ALWAYS | {"shape_padding": False}, dynamic=dynamic)
     _, (_, backward) = run_and_get_code(lambda: compiled(ids, table).sum().backward())
     assert "searchsorted" in backward and "addmm" not in backward  # only `add_to_used_rows` searches
     assert_same_behaviour(compiled, program, (ids, table))
