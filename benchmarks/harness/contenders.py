@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from opweld.benchmarks.harness.tasks import Decode, Generate, Prefill, PrefillInFP8, Task
+from opweld.benchmarks.harness.tasks.base import Task
+from opweld.benchmarks.harness.tasks.inference import Decode, Generate, Prefill, PrefillInFP8
 from opweld.custom_ops.gemm.quantized.rounding import check_format
 from opweld.graph_passes.options import Options
 

@@ -13,7 +13,10 @@ import torch
 from opweld.benchmarks.harness import contenders, hardware, networks
 from opweld.benchmarks.harness.contenders import ACCELERATED, DECODE_STEP, OPWELD, Contender, missing_package
 from opweld.benchmarks.harness.inductor_internals import tuning_within
-from opweld.benchmarks.harness.tasks import TASKS, Decode, Encode, PrefillInFP8, Task, Verify
+from opweld.benchmarks.harness.tasks import TASKS
+from opweld.benchmarks.harness.tasks.base import Task
+from opweld.benchmarks.harness.tasks.encoding import Encode
+from opweld.benchmarks.harness.tasks.inference import Decode, PrefillInFP8, Verify
 from opweld.benchmarks.harness.timing import PROFILED_CALLS, profile_kernels, wall_seconds
 from opweld.benchmarks.harness.trial import Trial
 from opweld.benchmarks.harness.workloads import DEFAULT_WORKLOADS, Workload, select
