@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from opweld.graph_passes import policy
-from opweld.graph_passes.matching.calls import name_of, parse
+from opweld.graph_passes.matching.calls import name_of, opweld_op, parse
 from opweld.graph_passes.matching.channels import channels
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
@@ -25,6 +25,7 @@ from opweld.graph_passes.rewrites.glu import Gating, find_gating
 from opweld.graph_passes.rewrites.surroundings import AUTOCAST, Surroundings, is_decode_step, with_surroundings
 
 _LINEARS = frozenset({"linear", "quantized_linear"})
+_ATTENTION = frozenset({"scaled_dot_product_attention", "flash_attention"})
 
 _ops = torch.ops.opweld
 
@@ -245,7 +246,16 @@ def _siblings(layer: _Layer) -> list[_Layer]:
     """The later layers on the same input that are neither gated nor activated."""
     inputs = layer.gather[0].users if layer.gather else [layer.x]
     later = (_Layer.of(user) for user in sorted({user for x in inputs for user in x.users}) if user > layer.node)
-    return [each for each in later if each and layer.can_join(each) and not (_find_gated(each) or _is_activated(each))]
+    found = [each for each in later if each and layer.can_join(each) and not (_find_gated(each) or _is_activated(each))]
+    return [each for each in found if not (layer.is_dense_prefill and _attends_between(layer.node, each.node))]
+
+
+def _attends_between(first: Node, last: Node) -> bool:
+    """Every block's cross-attention projects the same input. Launches across blocks would make no two blocks equal."""
+    while (first := first.next) is not last:
+        if (name_of(first) or opweld_op(first)) in _ATTENTION:
+            return True
+    return False
 
 
 def _match(anchor: Node, effects: Effects) -> Match | None:

@@ -96,7 +96,7 @@ ROWS = {
     "modernbert-9L": "attention 9/9, linear 27/27, norm 19/19, rope 9/9",
     "vit-l-8L": "attention 8/8, linear 32/32, norm 17/17",
     "flux-6L": "attention 6/6, linear 37/41, norm 9/13, rope 6/6",
-    "wan-3L": "attention 3/6, linear 21/21, norm 13/16, rope 3/3",
+    "wan-3L": "attention 3/6, linear 22/22, norm 13/16, rope 3/3",
 }
 
 

@@ -148,6 +148,17 @@ def test_many_rows_are_a_site_only_with_what_spares_a_pass_or_a_launch(program, 
     assert Counter({op: len(recorder.calls(op)) for op in OPS}) == Counter(ops)
 
 
+def test_blocks_that_attend_to_one_input_each_have_their_own_launch(operands):
+    def program(x, w, wide, *_):
+        q = x[:, None]
+        for k_weight, v_weight in ((w, wide[:WIDTH]), (wide[WIDTH:], w)) * 2:
+            q = F.scaled_dot_product_attention(q, F.linear(x, k_weight)[:, None], F.linear(x, v_weight)[:, None])
+        return q
+
+    recorder = check(program, *operands(MANY), fused={"attention": 4, "linear": 4})
+    assert [node.args[3] for node in recorder.calls("fused_qkv")] == [None] * 4
+
+
 def test_one_gated_graph_serves_every_number_of_rows(operands):
     recorder, (x, *rest) = Recorder(), operands((50,))
     compiled = torch.compile(one_weight_for_gate_and_up, backend=recorder, fullgraph=True, dynamic=True)
