@@ -84,7 +84,9 @@ def try_architecture(name: str, attention: str, functionalize: bool) -> Outcome:
     try:
         with without_recompile_limit():
             actual = _observe(compiled, model, inputs)
-        outcome.error = torch.stack(list(map(_worst_error, actual, expected))).max().item()
+            inferred = _infer(torch.compile(model, backend=_Backend(Report(), functionalize), dynamic=False), inputs)
+        pairs = ([*actual, inferred], [*expected, _infer(model, inputs)])
+        outcome.error = torch.stack(list(map(_worst_error, *pairs))).max().item()
     except Exception as crash:
         traceback.print_exc()
         outcome.crash = type(crash).__name__
@@ -97,6 +99,12 @@ def _observe(call: Callable[..., Any], model: Any, inputs: dict[str, Any]) -> li
     roots = [output for output in outputs if output.requires_grad]
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return [outputs, torch.autograd.grad(roots, parameters, gradients_for(roots), materialize_grads=True)]
+
+
+@torch.no_grad()
+def _infer(call: Callable[..., Any], inputs: dict[str, Any]) -> Sequence[Tensor]:
+    """Several rewrites are for inference alone."""
+    return [leaf for leaf in tree_leaves(call(**inputs)) if isinstance(leaf, Tensor)]
 
 
 def _worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
