@@ -1,7 +1,7 @@
 """When a fused op pays. Each rule returns the reason to leave a site to Inductor, or None to fuse it.
 
 Correctness is settled before a rule is asked. Under dynamic shapes, sizes are those of the call being compiled.
-The rules come from profiles of whole models with each kind fused and not; docs/backend.md has the method.
+The rules come from sweeps of the kernels and from profiles of whole models; docs/backend.md has the method.
 """
 
 from collections.abc import Callable, Sequence
@@ -82,7 +82,6 @@ class AttentionSite:
     keys: int
     head_size: int
     causal: bool
-    window: int | None  # the most keys that a query sees, if both sides are bounded
     mask: Literal["none", "keys", "dense", "bias"]  # "keys" is the same for all queries; a "bias" is added by head
     varies: bool  # its lengths are dynamic
     trains: bool
@@ -103,10 +102,10 @@ def attention(setting: Setting, site: AttentionSite) -> str | None:
     is_rewritten_anyway = site.by_hand or site.had_mask
     if site.decodes or not site.fits_sdpa or site.mask != "none":
         return None if is_rewritten_anyway else PREFERS_TORCH
-    # cuDNN makes a plan for each new length, which costs more than either kernel could gain.
-    return (
-        None if (is_rewritten_anyway and site.varies) or (setting.is_hopper and _beats_cudnn(site)) else PREFERS_TORCH
-    )
+    # cuDNN makes a plan for each new length.
+    if is_rewritten_anyway and site.varies:
+        return None
+    return None if setting.is_hopper and _beats_cudnn(site) else PREFERS_TORCH
 
 
 def _beats_cudnn(site: AttentionSite) -> bool:

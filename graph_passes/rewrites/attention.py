@@ -170,14 +170,12 @@ def _fits_sdpa(site: Attention) -> bool:
 
 
 def _described(site: Attention, written: Attention) -> policy.AttentionSite:
-    causal, _, left, right = site.window
     return policy.AttentionSite(
         heads=math.prod(map(hint, site.q.shape[:-2])),
         queries=hint(site.q.shape[-2]),
         keys=hint(site.k.shape[-2]),
         head_size=_width(site),
-        causal=causal,
-        window=left + max(right, 0) + 1 if left >= 0 and (causal or right >= 0) else None,
+        causal=site.window.causal,
         mask=_mask_kind(site),
         varies=bool(symbols(site.q.shape[-2] + site.k.shape[-2])),
         trains=tensor(site.result).requires_grad,

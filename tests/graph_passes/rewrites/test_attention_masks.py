@@ -315,7 +315,7 @@ def test_the_policy_is_told_what_is_left_of_the_mask(monkeypatch):
     )
     opweld.explain.on("sm_90")(program, q, k, k, torch.empty(B, 300, dtype=torch.bool, device="meta"))
     flags = dict.fromkeys(("varies", "trains", "decodes", "by_hand", "fits_sdpa"), False) | {"had_mask": True}
-    assert asked == [policy.AttentionSite(B * 8, 100, 300, 64, True, 32, "keys", **flags)]
+    assert asked == [policy.AttentionSite(B * 8, 100, 300, 64, True, "keys", **flags)]
 
 
 BY_TORCH = {
