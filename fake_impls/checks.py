@@ -74,6 +74,15 @@ def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
     return all(size in (1, full) for size, full in zip(shape, target, strict=True))
 
 
+def broadcasts_over_rows(operand: Tensor, x: Tensor) -> bool:
+    """Whether `operand` holds whole rows of x's width, and broadcasts to x."""
+    return (
+        0 < operand.dim() <= x.dim()
+        and operand.shape[-1] == x.shape[-1]
+        and broadcasts(operand.shape, x.shape[-operand.dim() :])
+    )
+
+
 def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous tensor on `like`'s device, by default with its shape and dtype."""
     return torch.empty(like.shape if shape is None else shape, dtype=dtype or like.dtype, device=like.device)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from opweld.fake_impls.checks import Checks, absent, broadcasts, empty
+from opweld.fake_impls.checks import Checks, absent, broadcasts_over_rows, empty
 from opweld.fake_impls.conventions import broadcast_shape
 from opweld.fake_impls.elementwise import FUNCTIONS
 from opweld.fake_impls.glu import check_activation
@@ -64,8 +64,7 @@ def fused_linear(
         checks.choice("activation", activation, FUNCTIONS)
     if gate is not None:
         checks.tensor("gate", gate)
-        fits = 0 < gate.dim() <= out.dim() and gate.shape[-1] == out.shape[-1]
-        if not fits or not broadcasts(gate.shape, out.shape[out.dim() - gate.dim() :]):
+        if not broadcasts_over_rows(gate, out):
             raise checks.refuse("gate", f"of shape {list(gate.shape)}", f"rows that broadcast to {list(out.shape)}")
     return out
 

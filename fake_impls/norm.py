@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opweld.fake_impls.checks import Checks, absent, broadcasts, empty
+from opweld.fake_impls.checks import Checks, absent, broadcasts_over_rows, empty
 
 
 def rms_norm(
@@ -197,11 +197,7 @@ def _normed_and_sum(x: Tensor, residual: Tensor, out_dtype: torch.dtype | None) 
 def _check_modulation(checks: Checks, x: Tensor, **operands: Tensor | None) -> None:
     for name, operand in operands.items():
         checks.tensor(name, operand)
-        if operand is not None and not (
-            0 < operand.dim() <= x.dim()
-            and operand.shape[-1] == x.shape[-1]
-            and broadcasts(operand.shape, x.shape[-operand.dim() :])
-        ):
+        if operand is not None and not broadcasts_over_rows(operand, x):
             needed = f"of a shape that ends in {x.shape[-1]} and broadcasts to x's, {list(x.shape)}"
             raise checks.refuse(name, f"of shape {list(operand.shape)}", needed)
 

@@ -9,7 +9,18 @@ from torch.fx import Node
 
 from opweld.graph_passes.matching.calls import Call, name_of, parse, spelling_of
 from opweld.graph_passes.matching.effects import Effects
-from opweld.graph_passes.matching.values import axis, dtype, is_float, is_tensor, rank, same, same_shape, scalar, tensor
+from opweld.graph_passes.matching.values import (
+    axis,
+    dtype,
+    is_float,
+    is_tensor,
+    rank,
+    same,
+    same_shape,
+    scalar,
+    shape,
+    tensor,
+)
 from opweld.graph_passes.matching.values import value as example
 
 _COPIES = frozenset({"cast", "contiguous", "clone", "reshape", "expand"})
@@ -195,6 +206,14 @@ def is_channel_vector(argument: object, like: Node) -> bool:
         return False
     *leading, width = tensor(argument).shape
     return same(width, tensor(like).shape[-1]) and all(same(size, 1) for size in leading)
+
+
+def broadcasts_over_rows(operand: Any, x: Node) -> bool:
+    """Whether `operand` is a float tensor that holds whole rows of x's width, and broadcasts to x."""
+    if not is_float(operand) or not 0 < rank(operand) <= rank(x) or not same(shape(operand)[-1], shape(x)[-1]):
+        return False
+    pairs = zip(shape(operand), shape(x)[-rank(operand) :], strict=True)
+    return all(same(size, 1) or same(size, whole) for size, whole in pairs)
 
 
 def comes_from(argument: object, names: tuple[str, ...], within: int) -> bool:

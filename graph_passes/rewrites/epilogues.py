@@ -6,7 +6,16 @@ from typing import Any
 from torch.fx import Node
 
 from opweld.fake_impls.elementwise import QUICK_GELU_SCALE
-from opweld.graph_passes.matching.patterns import downstream, either_order, find, next_call, rounded, source, strip
+from opweld.graph_passes.matching.patterns import (
+    broadcasts_over_rows,
+    downstream,
+    either_order,
+    find,
+    next_call,
+    rounded,
+    source,
+    strip,
+)
 from opweld.graph_passes.matching.values import dtype, is_float, rank, same, same_shape, shape, tensor
 from opweld.graph_passes.rewrites.glu import find_activation
 
@@ -66,7 +75,4 @@ def _with_residual(epilogue: Epilogue, product: Node) -> Epilogue | None:
 
 def _is_gate(node: Node, product: Node) -> bool:
     """Whether it has a factor for each output, which a sequence's tokens share."""
-    if not is_float(node) or not 0 < rank(node) <= rank(product) or not same(shape(node)[-1], shape(product)[-1]):
-        return False
-    pairs = zip(reversed(shape(node)), reversed(shape(product)), strict=False)
-    return all(same(own, 1) or same(own, full) for own, full in pairs) and (rank(node) == 1 or same(shape(node)[-2], 1))
+    return broadcasts_over_rows(node, product) and (rank(node) == 1 or same(shape(node)[-2], 1))

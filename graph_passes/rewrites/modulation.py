@@ -10,6 +10,7 @@ from opweld.graph_passes.matching.calls import name_of, opweld_op
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.patterns import (
+    broadcasts_over_rows,
     either_order,
     find,
     next_call,
@@ -19,7 +20,7 @@ from opweld.graph_passes.matching.patterns import (
     split_constant,
     strip,
 )
-from opweld.graph_passes.matching.values import dtype, is_float, rank, same, same_shape, shape
+from opweld.graph_passes.matching.values import dtype, is_float, same, same_shape, shape
 from opweld.graph_passes.matching.views import reshape_operand
 
 _PRODUCTS = ("linear", "matmul", "addmm")
@@ -55,12 +56,12 @@ def find_modulation(normed: Node, x: Node) -> Modulation | None:
     """What follows `normed`, the norm of `x`."""
     product = next_call(normed, "mul")
     for own, factor in either_order(product):
-        if not product or strip(own) is not strip(normed) or not _broadcasts_over_rows(factor, x):
+        if not product or strip(own) is not strip(normed) or not broadcasts_over_rows(factor, x):
             continue
         result, shift = product.node, None
         total = next_call(result, "add")
         for scaled, addend in either_order(total):
-            if total and strip(scaled) is product.node and _broadcasts_over_rows(addend, x):
+            if total and strip(scaled) is product.node and broadcasts_over_rows(addend, x):
                 result, shift = total.node, source(addend)
         result = rounded(result)
         return _with_offset(Modulation(result, source(factor), 0.0, shift), x)
@@ -73,7 +74,7 @@ def find_update(x: Node, effects: Effects) -> Update | None:
         for output, gate in either_order(find(branch, "mul")):
             if (
                 _adds_up_to(x, output, residual)
-                and _broadcasts_over_rows(gate, x)
+                and broadcasts_over_rows(gate, x)
                 and is_stored(source(gate), x, effects)
             ):
                 return Update(row_source(output), row_source(residual), source(gate))
@@ -112,13 +113,6 @@ def _sizes_from(node: Node, padded: Node, emit: Emitter) -> tuple[Node | int, ..
     """The shape of `padded`, whose axes are those of `node` but for unit ones."""
     sizes = (emit.size(node, dim) for dim, size in enumerate(shape(node)) if not same(size, 1))
     return tuple(1 if same(size, 1) else next(sizes) for size in shape(padded))
-
-
-def _broadcasts_over_rows(operand: Any, x: Node) -> bool:
-    if not is_float(operand) or not 0 < rank(operand) <= rank(x) or not same(shape(operand)[-1], shape(x)[-1]):
-        return False
-    pairs = zip(shape(operand), shape(x)[-rank(operand) :], strict=True)
-    return all(same(size, 1) or same(size, whole) for size, whole in pairs)
 
 
 def _adds_up_to(total: Node, *addends: Any) -> bool:

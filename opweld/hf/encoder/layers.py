@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from opweld.graph_passes.compat.torch_internals import maybe_mark_dynamic
 from opweld.hf.encoder import attention
 from opweld.hf.encoder.attention import MaskRequest, Unfit
 from opweld.hf.encoder.packing import Packing
-from opweld.hf.encoder.twin_internals import for_compiling, mark_dynamic, with_attention, with_forwards
+from opweld.hf.encoder.twin_internals import for_compiling, with_attention, with_forwards
 
 RunLayer = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -57,7 +58,7 @@ class PackedCall:
         if self._handed_on is not None and args[0] is not self._handed_on:
             raise Unfit("it changes the hidden states between its layers")
         hidden = self._pack(args[0]) if self._handed_on is None else args[0]
-        mark_dynamic(hidden, 1)
+        maybe_mark_dynamic(hidden, 1)
         args = (hidden, *map(self._argument, args[1:]))
         kwargs = {name: self._argument(value) for name, value in kwargs.items() if name not in _NOT_FOR_LAYERS}
         output = self._run(for_compiling(layer, self._configs), args, kwargs)
@@ -92,5 +93,5 @@ class PackedCall:
                 "its layers take a position bias, a mask of its own, or another tensor with no row for each token"
             )
         packed = self._packing.pack(tensor)
-        mark_dynamic(packed, 1)
+        maybe_mark_dynamic(packed, 1)
         return packed

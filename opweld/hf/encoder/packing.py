@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from opweld.graph_passes.compat.torch_internals import maybe_mark_dynamic
 from opweld.hf.encoder.attention import Grid, Varlen
-from opweld.hf.encoder.twin_internals import mark_dynamic
 
 # SDPA copies a mask whose rows are not aligned, and the two cases would be compiled apart.
 _ROW_ALIGNMENT = 16
@@ -74,5 +74,5 @@ class Packing:
 
 def _free(tensor: Tensor, *dims: int) -> Tensor:
     for dim in dims:
-        mark_dynamic(tensor, dim)
+        maybe_mark_dynamic(tensor, dim)
     return tensor

@@ -22,9 +22,6 @@ TWINS = Feature(
 install_recorders = TWINS.get("transformers.utils.output_capturing:maybe_install_capturing_hooks")
 _RECORDERS = install_recorders.__module__
 
-FREE_LENGTHS = Feature("marking a length as dynamic", "an encoder's layers compile again for their second length")
-mark_dynamic = FREE_LENGTHS.get("torch._dynamo:maybe_mark_dynamic", lambda tensor, dim: None)
-
 
 def with_attention(name: str) -> Configs:
     """Copies each configuration once. The property would set the attention of shared sub-configurations too."""
