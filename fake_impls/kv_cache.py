@@ -154,8 +154,7 @@ def cache_attention(
     checks.tensor("q", q, shape=("batch", "heads", "queries", "head size"))
     batch, heads, q_len, _ = q.shape
     value_size = _check_cache(checks, q, k_cache, v_cache, block_table, k_scales, v_scales, format)
-    if k_cache.shape[1] == 0 or heads % k_cache.shape[1]:
-        raise checks.refuse("k_cache's head count", k_cache.shape[1], f"a divisor of q's {heads}")
+    _check_key_heads(checks, k_cache, heads)
     for name, vector in (("lengths", lengths), ("starts", starts), ("q_lengths", q_lengths)):
         _check_per_sequence(checks, name, vector, batch)
     check_window(checks, q_len, capacity_of(k_cache, block_table), window_left, window_right)
@@ -171,6 +170,64 @@ def cache_attention(
         checks.between("q_rope's size", q_rope.shape[3], 1, MAX_ROPE_SIZE)
         checks.tensor("k_rope_cache", k_rope_cache, (q.dtype,), (*k_cache.shape[:3], q_rope.shape[3]))
     return empty_heads(q, value_size), empty(q, q.shape[:3], accumulator_dtype(q))
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    lengths: Tensor,
+    pages: Tensor,
+    page_offsets: Tensor,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
+    format: str = "16-bit",
+    scale: float | None = None,
+    window_left: int = -1,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Causal attention of packed queries over a paged KV cache, for a step that mixes decoding with chunks of prompts.
+
+    The work is shared out on the device, so one CUDA graph serves every step with the same T and S. A step that only
+    decodes is quickest with T equal to S. It has no gradients.
+
+    Slots that no query of a sequence sees may hold anything, NaN included. Keys whose entry is outside `pages`, or
+    whose page the cache does not have, are hidden. A query that sees no key gives zeros, as does a row of no sequence.
+
+    Args:
+        q: [T, heads, D], with D up to 512.
+        k_cache, v_cache, k_scales, v_scales, format: The cache, as the fields of a `KVCache`. It already holds the
+            queries' own keys and values.
+        cu_seqlens_q: [S + 1]. Sequence s has the rows from `cu_seqlens_q[s]` up to `cu_seqlens_q[s + 1]`, which may be
+            none. Each entry is clipped to between the one before it and T.
+        lengths: [S]. A sequence's queries are its last tokens before this position, which is clipped to 2^29.
+        pages, page_offsets: One list of all sequences' pages, and [S] offsets into it. Position p of sequence s is on
+            page `pages[page_offsets[s] + p // page size]`. An offset may be negative, so pages that have left a
+            sliding window need not be listed.
+        scale: `D ** -0.5` by default.
+        window_left: The keys seen before a query's own, -1 being no bound.
+        softcap: If it is not 0, scores become `softcap * tanh(scores / softcap)` before they are masked.
+        sinks: [heads]: a logit that joins each softmax, and has no value.
+
+    Returns:
+        A contiguous [T, heads, value size].
+    """
+    checks = Checks("paged_attention", q.device)
+    checks.tensor("q", q, shape=("tokens", "heads", "head size"))
+    tokens, heads, _ = q.shape
+    value_size = _check_rows(checks, q, k_cache, v_cache, k_scales, v_scales, format, "pages")
+    _check_key_heads(checks, k_cache, heads)
+    _check_page_size(checks, k_cache)
+    checks.tensor("lengths", lengths, INDICES, ("sequences",))
+    checks.tensor("cu_seqlens_q", cu_seqlens_q, INDICES, (lengths.shape[0] + 1,))
+    checks.tensor("pages", pages, INDICES, ("listed pages",))
+    checks.tensor("page_offsets", page_offsets, INDICES, lengths.shape)
+    check_window(checks, tokens, 0, window_left, 0)
+    checks.not_negative("softcap", softcap)
+    checks.tensor("sinks", sinks, shape=(heads,))
+    return empty(q, (tokens, heads, value_size))
 
 
 def merge_attention_states(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
@@ -216,10 +273,31 @@ def _check_cache(
     format: str,
 ) -> int:
     """Check a cache against the batch, head size and dtype of `like`. Returns the values' head size."""
-    checks.choice("format", format, FORMATS)
-    (key_codec, value_codec), (batch, _, _, head_size) = FORMATS[format], like.shape
-    check_head_size(checks, "the head size", head_size, format)
+    batch = like.shape[0]
     pages = batch if block_table is None else "pages"
+    value_size = _check_rows(checks, like, k_cache, v_cache, k_scales, v_scales, format, pages)
+    checks.tensor("block_table", block_table, INDICES, (batch, "pages of a sequence"))
+    if block_table is not None:
+        _check_page_size(checks, k_cache)
+    if isinstance(capacity := capacity_of(k_cache, block_table), int):
+        checks.between("the cache's capacity", capacity, 0, MAX_LENGTH)
+    return value_size
+
+
+def _check_rows(
+    checks: Checks,
+    like: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k_scales: Tensor | None,
+    v_scales: Tensor | None,
+    format: str,
+    pages: int | str,
+) -> int:
+    """Check a cache's own tensors against the head size and dtype of `like`. Returns the values' head size."""
+    checks.choice("format", format, FORMATS)
+    (key_codec, value_codec), head_size = FORMATS[format], like.shape[-1]
+    check_head_size(checks, "the head size", head_size, format)
     checks.tensor("k_cache", k_cache, (key_codec.dtype or like.dtype,), (pages, "key heads", "page size", head_size))
     slots = k_cache.shape[:3]
     checks.tensor("v_cache", v_cache, (value_codec.dtype or like.dtype,), (*slots, "row"))
@@ -232,13 +310,17 @@ def _check_cache(
             came, needed = (None, "given") if scales is None else ("given", "None")
             raise checks.refuse(name, came, f"{needed} in format {format!r}")
         checks.tensor(name, scales, (SCALE_DTYPE,), (*slots, codec.scales_per_row(channels)))
-
-    checks.tensor("block_table", block_table, INDICES, (batch, "pages of a sequence"))
-    if block_table is not None and slots[2] == 0:
-        raise checks.refuse("the page size", 0, "1 or more")
-    if isinstance(capacity := capacity_of(k_cache, block_table), int):
-        checks.between("the cache's capacity", capacity, 0, MAX_LENGTH)
     return value_size
+
+
+def _check_key_heads(checks: Checks, k_cache: Tensor, heads: int) -> None:
+    if k_cache.shape[1] == 0 or heads % k_cache.shape[1]:
+        raise checks.refuse("k_cache's head count", k_cache.shape[1], f"a divisor of q's {heads}")
+
+
+def _check_page_size(checks: Checks, k_cache: Tensor) -> None:
+    if k_cache.shape[2] == 0:
+        raise checks.refuse("the page size", 0, "1 or more")
 
 
 def _check_append(

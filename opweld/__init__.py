@@ -34,7 +34,7 @@ from opweld.functional.delta_rule import (
     recurrent_gated_delta_rule,
 )
 from opweld.functional.infer_attention import fused_infer_attention_score
-from opweld.functional.kv_cache import KVCache, cache_attention, merge_attention_states, visible_range
+from opweld.functional.kv_cache import KVCache, cache_attention, merge_attention_states, paged_attention, visible_range
 from opweld.functional.marlin import marlin_w4_weight_repack, marlin_w4a16, marlin_w8_weight_repack, marlin_w8a16
 from opweld.functional.primitives import (
     add,
@@ -159,6 +159,7 @@ __all__ = [
     "moe_topk_softmax",
     "nms",
     "nms_padded",
+    "paged_attention",
     "qk_norm_rope",
     "quant_lightning_indexer",
     "quant_lightning_indexer_metadata",

@@ -13,6 +13,7 @@ from opweld.fake_impls.kv_cache import FORMATS, PLAIN, SCALE_DTYPE, Codec, check
 from opweld.functional.wrapping import wrap_op
 
 cache_attention = wrap_op(fake.cache_attention)
+paged_attention = wrap_op(fake.paged_attention)
 merge_attention_states = wrap_op(fake.merge_attention_states)
 visible_range = wrap_op(visible.visible_range)
 

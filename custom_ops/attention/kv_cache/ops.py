@@ -13,6 +13,11 @@ _CACHE = ("k_cache", "v_cache", "k_scales", "v_scales")
 kv_cache_append = Op(fake.kv_cache_append, reference.kv_cache_append, launchers.kv_cache_append, _CACHE)
 rope_cache_append = Op(fake.rope_cache_append, reference.rope_cache_append, launchers.rope_cache_append, _CACHE)
 cache_attention = Op(fake.cache_attention, reference.cache_attention, launchers.cache_attention)
+paged_attention = Op(
+    fake.paged_attention,
+    reference.paged_attention,
+    lambda out, *arguments: out.copy_(reference.paged_attention(*arguments)),
+)
 merge_attention_states = Op(
     fake.merge_attention_states, reference.merge_attention_states, launchers.merge_attention_states
 )

@@ -1,5 +1,6 @@
 """Cache writes and attention over a cache in plain torch."""
 
+import itertools
 import math
 
 import torch
@@ -10,7 +11,8 @@ from opweld.custom_ops.attention.kv_cache.codec_reference import decode, encode,
 from opweld.custom_ops.layers.norm.reference import rms_norm
 from opweld.custom_ops.layers.rope.reference import rope
 from opweld.fake_impls.checks import accumulator_dtype
-from opweld.fake_impls.kv_cache import FORMATS, capacity_of
+from opweld.fake_impls.flash import MAX_LENGTH
+from opweld.fake_impls.kv_cache import FORMATS, Codec, capacity_of
 
 
 def kv_cache_append(
@@ -128,6 +130,51 @@ def cache_attention(
     if mask is not None:
         bias = bias.where(mask, -math.inf) if mask.dtype == torch.bool else bias + mask.to(wide)
     return flash_attention(q, k, v, bias.where(visible, -math.inf), sinks=sinks, scale=scale, softcap=softcap)[:2]
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    lengths: Tensor,
+    pages: Tensor,
+    page_offsets: Tensor,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
+    format: str = "16-bit",
+    scale: float | None = None,
+    window_left: int = -1,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    (num_pages, _, page_size, _), (key_codec, value_codec) = k_cache.shape, FORMATS[format]
+    out = q.new_zeros(*q.shape[:2], v_cache.shape[3] * value_codec.codes_per_element)
+    if k_scales is not None:
+        q = hadamard(q.to(accumulator_dtype(q))).to(q.dtype)
+
+    def gathered(cache: Tensor, scales: Tensor | None, codec: Codec, where: tuple[Tensor, slice, Tensor]) -> Tensor:
+        return decode(cache[where], None if scales is None else scales[where], codec).to(q.dtype).transpose(0, 1)[None]
+
+    rows = itertools.pairwise(cu_seqlens_q.clamp(0, len(q)).cummax(0).values.tolist())
+    ends = lengths.clamp(0, MAX_LENGTH).tolist()
+    for (start, stop), length, offset in zip(rows, ends, page_offsets.tolist(), strict=True):
+        first_own = length - (stop - start)
+        first = max(0, -offset * page_size, 0 if window_left < 0 else first_own - window_left)
+        end = min(length, (len(pages) - offset) * page_size)
+        if start == stop or first >= end:
+            continue
+        keys = torch.arange(first, end, device=q.device)
+        homes = pages[offset + keys // page_size].long()
+        exists = (homes >= 0) & (homes < num_pages)
+        keys, where = keys[exists], (homes[exists], slice(None), keys[exists] % page_size)
+        k, v = gathered(k_cache, k_scales, key_codec, where), gathered(v_cache, v_scales, value_codec, where)
+        behind = torch.arange(first_own, length, device=q.device)[:, None] - keys
+        visible = (behind >= 0) & (behind <= (MAX_LENGTH if window_left < 0 else window_left))
+        queries = q[start:stop].transpose(0, 1)[None]
+        attended = flash_attention(queries, k, v, visible[None, None], sinks=sinks, scale=scale, softcap=softcap)[0]
+        out[start:stop] = attended[0].transpose(0, 1)
+    return out
 
 
 def merge_attention_states(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
