@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, absent, empty
+from opweld.fake_impls.slots import check_slots
 
 # The kernels keep a window of this many inputs in registers.
 MAX_TAPS = 8
@@ -64,10 +65,11 @@ def causal_conv1d_update(
     activation: str | None = "silu",
     state_indices: Tensor | None = None,
     steps: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
 ) -> Tensor:
-    """`causal_conv1d` for the few tokens of a decode step, which also updates the history in place.
+    """`causal_conv1d` for a step of inference, which also updates the history in place.
 
-    It gives the same bits as `causal_conv1d`, and has no gradients.
+    It gives the same bits as `causal_conv1d`, and has no gradients. Without `cu_seqlens`, it is fast for few tokens.
 
     Args:
         x: [B, C, T]. So is the result, which is stored as [B, T, C].
@@ -79,12 +81,14 @@ def causal_conv1d_update(
             out of range, such as -1, reads as zeros and is not written.
         steps: [B]: the history takes in only so many of each sequence's tokens, clipped to between 0 and T. The result
             still covers all T. This is how speculative decoding drops refused tokens.
+        cu_seqlens: [S + 1]: the ascending bounds of sequences of any lengths that lie end to end in a batch of 1, with
+            no `steps`. `history` and `state_indices` then have S in place of B. An empty sequence leaves its slot
+            alone. Tokens outside the bounds give zeros, whatever they hold.
     """
     checks = _check_filter("causal_conv1d_update", x, weight, bias, activation)
-    _check_history(checks, history, x, weight, x.shape[0] if state_indices is None else "slots")
+    slots = check_slots(checks, x.shape[0], state_indices, steps, cu_seqlens)
+    _check_history(checks, history, x, weight, slots)
     checks.writable("history", history)
-    checks.tensor("state_indices", state_indices, INDICES, x.shape[:1])
-    checks.tensor("steps", steps, INDICES, x.shape[:1])
     return _empty_by_token(x)
 
 

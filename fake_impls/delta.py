@@ -6,7 +6,8 @@ q and k are [B, T, key heads, K], v is [B, T, heads, V], and g and beta are [B, 
 import torch
 from torch import Tensor
 
-from opweld.fake_impls.checks import FLOATS, INDICES, Checks, absent, accumulator_dtype, empty
+from opweld.fake_impls.checks import FLOATS, Checks, absent, accumulator_dtype, empty
+from opweld.fake_impls.slots import check_slots, count_sequences
 
 MAX_KEY_CHANNELS = 256
 
@@ -77,14 +78,17 @@ def gated_delta_update(
     steps: Tensor | None = None,
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
 ) -> Tensor:
-    """The recurrent rule on a pool of states in place. A state keeps only its sequence's first `steps` tokens."""
+    """The rule on a pool of states in place. A state keeps only its sequence's first `steps` tokens.
+
+    With `cu_seqlens`, an empty sequence leaves its slot alone, and tokens outside the bounds give zeros.
+    """
     checks = _check_tokens("gated_delta_update", q, k, v, g, beta)
     batch, _, heads, value_size = v.shape
-    checks.tensor("states", states, shape=(batch if state_indices is None else "slots", heads, k.shape[3], value_size))
+    slots = check_slots(checks, batch, state_indices, steps, cu_seqlens)
+    checks.tensor("states", states, shape=(slots, heads, k.shape[3], value_size))
     checks.writable("states", states)
-    checks.tensor("state_indices", state_indices, INDICES, (batch,))
-    checks.tensor("steps", steps, INDICES, (batch,))
     return empty(v)
 
 
@@ -104,15 +108,7 @@ def _check_tokens(op: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Ten
 def _state_shape(
     checks: Checks, k: Tensor, v: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None
 ) -> tuple[int, ...]:
-    sequences = k.shape[0]
-    if cu_seqlens is not None:
-        checks.tensor("cu_seqlens", cu_seqlens, INDICES, ("sequences + 1",))
-        if cu_seqlens.shape[0] == 0:
-            raise checks.refuse("cu_seqlens", "empty", "of shape [sequences + 1]")
-        if sequences != 1:
-            raise checks.refuse("the batch size", sequences, "1 with cu_seqlens, which packs sequences end to end")
-        sequences = cu_seqlens.shape[0] - 1
-    shape = (sequences, v.shape[2], k.shape[3], v.shape[3])
+    shape = (count_sequences(checks, k.shape[0], cu_seqlens), v.shape[2], k.shape[3], v.shape[3])
     checks.tensor("initial_state", initial_state, shape=shape)
     return shape
 

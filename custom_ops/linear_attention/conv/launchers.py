@@ -42,7 +42,10 @@ def causal_conv1d_update(
     activation: str | None,
     state_indices: Tensor | None,
     steps: Tensor | None,
+    cu_seqlens: Tensor | None,
 ) -> None:
+    if cu_seqlens is not None:
+        raise NotImplementedError("opweld.causal_conv1d_update has no kernel for cu_seqlens")
     if x.numel() == 0:
         return
     if history.numel() == 0:

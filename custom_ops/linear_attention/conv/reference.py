@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opweld.custom_ops.linear_attention.varlen import each_sequence
 from opweld.custom_ops.runtime.registration import reference_gradients
 from opweld.fake_impls.checks import accumulator_dtype
 
@@ -54,7 +55,13 @@ def causal_conv1d_update(
     activation: str | None = "silu",
     state_indices: Tensor | None = None,
     steps: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
 ) -> Tensor:
+    if cu_seqlens is not None:
+        out = x.new_zeros(x.mT.shape).mT
+        for own, slot in each_sequence(cu_seqlens, state_indices, x.shape[2]):
+            out[:, :, own] = causal_conv1d_update(x[:, :, own], history, weight, bias, activation, slot)
+        return out
     slots, channels, columns = history.shape
     pool, chosen = history, None
     if state_indices is not None:

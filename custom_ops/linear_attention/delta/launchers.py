@@ -109,7 +109,10 @@ def gated_delta_update(
     steps: Tensor | None,
     scale: float | None,
     use_l2norm: bool,
+    cu_seqlens: Tensor | None,
 ) -> None:
+    if cu_seqlens is not None:
+        raise NotImplementedError("opweld.gated_delta_update has no kernel for cu_seqlens")
     _Call(q, k, v, g, beta, scale, use_l2norm, None).fused_recurrent_fwd(out, states, states, state_indices, steps)
 
 

@@ -14,6 +14,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.linear_attention.varlen import each_sequence
 from opweld.custom_ops.runtime.registration import reference_gradients
 from opweld.fake_impls.checks import accumulator_dtype
 
@@ -21,6 +22,8 @@ L2_EPS = 1e-6
 # Its exponential is 0 in float32. A sum of steeper decays would round the gentle ones away, or be -inf.
 STEEPEST_DECAY = -128.0
 _CHUNK_SIZE = 64
+# An update takes varlen sequences of this many tokens or more by chunks, if the tokens outnumber the sequences.
+LONG_SEQUENCE = 32
 
 Scan = Callable[..., tuple[Tensor, Tensor]]
 """Takes q, k, v, g and beta with heads before tokens, and a state. Returns the outputs and the last state."""
@@ -90,15 +93,27 @@ def gated_delta_update(
     steps: Tensor | None = None,
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
 ) -> Tensor:
-    b_q, b_k, b_v, b_g, b_beta = _by_head(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel)
-    slots = torch.arange(len(v), device=v.device) if state_indices is None else state_indices
+    tokens = _by_head(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel)
+    if cu_seqlens is None:
+        slots = torch.arange(len(v), device=v.device) if state_indices is None else state_indices
+        return _in_pool(partial(_by_tokens, steps=steps), tokens, states, slots).to(v.dtype)
+    out, T = v.new_zeros(v.shape), v.shape[1]
+    for own, slot in each_sequence(cu_seqlens, state_indices, T):
+        is_chunked = own.stop - own.start >= LONG_SEQUENCE and len(cu_seqlens) - 1 < T
+        scan: Scan = partial(_by_chunks, dtype=v.dtype) if is_chunked else _by_tokens
+        out[:, own] = _in_pool(scan, [x[:, :, own] for x in tokens], states, slot)
+    return out
+
+
+def _in_pool(scan: Scan, tokens: list[Tensor], states: Tensor, slots: Tensor) -> Tensor:
     in_pool = (slots >= 0) & (slots < len(states))
-    initial = b_v.new_zeros(len(v), *states.shape[1:])
+    initial = tokens[0].new_zeros(len(slots), *states.shape[1:])
     initial[in_pool] = states[slots[in_pool]].to(initial.dtype)
-    out, state = _by_tokens(b_q, b_k, b_v, b_g, b_beta, initial, steps)
+    out, state = scan(*tokens, initial)
     states[slots[in_pool]] = state[in_pool].to(states.dtype)
-    return out.transpose(1, 2).to(v.dtype)
+    return out.transpose(1, 2)
 
 
 def _by_head(
