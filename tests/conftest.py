@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from opweld.graph_passes.cudagraphs import stepping
+from opweld.graph_passes.cudagraphs.recordings import Recording
 
 
 @pytest.fixture(scope="session")
@@ -44,11 +44,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def recordings(monkeypatch):
     """The CUDA graphs that the backend records itself."""
-    made, record = [], stepping._Recording
+    made, record = [], Recording
 
     def note(*fields):
         made.append(record(*fields))
         return made[-1]
 
-    monkeypatch.setattr(stepping, "_Recording", note)
+    monkeypatch.setattr("opweld.graph_passes.cudagraphs.recordings.Recording", note)
     return made

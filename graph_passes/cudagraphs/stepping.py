@@ -6,7 +6,6 @@ cache has few and small inputs and outputs. Copying those in and out costs less,
 """
 
 import itertools
-import logging
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -23,15 +22,13 @@ from opweld.custom_ops.runtime.torch_internals import current_stream_handle
 from opweld.graph_passes.compat.cuda_graph_internals import OWN_GRAPHS, keeps_its_address, recording_left_to_us
 from opweld.graph_passes.compat.torch_internals import Compiler, Symbolic, is_collective, is_plain, is_sharded, symbols
 from opweld.graph_passes.cudagraphs import stream_capture
+from opweld.graph_passes.cudagraphs.recordings import Recordings, captures_to_try
 from opweld.graph_passes.matching.effects import Effects, is_opaque
 from opweld.graph_passes.matching.values import is_tensor, tensor, value
 
 DEVICES = ("cuda",)
 MOST_COPIED_BYTES = 64 << 20
-_MOST_RECORDINGS = 128
-_MOST_FAILED_CAPTURES = 3
 
-log = logging.getLogger("opweld")
 _steps_only: ContextVar[bool] = ContextVar("steps_only", default=False)
 
 
@@ -66,7 +63,7 @@ def compile_as_step(
         return compiled
 
     compiled = divide(compile_unrecorded, module, inputs)
-    return _Stepper(compiled, step, _captures_to_try()).run if all(approvals) else compiled
+    return _Stepper(compiled, step, captures_to_try(may_draw=not _steps_only.get())).run if all(approvals) else compiled
 
 
 @contextmanager
@@ -85,14 +82,6 @@ def steps_only(graph: Graph) -> Iterator[None]:
             yield
     finally:
         _steps_only.reset(token)
-
-
-def _captures_to_try() -> list[stream_capture.Capture]:
-    if not stream_capture.TORCH_HOLDS_THE_GENERATOR:
-        return [stream_capture.by_torch] * _MOST_FAILED_CAPTURES
-    if _steps_only.get():
-        return [stream_capture.by_driver] * _MOST_FAILED_CAPTURES
-    return [stream_capture.by_driver, stream_capture.by_torch]  # The second is for a step that draws random numbers.
 
 
 def step_of(graph: Graph) -> Step | None:
@@ -139,23 +128,16 @@ def _can_be_copied(node: Node) -> bool:
     return not is_broadcast and not example.requires_grad
 
 
-@dataclass(frozen=True)
-class _Recording:
-    graph: stream_capture.CudaGraph
-    outputs: Sequence[Tensor]
-
-
 class _Stepper:
     """The recordings share their input buffers and their memory, so calls take turns, on the host and on the GPU."""
 
     def __init__(self, compiled: Callable[..., Any], step: Step, captures: list[stream_capture.Capture]) -> None:
-        self._compiled, self._step, self._captures = compiled, step, captures
+        self._compiled, self._step = compiled, step
         self._turn = threading.Lock()
         self._stream = torch.cuda.current_stream(step.device)
         self._resident, self._written = _getter(step.resident), _getter(step.written)
         self._buffers: dict[int, Tensor] = {}
-        # None stands for addresses that have come once. That call also lets the kernels compile and tune.
-        self._recordings: dict[tuple[int, ...], _Recording | None] = {}
+        self._recordings = Recordings(step.device, captures)
 
     def run(self, *inputs: Tensor) -> Sequence[Tensor]:
         step = self._step
@@ -169,12 +151,7 @@ class _Stepper:
                     self._buffers = {index: _twin_of(inputs[index]) for index in step.copied}
             for index, buffer in self._buffers.items():
                 buffer.copy_(inputs[index])
-            if addresses not in self._recordings:
-                if len(self._recordings) >= _MOST_RECORDINGS:
-                    self._recordings.clear()
-                self._recordings[addresses] = None
-                return self._call(inputs)
-            recording = self._recordings[addresses] or self._record(addresses, inputs)
+            recording = self._recordings.get(addresses, lambda: self._call(inputs))
             if recording is None:
                 return self._call(inputs)
             recording.graph.replay()
@@ -183,22 +160,6 @@ class _Stepper:
 
     def _call(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return self._compiled(*(self._buffers.get(index, given) for index, given in enumerate(inputs)))
-
-    def _record(self, addresses: tuple[int, ...], inputs: Sequence[Tensor]) -> _Recording | None:
-        """A capture runs nothing, so one that fails has changed nothing. Any thread's wait for the device spoils it."""
-        if not self._captures:
-            return None
-        pools = (other.graph.pool() for other in self._recordings.values() if other)
-        pool = next(pools, None) or torch.cuda.graph_pool_handle()
-        try:
-            graph, outputs = self._captures[0](lambda: self._call(inputs), self._step.device, pool)
-        except RuntimeError as error:
-            del self._captures[0]
-            if not self._captures:
-                log.warning("opweld could not record a decode step, and launches each kernel by itself: %s", error)
-            return None
-        recording = self._recordings[addresses] = _Recording(graph, outputs)
-        return recording
 
 
 def _twin_of(original: Tensor) -> Tensor:

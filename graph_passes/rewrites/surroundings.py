@@ -8,11 +8,10 @@ from typing import Any
 from torch.fx import Node
 
 from opweld.graph_passes import policy
-from opweld.graph_passes.compat.torch_internals import symbols
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Match
 from opweld.graph_passes.matching.patterns import consumers, either_order, is_identity, next_call
-from opweld.graph_passes.matching.values import dtype, is_float, rank, same, same_shape, shape, tensor
+from opweld.graph_passes.matching.values import at_most, dtype, is_float, rank, same, same_shape, shape, tensor
 from opweld.graph_passes.matching.views import reshape_operand, unreshaped
 from opweld.graph_passes.rewrites.norm import Norm, find_rms_norm
 
@@ -48,9 +47,8 @@ class Surroundings:
 
 
 def is_decode_step(x: Node, result: Node) -> bool:
-    """Whether `x` has the same few rows in every call of this graph, and `result` needs no gradient."""
-    rows = math.prod(shape(x)[:-1])
-    return not symbols(rows) and rows <= policy.FEW_ROWS and not tensor(result).requires_grad
+    """Whether `x` has few rows in every call of this graph, and `result` needs no gradient."""
+    return at_most(math.prod(shape(x)[:-1]), policy.FEW_ROWS) and not tensor(result).requires_grad
 
 
 def with_surroundings(x: Node, result: Node, match: Callable[[Surroundings], Match], *, adds: bool) -> Match:

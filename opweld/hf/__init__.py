@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from opweld.custom_ops.runtime.features import Feature
+
 Model = TypeVar("Model")
 
 log = logging.getLogger("opweld")
 
-_STAND_INS = ("_opweld_loss", "_opweld_generation", "_opweld_encoder")
+_STAND_INS = ("_opweld_loss", "_opweld_batching", "_opweld_generation", "_opweld_encoder")
 
 
 def accelerate(
@@ -54,6 +56,10 @@ def accelerate(
         generation.implementation, earlier.implementation = earlier.implementation or generation.implementation, None
     _uninstall(decoder)
     generation.install()
+    with Feature("continuous batching", "it is left to transformers' own engine").attempt():
+        from opweld.hf.batching import Batching
+
+        Batching(decoder, cache, options or {}).install()
     if loss_only:
         LossOnly(decoder, options or {}).install()
     return model

@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.fx import GraphModule
@@ -19,6 +19,7 @@ from opweld.graph_passes.compat.torch_internals import (
     start_hashing_libraries,
     without_recompile_limit,
 )
+from opweld.graph_passes.cudagraphs.buckets import by_bucket
 from opweld.graph_passes.cudagraphs.stepping import steps_only
 from opweld.graph_passes.repeats.tracing import equal_layers_traced_once
 
@@ -49,23 +50,29 @@ class Compiled:
         options: Mapping[str, Any],
         *,
         dynamic: bool | None = None,
-        records_steps_only: bool = False,
+        records: Literal["steps", "buckets"] | None = None,
     ) -> None:
         self._compile = functools.partial(torch.compile, function, options=dict(options), dynamic=dynamic)
-        self._records_steps_only = records_steps_only
+        self._records = records
         self._by_key: dict[int, Callable[..., Any]] = {}
 
     def under(self, key: int) -> Callable[..., Any]:
         if key not in self._by_key:
             start_hashing_libraries()
-            self._by_key[key] = self._compile(backend=_KeyedBackend(backend, key, self._records_steps_only))
+            self._by_key[key] = self._compile(backend=_KeyedBackend(backend, key, self._records))
         return self._by_key[key]
 
 
 def compiled_step(function: Callable[..., Any], options: Mapping[str, Any]) -> Compiled:
     """For a function of fixed shapes that updates a cache, which is replayed from a CUDA graph."""
     options = {**options_of_mode("reduce-overhead"), **options} if OWN_GRAPHS.is_on else prefill_options(options)
-    return Compiled(function, options, dynamic=False, records_steps_only=True)
+    return Compiled(function, options, dynamic=False, records="steps")
+
+
+def compiled_for_buckets(function: Callable[..., Any], options: Mapping[str, Any]) -> Compiled:
+    """For a function whose marked sizes vary, which has a CUDA graph for each that comes within `replaying()`."""
+    records = OWN_GRAPHS.is_on and options.get("triton.cudagraphs", True)
+    return Compiled(function, prefill_options(options), dynamic=False, records="buckets" if records else None)
 
 
 @dataclass(frozen=True)
@@ -74,11 +81,12 @@ class _KeyedBackend:
 
     backend: Any
     key: int
-    records_steps_only: bool
+    records: str | None
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-        with steps_only(module.graph) if self.records_steps_only else contextlib.nullcontext():
-            return self.backend(module, inputs, **settings)
+        with steps_only(module.graph) if self.records == "steps" else contextlib.nullcontext():
+            compiled = self.backend(module, inputs, **settings)
+        return by_bucket(module.graph, compiled) if self.records == "buckets" else compiled
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("backend"), name)

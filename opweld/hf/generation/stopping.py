@@ -14,6 +14,7 @@ from torch import Tensor
 
 from opweld.custom_ops.runtime.features import Feature, Untested
 from opweld.custom_ops.runtime.overrides import overridden
+from opweld.graph_passes.cudagraphs.fetching import fetch
 
 DEVICES = ("cuda",)
 """Those that run on while the host waits."""
@@ -32,20 +33,6 @@ StopCheck = LATE_STOP.get("transformers.generation.utils:StopCheck")
 
 class Finished(Exception):
     """The step that has just been launched is one too many."""
-
-
-def fetch(tensor: Tensor) -> Callable[[], Tensor]:
-    """Start a copy to the host. The result waits for that copy alone, and not for work that was launched after it."""
-    if not tensor.is_cuda:
-        return lambda: tensor
-    copy = tensor.to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(tensor.device).record_event()
-
-    def wait() -> Tensor:
-        copied.synchronize()
-        return copy
-
-    return wait
 
 
 class LateStop:

@@ -1,7 +1,7 @@
 """`attn_implementation="opweld"`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -16,6 +16,8 @@ from opweld.graph_passes.compat.torch_internals import statically_known_true
 from opweld.graph_passes.policy import FEW_QUERIES
 
 NAME = "opweld"
+PAGED = "opweld_cache"
+"""The keyword by which the engine's cache gets from the model's `forward` to its attention."""
 
 # Uncompiled, finding the filled part of a cache takes a handful of launches, which is longer than reading this much.
 _KEYS_WORTH_SKIPPING = 16384
@@ -31,6 +33,22 @@ class Stored:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f'opweld: only attn_implementation="{NAME}" reads a quantised cache; it has no {name}')
+
+
+class Call(NamedTuple):
+    query: Tensor
+    key: Any
+    value: Tensor
+    mask: Tensor | None
+    scale: float | None
+    softcap: float | None
+    is_causal: bool | None
+    position_bias: Tensor | None
+    others: dict[str, Any]
+
+    @property
+    def sinks(self) -> Tensor | None:
+        return self.others.get("s_aux", self.others.get("sinks"))
 
 
 def make_mask(*, config: Any = None, **arguments: Any) -> Tensor | None:
@@ -63,6 +81,9 @@ def attend(
     """Attention by transformers' interface: [B, heads, S, D] in, and [B, S, heads, D] out, with no weights."""
     _check(module, dropout if isinstance(key, Stored) else 0.0, others)
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if (paged := others.get(PAGED)) is not None:
+        call = Call(query, key, value, attention_mask, scaling, softcap, is_causal, position_bias, others)
+        return paged.layers[module.layer_idx].attend(call), None
     # As with SDPA, a missing mask stands for the causal one, under which a single query sees every key.
     causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)
     mask = _with_bias(attention_mask, position_bias)

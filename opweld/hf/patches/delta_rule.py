@@ -25,6 +25,7 @@ _PARAMETERS = {
     "torch_chunk_gated_delta_rule": (*_TOKENS, "chunk_size", *_SETTINGS),
     "torch_recurrent_gated_delta_rule": (*_TOKENS, *_SETTINGS),
 }
+_CONVOLUTION = "causal_conv1d_fn"
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _CHUNK = 64
 
@@ -58,15 +59,22 @@ def stand_in(module: ModuleType) -> None:
     """Replaces the rule's functions in a modeling module that has them. If it raises, none is replaced."""
     found = {name: function for name in _PARAMETERS if callable(function := vars(module).get(name))}
     originals = {name: _Original.of(_unwrapped(function), _PARAMETERS[name]) for name, function in found.items()}
-    for name, function in found.items():
+    for name in found:
         path, parameters = f"{module.__name__}.{name}", _PARAMETERS[name]
         _originals[path] = originals[name]
         delta_nets.MODULES.add(module.__name__)
-        if isinstance(function, torch.nn.Module):
-            # The `kernels` package gives the function a class of its own, which unpickling finds by this name.
-            type(function).forward = _stand_in_for(type(function).forward, path, ("self", *parameters))
-        else:
-            setattr(module, name, _stand_in_for(function, path, parameters))
+        _replace(module, name, functools.partial(_stand_in_for, path), parameters)
+    if found and _CONVOLUTION in vars(module):
+        _replace(module, _CONVOLUTION, _convolution_stand_in, ("hidden_states",))
+
+
+def _replace(module: ModuleType, name: str, stand_in_for: Callable[..., Any], parameters: tuple[str, ...]) -> None:
+    function = vars(module)[name]
+    if isinstance(function, torch.nn.Module):
+        # The `kernels` package gives the function a class of its own, which unpickling finds by this name.
+        type(function).forward = stand_in_for(type(function).forward, ("self", *parameters))
+    else:
+        setattr(module, name, stand_in_for(function, parameters))
 
 
 def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,7 +87,7 @@ def _enclosed(function: object) -> Mapping[str, Any]:
     return inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
 
 
-def _stand_in_for(function: Callable[..., Any], path: str, parameters: tuple[str, ...]) -> Callable[..., Any]:
+def _stand_in_for(path: str, function: Callable[..., Any], parameters: tuple[str, ...]) -> Callable[..., Any]:
     @functools.wraps(function)
     def rule(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(parameters, args, strict=False)) | kwargs
@@ -97,6 +105,18 @@ def _stand_in_for(function: Callable[..., Any], path: str, parameters: tuple[str
         return out, state if wants_state else None
 
     return rule
+
+
+def _convolution_stand_in(function: Callable[..., Any], parameters: tuple[str, ...]) -> Callable[..., Any]:
+    place = len(parameters) - 1
+
+    @functools.wraps(function)
+    def convolution(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > place and not isinstance(args[place], Tensor):  # from a cache that runs it itself
+            return args[place](*args[place + 1 :], **kwargs)
+        return function(*args, **kwargs)
+
+    return convolution
 
 
 def _misfit(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor) -> str | None:

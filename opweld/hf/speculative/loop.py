@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opweld.graph_passes.compat.torch_internals import cuda_graphs_in_this_thread
+from opweld.graph_passes.cudagraphs.fetching import fetch
 from opweld.hf.cache import capacity_for
-from opweld.hf.generation.stopping import fetch
 from opweld.hf.speculative import decoder, refusals
 from opweld.hf.speculative.rounds import Rounds
 from opweld.hf.speculative.settings import Settings

@@ -1,0 +1,1 @@
+"""Continuous batching over a paged cache. It knows a model only as a `Program`, and does not import transformers."""

@@ -1,0 +1,129 @@
+"""A step as tensors: its sequences' tokens end to end, padded to a bucket, and sent to the device in one copy."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
+from opweld.engine.layout import Layout
+from opweld.engine.scheduler import Step
+from opweld.graph_passes.compat.torch_internals import maybe_mark_dynamic
+
+MAX_BUCKET = 512
+"""A larger step keeps the GPU busy for longer than its launches take, so it is neither padded nor recorded."""
+# torch would compile again for a size of 1.
+_LEAST = 2
+_ALIGNMENT = 4
+
+
+def bucket(tokens: int, sequences: int) -> tuple[int, int]:
+    """The padded sizes. They are equal just if the step only decodes, which the ops' launchers go by."""
+    if tokens > MAX_BUCKET:
+        return tokens, max(sequences, _LEAST)
+    unit = power_of_two_above(tokens, least=_LEAST) if tokens <= 8 else max(power_of_two_above(tokens) // 16, 8)
+    padded = ceil_div(tokens, unit) * unit
+    if tokens == sequences:
+        return padded, padded
+    padded = max(padded, 2 * _LEAST)
+    return padded, min(power_of_two_above(sequences, least=_LEAST), padded - 1)
+
+
+def to_device(values: "array[int] | bytearray", dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _staged(values, dtype, device).to(device, non_blocking=True, copy=True)
+
+
+def _staged(values: "array[int] | bytearray", dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A copy from pageable memory could wait for the step that is running."""
+    tensor = torch.frombuffer(values, dtype=dtype)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def dynamic(tensor: Tensor, axis: int = 0) -> Tensor:
+    maybe_mark_dynamic(tensor, axis)
+    return tensor
+
+
+@dataclass(eq=False, init=False)
+class GroupInputs:
+    slots: Tensor
+    """Where each token's key goes, counted through all pages, or -1."""
+    page_offsets: Tensor
+
+
+class Batch:
+    """Its tensors are those of the step that was loaded last. A bucket's always have the same addresses."""
+
+    tokens: Tensor
+    """-1 - n stands for `sampled[n]`."""
+    positions: Tensor
+    cu_seqlens: Tensor
+    lengths: Tensor
+    last_rows: Tensor
+    state_slots: Tensor
+    pages: Tensor
+    logits: Tensor
+
+    def __init__(self, layout: Layout, page_size: int, max_sequences: int) -> None:
+        self.groups = [GroupInputs() for _ in layout.groups]
+        rows, device = power_of_two_above(max_sequences, least=_LEAST), layout.device
+        self.sampled = dynamic(torch.zeros(rows, dtype=torch.int64, device=device))
+        self._logits = torch.empty(rows, layout.vocabulary, dtype=layout.logits_dtype, device=device)
+        self._buffer = torch.empty(1 << 20, dtype=torch.int32, device=device)
+        self._page_size = page_size
+        self._views: dict[tuple[int, int], list[Tensor]] = {}
+
+    def load(self, step: Step, sizes: tuple[int, int]) -> None:
+        sections = self._sections(step, *sizes)
+        packed, bounds = array("i"), []
+        for section in sections:
+            bounds.append((len(packed), len(packed) + len(section)))
+            packed += section + array("i", [0]) * (-len(section) % _ALIGNMENT)
+        if len(packed) + _LEAST > len(self._buffer):
+            self._buffer, self._views = self._buffer.new_empty(2 * len(packed)), {}
+        self._buffer[: len(packed)].copy_(_staged(packed, torch.int32, self._buffer.device), non_blocking=True)
+        if not (views := self._views.get(sizes)):
+            bounds[-1] = (bounds[-1][0], len(self._buffer))
+            parts = (self._logits[: sizes[1]], *(self._buffer[start:end] for start, end in bounds))
+            views = [dynamic(part.detach()) for part in parts]
+            if sizes[0] <= MAX_BUCKET:
+                self._views[sizes] = views
+        self.logits, self.tokens, self.positions, self.cu_seqlens, self.lengths, *views = views
+        self.last_rows, self.state_slots, *views, self.pages = views
+        for group, slots, page_offsets in zip(self.groups, views[::2], views[1::2], strict=True):
+            group.slots, group.page_offsets = slots, page_offsets
+
+    def _sections(self, step: Step, tokens: int, sequences: int) -> list["array[int]"]:
+        ids, positions, ends = array("i"), array("i"), []
+        for sequence, start, end, source, _ in step.chunks:
+            ids.extend(sequence.request.tokens[start:end] if source is None else (-1 - source,))
+            positions.extend(range(start, end))
+            ends.append(len(ids))
+        sections = [
+            _padded(ids, tokens, 0),
+            _padded(positions, tokens, 0),
+            _padded([0, *ends], sequences + 1, len(ids)),
+            _padded([chunk.end for chunk in step.chunks], sequences, 0),
+            _padded([end - 1 for end in ends], sequences, 0),
+            _padded([chunk.sequence.slot for chunk in step.chunks], sequences, -1),
+        ]
+        pages, size = array("i"), self._page_size
+        for group in range(len(self.groups)):
+            slots, offsets = array("i"), []
+            for sequence, start, end, _, _ in step.chunks:
+                offsets.append(offset := len(pages) - sequence.first_pages[group])
+                pages += sequence.pages[group]
+                while start < end:
+                    page, place = divmod(start, size)
+                    first, count = pages[offset + page] * size + place, min(end - start, size - place)
+                    slots.extend(range(first, first + count))
+                    start += count
+            sections += _padded(slots, tokens, -1), _padded(offsets, sequences, 0)
+        return [*sections, pages]
+
+
+def _padded(values: Iterable[int], length: int, filler: int) -> "array[int]":
+    filled = array("i", values)
+    return filled + array("i", [filler]) * (length - len(filled))

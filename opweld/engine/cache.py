@@ -1,0 +1,102 @@
+"""The cache's tensors, and each layer's ops on them."""
+
+import itertools
+from array import array
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from opweld.engine.batch import Batch, GroupInputs, dynamic, to_device
+from opweld.engine.layout import Attention, DeltaNet, Layout
+from opweld.engine.scheduler import Step
+from opweld.functional.kv_cache import KVCache
+
+_ops = torch.ops.opweld
+
+
+@dataclass(eq=False)
+class AttentionLayer:
+    batch: Batch
+    group: GroupInputs
+    kv: KVCache
+    """Its block table lists every page, so that a position is a slot."""
+    window_left: int
+    writes: bool = True
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, softcap: float, sinks: Tensor | None
+    ) -> Tensor:
+        """[1, heads, T, D] in, and [1, T, heads, D] out."""
+        batch, group, kv = self.batch, self.group, self.kv
+        if self.writes:
+            kv.append(k, v, group.slots[None])
+        places = (batch.cu_seqlens, batch.lengths, batch.pages, group.page_offsets)
+        options = (kv.k_scales, kv.v_scales, kv.format, scale, self.window_left, softcap, sinks)
+        return _ops.paged_attention(q[0].transpose(0, 1), kv.k, kv.v, *places, *options)[None]
+
+
+@dataclass(eq=False)
+class DeltaNetLayer:
+    batch: Batch
+    history: Tensor
+    states: Tensor
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        slots, bounds = self.batch.state_slots, self.batch.cu_seqlens
+        return _ops.causal_conv1d_update(x, self.history, weight, bias, activation, slots, cu_seqlens=bounds)
+
+    def recur(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, normalizes: bool) -> Tensor:
+        slots, bounds = self.batch.state_slots, self.batch.cu_seqlens
+        return _ops.gated_delta_update(q, k, v, g, beta, self.states, slots, None, None, normalizes, bounds)
+
+
+class PagedCache:
+    """Its numbers of pages and slots are dynamic, so that a cache of another size compiles nothing."""
+
+    def __init__(self, layout: Layout, batch: Batch, pool_sizes: list[int], page_size: int, slots: int) -> None:
+        self.batch, self.device = batch, layout.device
+        self.layers: list[AttentionLayer | DeltaNetLayer | None] = [None] * len(layout.layers)
+        self.pools: list[list[KVCache]] = []
+        self.states: list[Tensor] = []
+        inputs = iter(batch.groups)
+        for pool, size in zip(layout.pools, pool_sizes, strict=True):
+            table = dynamic(torch.arange(size, dtype=torch.int32, device=self.device)[None].clone(), 1)
+            kvs = [pool.heads.allocate(size, page_size, layout.format, self.device) for _ in range(pool.depth)]
+            self.pools.append(kvs := [replace(kv, block_table=table) for kv in kvs])
+            for (window, layers), group in zip(pool.groups, inputs, strict=False):
+                for index, kv in zip(layers, kvs, strict=False):
+                    self.layers[index] = AttentionLayer(batch, group, kv, (window or 0) - 1)
+        for index, layer in enumerate(layout.layers):
+            if isinstance(layer, DeltaNet):
+                history = torch.zeros(slots, *layer.history, dtype=layer.dtype, device=self.device)
+                states = torch.zeros(slots, *layer.state, dtype=torch.float32, device=self.device)
+                self.layers[index] = DeltaNetLayer(batch, history, states)
+                self.states += history, states
+            elif isinstance(layer, Attention) and layer.source is not None:
+                source = self.layers[layer.source]
+                assert isinstance(source, AttentionLayer)
+                self.layers[index] = replace(source, writes=False)
+        self.bytes = sum(dynamic(tensor).nbytes for tensor in self.states)
+        self.bytes += sum(dynamic(tensor).nbytes for kvs in self.pools for kv in kvs for tensor in kv.tensors)
+
+    def start_states(self, step: Step) -> None:
+        if not (self.states and step.admitted):
+            return
+        fresh = [sequence.slot for sequence, donor in step.admitted if donor is None]
+        copied = [(sequence.slot, donor) for sequence, donor in step.admitted if donor is not None]
+        slots = to_device(array("q", [*fresh, *itertools.chain(*copied)]), torch.int64, self.device)
+        zeroed, targets, donors = slots[: len(fresh)], slots[len(fresh) :: 2], slots[len(fresh) + 1 :: 2]
+        for tensor in self.states:
+            if fresh:
+                tensor.index_fill_(0, zeroed, 0)
+            if copied:
+                tensor.index_copy_(0, targets, tensor.index_select(0, donors))
+
+    def equal_sizes(self) -> list[list[int]]:
+        batch = self.batch
+        tokens = [batch.tokens, batch.positions, *(group.slots for group in batch.groups)]
+        rows = [batch.logits, batch.lengths, batch.last_rows, batch.state_slots]
+        rows += [group.page_offsets for group in batch.groups]
+        pools = [[tensor for kv in kvs for tensor in kv.tensors] for kvs in self.pools]
+        return [[tensor.shape[0] for tensor in tensors] for tensors in (tokens, rows, self.states, *pools)]

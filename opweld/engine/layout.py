@@ -1,0 +1,109 @@
+"""What a model keeps of a sequence, and how the cache's memory is divided for it.
+
+Layers of one shape form a pool, whose pages serve all their windows. So what a sliding window frees can go to a layer
+of full attention. The pool's layers are dealt into groups of one window and of equal size, and a page holds the
+tokens of one group: the groups' first layers share one tensor, their second layers another, and so on.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from opweld.custom_ops.runtime.launch import ceil_div
+from opweld.engine.tables import Group
+from opweld.functional.kv_cache import KVCache
+
+
+class Heads(NamedTuple):
+    count: int
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+
+    def allocate(self, pages: int, page_size: int, format: str, device: torch.device | str) -> KVCache:
+        """Not cleared, since attention reads only what has been written."""
+        sizes = (pages, self.count, page_size, self.key_size)
+        outline = KVCache.allocate(*sizes, format, value_size=self.value_size, dtype=self.dtype, device="meta")
+        k, v, *scales = (torch.empty_like(tensor, device=device) for tensor in outline.tensors)
+        return KVCache(k, v, None, *scales or (None, None), format)
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: Heads
+    window: int | None = None
+    source: int | None = None
+    """The earlier layer whose keys and values it reads, if it has none of its own."""
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    history: tuple[int, ...]
+    state: tuple[int, ...]
+    dtype: torch.dtype
+    """Of the convolution's history. The state is float32."""
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.history) * self.dtype.itemsize + math.prod(self.state) * torch.float32.itemsize
+
+
+class Pool(NamedTuple):
+    heads: Heads
+    groups: list[tuple[int | None, list[int]]]
+    """Each group's window and layers."""
+
+    @property
+    def depth(self) -> int:
+        return max(len(layers) for _, layers in self.groups)
+
+
+@dataclass(frozen=True)
+class Layout:
+    layers: tuple[Attention | DeltaNet | None, ...]
+    format: str
+    vocabulary: int
+    logits_dtype: torch.dtype
+    device: torch.device
+
+    @functools.cached_property
+    def pools(self) -> list[Pool]:
+        kinds: dict[Heads, dict[int | None, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for index, layer in enumerate(self.layers):
+            if isinstance(layer, Attention) and layer.source is None:
+                kinds[layer.heads][layer.window].append(index)
+        return [Pool(heads, _deal(windows)) for heads, windows in kinds.items()]
+
+    @functools.cached_property
+    def groups(self) -> list[Group]:
+        return [Group(index, window) for index, pool in enumerate(self.pools) for window, _ in pool.groups]
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence."""
+        return sum(layer.bytes for layer in self.layers if isinstance(layer, DeltaNet))
+
+    def pool_sizes(self, pages: int, page_size: int, max_tokens: int, max_sequences: int) -> list[int]:
+        """Enough for `pages` pages in each group, or for all that its window can ever hold."""
+        sizes = [0] * len(self.pools)
+        for pool, window in self.groups:
+            most = ceil_div(window, page_size) * max_sequences + ceil_div(max_tokens, page_size) if window else pages
+            sizes[pool] += min(pages, most + 2 * max_sequences)
+        return sizes
+
+    def page_bytes(self, page_size: int) -> list[int]:
+        """In each pool."""
+        empties = [pool.heads.allocate(0, page_size, self.format, "meta") for pool in self.pools]
+        return [pool.depth * page_size * kv.bytes_per_token for pool, kv in zip(self.pools, empties, strict=True)]
+
+
+def _deal(windows: dict[int | None, list[int]]) -> list[tuple[int | None, list[int]]]:
+    """Into the fewest groups that leave at most an eighth of a page unused."""
+    counts = [len(layers) for layers in windows.values()]
+    depths = range(max(counts), 0, -1)
+    depth = next(depth for depth in depths if 8 * sum(-count % depth for count in counts) <= sum(counts))
+    return [(window, layers[n : n + depth]) for window, layers in windows.items() for n in range(0, len(layers), depth)]

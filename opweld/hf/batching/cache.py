@@ -1,0 +1,70 @@
+"""The engine's cache as a model of transformers sees it.
+
+Its `update` stores nothing: attention gets the step's own keys and values, and pages them. So a model may work on them
+in between, token by token.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, LinearAttentionLayer
+
+from opweld.engine.cache import AttentionLayer, DeltaNetLayer
+from opweld.hf.interfaces.attention import Call
+
+
+class PackedCache(Cache):
+    """Sequences of many lengths have no one length, so a model that computes with it fails here."""
+
+    layers: list[Any]
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return key_states, value_states
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return None
+
+
+class PagedAttention:
+    def __init__(self, paged: AttentionLayer, caps_scores: bool) -> None:
+        self.paged, self.caps_scores = paged, caps_scores
+
+    def attend(self, call: Call) -> Tensor:
+        q, k = call.query.to(call.value.dtype), call.key.to(call.value.dtype)  # Autocast leaves RoPE in float32.
+        softcap = call.softcap if self.caps_scores else None
+        return self.paged.attend(q, k, call.value, call.scale, softcap or 0.0, call.sinks)
+
+
+class States(LinearAttentionLayer):
+    """The model hands what it gets from here to its convolution and its delta rule, whose stand-ins call back."""
+
+    record_past = False
+
+    def __init__(self, slots: DeltaNetLayer) -> None:
+        self.slots, self.has_previous_state, self.conv_states = slots, {0: True}, {0: None}
+
+    @property
+    def recurrent_states(self) -> Any:  # type: ignore[override]
+        return {0: self}
+
+    def update_conv_state(self, conv_states: Tensor, *args: Any, **kwargs: Any) -> Callable[..., Tensor]:  # type: ignore[override]
+        return functools.partial(self.convolve, conv_states)
+
+    def update_recurrent_state(self, *args: Any, **kwargs: Any) -> Any:
+        return self
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **_: Any
+    ) -> Tensor:
+        return self.slots.convolve(x, weight, bias, activation and "silu")
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, normalizes: bool) -> tuple[Tensor, None]:
+        return self.slots.recur(q, k, v, g, beta, normalizes), None
+
+
+def no_mask(like: Tensor) -> Tensor:
+    """transformers passes a mask of four dimensions on as it is, and makes none."""
+    return like.new_empty((1, 1, 0, 0), dtype=torch.bool)

@@ -1,0 +1,126 @@
+"""A model of transformers as a program for the engine: its own forward, on sequences that lie end to end."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from opweld.engine.cache import AttentionLayer, PagedCache
+from opweld.engine.program import Program, run_step
+from opweld.graph_passes.compat.torch_internals import is_plain, is_sharded
+from opweld.hf.batching.cache import PackedCache, PagedAttention, States, no_mask
+from opweld.hf.batching.probe import Unsupported, layout_of
+from opweld.hf.generation.masks import CACHE_ARGUMENT
+from opweld.hf.generation.refusals import compresses
+from opweld.hf.interfaces import attention
+from opweld.hf.module_internals import hooks_of
+from opweld.hf.steps import Notices, compiled_for_buckets, turn
+from opweld.hf.survey import survey
+
+
+class Programs:
+    """Keeps what has been learnt and compiled from one manager to the next."""
+
+    def __init__(self, model: Any, format: str, options: Mapping[str, Any], notices: Notices) -> None:
+        self._model, self._format, self._notices = model, format, notices
+        self._compiled = compiled_for_buckets(run_step, options)
+        self._latest: tuple[tuple[Any, ...], Program] | None = None
+        self._lock, self._sessions, self._implementation = threading.RLock(), 0, ""
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        """The model has opweld's attention in this block, which serves its other calls too."""
+        config = self._model.config.get_text_config(decoder=True)
+        with self._lock:
+            if not self._sessions:
+                self._implementation, config._attn_implementation = config._attn_implementation, attention.NAME
+            self._sessions += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._sessions -= 1
+                if not self._sessions and config._attn_implementation == attention.NAME:
+                    config._attn_implementation = self._implementation
+
+    def load(self) -> Program:
+        """Within a `session`. Raises `Unsupported`."""
+        model, config = self._model, self._model.config.get_text_config(decoder=True)
+        if config._attn_implementation != attention.NAME:
+            self._implementation, config._attn_implementation = config._attn_implementation, attention.NAME
+        if model.training:
+            model.eval()
+        found = survey(model)
+        obstacle = found.obstacle or ("the model has a hook" if found.is_observed and hooks_of(model) else None)
+        if obstacle:
+            self._notices.give(f"steps are not compiled, since {obstacle}")
+        windows = [repr(value) for name, value in vars(config).items() if "window" in name or "layer" in name]
+        state = (found.key, obstacle, self._implementation, windows)
+        with self._lock:
+            if self._latest is None or self._latest[0] != state:
+                self._latest = state, self._program(None if obstacle else found.key)
+            return self._latest[1]
+
+    def _program(self, key: int | None) -> Program:
+        """Without a key it is not compiled."""
+        model = self._model
+        _check(model)
+        keeps_rows = "logits_to_keep" in inspect.signature(type(model).forward).parameters
+        forward = functools.partial(_forward, model, key is None, keeps_rows)
+        layout = layout_of(model, forward, self._format)
+        run = run_step if key is None else self._compiled.under(key)
+        caps_scores = self._implementation != "sdpa"  # It drops the cap, and so the model's other calls do.
+
+        def bind(cache: PagedCache) -> Callable[[], None]:
+            layers = [
+                PagedAttention(layer, caps_scores) if isinstance(layer, AttentionLayer) else States(layer)
+                for layer in cache.layers
+            ]
+            packed = functools.partial(forward, PackedCache(layers), no_mask(cache.batch.sampled))
+
+            def step() -> None:
+                with turn():
+                    run(packed, cache)
+
+            return step
+
+        def weights() -> Iterator[Tensor]:
+            return filter(is_plain, (*model.parameters(), *model.buffers()))
+
+        return Program(layout, bind, weights, is_observed=key is None)
+
+
+def _forward(
+    model: Any,
+    runs_hooks: bool,
+    keeps_rows: bool,
+    cache: PackedCache,
+    mask: Tensor | None,
+    tokens: Tensor,
+    positions: Tensor,
+    rows: Tensor,
+) -> Tensor:
+    inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, CACHE_ARGUMENT: cache}
+    inputs |= {"use_cache": True, "return_dict": True, attention.PAGED: cache}
+    call = model if runs_hooks else model.forward
+    return call(**inputs, logits_to_keep=rows).logits[0] if keeps_rows else call(**inputs).logits[0, rows]
+
+
+def _check(model: Any) -> None:
+    config = model.config.get_text_config(decoder=True)
+    if compresses(model):
+        raise Unsupported("it compresses its keys itself")
+    if not model._can_set_attn_implementation():
+        raise Unsupported("it does not use transformers' attention interface")
+    if any(map(is_sharded, weights := list(model.parameters()))) or getattr(model, "_device_mesh", None) is not None:
+        raise Unsupported("it is sharded over several processes")
+    if len({weight.device for weight in weights}) > 1 or model.device.type == "meta":
+        raise Unsupported("its weights are not all on one device")
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if "dynamic" in (kind := each.get("rope_type", "")) or kind == "longrope":
+            raise Unsupported(f"the frequencies of its {kind} RoPE follow the longest sequence in a batch")

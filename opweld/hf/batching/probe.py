@@ -1,0 +1,137 @@
+"""Learns from two short calls what a model's layers keep, and whether the engine can run them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import StaticCache
+from transformers.cache_utils import LinearAttentionLayer
+
+from opweld.engine.layout import Attention, DeltaNet, Heads, Layout
+from opweld.fake_impls.checks import Checks
+from opweld.fake_impls.conv import MAX_TAPS
+from opweld.fake_impls.delta import MAX_KEY_CHANNELS
+from opweld.fake_impls.kv_cache import check_head_size
+from opweld.hf.batching.cache import PackedCache, States, no_mask
+from opweld.hf.interfaces.attention import Call
+from opweld.hf.module_internals import attributes_restored
+
+Forward = Callable[[PackedCache, Tensor | None, Tensor, Tensor, Tensor], Tensor]
+
+_TOKENS = 3
+# The model is told that so many tokens came before. Its masks then show each layer's window, whatever names it.
+_FAR = (1 << 20) + 7
+_KNOWN_TENSORS = ("s_aux", "sinks", "position_ids")
+
+
+class Unsupported(Exception):
+    """Why the engine cannot run a model."""
+
+
+def layout_of(model: Any, forward: Forward, format: str) -> Layout:
+    config = model.config.get_text_config(decoder=True)
+    has_states = [isinstance(layer, LinearAttentionLayer) for layer in StaticCache(model.config, 1).layers]
+    has_states += [False] * (config.num_hidden_layers - len(has_states))
+    positions = torch.arange(_TOKENS, device=model.device)
+
+    def call(kind: type[PackedCache], mask: Tensor | None) -> tuple[list[Any], Tensor]:
+        cache = kind([_SeenStates() if is_stateful else _SeenAttention() for is_stateful in has_states])
+        try:
+            with torch.no_grad(), attributes_restored(model):
+                return cache.layers, forward(cache, mask, positions[None] * 0, positions[None], positions)
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise Unsupported(f"it cannot take packed sequences ({error!r})") from error
+
+    layers, logits = call(PackedCache, empty := no_mask(positions))
+    calls = [layer.call for layer in layers if isinstance(layer, _SeenAttention)]
+    if not all(calls):
+        raise Unsupported("one of its layers does not use transformers' attention interface")
+    if any(each.mask is not None and each.mask.shape != empty.shape for each in calls):
+        raise Unsupported("its attention makes a mask of its own")
+    layers, _ = call(_FarCache, None)
+    found = [layer.kept(layers[:index], format) for index, layer in enumerate(layers)]
+    for layer in found:
+        if isinstance(layer, Attention) and layer.source is not None and found[layer.source].window != layer.window:
+            raise Unsupported("two layers read the same keys through different windows")
+    return Layout(tuple(found), format, logits.shape[-1], logits.dtype, logits.device)
+
+
+class _FarCache(PackedCache):
+    is_sliding: Any = ()
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return _FAR
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return _FAR + query_length, 0
+
+
+class _SeenAttention:
+    call: Call | None = None
+
+    def attend(self, call: Call) -> Tensor:
+        if self.call is not None:
+            raise Unsupported("one of its layers attends twice")
+        self.call = call
+        return call.value.new_zeros(1, _TOKENS, call.query.shape[1], call.value.shape[3])
+
+    def kept(self, earlier: list[Any], format: str) -> Attention:
+        call = self.call
+        assert call
+        given = call.others | {"position_bias": call.position_bias}
+        if unknown := [name for name, x in given.items() if isinstance(x, Tensor) and name not in _KNOWN_TENSORS]:
+            raise Unsupported(f"its attention takes {' and '.join(unknown)}")
+        if not call.is_causal or call.key.shape[2] != _TOKENS:
+            raise Unsupported("its attention is not causal self-attention")
+        heads = Heads(call.key.shape[1], call.key.shape[3], call.value.shape[3], call.value.dtype)
+        try:
+            for size in (heads.key_size, heads.value_size):
+                check_head_size(Checks("paged_attention", call.key.device), "the head size", size, format)
+        except ValueError as error:
+            raise Unsupported(str(error)) from error
+        calls = (getattr(layer, "call", None) for layer in earlier)
+        sources = (
+            index for index, each in enumerate(calls) if each and each.key is call.key and each.value is call.value
+        )
+        return Attention(heads, _window_of(call.mask), next(sources, None))
+
+
+def _window_of(mask: Tensor | None) -> int | None:
+    if mask is None:
+        return None
+    visible = (mask if mask.dtype == torch.bool else mask == 0).flatten(0, -3)
+    window = int(visible[0, -1].sum())
+    distances = torch.arange(_FAR, _FAR + _TOKENS, device=mask.device)[:, None]
+    distances = distances - torch.arange(_FAR + _TOKENS, device=mask.device)
+    if not torch.equal(visible, ((distances >= 0) & (distances < window))[None]):
+        raise Unsupported("its mask is neither causal nor a sliding window")
+    return window if window < _FAR + _TOKENS else None
+
+
+class _SeenStates(States):
+    def __init__(self) -> None:
+        super().__init__(self)  # type: ignore[arg-type]
+        self.shapes: list[tuple[int, ...]] = []
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **rest: Any
+    ) -> Tensor:
+        if activation not in (None, "silu", "swish") or rest.get("dilation", 1) != 1 or weight.shape[1] > MAX_TAPS:
+            raise Unsupported("there is no kernel for its convolution")
+        self.shapes.append(tuple(weight.shape))
+        self.dtype = x.dtype
+        return x
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, normalizes: bool) -> tuple[Tensor, None]:
+        if not q.dtype == k.dtype == v.dtype or k.shape[3] > MAX_KEY_CHANNELS:
+            raise Unsupported("there is no kernel for its delta rule")
+        self.shapes.append((v.shape[2], k.shape[3], v.shape[3]))
+        return v, None
+
+    def kept(self, earlier: list[Any], format: str) -> DeltaNet:
+        if list(map(len, self.shapes)) != [2, 3]:
+            raise Unsupported("one of its layers has states, but is not one convolution and one gated delta rule")
+        return DeltaNet(*self.shapes, self.dtype)
