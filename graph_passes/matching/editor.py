@@ -17,7 +17,7 @@ from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline
 from opweld.graph_passes.matching.safety import Plan
-from opweld.graph_passes.matching.values import dtype, same, same_shape, shape, tensor
+from opweld.graph_passes.matching.values import dtype, is_tensor, same, same_shape, shape, tensor
 
 
 class Editor:
@@ -43,7 +43,7 @@ class Editor:
 
     def replace(self, plan: Plan) -> None:
         """Swaps in the replacement, or raises Decline with the graph unchanged."""
-        results = plan.match.results
+        results = list(filter(is_tensor, plan.match.results))
         for constant in plan.constants:
             guard_scalar(constant)
         with self.emitting(plan.before, results[0]) as emit:

@@ -28,7 +28,7 @@ class Match:
 
     results: Sequence[Node]
     inputs: Sequence[Node | None]
-    build: Callable[[Emitter], Sequence[Node]]  # one node per result; the editor casts it to the result's dtype
+    build: Callable[[Emitter], Sequence[Node]]  # a node for each result that is a tensor, which is cast to its dtype
     dtype: torch.dtype  # the precision that the op works at
     features: Sequence[Size]  # sizes that the matcher took for constants, such as the head size
     profit: Rule

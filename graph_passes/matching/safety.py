@@ -120,7 +120,7 @@ def _check_precision(match: Match, span: set[Node], inputs: set[Node]) -> None:
         raise Decline("there is no float64 kernel")
     if match.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise Decline(f"there is no {match.dtype} kernel")
-    expected = {torch.float32, match.dtype, *map(dtype, match.results)}
+    expected = {torch.float32, match.dtype, *map(dtype, filter(is_tensor, match.results))}
     for node in sorted(filter(is_float, span)):
         rounds = dtype(node) not in map(dtype, filter(is_tensor, _data_operands(node)))
         if rounds and rank(node) > 0 and dtype(node) not in expected and name_of(node) != "getitem":
@@ -196,11 +196,18 @@ def _check_mutation(
 def _check_updates(match: Match, dead: set[Node], inputs: set[Node], before: Node, effects: Effects) -> None:
     """The op makes these writes where it stands, while it reads its other inputs."""
     for update in match.updates:
-        if sum(effects.overlap(update, node) for node in inputs) > 1:
-            raise Decline("it reads the tensor that it writes")
-        for user in {user for alias in effects.aliases(update) for user in alias.users} - dead:
-            if (update < user < before or before <= user < update) and not _is_scalar(user):
-                raise Decline(f"the tensor that it writes is used midway, at {source_line(user)}")
+        for target in _written_by(update, effects):
+            if sum(effects.overlap(target, node) for node in inputs) > 1:
+                raise Decline("it reads the tensor that it writes")
+            for user in {user for alias in effects.aliases(target) for user in alias.users} - dead:
+                if (update < user < before or before <= user < update) and not _is_scalar(user):
+                    raise Decline(f"the tensor that it writes is used midway, at {source_line(user)}")
+
+
+def _written_by(update: Node, effects: Effects) -> list[Node]:
+    if is_tensor(update):
+        return [update]
+    return [operand for operand in update.all_input_nodes if update in effects.writers(operand)]
 
 
 def _constants(match: Match, span: set[Node]) -> list[Symbolic]:

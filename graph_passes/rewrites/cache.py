@@ -1,13 +1,16 @@
-"""The writes of a layer's keys and values to a static cache, with the rotation and the norms of its query and key."""
+"""The writes of a layer's keys and values to a cache, with the rotation and the norms of its query and key."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from opweld.graph_passes import policy
-from opweld.graph_passes.matching.calls import parse
-from opweld.graph_passes.matching.effects import Effects
+from opweld.graph_passes.matching.calls import opweld_op, parse
+from opweld.graph_passes.matching.effects import Effects, named_arguments, nodes_in
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.patterns import fingerprint, neighbours
@@ -19,6 +22,8 @@ from opweld.graph_passes.rewrites.norm import Norm, find_rms_norm
 from opweld.graph_passes.rewrites.rope import find_query_and_key
 from opweld.graph_passes.rewrites.rope_forms import Rotation
 
+_APPEND = "kv_cache_append"
+_REQUIRED = ("k_cache", "v_cache", "positions", "block_table", "k_scales", "v_scales")
 _TOKEN_AXIS = 2
 _VALUES_DISTANCE = 16
 
@@ -72,47 +77,93 @@ class _Turned:
         return self.rotation.operand(emit)
 
 
-def _as_match(keys: _Write, values: _Write, *turned: _Turned) -> Match:
+@dataclass(frozen=True)
+class _Site:
+    """A pair of writes, or a call of `kv_cache_append`."""
+
+    keys: Node
+    values: Node
+    writes: list[Node]
+    inputs: list[Node]
+    """Those that describe the cache."""
+    append: Callable[..., list[Node]]
+    """Takes the emitter, an op, and its arguments but for the cache's. Gives the call, then a node for each tensor in
+    `writes`."""
+
+    @classmethod
+    def of_writes(cls, keys: _Write, values: _Write) -> "_Site":
+        def append(emit: Emitter, op: Any, *operands: Node, **options: Any) -> list[Node]:
+            cache = (keys.cache, values.cache, emit.pad_rank(keys.positions, 2), None, None, None)
+            cache_positions.note(emit, call := emit(op, *operands, *cache, **options))
+            return [call, keys.cache, values.cache]
+
+        inputs = [keys.cache, values.cache, keys.positions, values.positions]
+        return cls(keys.rows, values.rows, [keys.node, values.node], inputs, append)
+
+    @classmethod
+    def of_call(cls, node: Node) -> "_Site":
+        cache = named_arguments(node)
+        keys, values = cache.pop("k"), cache.pop("v")
+        required = [cache.pop(name) for name in _REQUIRED]
+
+        def append(emit: Emitter, op: Any, *operands: Node, **options: Any) -> list[Node]:
+            return [emit.keep(emit(op, *operands, *required, **cache, **options))]
+
+        return cls(keys, values, [node], nodes_in((required, cache)), append)
+
+
+def _as_match(site: _Site, *turned: _Turned) -> Match:
     """`turned` is the query and the key, or empty."""
 
     def build(emit: Emitter) -> list[Node]:
-        cache = (keys.cache, values.cache, emit.pad_rank(keys.positions, 2), None, None, None)
         if not turned:
-            cache_positions.note(emit, emit(torch.ops.opweld.kv_cache_append.default, keys.rows, values.rows, *cache))
-            return [keys.cache, values.cache]
+            return site.append(emit, torch.ops.opweld.kv_cache_append.default, site.keys, site.values)[1:]
         query, key = turned
         options = {"layout": key.rotation.layout, "rotary_dim": len(key.rotation.rotated)}
         if query.norm and key.norm:
             gains = {"q_norm_weight": emit.vector(query.norm.weight), "k_norm_weight": emit.vector(key.norm.weight)}
             options |= gains | {"eps": key.norm.eps, "weight_offset": key.norm.weight_offset}
-        operands = (query.operand(emit), key.operand(emit), values.rows, *key.rotation.cos_and_sin(emit))
-        rotated = emit(torch.ops.opweld.rope_cache_append.default, *operands, *cache, **options)
-        cache_positions.note(emit, rotated)
-        return [rotated, keys.cache, values.cache]
+        operands = (query.operand(emit), key.operand(emit), site.values, *key.rotation.cos_and_sin(emit))
+        return site.append(emit, torch.ops.opweld.rope_cache_append.default, *operands, **options)
 
-    sources = [node for part in turned for node in part.inputs] or [keys.rows]
+    sources = [node for part in turned for node in part.inputs] or [site.keys]
     return Match(
-        results=[*(part.rotation.result for part in turned[:1]), keys.node, values.node],
-        inputs=[keys.cache, values.cache, keys.positions, values.positions, values.rows, *sources],
+        results=[*(part.rotation.result for part in turned[:1]), *site.writes],
+        inputs=[*site.inputs, site.values, *sources],
         build=build,
-        dtype=dtype(keys.node),
+        dtype=dtype(site.keys),
         features=[
-            *(shape(write.node)[-1] for write in (keys, values)),
+            *(shape(rows)[-1] for rows in (site.keys, site.values)),
             *(size for part in turned for size in part.rotation.features),
         ],
         profit=policy.saves_launches,
-        updates=[keys.node, values.node],
+        updates=site.writes,
     )
 
 
-def _rotates_in_append(rotation: Rotation, keys: _Write) -> bool:
+def _rotates_in_append(rotation: Rotation, keys: Node) -> bool:
     in_place = rotation.layout in ("half", "interleaved") and rotation.rotated.start == rotation.window.start
-    return (
-        in_place and rank(rotation.base) == 4 and rotation.head_axis == 1 and dtype(rotation.base) == dtype(keys.node)
-    )
+    return in_place and rank(rotation.base) == 4 and rotation.head_axis == 1 and dtype(rotation.base) == dtype(keys)
+
+
+def _with_rotations(site: _Site, effects: Effects) -> list[Match]:
+    """The matches that take in more, the largest first."""
+    rotations = find_query_and_key(site.keys, effects)
+    if not rotations or not all(_rotates_in_append(rotation, site.keys) for rotation in rotations):
+        return []
+    if tensor(rotations[0].result).requires_grad:
+        return []
+    turned = [_Turned(rotation) for rotation in rotations]
+    normed = [part.with_norm() for part in turned]
+    settings = {part.norm and (part.norm.eps, part.norm.weight_offset) for part in normed}
+    choices = [normed, turned] if len(settings) == 1 and None not in settings else [turned]
+    return [_as_match(site, *parts) for parts in choices]
 
 
 def _match(anchor: Node, effects: Effects) -> Match | None:
+    if opweld_op(anchor) == _APPEND:
+        matches = _with_rotations(_Site.of_call(anchor), effects)
+        return reduce(Match.or_else, matches) if matches else None
     keys = _Write.of(anchor, effects)
     writes = (_Write.of(node, effects) for node in neighbours(anchor, _VALUES_DISTANCE) if node > anchor)
     values = next(filter(None, writes), None) if keys else None
@@ -120,17 +171,8 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         return None
     if any(tensor(write.node).requires_grad for write in (keys, values)):
         raise Decline("the cache needs a gradient")
-    match = _as_match(keys, values)
-    rotations = find_query_and_key(keys.rows, effects)
-    if not rotations or not all(_rotates_in_append(rotation, keys) for rotation in rotations):
-        return match
-    if tensor(rotations[0].result).requires_grad:
-        return match
-    turned = [_Turned(rotation) for rotation in rotations]
-    match = _as_match(keys, values, *turned).or_else(match)
-    normed = [part.with_norm() for part in turned]
-    settings = {part.norm and (part.norm.eps, part.norm.weight_offset) for part in normed}
-    return _as_match(keys, values, *normed).or_else(match) if len(settings) == 1 and None not in settings else match
+    site = _Site.of_writes(keys, values)
+    return reduce(Match.or_else, [*_with_rotations(site, effects), _as_match(site)])
 
 
-REWRITE = Rewrite("cache", {"index_copy"}, _match, finish=cache_positions.finish)
+REWRITE = Rewrite("cache", {"index_copy", _APPEND}, _match, finish=cache_positions.finish)

@@ -33,7 +33,8 @@ class PagedAttention:
         self.paged, self.caps_scores = paged, caps_scores
 
     def attend(self, call: Call) -> Tensor:
-        q, k = call.query.to(call.value.dtype), call.key.to(call.value.dtype)  # Autocast leaves RoPE in float32.
+        dtype = call.value.dtype  # Autocast leaves the other two in float32, after RoPE.
+        q, k = (x if x.dtype == dtype else x.to(dtype) for x in (call.query, call.key))
         softcap = call.softcap if self.caps_scores else None
         return self.paged.attend(q, k, call.value, call.scale, softcap or 0.0, call.sinks)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opweld.engine.cache import AttentionLayer, PagedCache
 from opweld.engine.program import Program, run_step
+from opweld.graph_passes.compat.thread_internals import prepare_for_other_threads
 from opweld.graph_passes.compat.torch_internals import is_plain, is_sharded
 from opweld.hf.batching.cache import PackedCache, PagedAttention, States, no_mask
 from opweld.hf.batching.probe import Unsupported, layout_of
@@ -27,6 +28,7 @@ class Programs:
 
     def __init__(self, model: Any, format: str, options: Mapping[str, Any], notices: Notices) -> None:
         self._model, self._format, self._notices = model, format, notices
+        prepare_for_other_threads()
         self._compiled = compiled_for_buckets(run_step, options)
         self._latest: tuple[tuple[Any, ...], Program] | None = None
         self._lock, self._sessions, self._implementation = threading.RLock(), 0, ""
