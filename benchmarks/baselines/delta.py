@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from opweld.benchmarks.baselines.entrants import Function, Lineup, as_is, if_installed, under_inductor
+from opweld.custom_ops.cases import CASES
+from opweld.custom_ops.linear_attention import varlen_cases
 from opweld.custom_ops.linear_attention.delta import reference
 from opweld.custom_ops.runtime.case import Arguments
 
@@ -39,4 +41,10 @@ LINEUPS: dict[str, Lineup] = {
         **if_installed("FLA", "fla.ops.gated_delta_rule:fused_recurrent_gated_delta_rule"),
     },
     "gated_delta_update": {"Inductor": under_inductor(_update_under_inductor)},
+    # The references read the bounds on the host, and Inductor would unroll their loops over sequences.
+    **{
+        f"{op}:{workload}": {"eager": as_is(CASES[op].reference)}
+        for op in ("causal_conv1d_update", "gated_delta_update")
+        for workload in varlen_cases.WORKLOADS
+    },
 }

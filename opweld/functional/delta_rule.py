@@ -127,6 +127,9 @@ def recurrent_gated_delta_rule(
             returned. Sequence b has the state `state_indices[b]`, which it must not share. One out of range reads as
             zeros and is not written. The state takes in only the first `steps[b]` tokens, and the output still covers
             all T.
+        cu_seqlens: [S + 1], with `state_indices` of [S] and no `steps`, is for a step that mixes decoding and prefill.
+            Where T > S, sequences of 32 tokens or more go by chunks. An empty sequence leaves its state alone, and
+            tokens outside the bounds give zeros. Without `state_indices`, it is as in the chunked form.
         gk, gv: Anything but None raises `ValueError`, since a head's channels share one decay.
 
     Returns:
@@ -146,9 +149,8 @@ def recurrent_gated_delta_rule(
         return out.to(v.dtype), _final_state(state, output_final_state, v_first)
     if states is None:
         raise checks.refuse("initial_state", None, "the pool of states, given state_indices or steps")
-    if cu_seqlens is not None:
-        raise checks.refuse("cu_seqlens", "given", "None with state_indices or steps")
-    out = _ops.gated_delta_update(*operands, g, beta, states, state_indices, steps, scale, use_qk_l2norm_in_kernel)
+    pool = (states, state_indices, steps)
+    out = _ops.gated_delta_update(*operands, g, beta, *pool, scale, use_qk_l2norm_in_kernel, cu_seqlens)
     return out.to(v.dtype), initial_state
 
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from opweld.custom_ops.linear_attention import varlen_cases
 from opweld.custom_ops.linear_attention.conv import ops
 from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
 
@@ -36,7 +37,17 @@ def _sample_conv(draw: Draw) -> Arguments:
     return _with_history(draw, arguments, batch) if start == "history" else arguments
 
 
+def _sample_varlen_update(draw: Draw) -> Arguments:
+    lengths, slots = draw.choice((1, 12, 0, 2), (1, 1, 0), (3, 4), (19,), (0,), ()), draw.choice(4, 4, 0)
+    length, step = varlen_cases.sample_step(draw, lengths, slots)
+    if draw.choice(False, False, True):
+        step["state_indices"], slots = None, len(lengths)
+    return _with_history(draw, _sample_filter(draw, 1, length), slots) | step
+
+
 def _sample_update(draw: Draw) -> Arguments:
+    if draw.choice(False, True):
+        return _sample_varlen_update(draw)
     batch, length = draw.choice((2, 1), (1, 1), (3, 2), (1, 5), (1, 9), (0, 1), (1, 0))
     arguments, slots = _sample_filter(draw, batch, length), batch
     if draw.choice(False, True):
@@ -49,6 +60,11 @@ def _sample_update(draw: Draw) -> Arguments:
 def _workload(device: torch.device, batch: int, length: int, history: bool) -> Arguments:
     arguments = {"x": normal(device, batch, length, CHANNELS).mT, "weight": normal(device, CHANNELS, TAPS, scale=0.5)}
     return arguments | {"history": normal(device, batch, CHANNELS, TAPS)} if history else arguments
+
+
+def _varlen_update(lengths: list[int], device: torch.device) -> Arguments:
+    pool = {"history": normal(device, len(lengths), CHANNELS, TAPS)}
+    return _workload(device, 1, sum(lengths), history=False) | pool | varlen_cases.step_of(device, lengths)
 
 
 def _update_cost(arguments: Arguments) -> Cost:
@@ -68,7 +84,8 @@ CASES = (
     OpCase.of(
         ops.causal_conv1d_update,
         _sample_update,
-        {f"B{batch}": partial(_workload, batch=batch, length=1, history=True) for batch in (1, 64)},
+        {f"B{batch}": partial(_workload, batch=batch, length=1, history=True) for batch in (1, 64)}
+        | {name: partial(_varlen_update, lengths) for name, lengths in varlen_cases.WORKLOADS.items()},
         measure=_update_cost,
     ),
 )

@@ -1,6 +1,6 @@
 """Tiles of the convolution kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opweld.custom_ops.runtime.devices import DeviceInfo
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
@@ -37,6 +37,11 @@ def whole_sequence_tiles(gpu: DeviceInfo, batch: int, D: int, T: int) -> ConvTil
     """A decode step waits on latency, so a thread takes a single channel until the GPU is full."""
     block_d, num_warps = _block_d_and_warps(D, 1 if batch * D <= 1024 * gpu.num_sms else 4)
     return ConvTiles(block_d, min(power_of_two_above(T), TOKENS_IN_FLIGHT), T, num_warps)
+
+
+def varlen_update_tiles(gpu: DeviceInfo, num_seqs: int, D: int, T: int, W: int) -> ConvTiles:
+    """For the start of each sequence. Most have one token, and in a step of only such, the span is all there can be."""
+    return replace(whole_sequence_tiles(gpu, num_seqs, D, 1), span=T if max(num_seqs, TOKENS_IN_FLIGHT) >= T else W - 1)
 
 
 def backward_tiles(gpu: DeviceInfo, batch: int, D: int, T: int, W: int, element_size: int) -> ConvTiles:

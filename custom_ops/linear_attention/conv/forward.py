@@ -18,6 +18,7 @@ from opweld.custom_ops.linear_attention.conv.window import (
     load_window,
     slide,
 )
+from opweld.custom_ops.linear_attention.varlen import load_bound, zero_padding
 
 
 @triton.jit
@@ -31,7 +32,7 @@ def locate_span(
     return (pid_t // num_spans).to(tl.int64), (pid_t % num_spans).to(tl.int64) * span, offs_d
 
 
-@triton.jit(do_not_specialize=["T", "span", "state_len", "num_slots"])
+@triton.jit(do_not_specialize=["T", "span", "state_len", "num_seqs", "num_slots"])
 def causal_conv1d_forward(
     out: tl.tensor,
     x: tl.tuple,
@@ -41,9 +42,11 @@ def causal_conv1d_forward(
     positions: tl.tensor,
     state_indices: tl.tensor,
     steps: tl.tensor,
+    cu_seqlens: tl.tensor,
     D: tl.tensor,
     T: tl.tensor,
     span: tl.tensor,
+    num_seqs: tl.tensor,
     num_slots: tl.tensor,
     state_len: tl.tensor,
     ACTIVATION: tl.constexpr,
@@ -55,8 +58,12 @@ def causal_conv1d_forward(
     BLOCK_T: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
-    """With BLOCK_STATE, the history is updated that many columns at a time, and a span is a whole sequence."""
-    i_b, start_t, offs_d = locate_span(D, T, span, BLOCK_D)
+    """With BLOCK_STATE, the history is updated that many columns at a time, and a span is a whole sequence.
+
+    With `cu_seqlens`, a program has the first span of a varlen sequence, and puts all its tokens through the history.
+    The batch stride of x is then one token, so that a sequence's first token serves as its index in the batch.
+    """
+    i_b, start_t, offs_d = locate_span(D, T, span if cu_seqlens is None else T, BLOCK_D)
     mask = offs_d < D
     if ONE_DENSE_TILE:  # As constants, these let a channel's history be stored in one instruction.
         history, state_len = (history[0], history[1], BLOCK_STATE, 1), BLOCK_STATE
@@ -72,15 +79,22 @@ def causal_conv1d_forward(
     if state_indices is not None:
         slot = tl.load(state_indices + i_b)
         state_mask = mask & (slot >= 0) & (slot < num_slots)
+    length, tokens_apart = T, T
+    if cu_seqlens is not None:
+        bos, eos = load_bound(cu_seqlens, i_b, T), load_bound(cu_seqlens, i_b + 1, T)
+        zero_padding(out + offs_d, D, mask, cu_seqlens, i_b, num_seqs, T)
+        if bos >= eos:
+            return
+        i_b, tokens_apart, length, num_steps = bos.to(tl.int64), 1, eos - bos, eos - bos
     window = load_window(x, history, i_b, slot, offs_d, start_t, mask, state_mask, state_len, W)
     w, b = load_filter(weight, bias, offs_d, mask, W, BLOCK_W)
 
-    end = tl.minimum(start_t + span, T)
+    end = tl.minimum(start_t + span, length)
     for token in range(start_t, end, BLOCK_T):
         count = tl.minimum(end - token, BLOCK_T).to(tl.int32)
         inputs = load_tokens(x, i_b, offs_d, token, count, mask, BLOCK_T)
         position = load_positions(positions, token, count, W, BLOCK_T)
-        target = out + (i_b * T + token) * D + offs_d
+        target = out + (i_b * tokens_apart + token) * D + offs_d
         for STEP in tl.static_range(BLOCK_T):
             window = slide(window, inputs[STEP])
             acc = apply_filter(window, w, b, position[STEP], W)

@@ -25,6 +25,8 @@ def causal_conv1d(out: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> None:
         out=out,
         state_indices=None,
         steps=None,
+        cu_seqlens=None,
+        num_seqs=None,
         num_slots=batch,
         BLOCK_STATE=None,
         ONE_DENSE_TILE=False,
@@ -44,27 +46,44 @@ def causal_conv1d_update(
     steps: Tensor | None,
     cu_seqlens: Tensor | None,
 ) -> None:
-    if cu_seqlens is not None:
-        raise NotImplementedError("opweld.causal_conv1d_update has no kernel for cu_seqlens")
-    if x.numel() == 0:
+    """Only the first W - 1 tokens of a varlen sequence see past its start.
+
+    So the whole row is convolved as one sequence, in parallel over its tokens. Then a program for each sequence puts
+    those tokens right. It alone reads and writes that history.
+    """
+    gpu, (batch, D, T) = device_info(x.device), x.shape
+    num_seqs = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    if x.numel() == 0 or num_seqs == 0:
+        out.zero_()
         return
-    if history.numel() == 0:
+    pool = history if history.numel() else None
+    if cu_seqlens is not None:
+        tiles = config.varlen_update_tiles(gpu, num_seqs, D, T, weight.shape[1])
+        if tiles.span < T:
+            causal_conv1d(out, x, weight, bias, None, activation, None)
+    elif pool is not None:
+        tiles = config.whole_sequence_tiles(gpu, batch, D, T)
+    else:
         causal_conv1d(out, x, weight, bias, None, activation, None)
         return
-    gpu, (batch, D, T) = device_info(x.device), x.shape
-    tiles = config.whole_sequence_tiles(gpu, batch, D, T)
-    block_state = min(power_of_two_above(history.shape[2]), config.MAX_BLOCK_STATE)
+    operands = _operands(tiles, x, weight, bias, pool, activation, None)
+    if cu_seqlens is not None:
+        _, _, stride_d, stride_t = operands["x"]
+        operands["x"] = (x, stride_t, stride_d, stride_t)
+    block_state = None if pool is None else min(power_of_two_above(pool.shape[2]), config.MAX_BLOCK_STATE)
     launch(
         forward.causal_conv1d_forward,
-        batch * ceil_div(D, tiles.block_d),
+        num_seqs * ceil_div(D, tiles.block_d),
         x.device,
         out=out,
         state_indices=contiguous(state_indices),
         steps=contiguous(steps),
+        cu_seqlens=contiguous(cu_seqlens),
+        num_seqs=None if cu_seqlens is None else num_seqs,
         num_slots=history.shape[0],
         BLOCK_STATE=block_state,
         ONE_DENSE_TILE=history.shape[2] == block_state and history.stride()[1:] == (block_state, 1),
-        **_operands(tiles, x, weight, bias, history, activation, None),
+        **operands,
         **pdl_options(gpu),
     )
 

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from opweld.custom_ops.linear_attention import varlen_cases
 from opweld.custom_ops.linear_attention.delta import ops
 from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, Exemption, OpCase, Waived, bytes_of, normal
 
@@ -49,7 +50,18 @@ _STEP_LENGTHS, _STEP_SIZES = (1, 4, 0), ((128, 32), (24, 20), (200, 1))
 _CHUNK_LENGTHS, _CHUNK_SIZES = (70, 130, 64, 1, 0), ((64, 64), (128, 128), (20, 7), (200, 40))
 
 
+def _sample_varlen_update(draw: Draw) -> Arguments:
+    lengths = draw.choice((1, 66, 0, 2), (1, 1, 0), (32, 1, 33), (3,), ())
+    length, step = varlen_cases.sample_step(draw, lengths, slots := 4)
+    if draw.choice(False, False, True):
+        step["state_indices"], slots = None, len(lengths)
+    arguments = _sample_tokens(draw, 1, length, draw.choice(*_CHUNK_SIZES))
+    return arguments | step | {"states": _sample_states(draw, arguments, slots)}
+
+
 def _sample_update(draw: Draw) -> Arguments:
+    if draw.choice(False, True):
+        return _sample_varlen_update(draw)
     batch, length = draw.choice(1, 3), draw.choice(*_STEP_LENGTHS)
     arguments = _sample_tokens(draw, batch, length, draw.choice(*_STEP_SIZES))
     if draw.choice(True, False):
@@ -91,9 +103,20 @@ def _update(device: torch.device) -> Arguments:
     return _tokens(device, 64, 1) | pool
 
 
+def _varlen_update(lengths: list[int], device: torch.device) -> Arguments:
+    pool = {"states": normal(device, len(lengths), 32, 128, 128).float()}
+    return _tokens(device, 1, sum(lengths), key_heads=16) | pool | varlen_cases.step_of(device, lengths)
+
+
 def _update_cost(arguments: Arguments) -> Cost:
     return Cost(bytes_of(*arguments.values(), arguments["v"], arguments["states"]), 0)
 
+
+_NAN_SPREADS = Exemption(
+    Waived.CONTAINMENT,
+    ".*",
+    "The triangular products hand a NaN to a whole chunk, and to other tokens than the reference's do.",
+)
 
 CASES = (
     OpCase.of(
@@ -105,18 +128,18 @@ CASES = (
             "packed-t8192-h32": _varlen,
         },
         differentiable=ops.DIFFERENTIABLE,
-        exemptions=(
-            Exemption(
-                Waived.CONTAINMENT,
-                ".*",
-                "The triangular products hand a NaN to a whole chunk, and to other tokens than the reference's do.",
-            ),
-        ),
+        exemptions=(_NAN_SPREADS,),
     ),
     OpCase.of(
         ops.recurrent_gated_delta_rule,
         partial(_sample_sequences, _STEP_LENGTHS, _STEP_SIZES),
         {"b64": partial(_step, batch=64), "b1": partial(_step, batch=1)},
     ),
-    OpCase.of(ops.gated_delta_update, _sample_update, {"b64": _update}, measure=_update_cost),
+    OpCase.of(
+        ops.gated_delta_update,
+        _sample_update,
+        {"b64": _update} | {name: partial(_varlen_update, lengths) for name, lengths in varlen_cases.WORKLOADS.items()},
+        measure=_update_cost,
+        exemptions=(_NAN_SPREADS,),
+    ),
 )

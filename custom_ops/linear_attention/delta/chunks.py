@@ -25,7 +25,7 @@ from opweld.custom_ops.common.tensor_cores import dot, score
 from opweld.custom_ops.common.tiles import address_3d, load_float, load_tile, store_tile
 from opweld.custom_ops.linear_attention.delta import reference
 from opweld.custom_ops.linear_attention.delta.decays import decay_of, precise_decay_of
-from opweld.custom_ops.linear_attention.delta.sequences import chunk_bounds
+from opweld.custom_ops.linear_attention.delta.sequences import chunk_bounds, long_chunk_bounds
 
 # A token's factors: of v and of k @ h in err, of q @ h in out, and of v_new in the next h.
 BETA_V, BETA_KH, DECAY_QH, DECAY_V_NEW, NUM_FACTORS = map(tl.constexpr, range(5))
@@ -54,10 +54,14 @@ def chunk_kkt_solve(
     BLOCK_T: tl.constexpr,
     BLOCK_K: tl.constexpr,
     USE_L2NORM: tl.constexpr,
+    ONLY_LONG: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     i_c, i_h = tl.program_id(0) // HV, tl.program_id(0) % HV
-    i_b, start_t, eos = chunk_bounds(i_c, cu_seqlens, num_seqs, T, BLOCK_T)
+    if ONLY_LONG:
+        i_b, start_t, eos = long_chunk_bounds(i_c, cu_seqlens, num_seqs, T, BLOCK_T)
+    else:
+        i_b, start_t, eos = chunk_bounds(i_c, cu_seqlens, num_seqs, T, BLOCK_T)
     if start_t >= eos:
         return
     b_g, b_g_last, b_beta = load_gates(g, beta, i_b, i_h, start_t, eos, BLOCK_T, PRECISION)

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 import torch
 
 from opweld.custom_ops.runtime.devices import DeviceInfo
-from opweld.custom_ops.runtime.launch import power_of_two_above
+from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 
 # Triton 3.6 and its assembler get some chains of warpgroup products wrong: keys of 20 gave a wrong gradient of q. So
 # only these sizes of keys and values use them, and the tests run each on the GPU. The rest keep to tiles of fewer rows.
 WARPGROUP_SIZES = ((64, 64), (64, 128), (128, 128), (128, 256))
 _WARPGROUP_ROWS = 64
+LISTED_SEQUENCES = 1024
+# The waves of programs in an update's scan. More would share uneven sequences better, and cost more where few are long.
+_SCAN_WAVES = 8
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,11 @@ def chunk_tiles(gpu: DeviceInfo, dtype: torch.dtype, key_size: int, value_size: 
     if gpu.is_hopper and aligned and (key_size, value_size) in WARPGROUP_SIZES:
         return ChunkTiles(_WARPGROUP_ROWS, block_k, Tiles(_WARPGROUP_ROWS, 4, 3), Tiles(min(value_size, 128), 4))
     return ChunkTiles(32, block_k, Tiles(32, 4, 2 if block_k > 128 else 3), Tiles(32, 8 if block_k > 128 else 4))
+
+
+def scan_lanes(gpu: DeviceInfo, programs_per_sequence: int, most_sequences: int) -> int:
+    """How many of an update's long sequences get programs of their own."""
+    return min(ceil_div(_SCAN_WAVES * gpu.num_sms, programs_per_sequence), most_sequences)
 
 
 def stored_state_dtype(dtype: torch.dtype, has_both_ends: bool) -> torch.dtype:

@@ -16,6 +16,11 @@ def is_needed(x: Tensor, use_l2norm: bool) -> bool:
     return use_l2norm and x.dtype == torch.float16
 
 
+def ahead_if_needed(q: Tensor, k: Tensor, use_l2norm: bool) -> tuple[Tensor, Tensor, bool]:
+    """The queries and keys for the chunked kernels, and whether those are still to normalise them."""
+    return (forward(q), forward(k), False) if is_needed(k, use_l2norm) else (q, k, use_l2norm)
+
+
 def forward(x: Tensor) -> Tensor:
     y = empty(x)
     norm.rms_norm(y, x, *_as_rms_norm(x), False, None)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.tiles import tile_source, tma_can_read
-from opweld.custom_ops.linear_attention.delta import chunks, config, gradients, l2norm, recurrent, scans
+from opweld.custom_ops.linear_attention.delta import chunks, config, gradients, l2norm, recurrent, scans, sequences
+from opweld.custom_ops.linear_attention.delta.reference import LONG_SEQUENCE
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided
 from opweld.custom_ops.runtime.precision import dot_precision
@@ -36,8 +37,7 @@ def _forward(
     if not chunked:
         _Call(q, k, v, g, beta, scale, use_l2norm, cu_seqlens).fused_recurrent_fwd(out, initial_state, ht, None, None)
         return
-    if l2norm.is_needed(k, use_l2norm):
-        q, k, use_l2norm = l2norm.forward(q), l2norm.forward(k), False
+    q, k, use_l2norm = l2norm.ahead_if_needed(q, k, use_l2norm)
     _Chunked(q, k, v, g, beta, scale, use_l2norm, cu_seqlens).chunk_fwd_h(out, initial_state, ht, None)
 
 
@@ -111,9 +111,20 @@ def gated_delta_update(
     use_l2norm: bool,
     cu_seqlens: Tensor | None,
 ) -> None:
-    if cu_seqlens is not None:
-        raise NotImplementedError("opweld.gated_delta_update has no kernel for cu_seqlens")
-    _Call(q, k, v, g, beta, scale, use_l2norm, None).fused_recurrent_fwd(out, states, states, state_indices, steps)
+    call = _Call(q, k, v, g, beta, scale, use_l2norm, cu_seqlens)
+    if cu_seqlens is None:
+        call.fused_recurrent_fwd(out, states, states, state_indices, steps)
+        return
+    if out.numel() == 0 or call.num_seqs == 0:
+        out.zero_()
+        return
+    # Lengths are known only on the device. With no more tokens than sequences, they are most likely all 1.
+    max_length = call.T if call.num_seqs >= call.T else LONG_SEQUENCE - 1
+    call.fused_recurrent_fwd(out, states, states, state_indices, None, max_length)
+    if max_length < call.T:
+        q, k, use_l2norm = l2norm.ahead_if_needed(q, k, use_l2norm)
+        chunked = _Chunked(q, k, v, g, beta, scale, use_l2norm, cu_seqlens, only_long=True)
+        chunked.chunk_update_h(out, states, state_indices)
 
 
 class _Call:
@@ -150,7 +161,13 @@ class _Call:
         return self.num_seqs * self.HV * ceil_div(self.V, block_v)
 
     def fused_recurrent_fwd(
-        self, out: Tensor, h0: Tensor | None, ht: Tensor | None, indices: Tensor | None, steps: Tensor | None
+        self,
+        out: Tensor,
+        h0: Tensor | None,
+        ht: Tensor | None,
+        indices: Tensor | None,
+        steps: Tensor | None,
+        max_length: int | None = None,
     ) -> None:
         tiles = config.recurrent_tiles(self.K)
         programs = self.num_state_tiles(tiles.block_v)
@@ -167,6 +184,8 @@ class _Call:
             state_indices=contiguous(indices),
             steps=contiguous(steps),
             num_slots=self.num_seqs if h0 is None else h0.shape[0],
+            num_seqs=None if max_length is None else self.num_seqs,
+            max_length=max_length,
             V=self.V,
             BLOCK_K=power_of_two_above(self.K),
             BLOCK_V=tiles.block_v,
@@ -180,15 +199,17 @@ class _Call:
 
 
 class _Chunked(_Call):
-    """A call whose chunks have been solved."""
+    """A call whose chunks have been solved: all of them, or only those of an update's long sequences."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: Any, only_long: bool = False) -> None:
         super().__init__(*arguments)
         aligned = tma_can_read(self.q, self.k, self.v)
         self.tiles = config.chunk_tiles(self.gpu, self.v.dtype, self.K, self.V, aligned)
         block_t = self.tiles.block_t
         self.num_chunks = self.num_seqs * ceil_div(self.T, block_t)
-        if self.is_varlen and self.num_seqs:
+        if only_long:
+            self.num_chunks = self.T // (block_t // 2)
+        elif self.is_varlen and self.num_seqs:
             self.num_chunks = self.T // block_t + self.num_seqs
         self.shared |= {"BLOCK_T": block_t, "BLOCK_K": self.tiles.block_k, "PRECISION": dot_precision(self.v.dtype)}
         self.shared |= {name: self._rows(x, self.tiles.block_k) for name, x in (("q", self.q), ("k", self.k))}
@@ -204,6 +225,7 @@ class _Chunked(_Call):
             factors=factors,
             chunk_decays=chunk_decays,
             num_seqs=self.num_seqs,
+            ONLY_LONG=only_long,
             num_warps=4,
             **self.gates,
             **self.shared,
@@ -228,6 +250,35 @@ class _Chunked(_Call):
             ht=strided(ht),
             h=None if h is None else strided(h.mT),
             h0=strided(h0),
+            v=self._rows(self.v, self.tiles.scan.block_v),
+            **self.scanning,
+        )
+
+    def chunk_update_h(self, out: Tensor, states: Tensor, indices: Tensor | None) -> None:
+        long_seqs = empty(out, (1 + self.num_seqs,), torch.int32)
+        launch(
+            sequences.list_long_sequences,
+            1,
+            self.device,
+            long_seqs=long_seqs,
+            cu_seqlens=self.shared["cu_seqlens"],
+            num_seqs=self.num_seqs,
+            T=self.T,
+            BLOCK_N=config.LISTED_SEQUENCES,
+        )
+        per_sequence = self.HV * ceil_div(self.V, self.tiles.scan.block_v)
+        num_lanes = config.scan_lanes(self.gpu, per_sequence, min(self.num_seqs, self.T // LONG_SEQUENCE))
+        launch(
+            scans.chunk_update_h,
+            num_lanes * per_sequence,
+            self.device,
+            out=_by_head(out),
+            states=strided(states),
+            state_indices=contiguous(indices),
+            long_seqs=long_seqs,
+            num_lanes=num_lanes,
+            num_slots=states.shape[0],
+            STRIDE_K=states.stride(2),
             v=self._rows(self.v, self.tiles.scan.block_v),
             **self.scanning,
         )

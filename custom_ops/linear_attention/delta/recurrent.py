@@ -9,9 +9,10 @@ from opweld.custom_ops.linear_attention.delta.chunks import l2norm_scale
 from opweld.custom_ops.linear_attention.delta.decays import precise_decay_of
 from opweld.custom_ops.linear_attention.delta.sequences import sequence_bounds
 from opweld.custom_ops.linear_attention.delta.states import load_state, locate_state_tile, store_state
+from opweld.custom_ops.linear_attention.varlen import zero_padding
 
 
-@triton.jit(do_not_specialize=["T", "num_slots"])
+@triton.jit(do_not_specialize=["T", "num_slots", "num_seqs", "max_length"])
 def fused_recurrent_fwd(
     out: tl.tuple,
     ht: tl.tuple,
@@ -28,6 +29,8 @@ def fused_recurrent_fwd(
     T: tl.tensor,
     HV: tl.tensor,
     num_slots: tl.tensor,
+    num_seqs: tl.tensor,
+    max_length: tl.tensor,
     G: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
@@ -37,7 +40,10 @@ def fused_recurrent_fwd(
     PREFETCH: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
-    """The final states may be the initial ones. A sequence's is the one after its first `steps` tokens."""
+    """The final states may be the initial ones. A sequence's is the one after its first `steps` tokens.
+
+    A varlen update gives `num_seqs` and `max_length`. It zeroes the padding, and skips empty and longer sequences.
+    """
     i_n, i_h, start_v = locate_state_tile(HV, V, BLOCK_V)
     offs_k, offs_v = tl.arange(0, BLOCK_K), start_v + tl.arange(0, BLOCK_V)
     if PREFETCH:
@@ -45,6 +51,11 @@ def fused_recurrent_fwd(
     gdc_wait_and_launch(USE_GDC)
 
     slot = i_n if state_indices is None else tl.load(state_indices + i_n)
+    if max_length is not None:
+        _, bos, eos, _ = sequence_bounds(i_n, cu_seqlens, T, 1)
+        zero_padding(address_4d(out, 0, i_h, 0, offs_v), out[3], offs_v < V, cu_seqlens, i_n, num_seqs, T)
+        if (eos == bos) | (eos - bos > max_length):
+            return
     mask = (offs_k < K)[:, None] & (offs_v < V)[None, :] & (slot >= 0) & (slot < num_slots)
     b_h = load_state(h0, slot, i_h, offs_k[:, None], offs_v[None, :], mask)
     i_b, bos, eos, _ = sequence_bounds(i_n, cu_seqlens, T, 1)

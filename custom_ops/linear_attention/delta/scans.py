@@ -11,7 +11,7 @@ import triton.language as tl
 from opweld.custom_ops.common.tensor_cores import accumulate, awaited, dot, score
 from opweld.custom_ops.common.tiles import address_4d, load_tile
 from opweld.custom_ops.linear_attention.delta.chunks import BETA_KH, BETA_V, DECAY_QH, DECAY_V_NEW, load_factors
-from opweld.custom_ops.linear_attention.delta.sequences import sequence_bounds
+from opweld.custom_ops.linear_attention.delta.sequences import long_sequence_bounds, sequence_bounds
 from opweld.custom_ops.linear_attention.delta.states import load_state, locate_state_tile, store_state
 
 
@@ -55,12 +55,99 @@ def chunk_fwd_h(
     PRECISION: tl.constexpr,
 ) -> None:
     """For backward, `h` gets the state that enters each chunk, and `out` gets v_new in place of the outputs."""
-    DTYPE: tl.constexpr = out[0].dtype.element_ty
     i_n, i_h, start_v = locate_state_tile(HV, V, BLOCK_V)
     i_b, bos, eos, boh = sequence_bounds(i_n, cu_seqlens, T, BLOCK_T)
     offs_k, offs_v, mask, offs_chunk = _axes(start_v, K, V, BLOCK_T, BLOCK_K, BLOCK_V)
     b_h = load_state(h0, i_n, i_h, offs_k, offs_v, mask)
+    b_h = _advance(
+        b_h, out, h, q, k, v, A, Aqk, factors, chunk_decays, i_b, bos, eos, boh, i_h, start_v,
+        (offs_k, offs_v, mask, offs_chunk), HV, G, K, V, BLOCK_T, NUM_STAGES, PRECISION,
+    )  # fmt: skip
+    store_state(ht, i_n, i_h, offs_k, offs_v, mask, b_h)
 
+
+@triton.jit(do_not_specialize=["num_lanes", "num_slots", "T"])
+def chunk_update_h(
+    out: tl.tuple,
+    states: tl.tuple,
+    state_indices: tl.tensor,
+    long_seqs: tl.tensor,
+    num_lanes: tl.tensor,
+    num_slots: tl.tensor,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    A: tl.tuple,
+    Aqk: tl.tuple,
+    factors: tl.tuple,
+    chunk_decays: tl.tensor,
+    cu_seqlens: tl.tensor,
+    T: tl.tensor,
+    HV: tl.tensor,
+    G: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    STRIDE_K: tl.constexpr,
+) -> None:
+    """`chunk_fwd_h` on a pool in place, for the listed sequences. Each lane of programs takes some of them in turn.
+
+    A program has an SM to itself, so it would be slow to start one for each sequence that might have been long.
+    """
+    # With a run-time stride, the offsets of a state's rows would be kept from one sequence to the next, and spill.
+    states = (states[0], states[1], states[2], STRIDE_K, states[4])
+    lane, i_h, start_v = locate_state_tile(HV, V, BLOCK_V)
+    offs_k, offs_v, mask, offs_chunk = _axes(start_v, K, V, BLOCK_T, BLOCK_K, BLOCK_V)
+    for place in range(lane, tl.load(long_seqs), num_lanes):
+        i_n = tl.load(long_seqs + 1 + place)
+        i_b, bos, eos, boh = long_sequence_bounds(i_n, cu_seqlens, T, BLOCK_T)
+        slot = i_n if state_indices is None else tl.load(state_indices + i_n)
+        b_h = load_state(states, slot, i_h, offs_k, offs_v, mask & (slot >= 0) & (slot < num_slots))
+        b_h = _advance(
+            b_h, out, None, q, k, v, A, Aqk, factors, chunk_decays, i_b, bos, eos, boh, i_h, start_v,
+            (offs_k, offs_v, mask, offs_chunk), HV, G, K, V, BLOCK_T, NUM_STAGES, PRECISION,
+        )  # fmt: skip
+        if state_indices is not None:  # Loaded again, so that the state's addresses take no registers meanwhile.
+            slot = tl.load(state_indices + i_n)
+        store_state(states, slot, i_h, offs_k, offs_v, mask & (slot >= 0) & (slot < num_slots), b_h)
+
+
+@triton.jit
+def _advance(
+    b_h: tl.tensor,
+    out: tl.tuple,
+    h: tl.tuple,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    A: tl.tuple,
+    Aqk: tl.tuple,
+    factors: tl.tuple,
+    chunk_decays: tl.tensor,
+    i_b: tl.tensor,
+    bos: tl.tensor,
+    eos: tl.tensor,
+    boh: tl.tensor,
+    i_h: tl.tensor,
+    start_v: tl.tensor,
+    axes: tl.tuple,
+    HV: tl.tensor,
+    G: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """The state after a sequence's chunks."""
+    DTYPE: tl.constexpr = out[0].dtype.element_ty
+    BLOCK_V: tl.constexpr = b_h.shape[0]
+    BLOCK_K: tl.constexpr = b_h.shape[1]
+    offs_k, offs_v, mask, offs_chunk = axes
     for i_t in tl.range(tl.cdiv(eos - bos, BLOCK_T), num_stages=NUM_STAGES):
         i_c, start_t = boh + i_t, bos + i_t * BLOCK_T
         decay = tl.load(chunk_decays + i_c * HV + i_h)
@@ -86,7 +173,7 @@ def chunk_fwd_h(
         tl.store(address_4d(out, i_b, i_h, offs_t, offs_v), b_o, (offs_t < eos) & (offs_v < V))
         b_decayed = b_v_new * load_factors(factors, i_c, i_h, DECAY_V_NEW, BLOCK_T)
         b_h = awaited(accumulate(b_decayed.to(DTYPE), b_k, PRECISION, b_h * decay))
-    store_state(ht, i_n, i_h, offs_k, offs_v, mask, b_h)
+    return b_h
 
 
 @triton.jit(do_not_specialize=["T"])

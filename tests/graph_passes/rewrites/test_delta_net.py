@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
-from tests.graph_passes.harness import cases, check
+import opweld
+from tests.graph_passes.harness import ALWAYS, Recorder, assert_same_behaviour, cases, check, launches
 
 ops = torch.ops.opweld
 
@@ -140,3 +142,61 @@ OTHER_NORMS = {
 def test_other_gated_norms(gates, change, randn):
     operands = (randn(6, 16), randn(6, gates), randn(16))
     assert check(gated_norm, *operands, **change, fused={"norm": 1}, functionalize=False).calls("rms_norm")
+
+
+def varlen_layer(x, cu_seqlens, slots, history, states, qkv_weight, z_weight, taps, gain, *gate_parameters):
+    """Qwen3.5's, with two key heads and four value heads of 16."""
+    mixed = ops.causal_conv1d_update(F.linear(x, qkv_weight).mT, history, taps, None, "silu", slots, None, cu_seqlens)
+    q, k, v = (part.reshape(1, x.shape[1], -1, 16) for part in mixed.mT.split([32, 32, 64], -1))
+    g, beta = gates(x, *gate_parameters)
+    out = ops.gated_delta_update(repeated(q), repeated(k), v, g, beta, states, slots, None, None, True, cu_seqlens)
+    return gated_norm(out.reshape(-1, 16), F.linear(x, z_weight).reshape(-1, 16), gain)
+
+
+@pytest.fixture
+def varlen_operands(randn, device):
+    def make(length, bounds, dtype=torch.float32):
+        shapes = ((1, length, 32), (5, 128, 4), (128, 32), (64, 32), (128, 4), (16,), (4, 32), (4, 32), (4,), (4,))
+        x, history, *parameters = (randn(*shape, dtype=dtype, grad=False) / 2 for shape in shapes)
+        step = torch.tensor(bounds, device=device), torch.arange(len(bounds) - 1, device=device).flip(0)
+        return x, *step, history, randn(5, 4, 16, 16, dtype=torch.float32, grad=False), *parameters
+
+    return make
+
+
+def test_one_graph_serves_varlen_steps_of_every_size(varlen_operands):
+    recorder = Recorder()
+    compiled = torch.compile(varlen_layer, backend=recorder, fullgraph=True)
+
+    def with_dynamic_sizes(x, cu_seqlens, slots, *rest):
+        for tensor, axis in ((x, 1), (cu_seqlens, 0), (slots, 0)):
+            torch._dynamo.mark_dynamic(tensor, axis)
+        return compiled(x, cu_seqlens, slots, *rest)
+
+    for step in ((50, [0, 1, 41, 41, 44]), (2, [0, 1, 2]), (700, [0, 1, 2, 690])):
+        assert_same_behaviour(with_dynamic_sizes, varlen_layer, varlen_operands(*step))
+    assert len(recorder.graphs) == 1 and not recorder.reasons
+    assert recorder.calls("gdn_gating_proj") and recorder.calls("gated_rms_norm")
+    assert recorder.argument("gated_delta_update", "k").shape[2] == 2
+    assert isinstance(recorder.argument("gated_delta_update", "cu_seqlens").shape[0], torch.SymInt)
+
+
+def test_the_default_policy_fuses_around_a_varlen_step(varlen_operands):
+    operands = varlen_operands(50, [0, 1, 41, 41, 44], torch.bfloat16)
+    torch._dynamo.mark_dynamic(operands[0], 1)
+    report = opweld.explain.on("sm_90")(varlen_layer, *operands)
+    assert report.fused == {"gated_delta": 1, "linear": 2, "norm": 1}
+
+
+def test_inductor_updates_the_pools_of_a_varlen_step_in_place(varlen_operands):
+    x, cu_seqlens, slots, history, *rest = varlen_operands(50, [0, 1, 41, 41, 44])
+    operands = (x, cu_seqlens, slots, history.mT.contiguous().mT, *rest)
+    compiled = torch.compile(varlen_layer, backend="opweld", options=ALWAYS, fullgraph=True, dynamic=True)
+    _, (code,) = run_and_get_code(assert_same_behaviour, compiled, varlen_layer, operands)
+    assert launches(code) == [
+        "fused_qkv",
+        "causal_conv1d_update",
+        "gdn_gating_proj",
+        "gated_delta_update",
+        "gated_rms_norm",
+    ]
