@@ -10,17 +10,22 @@ from torch import Tensor
 from opweld.engine.batch import Batch, GroupInputs, dynamic, to_device
 from opweld.engine.layout import Attention, DeltaNet, Layout
 from opweld.engine.scheduler import Step
-from opweld.functional.kv_cache import KVCache
 
 _ops = torch.ops.opweld
 
 
-@dataclass(eq=False)
+# The layers are frozen records of tensors, so that equal ones are seen to be so, and are traced once.
+@dataclass(frozen=True, eq=False)
 class AttentionLayer:
     batch: Batch
     group: GroupInputs
-    kv: KVCache
-    """Its block table lists every page, so that a position is a slot."""
+    k: Tensor
+    v: Tensor
+    every_page: Tensor
+    """As a block table, it makes a slot a position."""
+    k_scales: Tensor | None
+    v_scales: Tensor | None
+    format: str
     window_left: int
     writes: bool = True
 
@@ -28,15 +33,15 @@ class AttentionLayer:
         self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, softcap: float, sinks: Tensor | None
     ) -> Tensor:
         """[1, heads, T, D] in, and [1, T, heads, D] out."""
-        batch, group, kv = self.batch, self.group, self.kv
+        batch, group, coding = self.batch, self.group, (self.k_scales, self.v_scales, self.format)
         if self.writes:
-            kv.append(k, v, group.slots[None])
+            _ops.kv_cache_append(k, v, self.k, self.v, group.slots[None], self.every_page, *coding)
         places = (batch.cu_seqlens, batch.lengths, batch.pages, group.page_offsets)
-        options = (kv.k_scales, kv.v_scales, kv.format, scale, self.window_left, softcap, sinks)
-        return _ops.paged_attention(q[0].transpose(0, 1), kv.k, kv.v, *places, *options)[None]
+        options = (scale, self.window_left, softcap, sinks)
+        return _ops.paged_attention(q[0].transpose(0, 1), self.k, self.v, *places, *coding, *options)[None]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class DeltaNetLayer:
     batch: Batch
     history: Tensor
@@ -57,19 +62,21 @@ class PagedCache:
     def __init__(self, layout: Layout, batch: Batch, pool_sizes: list[int], page_size: int, slots: int) -> None:
         self.batch, self.device = batch, layout.device
         self.layers: list[AttentionLayer | DeltaNetLayer | None] = [None] * len(layout.layers)
-        self.pools: list[list[KVCache]] = []
+        self.pools: list[list[Tensor]] = []
         self.states: list[Tensor] = []
         inputs = iter(batch.groups)
         for pool, size in zip(layout.pools, pool_sizes, strict=True):
             table = dynamic(torch.arange(size, dtype=torch.int32, device=self.device)[None].clone(), 1)
             kvs = [pool.heads.allocate(size, page_size, layout.format, self.device) for _ in range(pool.depth)]
-            self.pools.append(kvs := [replace(kv, block_table=table) for kv in kvs])
+            self.pools.append([tensor for kv in kvs for tensor in kv.tensors])
             for (window, layers), group in zip(pool.groups, inputs, strict=False):
                 for index, kv in zip(layers, kvs, strict=False):
-                    self.layers[index] = AttentionLayer(batch, group, kv, (window or 0) - 1)
+                    tensors = (kv.k, kv.v, table, kv.k_scales, kv.v_scales)
+                    self.layers[index] = AttentionLayer(batch, group, *tensors, kv.format, (window or 0) - 1)
         for index, layer in enumerate(layout.layers):
             if isinstance(layer, DeltaNet):
-                history = torch.zeros(slots, *layer.history, dtype=layer.dtype, device=self.device)
+                # Its channels are contiguous, as they are in what it is made from.
+                history = torch.zeros(slots, *layer.history[::-1], dtype=layer.dtype, device=self.device).mT.detach()
                 states = torch.zeros(slots, *layer.state, dtype=torch.float32, device=self.device)
                 self.layers[index] = DeltaNetLayer(batch, history, states)
                 self.states += history, states
@@ -77,8 +84,7 @@ class PagedCache:
                 source = self.layers[layer.source]
                 assert isinstance(source, AttentionLayer)
                 self.layers[index] = replace(source, writes=False)
-        self.bytes = sum(dynamic(tensor).nbytes for tensor in self.states)
-        self.bytes += sum(dynamic(tensor).nbytes for kvs in self.pools for kv in kvs for tensor in kv.tensors)
+        self.bytes = sum(dynamic(tensor).nbytes for tensor in itertools.chain(self.states, *self.pools))
 
     def start_states(self, step: Step) -> None:
         if not (self.states and step.admitted):
@@ -92,11 +98,3 @@ class PagedCache:
                 tensor.index_fill_(0, zeroed, 0)
             if copied:
                 tensor.index_copy_(0, targets, tensor.index_select(0, donors))
-
-    def equal_sizes(self) -> list[list[int]]:
-        batch = self.batch
-        tokens = [batch.tokens, batch.positions, *(group.slots for group in batch.groups)]
-        rows = [batch.logits, batch.lengths, batch.last_rows, batch.state_slots]
-        rows += [group.page_offsets for group in batch.groups]
-        pools = [[tensor for kv in kvs for tensor in kv.tensors] for kvs in self.pools]
-        return [[tensor.shape[0] for tensor in tensors] for tensors in (tokens, rows, self.states, *pools)]

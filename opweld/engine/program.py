@@ -28,14 +28,21 @@ class Program:
 def run_step(forward: Forward, cache: PagedCache) -> None:
     """All that is compiled. It returns nothing, and reads only tensors that stay where they are."""
     batch = cache.batch
-    # Comparing sizes makes them one symbol, without which no two layers would be equal.
-    for sizes in cache.equal_sizes():
-        for size in sizes[1:]:
-            if size != sizes[0]:
-                raise ValueError("opweld: the tensors of a step differ in size")
+    _tie_sizes([batch.tokens, batch.positions, *[group.slots for group in batch.groups]])
+    _tie_sizes([batch.logits, batch.lengths, batch.last_rows, batch.state_slots])
+    _tie_sizes([batch.lengths, *[group.page_offsets for group in batch.groups]])
     # This guard gives steps of few rows a graph of their own, whose linear layers take in the norms.
     if batch.tokens.shape[0] <= FEW_ROWS:
         pass
     drawn = batch.sampled[(-1 - batch.tokens).clamp(min=0)].clamp(min=0)  # A failed draw is -1.
     tokens = drawn.where(batch.tokens < 0, batch.tokens)
     batch.logits.copy_(forward(tokens[None], batch.positions[None].long(), batch.last_rows.long()))
+    for tensors in (cache.states, *cache.pools):  # Last, since a layer must be the first to reach its own tensors.
+        _tie_sizes(tensors)
+
+
+def _tie_sizes(tensors: list[Tensor]) -> None:
+    """Comparing sizes makes them one symbol, without which no two layers would compile alike."""
+    for tensor in tensors[1:]:
+        if tensor.shape[0] != tensors[0].shape[0]:
+            raise ValueError("opweld: the tensors of a step differ in size")

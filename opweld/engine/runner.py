@@ -22,6 +22,8 @@ from opweld.graph_passes.cudagraphs.fetching import fetch
 from opweld.graph_passes.policy import FEW_ROWS
 
 _PROBE_TOKENS = 4
+# A size that is traced while it equals one of the model's may be taken for a constant.
+_FEW_SIZES, _MANY_SIZES, _PAGES_AND_SLOTS = (29, 23), (67, 23), 10
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -89,15 +91,15 @@ def _checksum(weight: Tensor) -> Tensor:
 
 def _warm_up(program: Program, limits: Limits) -> int:
     """The policy decides by the sizes that are compiled, so those should not depend on which requests come first."""
-    device, rows = program.layout.device, max(min(limits.max_sequences, limits.max_tokens - 1), 2)
-    runner = Runner(
-        program, dataclasses.replace(limits, records=False), Sizes([1] * len(program.layout.pools), 1), rows
-    )
-    runner.forward(Step(), (2, 2))
-    if device.type != "cuda":
-        if limits.max_tokens > FEW_ROWS:
-            runner.forward(Step(), (2 * FEW_ROWS, 2))
+    layout, device = program.layout, program.layout.device
+    few, many = _FEW_SIZES, _MANY_SIZES
+    if device.type == "cuda":
+        many = max(limits.max_tokens, many[0]), max(min(limits.max_sequences, limits.max_tokens - 1), many[1])
+    sizes = Sizes([_PAGES_AND_SLOTS] * len(layout.pools), _PAGES_AND_SLOTS)
+    runner = Runner(program, dataclasses.replace(limits, records=False), sizes, rows=many[1])
+    runner.forward(Step(), few)
+    if limits.max_tokens <= FEW_ROWS:
         return 0
     before = memory.free_bytes(device)
-    runner.forward(Step(), (max(limits.max_tokens, 3), rows))
-    return max(before - torch.cuda.mem_get_info(device)[0], 0)
+    runner.forward(Step(), many)
+    return max(before - torch.cuda.mem_get_info(device)[0], 0) if device.type == "cuda" else 0
