@@ -133,6 +133,7 @@ GIVEN = {
         ),
         "summarize_mask": lambda: floats(q__k__v=(1, 2, 4, 64), mask=(1, 1, 4, 4)) | {"q_len": 4, "k_len": 4},
         "scaled_dot_product_attention": attention,
+        "paged_attention": dict,
         "KVCache.allocate": lambda: attention(lengths=integers([0, 7])),
         "visible_range": filled_cache,
         "fused_qkv": lambda: (

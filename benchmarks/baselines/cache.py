@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from opweld.benchmarks.baselines.attention import sdpa
-from opweld.benchmarks.baselines.entrants import Lineup, OnOwnInputs, as_is, under_inductor
+from opweld.benchmarks.baselines.entrants import Function, Lineup, OnOwnInputs, as_is, under_inductor
 from opweld.custom_ops.attention.kv_cache.codec_reference import decode, encode, hadamard
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.layers.norm.reference import rms_norm
@@ -31,6 +32,32 @@ def _unpaged(arguments: Arguments) -> Arguments:
     plain, table, length = _in_16_bits(arguments), arguments["block_table"], int(arguments["lengths"][0])
     k, v = (plain[name][table].transpose(1, 2).flatten(2, 3)[:, :, :length] for name in ("k_cache", "v_cache"))
     return {"q": arguments["q"], "k": k.contiguous(), "v": v.contiguous()}
+
+
+def _with_block_table(step: Arguments) -> Arguments:
+    """A step that only decodes, as the arguments of `cache_attention`."""
+    most_pages = -(-int(step["lengths"].max()) // step["k_cache"].shape[2])
+    entries = step["page_offsets"][:, None] + torch.arange(most_pages, device=step["q"].device)
+    cache = {name: step[name] for name in ("k_cache", "v_cache", "k_scales", "v_scales", "format", "lengths")}
+    return cache | {"q": step["q"][:, :, None], "block_table": step["pages"][entries.clamp(max=len(step["pages"]) - 1)]}
+
+
+def _packed(step: Arguments) -> Arguments:
+    """A step's filled keys laid end to end, as the arguments of `varlen_attention`."""
+    lengths, page_size = step["lengths"], step["k_cache"].shape[2]
+    positions = torch.cat([torch.arange(length, device=lengths.device) for length in lengths.tolist()])
+    pages = step["pages"][step["page_offsets"].repeat_interleave(lengths) + positions // page_size]
+    k, v = (step[name][pages, :, positions % page_size].transpose(0, 1) for name in ("k_cache", "v_cache"))
+    totals = {"cu_seqlens_q": step["cu_seqlens_q"], "cu_seqlens_k": F.pad(lengths.cumsum(0), (1, 0))}
+    return {"q": step["q"].transpose(0, 1), "k": k, "v": v, "causal": True, "bottom_right": True, **totals}
+
+
+def _one_token_by_sdpa(backend: SDPBackend) -> OnOwnInputs:
+    def prepare(arguments: Arguments) -> Function:
+        attend = sdpa(backend)(arguments)
+        return lambda **operands: attend(**operands)[:, :, 0]
+
+    return OnOwnInputs(lambda step: _unpaged(_with_block_table(step)), prepare)
 
 
 def _append(k: Tensor, v: Tensor, positions: Tensor, block_table: Tensor, format: str, **cache: Any) -> None:
@@ -57,10 +84,29 @@ _UNPAGED: Lineup = {
     "cuDNN": OnOwnInputs(_unpaged, sdpa(SDPBackend.CUDNN_ATTENTION)),
 }
 _QUANTIZED = _UNPAGED | {"16-bit cache": OnOwnInputs(_in_16_bits, as_is(CASES["cache_attention"].op))}
+_DECODING: Lineup = {
+    "cache_attention": OnOwnInputs(
+        _with_block_table, as_is(lambda **arguments: CASES["cache_attention"].op(**arguments)[0][:, :, 0])
+    )
+}
+_PREFILLING: Lineup = {
+    "varlen_attention, unpaged": OnOwnInputs(
+        _packed, as_is(lambda **arguments: CASES["varlen_attention"].op(**arguments)[0].transpose(0, 1))
+    )
+}
+_EVEN: Lineup = {
+    "FlashAttention-2": _one_token_by_sdpa(SDPBackend.FLASH_ATTENTION),
+    "cuDNN": _one_token_by_sdpa(SDPBackend.CUDNN_ATTENTION),
+}
 
 LINEUPS: dict[str, Lineup] = {
     "cache_attention": _UNPAGED,
     **{f"cache_attention:1x70000-{format}": _QUANTIZED for format in FORMATS if format != "16-bit"},
+    **{
+        f"paged_attention:{workload}": _DECODING if workload.startswith("decode") else _PREFILLING
+        for workload in CASES["paged_attention"].workloads
+    },
+    "paged_attention:decode-32x4096": _DECODING | _EVEN,
     "kv_cache_append": {"Inductor": under_inductor(_append)},
     "rope_cache_append": {"Inductor": under_inductor(_rope_append)},
 }

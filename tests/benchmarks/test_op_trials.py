@@ -24,6 +24,7 @@ CPU, MACHINE = torch.device("cpu"), Machine("CPU", {}, 1.0)
 SMALLER = {32768: 8, 4096: 32, 14336: 48, 8192: 16, 65536: 128, 2048: 32, 1536: 32, 768: 16}
 # A cache's tensors depend on one another, so its workloads are made at a smaller size instead.
 SHORTER = {"cache_attention": {"length": 100}, "kv_cache_append": {"tokens": 70}, "rope_cache_append": {"tokens": 70}}
+SHORTER["paged_attention"] = {"sequences": [(1, 100)] * 2}
 
 
 def shrunk(workload):
@@ -76,6 +77,8 @@ def bench(local_workers, monkeypatch, tmp_path):
         ("matmul:gemm-8b-up", {"cuBLAS"}),
         ("cache_attention:1x4096", {"FlashAttention-2"}),
         ("cache_attention:*rk8v4", {"FlashAttention-2", "16-bit cache"}),
+        ("paged_attention:decode-32x4096", {"cache_attention", "FlashAttention-2"}),
+        ("paged_attention:mixed", {"varlen_attention, unpaged"}),
         ("kv_cache_append:*rk8v4", {"Inductor"}),
         ("rope_cache_append", {"Inductor"}),
         ("merge_attention_states", {"Inductor"}),

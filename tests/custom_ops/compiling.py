@@ -1,5 +1,6 @@
 """Compiling for a GPU that is not there."""
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -34,13 +35,19 @@ def compile_offline(kernel: Any, arch: int, arguments: Mapping[str, Any]) -> Any
     return repaired(lambda **more: triton.compile(code, target, options.__dict__ | more))
 
 
-def resources_of(compiled: Any) -> Resources:
-    """What one program of a compiled kernel occupies, by the assembler's own report."""
+@functools.lru_cache(1)
+def report_on(compiled: Any) -> str:
+    """The assembler's own."""
     ptx, assembler = compiled.asm["ptx"], get_ptxas(compiled.metadata.target.arch)
     architecture = re.findall(r"\.target (\w+)", ptx)[0]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         command = [assembler.path, "-v", f"--gpu-name={architecture}", "kernel.ptx"]
-        report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+
+
+def resources_of(compiled: Any) -> Resources:
+    """What one program of a compiled kernel occupies."""
+    report = report_on(compiled)
     registers, spilled = (int(re.findall(rf"(\d+) {what}", report)[0]) for what in ("registers", "bytes spill stores"))
     return Resources(compiled.metadata.shared, registers, spilled)

@@ -97,6 +97,10 @@ def sized_call(name, batch, tokens, device):
         "summarize_mask": lambda: (integers(batch, 1, tokens, tokens, below=2, dtype=torch.bool), tokens, tokens),
         "blitz_sparse_attention": lambda: (heads(), heads(), heads(), None, 0.1),
         "cache_attention": lambda: (heads(1), heads(), heads(), lengths()),
+        "paged_attention": lambda: (
+            rows(HEADS, 64), heads(4), heads(4), lengths(batch + 1).cumsum(0) - tokens, lengths(),
+            integers(tokens, below=1), integers(batch, below=1),
+        ),
         "kv_cache_append": lambda: (heads(), heads(), *caches()),
         "rope_cache_append": lambda: (heads(), heads(), heads(), floats(tokens, 32), floats(tokens, 32), *caches()),
         "merge_attention_states": lambda: tuple(x for _ in "ab" for x in (heads(), floats(batch, HEADS, tokens))),

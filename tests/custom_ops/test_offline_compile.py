@@ -248,6 +248,7 @@ SLOW = {
     "attention-d512-float32",
     "delta-float32-wide",
     "experts-gpt-oss-train",
+    *(f"paged-{step}" for step in ("d64", "d256", "d256-fp8", "d512", "d512-float32", "d64-float32")),
 }
 SLOW_ON = {
     "sm_80": set(CALLS),  # sm_86 has the same instructions, and less shared memory.

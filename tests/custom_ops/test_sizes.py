@@ -111,7 +111,10 @@ def most_elements(case, batch, tokens):
 
 
 # These have no independent sequences. Those that can be so large have tests of their own.
-UNBATCHED = ("varlen", "moe_pack", "moe_reduce", "metadata", "moe_sort", "group_gemm", "nms", "dequantize", "dot")
+UNBATCHED = (
+    *("varlen", "paged", "moe_pack", "moe_reduce", "metadata", "moe_sort"),
+    *("group_gemm", "nms", "dequantize", "dot"),
+)
 
 
 @pytest.mark.gpu

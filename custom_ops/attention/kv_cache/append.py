@@ -30,15 +30,7 @@ def append_tokens(
     num_pages: tl.tensor,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
-    HEAD_SIZE_PADDED: tl.constexpr,
-    VALUE_SIZE_PADDED: tl.constexpr,
-    KEY_KIND: tl.constexpr,
-    VALUE_KIND: tl.constexpr,
-    KEY_GROUPS: tl.constexpr,
-    VALUE_GROUPS: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
+    CACHE: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -48,6 +40,8 @@ def append_tokens(
 ) -> None:
     """A program takes a tile of tokens of one head. Key heads come first, then value heads, then query heads."""
     gdc_wait_and_launch(USE_GDC)
+    KEY_KIND: tl.constexpr = CACHE.key_kind
+    VALUE_KIND: tl.constexpr = CACHE.value_kind
     ROLES: tl.constexpr = 2 * NUM_KV_HEADS + NUM_HEADS
     num_m_blocks, role = tl.cdiv(length, BLOCK_M), tl.program_id(0) % ROLES
     seq, start_m = tl.program_id(0) // ROLES // num_m_blocks, tl.program_id(0) // ROLES % num_m_blocks * BLOCK_M
@@ -56,23 +50,34 @@ def append_tokens(
     bounds = length, capacity, num_pages
     # Each branch finds its own places. Given one set, Triton 3.6 can fail to compile two branches that store to it.
     if role < NUM_KV_HEADS:
-        pages, slots, written = _places(positions, counts, table, seq, tokens, *bounds, PAGE_SIZE, CONSECUTIVE)
+        pages, slots, written = _places(positions, counts, table, seq, tokens, *bounds, CACHE.page_size, CONSECUTIVE)
         new_keys = _norm_and_rope(
             k, seq, role, tokens, length, tables, k_weight, eps, weight_offset,
-            HEAD_SIZE, HEAD_SIZE_PADDED, ROTARY_DIM, TABLE_WIDTH, INTERLEAVED,
+            CACHE.head_size, CACHE.head_size_padded, ROTARY_DIM, TABLE_WIDTH, INTERLEAVED,
         )  # fmt: skip
-        store_rows(keys, pages, role, slots, written, new_keys, HEAD_SIZE, KEY_KIND, KEY_GROUPS, True)
+        store_rows(keys, pages, role, slots, written, new_keys, CACHE.head_size, KEY_KIND, CACHE.key_groups, True)
     elif role < 2 * NUM_KV_HEADS:
-        pages, slots, written = _places(positions, counts, table, seq, tokens, *bounds, PAGE_SIZE, CONSECUTIVE)
+        pages, slots, written = _places(positions, counts, table, seq, tokens, *bounds, CACHE.page_size, CONSECUTIVE)
         head = role - NUM_KV_HEADS
-        new_values = load_tile(v, seq, head, start_m, 0, length, VALUE_SIZE, BLOCK_M, VALUE_SIZE_PADDED)
-        store_rows(values, pages, head, slots, written, new_values, VALUE_SIZE, VALUE_KIND, VALUE_GROUPS, False)
+        new_values = load_tile(v, seq, head, start_m, 0, length, CACHE.value_size, BLOCK_M, CACHE.value_size_padded)
+        store_rows(
+            values,
+            pages,
+            head,
+            slots,
+            written,
+            new_values,
+            CACHE.value_size,
+            VALUE_KIND,
+            CACHE.value_groups,
+            False,
+        )
     elif q is not None:
         queries = _norm_and_rope(
             q, seq, role - 2 * NUM_KV_HEADS, tokens, length, tables, q_weight, eps, weight_offset,
-            HEAD_SIZE, HEAD_SIZE_PADDED, ROTARY_DIM, TABLE_WIDTH, INTERLEAVED,
+            CACHE.head_size, CACHE.head_size_padded, ROTARY_DIM, TABLE_WIDTH, INTERLEAVED,
         )  # fmt: skip
-        store_tile(q_out, seq, role - 2 * NUM_KV_HEADS, start_m, length, HEAD_SIZE, queries)
+        store_tile(q_out, seq, role - 2 * NUM_KV_HEADS, start_m, length, CACHE.head_size, queries)
 
 
 @triton.jit

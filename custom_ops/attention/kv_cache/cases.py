@@ -1,5 +1,7 @@
 """Test and benchmark cases of the cache ops."""
 
+import itertools
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -111,6 +113,38 @@ def _sample_attention(draw: Draw) -> Arguments:
     return arguments | cache | {"window_left": left, "window_right": right}
 
 
+def _sample_step(draw: Draw) -> Arguments:
+    format, (heads, key_heads) = draw.choice("16-bit", "16-bit", *FORMATS), draw.choice((4, 2), (7, 1), (1, 1))
+    sizes, (page_size, num_pages) = (
+        _sample_sizes(draw, format),
+        draw.choice((64, 4), (16, 9), (5, 11), (128, 2), (8, 0)),
+    )
+    k, v = (draw.floats((num_pages, key_heads, page_size, size)) for size in sizes)
+    cache = {name: x if x is None else draw.lay_out(x) for name, x in _encoded(k, v, format).items()}
+    tokens, totals = draw.choice(
+        (3, (0, 1, 2, 2)), (24, (0, 1, 1, 21)), (3, (1, 1, 4, 4)), (20, (-1, 18, 9, 19)), (2, (0,)), (0, (0, 0))
+    )
+    sequences, listed = len(totals) - 1, num_pages + 1
+    extras = {
+        "softcap": 2.0,
+        "scale": -0.1,
+        "sinks": draw.floats((heads,)),
+        "window_left": draw.choice(0, 7, 100),
+    }
+    return (
+        {name: value for name, value in extras.items() if draw.choice(False, False, True)}
+        | cache
+        | {
+            "q": draw.floats((tokens, heads, sizes[0])),
+            "cu_seqlens_q": draw.lay_out(torch.tensor(totals, dtype=draw.choice(torch.int32, torch.int64))),
+            "lengths": draw.integers((sequences,), -1, listed * page_size),
+            "pages": draw.integers((listed,), *draw.choice((0, max(num_pages - 1, 0)), (-1, num_pages))),
+            "page_offsets": draw.integers((sequences,), -1, 1),
+            "format": format,
+        }
+    )
+
+
 def _sample_merge(draw: Draw) -> Arguments:
     shape = draw.choice((2, 3, 1, 64), (1, 2, 45, 40), (1, 1, 3, 512), (0, 2, 3, 8))
     arguments: Arguments = {}
@@ -130,6 +164,31 @@ def _paged(device: torch.device, batch: int, length: int, format: str) -> Argume
 def _decode(device: torch.device, batch: int, length: int, format: str = "16-bit") -> Arguments:
     lengths = torch.full((batch,), length, dtype=torch.int32, device=device)
     return {"q": normal(device, batch, 32, 1, 128), "lengths": lengths, **_paged(device, batch, length, format)}
+
+
+def _step(
+    device: torch.device, sequences: Sequence[tuple[int, int]], format: str = "16-bit", head_size: int = 128
+) -> Arguments:
+    """Each sequence is its number of queries and its length."""
+
+    def totals(counts: Iterable[int]) -> Tensor:
+        return torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
+
+    counts, lengths = zip(*sequences, strict=True)
+    page_counts = [-(-length // _BENCHMARK_PAGE) for length in lengths]
+    k, v = (normal(device, sum(page_counts), 8, _BENCHMARK_PAGE, head_size) for _ in "kv")
+    return _encoded(k, v, format) | {
+        "q": normal(device, sum(counts), 32, head_size),
+        "cu_seqlens_q": totals(counts),
+        "lengths": totals(lengths).diff(),
+        "pages": torch.randperm(len(k), dtype=torch.int32, device=device),
+        "page_offsets": totals(page_counts)[:-1],
+        "format": format,
+    }
+
+
+def _decoding(count: int, shortest: int, longest: int) -> list[tuple[int, int]]:
+    return [(1, shortest + (longest - shortest) * (index * 37 % count) // count) for index in range(count)]
 
 
 def _prompt(device: torch.device, format: str = "16-bit", tokens: int = 8192) -> Arguments:
@@ -154,6 +213,16 @@ def _append_cost(arguments: dict[str, Any]) -> Cost:
     return Cost(bytes_of(*arguments.values(), arguments.get("q")), 0)
 
 
+def _step_cost(arguments: dict[str, Any]) -> Cost:
+    """Only the filled slots are counted, and the pairs that a query sees."""
+    q, counts, lengths = arguments["q"], arguments["cu_seqlens_q"].diff().long(), arguments["lengths"].long()
+    slot = bytes_of(
+        *(arguments[name][0, :, 0] for name in ("k_cache", "v_cache", *_SCALES) if arguments[name] is not None)
+    )
+    pairs = int((counts * lengths - counts * (counts - 1) // 2).sum()) if counts.max() > 1 else 0
+    return Cost(2 * bytes_of(q) + slot * int(lengths.sum()), 4 * pairs * q[0].numel())
+
+
 CASES = (
     OpCase.of(
         ops.cache_attention,
@@ -164,6 +233,26 @@ CASES = (
             "32x4096": partial(_decode, batch=32, length=4096),
             **{f"1x70000-{name}": partial(_decode, batch=1, length=70_000, format=name) for name in list(FORMATS)[1:]},
         },
+        stored=_SCALES,
+        exemptions=(SKIPS_HIDDEN_KEYS,),
+    ),
+    OpCase.of(
+        ops.paged_attention,
+        _sample_step,
+        {
+            "decode-32x4096": partial(_step, sequences=[(1, 4096)] * 32),
+            "decode-256": partial(_step, sequences=_decoding(256, 1000, 2000)),
+            **{
+                f"decode-256-{name}": partial(_step, sequences=_decoding(256, 1000, 2000), format=name)
+                for name in list(FORMATS)[1:]
+            },
+            "decode-128-d64": partial(_step, sequences=_decoding(128, 100, 1500), head_size=64),
+            "decode-uneven": partial(_step, sequences=[*_decoding(63, 1, 1000), (1, 100_000)]),
+            "prefill-8x1000": partial(_step, sequences=[(1000, 1000)] * 8),
+            "prefill-32-after-70000": partial(_step, sequences=[(32, 70_032)]),
+            "mixed": partial(_step, sequences=[*_decoding(255, 1000, 2000), (2048, 8192)]),
+        },
+        measure=_step_cost,
         stored=_SCALES,
         exemptions=(SKIPS_HIDDEN_KEYS,),
     ),

@@ -3,18 +3,17 @@
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
-from opweld.custom_ops.attention.flash.call import head_widths, mask_argument, padded_width
+from opweld.custom_ops.attention.flash.call import mask_argument, padded_width
 from opweld.custom_ops.attention.kv_cache import append, attend, combine, config
+from opweld.custom_ops.attention.kv_cache.arguments import by_slot, cache_arguments, window_size
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided
 from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.fake_impls.checks import empty
-from opweld.fake_impls.flash import MAX_LENGTH
-from opweld.fake_impls.kv_cache import FORMATS, capacity_of
+from opweld.fake_impls.kv_cache import capacity_of
 from opweld.fake_impls.rope import rotated_channels
 
 _NO_QUERIES: dict[str, Any] = dict.fromkeys(
@@ -59,7 +58,7 @@ def _append(
 ) -> None:
     batch, kv_heads, length, _ = k.shape
     cache = _cache_arguments(k_cache, v_cache, block_table, k_scales, v_scales, format)
-    width, consecutive = max(cache["HEAD_SIZE_PADDED"], cache["VALUE_SIZE_PADDED"]), positions.dim() < 2
+    width, consecutive = cache["CACHE"].width, positions.dim() < 2
     block_m = config.tokens_per_program(length, width)
     launch(
         append.append_tokens,
@@ -108,9 +107,9 @@ def cache_attention(
     gpu, cache = device_info(q.device), _cache_arguments(k_cache, v_cache, block_table, k_scales, v_scales, format)
     rope_size = 0 if q_rope is None else q_rope.shape[3]
     scale = (head_size + rope_size) ** -0.5 if scale is None else scale
-    window_left, window_right = _window_size(window_left), 0 if causal else _window_size(window_right)
+    window_left, window_right = window_size(window_left), 0 if causal else window_size(window_right)
 
-    rows, width = q_len * heads // kv_heads, max(cache["HEAD_SIZE_PADDED"], cache["VALUE_SIZE_PADDED"])
+    rows, width = q_len * heads // kv_heads, cache["CACHE"].width
     tiles = config.attention_tiles(gpu, q.dtype, rows, width, quantized=k_scales is not None)
     programs = batch * kv_heads * ceil_div(rows, tiles.block_m)
     num_splits = config.num_splits_for(gpu, tiles, programs, min(cache["capacity"], window_left + q_len + window_right))
@@ -121,7 +120,7 @@ def cache_attention(
         q.device,
         q=strided(q),
         q_rope=strided(q_rope),
-        rope_keys=None if k_rope_cache is None else (_paged(k_rope_cache), None),
+        rope_keys=None if k_rope_cache is None else (by_slot(k_rope_cache), None),
         lengths=strided(lengths, rank=1),
         starts=strided(starts, rank=1),
         q_lengths=strided(q_lengths, rank=1),
@@ -136,7 +135,6 @@ def cache_attention(
         NUM_HEADS=heads,
         ROPE_SIZE=rope_size,
         ROPE_SIZE_PADDED=padded_width(rope_size),
-        ALIGNED=k_scales is not None and _holds_words(k_cache) and _holds_words(v_cache),
         BOTTOM_RIGHT=bottom_right,
         BLOCK_M=tiles.block_m,
         BLOCK_N=tiles.block_n,
@@ -216,36 +214,9 @@ def _cache_arguments(
     v_scales: Tensor | None,
     format: str,
 ) -> dict[str, Any]:
-    (num_pages, kv_heads, page_size, head_size), (key_codec, value_codec) = k_cache.shape, FORMATS[format]
-    value_size = v_cache.shape[3] * value_codec.codes_per_element
-    return {
-        "keys": (_paged(k_cache), _paged(k_scales)),
-        "values": (_paged(v_cache), _paged(v_scales)),
+    return cache_arguments(k_cache, v_cache, k_scales, v_scales, format, is_paged=block_table is not None) | {
         "table": strided(block_table),
         "capacity": capacity_of(k_cache, block_table),
-        "num_pages": num_pages,
-        "NUM_KV_HEADS": kv_heads,
-        "KEY_KIND": key_codec.kind,
-        "VALUE_KIND": value_codec.kind,
-        "KEY_GROUPS": key_codec.scales_per_row(head_size),
-        "VALUE_GROUPS": value_codec.scales_per_row(value_size),
-        "PAGE_SIZE": None if block_table is None else page_size,
-        **head_widths(head_size, value_size),
+        "NUM_KV_HEADS": k_cache.shape[1],
         **pdl_options(device_info(k_cache.device)),
     }
-
-
-def _paged(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    """A strided tensor whose step from slot to slot is compiled in. A model has one such step, at any length."""
-    parts = strided(tensor)
-    return parts and (*parts[:3], tl.constexpr(parts[3]), parts[4])
-
-
-def _holds_words(codes: Tensor) -> bool:
-    """Whether rows of bytes can be read as 16-bit words."""
-    *outer, inner = codes.stride()
-    return inner == 1 and not any(offset % 2 for offset in (codes.data_ptr(), *outer))
-
-
-def _window_size(window: int) -> int:
-    return 2 * MAX_LENGTH if window < 0 else min(window, 2 * MAX_LENGTH)

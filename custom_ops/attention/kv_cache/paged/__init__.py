@@ -1,0 +1,1 @@
+"""The kernels of `paged_attention`. The host knows no length, so each program finds its own work from the sequences."""

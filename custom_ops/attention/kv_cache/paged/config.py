@@ -1,0 +1,73 @@
+"""Tiles of paged attention."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from opweld.custom_ops.attention.kv_cache.config import Tiles, attention_tiles
+from opweld.custom_ops.runtime.devices import DeviceInfo
+from opweld.custom_ops.runtime.launch import ceil_div
+
+# In blocks of keys. Below this, a split of a prefill tile would save less than its combine costs.
+SMALLEST_PREFILL_SPLIT = 8
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a kernel cuts up its work. A tile's rows are whole tokens, each with one group of the heads of a KV head."""
+
+    num_heads: int
+    num_kv_heads: int
+    page_size: int
+    block_m: int
+    block_n: int
+    block_s: int
+    """Sequences that a program reads at once."""
+
+    @property
+    def queries_per_kv(self) -> int:
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def group_size(self) -> int:
+        return min(self.queries_per_kv, self.block_m)
+
+    @property
+    def groups_per_kv(self) -> int:
+        return ceil_div(self.queries_per_kv, self.group_size)
+
+    @property
+    def num_groups(self) -> int:
+        return self.num_kv_heads * self.groups_per_kv
+
+    @property
+    def tokens(self) -> int:
+        return self.block_m // self.group_size
+
+
+def decode_tiles(gpu: DeviceInfo, dtype: torch.dtype, queries_per_kv: int, width: int, quantized: bool) -> Tiles:
+    """Those of `cache_attention`. On Hopper, every head size gets the fourth stage that speeds up that of 128."""
+    tiles = attention_tiles(gpu, dtype, queries_per_kv, width, quantized)
+    if gpu.is_hopper and tiles.block_m == 16 and dtype != torch.float32 and not quantized:
+        return replace(tiles, num_stages=4, programs_per_sm=4 if width <= 64 else tiles.programs_per_sm)
+    return tiles
+
+
+def prefill_tiles(gpu: DeviceInfo, dtype: torch.dtype, width: int, quantized: bool) -> Tiles:
+    if dtype == torch.float32:
+        return Tiles(32, 32, 4, 1) if width <= 64 else Tiles(16, 16, 4, 1)
+    if width > 256:
+        return Tiles(32, 32, 8, 2, 1) if gpu.is_hopper else Tiles(16, 16, 4, 2, 1)
+    if not gpu.is_hopper:
+        return Tiles(64, 64 if width <= 64 else 32, 4, 2, 1 if width > 128 else 2)
+    if width > 128:
+        return Tiles(128, 32 if quantized else 64, 8, 2, 1)
+    if quantized:  # A block is decoded once for all the rows.
+        return Tiles(128, 64, 8, 3, 1)
+    # Programs share an SM, so that one's softmax runs beside another's products.
+    return Tiles(64, 64, 4, 3, 2 if width > 64 else 3)
+
+
+def combine_warps(sequences: int) -> int:
+    """Few sequences have many splits each, and many have one or two."""
+    return 4 if sequences <= 8 else 1
