@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opweld.fake_impls.checks import FLOATS, INDICES, Checks, accumulator_dtype, empty
+from opweld.fake_impls.checks import FLOATS, INDICES, Checks, absent, accumulator_dtype, empty
 
 MAX_VOCABULARY = 1 << 20
 BLOCK_SIZE = 128
@@ -22,9 +22,9 @@ def sample_tokens(
     min_p: Tensor | None,
     seeds: Tensor,
     offsets: Tensor,
-    counts: Tensor | None = None,
-    slots: Tensor | None = None,
-    penalties: Tensor | None = None,
+    counts: Tensor | None,
+    slots: Tensor | None,
+    penalties: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Choose a token for each row of logits, with that row's own settings and seed.
 
@@ -66,6 +66,50 @@ def sample_tokens(
         if (companion is None) != (counts is None):
             raise checks.refuse(name, None if companion is None else "given", "given just when counts is")
     return empty(logits, (batch,), torch.int64), empty(logits, (batch,), accumulator_dtype(logits))
+
+
+def warp_logits(
+    logits: Tensor,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    repetition_penalty: float = 1.0,
+    seen: Tensor | None = None,
+    first_seen: Tensor | None = None,
+    times: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The scores that transformers' repetition penalty and its temperature, top-k, top-p and min-p warpers leave.
+
+    Of the tokens that tie at top-p's cut, it keeps as many as it needs from the highest id down, as a stable sort does.
+    A row with a NaN, `+inf` or no finite logit is not filtered. It has no gradients.
+
+    Args:
+        logits: [B, V], for V up to 2^20.
+        seen: integers [B, L]: the tokens that get the penalty. Any outside [0, V) are passed over.
+        first_seen: integers [B]: where each row of `seen` begins, after its padding.
+        times: float32 [B, V], drawn by `exponential_()`. With them the result is `exp(scores - maximum) / times`, whose
+            argmax is what `torch.multinomial` would have drawn.
+
+    Returns:
+        `(scores, is_sound)`. `scores` is float32 [B, V]. `is_sound` is empty without `times`, and otherwise bool [B]:
+        whether the row has a distribution to draw from. One that has none is all NaN.
+    """
+    checks = Checks("warp_logits", logits.device)
+    batch, vocabulary = _check_logits(checks, logits)
+    for name, divisor in (("temperature", temperature), ("repetition_penalty", repetition_penalty)):
+        if isinstance(divisor, int | float) and not divisor > 0:
+            raise checks.refuse(name, divisor, "above 0")
+    checks.not_negative("top_k", top_k)
+    checks.share("top_p", top_p)
+    checks.share("min_p", min_p)
+    checks.tensor("seen", seen, INDICES, (batch, "tokens"))
+    checks.tensor("first_seen", first_seen, INDICES, (batch,))
+    checks.tensor("times", times, _SETTINGS, (batch, vocabulary))
+    if seen is None and (repetition_penalty != 1 or first_seen is not None):
+        raise checks.refuse("seen", None, "given with a repetition_penalty or with first_seen")
+    is_sound = absent(logits, torch.bool) if times is None else empty(logits, (batch,), torch.bool)
+    return empty(logits, dtype=accumulator_dtype(logits)), is_sound
 
 
 def _check_logits(checks: Checks, logits: Tensor) -> tuple[int, int]:

@@ -136,6 +136,7 @@ GIVEN = {
         "paged_attention": dict,
         "KVCache.allocate": lambda: attention(lengths=integers([0, 7])),
         "visible_range": filled_cache,
+        "sample_tokens": lambda: floats(logits=(2, 300)),
         "fused_qkv": lambda: (
             experts()
             | floats(gain=(128,), q_weight__k_weight__v_weight__gate_weight__up_weight__down_weight=(128, 128))

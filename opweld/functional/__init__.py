@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from opweld.fake_impls import experts, flash, glu, norm, speculation
+from opweld.fake_impls import experts, flash, glu, norm, speculation, tokens
 from opweld.fake_impls.checks import INDICES, Checks
 from opweld.fake_impls.cross_entropy import MOST_LOGITS
 from opweld.functional.wrapping import wrap_op
@@ -24,6 +24,7 @@ moe_route = wrap_op(experts.moe_route)
 moe_sort = wrap_op(experts.moe_sort)
 moe_combine = wrap_op(experts.moe_combine)
 accept_drafts = wrap_op(speculation.accept_drafts)
+sample_tokens = wrap_op(tokens.sample_tokens)
 
 
 def layer_norm(

@@ -85,6 +85,10 @@ def sized_call(name, batch, tokens, device):
         layer = (weight(64, WIDTH), weight(64, WIDTH), None, floats(4, 64, dtype=torch.float32), floats(64))
         return floats(batch, tokens, WIDTH), *layer, *tables, None, None, None, None, 16
 
+    def sampling():
+        share, seeds = rows(1).float().sigmoid()[:, 0], integers(batch * tokens, below=WIDTH, dtype=torch.int64)
+        return rows(), share, seeds, share, None, seeds, seeds, None, None, None
+
     def typhoon():
         prefix = (floats(tokens, HEADS, 48), floats(tokens, HEADS, 32))
         layer = (weight(HEADS, 32, 128), weight(HEADS, 32, 128))
@@ -177,6 +181,8 @@ def sized_call(name, batch, tokens, device):
         "kv_quant_sparse_attn_sharedkv_metadata": lambda: (lengths(1), tokens, 64),
         "kv_compress_epilog": lambda: (rows(512), integers(1, tokens, 1, 640, below=1, dtype=torch.uint8), slots()),
         "accept_drafts": lambda: (rows(2, WIDTH), integers(batch * tokens, 1, below=WIDTH), rows(2).float().sigmoid()),
+        "sample_tokens": sampling,
+        "warp_logits": lambda: (rows(), 0.7, 20, 0.9, 0.01, 1.1, integers(batch * tokens, 3, below=WIDTH)),
         "typhoon_mla": typhoon,
     }  # fmt: skip
     return makers[name]()

@@ -18,9 +18,9 @@ def sample_tokens(
     min_p: Tensor | None,
     seeds: Tensor,
     offsets: Tensor,
-    counts: Tensor | None = None,
-    slots: Tensor | None = None,
-    penalties: Tensor | None = None,
+    counts: Tensor | None,
+    slots: Tensor | None,
+    penalties: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     logits = logits.to(accumulator_dtype(logits))
     if counts is not None and slots is not None and penalties is not None and len(counts):
@@ -42,6 +42,36 @@ def sample_tokens(
     return tokens, logprobs.where(is_sound, torch.nan)
 
 
+def warp_logits(
+    logits: Tensor,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    repetition_penalty: float = 1.0,
+    seen: Tensor | None = None,
+    first_seen: Tensor | None = None,
+    times: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    scores, (batch, vocabulary) = logits.to(accumulator_dtype(logits)), logits.shape
+    if seen is not None:
+        counted = (seen >= 0) & (seen < vocabulary)
+        if first_seen is not None:
+            counted &= torch.arange(seen.shape[1], device=seen.device) >= first_seen[:, None]
+        is_seen = scores.new_zeros(batch, vocabulary + 1, dtype=torch.bool)
+        is_seen.scatter_(1, seen.long().where(counted, vocabulary), True)
+        penalized = torch.where(scores < 0, scores * repetition_penalty, scores / repetition_penalty)
+        scores = penalized.where(is_seen[:, :-1], scores)
+    scores = scores / temperature
+    top = scores.amax(1, keepdim=True)
+    k, p, least = (top.new_full((batch,), each, dtype=torch.float64) for each in (min(top_k, vocabulary), top_p, min_p))
+    kept = _kept(scores, (scores - top).exp(), k, p, least, splits_ties=True)
+    scores = scores.where(kept | ~top.isfinite(), -torch.inf)
+    if times is None:
+        return scores, None
+    return ((scores - top).exp() / times).where(top.isfinite(), torch.nan), top[:, 0].isfinite()
+
+
 def _penalized(logits: Tensor, counts: Tensor, penalties: Tensor) -> Tensor:
     repetition, frequency, presence = penalties.T[..., None]
     times = counts >> 1
@@ -49,7 +79,14 @@ def _penalized(logits: Tensor, counts: Tensor, penalties: Tensor) -> Tensor:
     return torch.where(counts != 0, repeated - (frequency * times + presence).where(times > 0, 0), logits)
 
 
-def _kept(logits: Tensor, weights: Tensor, top_k: Tensor | None, top_p: Tensor | None, min_p: Tensor | None) -> Tensor:
+def _kept(
+    logits: Tensor,
+    weights: Tensor,
+    top_k: Tensor | None,
+    top_p: Tensor | None,
+    min_p: Tensor | None,
+    splits_ties: bool = False,
+) -> Tensor:
     """`weights` are the probabilities over the largest one."""
     kept = torch.ones_like(logits, dtype=torch.bool)
     if top_k is not None or top_p is not None:
@@ -59,8 +96,13 @@ def _kept(logits: Tensor, weights: Tensor, top_k: Tensor | None, top_p: Tensor |
         kept = logits >= ascending.gather(1, dropped[:, None])
     if top_p is not None:
         tail = (weights * kept).gather(1, order).cumsum(1, dtype=torch.float64)
-        dropped = (tail[:, :-1] <= (1 - top_p.double()[:, None]) * tail[:, -1:]).sum(1) * (top_p < 1)
-        kept &= logits >= ascending.gather(1, dropped[:, None])
+        # Rounding the target makes 0.9 of ten equal tokens just nine.
+        target = top_p.to(weights.dtype)[:, None] * tail[:, -1:].to(weights.dtype)
+        dropped = (tail[:, -1:] - tail[:, :-1] >= target).sum(1) * (top_p < 1)
+        if splits_ties:
+            kept &= order.argsort(1) >= dropped[:, None]
+        else:
+            kept &= logits >= ascending.gather(1, dropped[:, None])
     if min_p is not None:
         kept &= ~(weights < min_p.clamp(max=1)[:, None])
     return kept
