@@ -21,6 +21,7 @@ from opweld.hf.generation import stopping
 from opweld.hf.generation.call import Call, decode, prefill
 from opweld.hf.generation.masks import CACHE_ARGUMENT
 from opweld.hf.generation.refusals import compresses, makes_own_masks, refusal, refusal_of_call
+from opweld.hf.generation.sampling import fused_sampling
 from opweld.hf.interfaces import attention
 from opweld.hf.kept_cache import GenerationCache
 from opweld.hf.methods import Method, method_wrapped, original, replace_method, restore_method, stands_in
@@ -130,6 +131,7 @@ class Generation:
         with turn(), contextlib.ExitStack() as stack:
             stack.callback(_current.reset, _current.set((self.model, call, kwargs)))
             stack.enter_context(method_wrapped(self.model, "prepare_inputs_for_generation", call.prepare_inputs))
+            stack.enter_context(fused_sampling(self.model, call.runs_on))
             if stopping.LATE_STOP.is_on:
                 stack.enter_context(call.stop.watching())
             try:
