@@ -8,13 +8,14 @@ parse, so a matcher cannot overlook it.
 import ast
 import functools
 import operator
+import types
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
-from opweld.graph_passes.compat.torch_internals import registered_op
+from opweld.graph_passes.compat.torch_internals import OpOverload, OpOverloadPacket, registered_op
 
 # "name and other spellings": "parameters". A starred parameter takes all remaining arguments; `*_` stands for those
 # whose whole effect shows in the result's shape and dtype.
@@ -198,7 +199,7 @@ class _Signature:
                 bound[parameter] = argument
             elif (keyword, argument) not in _NEUTRAL_KEYWORDS.items():
                 return None
-        return bound if all(parameter in bound for parameter in self.parameters) else None
+        return bound if all(map(bound.__contains__, self.parameters)) else None
 
 
 _SIGNATURES: dict[str, _Signature] = {}
@@ -227,31 +228,23 @@ def is_known(name: str) -> bool:
 
 def spelling_of(node: Node) -> str:
     """The called method, function, operator or attribute as it is written, or "" if the node calls nothing."""
-    if node.op == "call_method":
-        return str(node.target)
-    if node.op != "call_function":
-        return ""
-    if node.target is getattr:
-        return str(node.args[1])
-    op = registered_op(node.target)
-    return op[1] if op else getattr(node.target, "__name__", "")
+    return _callee(node).spelling
 
 
 def name_of(node: Node) -> str:
     """The name that `parse` would give, without the cost of binding arguments."""
-    signature = _signature(node)
+    signature = _SIGNATURES.get(_callee(node).listed_as)
     return signature.name if signature else ""
 
 
 def opweld_op(node: Node) -> str:
     """The name of the opweld op that the node calls, or ""."""
-    op = registered_op(node.target)
-    return op[1] if op and op[0] == "opweld" else ""
+    return _callee(node).opweld_op
 
 
 def parse(argument: object) -> Call | None:
     """The call that computes `argument`, or None if it is not one of those listed above."""
-    if not isinstance(argument, Node) or not (signature := _signature(argument)):
+    if not isinstance(argument, Node) or not (signature := _SIGNATURES.get(_callee(argument).listed_as)):
         return None
     args = argument.args
     if argument.target is getattr:
@@ -264,21 +257,44 @@ def parse(argument: object) -> Call | None:
     return None if arguments is None else Call(argument, signature.name, arguments)
 
 
-def _signature(node: Node) -> _Signature | None:
-    spelling = spelling_of(node)
-    if node.target is getattr:
-        return _SIGNATURES.get("getitem" if spelling in _FIELDS else spelling)
-    signature = _SIGNATURES.get(_out_of_place(spelling))
-    return signature if signature and (node.op == "call_method" or _is_torch(node.target, spelling)) else None
+class _Callee(NamedTuple):
+    spelling: str = ""
+    listed_as: str = ""
+    """Where its signature would be, or "" if it is not torch's."""
+    opweld_op: str = ""
 
 
-@functools.cache
+_NO_CALLEE = _Callee()
+
+
+def _callee(node: Node) -> _Callee:
+    if node.op not in ("call_function", "call_method"):
+        return _NO_CALLEE
+    if (target := node.target) is getattr:
+        attribute = str(node.args[1])
+        return _Callee(attribute, "getitem" if attribute in _FIELDS else attribute)
+    return _remembered_callee(target) if isinstance(target, _LASTING) else _read_callee(target)
+
+
+def _read_callee(target: object) -> _Callee:
+    """Of a function, or of the method of that name."""
+    if isinstance(target, str):
+        return _Callee(target, _out_of_place(target))
+    namespace, spelling = registered_op(target) or ("", getattr(target, "__name__", ""))
+    listed_as = _out_of_place(spelling) if _is_torch(target, spelling) else ""
+    return _Callee(spelling, listed_as, spelling if namespace == "opweld" else "")
+
+
+# Matchers ask about each node many times. Any other target may be a closure, which would keep its tensors alive.
+_LASTING = (str, types.BuiltinFunctionType, OpOverload, OpOverloadPacket)
+_remembered_callee = functools.lru_cache(1024)(_read_callee)
+
+
 def _out_of_place(spelling: str) -> str:
     name = spelling.strip("_") if spelling.startswith("__") else spelling.removesuffix("_")
     return name[1:] if name in AUGMENTED_OPERATORS else name
 
 
-@functools.lru_cache(1024)
 def _is_torch(target: object, spelling: str) -> bool:
     """A user's own function may well be called `softmax` too."""
     if op := registered_op(target):

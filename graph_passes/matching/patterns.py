@@ -24,6 +24,7 @@ from opweld.graph_passes.matching.values import (
 from opweld.graph_passes.matching.values import value as example
 
 _COPIES = frozenset({"cast", "contiguous", "clone", "reshape", "expand"})
+_MAY_CONVERT = _COPIES | {"dropout", "getitem"}
 _REPEATABLE = _COPIES | {"getitem", "transpose", "permute", "mT", "invert", "logical_not", "eq", "ne", "add", "where"}
 _FINGERPRINT_DEPTH = 8
 
@@ -34,9 +35,14 @@ def is_basic_index(index: object) -> bool:
     return all(item is None or item is ... or type(example(item)) in (slice, int, torch.SymInt) for item in items)
 
 
+def _parse_if(argument: object, names: Collection[str]) -> Call | None:
+    """Most calls have another name, which is far quicker to tell than their arguments."""
+    return parse(argument) if isinstance(argument, Node) and name_of(argument) in names else None
+
+
 def _converted(node: object) -> Node | None:
     """The operand of a call that keeps every element in its place, at most changing the dtype."""
-    call = parse(node)
+    call = _parse_if(node, _MAY_CONVERT)
     if not call or not is_tensor(call.node) or not is_tensor(operand := call.arguments.get("input")):
         return None
     if call.name == "dropout":
@@ -44,9 +50,9 @@ def _converted(node: object) -> Node | None:
     elif call.name == "getitem":
         keeps = is_basic_index(call["index"])
     else:
-        keeps = call.name in _COPIES and (call.name == "cast" or dtype(call.node) == dtype(operand))
-    same_place = same_shape(call.node, operand) and tensor(call.node).device == tensor(operand).device
-    return operand if keeps and same_place else None
+        keeps = call.name == "cast" or dtype(call.node) == dtype(operand)
+    keeps = keeps and same_shape(call.node, operand) and tensor(call.node).device == tensor(operand).device
+    return operand if keeps else None
 
 
 def is_identity(node: Node) -> bool:
@@ -89,8 +95,7 @@ def _has_contiguous_rows(node: Node) -> bool:
 
 def find(argument: object, *names: str) -> Call | None:
     """The call behind `argument`, if it has one of these names."""
-    call = parse(strip(argument))
-    return call if call and call.name in names else None
+    return _parse_if(strip(argument), names)
 
 
 def find_output(argument: object, index: int, *names: str) -> Call | None:

@@ -26,7 +26,7 @@ def value(argument: object) -> Any:
 
 
 def is_tensor(argument: object) -> TypeGuard[Node]:
-    return isinstance(argument, Node) and isinstance(value(argument), torch.Tensor) and not value(argument).is_nested
+    return isinstance(argument, Node) and isinstance(example := value(argument), torch.Tensor) and not example.is_nested
 
 
 def is_float(argument: object) -> TypeGuard[Node]:
@@ -54,6 +54,8 @@ def dtype(node: Node) -> torch.dtype:
 
 def same(a: Size, b: Size) -> bool:
     """Equal in every call that this graph will serve, not just in the traced one."""
+    if type(a) is int and type(b) is int:
+        return a == b
     if isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt) and expression(a) == expression(b):
         return True  # Comparing them would take far longer.
     return statically_known_true(a == b)

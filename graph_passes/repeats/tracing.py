@@ -52,6 +52,7 @@ def _judging(layer: Source) -> Iterator[None]:
 class _Watcher:
     def __init__(self) -> None:
         self._graph: Graph | None = None
+        self._shares_layers = False
         self._traces: list[Trace] = []
         self._agreed: list[tuple[Trace, Trace]] = []
         self._open: tuple[Tracer, Trace] | None = None
@@ -63,11 +64,13 @@ class _Watcher:
     def call(self, tracer: Tracer, module: Variable, arguments: Any, trace: Callable[[], Variable]) -> Variable:
         source = dynamo.source_of(module)
         is_in_a_list = str(getattr(source, "index", "")).isdigit()
-        if self._open or not is_in_a_list or not tracer.is_at_top_level or not capture.shares_layers():
+        if self._open or not is_in_a_list or not tracer.is_at_top_level:
             return trace()
         if tracer.graph is not self._graph:
-            self._graph = tracer.graph
+            self._graph, self._shares_layers = tracer.graph, capture.shares_layers()
             self._forget()
+        if not self._shares_layers:
+            return trace()
         call = known = paths = None
         with _judging(source):
             call = Call(source, dynamo.contents(arguments))

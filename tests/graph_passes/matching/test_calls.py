@@ -1,4 +1,6 @@
+import gc
 import operator
+import weakref
 
 import pytest
 import torch
@@ -58,3 +60,14 @@ def softmax(x, dim):
 )
 def test_a_call_that_means_something_else_does_not_parse(call):
     assert parse(call) is None
+
+
+def test_a_function_that_has_been_read_is_not_kept_alive():
+    def softmax(x, dim):
+        return x
+
+    assert parse(node(softmax, "x", -1)) is None
+    reference = weakref.ref(softmax)
+    del softmax
+    gc.collect()
+    assert reference() is None
