@@ -112,6 +112,8 @@ DIRECT_CODE = Feature(
     "torch._inductor.codegen.custom_extern_kernel_codegen:CUSTOM_EXTERN_KERNEL_CODEGEN",
     "torch._inductor.codegen.custom_extern_kernel_codegen:CustomCodegen",
     "torch._inductor.codegen.wrapper:PythonWrapperCodegen.generate_fallback_kernel",
+    "torch._inductor.ir:FallbackKernel.codegen_args",
+    "torch._inductor.ir:FallbackKernel.codegen_kwargs",
     "torch._inductor.virtualized:V.graph",
 )
 GRAPHS_OF_STEPS = Feature(
@@ -242,10 +244,18 @@ def call_directly(ops: Iterable[OpOverload]) -> None:
 
     def write_call(node: Any, writeline: object) -> None:
         node.python_kernel_name += ".direct"
+        node.codegen_kwargs = functools.partial(_by_position, node, node.codegen_kwargs)
         V.graph.wrapper_code.generate_fallback_kernel(node)
 
     with DIRECT_CODE.attempt():
         CUSTOM_EXTERN_KERNEL_CODEGEN.update({f"torch.ops.{op}": CustomCodegen(python=write_call) for op in ops})
+
+
+def _by_position(call: Any, write_keywords: Callable[[], list[str]]) -> list[str]:
+    """Inductor names each argument that has a default, and the op would put them back in order in every call."""
+    rest, keywords = parameters_of(call.op_overload)[len(call.codegen_args()) :], write_keywords()
+    written = dict(keyword.split("=", 1) for keyword in keywords)
+    return [written[name] for name in rest] if written.keys() == set(rest) else keywords
 
 
 def reset_cuda_graphs() -> None:

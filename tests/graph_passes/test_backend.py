@@ -75,6 +75,19 @@ def test_the_usual_reshape_after_attention_is_free(randn):
 
 
 @pytest.mark.newest
+def test_generated_code_passes_the_ops_arguments_by_position(randn):
+    def program(x, weight, scale):
+        return torch.ops.opweld.fused_linear(x, weight, activation="gelu", eps=0.5, norm_weight=scale)
+
+    operands = randn(3, 16, grad=False), randn(16, 16, grad=False), randn(16, grad=False)
+    result, (code,) = run_and_get_code(torch.compile(program, backend="opweld"), *operands)
+    assert_close([result], [program(*operands)])
+    (arguments,) = [line.partition(".direct(")[2] for line in code.splitlines() if ".direct(" in line]
+    assert "0.5, 0.0, 'gelu'" in arguments
+    assert "=" not in arguments
+
+
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("environment", "options", "expected"),
     [
