@@ -1,8 +1,8 @@
 """The private attributes in which torch keeps a module's hooks, parts and tensors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -27,9 +27,41 @@ def global_hooks() -> list[Callable[..., Any]]:
     return [hook for name in _HOOKS for hook in getattr(nn.modules.module, f"_global{name}").values()]
 
 
-def tensors_of(module: nn.Module) -> list[Tensor]:
-    """Its own parameters and buffers, in a tenth of the time that the public iterators take."""
-    return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
+class Inventory(NamedTuple):
+    """A module or a tensor that is held twice may be listed twice."""
+
+    outline: list[Hashable]
+    """Each module's class, its modes, and where its own tensors end."""
+    wrapped: dict[int, nn.Module]
+    """The modules that have a hook or a `forward` of their own, by their place in the outline."""
+    tensors: list[Tensor]
+
+
+def inventory(model: nn.Module) -> Inventory:
+    """One loop with no Python call in it, since torch's iterators alone would take longer."""
+    modules: list[nn.Module | None] = [model]
+    outline, wrapped, tensors, parents = list[Hashable](), {}, [], set()
+    for module in modules:
+        if module is None:
+            continue
+        own = module.__dict__
+        if (
+            own["_forward_pre_hooks"]
+            or own["_forward_hooks"]
+            or own["_backward_pre_hooks"]
+            or own["_backward_hooks"]
+            or "forward" in own
+        ):
+            wrapped[len(outline)] = module
+        if parameters := own["_parameters"]:
+            tensors += parameters.values()
+        if buffers := own["_buffers"]:
+            tensors += buffers.values()
+        outline += type(module), module.training, own.get("gradient_checkpointing"), len(tensors)
+        if (children := own["_modules"]) and id(module) not in parents:  # A module may hold its own parent.
+            parents.add(id(module))
+            modules += children.values()
+    return Inventory(outline, wrapped, [tensor for tensor in tensors if tensor is not None])
 
 
 @contextmanager

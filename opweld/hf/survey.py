@@ -3,12 +3,13 @@
 They miss a module's first hook, a weight that is tied or untied, and new `.data` in a parameter.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from opweld.hf.module_internals import SEEING_CHANGES, global_hooks, hooks_of, tensors_of
+from opweld.hf.module_internals import SEEING_CHANGES, global_hooks, hooks_of, inventory
 
 # These hooks are part of how a model runs, and are written to be compiled.
 _TRACEABLE = ("transformers.", "torch.distributed.")
@@ -27,22 +28,23 @@ def survey(model: nn.Module) -> Survey:
     """A user's hook is not compiled: one that keeps what it sees, or is added anew, would be compiled at each step."""
     if not SEEING_CHANGES.is_on:
         return Survey(0, SEEING_CHANGES.reason, True)
+    outline, wrapped, tensors = inventory(model)
+    is_observed, traced, untraceable = False, [], set()
+    for place, module in wrapped.items():
+        homes = list(map(_home, hooks_of(module)))
+        is_observed |= not all(home.startswith("transformers.") for home in homes)
+        if module is not model:  # The model's own hooks run around its `forward`, and so outside what is compiled.
+            is_observed |= "forward" in vars(module)
+            traced += [place] * len(homes)
+            if not all(home.startswith(_TRACEABLE) for home in homes):
+                untraceable.add(id(module))
     obstacle = "a hook is registered for all modules" if global_hooks() else None
-    is_observed, facts = False, list[Any]()
-    first_use: dict[int, int] = {}
-    for name, module in model.named_modules():
-        if hooks := hooks_of(module):
-            is_observed |= not all(_home(hook).startswith("transformers.") for hook in hooks)
-            # The model's own hooks run around its `forward`, and so outside what is compiled.
-            if name and not all(_home(hook).startswith(_TRACEABLE) for hook in hooks):
-                obstacle = obstacle or f"{name} has a hook"
-        is_observed |= bool(name) and "forward" in vars(module)
-        facts += type(module), len(hooks) * bool(name), module.training
-        facts.append(vars(module).get("gradient_checkpointing"))
-        for tensor in tensors_of(module):
-            facts += first_use.setdefault(id(tensor), len(first_use)), tensor.shape, tensor.dtype, tensor.device
-            facts.append(tensor.is_contiguous())
-    return Survey(hash(tuple(facts)), obstacle, is_observed or obstacle is not None)
+    if untraceable and not obstacle:
+        obstacle = next(f"{name} has a hook" for name, module in model.named_modules() if id(module) in untraceable)
+    first_uses = map(dict[int, int]().setdefault, map(id, tensors), itertools.count())
+    layouts = [(tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) for tensor in tensors]
+    key = hash((tuple(outline), tuple(traced), tuple(first_uses), tuple(layouts)))
+    return Survey(key, obstacle, is_observed or obstacle is not None)
 
 
 def _home(hook: Callable[..., Any]) -> str:
