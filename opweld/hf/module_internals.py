@@ -1,6 +1,6 @@
 """The private attributes in which torch keeps a module's hooks, parts and tensors."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ def global_hooks() -> list[Callable[..., Any]]:
 class Inventory(NamedTuple):
     """A module or a tensor that is held twice may be listed twice."""
 
-    outline: list[Hashable]
+    outline: list[object]
     """Each module's class, its modes, and where its own tensors end."""
     wrapped: dict[int, nn.Module]
     """The modules that have a hook or a `forward` of their own, by their place in the outline."""
@@ -40,7 +40,7 @@ class Inventory(NamedTuple):
 def inventory(model: nn.Module) -> Inventory:
     """One loop with no Python call in it, since torch's iterators alone would take longer."""
     modules: list[nn.Module | None] = [model]
-    outline, wrapped, tensors, parents = list[Hashable](), {}, [], set()
+    outline, wrapped, tensors, parents = list[object](), {}, [], set()
     for module in modules:
         if module is None:
             continue
