@@ -4,16 +4,17 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from opweld.cli import bench, demo, explain, generate, ops, verify
+from opweld.cli import bench, demo, explain, generate, ops, serve, verify
 
 _EXTRA_OF_PACKAGE = {"transformers": "hf", "numpy": "hf", "matplotlib": "bench"}
+_EXTRA_OF_PACKAGE |= dict.fromkeys(("fastapi", "openai", "uvicorn"), "serve")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     parser = argparse.ArgumentParser(prog="opweld", description="Triton kernels, swapped into unmodified models.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, generate, explain, ops, verify, bench):
+    for command in (demo, generate, serve, explain, ops, verify, bench):
         command.add_parser(commands)
     arguments = parser.parse_args(argv)
     try:

@@ -1,28 +1,34 @@
-"""`opweld generate`: stream a model's continuation of a prompt, and report its speed."""
+"""`opweld generate`: stream a model's continuation of a prompt, or answer a file of prompts."""
 
 import argparse
+import importlib
 import sys
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import opweld
-from opweld.cli.arguments import Commands, add_count
-from opweld.fake_impls.kv_cache import FORMATS
+from opweld.cli.arguments import Commands, add_count, output_file
+from opweld.cli.text_model import add_model_options, encode, load_text_model
 
 # The prefill, the decode step's trial run, the recording of its CUDA graph and a replay.
 _WARM_UP_TOKENS = 4
 _MTP = "mtp"
+_NEEDS = {"drafts": "draft", "draft": "prompt", "resume": "output", "output": "prompts"}
 
 
 def add_parser(commands: Commands) -> None:
-    parser = commands.add_parser("generate", help="stream text from a model, and report tokens per second")
-    parser.add_argument("model", metavar="MODEL", help="a hub name, or a folder with a model and its tokenizer")
-    parser.add_argument("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    parser = commands.add_parser("generate", help="stream text from a model, or answer a file of prompts")
+    add_model_options(parser)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", metavar="TEXT", help="the text to continue")
+    source.add_argument("--prompts", type=Path, metavar="FILE", help="a JSON Lines file, with a prompt on each line")
+    parser.add_argument("--output", type=output_file, metavar="FILE", help="write the results of --prompts here")
+    parser.add_argument("--resume", action="store_true", help="add to --output the results that it lacks")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message, by the chat template")
     add_count(parser, "--max-new-tokens", "stop after so many", 256)
-    parser.add_argument("--cache", choices=FORMATS, default="16-bit", help="the KV cache's format (default: 16-bit)")
     parser.add_argument("--greedy", action="store_true", help="never sample, whatever the model's own settings say")
     parser.add_argument(
         "--draft", metavar="MODEL", help=f"speculate with this smaller model, or with the model's own head if {_MTP!r}"
@@ -32,13 +38,23 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from opweld.cli.streaming import TimedStreamer
-    from opweld.hf.models import load_text_generator, prompt_length
+    for option, needed in _NEEDS.items():
+        if getattr(arguments, option) and getattr(arguments, needed) is None:
+            raise ValueError(f"--{option} needs --{needed}")
+    if arguments.prompts is None:
+        return _stream(arguments)
+    importlib.import_module("transformers")  # It brings the packages that the next one imports.
+    from opweld.cli.batch import answer_file
 
-    if arguments.drafts and not arguments.draft:
-        raise ValueError("--drafts needs --draft")
-    model, tokenizer = load_text_generator(arguments.model)
-    prompt = _encode(tokenizer, arguments.prompt, arguments.chat).to(model.device)
+    return answer_file(arguments)
+
+
+def _stream(arguments: argparse.Namespace) -> int:
+    from opweld.cli.streaming import TimedStreamer
+    from opweld.hf.models import prompt_length
+
+    model, tokenizer = load_text_model(arguments)
+    prompt = torch.tensor([encode(tokenizer, arguments.prompt, arguments.chat)], device=model.device)
     tokens = prompt_length(model.config, prompt.shape[1], prompt.shape[1], spare=arguments.max_new_tokens)
     settings: dict[str, Any] = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
     settings["max_cache_len"] = tokens + arguments.max_new_tokens
@@ -73,14 +89,3 @@ def _speculator(model: Any, arguments: argparse.Namespace) -> Any:
         drafter = load_model(arguments.draft, model.device, model.dtype)
     drafts = {"drafts": arguments.drafts} if arguments.drafts else {}
     return opweld.speculate(model, drafter, cache=arguments.cache, **drafts)
-
-
-def _encode(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:
-    if chat:
-        messages = [{"role": "user", "content": prompt}]
-        encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    else:
-        encoded = tokenizer(prompt, return_tensors="pt")
-    if not encoded["input_ids"].numel():
-        raise ValueError("the prompt has no tokens")
-    return encoded["input_ids"]

@@ -68,14 +68,15 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> PreTraine
     return _auto_class(config).from_pretrained(name, config=config, dtype=dtype).to(device)
 
 
-def load_text_generator(name: str) -> tuple[Any, Any]:
-    """A pretrained decoder and its tokenizer: in bfloat16 on the GPU, or in float32 if there is none."""
+def load_text_generator(name: str, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
+    """A pretrained decoder and its tokenizer: by default in bfloat16 on the GPU, or in float32 if there is none."""
     if name in CONFIGURATIONS:
         raise ValueError(f"{name!r} has random weights and no tokenizer: give a hub name or a folder")
     if not is_decoder(load_config(name)):
         raise ValueError(f"this needs a causal language model, and {name!r} is not one")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    return load_model(name, *default_placement()), tokenizer
+    device, default = default_placement()
+    return load_model(name, device, dtype or default), tokenizer
 
 
 def default_placement() -> tuple[torch.device, torch.dtype]:
