@@ -81,11 +81,13 @@ def attend_keys(
     own_keys: tl.tensor = None,
     mask: tl.tuple = None,
     mask_rows: tl.tuple = None,
+    FROM_ZERO: tl.constexpr = False,
 ) -> tl.tuple:
     """The state after the keys of a `run`: the first that is filled, the start of its first block, and its end.
 
     `sight` is the first and the last key that each row sees. `mask_rows` is the rows' heads and tokens, and the number
-    of tokens.
+    of tokens. FROM_ZERO is for a run that a `while` loop has found: unless the loop over it counts from 0, Triton 3.9
+    knows no alignment inside, and loads an element at a time.
     """
     row_max, row_sum, acc = state
     first_key, begin, end = run
@@ -99,7 +101,9 @@ def attend_keys(
     # transposed. Blocks are loaded as the product with the values takes them, or Triton would not pipeline that load.
     KEY_AXIS: tl.constexpr = 1 if BLOCK_M < 16 else 0
     next_pages = _block_pages(table, seq, begin, end, BLOCK_N, PAGE_SIZE, KEY_AXIS)
-    for start_n in range(begin, end, BLOCK_N):
+    origin = begin if FROM_ZERO else 0
+    for offset in range(begin - origin, end - origin, BLOCK_N):
+        start_n = origin + offset
         # Each step looks up the next block's pages, which keeps the table's latency out of the way of the loads.
         pages, next_pages = next_pages, _block_pages(table, seq, start_n + BLOCK_N, end, BLOCK_N, PAGE_SIZE, KEY_AXIS)
         place = _place(pages, kv_head, start_n, first_key, end, num_pages, BLOCK_N, PAGE_SIZE, KEY_AXIS)

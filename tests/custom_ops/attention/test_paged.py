@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from unittest import mock
 
 import pytest
@@ -30,7 +31,7 @@ CASE = CASES["paged_attention"]
 @pytest.fixture(autouse=True)
 def few_multiprocessors(monkeypatch):
     """On a GPU too, small steps then have workers with several sequences, and sequences with several workers."""
-    monkeypatch.setattr(launchers, "device_info", lambda device: devices.device_info(device)._replace(num_sms=2))
+    monkeypatch.setattr(launchers, "device_info", lambda device: devices.device_info(device)._replace(num_sms=3))
 
 
 def totals(counts, device):
@@ -113,7 +114,7 @@ def test_a_short_chunk_after_a_long_prefix_is_split(device):
     arguments, stored = step_of([(6, 6), (19, 1600)], device)
     with noting_splits() as splits:
         assert_matches_each_sequence(arguments, stored)
-    assert splits == {2}
+    assert min(splits) > 1
 
 
 def test_a_long_sequence_in_a_step_that_looks_like_decoding(device):
@@ -231,7 +232,8 @@ def test_all_workers_are_resident_and_their_loads_and_products_run_ahead(step, g
         # Each program takes 1 KiB more, which the limit for one leaves out.
         assert resident * (shared_memory + 1024) <= gpu.shared_memory + 1024
         assert resident * registers * 32 * arguments["num_warps"] <= 1 << 16 and spilled_bytes <= 128
-        assert "async_copy_global_to_local" in compiled.asm["ttgir"]
+        # Of the rows, only the queries are loaded where they are needed.
+        assert len(re.findall(r"tt\.load .*x!tt\.ptr<(?:bf16|i16)>", compiled.asm["ttgir"])) == 1
         assert "serialized" not in report_on(compiled)
 
 

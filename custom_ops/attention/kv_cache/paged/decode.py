@@ -71,8 +71,9 @@ def paged_decode(
         each = sequence.num_blocks + _TILE_OVERHEAD
         first_tile = (tl.maximum(_TILE_OVERHEAD - origin, 0) // each).to(tl.int32)
         end_tile = tl.minimum(tl.cdiv(share - origin, each), tl.where(sequence.decodes, sequence.num_tiles, 0))
-        for tile in range(first_tile, end_tile.to(tl.int32)):
-            start = origin + tl.cast(tile, tl.int64) * each
+        for index in range(end_tile.to(tl.int32) - first_tile):
+            tile = first_tile + index
+            start = origin + tile.to(tl.int64) * each
             blocks = tl.maximum(-start, 0).to(tl.int32), tl.minimum(share - start, sequence.num_blocks).to(tl.int32)
             split = tl.cdiv(blocks[0], share).to(tl.int32)
             num_splits = split + 1 + tl.cdiv(sequence.num_blocks - blocks[1], share).to(tl.int32)
@@ -104,5 +105,7 @@ def _clear_rows(
     CACHE: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    for row in range(begin + worker * TILING.tokens, end, num_workers * TILING.tokens):
+    first = begin + worker * TILING.tokens
+    for offset in range(0, end - first, num_workers * TILING.tokens):
+        row = first + offset
         store_out(out, row, tile_rows(group, tl.minimum(end - row, TILING.tokens), TILING), 0.0, CACHE, TILING)

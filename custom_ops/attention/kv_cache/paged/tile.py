@@ -39,7 +39,7 @@ def store_out(
 ) -> None:
     tokens, heads, used = rows
     offs_d = tl.arange(0, CACHE.value_size_padded)[None, :]
-    first = out + tl.cast(row, tl.int64) * (TILING.num_heads * CACHE.value_size)
+    first = out + row.to(tl.int64) * (TILING.num_heads * CACHE.value_size)
     offsets = (tokens * TILING.num_heads + heads) * CACHE.value_size + offs_d
     tl.store(first + offsets, result, used & (offs_d < CACHE.value_size))
 
@@ -86,7 +86,7 @@ def attend_tile(
     if whole_keys is None:
         row_max, row_sum, acc = attend_keys(
             empty_planes_state(TILING.block_m, CACHE), query_planes, keys, values, table, 0, kv_head, num_pages,
-            (first_key, begin, end), sight, score_scale, cap_scale, CACHE, BLOCK_N, 1.0, PRECISION,
+            (first_key, begin, end), sight, score_scale, cap_scale, CACHE, BLOCK_N, 1.0, PRECISION, FROM_ZERO=True,
         )  # fmt: skip
     else:
         full_begin = tl.cdiv(tl.maximum(first_own + count - 1 - step.window_left, begin), BLOCK_N) * BLOCK_N
@@ -102,7 +102,7 @@ def attend_tile(
         for EDGE in tl.static_range(2):
             row_max, row_sum, acc = attend_keys(
                 (row_max, row_sum, acc), query_planes, keys, values, table, 0, kv_head, num_pages, edges[EDGE], sight,
-                score_scale, cap_scale, CACHE, BLOCK_N, 1.0, PRECISION,
+                score_scale, cap_scale, CACHE, BLOCK_N, 1.0, PRECISION, FROM_ZERO=True,
             )  # fmt: skip
 
     out, partial_out, partial_stats = results
@@ -124,9 +124,9 @@ def _pages_exist(
     pages: tl.tensor, begin: tl.tensor, end: tl.tensor, num_pages: tl.tensor, PAGE_SIZE: tl.constexpr
 ) -> tl.tensor:
     """Whether the cache has every page of these keys. Asked once, it spares each block a mask."""
-    missing, last = tl.zeros((_PAGES_AT_ONCE,), tl.int1), tl.cdiv(end, PAGE_SIZE)
-    for first in range(begin // PAGE_SIZE, last, _PAGES_AT_ONCE):
-        entries = first + tl.arange(0, _PAGES_AT_ONCE)
+    missing, first, last = tl.zeros((_PAGES_AT_ONCE,), tl.int1), begin // PAGE_SIZE, tl.cdiv(end, PAGE_SIZE)
+    for offset in range(0, last - first, _PAGES_AT_ONCE):
+        entries = first + offset + tl.arange(0, _PAGES_AT_ONCE)
         listed = tl.load(pages + entries, entries < last, 0)
         missing |= (listed < 0) | (listed >= num_pages)
     return tl.max(missing.to(tl.int32)) == 0
@@ -151,7 +151,8 @@ def _attend_full_blocks(
     PAGE_SIZE: tl.constexpr = CACHE.page_size
     state = empty_state(queries.shape[0], CACHE.value_size_padded)
     next_page = pages_of(table, 0, begin, begin < end, PAGE_SIZE)
-    for start_n in range(begin, end, BLOCK_N):
+    for offset in range(0, end - begin, BLOCK_N):
+        start_n = begin + offset
         place = next_page.to(tl.int32), kv_head, start_n % PAGE_SIZE, 0, PAGE_SIZE
         next_page = pages_of(table, 0, start_n + BLOCK_N, start_n + BLOCK_N < end, PAGE_SIZE)
         # Loaded together, these share their barriers. A second set would leave no room for two programs on an SM.
