@@ -41,7 +41,9 @@ def lowered(kernel, arch, arguments):
         used = {(arch, name) for name in _INSTRUCTION.findall(ptx)}
         if used <= _assembled:
             raise _NothingNew
-        binary = assemble(backend, ptx, metadata, *rest)
+        # Triton would now ask for debugging information, which no launch does, and on which the assembler can crash.
+        with mock.patch.dict("os.environ", TRITON_DISABLE_LINE_INFO="1"):
+            binary = assemble(backend, ptx, metadata, *rest)
         _assembled.update(used)
         return binary
 

@@ -98,7 +98,7 @@ def paged_attention(
     )
     if prefills:
         # Masks are worth avoiding only in 16 bits. Without one the scale joins the exponential, and must be positive.
-        unmasked = k_cache.element_size() == 2 and page_size % prefill.block_n == 0 and shared["score_scale"] > 0
+        unmasked = k_cache.element_size() == 2 and page_size % prefill.block_n == 0 and (softcap or scale) > 0
         tma = gpu.has_tma and layout.width <= 256 and tma_can_read(k_cache, v_cache)
         launch(
             paged_prefill,
