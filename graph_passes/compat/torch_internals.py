@@ -1,5 +1,6 @@
 """The private or experimental torch APIs that the graph passes use, under the features that need them."""
 
+import ctypes
 import functools
 import inspect
 import operator
@@ -270,7 +271,9 @@ def cuda_graphs_in_this_thread() -> None:
     from torch._inductor.cudagraph_trees import local
 
     for name, state in _CUDA_GRAPH_STATE.items():
-        _CUDA_GRAPH_STATE[name] = vars(local).setdefault(name, state)
+        _CUDA_GRAPH_STATE[name] = found = vars(local).setdefault(name, state)
+        if found is not state:  # When the thread that made it ends, torch drops a reference that it never took.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(found))
 
 
 def without_recompile_limit() -> AbstractContextManager[Any]:

@@ -8,7 +8,7 @@ import torch
 
 from opweld.graph_passes.cudagraphs import stream_capture
 
-_MOST_RECORDINGS = 256
+_MOST_RECORDINGS = 512
 _MOST_FAILED_CAPTURES = 3
 
 log = logging.getLogger("opweld")

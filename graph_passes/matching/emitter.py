@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from opweld.graph_passes.compat.torch_internals import OpOverload, guard_scalar
+from opweld.graph_passes.compat.torch_internals import OpOverload, guard_scalar, symbols
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.examples import run_once
 from opweld.graph_passes.matching.values import dtype, rank, same_shape, shape, value
@@ -60,8 +60,12 @@ class Emitter:
         return node if list(order) == sorted(order) else self("permute", node, tuple(order))
 
     def reshape(self, node: Node, like: Node) -> Node:
-        """To the shape of `like`, whose sizes become constants."""
-        return node if same_shape(node, like) else self("reshape", node, (*map(guard_scalar, shape(like)),))
+        """To the shape of `like`. Its first size that varies is left to follow, and any others become constants."""
+        if same_shape(node, like):
+            return node
+        free = next((axis for axis, size in enumerate(shape(like)) if symbols(size)), None)
+        sizes = [-1 if axis == free else guard_scalar(size) for axis, size in enumerate(shape(like))]
+        return self("reshape", node, tuple(sizes))
 
     def slice(self, node: Node, rows: range) -> Node:
         return self(operator.getitem, node, slice(rows.start, rows.stop, rows.step))

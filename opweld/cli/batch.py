@@ -124,7 +124,7 @@ class _Run:
             if not self.served.fatal_error:
                 self._fail(job.prompt, output.error, 1)
             return
-        prompt, tokens, stop = job.prompt, output.generated_tokens, StopFilter(job.settings.get("stop_strings", ()))
+        prompt, tokens, stop = job.prompt, output.generated_tokens, StopFilter(job.settings.get("stop", ()))
         continues = isinstance(prompt.content, str) and not self.arguments.chat
         text = stop.cut(decode(self.served.tokenizer, tokens, job.tokens[-CONTEXT_TOKENS:] if continues else ()))
         is_cut_short = len(tokens) == job.settings["max_new_tokens"] and tokens[-1] not in self.served.end_tokens

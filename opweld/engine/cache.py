@@ -61,7 +61,7 @@ class PagedCache:
 
     def __init__(self, layout: Layout, batch: Batch, pool_sizes: list[int], page_size: int, slots: int) -> None:
         self.batch, self.device = batch, layout.device
-        self.layers: list[AttentionLayer | DeltaNetLayer | None] = [None] * len(layout.layers)
+        made: dict[int, AttentionLayer | DeltaNetLayer] = {}
         self.pools: list[list[Tensor]] = []
         self.states: list[Tensor] = []
         inputs = iter(batch.groups)
@@ -72,18 +72,19 @@ class PagedCache:
             for (window, layers), group in zip(pool.groups, inputs, strict=False):
                 for index, kv in zip(layers, kvs, strict=False):
                     tensors = (kv.k, kv.v, table, kv.k_scales, kv.v_scales)
-                    self.layers[index] = AttentionLayer(batch, group, *tensors, kv.format, (window or 0) - 1)
+                    made[index] = AttentionLayer(batch, group, *tensors, kv.format, (window or 0) - 1)
         for index, layer in enumerate(layout.layers):
             if isinstance(layer, DeltaNet):
                 # Its channels are contiguous, as they are in what it is made from.
                 history = torch.zeros(slots, *layer.history[::-1], dtype=layer.dtype, device=self.device).mT.detach()
                 states = torch.zeros(slots, *layer.state, dtype=torch.float32, device=self.device)
-                self.layers[index] = DeltaNetLayer(batch, history, states)
+                made[index] = DeltaNetLayer(batch, history, states)
                 self.states += history, states
             elif isinstance(layer, Attention) and layer.source is not None:
-                source = self.layers[layer.source]
+                source = made[layer.source]
                 assert isinstance(source, AttentionLayer)
-                self.layers[index] = replace(source, writes=False)
+                made[index] = replace(source, writes=False)
+        self.layers = [made[index] for index in range(len(layout.layers))]
         self.bytes = sum(dynamic(tensor).nbytes for tensor in itertools.chain(self.states, *self.pools))
 
     def start_states(self, step: Step) -> None:

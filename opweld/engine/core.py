@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opweld.engine.memory import Limits
-from opweld.engine.program import Program
+from opweld.engine.program import Program, as_in_a_new_thread
 from opweld.engine.request import Request
 from opweld.engine.runner import Runner
 from opweld.engine.scheduler import Scheduler, Step
@@ -93,10 +93,10 @@ class Engine:
             self._is_awake = False
         return self._take_news()
 
-    @torch.no_grad()
     def warm_up(self) -> None:
         if not self._is_awake:
-            self._wake()
+            with as_in_a_new_thread(self._load().layout.device):
+                self._wake().record_decode_steps()
             self._is_awake = False
 
     def release(self) -> int:

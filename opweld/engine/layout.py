@@ -9,7 +9,7 @@ import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,17 +19,18 @@ from opweld.functional.kv_cache import KVCache
 
 
 class Heads(NamedTuple):
-    count: int
+    num_heads: int
     key_size: int
     value_size: int
     dtype: torch.dtype
 
     def allocate(self, pages: int, page_size: int, format: str, device: torch.device | str) -> KVCache:
         """Not cleared, since attention reads only what has been written."""
-        sizes = (pages, self.count, page_size, self.key_size)
+        sizes = (pages, self.num_heads, page_size, self.key_size)
         outline = KVCache.allocate(*sizes, format, value_size=self.value_size, dtype=self.dtype, device="meta")
-        k, v, *scales = (torch.empty_like(tensor, device=device) for tensor in outline.tensors)
-        return KVCache(k, v, None, *scales or (None, None), format)
+        tensors = (torch.empty_like(tensor, device=device) for tensor in outline.tensors)
+        named: dict[str, Any] = dict(zip(("k", "v", "k_scales", "v_scales"), tensors, strict=False))
+        return KVCache(**named, format=format)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Pool(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    layers: tuple[Attention | DeltaNet | None, ...]
+    layers: tuple[Attention | DeltaNet, ...]
     format: str
     vocabulary: int
     logits_dtype: torch.dtype

@@ -1,8 +1,10 @@
 """A model, as the engine sees it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from opweld.engine.cache import PagedCache
@@ -23,6 +25,13 @@ class Program:
     """Whether someone else's code runs in each step, and so must see only those that requests need."""
     activation_bytes: dict[tuple[int, int], int] = field(default_factory=dict)
     """What steps of so many tokens and sequences were found to need."""
+
+
+@contextmanager
+def as_in_a_new_thread(device: torch.device) -> Iterator[None]:
+    """Steps run in one. So what a caller's thread prepares for them must not depend on that thread's modes."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def run_step(forward: Forward, cache: PagedCache) -> None:

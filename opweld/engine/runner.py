@@ -71,6 +71,13 @@ class Runner:
             self._forward()
         return self.cache.batch.logits[: len(step.chunks)]
 
+    def record_decode_steps(self) -> None:
+        """Each is run twice on padding alone, since the first call of a size is not recorded."""
+        if self._limits.records and self.cache.device.type == "cuda" and not self.program.is_observed:
+            for sizes in sorted({bucket(rows, rows) for rows in range(1, min(self.sizes.slots, MAX_BUCKET) + 1)}):
+                for _ in range(2):
+                    self.forward(Step(), sizes)
+
     def fingerprint(self) -> Tensor:
         """Changes with the model, however that is done: a write through `.data` leaves no trace but in the values.
 

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from opweld.graph_passes.backend import backend
 from opweld.graph_passes.compat.cuda_graph_internals import OWN_GRAPHS
+from opweld.graph_passes.compat.thread_internals import prepare_for_other_threads
 from opweld.graph_passes.compat.torch_internals import (
     cuda_graphs_in_this_thread,
     options_of_mode,
@@ -52,6 +53,7 @@ class Compiled:
         dynamic: bool | None = None,
         records: Literal["steps", "buckets"] | None = None,
     ) -> None:
+        prepare_for_other_threads()
         self._compile = functools.partial(torch.compile, function, options=dict(options), dynamic=dynamic)
         self._records = records
         self._by_key: dict[int, Callable[..., Any]] = {}

@@ -15,12 +15,10 @@ import openai
 import pytest
 import uvicorn
 
-import opweld
 from opweld.cli import main
 from opweld.hf.serving import server
 from tests.cli import chat_model
 from tests.cli.chat_model import plain_answer
-from tests.models import tiny_model
 
 pytestmark = [pytest.mark.newest, pytest.mark.filterwarnings("ignore:deprecated$")]  # the client's completions
 
@@ -31,8 +29,6 @@ streaming_or_not = pytest.mark.parametrize("stream", [False, True])
 
 @pytest.fixture(scope="module")
 def running(folder):
-    # The command's thread will end before the process. torch 2.11 keeps global state in the first that accelerates.
-    opweld.accelerate(tiny_model("llama", num_hidden_layers=1))
     started, run, server_for, seen = queue.Queue(), uvicorn.Server.run, server.server_for, SimpleNamespace()
 
     def note_served(served):

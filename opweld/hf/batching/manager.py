@@ -59,7 +59,7 @@ class Manager:
         return self._worker
 
     def warmup(self) -> None:
-        """Compiles the steps and allocates the cache, which the first request would otherwise wait for."""
+        """Compiles, allocates the cache and records the decode steps, which the first requests would wait for."""
         with self.pause() if self.is_running() else self._programs.session():
             self.engine.warm_up()
         self.warmed_up = True

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from opweld.engine.cache import AttentionLayer, PagedCache
-from opweld.engine.program import Program, run_step
-from opweld.graph_passes.compat.thread_internals import prepare_for_other_threads
-from opweld.graph_passes.compat.torch_internals import is_plain, is_sharded
+from opweld.engine.program import Program, as_in_a_new_thread, run_step
+from opweld.graph_passes.compat.torch_internals import is_sharded
 from opweld.hf.batching.cache import PackedCache, PagedAttention, States, no_mask
 from opweld.hf.batching.probe import Unsupported, layout_of
 from opweld.hf.generation.masks import CACHE_ARGUMENT
@@ -28,7 +28,6 @@ class Programs:
 
     def __init__(self, model: Any, format: str, options: Mapping[str, Any], notices: Notices) -> None:
         self._model, self._format, self._notices = model, format, notices
-        prepare_for_other_threads()
         self._compiled = compiled_for_buckets(run_step, options)
         self._latest: tuple[tuple[Any, ...], Program] | None = None
         self._lock, self._sessions, self._implementation = threading.RLock(), 0, ""
@@ -73,12 +72,13 @@ class Programs:
         _check(model)
         keeps_rows = "logits_to_keep" in inspect.signature(type(model).forward).parameters
         forward = functools.partial(_forward, model, key is None, keeps_rows)
-        layout = layout_of(model, forward, self._format)
+        with as_in_a_new_thread(model.device):
+            layout = layout_of(model, forward, self._format)
         run = run_step if key is None else self._compiled.under(key)
         caps_scores = self._implementation != "sdpa"  # It drops the cap, and so the model's other calls do.
 
         def bind(cache: PagedCache) -> Callable[[], None]:
-            layers = [
+            layers: list[Any] = [
                 PagedAttention(layer, caps_scores) if isinstance(layer, AttentionLayer) else States(layer)
                 for layer in cache.layers
             ]
@@ -91,7 +91,7 @@ class Programs:
             return step
 
         def weights() -> Iterator[Tensor]:
-            return filter(is_plain, (*model.parameters(), *model.buffers()))
+            return (each for each in (*model.parameters(), *model.buffers()) if type(each) in (Tensor, Parameter))
 
         return Program(layout, bind, weights, is_observed=key is None)
 
@@ -101,7 +101,7 @@ def _forward(
     runs_hooks: bool,
     keeps_rows: bool,
     cache: PackedCache,
-    mask: Tensor | None,
+    mask: Tensor,
     tokens: Tensor,
     positions: Tensor,
     rows: Tensor,

@@ -17,7 +17,7 @@ from opweld.hf.batching.cache import PackedCache, States, no_mask
 from opweld.hf.interfaces.attention import Call
 from opweld.hf.module_internals import attributes_restored
 
-Forward = Callable[[PackedCache, Tensor | None, Tensor, Tensor, Tensor], Tensor]
+Forward = Callable[[PackedCache, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _TOKENS = 3
 # The model is told that so many tokens came before. Its masks then show each layer's window, whatever names it.
@@ -35,10 +35,11 @@ def layout_of(model: Any, forward: Forward, format: str) -> Layout:
     has_states += [False] * (config.num_hidden_layers - len(has_states))
     positions = torch.arange(_TOKENS, device=model.device)
 
-    def call(kind: type[PackedCache], mask: Tensor | None) -> tuple[list[Any], Tensor]:
-        cache = kind([_SeenStates() if is_stateful else _SeenAttention() for is_stateful in has_states])
+    def call(kind: type[PackedCache], mask: Tensor) -> tuple[list[Any], Tensor]:
+        seen: list[Any] = [_SeenStates() if is_stateful else _SeenAttention() for is_stateful in has_states]
+        cache = kind(seen)
         try:
-            with torch.no_grad(), attributes_restored(model):
+            with attributes_restored(model):
                 return cache.layers, forward(cache, mask, positions[None] * 0, positions[None], positions)
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
             if isinstance(error, torch.OutOfMemoryError):
@@ -49,9 +50,9 @@ def layout_of(model: Any, forward: Forward, format: str) -> Layout:
     calls = [layer.call for layer in layers if isinstance(layer, _SeenAttention)]
     if not all(calls):
         raise Unsupported("one of its layers does not use transformers' attention interface")
-    if any(each.mask is not None and each.mask.shape != empty.shape for each in calls):
+    if any(each and each.mask is not None and each.mask.shape != empty.shape for each in calls):
         raise Unsupported("its attention makes a mask of its own")
-    layers, _ = call(_FarCache, None)
+    layers, _ = call(_FarCache, positions.new_ones(1, _FAR + _TOKENS))
     found = [layer.kept(layers[:index], format) for index, layer in enumerate(layers)]
     for layer in found:
         if isinstance(layer, Attention) and layer.source is not None and found[layer.source].window != layer.window:
@@ -122,7 +123,7 @@ class _SeenStates(States):
         if activation not in (None, "silu", "swish") or rest.get("dilation", 1) != 1 or weight.shape[1] > MAX_TAPS:
             raise Unsupported("there is no kernel for its convolution")
         self.shapes.append(tuple(weight.shape))
-        self.dtype = x.dtype
+        self.input_dtype = x.dtype
         return x
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, normalizes: bool) -> tuple[Tensor, None]:
@@ -134,4 +135,5 @@ class _SeenStates(States):
     def kept(self, earlier: list[Any], format: str) -> DeltaNet:
         if list(map(len, self.shapes)) != [2, 3]:
             raise Unsupported("one of its layers has states, but is not one convolution and one gated delta rule")
-        return DeltaNet(*self.shapes, self.dtype)
+        history, state = self.shapes
+        return DeltaNet(history, state, self.input_dtype)

@@ -1,6 +1,7 @@
 """From transformers' settings for generation to the engine's requests."""
 
 import copy
+import functools
 import math
 import operator
 import random
@@ -15,7 +16,8 @@ from opweld.engine.request import Request, Sampling
 from opweld.hf.steps import Notices
 from opweld.hf.warpers import split_processors
 
-_OURS = ("seed", "frequency_penalty", "presence_penalty", "tokenizer", "logits_processor")
+_OURS = ("seed", "frequency_penalty", "presence_penalty", "tokenizer", "logits_processor", "stop")
+_READING_EOS = ("min_length", "min_new_tokens", "exponential_decay_length_penalty", "bad_words_ids")
 _WARPERS = ("temperature", "top_k", "top_p", "min_p")
 _UNLIMITED = 1 << 30
 MAX_SAMPLES = 4096
@@ -40,22 +42,21 @@ class Recipe:
         self.samples = _integer("num_return_sequences", config.num_return_sequences, 1, MAX_SAMPLES) or 1
         self.seed = _integer("seed", given.get("seed"), -(1 << 63), (1 << 64) - 1)
         self._max_new_tokens = _integer("max_new_tokens", config.max_new_tokens, 1, math.inf)
-        self._penalties = [_number(name, given.get(name, 0), -math.inf, math.inf) for name in _OURS[1:3]]
+        self._frequency = _number("frequency_penalty", given.get("frequency_penalty", 0), -math.inf, math.inf)
+        self._presence = _number("presence_penalty", given.get("presence_penalty", 0), -math.inf, math.inf)
         self._processors = LogitsProcessorList(given.get("logits_processor", ()))
-        self._should_stop = _stop_test(config.stop_strings, given.get("tokenizer"))
+        self._tokenizer = given.get("tokenizer")
+        self._stop_strings = _stop_strings("stop_strings", config.stop_strings, self._tokenizer)
+        self._stops = _stop_strings("stop", given.get("stop"), self._tokenizer)
 
         text = model.config.get_text_config(decoder=True)
-        eos = getattr(text, "eos_token_id", None) if config.eos_token_id is None else config.eos_token_id
-        self._eos = [token for token in torch.as_tensor(() if eos is None else eos).flatten().tolist() if token >= 0]
-        config._eos_token_tensor = None
-        if self._eos and (
-            config.min_length
-            or config.min_new_tokens
-            or config.exponential_decay_length_penalty
-            or config.bad_words_ids
-        ):
-            config._eos_token_tensor = torch.tensor(self._eos, device=model.device)
         self._vocabulary = text.vocab_size
+        eos = getattr(text, "eos_token_id", None) if config.eos_token_id is None else config.eos_token_id
+        self._eos = [token for token in _ids("eos_token_id", eos, -math.inf, math.inf) if 0 <= token < text.vocab_size]
+        # Processors index with these on the device, where a stray one would end every request.
+        _ids("forced_eos_token_id", config.forced_eos_token_id, 0, text.vocab_size - 1)
+        reads_eos = self._eos and any(getattr(config, name) for name in _READING_EOS)
+        config._eos_token_tensor = torch.tensor(self._eos, device=model.device) if reads_eos else None
         self._trained_length = getattr(text, "max_position_embeddings", None) or _UNLIMITED
         # Past its end, a table of positions would stop the device, and with it every request.
         self._most_positions = _UNLIMITED if getattr(text, "rope_parameters", None) else self._trained_length
@@ -74,13 +75,13 @@ class Recipe:
             )
         config.max_length, seed = length, self.seed if self.seed is not None or not config.do_sample else draw_seed()
         more_seeds, requests = random.Random(seed) if self.samples > 1 else None, []
+        stops = [(stop, 0) for stop in self._stop_strings] + [(stop, len(tokens)) for stop in self._stops]
+        should_stop = functools.partial(_completes_a_stop, self._tokenizer, stops) if stops else None
         for sample in range(self.samples):
             seed = more_seeds.getrandbits(63) if more_seeds and sample else seed
             process, sampling = self._choosing(config, tokens, (seed or 0) % (1 << 63))
             takes_what_fits = self._max_new_tokens is None
-            requests.append(
-                Request(tokens[:], length, takes_what_fits, sampling, self._eos, process, self._should_stop)
-            )
+            requests.append(Request(tokens[:], length, takes_what_fits, sampling, self._eos, process, should_stop))
         return requests
 
     def _tokens(self, prompt: Any) -> "array[int]":
@@ -102,7 +103,7 @@ class Recipe:
             prompt = torch.tensor([tokens], device=device)
         every = self._model._get_logits_processor(config, len(tokens), prompt, None, self._processors, device, {})
         leading, warpers = split_processors(every)
-        penalties = (warpers.repetition_penalty, *self._penalties)
+        penalties = (warpers.repetition_penalty, self._frequency, self._presence)
         if not config.do_sample:
             return LogitsProcessorList(leading) or None, Sampling(penalties=penalties)
         filters = (min(warpers.top_k, self._vocabulary), warpers.top_p, warpers.min_p)
@@ -122,22 +123,29 @@ def _integer(name: str, value: Any, least: float, most: float) -> int | None:
     return value if value is None else operator.index(value)
 
 
-def _stop_test(strings: str | Sequence[str] | None, tokenizer: Any) -> Callable[["array[int]"], bool] | None:
-    """As in transformers, the last token must complete one of them, which may begin in the prompt."""
-    if not (stops := [strings] if isinstance(strings, str) else list(strings or ())):
-        return None
+def _ids(name: str, value: Any, least: float, most: float) -> list[int]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    checked = (_integer(name, each, least, most) for each in (value if isinstance(value, list | tuple) else [value]))
+    return [each for each in checked if each is not None]
+
+
+def _stop_strings(name: str, strings: str | Sequence[str] | None, tokenizer: Any) -> list[str]:
+    stops = [strings] if isinstance(strings, str) else list(strings or ())
     if not all(isinstance(stop, str) and stop for stop in stops):
-        raise ValueError(f"stop_strings is {strings!r}, but must be strings that are not empty")
-    if tokenizer is None:
-        raise ValueError("stop_strings needs tokenizer=")
-    # A token has a byte or more. The first one's leading space may be dropped.
-    reach = max(len(stop.encode()) for stop in stops) + 2
+        raise ValueError(f"{name} is {strings!r}, but must be strings that are not empty")
+    if stops and tokenizer is None:
+        raise ValueError(f"{name} needs tokenizer=")
+    return stops
 
-    def should_stop(tokens: "array[int]") -> bool:
-        def text(end: int | None) -> str:
-            return tokenizer.decode(tokens[-reach:end].tolist(), clean_up_tokenization_spaces=False)
 
-        now = text(None)
-        return any(stop in now and now.rfind(stop) > text(-1).rfind(stop) for stop in stops)
+def _completes_a_stop(tokenizer: Any, stops: list[tuple[str, int]], tokens: "array[int]") -> bool:
+    """Whether the last token does. Each string comes with the first token in which it may begin."""
 
-    return should_stop
+    @functools.cache
+    def text(start: int, end: int | None) -> str:
+        return tokenizer.decode(tokens[start:end].tolist(), clean_up_tokenization_spaces=False)
+
+    # A token has a byte or more, and the first one's leading space may be dropped.
+    earliest = len(tokens) - max(len(stop.encode()) for stop, _ in stops) - 2
+    windows = ((stop, max(first, earliest)) for stop, first in stops)
+    return any(stop in text(n, None) and text(n, None).rfind(stop) > text(n, -1).rfind(stop) for stop, n in windows)

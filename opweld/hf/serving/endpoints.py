@@ -76,7 +76,7 @@ class Endpoint:
         _when_over(exchange.cancel)
         response = await self.handler(exchange, exchange).handle_request(passed, request_id)
         await exchange.first_output()
-        stops = settings.get("stop_strings")
+        stops = settings.get("stop")
         return _cut(response, stops) if stops and not passed["stream"] else response
 
     def _check(self, passed: Mapping[str, Any]) -> None:

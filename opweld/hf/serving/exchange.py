@@ -31,7 +31,7 @@ class Exchange(Backend):
         self._is_running = False
 
     def start_streaming(self, prompt: list[int], parser: Any) -> tuple[int, Streamer]:
-        stops = self._settings.get("stop_strings", ())
+        stops = self._settings.get("stop", ())
         self._streamer = Streamer(self.processor, self._context(prompt), stops, parser, self.cancel)
         return self._submit(prompt), self._streamer
 

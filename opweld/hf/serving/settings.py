@@ -58,7 +58,7 @@ FIELDS = dict.fromkeys(_LENGTHS, _whole("max_new_tokens", 1)) | {
     "repetition_penalty": _number("repetition_penalty", "above 0", lambda value: value > 0),
     "frequency_penalty": _number("frequency_penalty", "from -2 to 2", lambda value: abs(value) <= 2),
     "presence_penalty": _number("presence_penalty", "from -2 to 2", lambda value: abs(value) <= 2),
-    "stop": _Field("stop_strings", "a string that is not empty, or a list of such", _are_stops, _listed),
+    "stop": _Field("stop", "a string that is not empty, or a list of such", _are_stops, _listed),
     "logit_bias": _Field("sequence_bias", "an object with a number for each token id", _are_biases, _by_sequence),
 }
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p"}

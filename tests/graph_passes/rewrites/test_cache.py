@@ -119,6 +119,31 @@ def test_the_users_own_call_drops_what_does_not_fit(step):
     check(program, *step(CAPACITY - 1), fused={})
 
 
+def calls_the_op(keys, values, counter, q, k, v, cos, sin, gain, reads_first=False):
+    q, k = (rotate(F.rms_norm(x, (SIZE,), gain, 1e-6), cos, sin) for x in (q, k))
+    before = keys * 2 if reads_first else None
+    opweld.kv_cache_append(k, v, keys, values, counter)
+    return q, before, keys + values
+
+
+@pytest.mark.parametrize("length", [4, CAPACITY - 1])
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_call_of_the_op_takes_in_the_norms_and_the_rotation(length, reads_first, step):
+    recorder = check(partial(calls_the_op, reads_first=reads_first), *step(length), fused=ONE)
+    assert recorder.argument("rope_cache_append", "q_norm_weight") is not None
+    assert not recorder.calls("kv_cache_append")
+
+
+def test_a_call_of_the_op_stays_if_the_query_is_needed_before_the_cache_is_read(step):
+    def program(keys, values, counter, q, k, v, cos, sin, gain):
+        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        early = q.sum() + keys
+        opweld.kv_cache_append(k, v, keys, values, counter)
+        return early, keys * 1
+
+    check(program, *step(), fused={"rope": 1}, declined="used midway")
+
+
 def other_positions(keys, values, counter, q, k, v, *_):
     positions = torch.arange(TOKENS, device=k.device) + counter
     return keys.index_copy_(2, positions, k) + values.index_copy_(2, positions + 1, v)

@@ -1,0 +1,113 @@
+"""Two graphs serve all sizes of batch and of cache, and are replayed by bucket."""
+
+import copy
+from dataclasses import dataclass
+
+import peft
+import pytest
+import torch
+import transformers
+
+import opweld
+from opweld.graph_passes.cudagraphs import buckets, stream_capture
+from opweld.graph_passes.repeats.traces import Trace
+from tests.graph_passes.harness import ALWAYS
+from tests.hf.batching.support import NO_EOS, alone, answer, batched, managing, mixed_prompts, prompts_of, small
+from tests.hf.support import notices, twins
+from tests.marks import slow_among
+from tests.models import tiny_model
+
+pytestmark = pytest.mark.newest
+
+KINDS = {"llama": "linear", "gpt_oss": "moe", "qwen3_moe": "moe", "qwen3_5_text": "gated_delta"}
+
+
+@pytest.mark.parametrize("family", slow_among(KINDS, ["llama", "gpt_oss"]))
+def test_no_size_compiles_again(family, device, recorder):
+    recorder.functionalize = False
+    ours, plain = twins(family, device, num_hidden_layers=1 + (family in ("gpt_oss", "qwen3_5_text")))
+    for prompts, pages in ((mixed_prompts(), 40), (prompts_of(70), 99), (prompts_of(*[2] * 40), 300)):
+        assert batched(ours, prompts, 3, small(pages, tokens=64)) == alone(plain, prompts, 3)
+    assert len(recorder.graphs) == 2
+    assert recorder.fused[KINDS[family]]
+    assert len(recorder.calls("rope_cache_append")) == len(recorder.calls("paged_attention")) > 0
+    few, _ = recorder.graphs
+    assert any(node.kwargs.get("norm_weight") for node in few.graph.nodes)
+
+
+def test_a_deep_model_through_inductor_writes_its_cache_in_place(device, monkeypatch, caplog):
+    copies, repeat = [], Trace.repeat
+    monkeypatch.setattr(Trace, "repeat", lambda *arguments: copies.append(1) or repeat(*arguments))
+    ours, plain = twins("llama", device, options=ALWAYS, num_hidden_layers=8)
+    with caplog.at_level("INFO", "opweld"):
+        assert batched(ours, mixed_prompts(), 4) == alone(plain, mixed_prompts(), 4)
+    assert len(copies) >= 5
+    assert "compiles 3 pieces of a graph, for 9 calls" in caplog.text
+    with managing(ours, small(pages=1 << 12)) as manager, manager.pause():
+        manager.warmup()
+        with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
+            manager.engine._runner.fingerprint()
+        largest = max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profile.events())
+        assert 0 < largest < manager.engine._runner.cache.pools[0][0].nbytes
+
+
+@dataclass
+class FrozenCall:
+    """Like a CUDA graph, it runs on the tensors that it was captured with."""
+
+    function: object
+
+    def replay(self):
+        self.function()
+
+    def pool(self):
+        return "pool"
+
+
+@pytest.fixture
+def captures_anywhere(monkeypatch, device):
+    if device == "cpu":
+        monkeypatch.setattr(buckets, "DEVICES", ("cpu",))
+        monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: "pool")
+        for name in ("by_torch", "by_driver"):
+            monkeypatch.setattr(stream_capture, name, lambda function, *_: (FrozenCall(function), ()))
+
+
+def test_replays_follow_the_requests_the_cache_and_the_adapter(device, recorder, recordings, captures_anywhere, caplog):
+    recorder.functionalize = False
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, lora_alpha=64, task_type="CAUSAL_LM")
+    plain = peft.get_peft_model(tiny_model("llama", device=device, num_hidden_layers=1), config).eval()
+    ours = opweld.accelerate(copy.deepcopy(plain))
+    for seed, pages in enumerate((64, 90)):
+        prompts = prompts_of(3, 9, 9, 20, 5, seed=seed)
+        assert batched(ours, prompts, 8, small(pages), **NO_EOS) == alone(plain, prompts, 8, **NO_EOS)
+    assert len(recordings) >= 2
+    with managing(ours) as manager:
+        adapted = answer(manager, prompts[3]).generated_tokens
+        with ours.disable_adapter(), plain.disable_adapter():
+            assert answer(manager, prompts[3]).generated_tokens == alone(plain, prompts[3:4], 6)[0] != adapted
+        assert answer(manager, prompts[3]).generated_tokens == adapted
+    assert not notices(caplog)
+
+
+def test_cuda_graphs_can_be_turned_off(device, recorder, recordings, captures_anywhere):
+    recorder.functionalize = False
+    ours, _ = twins("llama", device, num_hidden_layers=1)
+    batched(ours, prompts_of(3), 8, small(use_cuda_graph=False), **NO_EOS)
+    assert not recordings
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("format", ["16-bit", "fp8"])
+def test_with_default_settings_in_bfloat16_twice(family, format, recordings, caplog):
+    """Near ties go either way in 16 bits, so each token's probability is compared."""
+    ours, plain = twins(family, "cuda", format, dtype=torch.bfloat16, head_dim=64)
+    config, prompts = transformers.ContinuousBatchingConfig(return_logprobs=True), prompts_of(*range(3, 400, 9))
+    for _ in range(2):
+        for output in ours.generate_batch(prompts, None, config, max_new_tokens=40, **NO_EOS).values():
+            tokens = torch.tensor(output.prompt_ids + output.generated_tokens, device="cuda")
+            expected = plain.float()(tokens[None, :-1]).logits[0].log_softmax(1).gather(1, tokens[1:, None])[-40:, 0]
+            assert (torch.tensor(output.logprobs, device="cuda") - expected).abs().median() < 0.1
+    assert recordings
+    assert not notices(caplog)
