@@ -51,6 +51,11 @@ def language_model(family="llama", **settings):
     return {"model": model, "inputs": batch, "input_ids": batch["input_ids"], "padding": batch["attention_mask"]}
 
 
+def many_requests():
+    given = language_model()
+    return given | {"prompts": [[3, 4, 5], [6]], "new_weights": given["model"].state_dict()}
+
+
 def checkpoint(quantized=False):
     given = language_model(hidden_size=128, intermediate_size=128, head_dim=32)
     saved = language_model(hidden_size=128, intermediate_size=128, head_dim=32)["model"]
@@ -107,6 +112,7 @@ AUTO = {"AutoModelForCausalLM": transformers.AutoModelForCausalLM}
 GIVEN = {
     "README": {"explain": lambda: checkpoint(quantized=True) | floats(x=(2, 16), weight=(16,)), "": language_model},
     "backend": {"use_cache=False": lambda: language_model("deepseek_v4"), "": language_model},
+    "batching": {"": many_requests},
     "checkpoints": {"": lambda: checkpoint(quantized=True)},
     "compatibility": {
         "flash_attn_with_kvcache(": lambda: (

@@ -15,7 +15,7 @@ from opweld.cli.text_model import add_model_options, encode, load_text_model
 
 # The prefill, the decode step's trial run, the recording of its CUDA graph and a replay.
 _WARM_UP_TOKENS = 4
-_MTP = "mtp"
+_MTP, _NGRAMS = "mtp", "ngram"
 _NEEDS = {"drafts": "draft", "draft": "prompt", "resume": "output", "output": "prompts"}
 
 
@@ -31,7 +31,9 @@ def add_parser(commands: Commands) -> None:
     add_count(parser, "--max-new-tokens", "stop after so many", 256)
     parser.add_argument("--greedy", action="store_true", help="never sample, whatever the model's own settings say")
     parser.add_argument(
-        "--draft", metavar="MODEL", help=f"speculate with this smaller model, or with the model's own head if {_MTP!r}"
+        "--draft",
+        metavar="MODEL",
+        help=f"speculate with a smaller model, the model's own head ({_MTP}) or the text so far ({_NGRAMS})",
     )
     add_count(parser, "--drafts", "tokens drafted in each round (default: 3)")
     parser.set_defaults(run=_run)
@@ -85,6 +87,8 @@ def _speculator(model: Any, arguments: argparse.Namespace) -> Any:
     drafter: Any
     if arguments.draft == _MTP:
         drafter = opweld.MTPHead.from_pretrained(arguments.model, model)
+    elif arguments.draft == _NGRAMS:
+        drafter = _NGRAMS
     else:
         drafter = load_model(arguments.draft, model.device, model.dtype)
     drafts = {"drafts": arguments.drafts} if arguments.drafts else {}

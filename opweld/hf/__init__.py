@@ -22,7 +22,8 @@ def accelerate(
 
     A decoder's prefill and decode steps run fused. The first call compiles, and decode steps are then replayed from one
     CUDA graph. The loop stays transformers' own, so sampling, beam search, left padding, streamers and stopping
-    criteria work as before. Calling the model itself is unchanged, unless `loss_only` is set.
+    criteria work as before. `generate_batch`, `init_continuous_batching` and its context manager run on opweld's
+    engine. Calling the model itself is unchanged, unless `loss_only` is set.
 
     An encoder's layers are compiled, and skip the padded tokens. Real positions are eager's. At padded ones, hidden
     states and logits are zero. A model or a call that cannot skip them is compiled whole, and logs why.

@@ -26,7 +26,7 @@ def sample_tokens(
     if counts is not None and slots is not None and penalties is not None and len(counts):
         has_slot = (slots >= 0) & (slots < len(counts))
         slots = slots.long() * has_slot
-        logits = _penalized(logits, counts[slots] * has_slot[:, None], penalties)
+        logits = penalized(logits, counts[slots] * has_slot[:, None], penalties)
     else:
         counts = None
     samples, top = temperature > 0, logits.amax(1, keepdim=True)
@@ -72,7 +72,7 @@ def warp_logits(
     return ((scores - top).exp() / times).where(top.isfinite(), torch.nan), top[:, 0].isfinite()
 
 
-def _penalized(logits: Tensor, counts: Tensor, penalties: Tensor) -> Tensor:
+def penalized(logits: Tensor, counts: Tensor, penalties: Tensor) -> Tensor:
     repetition, frequency, presence = penalties.T[..., None]
     times = counts >> 1
     repeated = logits * repetition.where(logits < 0, repetition.reciprocal())

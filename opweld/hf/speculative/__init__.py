@@ -17,7 +17,8 @@ def speculate(
 
     Args:
         model: A decoder that `accelerate` takes.
-        drafter: A smaller such decoder with the same tokenizer and vocabulary size, or an `MTPHead`.
+        drafter: A smaller such decoder with the same tokenizer and vocabulary size, an `MTPHead`, or "ngram", which
+            drafts what followed the latest tokens earlier in the prompt or the answer.
         drafts: The tokens drafted in each round, from 1 to 15.
         cache: The format of the model's KV cache, as for `accelerate`. The drafter's is always "16-bit".
         options: Those of `torch.compile(backend="opweld")`.

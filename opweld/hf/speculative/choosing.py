@@ -1,10 +1,12 @@
 """Choosing tokens on the device: greedily, or by sampling with a temperature, top-k and top-p."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from opweld.hf.speculative.penalties import Penalties
 from opweld.hf.speculative.progress import fixed_zeros
 from opweld.hf.speculative.settings import Sampling
 
@@ -18,6 +20,7 @@ class Chooser:
         self.temperature = fixed_zeros((), torch.float32, device)
         self.top_p = fixed_zeros((), torch.float32, device)
         self.samples, self.top_k, self.has_top_p = False, 0, False
+        self.penalties: Penalties | None = None
 
     def restart(self, sampling: Sampling | None) -> None:
         self.samples = sampling is not None
@@ -31,13 +34,17 @@ class Chooser:
         if self.samples:
             self.uniforms.uniform_()
 
-    def pick(self, logits: Tensor, index: int = 0) -> tuple[Tensor, Tensor]:
-        """The round's `index`th draft, [B, 1], and the logits that it was drawn from, [B, 1, V]."""
+    def pick(self, logits: Tensor, earlier: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
+        """The draft that follows the round's earlier ones, [B, 1], and the logits that it was drawn from, [B, 1, V]."""
+        no_drafts, index = logits.new_empty(len(logits), 0, dtype=torch.int64), len(earlier)
+        if self.penalties is not None:
+            logits = self.penalties.apply(logits, torch.cat((no_drafts, *earlier), 1))
         logits, uniforms = self._filtered(logits), self.uniforms[:, index : index + 1] if self.samples else None
-        no_drafts = logits.new_empty(len(logits), 0, dtype=torch.int64)
         return torch.ops.opweld.accept_drafts(logits, no_drafts, uniforms)[0], logits
 
     def judge(self, logits: Tensor, drafts: Tensor, draft_logits: Tensor | None) -> tuple[Tensor, Tensor]:
+        if self.penalties is not None:
+            logits = self.penalties.apply(logits, drafts)
         randomness = (self.uniforms[:, drafts.shape[1] :], draft_logits) if self.samples else ()
         return torch.ops.opweld.accept_drafts(self._filtered(logits), drafts, *randomness)
 

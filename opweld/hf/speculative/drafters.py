@@ -1,26 +1,75 @@
-"""The two sources of drafts. Each reads the latest tokens, which end with the pending one."""
+"""The sources of drafts. Each reads the latest tokens, which end with the pending one."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from opweld.hf.speculative.choosing import Chooser
 from opweld.hf.speculative.decoder import Decoder, Prefill
 from opweld.hf.speculative.mtp import MTPHead
 from opweld.hf.speculative.progress import Progress, fixed_zeros, slide
-from opweld.hf.speculative.tentative import Tentative
+
+NGRAMS = "ngram"
+_LONGEST_NGRAM = 4
+
+
+class Drafts(NamedTuple):
+    tokens: Tensor
+    logits: Tensor | None = None
+    """Those that they were drawn from, unless they are certain."""
+    cache: Any = None
 
 
 class Drafter(ABC):
-    """`outputs` are the target's, and `own` are the drafter's at its latest token."""
+    """`outputs` are the target's."""
+
+    @abstractmethod
+    def prefill(self, tokens: Tensor, mask: Tensor, outputs: Tensor, forward: Prefill) -> None:
+        """Read the prompt."""
+
+    @abstractmethod
+    def draft(self, latest: Tensor, chooser: Chooser, count: int) -> Drafts: ...
+
+    @abstractmethod
+    def commit(self, drafts: Drafts, outputs: Tensor, steps: Tensor) -> None: ...
+
+
+class NgramDrafter(Drafter):
+    """Goes on from where the latest tokens came before: the most of them, and then the most recently."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self.history = fixed_zeros(progress.mask.shape, torch.int64, progress.mask.device)
+
+    def prefill(self, tokens: Tensor, mask: Tensor, outputs: Tensor, forward: Prefill) -> None:
+        self.history[:, : tokens.shape[1]] = tokens
+
+    def draft(self, latest: Tensor, chooser: Chooser, count: int) -> Drafts:
+        history, pending = self.history, self.progress.length
+        places = torch.arange(history.shape[1], device=history.device)
+        history.index_copy_(1, pending - count + places[: count + 1], latest)
+        is_match, scores = places < pending, places.where(places < pending, -1)
+        for back in range(_LONGEST_NGRAM):
+            earlier, own = (places - back).clamp(min=0), (pending - back).clamp(min=0)[None]
+            is_match = is_match & (places >= back) & self.progress.mask[:, earlier]
+            is_match = is_match & (history[:, earlier] == history[:, own])
+            scores = scores + len(places) * is_match
+        found = scores.argmax(1, keepdim=True)
+        # What runs into the pending token repeats from there.
+        return Drafts(history.gather(1, found + 1 + places[:count] % (pending - found)))
+
+    def commit(self, drafts: Drafts, outputs: Tensor, steps: Tensor) -> None:
+        """The next round finds the accepted tokens among the latest."""
+
+
+class SteppingDrafter(Drafter):
+    """Runs a decoder for each draft. `own` are that decoder's outputs at its latest token."""
 
     decoder: Decoder
     behind: int
     """How many places before the pending token a round starts."""
-
-    @abstractmethod
-    def prefill(self, tokens: Tensor, mask: Tensor, outputs: Tensor, forward: Prefill) -> None:
-        """Read the prompt but for its last token."""
 
     @abstractmethod
     def first_input(self, latest: Tensor) -> Tensor: ...
@@ -28,11 +77,21 @@ class Drafter(ABC):
     @abstractmethod
     def next_input(self, draft: Tensor, own: Tensor) -> Tensor: ...
 
-    @abstractmethod
-    def commit(self, cache: Tentative, outputs: Tensor, steps: Tensor) -> None: ...
+    def draft(self, latest: Tensor, chooser: Chooser, count: int) -> Drafts:
+        cache, inputs = self.decoder.open_round(self.behind), self.first_input(latest)
+        tokens: list[Tensor] = []
+        all_logits = []
+        for index in range(count):
+            own = self.decoder.step(inputs, cache)[:, -1:]
+            draft, logits = chooser.pick(self.decoder.head(own), tokens)
+            tokens.append(draft)
+            all_logits.append(logits)
+            if index + 1 < count:
+                inputs = self.next_input(draft, own)
+        return Drafts(torch.cat(tokens, 1), torch.cat(all_logits, 1), cache)
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(SteppingDrafter):
     """It never reads its own last draft, which may be accepted. So it stays one token behind, and starts with two."""
 
     behind = 1
@@ -49,11 +108,11 @@ class ModelDrafter(Drafter):
     def next_input(self, draft: Tensor, own: Tensor) -> Tensor:
         return draft
 
-    def commit(self, cache: Tentative, outputs: Tensor, steps: Tensor) -> None:
-        cache.commit(steps)
+    def commit(self, drafts: Drafts, outputs: Tensor, steps: Tensor) -> None:
+        drafts.cache.commit(steps)
 
 
-class HeadDrafter(Drafter):
+class HeadDrafter(SteppingDrafter):
     """At each place it reads the target's hidden state and the next token.
 
     While drafting it has only its own hidden states. So each round starts by reading again, with the target's, as many
@@ -76,5 +135,5 @@ class HeadDrafter(Drafter):
     def next_input(self, draft: Tensor, own: Tensor) -> Tensor:
         return self.head.join(self.embedding(draft), own)
 
-    def commit(self, cache: Tentative, outputs: Tensor, steps: Tensor) -> None:
+    def commit(self, drafts: Drafts, outputs: Tensor, steps: Tensor) -> None:
         slide(self.hidden, outputs, steps)

@@ -11,8 +11,9 @@ from opweld.graph_passes.compat.torch_internals import cuda_graphs_in_this_threa
 from opweld.graph_passes.cudagraphs.fetching import fetch
 from opweld.hf.cache import capacity_for
 from opweld.hf.speculative import decoder, refusals
+from opweld.hf.speculative.drafters import NGRAMS
 from opweld.hf.speculative.rounds import Rounds
-from opweld.hf.speculative.settings import Settings
+from opweld.hf.speculative.settings import Settings, checks
 from opweld.hf.speculative.transcript import Speculation, Transcript
 from opweld.hf.steps import Compiled, Notices, compiled_step, prefill_options, turn
 from opweld.hf.survey import survey
@@ -25,6 +26,10 @@ class Speculator:
     """What `opweld.speculate` returns. It keeps its caches, and so its CUDA graph, from call to call."""
 
     def __init__(self, model: Any, drafter: Any, drafts: int, format: str, options: Mapping[str, Any]) -> None:
+        if drafter is None or isinstance(drafter, str):
+            if drafter != NGRAMS:
+                raise checks.refuse("the drafter", repr(drafter), f"a model, an MTPHead or {NGRAMS!r}")
+            drafter = None
         refusals.check_pair(model, drafter, drafts, format, options)
         self._model, self._drafter, self._drafts, self._format = model, drafter, drafts, format
         self._kept: tuple[tuple[Any, ...], Rounds] | None = None
@@ -38,8 +43,9 @@ class Speculator:
     ) -> Speculation:
         """Continue a batch of prompts, padded on the left.
 
-        settings: max_new_tokens, max_cache_len, do_sample, temperature, top_k, top_p, eos_token_id and pad_token_id,
-        as in transformers. Those not given come from the model's `generation_config`.
+        settings: max_new_tokens, max_cache_len, do_sample, temperature, top_k, top_p, repetition_penalty, eos_token_id
+        and pad_token_id, as in transformers, and frequency_penalty and presence_penalty. Those not given come from the
+        model's `generation_config`.
         """
         parsed = Settings.of(self._model, settings)
         refusals.check_call(self._model, self._drafter, input_ids, attention_mask, parsed.max_new_tokens)

@@ -26,7 +26,7 @@ def check_pair(model: Any, drafter: Any, drafts: int, format: str, options: Mapp
     target = check_decoder(model, format, options)
     if isinstance(drafter, MTPHead):
         drafter.check_fits(model)
-    else:
+    elif drafter is not None:
         check_decoder(drafter, "16-bit", options)
         own, needed = (_text_config(each).vocab_size for each in (drafter, model))
         if own != needed:
@@ -51,7 +51,7 @@ def check_call(model: Any, drafter: Any, input_ids: Tensor, mask: Tensor | None,
         checks.between("a token of input_ids", int(token), 0, _text_config(model).vocab_size - 1)
     if mask is not None and not mask[:, -1].all():
         raise checks.refuse("the end of an attention_mask's row", 0, "1: pad prompts on the left")
-    for each in (model,) if isinstance(drafter, MTPHead) else (model, drafter):
+    for each in (model,) if drafter is None or isinstance(drafter, MTPHead) else (model, drafter):
         prompt_length(each.config, input_ids.shape[1], input_ids.shape[1], spare=new_tokens)
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from opweld.hf.speculative.choosing import Chooser
 from opweld.hf.speculative.decoder import Decoder, Prefill
-from opweld.hf.speculative.drafters import Drafter, HeadDrafter, ModelDrafter
+from opweld.hf.speculative.drafters import Drafter, HeadDrafter, ModelDrafter, NgramDrafter
 from opweld.hf.speculative.mtp import MTPHead
+from opweld.hf.speculative.penalties import Penalties
 from opweld.hf.speculative.progress import Progress, fixed_zeros, slide
 from opweld.hf.speculative.settings import Settings
 from opweld.hf.speculative.transcript import pack_report
@@ -41,13 +42,14 @@ class Rounds:
         self.drafts, self.capacity = drafts, capacity
         self.progress = Progress(batch, capacity, model.device)
         self.chooser = Chooser(batch, drafts, model.device)
+        self._penalties: Penalties | None = None
         self.latest = fixed_zeros((batch, drafts + 1), torch.int64, model.device)
         if isinstance(drafter, MTPHead):
             self.target = Decoder(model.get_decoder(), self.progress, format, model.get_output_embeddings())
             self.drafter = HeadDrafter(drafter, self.target, drafts)
         else:
             self.target = Decoder(model, self.progress, format)
-            self.drafter = ModelDrafter(drafter, self.progress)
+            self.drafter = NgramDrafter(self.progress) if drafter is None else ModelDrafter(drafter, self.progress)
 
     def start(self, tokens: Tensor, mask: Tensor, settings: Settings, forward: Prefill) -> Tensor:
         """Read a prompt of more than `drafts` tokens, and return the first new one."""
@@ -56,23 +58,23 @@ class Rounds:
         outputs = self.target.prefill(tokens, mask, forward)
         self.drafter.prefill(tokens, mask, outputs, forward)
         self.chooser.refresh()
-        first, _ = self.chooser.pick(self.target.head(outputs[:, -1:]))
+        logits, self.chooser.penalties = self.target.head(outputs[:, -1:]), None
+        if settings.penalties:
+            self._penalties = self._penalties or Penalties(len(logits), logits.shape[2], tokens.device)
+            self.chooser.penalties = self._penalties
+            self._penalties.restart(settings.penalties, tokens, mask)
+        first, _ = self.chooser.pick(logits)
+        if self.chooser.penalties is not None:
+            self.chooser.penalties.commit(first, torch.ones_like(first[:, 0]))
         self.latest.copy_(torch.cat((tokens[:, -self.drafts :], first), 1))
         return first
 
     def run(self) -> Tensor:
         """One round. Its report is all that the host needs of it."""
-        drafter, decoder = self.drafter, self.drafter.decoder
-        cache, inputs = decoder.open_round(drafter.behind), drafter.first_input(self.latest)
-        tokens, draft_logits = [self.latest[:, -1:]], []
-        for index in range(self.drafts):
-            own = decoder.step(inputs, cache)[:, -1:]
-            draft, logits = self.chooser.pick(decoder.head(own), index)
-            tokens.append(draft)
-            draft_logits.append(logits)
-            if index + 1 < self.drafts:
-                inputs = drafter.next_input(draft, own)
-        verdict = verify(self.target, self.chooser, torch.cat(tokens, 1), torch.cat(draft_logits, 1))
-        drafter.commit(cache, verdict.outputs, verdict.steps)
+        drafts = self.drafter.draft(self.latest, self.chooser, self.drafts)
+        verdict = verify(self.target, self.chooser, torch.cat((self.latest[:, -1:], drafts.tokens), 1), drafts.logits)
+        self.drafter.commit(drafts, verdict.outputs, verdict.steps)
+        if self.chooser.penalties is not None:
+            self.chooser.penalties.commit(verdict.tokens, verdict.steps)
         slide(self.latest, verdict.tokens, verdict.steps)
         return pack_report(verdict.tokens, verdict.accepted, verdict.steps)

@@ -16,11 +16,13 @@ _READ = (
     "temperature",
     "top_k",
     "top_p",
+    "repetition_penalty",
     "eos_token_id",
     "pad_token_id",
 )
 # A model's own settings may hold these, which change no token once there is a prompt and a `max_new_tokens`.
 _WITHOUT_EFFECT = ("max_length", "bos_token_id", "use_cache", "cache_implementation", "transformers_version")
+_OUR_PENALTIES = ("frequency_penalty", "presence_penalty")
 _NEUTRAL = {"min_new_tokens": 0, "min_p": 0, "guidance_scale": 1}
 
 checks = Checks("speculate", torch.device("cpu"))
@@ -46,13 +48,20 @@ class Settings:
     max_new_tokens: int
     least_capacity: int
     sampling: Sampling | None
+    penalties: tuple[float, float, float] | None
+    """For repetition, frequency and presence."""
     ends: list[int]
     filler: int
     """What a row holds after its end."""
 
     @classmethod
     def of(cls, model: Any, given: dict[str, Any]) -> "Settings":
+        given = dict(given)
+        frequency, presence = (_penalty(name, given.pop(name, None), 0.0) for name in _OUR_PENALTIES)
         config = _resolve(model, given)
+        if (repetition := _penalty("repetition_penalty", config.repetition_penalty, 1.0)) <= 0:
+            raise checks.refuse("repetition_penalty", repetition, "above 0")
+        penalties = (repetition, frequency, presence) if repetition != 1 or frequency or presence else None
         check_count("max_new_tokens", config.max_new_tokens, least=1)
         check_count("max_cache_len", config.max_cache_len or 0, least=0)
         sampling = None
@@ -61,12 +70,18 @@ class Settings:
             sampling = Sampling(temperature, config.top_k or 0, top_p)
         ends = _as_list(config.eos_token_id)
         filler = [*_as_list(config.pad_token_id), *ends, 0][0]
-        return cls(config.max_new_tokens, config.max_cache_len or 0, sampling, ends, filler)
+        return cls(config.max_new_tokens, config.max_cache_len or 0, sampling, penalties, ends, filler)
 
 
 def check_count(name: str, value: Any, least: int) -> None:
     if not isinstance(value, int) or value < least:
         raise checks.refuse(name, repr(value), f"a whole number, {least} or more")
+
+
+def _penalty(name: str, value: Any, neutral: float) -> float:
+    if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
+        raise checks.refuse(name, repr(value), "a finite number")
+    return neutral if value is None else float(value)
 
 
 def _resolve(model: Any, given: dict[str, Any]) -> Any:

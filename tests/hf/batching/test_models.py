@@ -114,3 +114,15 @@ def test_under_an_autocast_that_wraps_forward(device, uncompiled):
     for prompt, output in zip(prompts, outputs, strict=True):
         expected = plain(torch.tensor([prompt], device=device)).logits[0, -1].float().log_softmax(0)
         assert output.logprobs[0] == pytest.approx(expected[output.generated_tokens[0]].item(), abs=0.05)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text"])
+def test_on_the_kernels_themselves(family, device, uncompiled, monkeypatch):
+    """Without a GPU, the other tests run the ops' references."""
+    ours, plain = twins(family, device)
+    (long,) = prompts_of(37)
+    prompts, settings = [[5], long, long], {"repetition_penalty": 1.3, **NO_EOS}
+    expected = alone(plain, prompts, 3, **settings)
+    if device == "cpu":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert batched(ours, prompts, 3, small(page_size=16, tokens=64), do_sample=True, top_k=1, **settings) == expected

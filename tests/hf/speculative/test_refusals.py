@@ -19,7 +19,7 @@ PAIRS = {
     "drafts is 0, but must be a whole number, 1 or more": lambda model: (model, model, 0),
     "drafts is 16, but must be from 1 to 15": lambda model: (model, model, 16),
     "speculate: cache is 'int4'": lambda model: (model, model, 3, "int4"),
-    "speculate: str is not a decoder-only model": lambda model: (model, "distilgpt2"),
+    "the drafter is 'distilgpt2', but must be a model": lambda model: (model, "distilgpt2"),
     "the drafter's vocabulary is 64, but must be the model's, 128": lambda m: (m, tiny_model("llama", vocab_size=64)),
     "BloomForCausalLM does not take position_ids": lambda model: (tiny_model("bloom"), model),
     "is not causal": lambda model: (tiny_model("llama", is_causal=False), model),
@@ -79,8 +79,8 @@ def test_autocast(model):
 
 def test_a_setting_of_the_models_own_is_refused_until_it_is_dropped(uncompiled):
     model = tiny_model("llama", num_hidden_layers=1)
-    model.generation_config.update(repetition_penalty=1.1, max_length=5, max_new_tokens=2)
+    model.generation_config.update(no_repeat_ngram_size=2, max_length=5, max_new_tokens=2)
     speculator = opweld.speculate(model, model)
-    with pytest.raises(ValueError, match="generation_config: pass repetition_penalty=None"):
+    with pytest.raises(ValueError, match="generation_config: pass no_repeat_ngram_size=None"):
         speculator.generate(IDS)
-    assert speculator.generate(IDS, repetition_penalty=None).sequences.shape == (2, 6)
+    assert speculator.generate(IDS, no_repeat_ngram_size=None).sequences.shape == (2, 6)
