@@ -96,10 +96,15 @@ class Batch:
             group.slots, group.page_offsets = slots, page_offsets
 
     def _sections(self, step: Step, tokens: int, sequences: int) -> list["array[int]"]:
-        ids, positions, ends = array("i"), array("i"), []
+        """Most chunks are one token, and those take the shortest way."""
+        ids, positions, ends = list[int](), list[int](), []
         for sequence, start, end, source, _ in step.chunks:
-            ids.extend(sequence.request.tokens[start:end] if source is None else (-1 - source,))
-            positions.extend(range(start, end))
+            if source is None:
+                ids += sequence.request.tokens[start:end]
+                positions += range(start, end)
+            else:
+                ids.append(-1 - source)
+                positions.append(start)
             ends.append(len(ids))
         sections = [
             _padded(ids, tokens, 0),
@@ -111,15 +116,16 @@ class Batch:
         ]
         pages, size = array("i"), self._page_size
         for group in range(len(self.groups)):
-            slots, offsets = array("i"), []
+            slots, offsets = list[int](), []
             for sequence, start, end, _, _ in step.chunks:
                 offsets.append(offset := len(pages) - sequence.first_pages[group])
                 pages += sequence.pages[group]
-                while start < end:
-                    page, place = divmod(start, size)
-                    first, count = pages[offset + page] * size + place, min(end - start, size - place)
-                    slots.extend(range(first, first + count))
-                    start += count
+                if end - start == 1:
+                    slots.append(pages[offset + start // size] * size + start % size)
+                    continue
+                for page in range(start // size, ceil_div(end, size)):
+                    shift = (pages[offset + page] - page) * size
+                    slots += range(shift + max(start, page * size), shift + min(end, (page + 1) * size))
             sections += _padded(slots, tokens, -1), _padded(offsets, sequences, 0)
         return [*sections, pages]
 

@@ -9,7 +9,7 @@ import torch
 
 from opweld.custom_ops.runtime.launch import ceil_div
 from opweld.engine.layout import Layout
-from opweld.engine.sampler import COUNT_BYTES
+from opweld.engine.sampler import BYTES_PER_LOGIT
 from opweld.fake_impls.flash import MAX_LENGTH
 
 # The host keeps a list of the free pages.
@@ -45,7 +45,7 @@ def free_bytes(device: torch.device) -> int:
 
 def plan(layout: Layout, limits: Limits, budget: int) -> Sizes:
     """Sequences' slots get at most half of the budget, and pages the rest."""
-    slot_bytes = layout.state_bytes + layout.vocabulary * (COUNT_BYTES + 2 * layout.logits_dtype.itemsize)
+    slot_bytes = layout.state_bytes + layout.vocabulary * (BYTES_PER_LOGIT + layout.logits_dtype.itemsize)
     slots = max(min(limits.max_sequences, limits.max_tokens, _rounded_down(budget // 2 // slot_bytes)), 1)
     page_bytes, left = layout.page_bytes(limits.page_size), budget - (slots + 1) * slot_bytes
 

@@ -86,7 +86,7 @@ class Runner:
         count = len(self._probe.request.tokens)
         logits = self.forward(Step([Chunk(self._probe, 0, count)], [(self._probe, None)], count), bucket(count, 1))
         parts = [logits.flatten(), *map(_checksum, self.program.weights())]
-        return torch.cat([part.view(torch.uint8) for part in parts])
+        return torch.cat([part.to(logits.device).view(torch.uint8) for part in parts])
 
 
 def _checksum(weight: Tensor) -> Tensor:

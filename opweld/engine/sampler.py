@@ -12,15 +12,20 @@ from opweld.engine.layout import Layout
 from opweld.engine.request import NO_PENALTIES, Request
 from opweld.engine.scheduler import Step
 
-# The seed, temperature, top-p, min-p, three penalties and top-k; then the offset, the slot and a word of padding.
-_SETTINGS, _PLACE = struct.Struct("=q6fi"), struct.Struct("=2i4x")
-_UNUSED_ROW = _SETTINGS.pack(0, 0, 1, 0, *NO_PENALTIES, 0) + _PLACE.pack(0, -1)
-COUNT_BYTES = torch.int32.itemsize
+# A row is twelve words: the seed's two, temperature, top-p, min-p, three penalties, top-k, the slot, the offset and
+# one of padding.
+_SETTINGS, _OFFSET = struct.Struct("=q6f2i"), struct.Struct("=i4x")
+_UNUSED_ROW = _SETTINGS.pack(0, 0, 1, 0, *NO_PENALTIES, 0, -1)
+BYTES_PER_LOGIT = 8
+"""Its count, and the op's scratch."""
 
 
 class Sampler:
     def __init__(self, layout: Layout, slots: int) -> None:
         self._shape, self._device = (slots, layout.vocabulary), layout.device
+        self._rows: dict[int, bytes] = {}
+        self._needs: dict[int, tuple[bool, ...]] = {}
+        """By slot: whether it has top-k, top-p, min-p and penalties. The op skips what no row has."""
 
     @functools.cached_property
     def _counts(self) -> Tensor:
@@ -30,30 +35,28 @@ class Sampler:
     def sample(self, step: Step, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens and their log-probabilities. A request whose own processor raises is failed."""
         for sequence, _ in step.admitted:
-            if sequence.request.sampling.penalties != NO_PENALTIES:
-                self._count(sequence.request, self._counts[sequence.slot])
-        rows, top_k, top_p, min_p, penalties = bytearray(), False, False, False, False
+            given, slot = sequence.request.sampling, -1
+            if given.penalties != NO_PENALTIES:
+                self._count(sequence.request, self._counts[slot := sequence.slot])
+            numbers = (given.temperature, given.top_p, given.min_p, *given.penalties)
+            self._rows[sequence.slot] = _SETTINGS.pack(given.seed, *numbers, given.top_k, slot)
+            self._needs[sequence.slot] = (given.top_k > 0, given.top_p < 1, given.min_p > 0, slot >= 0)
+        rows, needs = bytearray(), {(False,) * 4}
         for row, (sequence, _, end, _, samples) in enumerate(step.chunks):
-            if not samples:
-                rows += _UNUSED_ROW
-                continue
-            request, given = sequence.request, sequence.request.sampling
-            slot = -1 if given.penalties == NO_PENALTIES else sequence.slot
-            rows += _SETTINGS.pack(
-                given.seed, given.temperature, given.top_p, given.min_p, *given.penalties, given.top_k
-            )
-            rows += _PLACE.pack(end - request.prompt_length, slot)
-            top_k, top_p, min_p = top_k or given.top_k > 0, top_p or given.top_p < 1, min_p or given.min_p > 0
-            penalties |= slot >= 0
-            if request.process is not None:
+            request = sequence.request
+            rows += self._rows[sequence.slot] if samples else _UNUSED_ROW
+            rows += _OFFSET.pack(max(end - request.prompt_length, 0))
+            needs.add(self._needs[sequence.slot])
+            if request.process is not None and samples:
                 logits = logits.float()
                 self._process(request, logits[row : row + 1])
+        top_k, top_p, min_p, penalties = map(any, zip(*needs, strict=True))
         words = to_device(rows, torch.int32, self._device).view(len(step.chunks), -1)
         floats = words.view(torch.float32)
         filters = (words[:, 8] if top_k else None, floats[:, 3] if top_p else None, floats[:, 4] if min_p else None)
-        counts = (self._counts, words[:, 10], floats[:, 5:8]) if penalties else (None, None, None)
+        counts = (self._counts, words[:, 9], floats[:, 5:8]) if penalties else (None, None, None)
         seeds = words.view(torch.int64)[:, 0]
-        return torch.ops.opweld.sample_tokens(logits, floats[:, 2], *filters, seeds, words[:, 9], *counts)
+        return torch.ops.opweld.sample_tokens(logits, floats[:, 2], *filters, seeds, words[:, 10], *counts)
 
     def _count(self, request: Request, counts: Tensor) -> None:
         # A model may read tokens that it cannot write.

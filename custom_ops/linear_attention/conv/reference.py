@@ -60,7 +60,9 @@ def causal_conv1d_update(
     if cu_seqlens is not None:
         out = x.new_zeros(x.mT.shape).mT
         for own, slot in each_sequence(cu_seqlens, state_indices, x.shape[2]):
-            out[:, :, own] = causal_conv1d_update(x[:, :, own], history, weight, bias, activation, slot)
+            index = int(slot)
+            earlier = history[index : index + 1] if 0 <= index < len(history) else x.new_zeros(1, *history.shape[1:])
+            out[:, :, own] = causal_conv1d_update(x[:, :, own], earlier, weight, bias, activation)
         return out
     slots, channels, columns = history.shape
     pool, chosen = history, None

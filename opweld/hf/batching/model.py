@@ -16,7 +16,7 @@ from opweld.graph_passes.compat.torch_internals import is_sharded
 from opweld.hf.batching.cache import PackedCache, PagedAttention, States, no_mask
 from opweld.hf.batching.probe import Unsupported, layout_of
 from opweld.hf.generation.masks import CACHE_ARGUMENT
-from opweld.hf.generation.refusals import compresses
+from opweld.hf.generation.refusals import compresses, rope_that_follows_the_length
 from opweld.hf.interfaces import attention
 from opweld.hf.module_internals import hooks_of
 from opweld.hf.steps import Notices, compiled_for_buckets, turn
@@ -113,7 +113,6 @@ def _forward(
 
 
 def _check(model: Any) -> None:
-    config = model.config.get_text_config(decoder=True)
     if compresses(model):
         raise Unsupported("it compresses its keys itself")
     if not model._can_set_attn_implementation():
@@ -122,7 +121,5 @@ def _check(model: Any) -> None:
         raise Unsupported("it is sharded over several processes")
     if len({weight.device for weight in weights}) > 1 or model.device.type == "meta":
         raise Unsupported("its weights are not all on one device")
-    rope = getattr(config, "rope_parameters", None) or {}
-    for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if "dynamic" in (kind := each.get("rope_type", "")) or kind == "longrope":
-            raise Unsupported(f"the frequencies of its {kind} RoPE follow the longest sequence in a batch")
+    if kind := rope_that_follows_the_length(model):
+        raise Unsupported(f"the frequencies of its {kind} RoPE follow the longest sequence in a batch")

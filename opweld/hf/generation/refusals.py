@@ -56,6 +56,13 @@ def refusal_of_call(
     return None
 
 
+def rope_that_follows_the_length(model: Any) -> str | None:
+    """Its type. Such frequencies depend on the largest position in a call."""
+    ropes = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    kinds = (rope.get("rope_type") for rope in (ropes, *ropes.values()) if isinstance(rope, dict))
+    return next((kind for kind in kinds if kind in ("dynamic", "longrope")), None)
+
+
 def compresses(model: Any) -> bool:
     return model.config.model_type == "deepseek_v4"
 

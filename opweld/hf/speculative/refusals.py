@@ -11,13 +11,12 @@ from opweld.fake_impls.checks import INDICES, Checks
 from opweld.fake_impls.speculation import MAX_DRAFTS
 from opweld.hf.cache import Layer, QuantizedLayer, StepCache
 from opweld.hf.generation import Generation
-from opweld.hf.generation.refusals import compresses
+from opweld.hf.generation.refusals import compresses, rope_that_follows_the_length
 from opweld.hf.models import prompt_length
 from opweld.hf.speculative.mtp import MTPHead
 from opweld.hf.speculative.settings import check_count, checks
 
 _HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
-_ROPES_BY_LENGTH = ("dynamic", "longrope")
 
 
 def check_pair(model: Any, drafter: Any, drafts: int, format: str, options: Mapping[str, Any]) -> None:
@@ -68,12 +67,8 @@ def check_decoder(model: Any, format: str, options: Mapping[str, Any]) -> Genera
         raise ValueError(f"opweld.speculate: {name} is not causal, so a draft would change the tokens before it")
     if "position_ids" not in inspect.signature(model.forward).parameters:
         raise ValueError(f"opweld.speculate: {name} does not take position_ids")
-    ropes = getattr(config, "rope_parameters", None) or {}
-    for rope in (ropes, *ropes.values()):
-        if isinstance(rope, dict) and rope.get("rope_type") in _ROPES_BY_LENGTH:
-            raise ValueError(
-                f"opweld.speculate: drafts would change the frequencies of {name}'s {rope['rope_type']} RoPE"
-            )
+    if kind := rope_that_follows_the_length(model):
+        raise ValueError(f"opweld.speculate: drafts would change the frequencies of {name}'s {kind} RoPE")
     return generation
 
 

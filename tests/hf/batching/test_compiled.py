@@ -15,7 +15,7 @@ from tests.graph_passes.harness import ALWAYS
 from tests.hf.batching.support import NO_EOS, alone, answer, batched, managing, mixed_prompts, prompts_of, small
 from tests.hf.support import notices, twins
 from tests.marks import slow_among
-from tests.models import tiny_model
+from tests.models import CONFIGS, tiny_model
 
 pytestmark = pytest.mark.newest
 
@@ -35,20 +35,23 @@ def test_no_size_compiles_again(family, device, recorder):
     assert any(node.kwargs.get("norm_weight") for node in few.graph.nodes)
 
 
-def test_a_deep_model_through_inductor_writes_its_cache_in_place(device, monkeypatch, caplog):
+@pytest.mark.parametrize("family", slow_among(KINDS, ["gpt_oss", "qwen3_moe", "qwen3_5_text"]))
+def test_a_deep_model_through_inductor_writes_its_cache_in_place(family, device, monkeypatch, caplog):
     copies, repeat = [], Trace.repeat
     monkeypatch.setattr(Trace, "repeat", lambda *arguments: copies.append(1) or repeat(*arguments))
-    ours, plain = twins("llama", device, options=ALWAYS, num_hidden_layers=8)
+    types = {"layer_types": CONFIGS[family]["layer_types"] * 6} if "layer_types" in CONFIGS[family] else {}
+    ours, plain = twins(family, device, options=ALWAYS, num_hidden_layers=12, **types)
     with caplog.at_level("INFO", "opweld"):
-        assert batched(ours, mixed_prompts(), 4) == alone(plain, mixed_prompts(), 4)
+        assert batched(ours, mixed_prompts(), 4, small(tokens=64)) == alone(plain, mixed_prompts(), 4)
     assert len(copies) >= 5
-    assert "compiles 3 pieces of a graph, for 9 calls" in caplog.text
-    with managing(ours, small(pages=1 << 12)) as manager, manager.pause():
+    assert caplog.text.count("pieces of a graph") == 2
+    with managing(ours, small(pages=1 << 12, tokens=64)) as manager, manager.pause():
         manager.warmup()
         with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
             manager.engine._runner.fingerprint()
         largest = max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profile.events())
-        assert 0 < largest < manager.engine._runner.cache.pools[0][0].nbytes
+        cache = manager.engine._runner.cache
+        assert 0 < largest < min(tensor.nbytes for tensor in (*cache.pools[0], *cache.states))
 
 
 @dataclass

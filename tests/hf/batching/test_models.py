@@ -116,6 +116,7 @@ def test_under_an_autocast_that_wraps_forward(device, uncompiled):
         assert output.logprobs[0] == pytest.approx(expected[output.generated_tokens[0]].item(), abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text"])
 def test_on_the_kernels_themselves(family, device, uncompiled, monkeypatch):
     """Without a GPU, the other tests run the ops' references."""
