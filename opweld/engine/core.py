@@ -104,7 +104,7 @@ class Engine:
         released = self._runner.cache.bytes if self._runner else 0
         self._runner = self._launched = self._fingerprint = None
         self._is_awake = False
-        if torch.cuda.is_initialized():
+        if released and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
         return released
 

@@ -108,7 +108,7 @@ class Worker:
                 self._deliver(unfinished)
                 self.is_running = False
                 self._changed.notify_all()
-        self._deliver([])  # Whoever waits for a result learns that none will come.
+                self._deliver([])  # Whoever waits for a result learns that none will come.
 
     def _end_with_the_program(self) -> None:
         """Python would kill the thread within one of torch's calls, which aborts the process."""

@@ -35,6 +35,7 @@ class Programs:
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         """The model has opweld's attention in this block, which serves its other calls too."""
+        self._model.eval()
         config = self._model.config.get_text_config(decoder=True)
         with self._lock:
             if not self._sessions:

@@ -31,7 +31,7 @@ def generate_batch(
     if is_disposable:
         manager.engine.limits = _just_enough(manager.engine.limits, tickets)
     outputs: dict[str, GenerationOutput] = {}
-    unsent, most = deque(tickets), manager.max_unfinished
+    unsent, ids, most = deque(tickets), {ticket.id for ticket in tickets}, manager.max_unfinished
     manager.start()
     with tqdm(total=len(tickets), unit="request", disable=not shows_progress) as progress:
         while len(outputs) < len(tickets):
@@ -40,8 +40,9 @@ def generate_batch(
                 manager.submit([unsent.popleft() for _ in range(min(room, len(unsent)))])
             output = manager.get_result()
             assert output
-            outputs[output.request_id] = output
-            progress.update(1)
+            if output.request_id in ids:  # A persistent manager may hold those of a call that was interrupted.
+                outputs[output.request_id] = output
+                progress.update(1)
     if failed := [output for output in outputs.values() if output.error is not None]:
         counts, first = (len(failed), len(outputs)), failed[0]
         log.error("opweld: %d of %d requests failed. %s did, since %s", *counts, first.request_id, first.error)

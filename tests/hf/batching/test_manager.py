@@ -13,8 +13,10 @@ import pytest
 import torch
 from transformers.generation.continuous_batching.requests import RequestStatus
 
+from opweld.engine.core import Engine
 from opweld.engine.request import Request
 from opweld.engine.runner import Runner
+from opweld.hf.batching.manager import Manager
 from tests.hf.batching.support import NO_EOS, alone, answer, batched, managing, pages_in_use, prompts_of, small
 from tests.hf.support import notices, twins
 
@@ -185,6 +187,34 @@ def test_the_cache_lasts_only_as_long_as_a_persistent_manager(pair, uncompiled):
     cache = cache_of(ours.init_continuous_batching())
     ours.destroy_cached_continuous_batching_manager()
     assert cache() is None
+
+
+def test_an_interrupted_call_leaves_nothing_in_the_next(pair, monkeypatch):
+    ours, plain = pair
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Manager, "get_result", interrupt)
+        batched(ours, prompts_of(3, 4, 5), 200, persistent_manager=True, **NO_EOS)
+    assert batched(ours, [PROMPT], 4) == alone(plain, [PROMPT], 4)
+
+
+def test_a_device_that_has_died_keeps_nobody_waiting(pair, monkeypatch):
+    def die(*_):
+        raise RuntimeError("device-side assert")
+
+    manager = pair[0].init_continuous_batching(continuous_batching_config=small())
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "launch", die)
+        patch.setattr(Engine, "release", die)
+        patch.setattr(threading, "excepthook", lambda _: None)
+        manager.start()
+        manager.add_request(PROMPT)
+        (output,) = manager
+        manager.join()
+    assert "device-side assert" in output.error
 
 
 def test_a_manager_that_is_dropped_stops(pair):
