@@ -41,7 +41,8 @@ class Sampler:
             numbers = (given.temperature, given.top_p, given.min_p, *given.penalties)
             self._rows[sequence.slot] = _SETTINGS.pack(given.seed, *numbers, given.top_k, slot)
             self._needs[sequence.slot] = (given.top_k > 0, given.top_p < 1, given.min_p > 0, slot >= 0)
-        rows, needs = bytearray(), {(False,) * 4}
+        rows = bytearray()
+        needs: set[tuple[bool, ...]] = {(False,) * 4}
         for row, (sequence, _, end, _, samples) in enumerate(step.chunks):
             request = sequence.request
             rows += self._rows[sequence.slot] if samples else _UNUSED_ROW
