@@ -31,6 +31,8 @@ class Recordings:
     def __init__(self, device: torch.device, captures: list[stream_capture.Capture]) -> None:
         self._device, self._captures = device, captures
         self._by_key: dict[Hashable, Recording | None] = {}
+        self._latest: Recording | None = None
+        """It keeps the pool alive. torch would not reuse the memory of one that has been given up."""
 
     def get(self, key: Hashable, function: Callable[[], Any]) -> Recording | None:
         """None if the caller must run the function. So a key's first call lets the kernels compile and tune."""
@@ -41,17 +43,21 @@ class Recordings:
         self._by_key[key] = None
         return None
 
+    def free_outputs(self) -> None:
+        """Forgets the recordings, if they hold any."""
+        if self._latest and self._latest.outputs:
+            self._by_key.clear()
+
     def _record(self, key: Hashable, function: Callable[[], Any]) -> Recording | None:
         """A capture runs nothing, so one that fails has changed nothing. Any thread's wait for the device spoils it."""
         if not self._captures:
             return None
-        pools = (other.graph.pool() for other in self._by_key.values() if other)
-        pool = next(pools, None) or torch.cuda.graph_pool_handle()
+        pool = self._latest.graph.pool() if self._latest else torch.cuda.graph_pool_handle()
         try:
-            recording = self._by_key[key] = Recording(*self._captures[0](function, self._device, pool))
+            self._latest = self._by_key[key] = Recording(*self._captures[0](function, self._device, pool))
         except RuntimeError as error:
             del self._captures[0]
             if not self._captures:
                 log.warning("opweld could not record a decode step, and launches each kernel by itself: %s", error)
             return None
-        return recording
+        return self._latest

@@ -6,6 +6,7 @@ from opweld.graph_passes.matching.calls import is_known
 from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.rewrites import (
     attention,
+    attention_calls,
     cache,
     conv,
     cross_entropy,
@@ -30,7 +31,8 @@ from opweld.graph_passes.rewrites import (
 # A delta net's gates go before other linear layers take their projections in, and before the rule absorbs their cast.
 _DELTA_NET = (conv, delta_gates, gated_delta, gated_norm)
 _MOE = (router, experts, dense_experts, quantized_experts)
-_MODULES = (cross_entropy, *_MOE, attention, cache, rope, *_DELTA_NET, hyper_mix, linear, norm, glu, embedding)
+_ATTENTION = (attention_calls, attention)  # The first is not for the calls that the second makes.
+_MODULES = (cross_entropy, *_MOE, *_ATTENTION, cache, rope, *_DELTA_NET, hyper_mix, linear, norm, glu, embedding)
 REWRITES: list[Rewrite] = [module.REWRITE for module in _MODULES]
 
 

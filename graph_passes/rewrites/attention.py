@@ -36,7 +36,7 @@ from opweld.graph_passes.matching.values import (
 from opweld.graph_passes.matching.views import Permuted, unrepeated
 from opweld.graph_passes.rewrites.attention_masks import Mask, Window, check_masks, merge, split_heads
 from opweld.graph_passes.rewrites.attention_steps import DROPOUT_VARIES, Attention, read_written_out
-from opweld.graph_passes.rewrites.attention_windows import with_smallest_masks
+from opweld.graph_passes.rewrites.attention_windows import Masking, smallest_masking
 
 _SDPA = "scaled_dot_product_attention"
 
@@ -194,7 +194,10 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     _check(written)
     k, v = _without_repeats(written.k, written.v)
     # A decode step's mask is one row for each query already, and says which part of the cache to read.
-    site = replace(written if _splits_keys(written) else with_smallest_masks(written, effects), k=k, v=v)
+    masking = Masking(written.masks, written.window)
+    if not _splits_keys(written):
+        masking = smallest_masking(masking, written.q.shape[-2], k.shape[-2], effects)
+    site = replace(written, k=k, v=v, **masking._asdict())
     check_masks(site.masks)
     result, precision = _precision(site)
     described = _described(site, written)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -10,31 +11,35 @@ from opweld.graph_passes.matching.conditions import Diagonals, Flags, read_choic
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.values import Size, at_most, hint, same
 from opweld.graph_passes.rewrites.attention_masks import Mask, Window, as_stored
-from opweld.graph_passes.rewrites.attention_steps import Attention
 
 
-def with_smallest_masks(site: Attention, effects: Effects) -> Attention:
-    return _factored(site, effects, diagonals=True) or _factored(site, effects, diagonals=False) or site
+class Masking(NamedTuple):
+    masks: list[Mask]
+    window: Window
 
 
-def _factored(site: Attention, effects: Effects, *, diagonals: bool) -> Attention | None:
+def smallest_masking(written: Masking, queries: Size, keys: Size, effects: Effects) -> Masking:
+    readings = (_factored(written, queries, keys, effects, diagonals) for diagonals in (True, False))
+    return next(filter(None, readings), written)
+
+
+def _factored(written: Masking, queries: Size, keys: Size, effects: Effects, diagonals: bool) -> Masking | None:
     """None if the op's window cannot stand in for the bounds that are found on the diagonals."""
     masks, bounds, fills = [], list[Diagonals](), set()
-    for mask in site.masks:
+    for mask in written.masks:
         rest, own, fill = _split(mask, effects, diagonals)
         masks += [rest] if rest else []
         bounds += own
         fills |= {fill} if own else set()
     if not bounds:
-        return replace(site, masks=masks)
-    queries, keys = site.q.shape[-2], site.k.shape[-2]
+        return Masking(masks, written.window)
     # A row with nothing to see attends to the keys under a finite fill, also to those outside the window. A row that
     # sees its own key does not.
     is_absolute = fills == {-math.inf} and not any(mask.has_finite_fill for mask in masks)
     if not is_absolute and (masks or max(fills) > -HIDING_GAP or not at_most(queries, keys)):
         return None
-    window = _as_window([*bounds, Diagonals(0, upper=True)] if site.window.causal else bounds, keys - queries)
-    return window and replace(site, masks=masks, window=window)
+    window = _as_window([*bounds, *_as_bounds(written.window, keys - queries)], keys - queries)
+    return window and Masking(masks, window)
 
 
 def _split(mask: Mask, effects: Effects, diagonals: bool) -> tuple[Mask | None, list[Diagonals], float]:
@@ -56,6 +61,12 @@ def _split(mask: Mask, effects: Effects, diagonals: bool) -> tuple[Mask | None, 
         return Mask(mask.node, mask.folded, fill=fill, flags=flags), bounds, fill
     smaller = replace(mask, keeps=True, flags=flags, penalty=shown.otherwise if mask.fill is None else None)
     return smaller if bounds or smaller.axes < mask.axes else mask, bounds, fill
+
+
+def _as_bounds(window: Window, surplus: Size) -> list[Diagonals]:
+    middle, right = surplus if window.bottom_right else 0, 0 if window.causal else window.window_right
+    sides = ((window.window_left, middle - window.window_left, False), (right, middle + right, True))
+    return [Diagonals(bound, upper) for reach, bound, upper in sides if reach >= 0]
 
 
 def _as_window(bounds: list[Diagonals], surplus: Size) -> Window | None:

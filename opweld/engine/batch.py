@@ -10,7 +10,7 @@ from torch import Tensor
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 from opweld.engine.layout import Layout
 from opweld.engine.scheduler import Step
-from opweld.graph_passes.compat.torch_internals import maybe_mark_dynamic
+from opweld.graph_passes.repeats.sizes import resident
 
 MAX_BUCKET = 512
 """A larger step keeps the GPU busy for longer than its launches take, so it is neither padded nor recorded."""
@@ -41,11 +41,6 @@ def _staged(values: "array[int] | bytearray", dtype: torch.dtype, device: torch.
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
-def dynamic(tensor: Tensor, axis: int = 0) -> Tensor:
-    maybe_mark_dynamic(tensor, axis)
-    return tensor
-
-
 @dataclass(eq=False, init=False)
 class GroupInputs:
     slots: Tensor
@@ -69,7 +64,7 @@ class Batch:
     def __init__(self, layout: Layout, page_size: int, max_sequences: int) -> None:
         self.groups = [GroupInputs() for _ in layout.groups]
         rows, device = power_of_two_above(max_sequences, least=_LEAST), layout.device
-        self.sampled = dynamic(torch.zeros(rows, dtype=torch.int64, device=device))
+        self.sampled = resident(torch.zeros(rows, dtype=torch.int64, device=device))
         self._logits = torch.empty(rows, layout.vocabulary, dtype=layout.logits_dtype, device=device)
         self._buffer = torch.empty(1 << 20, dtype=torch.int32, device=device)
         self._page_size = page_size
@@ -87,7 +82,7 @@ class Batch:
         if not (views := self._views.get(sizes)):
             bounds[-1] = (bounds[-1][0], len(self._buffer))
             parts = (self._logits[: sizes[1]], *(self._buffer[start:end] for start, end in bounds))
-            views = [dynamic(part.detach()) for part in parts]
+            views = [resident(part.detach()) for part in parts]
             if sizes[0] <= MAX_BUCKET:
                 self._views[sizes] = views
         self.logits, self.tokens, self.positions, self.cu_seqlens, self.lengths, *views = views

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from opweld.engine.batch import Batch, GroupInputs, dynamic, to_device
+from opweld.engine.batch import Batch, GroupInputs, to_device
 from opweld.engine.layout import Attention, DeltaNet, Layout
 from opweld.engine.scheduler import Step
+from opweld.graph_passes.repeats.sizes import resident
 
 _ops = torch.ops.opweld
 
@@ -66,7 +67,7 @@ class PagedCache:
         self.states: list[Tensor] = []
         inputs = iter(batch.groups)
         for pool, size in zip(layout.pools, pool_sizes, strict=True):
-            table = dynamic(torch.arange(size, dtype=torch.int32, device=self.device)[None].clone(), 1)
+            table = resident(torch.arange(size, dtype=torch.int32, device=self.device)[None].clone(), [1])
             kvs = [pool.heads.allocate(size, page_size, layout.format, self.device) for _ in range(pool.depth)]
             self.pools.append([tensor for kv in kvs for tensor in kv.tensors])
             for (window, layers), group in zip(pool.groups, inputs, strict=False):
@@ -85,7 +86,7 @@ class PagedCache:
                 assert isinstance(source, AttentionLayer)
                 made[index] = replace(source, writes=False)
         self.layers = [made[index] for index in range(len(layout.layers))]
-        self.bytes = sum(dynamic(tensor).nbytes for tensor in itertools.chain(self.states, *self.pools))
+        self.bytes = sum(resident(tensor).nbytes for tensor in itertools.chain(self.states, *self.pools))
 
     def start_states(self, step: Step) -> None:
         if not (self.states and step.admitted):

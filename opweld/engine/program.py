@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opweld.engine.cache import PagedCache
 from opweld.engine.layout import Layout
-from opweld.graph_passes.policy import FEW_ROWS
+from opweld.graph_passes.repeats.sizes import set_few_rows_apart, tie_sizes
 
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From tokens [1, T], their positions [1, T] and the rows that are wanted [S], to those rows' logits [S, V]."""
@@ -37,21 +37,12 @@ def as_in_a_new_thread(device: torch.device) -> Iterator[None]:
 def run_step(forward: Forward, cache: PagedCache) -> None:
     """All that is compiled. It returns nothing, and reads only tensors that stay where they are."""
     batch = cache.batch
-    _tie_sizes([batch.tokens, batch.positions, *[group.slots for group in batch.groups]])
-    _tie_sizes([batch.logits, batch.lengths, batch.last_rows, batch.state_slots])
-    _tie_sizes([batch.lengths, *[group.page_offsets for group in batch.groups]])
-    # This guard gives steps of few rows a graph of their own, whose linear layers take in the norms.
-    if batch.tokens.shape[0] <= FEW_ROWS:
-        pass
+    tie_sizes([batch.tokens, batch.positions, *[group.slots for group in batch.groups]])
+    tie_sizes([batch.logits, batch.lengths, batch.last_rows, batch.state_slots])
+    tie_sizes([batch.lengths, *[group.page_offsets for group in batch.groups]])
+    set_few_rows_apart(batch.tokens.shape[0])
     drawn = batch.sampled[(-1 - batch.tokens).clamp(min=0)].clamp(min=0)  # A failed draw is -1.
     tokens = drawn.where(batch.tokens < 0, batch.tokens)
     batch.logits.copy_(forward(tokens[None], batch.positions[None].long(), batch.last_rows.long()))
     for tensors in (cache.states, *cache.pools):  # Last, since a layer must be the first to reach its own tensors.
-        _tie_sizes(tensors)
-
-
-def _tie_sizes(tensors: list[Tensor]) -> None:
-    """Comparing sizes makes them one symbol, without which no two layers would compile alike."""
-    for tensor in tensors[1:]:
-        if tensor.shape[0] != tensors[0].shape[0]:
-            raise ValueError("opweld: the tensors of a step differ in size")
+        tie_sizes(tensors)

@@ -17,8 +17,8 @@ from opweld.engine.request import Request
 from opweld.engine.sampler import Sampler
 from opweld.engine.scheduler import Chunk, Step
 from opweld.engine.tables import Sequence
-from opweld.graph_passes.cudagraphs.buckets import replaying
 from opweld.graph_passes.cudagraphs.fetching import fetch
+from opweld.graph_passes.cudagraphs.stepping import unrecorded
 from opweld.graph_passes.policy import FEW_ROWS
 
 _PROBE_TOKENS = 4
@@ -67,7 +67,7 @@ class Runner:
     def forward(self, step: Step, sizes: tuple[int, int]) -> Tensor:
         self.cache.start_states(step)
         self.cache.batch.load(step, sizes)
-        with replaying() if self._limits.records and sizes[0] <= MAX_BUCKET else contextlib.nullcontext():
+        with contextlib.nullcontext() if self._limits.records and sizes[0] <= MAX_BUCKET else unrecorded():
             self._forward()
         return self.cache.batch.logits[: len(step.chunks)]
 

@@ -1,4 +1,4 @@
-"""The cache that compiled steps run on: tensors of a fixed size and address, as CUDA graphs need.
+"""The cache that compiled steps run on: tensors that move only when it grows, as CUDA graphs need.
 
 It never leaves `generate()`. A kept cache is copied into it before the first step, and out of it after the last.
 """
@@ -6,7 +6,7 @@ It never leaves `generate()`. A kept cache is copied into it before the first st
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,25 +24,25 @@ from transformers.cache_utils import (
 
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 from opweld.functional.kv_cache import KVCache
-from opweld.graph_passes.compat.torch_internals import assert_on_device, mark_static, mark_static_address
+from opweld.graph_passes.compat.torch_internals import assert_on_device, mark_static_address
+from opweld.graph_passes.repeats.sizes import resident, tie_sizes
 from opweld.graph_passes.rewrites.cache_positions import OVERFLOW
 from opweld.hf import delta_nets
 from opweld.hf.interfaces.attention import Stored
 from opweld.hf.kept_cache import QUANTIZED_TENSORS, GenerationCache, KeptQuantizedLayer, allocate
 
-_LEAST_CAPACITY, _LARGEST_STEP = 1024, 16384
+_LEAST_CAPACITY, _LARGEST_STEP = 256, 16384
+_RESERVED_TOKENS = 1024
 
 
 def capacity_for(tokens: int) -> int:
-    """Each capacity is compiled for, so there are few of them."""
+    """Each growth copies the cache and records the step again, so there are few capacities."""
     return min(power_of_two_above(tokens, least=_LEAST_CAPACITY), ceil_div(tokens, _LARGEST_STEP) * _LARGEST_STEP)
 
 
-def resident(tensor: Tensor) -> Tensor:
-    """A CUDA graph may read it in place. Of its sizes, only the batch's may become dynamic."""
-    mark_static_address(tensor)
-    mark_static(tensor, list(range(1, tensor.dim())))
-    return tensor
+def room_after(length: int, limit: int) -> int:
+    """What to allocate for a call that has come so far. Many allow far more tokens than they make."""
+    return max(min(length + _RESERVED_TOKENS, limit), length + 1)  # A full cache would get a graph of its own.
 
 
 @contextmanager
@@ -68,6 +68,15 @@ class Layer(StaticLayer):
         self.cumulative_length = self.cumulative_length.to(self.device)
         mark_static_address(self.cumulative_length)
         self.is_initialized = True
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """Dynamo would take `max_cache_len` for a constant."""
+        return self.tensors[0].shape[2] if self.is_initialized else self.max_cache_len, 0
+
+    def first(self, count: int) -> tuple[Any, Any]:
+        """What `update` returns, cut to so many tokens."""
+        keys, values = self.tensors
+        return keys[:, :, :count], values[:, :, :count]
 
     def reorder_cache(self, beam_idx: Any) -> None:
         _reorder(self.tensors, beam_idx)
@@ -114,7 +123,7 @@ class Layer(StaticLayer):
 
     def _hold(self, tensors: list[Tensor]) -> None:
         for name, tensor in zip(self.tensor_names, tensors, strict=True):
-            setattr(self, name, resident(tensor))
+            setattr(self, name, resident(tensor, (0, 2)))
 
 
 class QuantizedLayer(Layer):
@@ -138,14 +147,21 @@ class QuantizedLayer(Layer):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        keys, values, key_scales, value_scales = self.tensors
-        cache = KVCache(keys, values, None, key_scales, value_scales, self.format)
+        cache = self.codes()
         cache.append(key_states, value_states, self.cumulative_length)
         self.cumulative_length.add_(key_states.shape[2])
         if not torch.compiler.is_compiling():  # `generate()` has made room beforehand
             assert_on_device(self.cumulative_length <= self.max_cache_len, OVERFLOW)
         stored = Stored(cache, self.cumulative_length)
         return stored, stored
+
+    def first(self, count: int) -> tuple[Any, Any]:
+        stored = Stored(self.codes(count), None)
+        return stored, stored
+
+    def codes(self, count: int | None = None) -> KVCache:
+        keys, values, *scales = self.tensors if count is None else [each[:, :, :count] for each in self.tensors]
+        return KVCache(keys, values, None, scales[0], scales[1], self.format)
 
 
 class StateLayer(LinearAttentionLayer):
@@ -158,6 +174,11 @@ class StateLayer(LinearAttentionLayer):
     @property
     def states(self) -> list[Tensor]:
         return _states(self)
+
+    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
+        super().lazy_initialization(*args, **kwargs)
+        for state in self.states:
+            resident(state)
 
     def reset(self) -> None:
         """A past of zeros is as good as none, and lets one graph serve a first prompt and a later one."""
@@ -204,12 +225,21 @@ def _reorder(tensors: list[Tensor], order: Tensor) -> None:
         tensor.copy_(tensor[order.to(tensor.device)])
 
 
+class Prompt(NamedTuple):
+    """A step of several tokens. Its lengths are those of tensors, which stay dynamic across a graph break."""
+
+    tokens: Tensor
+    mask: Tensor
+    """Of all tokens so far."""
+
+
 class StepCache(Cache):
     """A sliding window keeps every token too. Its mask hides the old ones, and attention does not read them."""
 
     layers: list[Any]
     keeps_padding_mask = False
     """Whether a step needs the mask of its own tokens alone."""
+    prompt: Prompt | None = None
 
     def __init__(self, config: PreTrainedConfig, capacity: int, format: str) -> None:
         known: list[type] = [StaticLayer, StaticSlidingWindowLayer]
@@ -229,7 +259,37 @@ class StepCache(Cache):
 
         super().__init__([counterpart(layer) for layer in layers])
         self.capacity, self.format = capacity, format
-        self.layer_types = set(getattr(config.get_text_config(decoder=True), "layer_types", None) or ())
+
+    @contextmanager
+    def reading(self, prompt: Prompt) -> Iterator[None]:
+        """In this block the model sees the filled part alone. The backend can then tell what its masks mean."""
+        self.prompt = prompt
+        try:
+            yield
+        finally:
+            self.prompt = None
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        whole = super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        return whole if self.prompt is None else self.layers[layer_idx].first(self.prompt.mask.shape[1])
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        if self.prompt is None:
+            return super().get_mask_sizes(query_length, layer_idx)
+        return self.prompt.mask.shape[1], 0
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        if self.prompt is None:
+            return super().get_query_offset(layer_idx)
+        return self.prompt.mask.shape[1] - self.prompt.tokens.shape[1]
+
+    def tie_sizes(self, mask: Any) -> None:
+        """In a compiled step, after the model, since a layer must be the first to reach its own tensors."""
+        rows = [tensor for layer in self.layers for tensor in layer.tensors]
+        states = [state for layer in self.layers if isinstance(layer, StateLayer) for state in layer.states]
+        masks = [mask[:, None]] if isinstance(mask, Tensor) and mask.dim() == 2 else []
+        tie_sizes(rows + masks if self.prompt is None else rows, axis=2)
+        tie_sizes(rows + states + masks)
 
     @property
     def is_hybrid(self) -> bool:

@@ -5,8 +5,8 @@ import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import GraphModule
@@ -20,7 +20,6 @@ from opweld.graph_passes.compat.torch_internals import (
     start_hashing_libraries,
     without_recompile_limit,
 )
-from opweld.graph_passes.cudagraphs.buckets import by_bucket
 from opweld.graph_passes.cudagraphs.stepping import steps_only
 from opweld.graph_passes.repeats.tracing import equal_layers_traced_once
 
@@ -51,30 +50,27 @@ class Compiled:
         options: Mapping[str, Any],
         *,
         dynamic: bool | None = None,
-        records: Literal["steps", "buckets"] | None = None,
+        report: Callable[[str], None] | None = None,
     ) -> None:
+        """With `report`, it is a step."""
         prepare_for_other_threads()
         self._compile = functools.partial(torch.compile, function, options=dict(options), dynamic=dynamic)
-        self._records = records
+        self._report = report
         self._by_key: dict[int, Callable[..., Any]] = {}
 
     def under(self, key: int) -> Callable[..., Any]:
         if key not in self._by_key:
             start_hashing_libraries()
-            self._by_key[key] = self._compile(backend=_KeyedBackend(backend, key, self._records))
+            self._by_key[key] = self._compile(backend=_KeyedBackend(backend, key, self._report))
         return self._by_key[key]
 
 
-def compiled_step(function: Callable[..., Any], options: Mapping[str, Any]) -> Compiled:
-    """For a function of fixed shapes that updates a cache, which is replayed from a CUDA graph."""
+def compiled_step(
+    function: Callable[..., Any], options: Mapping[str, Any], report: Callable[[str], None] = log.info
+) -> Compiled:
+    """For a function that updates a cache. It is replayed from a CUDA graph for each value of its marked sizes."""
     options = {**options_of_mode("reduce-overhead"), **options} if OWN_GRAPHS.is_on else prefill_options(options)
-    return Compiled(function, options, dynamic=False, records="steps")
-
-
-def compiled_for_buckets(function: Callable[..., Any], options: Mapping[str, Any]) -> Compiled:
-    """For a function whose marked sizes vary, which has a CUDA graph for each that comes within `replaying()`."""
-    records = OWN_GRAPHS.is_on and options.get("triton.cudagraphs", True)
-    return Compiled(function, prefill_options(options), dynamic=False, records="buckets" if records else None)
+    return Compiled(function, options, dynamic=False, report=report)
 
 
 @dataclass(frozen=True)
@@ -83,12 +79,11 @@ class _KeyedBackend:
 
     backend: Any
     key: int
-    records: str | None
+    report: Callable[[str], None] | None = field(compare=False)
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-        with steps_only(module.graph) if self.records == "steps" else contextlib.nullcontext():
-            compiled = self.backend(module, inputs, **settings)
-        return by_bucket(module.graph, compiled) if self.records == "buckets" else compiled
+        with steps_only(module.graph, self.report) if self.report else contextlib.nullcontext():
+            return self.backend(module, inputs, **settings)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("backend"), name)

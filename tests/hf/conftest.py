@@ -3,6 +3,7 @@ import torch
 
 from opweld.hf.generation.call import Call
 from tests.graph_passes.harness import Recorder
+from tests.hf.simulated_graphs import simulate
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +17,13 @@ def recorder(monkeypatch):
     recorder = Recorder()
     monkeypatch.setattr("opweld.hf.steps.backend", recorder)
     return recorder
+
+
+@pytest.fixture
+def replays(monkeypatch, recorder, recordings, device):
+    """The recordings of steps that `recorder` has compiled, on any device."""
+    simulate(monkeypatch, recorder, device)
+    return recordings
 
 
 @pytest.fixture

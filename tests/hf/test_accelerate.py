@@ -227,7 +227,7 @@ def test_a_model_that_would_misread_a_static_cache_is_refused():
 
 
 def test_capacities():
-    assert [capacity_for(tokens) for tokens in (1, 1024, 1025, 16385, 70_000)] == [1024, 1024, 2048, 32768, 81920]
+    assert [capacity_for(tokens) for tokens in (1, 1024, 1025, 16385, 70_000)] == [256, 1024, 2048, 32768, 81920]
 
 
 def test_through_inductor(device):

@@ -19,8 +19,9 @@ from opweld.hf.generation.masks import CACHE_ARGUMENT
 from opweld.hf.generation.refusals import compresses, rope_that_follows_the_length
 from opweld.hf.interfaces import attention
 from opweld.hf.module_internals import hooks_of
-from opweld.hf.steps import Notices, compiled_for_buckets, turn
+from opweld.hf.steps import Notices, compiled_step, turn
 from opweld.hf.survey import survey
+from opweld.hf.windows import window_settings
 
 
 class Programs:
@@ -28,7 +29,7 @@ class Programs:
 
     def __init__(self, model: Any, format: str, options: Mapping[str, Any], notices: Notices) -> None:
         self._model, self._format, self._notices = model, format, notices
-        self._compiled = compiled_for_buckets(run_step, options)
+        self._compiled = compiled_step(run_step, options, notices.give)
         self._latest: tuple[tuple[Any, ...], Program] | None = None
         self._lock, self._sessions, self._implementation = threading.RLock(), 0, ""
 
@@ -60,8 +61,7 @@ class Programs:
         obstacle = found.obstacle or ("the model has a hook" if found.is_observed and hooks_of(model) else None)
         if obstacle:
             self._notices.give(f"steps are not compiled, since {obstacle}")
-        windows = [repr(value) for name, value in vars(config).items() if "window" in name or "layer" in name]
-        state = (found.key, obstacle, self._implementation, windows)
+        state = (found.key, obstacle, self._implementation, *window_settings(config))
         with self._lock:
             if self._latest is None or self._latest[0] != state:
                 self._latest = state, self._program(None if obstacle else found.key)

@@ -13,15 +13,14 @@ from opweld.fake_impls.checks import Checks
 from opweld.fake_impls.conv import MAX_TAPS
 from opweld.fake_impls.delta import MAX_KEY_CHANNELS
 from opweld.fake_impls.kv_cache import check_head_size
+from opweld.hf import windows
 from opweld.hf.batching.cache import PackedCache, States, no_mask
 from opweld.hf.interfaces.attention import Call
 from opweld.hf.module_internals import attributes_restored
 
 Forward = Callable[[PackedCache, Tensor, Tensor, Tensor, Tensor], Tensor]
 
-_TOKENS = 3
-# The model is told that so many tokens came before. Its masks then show each layer's window, whatever names it.
-_FAR = (1 << 20) + 7
+_TOKENS = windows.QUERIES
 _KNOWN_TENSORS = ("s_aux", "sinks", "position_ids")
 
 
@@ -52,7 +51,7 @@ def layout_of(model: Any, forward: Forward, format: str) -> Layout:
         raise Unsupported("one of its layers does not use transformers' attention interface")
     if any(each and each.mask is not None and each.mask.shape != empty.shape for each in calls):
         raise Unsupported("its attention makes a mask of its own")
-    layers, _ = call(_FarCache, positions.new_ones(1, _FAR + _TOKENS))
+    layers, _ = call(_FarCache, positions.new_ones(1, windows.KEYS))
     found = [layer.kept(layers[:index], format) for index, layer in enumerate(layers)]
     for layer in found:
         if isinstance(layer, Attention) and layer.source is not None and found[layer.source].window != layer.window:
@@ -60,14 +59,8 @@ def layout_of(model: Any, forward: Forward, format: str) -> Layout:
     return Layout(tuple(found), format, logits.shape[-1], logits.dtype, logits.device)
 
 
-class _FarCache(PackedCache):
-    is_sliding: Any = ()
-
-    def get_query_offset(self, layer_idx: int = 0) -> int:
-        return _FAR
-
-    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return _FAR + query_length, 0
+class _FarCache(windows.FarCache, PackedCache):
+    pass
 
 
 class _SeenAttention:
@@ -97,19 +90,10 @@ class _SeenAttention:
         sources = (
             index for index, each in enumerate(calls) if each and each.key is call.key and each.value is call.value
         )
-        return Attention(heads, _window_of(call.mask), next(sources, None))
-
-
-def _window_of(mask: Tensor | None) -> int | None:
-    if mask is None:
-        return None
-    visible = (mask if mask.dtype == torch.bool else mask == 0).flatten(0, -3)
-    window = int(visible[0, -1].sum())
-    distances = torch.arange(_FAR, _FAR + _TOKENS, device=mask.device)[:, None]
-    distances = distances - torch.arange(_FAR + _TOKENS, device=mask.device)
-    if not torch.equal(visible, ((distances >= 0) & (distances < window))[None]):
-        raise Unsupported("its mask is neither causal nor a sliding window")
-    return window if window < _FAR + _TOKENS else None
+        try:
+            return Attention(heads, windows.window_of(call.mask), next(sources, None))
+        except windows.OtherMask:
+            raise Unsupported("its mask is neither causal nor a sliding window") from None
 
 
 class _SeenStates(States):

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import Cache
 
-from opweld.hf.cache import Layer, StepCache, lasting_tensors, resident
+from opweld.graph_passes.repeats.sizes import resident, tie_sizes
+from opweld.hf.cache import Layer, StepCache, lasting_tensors
 
 
 def _slide(history: Tensor, new: Tensor) -> Tensor:
@@ -53,7 +54,7 @@ class CompressedLayer(Layer):
         """Rows that hold no entry yet are overwritten later, and a spare row takes those past the end."""
         if name not in self.entries:
             self.ratio = ratio
-            self.entries[name] = resident(new.new_zeros(len(new), self._rows, new.shape[2]))
+            self.entries[name] = resident(new.new_zeros(len(new), self._rows, new.shape[2]), (0, 1))
         entries = self.entries[name]
         sequences = torch.arange(len(new), device=new.device)[:, None]
         return entries.index_put_((sequences, numbers.clamp(max=entries.shape[1] - 1)), new)
@@ -61,7 +62,7 @@ class CompressedLayer(Layer):
     def grow(self, capacity: int) -> None:
         self.max_cache_len = capacity
         for name, entries in self.entries.items():
-            self.entries[name] = resident(F.pad(entries, (0, 0, 0, self._rows - entries.shape[1])))
+            self.entries[name] = resident(F.pad(entries, (0, 0, 0, self._rows - entries.shape[1])), (0, 1))
 
     def reset(self) -> None:
         for tensor in self.tensors:
@@ -99,6 +100,11 @@ class CompressedCache(StepCache):
     @torch.compiler.disable
     def _make_room_for(self, tokens: int) -> None:
         self.make_room(int(self.length) + tokens)
+
+    def tie_sizes(self, mask: Any) -> None:
+        tie_sizes(self._tensors)
+        for ratio in {layer.ratio for layer in self.layers}:
+            tie_sizes([x for layer in self.layers if layer.ratio == ratio for x in layer.entries.values()], axis=1)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return int(self.length) if self.is_kept else self.length

@@ -15,10 +15,11 @@ from opweld.fake_impls.checks import Checks
 from opweld.fake_impls.kv_cache import FORMATS
 from opweld.graph_passes.compat.torch_internals import cuda_graphs_in_this_thread
 from opweld.graph_passes.options import Options
-from opweld.hf.cache import StepCache, lasting_tensors
+from opweld.hf.cache import StepCache, lasting_tensors, room_after
 from opweld.hf.deepseek_v4.cache import CompressedCache
 from opweld.hf.generation import stopping
-from opweld.hf.generation.call import Call, decode, prefill
+from opweld.hf.generation.call import Call
+from opweld.hf.generation.inputs import decode, prefill
 from opweld.hf.generation.masks import CACHE_ARGUMENT
 from opweld.hf.generation.refusals import compresses, makes_own_masks, refusal, refusal_of_call
 from opweld.hf.generation.sampling import fused_sampling
@@ -186,9 +187,7 @@ class Generation:
             or found.obstacle
         )
         if not reason:
-            past = 0 if given is None else int(given.get_seq_length())
-            tokens = max(max_cache_length, config.max_cache_len or 0, past + (config.max_new_tokens or 1))
-            cache = self._take_cache(call.purpose, tokens)
+            cache = self._take_cache(call.purpose)
             if not cache.is_in_use:
                 reason = "the model leaves its cache aside, as with gradient checkpointing in train mode"
             elif given is not None and not cache.can_resume(given):
@@ -196,7 +195,9 @@ class Generation:
         if reason:
             self._notices.give(f"a call is not accelerated, since {reason}")
             return
-        cache.make_room(tokens)
+        past = 0 if given is None else int(given.get_seq_length())
+        call.limit = max(max_cache_length, past + (config.max_new_tokens or 1))
+        cache.make_room(max(room_after(past, call.limit), config.max_cache_len or 0))
         cache.reset()
         if given is not None:
             cache.resume(given)
@@ -222,9 +223,9 @@ class Generation:
                     vars(ours).update(vars(theirs))
         return model_kwargs.get(CACHE_ARGUMENT)
 
-    def _take_cache(self, purpose: tuple[Any, ...], tokens: int) -> StepCache:
+    def _take_cache(self, purpose: tuple[Any, ...]) -> StepCache:
         spare, self.spare = self.spare, None
-        cache = spare[1] if spare and spare[0] == purpose and spare[1].capacity >= tokens else None
+        cache = spare[1] if spare and spare[0] == purpose else None
         del spare  # before another is allocated
         batch, format, *_ = purpose
         return self._new_cache(format, batch) if cache is None else cache

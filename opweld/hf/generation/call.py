@@ -5,30 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
-from opweld.graph_passes.compat.torch_internals import maybe_mark_dynamic
-from opweld.hf.cache import StepCache
+from opweld.hf.cache import StepCache, room_after
 from opweld.hf.generation import masks
+from opweld.hf.generation.inputs import marked, run_prefill, tokens_of
 from opweld.hf.generation.masks import CACHE_ARGUMENT
 from opweld.hf.generation.stopping import Finished, LateStop
-
-Step = Callable[[Callable[..., Any], dict[str, Any]], Any]
-
-_TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "token_type_ids": 1}
-
-
-# Two functions, since Dynamo keeps what it has learnt about shapes by function.
-def prefill(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-    return forward(**inputs)
-
-
-def decode(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-    return forward(**inputs)
 
 
 class Call:
     """It has no `cache` until transformers has settled the call's settings, and none if the call is not accelerated."""
 
-    steps: tuple[Step, Step]
+    steps: tuple[Callable[..., Any], Callable[..., Any]]
 
     def __init__(self, pads_masks: bool) -> None:
         self.pads_masks = pads_masks
@@ -39,6 +26,8 @@ class Call:
         self.keeps = False
         self.length = 0
         """The tokens in `cache`, which the host would otherwise have to wait for."""
+        self.limit = 0
+        """The most tokens that the call is expected to cache."""
         self.has_stepped = False
         self.sequences: Tensor | None = None
         self.stop = LateStop()
@@ -60,32 +49,25 @@ class Call:
         if inputs.get(CACHE_ARGUMENT) is None:  # Phi-3 starts again where its RoPE changes frequencies.
             cache.reset()
             self.length = 0
-        tokens = _tokens(inputs)
+        tokens = tokens_of(inputs)
         self.length += tokens.shape[1]
-        if self.length > cache.capacity:
-            cache.make_room(self.length)
+        room = room_after(self.length, self.limit) if tokens.shape[1] > 1 else self.length
+        if room > cache.capacity:
+            cache.make_room(room)
             inputs = prepare(*args, **kwargs)  # A model's own masks are as wide as the cache.
         mask = inputs.get("attention_mask")
         if self.pads_masks and (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)):
-            inputs["attention_mask"] = masks.for_step(mask, tokens, cache)
+            inputs["attention_mask"] = masks.for_step(mask, tokens, cache, self.length)
         # Dynamo guards their order, and newer releases leave the mask out if nothing is padded.
         return dict(sorted((inputs | {CACHE_ARGUMENT: cache}).items()))
 
     def step(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         compiled_prefill, compiled_decode = self.steps
-        if _tokens(inputs).shape[1] == 1:
-            outputs = compiled_decode(forward, inputs)
+        if tokens_of(inputs).shape[1] == 1:
+            outputs = compiled_decode(forward, marked(inputs, Tensor.detach))
         else:
-            for name, axis in _TOKEN_AXES.items():
-                if isinstance(tensor := inputs.get(name), Tensor):
-                    inputs[name] = tensor.clone()  # the mark must not stay on the caller's tensor
-                    maybe_mark_dynamic(inputs[name], axis % tensor.dim())
-            outputs = compiled_prefill(forward, inputs)
+            outputs = run_prefill(compiled_prefill, forward, inputs, self.pads_masks)
         self.has_stepped, self.stop.limit = True, self.stop_limit
         if self.stop.has_finished():
             raise Finished
         return outputs
-
-
-def _tokens(inputs: dict[str, Any]) -> Tensor:
-    return inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]

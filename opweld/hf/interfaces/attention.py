@@ -29,7 +29,8 @@ class Stored:
     """What a quantised layer of a cache hands to attention, for both its keys and its values."""
 
     cache: KVCache
-    length: Tensor
+    length: Tensor | None
+    """None if the cache is full."""
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f'opweld: only attn_implementation="{NAME}" reads a quantised cache; it has no {name}')

@@ -36,7 +36,7 @@ class Chooser:
 
     def pick(self, logits: Tensor, earlier: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
         """The draft that follows the round's earlier ones, [B, 1], and the logits that it was drawn from, [B, 1, V]."""
-        no_drafts, index = logits.new_empty(len(logits), 0, dtype=torch.int64), len(earlier)
+        no_drafts, index = logits.new_empty(logits.shape[0], 0, dtype=torch.int64), len(earlier)
         if self.penalties is not None:
             logits = self.penalties.apply(logits, torch.cat((no_drafts, *earlier), 1))
         logits, uniforms = self._filtered(logits), self.uniforms[:, index : index + 1] if self.samples else None

@@ -8,14 +8,18 @@ import torch
 from torch import Tensor, nn
 from transformers.masking_utils import create_causal_mask
 
-from opweld.graph_passes.compat.torch_internals import maybe_mark_dynamic
+from opweld.graph_passes.repeats.sizes import set_few_rows_apart
 from opweld.hf.cache import StateLayer, StepCache
+from opweld.hf.generation import inputs as step_inputs
 from opweld.hf.generation import masks
 from opweld.hf.generation.masks import CACHE_ARGUMENT
+from opweld.hf.generation.refusals import makes_own_masks
+from opweld.hf.module_internals import attributes_restored
 from opweld.hf.speculative.progress import Progress
+from opweld.hf.speculative.row_masks import Patterns, patterns_of, row_masks
 from opweld.hf.speculative.tentative import Tentative
 
-Prefill = Callable[[Any, dict[str, Any]], Tensor]
+Prefill = Callable[[Any, dict[str, Any], bool], Any]
 
 
 def run(model: Any, inputs: dict[str, Any]) -> Tensor:
@@ -36,33 +40,49 @@ class Decoder:
             for index, layer in enumerate(self.cache.layers)
             if isinstance(layer, StateLayer)
         }
+        self.patterns: Patterns = None
         # One token tells each layer its shapes and its device.
         run(model, {"input_ids": progress.padding.new_zeros(batch, 1), CACHE_ARGUMENT: self.cache})
 
-    def prefill(self, tokens: Tensor, mask: Tensor, forward: Prefill = run) -> Tensor:
-        """Start again from a prompt. `forward` may be `run`, compiled."""
+    def try_rows_apart(self) -> bool:
+        """Whether the model can read rows that are at different places. The trial spoils the cache."""
+        if makes_own_masks(self.model):
+            return False
+        zeros = torch.zeros_like(self.progress.padding)
+        try:
+            self.patterns = patterns_of(self.model)
+            with attributes_restored(self.model):
+                self.step(zeros, Tentative(self.cache, self.convolutions, zeros))
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            return False
+        return self.patterns is not None
+
+    def prefill(self, tokens: Tensor, mask: Tensor, forward: Prefill = step_inputs.prefill) -> Tensor:
+        """Start again from a prompt. `forward` may be its default, compiled."""
         self.cache.reset()
-        positions = (mask.cumsum(1) - 1).clamp(min=0)
-        inputs = _named(tokens.clone(memory_format=torch.contiguous_format), positions)
-        for tensor in inputs.values():
-            maybe_mark_dynamic(tensor, 1)
+        inputs = _named(tokens, (mask.cumsum(1) - 1).clamp(min=0)) | {"use_cache": True, CACHE_ARGUMENT: self.cache}
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = 1
-        return forward(
-            self.model,
-            inputs | {"attention_mask": masks.for_step(mask, tokens, self.cache), CACHE_ARGUMENT: self.cache},
-        )
+        inputs["attention_mask"] = masks.for_step(mask, tokens, self.cache, mask.shape[1])
+        return step_inputs.run_prefill(forward, self.model, inputs, pads=True)[0]
 
     def open_round(self, behind: int = 0) -> Tentative:
         """The round's first step starts so many places before the pending token."""
         return Tentative(self.cache, self.convolutions, self.progress.length - behind)
 
     def step(self, tokens: Tensor, cache: Tentative) -> Tensor:
+        set_few_rows_apart(tokens.shape[0] * tokens.shape[1])
         cache.open_step(tokens.shape[1])
         inputs = _named(tokens, self.progress.positions(cache.places))
-        return run(self.model, inputs | {"attention_mask": self._mask(tokens, cache), CACHE_ARGUMENT: cache})
+        outputs = run(self.model, inputs | {"attention_mask": self._mask(tokens, cache), CACHE_ARGUMENT: cache})
+        self.cache.tie_sizes(self.progress.mask)
+        return outputs
 
     def _mask(self, tokens: Tensor, cache: Tentative) -> Any:
+        if cache.start.dim():
+            return row_masks(self.patterns, cache.places, self.progress.mask)
         if not self.convolutions:
             return self.progress.mask
         # Given a mask, a delta net multiplies its input by it, which keeps its norm out of the projections' launch.

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opweld.graph_passes.repeats.sizes import resident
 from opweld.hf.speculative.choosing import Chooser
 from opweld.hf.speculative.decoder import Decoder, Prefill
 from opweld.hf.speculative.mtp import MTPHead
-from opweld.hf.speculative.progress import Progress, fixed_zeros, slide
+from opweld.hf.speculative.progress import Progress, fixed_zeros, slide, widened
 
 NGRAMS = "ngram"
 _LONGEST_NGRAM = 4
@@ -35,33 +36,39 @@ class Drafter(ABC):
     @abstractmethod
     def commit(self, drafts: Drafts, outputs: Tensor, steps: Tensor) -> None: ...
 
+    @abstractmethod
+    def make_room(self, capacity: int) -> None: ...
+
 
 class NgramDrafter(Drafter):
     """Goes on from where the latest tokens came before: the most of them, and then the most recently."""
 
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
-        self.history = fixed_zeros(progress.mask.shape, torch.int64, progress.mask.device)
+        self.history = resident(torch.zeros_like(progress.mask, dtype=torch.int64), (0, 1))
 
     def prefill(self, tokens: Tensor, mask: Tensor, outputs: Tensor, forward: Prefill) -> None:
         self.history[:, : tokens.shape[1]] = tokens
 
     def draft(self, latest: Tensor, chooser: Chooser, count: int) -> Drafts:
-        history, pending = self.history, self.progress.length
+        history, pending = self.history, self.progress.length.expand(latest.shape[0], 1)
         places = torch.arange(history.shape[1], device=history.device)
-        history.index_copy_(1, pending - count + places[: count + 1], latest)
+        history.scatter_(1, pending - count + places[: count + 1], latest)
         is_match, scores = places < pending, places.where(places < pending, -1)
         for back in range(_LONGEST_NGRAM):
-            earlier, own = (places - back).clamp(min=0), (pending - back).clamp(min=0)[None]
+            earlier, own = (places - back).clamp(min=0), (pending - back).clamp(min=0)
             is_match = is_match & (places >= back) & self.progress.mask[:, earlier]
-            is_match = is_match & (history[:, earlier] == history[:, own])
-            scores = scores + len(places) * is_match
+            is_match = is_match & (history[:, earlier] == history.gather(1, own))
+            scores = scores + places.shape[0] * is_match
         found = scores.argmax(1, keepdim=True)
         # What runs into the pending token repeats from there.
         return Drafts(history.gather(1, found + 1 + places[:count] % (pending - found)))
 
     def commit(self, drafts: Drafts, outputs: Tensor, steps: Tensor) -> None:
         """The next round finds the accepted tokens among the latest."""
+
+    def make_room(self, capacity: int) -> None:
+        self.history = widened(self.history, capacity, 0)
 
 
 class SteppingDrafter(Drafter):
@@ -76,6 +83,9 @@ class SteppingDrafter(Drafter):
 
     @abstractmethod
     def next_input(self, draft: Tensor, own: Tensor) -> Tensor: ...
+
+    def make_room(self, capacity: int) -> None:
+        self.decoder.cache.make_room(capacity)
 
     def draft(self, latest: Tensor, chooser: Chooser, count: int) -> Drafts:
         cache, inputs = self.decoder.open_round(self.behind), self.first_input(latest)

@@ -9,14 +9,16 @@ from torch import Tensor
 
 from opweld.graph_passes.compat.torch_internals import cuda_graphs_in_this_thread
 from opweld.graph_passes.cudagraphs.fetching import fetch
-from opweld.hf.cache import capacity_for
-from opweld.hf.speculative import decoder, refusals
+from opweld.hf.cache import room_after
+from opweld.hf.generation.inputs import prefill
+from opweld.hf.speculative import refusals
 from opweld.hf.speculative.drafters import NGRAMS
 from opweld.hf.speculative.rounds import Rounds
 from opweld.hf.speculative.settings import Settings, checks
 from opweld.hf.speculative.transcript import Speculation, Transcript
 from opweld.hf.steps import Compiled, Notices, compiled_step, prefill_options, turn
 from opweld.hf.survey import survey
+from opweld.hf.windows import window_settings
 
 # The drafter's prefill is a token shorter, and a length of 1 would be compiled for on its own.
 _SHORTEST_PROMPT = 3
@@ -33,7 +35,7 @@ class Speculator:
         refusals.check_pair(model, drafter, drafts, format, options)
         self._model, self._drafter, self._drafts, self._format = model, drafter, drafts, format
         self._kept: tuple[tuple[Any, ...], Rounds] | None = None
-        self._prefill = Compiled(decoder.run, prefill_options(options), dynamic=False)
+        self._prefill = Compiled(prefill, prefill_options(options), dynamic=False)
         self._round = compiled_step(Rounds.run, options)
         self._notices = Notices("opweld.speculate")
         cuda_graphs_in_this_thread()
@@ -58,29 +60,35 @@ class Speculator:
 
     def _continue(self, tokens: Tensor, mask: Tensor, transcript: Transcript) -> None:
         batch, length = tokens.shape
-        places = max(length + transcript.room, transcript.settings.least_capacity)
         found = survey(torch.nn.ModuleDict({"model": self._model, "drafter": self._drafter}))
         if obstacle := found.obstacle:
             self._notices.give(f"a call is not compiled, since {obstacle}")
-        prefill = decoder.run if obstacle else self._prefill.under(found.key)
+        read_prompt = prefill if obstacle else self._prefill.under(found.key)
         run_round = Rounds.run if obstacle else self._round.under(found.key)
         # The last round may run past the end, and one more is under way before the host knows of it.
-        rounds = self._rounds_for(batch, found.key, places + 2 * (self._drafts + 1))
-        transcript.add_token(rounds.start(tokens, mask, transcript.settings, prefill)[:, 0].tolist())
+        settings, overrun = transcript.settings, 2 * (self._drafts + 1)
+        places = max(room_after(length, length + settings.max_new_tokens), settings.least_capacity) + overrun
+        rounds = self._rounds_for(batch, found.key, places)
+        transcript.add_first(rounds.start(tokens, mask, settings, read_prompt)[:, 0].tolist())
         running, report = set(range(batch)), None
-        while transcript.room:
+        while transcript.running:
             for row in running - transcript.running:
                 rounds.progress.finished[row].fill_(True)
             running = set(transcript.running)
+            rounds.make_room(length + max(transcript.moves) + overrun)
             rounds.chooser.refresh()
             earlier, report = report, fetch(run_round(rounds))
             if earlier:
                 transcript.add_round(earlier().tolist())
 
     def _rounds_for(self, batch: int, key: int, places: int) -> Rounds:
-        purpose = (batch, key)
-        if self._kept is None or self._kept[0] != purpose or self._kept[1].capacity < places:
+        configs = [each.config for each in (self._model, self._drafter) if hasattr(each, "config")]
+        purpose = (batch, key, *(setting for config in configs for setting in window_settings(config)))
+        if self._kept is None or self._kept[0] != purpose:
             self._kept = None  # before another is allocated
-            rounds = Rounds(self._model, self._drafter, self._drafts, self._format, batch, capacity_for(places))
-            self._kept = (purpose, rounds)
-        return self._kept[1]
+            self._kept = (purpose, Rounds(self._model, self._drafter, self._drafts, self._format, batch, places))
+        rounds = self._kept[1]
+        if rounds.keeps_rows_together:
+            self._notices.give("all rows keep to the slowest, since the model or its drafter needs one length for them")
+        rounds.make_room(places)
+        return rounds

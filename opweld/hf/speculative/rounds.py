@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opweld.hf.cache import capacity_for
 from opweld.hf.speculative.choosing import Chooser
 from opweld.hf.speculative.decoder import Decoder, Prefill
-from opweld.hf.speculative.drafters import Drafter, HeadDrafter, ModelDrafter, NgramDrafter
+from opweld.hf.speculative.drafters import Drafter, HeadDrafter, ModelDrafter, NgramDrafter, SteppingDrafter
 from opweld.hf.speculative.mtp import MTPHead
 from opweld.hf.speculative.penalties import Penalties
-from opweld.hf.speculative.progress import Progress, fixed_zeros, slide
+from opweld.hf.speculative.progress import Progress, fixed_zeros, slide, widened
 from opweld.hf.speculative.settings import Settings
 from opweld.hf.speculative.transcript import pack_report
 
@@ -19,7 +20,7 @@ class Verdict(NamedTuple):
     tokens: Tensor
     accepted: Tensor
     steps: Tensor
-    """How many of its tokens each row keeps, which is the same for all."""
+    """How many of its tokens each row keeps."""
     outputs: Tensor
 
 
@@ -34,13 +35,13 @@ def verify(target: Decoder, chooser: Chooser, tokens: Tensor, draft_logits: Tens
 
 
 class Rounds:
-    """The caches and the other state for one batch size and capacity."""
+    """The caches and the other state for one batch size."""
 
     drafter: Drafter
 
-    def __init__(self, model: Any, drafter: Any, drafts: int, format: str, batch: int, capacity: int) -> None:
-        self.drafts, self.capacity = drafts, capacity
-        self.progress = Progress(batch, capacity, model.device)
+    def __init__(self, model: Any, drafter: Any, drafts: int, format: str, batch: int, places: int) -> None:
+        self.drafts = drafts
+        self.progress = Progress(batch, capacity_for(places), model.device)
         self.chooser = Chooser(batch, drafts, model.device)
         self._penalties: Penalties | None = None
         self.latest = fixed_zeros((batch, drafts + 1), torch.int64, model.device)
@@ -50,6 +51,17 @@ class Rounds:
         else:
             self.target = Decoder(model, self.progress, format)
             self.drafter = NgramDrafter(self.progress) if drafter is None else ModelDrafter(drafter, self.progress)
+        decoders = [self.target, *([self.drafter.decoder] if isinstance(self.drafter, SteppingDrafter) else [])]
+        self.keeps_rows_together = batch > 1 and not all(each.try_rows_apart() for each in decoders)
+        if batch > 1 and not self.keeps_rows_together:
+            self.progress.let_rows_move_apart()
+
+    def make_room(self, places: int) -> None:
+        """After a failure, another call goes on where this one stopped."""
+        if places > self.progress.mask.shape[1]:
+            self.target.cache.make_room(capacity := capacity_for(places))
+            self.drafter.make_room(capacity)
+            self.progress.mask = widened(self.progress.mask, capacity, True)
 
     def start(self, tokens: Tensor, mask: Tensor, settings: Settings, forward: Prefill) -> Tensor:
         """Read a prompt of more than `drafts` tokens, and return the first new one."""

@@ -66,7 +66,10 @@ def _joined(parts: list[Tensor], axis: int) -> Tensor:
 
 
 class Tentative(Cache):
-    """All layers share one length, which the caller keeps: their own counters would each take a launch to rewind."""
+    """All layers share one length, which the caller keeps: their own counters would each take a launch to rewind.
+
+    It is a scalar, or [B, 1] if each row has its own.
+    """
 
     layers: list[Any]
 
@@ -82,17 +85,20 @@ class Tentative(Cache):
         self.places = torch.arange(tokens, device=self.start.device) + self.start
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        return self.start
+        """None makes a model fail that would compute with one length for rows that have several."""
+        return None if self.start.dim() else self.start
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         layer = self.layers[layer_idx]
         if isinstance(layer, QuantizedLayer):
-            keys, values, key_scales, value_scales = layer.tensors
-            stored = Stored(KVCache(keys, values, None, key_scales, value_scales, layer.format), self.end)
-            stored.cache.append(key_states, value_states, self.start)
+            stored = Stored(layer.codes(), self.end.squeeze(-1))
+            stored.cache.append(key_states, value_states, self.start.squeeze(-1))
             return stored, stored
-        layer.keys.index_copy_(2, self.places, key_states)
-        layer.values.index_copy_(2, self.places, value_states)
+        if self.start.dim():
+            KVCache(layer.keys, layer.values).append(key_states, value_states, self.start.squeeze(-1))
+        else:
+            layer.keys.index_copy_(2, self.places, key_states)
+            layer.values.index_copy_(2, self.places, value_states)
         return layer.keys, layer.values
 
     def commit(self, steps: Tensor) -> None:

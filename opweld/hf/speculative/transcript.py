@@ -27,34 +27,47 @@ def pack_report(tokens: Tensor, accepted: Tensor, steps: Tensor) -> Tensor:
 class Transcript:
     def __init__(self, prompt: Tensor, settings: Settings, streamer: Any) -> None:
         self.prompt, self.settings, self.streamer = prompt, settings, streamer
-        self.columns: list[list[int]] = []
+        self.rows: list[list[int]] = [[] for _ in prompt]
         self.running = set(range(len(prompt)))
-        self.drafted = self.accepted = 0
+        self.drafted = self.accepted = self._streamed = 0
+        self.moves = [0] * len(prompt)
+        """How far the device has moved each row, which may be past its end."""
         if streamer is not None:
             streamer.put(prompt.cpu())
 
-    @property
-    def room(self) -> int:
-        """The most tokens that may still follow."""
-        return self.settings.max_new_tokens - len(self.columns) if self.running else 0
-
-    def add_token(self, tokens: list[int]) -> None:
-        column = [token if row in self.running else self.settings.filler for row, token in enumerate(tokens)]
-        self.columns.append(column)
-        self.running = {row for row in self.running if column[row] not in self.settings.ends}
-        if self.streamer is not None:
-            self.streamer.put(torch.tensor(column, device="cpu"))
+    def add_first(self, tokens: list[int]) -> None:
+        for row, token in enumerate(tokens):
+            self._add(row, token)
+        self._stream()
 
     def add_round(self, report: list[list[int]]) -> None:
-        steps, accepted, *columns = zip(*report, strict=True)
-        self.drafted += (len(columns) - 1) * len(self.running)
-        for index, column in enumerate(columns[: steps[0]]):
-            if self.room:
-                self.accepted += sum(index < accepted[row] for row in self.running)
-                self.add_token(list(column))
+        for row, (steps, accepted, *tokens) in enumerate(report):
+            self.moves[row] += steps
+            self.drafted += (len(tokens) - 1) * (row in self.running)
+            for index, token in enumerate(tokens[:steps]):
+                if row in self.running:
+                    self.accepted += index < accepted
+                    self._add(row, token)
+        self._stream()
 
     def close(self) -> Speculation:
         if self.streamer is not None:
             self.streamer.end()
-        sequences = torch.cat((self.prompt, self.prompt.new_tensor(self.columns).T), 1)
-        return Speculation(sequences, self.drafted, self.accepted)
+        columns = self.prompt.new_tensor([self._column(index) for index in range(max(map(len, self.rows)))])
+        return Speculation(torch.cat((self.prompt, columns.T), 1), self.drafted, self.accepted)
+
+    def _add(self, row: int, token: int) -> None:
+        self.rows[row].append(token)
+        if token in self.settings.ends or len(self.rows[row]) == self.settings.max_new_tokens:
+            self.running.remove(row)
+
+    def _stream(self) -> None:
+        """A streamer takes one token of every row at a time, so it waits for the slowest."""
+        if self.streamer is not None:
+            whole = min((len(self.rows[row]) for row in self.running), default=max(map(len, self.rows)))
+            for index in range(self._streamed, whole):
+                self.streamer.put(torch.tensor(self._column(index), device="cpu"))
+            self._streamed = whole
+
+    def _column(self, index: int) -> list[int]:
+        return [row[index] if index < len(row) else self.settings.filler for row in self.rows]

@@ -1,7 +1,6 @@
 """Two graphs serve all sizes of batch and of cache, and are replayed by bucket."""
 
 import copy
-from dataclasses import dataclass
 
 import peft
 import pytest
@@ -9,7 +8,6 @@ import torch
 import transformers
 
 import opweld
-from opweld.graph_passes.cudagraphs import buckets, stream_capture
 from opweld.graph_passes.repeats.traces import Trace
 from tests.graph_passes.harness import ALWAYS
 from tests.hf.batching.support import NO_EOS, alone, answer, batched, managing, mixed_prompts, prompts_of, small
@@ -54,37 +52,14 @@ def test_a_deep_model_through_inductor_writes_its_cache_in_place(family, device,
         assert 0 < largest < min(tensor.nbytes for tensor in (*cache.pools[0], *cache.states))
 
 
-@dataclass
-class FrozenCall:
-    """Like a CUDA graph, it runs on the tensors that it was captured with."""
-
-    function: object
-
-    def replay(self):
-        self.function()
-
-    def pool(self):
-        return "pool"
-
-
-@pytest.fixture
-def captures_anywhere(monkeypatch, device):
-    if device == "cpu":
-        monkeypatch.setattr(buckets, "DEVICES", ("cpu",))
-        monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: "pool")
-        for name in ("by_torch", "by_driver"):
-            monkeypatch.setattr(stream_capture, name, lambda function, *_: (FrozenCall(function), ()))
-
-
-def test_replays_follow_the_requests_the_cache_and_the_adapter(device, recorder, recordings, captures_anywhere, caplog):
-    recorder.functionalize = False
+def test_replays_follow_the_requests_the_cache_and_the_adapter(device, replays, caplog):
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, lora_alpha=64, task_type="CAUSAL_LM")
     plain = peft.get_peft_model(tiny_model("llama", device=device, num_hidden_layers=1), config).eval()
     ours = opweld.accelerate(copy.deepcopy(plain))
     for seed, pages in enumerate((64, 90)):
         prompts = prompts_of(3, 9, 9, 20, 5, seed=seed)
         assert batched(ours, prompts, 8, small(pages), **NO_EOS) == alone(plain, prompts, 8, **NO_EOS)
-    assert len(recordings) >= 2
+    assert len(replays) >= 2
     with managing(ours) as manager:
         adapted = answer(manager, prompts[3]).generated_tokens
         with ours.disable_adapter(), plain.disable_adapter():
@@ -93,11 +68,10 @@ def test_replays_follow_the_requests_the_cache_and_the_adapter(device, recorder,
     assert not notices(caplog)
 
 
-def test_cuda_graphs_can_be_turned_off(device, recorder, recordings, captures_anywhere):
-    recorder.functionalize = False
+def test_cuda_graphs_can_be_turned_off(device, replays):
     ours, _ = twins("llama", device, num_hidden_layers=1)
     batched(ours, prompts_of(3), 8, small(use_cuda_graph=False), **NO_EOS)
-    assert not recordings
+    assert not replays
 
 
 @pytest.mark.gpu
