@@ -48,7 +48,7 @@ class _Stopwatch:
 
 
 def measure(model: Any, prompt: int, steps: int = STEPS, rounds: int = ROUNDS) -> Cost:
-    """`model` is accelerated. It keeps a cache that is large enough, so shorter prompts must come first."""
+    """`model` is accelerated. It keeps its largest cache, so shorter prompts must come first."""
     tokens = random_tokens(model, 1, prompt_length(model.config, prompt, prompt, spare=steps + 1))
     settings: dict[str, Any] = {"max_new_tokens": steps + 1, "do_sample": False, "eos_token_id": None}
     settings |= {"attention_mask": torch.ones_like(tokens), "prefill_chunk_size": PREFILL_CHUNK}

@@ -57,7 +57,7 @@ def _stream(arguments: argparse.Namespace) -> int:
 
     model, tokenizer = load_text_model(arguments)
     prompt = torch.tensor([encode(tokenizer, arguments.prompt, arguments.chat)], device=model.device)
-    prompt_length(model.config, prompt.shape[1], prompt.shape[1], spare=arguments.max_new_tokens)
+    tokens = prompt_length(model.config, prompt.shape[1], prompt.shape[1], spare=arguments.max_new_tokens)
     settings: dict[str, Any] = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
     if arguments.greedy:
         settings["do_sample"] = False

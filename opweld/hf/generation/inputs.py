@@ -1,6 +1,5 @@
 """A step's call of the model, with the sizes that may vary marked as dynamic."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -48,10 +47,11 @@ def run_prefill(compiled: Callable[[Forward, Inputs, bool], Any], forward: Forwa
     """If it `pads`, the mask is from `masks.for_step`."""
     inputs, cache = marked(inputs, lambda x: x.clone(memory_format=torch.contiguous_format)), inputs[CACHE_ARGUMENT]
     mask = inputs.get("attention_mask")
-    has_rows = pads and isinstance(mask, Tensor) and mask.dim() == 2 and not cache.keeps_padding_mask
+    if not (pads and isinstance(mask, Tensor) and mask.dim() == 2) or cache.keeps_padding_mask:
+        return compiled(forward, inputs, False)
     # The backend is then shown that the mask hides nothing. One row has its own graph anyway, and is seldom padded.
-    is_unpadded = has_rows and len(mask) == 1 and bool(mask.all())
-    with cache.reading(Prompt(tokens_of(inputs), mask)) if has_rows else contextlib.nullcontext():
+    is_unpadded = len(mask) == 1 and bool(mask.all())
+    with cache.reading(Prompt(tokens_of(inputs), mask)):
         return compiled(forward, inputs, is_unpadded)
 
 

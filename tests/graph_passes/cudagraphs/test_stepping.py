@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from opweld.graph_passes.cudagraphs import stepping
+from opweld.graph_passes.repeats.sizes import resident
 from tests.graph_passes.harness import cases, replaying
 from tests.models import tiny_model
 
@@ -61,6 +62,14 @@ def test_gradients_and_varying_sizes_are_left_to_torch():
     with torch.no_grad():
         summing = Counter(lambda model, x: model.total.add_(x.sum(0)) + 1)
         assert steps_found(summing, torch.randn(5, 8), dynamic=True) == [False]
+
+
+@torch.no_grad()
+def test_sizes_may_vary_if_they_are_a_resident_tensors():
+    total, x = resident(torch.zeros(5, 8)), torch.randn(5, 8)
+    torch._dynamo.maybe_mark_dynamic(x, 0)
+    assert steps_found(lambda total, x: total.add_(x) + 1, total, x) == [True]
+    assert steps_found(lambda total, x: total.add_(x.sum(0)) + 1, total, x) == [False]
 
 
 @torch.no_grad()

@@ -30,10 +30,10 @@ def operands(randn, device):
     return randn(B, H, Q, D), randn(B, H, K, D), randn(B, H, K, D), shown
 
 
-def given(recorder):
+def given(recorder, op="flash_attention"):
     """For each call of the op, its mask's shape and those bounds of its window that are set."""
     found = []
-    for call in recorder.calls("flash_attention"):
+    for call in recorder.calls(op):
         arguments = named_arguments(call)
         unset = {"causal": False, "bottom_right": False, "window_left": -1, "window_right": -1}
         settings = {name: arguments[name] for name, default in unset.items() if arguments[name] != default}
@@ -208,6 +208,56 @@ def test_one_graph_serves_all_lengths(build, expected, randn):
         assert_same_behaviour(compiled, program, (*(randn(B, H, n, D) for n in (queries, keys, keys)), None))
     (found,) = given(recorder)
     assert found == expected if expected else list(found) == ["mask"]
+
+
+OWN_WINDOWS = {
+    "none": {},
+    "causal": CAUSAL,
+    "after a past": CAUSAL | {"bottom_right": True, "window_left": 5},
+    "two-sided": {"window_left": 1, "window_right": 4},
+    "the last keys": {"bottom_right": True, "window_left": 1},
+}
+
+
+def our_op(op, window, fill=None, **others):
+    def attend(q, k, v, keep):
+        mask = keep if fill is None else torch.where(keep, 0.0, fill)
+        options = {"causal": False, "bottom_right": False} | window | others
+        return getattr(torch.ops.opweld, op)(q, k, v, mask=mask.expand(B, 1, Q, K), **options)[0]
+
+    return attend
+
+
+@pytest.mark.parametrize("op", ["flash_attention", "cache_attention"])
+@pytest.mark.parametrize(
+    ("meaning", "window", "fill", "expected"),
+    [
+        ("sliding", "none", None, CAUSAL | {"window_left": 3}),
+        ("sliding", "two-sided", LOWEST, CAUSAL | {"window_left": 1}),
+        ("after a past", "after a past", None, OWN_WINDOWS["after a past"]),
+        ("causal and padding", "causal", -math.inf, CAUSAL | {"mask": KEYS}),
+        ("padding", "after a past", LOWEST, OWN_WINDOWS["after a past"] | {"mask": KEYS}),
+        ("causal and padding", "none", LOWEST, None),
+        ("sliding", "after a past", None, CAUSAL | {"window_left": 1}),
+        ("sliding", "the last keys", None, None),
+        ("a prefix", "causal", None, None),
+    ],
+)
+@torch.no_grad()
+def test_a_call_of_our_own_op_takes_the_masks_meaning(op, meaning, window, fill, expected, operands):
+    program = masked(MEANINGS[meaning][0], our_op(op, OWN_WINDOWS[window], fill))
+    recorder = check(program, *operands, fused=ONE if expected else {}, functionalize=False)
+    assert not expected or given(recorder, op) == [expected]
+
+
+def test_a_call_of_our_own_op_keeps_its_gradients(operands):
+    check(masked(MEANINGS["causal and padding"][0], our_op("flash_attention", {})), *operands, fused=ONE)
+
+
+@torch.no_grad()
+def test_a_call_whose_window_follows_its_lengths_keeps_its_mask(operands, device):
+    attend = our_op("cache_attention", OWN_WINDOWS["after a past"], lengths=torch.tensor([K - 2, K], device=device))
+    check(masked(MEANINGS["after a past"][0], attend), *operands, fused={})
 
 
 def test_a_decode_step_keeps_its_mask(operands):
