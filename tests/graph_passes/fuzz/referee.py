@@ -1,6 +1,7 @@
 """Decides how much of a program's result eager pins down."""
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -34,6 +35,11 @@ class Referee(TorchFunctionMode):
                 raise Unspecified
         elif "grouped_mm" in name and (given[2][-1] != len(given[0]) or given[2].diff().lt(0).any()):
             raise Unspecified
+        elif name == "scaled_dot_product_attention" and (is_zero := (result == 0).all(-1)).any():
+            # The CPU's kernel takes a row of NaN scores for a masked one, if it is shorter than that CPU's vectors.
+            with sdpa_kernel(SDPBackend.MATH), torch.random.fork_rng([result.device] if result.is_cuda else []):
+                if func(*args, **(kwargs or {}))[is_zero].isnan().all(-1).any():
+                    raise Unspecified
         # Some backends multiply the padding by the weights, and some skip it.
         if name == "conv1d" and not given[1].isfinite().all():
             raise Unspecified
