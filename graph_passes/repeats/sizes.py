@@ -18,8 +18,9 @@ def resident(tensor: Tensor, varying: Sequence[int] = (0,)) -> Tensor:
 
 def tie_sizes(tensors: Sequence[Tensor], axis: int = 0) -> None:
     """Comparing sizes makes the equal ones one symbol, without which no two layers would compile alike."""
-    for tensor in tensors[1:]:
-        if tensor.shape[axis] == tensors[0].shape[axis]:
+    sizes = [tensor.size(axis) for tensor in tensors]  # For `shape`, Dynamo would make a node of every axis.
+    for size in sizes[1:]:
+        if size == sizes[0]:
             pass
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import Node
 
 from opweld.fake_impls.elementwise import QUICK_GELU_SCALE
+from opweld.graph_passes.matching.calls import name_of
 from opweld.graph_passes.matching.patterns import (
     broadcasts_over_rows,
     downstream,
@@ -21,6 +22,7 @@ from opweld.graph_passes.rewrites.glu import find_activation
 
 # A GELU that is written out takes this many steps.
 STEPS_TO_ACTIVATION = 8
+_LAST_STEPS = ("relu", "silu", "gelu", "mul", "div")
 # By what `find_activation` calls them, where its alpha is not 1.
 _NAMES = {("silu", QUICK_GELU_SCALE): "quick_gelu"}
 # Inductor fuses an activation with these, so taking it alone would spare no pass.
@@ -52,8 +54,10 @@ def find_epilogues(product: Node) -> list[Epilogue]:
 
 def find_activated(product: Node) -> Epilogue | None:
     for node in downstream(product, within=STEPS_TO_ACTIVATION, stop={"linear"}):
+        if name_of(node) not in _LAST_STEPS or not is_float(node) or rank(node) != rank(product):
+            continue
         relu = find(node, "relu")
-        found = (relu.input, "relu", 1.0) if relu else find_activation(node) if is_float(node) else None
+        found = (relu.input, "relu", 1.0) if relu else find_activation(node)
         if found and strip(found[0]) is product and (name := found[1] if found[2] == 1 else _NAMES.get(found[1:])):
             return Epilogue(rounded(node), name)
     return None

@@ -256,7 +256,7 @@ def test_a_failed_growth_leaves_the_kept_cache_as_it_was(steps, device, monkeypa
     turns = assert_generates_alike(*models, **prompt(9, device, batch=1))
     reply = prompt(12, device, batch=1)["input_ids"]
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(caches.Layer, "_allocate", refuse)
+        patch.setattr(caches.Layer, "grow", refuse)
         next_turn(models[0], turns[0], reply)
     assert_close(*(next_turn(*pair, reply).logits for pair in zip(models, turns, strict=True)))
 
