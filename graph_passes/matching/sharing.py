@@ -41,12 +41,13 @@ def _stored(emit: Emitter, node: Node) -> Node:
     is_input = any(alias.op == "placeholder" for alias in emit.effects.aliases(node))
     if is_input or emit.effects.writers(node) or not is_plain(tensor(node)) or not is_contiguous(tensor(node)):
         return node
-    # Before 2.13, Inductor cannot sort strides that are products of two dynamic sizes.
-    if torch.__version__ < "2.13" and sum(not isinstance(size, int) for size in shape(node)[1:]) > 1:
-        return node
     key = (storing_op(), node)
     if not _is_available(emit.memo.get(key), emit):
-        emit.memo[key] = emit(storing_op(), node, emit("stride", node))
+        # Before 2.13, Inductor cannot sort several dynamic strides, even equal ones. A matrix has only one.
+        merges = torch.__version__ < "2.13" and not all(isinstance(size, int) for size in shape(node)[2:])
+        rows = emit("flatten", node, 0, -2) if merges else node
+        stored = emit(storing_op(), rows, emit("stride", rows))
+        emit.memo[key] = emit("view_as", stored, node) if merges else stored
     return emit.memo[key]
 
 

@@ -69,10 +69,6 @@ class Layer(StaticLayer):
         mark_static_address(self.cumulative_length)
         self.is_initialized = True
 
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        """Dynamo would take `max_cache_len` for a constant."""
-        return self.tensors[0].shape[2] if self.is_initialized else self.max_cache_len, 0
-
     def first(self, count: int) -> tuple[Any, Any]:
         """What `update` returns, cut to so many tokens."""
         keys, values = self.tensors
@@ -225,12 +221,16 @@ def _reorder(tensors: list[Tensor], order: Tensor) -> None:
         tensor.copy_(tensor[order.to(tensor.device)])
 
 
-class Prompt(NamedTuple):
-    """A step of several tokens. Its lengths are those of tensors, which stay dynamic across a graph break."""
+class StepInputs(NamedTuple):
+    """A step's sizes are taken from these tensors, since numbers would not stay dynamic across a graph break."""
 
     tokens: Tensor
     mask: Tensor
-    """Of all tokens so far."""
+    """As wide as the cache in a decode step, and else as the tokens so far."""
+
+    @property
+    def is_prompt(self) -> bool:
+        return self.tokens.size(1) > 1
 
 
 class StepCache(Cache):
@@ -239,7 +239,9 @@ class StepCache(Cache):
     layers: list[Any]
     keeps_padding_mask = False
     """Whether a step needs the mask of its own tokens alone."""
-    prompt: Prompt | None = None
+    step: StepInputs | None = None
+    extent: Tensor
+    """Empty, and as long as the layers' tensors."""
 
     def __init__(self, config: PreTrainedConfig, capacity: int, format: str) -> None:
         known: list[type] = [StaticLayer, StaticSlidingWindowLayer]
@@ -258,38 +260,39 @@ class StepCache(Cache):
             return Layer(capacity) if format == "16-bit" else QuantizedLayer(capacity, format)
 
         super().__init__([counterpart(layer) for layer in layers])
-        self.capacity, self.format = capacity, format
+        self.format = format
+        self._set_capacity(capacity)
+
+    def _set_capacity(self, capacity: int) -> None:
+        self.capacity, self.extent = capacity, resident(torch.empty(0, 0, capacity), [2])
 
     @contextmanager
-    def reading(self, prompt: Prompt) -> Iterator[None]:
-        """In this block the model sees the filled part alone. The backend can then tell what its masks mean."""
-        self.prompt = prompt
+    def reading(self, step: StepInputs) -> Iterator[None]:
+        """In this block a prompt sees the filled part alone. The backend can then tell what its masks mean."""
+        self.step = step
         try:
             yield
         finally:
-            self.prompt = None
+            self.step = None
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        whole = super().update(key_states, value_states, layer_idx, *args, **kwargs)
-        return whole if self.prompt is None else self.layers[layer_idx].first(self.prompt.mask.shape[1])
+        whole, layer = super().update(key_states, value_states, layer_idx, *args, **kwargs), self.layers[layer_idx]
+        tie_sizes([self.extent, *layer.tensors], axis=2)
+        if self.step is None or not self.step.is_prompt:
+            return whole
+        length = self.step.mask.size(1)
+        if key_states.size(2) <= length:  # This guard tells the backend that each query has its own key to see.
+            pass
+        return layer.first(length)
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        if self.prompt is None:
-            return super().get_mask_sizes(query_length, layer_idx)
-        return self.prompt.mask.shape[1], 0
+        """Dynamo would take `capacity` for a constant."""
+        return self.extent.size(2) if self.step is None else self.step.mask.size(1), 0
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
-        if self.prompt is None:
+        if self.step is None or not self.step.is_prompt:
             return super().get_query_offset(layer_idx)
-        return self.prompt.mask.shape[1] - self.prompt.tokens.shape[1]
-
-    def tie_sizes(self, mask: Any) -> None:
-        """In a compiled step, after the model, since a layer must be the first to reach its own tensors."""
-        rows = [tensor for layer in self.layers for tensor in layer.tensors]
-        states = [state for layer in self.layers if isinstance(layer, StateLayer) for state in layer.states]
-        masks = [mask[:, None]] if isinstance(mask, Tensor) and mask.dim() == 2 else []
-        tie_sizes(rows + masks if self.prompt is None else rows, axis=2)
-        tie_sizes(rows + states + masks)
+        return self.step.mask.size(1) - self.step.tokens.size(1)
 
     @property
     def is_hybrid(self) -> bool:
@@ -307,7 +310,7 @@ class StepCache(Cache):
                 for layer in self.layers:
                     if isinstance(layer, Layer):
                         layer.grow(capacity_for(tokens))
-            self.capacity = capacity_for(tokens)
+                self._set_capacity(capacity_for(tokens))
 
     def can_resume(self, kept: Any) -> bool:
         if type(kept) not in (DynamicCache, GenerationCache) or kept.offloading:

@@ -182,7 +182,7 @@ def test_any_sequence_of_uses(family, format, crops, steps, device):
     assert max(steps) > 1 == min(steps)
 
 
-def test_a_cache_that_has_to_grow_is_compiled_for(device):
+def test_a_cache_that_has_to_grow_runs_through_inductor(device):
     models = twins("llama", device, options=ALWAYS, num_hidden_layers=1)
     turns = assert_generates_alike(*models, **prompt(9, device))
     reply = prompt(12, device)["input_ids"]

@@ -1,8 +1,12 @@
 """The cache follows the tokens that are made, and neither its size nor the batch's compiles anything."""
 
+import copy
+
 import pytest
 import torch
+import transformers
 
+import opweld
 from opweld.graph_passes.matching.effects import named_arguments
 from opweld.graph_passes.repeats.traces import Trace
 from opweld.hf import cache as caches
@@ -74,11 +78,37 @@ def test_room_is_made_for_the_tokens_that_come(steps, device):
     assert ours._opweld_generation.spare[1].capacity == 4096
 
 
+def test_a_model_that_makes_its_own_masks_finds_room_for_them(small_capacities, steps, device):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": 128, "num_key_value_heads": 1, "head_dim": 16, "eos_token_id": None}
+    vision = sizes | {"image_size": 16, "patch_size": 8}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=99
+    )
+    plain = transformers.Gemma3ForConditionalGeneration(config).eval().to(device)
+    tokens = torch.randint(3, 99, (2, 20), device=device).index_fill(1, torch.arange(5, 9, device=device), 99)
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "token_type_ids": (tokens == 99).long()}
+    inputs |= {"pixel_values": torch.randn(2, 3, 16, 16, device=device), "max_new_tokens": 20, "suppress_tokens": [99]}
+    assert_generates_alike(opweld.accelerate(copy.deepcopy(plain)), plain, **inputs)
+    assert steps == [20] + [1] * 19
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, ALWAYS], ids=["default", "always"])
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_5_text"])
+def test_dynamic_sizes_through_inductor(family, batch, options, small_capacities, device):
+    """Dynamic RoPE breaks Llama's graph."""
+    rope = {"max_position_embeddings": 12, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}
+    ours, plain = twins(family, device, options=options, **rope if family == "llama" else {})
+    assert_generates_alike(ours, plain, **prompt(9, device, batch, new=12))
+
+
 PROMPTS = {
     "padded": ("llama", "16-bit", 2),
     "one row": ("llama", "16-bit", 1),
     "windows and eager attention": ("gpt_oss", "16-bit", 1),
-    "quantised windows": ("gemma2", "int8-group64", 2),
+    "quantised windows": ("mixtral", "int8-group64", 2),
     "quantised hybrid": ("qwen3_5_text", "fp8", 2),
 }
 
@@ -86,7 +116,8 @@ PROMPTS = {
 @pytest.mark.parametrize("case", slow_among(PROMPTS, {"one row", "quantised hybrid"}))
 def test_a_prompt_makes_no_mask_for_each_query(case, recorder, device):
     (family, format, batch), recorder.functionalize = PROMPTS[case], False
-    ours, _ = twins(family, device, format, head_dim=64)
+    window = {"sliding_window": 8} if family == "mixtral" else {}
+    ours, _ = twins(family, device, format, head_dim=64, **window)
     inputs = (prompt if batch > 1 else unpadded)(41, device, batch, new=1) | DETAILS
     with torch.compiler.set_stance("force_eager"):
         expected = ours.generate(**inputs).logits

@@ -82,7 +82,8 @@ class CompressedCache(StepCache):
 
     def __init__(self, config: Any, batch: int, capacity: int, device: torch.device) -> None:
         Cache.__init__(self, [CompressedLayer(capacity, config.sliding_window) for _ in config.layer_types])
-        self.capacity, self.format, self.is_kept = capacity, "16-bit", False
+        self.format, self.is_kept = "16-bit", False
+        self._set_capacity(capacity)
         self.length = resident(torch.zeros((), dtype=torch.int64, device=device))
         self.compressed = resident(torch.zeros(batch, dtype=torch.int64, device=device))
         """How many tokens of each sequence the compressors have taken."""
@@ -101,8 +102,8 @@ class CompressedCache(StepCache):
     def _make_room_for(self, tokens: int) -> None:
         self.make_room(int(self.length) + tokens)
 
-    def tie_sizes(self, mask: Any) -> None:
-        tie_sizes(self._tensors)
+    def tie_sizes(self) -> None:
+        """After the model, since a layer must be the first to reach its own tensors."""
         for ratio in {layer.ratio for layer in self.layers}:
             tie_sizes([x for layer in self.layers if layer.ratio == ratio for x in layer.entries.values()], axis=1)
 

@@ -53,7 +53,10 @@ def _model_forward(original: Method) -> Method:
         call = dict(zip(parameters, args, strict=False)) | kwargs
         if tokens_in(call) is None or not _runs_on_ops(self, call):
             return original(self, *args, **kwargs)
-        return original(self, **with_reach(call, self.config, _skips_padding()))
+        outputs = original(self, **with_reach(call, self.config, _skips_padding()))
+        if isinstance(cache := cache_in(call), CompressedCache):
+            cache.tie_sizes()
+        return outputs
 
     return forward
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opweld.hf.cache import StepCache, room_after
 from opweld.hf.generation import masks
-from opweld.hf.generation.inputs import marked, run_prefill, tokens_of
+from opweld.hf.generation.inputs import run_decode, run_prefill, tokens_of
 from opweld.hf.generation.masks import CACHE_ARGUMENT
 from opweld.hf.generation.stopping import Finished, LateStop
 
@@ -45,26 +45,36 @@ class Call:
             inputs = prepare(*args, **kwargs | {CACHE_ARGUMENT: self.kept})
             if inputs.get(CACHE_ARGUMENT) not in (None, self.kept):
                 return inputs
-        inputs, self.sequences = prepare(*args, **kwargs), args[0] if args else kwargs["input_ids"]
+        self.sequences = args[0] if args else kwargs["input_ids"]
+        if not self.pads_masks:  # The model's own masks are made here, as wide as the cache, and must hold the tokens.
+            given = (self.sequences, kwargs.get("inputs_embeds"))
+            count = kwargs.get("next_sequence_length") or max(each.shape[1] for each in given if each is not None)
+            self._make_room(int(count))
+        inputs = prepare(*args, **kwargs)
         if inputs.get(CACHE_ARGUMENT) is None:  # Phi-3 starts again where its RoPE changes frequencies.
             cache.reset()
             self.length = 0
         tokens = tokens_of(inputs)
+        if self._make_room(tokens.shape[1]):
+            inputs = prepare(*args, **kwargs)
         self.length += tokens.shape[1]
-        room = room_after(self.length, self.limit) if tokens.shape[1] > 1 else self.length
-        if room > cache.capacity:
-            cache.make_room(room)
-            inputs = prepare(*args, **kwargs)  # A model's own masks are as wide as the cache.
         mask = inputs.get("attention_mask")
         if self.pads_masks and (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)):
             inputs["attention_mask"] = masks.for_step(mask, tokens, cache, self.length)
         # Dynamo guards their order, and newer releases leave the mask out if nothing is padded.
         return dict(sorted((inputs | {CACHE_ARGUMENT: cache}).items()))
 
+    def _make_room(self, tokens: int) -> bool:
+        """Returns whether the cache has grown."""
+        assert self.cache is not None
+        capacity, length = self.cache.capacity, self.length + tokens
+        self.cache.make_room(room_after(length, self.limit) if tokens > 1 else length)
+        return self.cache.capacity > capacity
+
     def step(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         compiled_prefill, compiled_decode = self.steps
         if tokens_of(inputs).shape[1] == 1:
-            outputs = compiled_decode(forward, marked(inputs, Tensor.detach))
+            outputs = run_decode(compiled_decode, forward, inputs, self.pads_masks)
         else:
             outputs = run_prefill(compiled_prefill, forward, inputs, self.pads_masks)
         self.has_stepped, self.stop.limit = True, self.stop_limit

@@ -1,6 +1,7 @@
 """A step's call of the model, with the sizes that may vary marked as dynamic."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from opweld.graph_passes.compat.torch_internals import maybe_mark_dynamic
 from opweld.graph_passes.repeats.sizes import set_few_rows_apart
-from opweld.hf.cache import Prompt
+from opweld.hf.cache import StepInputs
 from opweld.hf.generation.masks import CACHE_ARGUMENT
 
 Forward = Callable[..., Any]
@@ -25,37 +26,41 @@ _AXES = {
 # Two functions, since Dynamo keeps what it has learnt about shapes by function.
 def prefill(forward: Forward, inputs: Inputs, is_unpadded: bool) -> Any:
     cache = inputs[CACHE_ARGUMENT]
-    if cache.prompt is not None:
-        if cache.prompt.tokens.shape[1] <= cache.prompt.mask.shape[1]:  # This guard tells the backend so.
-            pass
+    if cache.step is not None:
         # A delta net cuts its part from the mask's end, and a part that was the whole would get a graph of its own.
-        mask = cache.prompt.mask.repeat(1, 2) if cache.is_hybrid else cache.prompt.mask
+        mask = cache.step.mask.repeat(1, 2) if cache.is_hybrid else cache.step.mask
         inputs = inputs | {"attention_mask": torch.ones_like(mask) if is_unpadded else mask}
-    outputs = forward(**inputs)
-    cache.tie_sizes(inputs.get("attention_mask"))
-    return outputs
+    return forward(**inputs)
 
 
 def decode(forward: Forward, inputs: Inputs) -> Any:
-    set_few_rows_apart(tokens_of(inputs).shape[0])
-    outputs = forward(**inputs)
-    inputs[CACHE_ARGUMENT].tie_sizes(inputs.get("attention_mask"))
-    return outputs
+    set_few_rows_apart(tokens_of(inputs).size(0))
+    return forward(**inputs)
 
 
 def run_prefill(compiled: Callable[[Forward, Inputs, bool], Any], forward: Forward, inputs: Inputs, pads: bool) -> Any:
     """If it `pads`, the mask is from `masks.for_step`."""
-    inputs, cache = marked(inputs, lambda x: x.clone(memory_format=torch.contiguous_format)), inputs[CACHE_ARGUMENT]
-    mask = inputs.get("attention_mask")
-    if not (pads and isinstance(mask, Tensor) and mask.dim() == 2) or cache.keeps_padding_mask:
-        return compiled(forward, inputs, False)
-    # The backend is then shown that the mask hides nothing. One row has its own graph anyway, and is seldom padded.
-    is_unpadded = len(mask) == 1 and bool(mask.all())
-    with cache.reading(Prompt(tokens_of(inputs), mask)):
-        return compiled(forward, inputs, is_unpadded)
+    inputs = _marked(inputs, lambda x: x.clone(memory_format=torch.contiguous_format))
+    with _shown_to_the_cache(inputs, pads):
+        step = inputs[CACHE_ARGUMENT].step
+        # The backend then sees that the mask hides nothing. One row has its own graph anyway, and is seldom padded.
+        return compiled(forward, inputs, step is not None and len(step.mask) == 1 and bool(step.mask.all()))
 
 
-def marked(inputs: Inputs, copy: Callable[[Tensor], Tensor]) -> Inputs:
+def run_decode(compiled: Callable[[Forward, Inputs], Any], forward: Forward, inputs: Inputs, pads: bool) -> Any:
+    inputs = _marked(inputs, Tensor.detach)
+    with _shown_to_the_cache(inputs, pads):
+        return compiled(forward, inputs)
+
+
+def _shown_to_the_cache(inputs: Inputs, pads: bool) -> AbstractContextManager[None]:
+    cache, mask = inputs[CACHE_ARGUMENT], inputs.get("attention_mask")
+    if pads and isinstance(mask, Tensor) and mask.dim() == 2 and not cache.keeps_padding_mask:
+        return cache.reading(StepInputs(tokens_of(inputs), mask))
+    return nullcontext()
+
+
+def _marked(inputs: Inputs, copy: Callable[[Tensor], Tensor]) -> Inputs:
     """The marks go on copies, since they must not stay on the caller's tensors."""
 
     def mark(given: Any, axes: tuple[int, ...]) -> Any:

@@ -52,7 +52,7 @@ class Decoder:
         try:
             self.patterns = patterns_of(self.model)
             with attributes_restored(self.model):
-                self.step(zeros, Tentative(self.cache, self.convolutions, zeros))
+                self.step(zeros, Tentative(self.cache, self.convolutions, zeros, self.progress.mask))
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -70,15 +70,13 @@ class Decoder:
 
     def open_round(self, behind: int = 0) -> Tentative:
         """The round's first step starts so many places before the pending token."""
-        return Tentative(self.cache, self.convolutions, self.progress.length - behind)
+        return Tentative(self.cache, self.convolutions, self.progress.length - behind, self.progress.mask)
 
     def step(self, tokens: Tensor, cache: Tentative) -> Tensor:
         set_few_rows_apart(tokens.shape[0] * tokens.shape[1])
         cache.open_step(tokens.shape[1])
         inputs = _named(tokens, self.progress.positions(cache.places))
-        outputs = run(self.model, inputs | {"attention_mask": self._mask(tokens, cache), CACHE_ARGUMENT: cache})
-        self.cache.tie_sizes(self.progress.mask)
-        return outputs
+        return run(self.model, inputs | {"attention_mask": self._mask(tokens, cache), CACHE_ARGUMENT: cache})
 
     def _mask(self, tokens: Tensor, cache: Tentative) -> Any:
         if cache.start.dim():

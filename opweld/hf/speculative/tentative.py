@@ -73,16 +73,20 @@ class Tentative(Cache):
 
     layers: list[Any]
 
-    def __init__(self, cache: StepCache, convolutions: Mapping[int, nn.Conv1d], length: Tensor) -> None:
+    def __init__(self, cache: StepCache, convolutions: Mapping[int, nn.Conv1d], length: Tensor, mask: Tensor) -> None:
         layers = list(cache.layers)
         for index, convolution in convolutions.items():
             layers[index] = _TentativeStates(layers[index], convolution)
         super().__init__(layers)
         self.start = self.end = self.places = length
+        self.mask = mask
 
     def open_step(self, tokens: int) -> None:
         self.start, self.end = self.end, self.end + tokens
         self.places = torch.arange(tokens, device=self.start.device) + self.start
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self.mask.size(1), 0
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         """None makes a model fail that would compute with one length for rows that have several."""
