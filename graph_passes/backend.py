@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from opweld.custom_ops.runtime.registration import OPS
 from opweld.graph_passes import tied_gradient
 from opweld.graph_passes.compat.ddp_internals import compile_by_bucket, insist_on_whole_graph
+from opweld.graph_passes.compat.scheduler_internals import keep_writes_after_reads
 from opweld.graph_passes.compat.torch_internals import (
     REWRITING,
     Compiler,
@@ -51,6 +52,7 @@ class Backend:
             compile_kernels_ahead(module.graph)
             tied_gradient.install()
         call_directly(op.overload for op in OPS)
+        keep_writes_after_reads()
         # torch's caches key on the forward graph, which names our ops but not their backward formulas or layouts.
         tag = f"{torch.compiler.config.cache_key_tag}+opweld.{source_hash()}"
         with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]

@@ -75,6 +75,20 @@ def test_the_usual_reshape_after_attention_is_free(randn):
 
 
 @pytest.mark.newest
+def test_a_state_is_read_before_it_is_overwritten(randn):
+    def step(state, decay, update, query):
+        new = state * decay + update
+        doubled = new * 2
+        read = (query @ query.mT).sin() @ state
+        state.copy_(new)
+        return doubled, read
+
+    state, *rest = (randn(4, size, size, grad=False) for size in (16, 1, 16, 16))
+    ours, eagers = state.clone(), state.clone()
+    assert_close([*torch.compile(step, backend="opweld")(ours, *rest), ours], [*step(eagers, *rest), eagers])
+
+
+@pytest.mark.newest
 def test_generated_code_passes_the_ops_arguments_by_position(randn):
     def program(x, weight, scale):
         return torch.ops.opweld.fused_linear(x, weight, activation="gelu", eps=0.5, norm_weight=scale)
