@@ -60,7 +60,7 @@ class Layer(StaticLayer):
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.tensor_names]
+        return [getattr(self, name) for name in self.tensor_names] if self.is_initialized else []
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.batch_size, self.device = len(key_states), key_states.device
@@ -264,7 +264,9 @@ class StepCache(Cache):
         self._set_capacity(capacity)
 
     def _set_capacity(self, capacity: int) -> None:
-        self.capacity, self.extent = capacity, resident(torch.empty(0, 0, capacity), [2])
+        """A step with an input on another device could not be recorded."""
+        devices = (tensor.device for layer in self.layers for tensor in layer.tensors)
+        self.capacity, self.extent = capacity, resident(torch.empty(0, 0, capacity, device=next(devices, None)), [2])
 
     @contextmanager
     def reading(self, step: StepInputs) -> Iterator[None]:

@@ -26,10 +26,11 @@ _AXES = {
 # Two functions, since Dynamo keeps what it has learnt about shapes by function.
 def prefill(forward: Forward, inputs: Inputs, is_unpadded: bool) -> Any:
     cache = inputs[CACHE_ARGUMENT]
-    if cache.step is not None:
-        # A delta net cuts its part from the mask's end, and a part that was the whole would get a graph of its own.
-        mask = cache.step.mask.repeat(1, 2) if cache.is_hybrid else cache.step.mask
-        inputs = inputs | {"attention_mask": torch.ones_like(mask) if is_unpadded else mask}
+    if is_unpadded:
+        inputs = inputs | {"attention_mask": torch.ones_like(cache.step.mask)}
+    elif cache.step is not None and cache.is_hybrid:
+        # A delta net makes the mask's end contiguous. Where it already was, that would be a graph of its own.
+        inputs = inputs | {"attention_mask": torch.stack([cache.step.mask] * 2, 2)[..., 0]}
     return forward(**inputs)
 
 

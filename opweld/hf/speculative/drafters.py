@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from opweld.graph_passes.repeats.sizes import resident
@@ -55,10 +56,10 @@ class NgramDrafter(Drafter):
         places = torch.arange(history.shape[1], device=history.device)
         history.scatter_(1, pending - count + places[: count + 1], latest)
         is_match, scores = places < pending, places.where(places < pending, -1)
+        real = history.where(self.progress.mask, -1)
         for back in range(_LONGEST_NGRAM):
-            earlier, own = (places - back).clamp(min=0), (pending - back).clamp(min=0)
-            is_match = is_match & (places >= back) & self.progress.mask[:, earlier]
-            is_match = is_match & (history[:, earlier] == history.gather(1, own))
+            own = history.gather(1, (pending - back).clamp(min=0))
+            is_match = is_match & (F.pad(real, (back, -back), value=-1) == own)
             scores = scores + places.shape[0] * is_match
         found = scores.argmax(1, keepdim=True)
         # What runs into the pending token repeats from there.
