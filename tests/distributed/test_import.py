@@ -8,6 +8,7 @@ pytestmark = pytest.mark.no_device
 # torch takes a build without these functions to have no torch.distributed, and leaves out all that depends on it.
 WITHOUT_DISTRIBUTED = """
 import sys
+from unittest import mock
 
 class Remover:
     def find_spec(self, name, *_):
@@ -17,9 +18,15 @@ class Remover:
 
 sys.meta_path.insert(0, Remover())
 import torch
+
+# Unlike a real build's, this one's C++ looks DTensor up, once.
+x = torch.ones(2, 8)
+sys.modules["torch.distributed.tensor"] = mock.Mock(DTensor=type("DTensor", (), {}))
+torch.compile(torch.nn.RMSNorm(8), backend="eager")(x)
+del sys.modules["torch.distributed.tensor"]
+
 import opweld.distributed
 
-x = torch.ones(2, 8)
 assert opweld.explain(torch.nn.RMSNorm(8), x).matched["norm"] == 1
 try:
     opweld.distributed.fused_moe(x, x, x, x, x)
