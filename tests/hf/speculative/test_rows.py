@@ -82,12 +82,19 @@ def test_new_batches_and_a_growing_cache_are_recorded_and_not_compiled(family, r
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, ALWAYS], ids=["default", "always"])
 @pytest.mark.parametrize("batch", [1, 3])
-@pytest.mark.parametrize(("family", "kind"), [("gemma2", "model"), ("llama", "ngram"), ("qwen3_5_text", "head")])
-def test_through_inductor(family, kind, batch, options, device):
+@pytest.mark.parametrize(
+    ("family", "kind", "drafts", "layers"),
+    [
+        ("gemma2", "model", 2, {}),
+        ("gemma2", "model", 1, {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}),
+        ("llama", "ngram", 1, {}),
+        ("qwen3_5_text", "head", 1, {}),
+    ],
+)
+def test_through_inductor(family, kind, drafts, layers, batch, options, device):
     torch.compiler.reset()
-    layers = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]} if kind == "model" else {}
     model, drafter = pair(family, "head" if kind == "head" else "model", device, **layers)
-    speculator = opweld.speculate(model, "ngram" if kind == "ngram" else drafter, drafts=1, options=options)
+    speculator = opweld.speculate(model, "ngram" if kind == "ngram" else drafter, drafts=drafts, options=options)
     call = prompts(6, device, batch, new=30)
     call["attention_mask"][0] = 1
-    assert_decodes_alike(speculator, model, **call, repetition_penalty=0.8)
+    assert assert_decodes_alike(speculator, model, **call, repetition_penalty=0.8).accepted
