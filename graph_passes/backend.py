@@ -10,15 +10,12 @@ from torch.fx import GraphModule
 
 from opweld.custom_ops.runtime.registration import OPS
 from opweld.graph_passes import tied_gradient
+from opweld.graph_passes.compat.backend_internals import ddp_splitter
+from opweld.graph_passes.compat.cuda_graph_internals import reset_cuda_graphs
 from opweld.graph_passes.compat.ddp_internals import compile_by_bucket, insist_on_whole_graph
+from opweld.graph_passes.compat.inductor_internals import call_directly
 from opweld.graph_passes.compat.scheduler_internals import keep_writes_after_reads
-from opweld.graph_passes.compat.torch_internals import (
-    REWRITING,
-    Compiler,
-    call_directly,
-    ddp_splitter,
-    reset_cuda_graphs,
-)
+from opweld.graph_passes.compat.torch_internals import REWRITING, Compiler
 from opweld.graph_passes.cudagraphs.lifting import compile_with_lifted_integers
 from opweld.graph_passes.cudagraphs.stepping import compile_as_step
 from opweld.graph_passes.driver import rewrite

@@ -11,12 +11,8 @@ from weakref import WeakKeyDictionary
 import torch
 
 from opweld.graph_passes import policy
-from opweld.graph_passes.compat.torch_internals import (
-    REWRITING,
-    current_trace,
-    is_tracing_a_transform,
-    tracing_compiler,
-)
+from opweld.graph_passes.compat.backend_internals import tracing_compiler
+from opweld.graph_passes.compat.torch_internals import REWRITING, current_trace, is_tracing_a_transform
 from opweld.graph_passes.report import Report
 
 KINDS = ("sparse_attention",)

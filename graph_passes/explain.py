@@ -12,14 +12,10 @@ from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
 from opweld.custom_ops.runtime.features import turned_off
+from opweld.graph_passes.compat.backend_internals import confirm_tracing_for
 from opweld.graph_passes.compat.ddp_internals import insist_on_whole_graph
-from opweld.graph_passes.compat.torch_internals import (
-    REWRITING,
-    confirm_tracing_for,
-    fake_meta_constants,
-    scratch_compilation,
-    uncompiled,
-)
+from opweld.graph_passes.compat.explain_internals import fake_meta_constants, scratch_compilation, uncompiled
+from opweld.graph_passes.compat.torch_internals import REWRITING
 from opweld.graph_passes.driver import rehearse
 from opweld.graph_passes.options import POLICIES, Options
 from opweld.graph_passes.report import Report

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opweld.graph_passes import policy as rules
-from opweld.graph_passes.compat.torch_internals import Inductor
+from opweld.graph_passes.compat.inductor_internals import Inductor
 from opweld.graph_passes.rewrites import kinds
 
 POLICIES = ("profitable", "always")

@@ -18,7 +18,7 @@ import opweld
 from opweld.custom_ops.runtime import features, triton_internals
 from opweld.custom_ops.runtime.features import Feature, turned_off
 from opweld.custom_ops.runtime.overrides import overridden
-from opweld.graph_passes.compat import torch_internals
+from opweld.graph_passes.compat import backend_internals
 
 pytestmark = pytest.mark.newest
 
@@ -103,9 +103,9 @@ def test_explain_gives_the_reason(declared):
 
 
 def test_explain_notices_a_backend_that_is_wrapped_in_a_new_way(declared, monkeypatch):
-    monkeypatch.setattr(torch_internals, "_unwrapped", lambda compiler: compiler)
+    monkeypatch.setattr(backend_internals, "_unwrapped", lambda compiler: compiler)
     assert opweld.explain(torch.nn.RMSNorm(8), torch.ones(2, 8)).matched == {"norm": 1}
-    assert "is not where Dynamo used to keep it" in torch_internals.SEEING_THE_TRACER.reason
+    assert "is not where Dynamo used to keep it" in backend_internals.SEEING_THE_TRACER.reason
 
 
 def with_names_missing(scenario):

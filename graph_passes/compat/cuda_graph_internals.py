@@ -1,5 +1,9 @@
-"""The private torch APIs with which the backend records a CUDA graph itself."""
+"""The private torch APIs for CUDA graphs: those that Inductor records, and those that the backend records itself."""
 
+import ctypes
+import sys
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +13,7 @@ from torch.fx import Node
 
 from opweld.custom_ops.runtime.features import Feature
 from opweld.custom_ops.runtime.overrides import overridden
+from opweld.graph_passes.compat.torch_internals import leave_unmarked
 
 Pool = Any
 """What `torch.cuda.graph_pool_handle` returns."""
@@ -21,6 +26,37 @@ OWN_GRAPHS = Feature(
     "torch._inductor:config.graph_partition",
     *(f"torch._C:_cuda_{name}" for name in _WITH_CUDA if torch.backends.cuda.is_built()),
 )
+GRAPHS_OF_STEPS = Feature(
+    "the CUDA graphs of decode steps",
+    "accelerate and speculate launch each kernel by itself",
+    "torch._inductor:list_mode_options",
+    "torch._inductor.cudagraph_trees:local",
+    "torch._inductor.cudagraph_trees:reset_cudagraph_trees",
+)
+mark_static_address = GRAPHS_OF_STEPS.get("torch._dynamo:mark_static_address", leave_unmarked)
+_CUDA_GRAPH_STATE: dict[str, Any] = {"tree_manager_containers": {}, "tree_manager_locks": defaultdict(threading.Lock)}
+
+
+def options_of_mode(mode: str) -> dict[str, Any]:
+    """`torch.compile` takes a mode or options but not both. This spells a mode out as options."""
+    return dict(torch._inductor.list_mode_options(mode)) if GRAPHS_OF_STEPS.is_on else {}
+
+
+def reset_cuda_graphs() -> None:
+    if (trees := sys.modules.get("torch._inductor.cudagraph_trees")) and GRAPHS_OF_STEPS.is_on:
+        trees.reset_cudagraph_trees()
+
+
+def cuda_graphs_in_this_thread() -> None:
+    """Inductor sets its CUDA graphs up only for the thread that first imports them. The callers must take turns."""
+    if not GRAPHS_OF_STEPS.is_on:
+        return
+    from torch._inductor.cudagraph_trees import local
+
+    for name, state in _CUDA_GRAPH_STATE.items():
+        _CUDA_GRAPH_STATE[name] = found = vars(local).setdefault(name, state)
+        if found is not state:  # When the thread that made it ends, torch drops a reference that it never took.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(found))
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from typing import Any
 from torch.fx import GraphModule
 
 from opweld.custom_ops.runtime.features import Feature
-from opweld.graph_passes.compat.torch_internals import Compiler, ddp_splitter
+from opweld.graph_passes.compat.backend_internals import ddp_splitter
+from opweld.graph_passes.compat.torch_internals import Compiler
 
 WHOLE_GRAPHS = Feature(
     "the rewriting of whole graphs under DistributedDataParallel",

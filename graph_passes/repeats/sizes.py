@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from opweld.graph_passes.compat.torch_internals import mark_static, mark_static_address, maybe_mark_dynamic
+from opweld.graph_passes.compat.cuda_graph_internals import mark_static_address
+from opweld.graph_passes.compat.torch_internals import mark_static, maybe_mark_dynamic
 from opweld.graph_passes.policy import FEW_ROWS
 
 

@@ -24,7 +24,8 @@ from transformers.cache_utils import (
 
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 from opweld.functional.kv_cache import KVCache
-from opweld.graph_passes.compat.torch_internals import assert_on_device, mark_static_address
+from opweld.graph_passes.compat.cuda_graph_internals import mark_static_address
+from opweld.graph_passes.compat.torch_internals import assert_on_device
 from opweld.graph_passes.repeats.sizes import resident, tie_sizes
 from opweld.graph_passes.rewrites.cache_positions import OVERFLOW
 from opweld.hf import delta_nets

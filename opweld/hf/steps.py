@@ -12,14 +12,10 @@ import torch
 from torch.fx import GraphModule
 
 from opweld.graph_passes.backend import backend
-from opweld.graph_passes.compat.cuda_graph_internals import OWN_GRAPHS
+from opweld.graph_passes.compat.cuda_graph_internals import OWN_GRAPHS, cuda_graphs_in_this_thread, options_of_mode
+from opweld.graph_passes.compat.inductor_internals import start_hashing_libraries
 from opweld.graph_passes.compat.thread_internals import prepare_for_other_threads
-from opweld.graph_passes.compat.torch_internals import (
-    cuda_graphs_in_this_thread,
-    options_of_mode,
-    start_hashing_libraries,
-    without_recompile_limit,
-)
+from opweld.graph_passes.compat.torch_internals import without_recompile_limit
 from opweld.graph_passes.cudagraphs.stepping import steps_only
 from opweld.graph_passes.repeats.tracing import equal_layers_traced_once
 

@@ -18,7 +18,7 @@ from transformers.distributed import DistributedConfig
 
 import opweld
 from opweld.graph_passes import backend, policy
-from opweld.graph_passes.compat.torch_internals import Inductor
+from opweld.graph_passes.compat.inductor_internals import Inductor
 from opweld.graph_passes.cudagraphs.stepping import step_of
 from tests.distributed.ranks import gathered, mesh_of
 from tests.graph_passes.harness import ALWAYS, assert_close, ops_run

@@ -8,7 +8,7 @@ import torch
 
 from opweld.benchmarks.harness.networks import Kind
 from opweld.benchmarks.harness.trial import relative_difference
-from opweld.graph_passes.compat.torch_internals import options_of_mode
+from opweld.graph_passes.compat.cuda_graph_internals import options_of_mode
 from opweld.hf.models import prompt_length
 
 Forward = Callable[..., Any]

@@ -9,7 +9,7 @@ from transformers import CompileConfig, StaticCache
 
 from opweld.benchmarks.harness.networks import Kind
 from opweld.benchmarks.harness.tasks.base import Forward, Task
-from opweld.graph_passes.compat.torch_internals import options_of_mode
+from opweld.graph_passes.compat.cuda_graph_internals import options_of_mode
 from opweld.hf import accelerate
 from opweld.hf.models import prefill_arguments, random_tokens
 from opweld.hf.speculative.choosing import Chooser

@@ -13,7 +13,7 @@ from transformers.masking_utils import create_masks_for_generate
 
 from opweld.fake_impls.checks import Checks
 from opweld.fake_impls.kv_cache import FORMATS
-from opweld.graph_passes.compat.torch_internals import cuda_graphs_in_this_thread
+from opweld.graph_passes.compat.cuda_graph_internals import cuda_graphs_in_this_thread
 from opweld.graph_passes.options import Options
 from opweld.hf.cache import StepCache, lasting_tensors, room_after
 from opweld.hf.deepseek_v4.cache import CompressedCache

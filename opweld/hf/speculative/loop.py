@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opweld.graph_passes.compat.torch_internals import cuda_graphs_in_this_thread
+from opweld.graph_passes.compat.cuda_graph_internals import cuda_graphs_in_this_thread
 from opweld.graph_passes.cudagraphs.fetching import fetch
 from opweld.hf.cache import room_after
 from opweld.hf.generation.inputs import prefill

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import opweld
-from opweld.graph_passes.compat.torch_internals import Inductor
+from opweld.graph_passes.compat.inductor_internals import Inductor
 from opweld.graph_passes.cudagraphs import stepping
 from opweld.graph_passes.repeats import compiling
 from tests.graph_passes.harness import ALWAYS, assert_close, assert_same_behaviour, cacheable, cases
