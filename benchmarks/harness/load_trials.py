@@ -1,6 +1,7 @@
 """One entrant answering a load of requests: the engine, padded batches or transformers' continuous batching."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ class LoadTrial(Trial):
         draws = [self._draw() for _ in range(self.load.repeats)]
         deadline = math.inf if measurement.ours else time.monotonic() + self.limit
         try:
-            seconds = wall_seconds(lambda: self._answer_in_full(draws.pop(), deadline), len(draws), self.device)
+            seconds = statistics.mean(self._seconds_for(requests, deadline) for requests in draws)
         except TimeoutError:
             if self._manager:
                 self._manager.stop(hard_stop=True)
@@ -81,15 +82,16 @@ class LoadTrial(Trial):
         first, second = ([(prompt, min(new, _WARM_UP_TOKENS)) for prompt, new in self._draw()] for _ in range(2))
         if self.entrant.way is Way.TRANSFORMERS:  # It compiles nothing, and even its prefill can be slow.
             return [first[:2]]
-        if self.entrant.way is Way.GENERATE or len(first) == 1:  # A second shape compiles again.
-            return [first[:PADDED_BATCH], second[-PADDED_BATCH:]]
-        # A few answers end at each step, so that the CUDA graph of every size of batch is recorded.
-        dwindling = [(prompt[:1], _WARM_UP_TOKENS + place // 4) for place, (prompt, _) in enumerate(second)]
-        return [first[:PADDED_BATCH], dwindling]
+        return [first[:PADDED_BATCH], second[-PADDED_BATCH:]]  # A second shape compiles again.
 
     def _draw(self) -> Requests:
         self._draws += 1
         return self.load.draw(self._vocabulary, self._draws)
+
+    def _seconds_for(self, requests: Requests, deadline: float) -> float:
+        if self.load.streams and self._manager:
+            return _seconds_to_first_token(self._manager, requests[0][0], deadline)
+        return wall_seconds(lambda: self._answer_in_full(requests, deadline), 1, self.device)
 
     def _answer_in_full(self, requests: Requests, deadline: float) -> None:
         if (made := self._answer(requests, deadline)) != self.load.tokens_out:
@@ -118,18 +120,29 @@ def _continuously(manager: Any) -> Answer:
     def answer(requests: Requests, deadline: float) -> int:
         for prompt, new in requests:
             manager.add_request(prompt, max_new_tokens=new)
-        lengths: list[int] = []
-        while len(lengths) < len(requests):
-            output = manager.get_result(timeout=0.1)
-            if error := manager.background_thread_status.fatal_error or (output and output.error):
-                raise RuntimeError(error)
-            if output:
-                lengths.append(len(output.generated_tokens))
-            if time.monotonic() > deadline and len(lengths) < len(requests):
-                raise TimeoutError
-        return sum(lengths)
+        return sum(len(_next_output(manager, deadline).generated_tokens) for _ in requests)
 
     return answer
+
+
+def _seconds_to_first_token(manager: Any, prompt: list[int], deadline: float) -> float:
+    start = time.perf_counter()
+    manager.add_request(prompt, max_new_tokens=_WARM_UP_TOKENS, streaming=True)
+    output = _next_output(manager, deadline)
+    seconds = time.perf_counter() - start
+    while not output.is_finished():
+        output = _next_output(manager, deadline)
+    return seconds
+
+
+def _next_output(manager: Any, deadline: float) -> Any:
+    while time.monotonic() <= deadline:
+        output = manager.get_result(timeout=0.1)
+        if error := manager.background_thread_status.fatal_error or (output and output.error):
+            raise RuntimeError(error)
+        if output:
+            return output
+    raise TimeoutError
 
 
 def _in_padded_batches(model: Any, load: Load) -> Answer:

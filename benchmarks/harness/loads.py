@@ -14,6 +14,8 @@ class Load:
     """Answers to each prompt."""
     repeats: int = 1
     """A short load is timed so many times in a round."""
+    streams: bool = False
+    """Whether a manager is timed to the first token of a longer answer, as a client that streams would wait."""
 
     @property
     def tokens_out(self) -> int:
@@ -86,7 +88,7 @@ KINDS: dict[str, tuple[Load, tuple[Entrant, ...], tuple[str, ...]]] = {
     "long": (Load(((1000, 1000),) * 256), _USUAL, ("llama-8b",)),
     "shared": (Load(((1024, 16),) * 64, samples=8), _SHARING, ("llama-1b",)),
     "sampling": (Load(((512, 128),), repeats=3), _SAMPLING, ("qwen3-0.6b",)),
-    "first-token": (Load(((256, 1),), repeats=20), _USUAL, ("llama-1b",)),
+    "first-token": (Load(((256, 1),), repeats=20, streams=True), _USUAL, ("llama-1b",)),
     "alone": (Load(((1024, 256),)), _USUAL, ("llama-1b",)),
 }
 """The load, the entrants and the default models of each."""

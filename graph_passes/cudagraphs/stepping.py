@@ -6,6 +6,7 @@ cache has few and small inputs and outputs. Copying those in and out costs less,
 guards are checked before each replay, so a changed model is noticed as it is in any compiled call.
 """
 
+import functools
 import itertools
 import operator
 import threading
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +38,15 @@ _UNRECORDED = (
 
 _steps_only: ContextVar[Callable[[str], None] | None] = ContextVar("steps_only", default=None)
 _replays: ContextVar[bool] = ContextVar("replays", default=True)
+_noted: ContextVar[list["Replay"] | None] = ContextVar("noted", default=None)
+
+
+class Replay(NamedTuple):
+    """Of a graph that works on resident tensors alone, and returns nothing."""
+
+    resident: Sequence[Tensor]
+    repeat: Callable[[], None]
+    """It checks no guard. The caller must know that nothing has changed but the contents of those tensors."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +120,16 @@ def unrecorded() -> Iterator[None]:
         _replays.reset(token)
 
 
+@contextmanager
+def noting_replays() -> Iterator[list[Replay]]:
+    """Lists those in this block that can be repeated."""
+    token = _noted.set(noted := list[Replay]())
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+
+
 def step_of(graph: Graph) -> Step | None:
     """None unless the graph updates resident tensors alone, and copies can stand for its other inputs and outputs."""
     inputs, (output,) = graph.find_nodes(op="placeholder"), graph.find_nodes(op="output")
@@ -177,23 +197,34 @@ class _Stepper:
     def run(self, *inputs: Any) -> Sequence[Tensor]:
         if not _replays.get():
             return self._compiled(*inputs)
-        step, sizes = self._step, self._sizes(inputs)
+        sizes, resident, written = self._sizes(inputs), self._resident(inputs), self._written(inputs)
         with self._turn:
-            if current_stream_handle(step.device.index) != self._stream.cuda_stream:
-                earlier, self._stream = self._stream, torch.cuda.current_stream(step.device)
-                self._stream.wait_stream(earlier)
+            self._follow_the_last_call()
             if sizes != self._latest_sizes:
                 self._resize(inputs)
                 self._latest_sizes = sizes
             for index, buffer in self._buffers.items():
                 buffer.copy_(inputs[index])
-            addresses = map(Tensor.data_ptr, (*self._resident(inputs), *self._buffers.values()))
+            addresses = map(Tensor.data_ptr, (*resident, *self._buffers.values()))
             recording = self._recordings.get((*sizes, *addresses), lambda: self._call(inputs))
             if recording is None:
                 return self._call(inputs)
             recording.graph.replay()
-            torch.autograd.graph.increment_version(self._written(inputs))
+            torch.autograd.graph.increment_version(written)
+            if (noted := _noted.get()) is not None and not (self._buffers or recording.outputs):
+                noted.append(Replay(resident, functools.partial(self._repeat, recording.graph, written)))
             return list(map(_copy_of, recording.outputs))
+
+    def _repeat(self, graph: stream_capture.CudaGraph, written: Sequence[Tensor]) -> None:
+        with self._turn:
+            self._follow_the_last_call()
+            graph.replay()
+        torch.autograd.graph.increment_version(written)
+
+    def _follow_the_last_call(self) -> None:
+        if current_stream_handle(self._step.device.index) != self._stream.cuda_stream:
+            earlier, self._stream = self._stream, torch.cuda.current_stream(self._step.device)
+            self._stream.wait_stream(earlier)
 
     def _resize(self, inputs: Sequence[Any]) -> None:
         self._recordings.free_outputs()

@@ -12,23 +12,12 @@ from opweld.engine.layout import Layout
 from opweld.engine.scheduler import Step
 from opweld.graph_passes.repeats.sizes import resident
 
-MAX_BUCKET = 512
-"""A larger step keeps the GPU busy for longer than its launches take, so it is neither padded nor recorded."""
 # torch would compile again for a size of 1.
 _LEAST = 2
+_LARGEST_UNIT = 256
+# Logits for one sequence in so many tokens cost little beside the step.
+_TOKENS_PER_SEQUENCE = 64
 _ALIGNMENT = 4
-
-
-def bucket(tokens: int, sequences: int) -> tuple[int, int]:
-    """The padded sizes. They are equal just if the step only decodes, which the ops' launchers go by."""
-    if tokens > MAX_BUCKET:
-        return tokens, max(sequences, _LEAST)
-    unit = power_of_two_above(tokens, least=_LEAST) if tokens <= 8 else max(power_of_two_above(tokens) // 16, 8)
-    padded = ceil_div(tokens, unit) * unit
-    if tokens == sequences:
-        return padded, padded
-    padded = max(padded, 2 * _LEAST)
-    return padded, min(power_of_two_above(sequences, least=_LEAST), padded - 1)
 
 
 def to_device(values: "array[int] | bytearray", dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -70,25 +59,38 @@ class Batch:
         self._page_size = page_size
         self._views: dict[tuple[int, int], list[Tensor]] = {}
 
-    def load(self, step: Step, sizes: tuple[int, int]) -> None:
+    def bucket(self, tokens: int, sequences: int) -> tuple[int, int]:
+        """The padded sizes. There are more tokens than sequences just if the step prefills, which the ops go by."""
+        if tokens <= 8:
+            padded = power_of_two_above(tokens, least=_LEAST)
+        else:
+            unit = min(max(power_of_two_above(tokens) // 16, 8), _LARGEST_UNIT)
+            padded = ceil_div(tokens, unit) * unit
+        if tokens == sequences:
+            return padded, padded
+        padded = max(padded, 2 * _LEAST)
+        rows = power_of_two_above(max(sequences, padded // _TOKENS_PER_SEQUENCE), least=_LEAST)
+        return padded, min(rows, len(self._logits), padded - 1)
+
+    def load(self, step: Step, sizes: tuple[int, int]) -> bool:
+        """Returns whether the tensors of every bucket have moved."""
         sections = self._sections(step, *sizes)
         packed, bounds = array("i"), []
         for section in sections:
             bounds.append((len(packed), len(packed) + len(section)))
             packed += section + array("i", [0]) * (-len(section) % _ALIGNMENT)
-        if len(packed) + _LEAST > len(self._buffer):
+        if moves := len(packed) + _LEAST > len(self._buffer):
             self._buffer, self._views = self._buffer.new_empty(2 * len(packed)), {}
         self._buffer[: len(packed)].copy_(_staged(packed, torch.int32, self._buffer.device), non_blocking=True)
         if not (views := self._views.get(sizes)):
             bounds[-1] = (bounds[-1][0], len(self._buffer))
             parts = (self._logits[: sizes[1]], *(self._buffer[start:end] for start, end in bounds))
-            views = [resident(part.detach()) for part in parts]
-            if sizes[0] <= MAX_BUCKET:
-                self._views[sizes] = views
+            views = self._views[sizes] = [resident(part.detach()) for part in parts]
         self.logits, self.tokens, self.positions, self.cu_seqlens, self.lengths, *views = views
         self.last_rows, self.state_slots, *views, self.pages = views
         for group, slots, page_offsets in zip(self.groups, views[::2], views[1::2], strict=True):
             group.slots, group.page_offsets = slots, page_offsets
+        return moves
 
     def _sections(self, step: Step, tokens: int, sequences: int) -> list["array[int]"]:
         """Most chunks are one token, and those take the shortest way."""

@@ -96,7 +96,7 @@ class Engine:
     def warm_up(self) -> None:
         if not self._is_awake:
             with as_in_a_new_thread(self._load().layout.device):
-                self._wake().record_decode_steps()
+                self._wake().record_common_steps()
             self._is_awake = False
 
     def release(self) -> int:
@@ -121,6 +121,8 @@ class Engine:
         elif self._runner.program is not program:
             self._runner.use(program)
             self.scheduler.forget_prefixes()
+        else:
+            self._runner.expect_changes()
         known = self.scheduler.running.keys() | self.scheduler.waiting.keys()
         for request in [request for request in self.requests if request not in known]:
             self._enqueue(request)

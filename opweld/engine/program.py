@@ -1,6 +1,6 @@
 """A model, as the engine sees it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -20,11 +20,13 @@ class Program:
     layout: Layout
     bind: Callable[[PagedCache], Callable[[], None]]
     """Gives a function that calls `run_step` on the cache."""
-    weights: Callable[[], Iterable[Tensor]]
+    weights: Callable[[], list[Tensor]]
     is_observed: bool
     """Whether someone else's code runs in each step, and so must see only those that requests need."""
     activation_bytes: dict[tuple[int, int], int] = field(default_factory=dict)
     """What steps of so many tokens and sequences were found to need."""
+    takes_one_token: bool = False
+    """Whether a step of one token has been compiled. Until then it is padded to two, which is about a tenth slower."""
 
 
 @contextmanager

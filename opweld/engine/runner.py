@@ -1,16 +1,15 @@
 """Launches steps on the device, and never waits for them."""
 
-import contextlib
-import dataclasses
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from opweld.engine import memory
-from opweld.engine.batch import MAX_BUCKET, Batch, bucket
+from opweld.engine.batch import Batch
 from opweld.engine.cache import PagedCache
+from opweld.engine.checksums import Checksums
 from opweld.engine.memory import Limits, Sizes
 from opweld.engine.program import Program
 from opweld.engine.request import Request
@@ -18,13 +17,12 @@ from opweld.engine.sampler import Sampler
 from opweld.engine.scheduler import Chunk, Step
 from opweld.engine.tables import Sequence
 from opweld.graph_passes.cudagraphs.fetching import fetch
-from opweld.graph_passes.cudagraphs.stepping import unrecorded
+from opweld.graph_passes.cudagraphs.stepping import Replay, noting_replays, unrecorded
 from opweld.graph_passes.policy import FEW_ROWS
 
 _PROBE_TOKENS = 4
 # A size that is traced while it equals one of the model's may be taken for a constant.
 _FEW_SIZES, _MANY_SIZES, _PAGES_AND_SLOTS = (29, 23), (67, 23), 10
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Runner:
@@ -56,27 +54,51 @@ class Runner:
     def use(self, program: Program) -> None:
         """Its layout must be the same."""
         self.program, self._forward = program, program.bind(self.cache)
+        self._records = self._limits.records and self.cache.device.type == "cuda" and not program.is_observed
+        self._checksums = Checksums(self.cache.device, self._records)
+        self.expect_changes()
+
+    def expect_changes(self) -> None:
+        """The next step of each size checks Dynamo's guards. Later ones do not, which takes longer than a small step."""
+        self._replays: dict[tuple[int, int], Replay] = {}
 
     def launch(self, step: Step) -> Callable[[], list[list[float]]]:
         """The result waits for each row's token and log-probability."""
-        tokens, logprobs = self._sampler.sample(step, self.forward(step, bucket(step.tokens, len(step.chunks))))
+        tokens, logprobs = self._sampler.sample(step, self.forward(step, self._bucket(step.tokens, len(step.chunks))))
         self.cache.batch.sampled[: len(tokens)] = tokens
         wait = fetch(torch.stack((tokens, logprobs), 1))  # float32 holds any token exactly.
         return lambda: wait().tolist()
 
     def forward(self, step: Step, sizes: tuple[int, int]) -> Tensor:
+        batch = self.cache.batch
         self.cache.start_states(step)
-        self.cache.batch.load(step, sizes)
-        with contextlib.nullcontext() if self._limits.records and sizes[0] <= MAX_BUCKET else unrecorded():
-            self._forward()
-        return self.cache.batch.logits[: len(step.chunks)]
+        if batch.load(step, sizes):
+            self.expect_changes()
+        if replay := self._replays.get(sizes):
+            replay.repeat()
+        elif self._limits.records:
+            with noting_replays() as replays:
+                self._forward()
+            # A step reads the one first and writes the other last, so a graph with both is the whole of it.
+            if len(replays) == 1 and {id(batch.sampled), id(batch.logits)} <= set(map(id, replays[0].resident)):
+                self._replays[sizes] = replays[0]
+        else:
+            with unrecorded():
+                self._forward()
+        return batch.logits[: len(step.chunks)]
 
-    def record_decode_steps(self) -> None:
+    def record(self, steps: Iterable[tuple[int, int]]) -> None:
         """Each is run twice on padding alone, since the first call of a size is not recorded."""
-        if self._limits.records and self.cache.device.type == "cuda" and not self.program.is_observed:
-            for sizes in sorted({bucket(rows, rows) for rows in range(1, min(self.sizes.slots, MAX_BUCKET) + 1)}):
+        if self._records:
+            for sizes in sorted({self._bucket(*step) for step in steps}, reverse=True):
                 for _ in range(2):
                     self.forward(Step(), sizes)
+
+    def record_common_steps(self) -> None:
+        """Those that only decode, and those that are full."""
+        self.program.takes_one_token = self._records
+        most, counts = self._limits.max_tokens, range(1, self.sizes.slots + 1)
+        self.record((tokens, rows) for rows in counts for tokens in (rows, most))
 
     def fingerprint(self) -> Tensor:
         """Changes with the model, however that is done: a write through `.data` leaves no trace but in the values.
@@ -84,16 +106,15 @@ class Runner:
         A fixed prompt's logits show settings such as the active adapter, and sums show the weights that it misses.
         """
         count = len(self._probe.request.tokens)
-        logits = self.forward(Step([Chunk(self._probe, 0, count)], [(self._probe, None)], count), bucket(count, 1))
-        parts = [logits.flatten(), *map(_checksum, self.program.weights())]
-        return torch.cat([part.to(logits.device).view(torch.uint8) for part in parts])
+        step = Step([Chunk(self._probe, 0, count)], [(self._probe, None)], count)
+        logits = self.forward(step, self._bucket(count, 1))
+        return torch.cat([logits.flatten().view(torch.uint8), self._checksums(self.program.weights())])
 
-
-def _checksum(weight: Tensor) -> Tensor:
-    """torch would first copy the weight to any other dtype."""
-    if weight.is_floating_point() and weight.itemsize > 1:
-        return weight.sum(dtype=torch.promote_types(weight.dtype, torch.float32))[None]
-    return weight.view(integers := _INTEGERS[weight.itemsize]).sum(dtype=integers)[None]
+    def _bucket(self, tokens: int, sequences: int) -> tuple[int, int]:
+        # A delta net takes another path for a single token, which knows nothing of slots.
+        if tokens == 1 and self.program.takes_one_token and not self.cache.states:
+            return 1, 1
+        return self.cache.batch.bucket(tokens, sequences)
 
 
 def _warm_up(program: Program, limits: Limits) -> int:
@@ -103,10 +124,16 @@ def _warm_up(program: Program, limits: Limits) -> int:
     if device.type == "cuda":
         many = max(limits.max_tokens, many[0]), max(min(limits.max_sequences, limits.max_tokens - 1), many[1])
     sizes = Sizes([_PAGES_AND_SLOTS] * len(layout.pools), _PAGES_AND_SLOTS)
-    runner = Runner(program, dataclasses.replace(limits, records=False), sizes, rows=many[1])
-    runner.forward(Step(), few)
-    if limits.max_tokens <= FEW_ROWS:
+    runner = Runner(program, limits, sizes, rows=many[1])
+    with unrecorded():
+        runner.forward(Step(), few)
+        if limits.max_tokens <= FEW_ROWS:
+            return 0
+        before = memory.free_bytes(device)
+        runner.forward(Step(), many)
+    if device.type != "cuda":
         return 0
-    before = memory.free_bytes(device)
-    runner.forward(Step(), many)
-    return max(before - torch.cuda.mem_get_info(device)[0], 0) if device.type == "cuda" else 0
+    needed = max(before - torch.cuda.mem_get_info(device)[0], 0)
+    # The recordings share their memory, but a larger step could not use the blocks of a smaller one before it.
+    runner.record([many])
+    return needed

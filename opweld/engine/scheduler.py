@@ -83,6 +83,8 @@ class Scheduler:
         # Only the youngest sequence can be within its prompt, so it takes the tokens that the others leave.
         is_open = True
         for sequence in list(self.running.values()):
+            if self._decode(step, sequence):
+                continue
             while sequence.request in self.running and not self._advance(step, sequence):
                 self._preempt_the_youngest()
                 is_open = False
@@ -90,6 +92,17 @@ class Scheduler:
         while is_open and self.waiting and self._slots and step.tokens < self.max_tokens:
             is_open = (not step.chunks or step.chunks[-1].samples) and self._admit(step, donors)
         return step
+
+    def _decode(self, step: Step, sequence: Sequence) -> bool:
+        """Nearly every chunk is the token that the last step draws, within a page. It needs no more than this."""
+        start = sequence.computed
+        if not (sequence.pending and start % self.tables.page_size):
+            return False
+        row, sequence.row = sequence.row, len(step.chunks)
+        step.chunks.append(Chunk(sequence, start, start + 1, row, True))
+        step.tokens += 1
+        sequence.computed, sequence.pending = start + 1, sequence.pending + 1
+        return True
 
     def _advance(self, step: Step, sequence: Sequence) -> bool:
         start, length = sequence.computed, sequence.length

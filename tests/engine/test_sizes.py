@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from opweld.engine import memory
-from opweld.engine.batch import MAX_BUCKET, Batch, bucket
+from opweld.engine.batch import Batch
 from opweld.engine.cache import PagedCache
 from opweld.engine.layout import Attention, DeltaNet, Heads, Layout
 from opweld.fake_impls.kv_cache import FORMATS
+from opweld.graph_passes.cudagraphs import recordings
 
 pytestmark = pytest.mark.no_device
 
@@ -19,15 +20,16 @@ def layout_of(*layers, format="16-bit"):
 
 
 def test_a_bucket_holds_its_step_and_shows_whether_it_only_decodes():
-    buckets = set()
-    for tokens in range(1, MAX_BUCKET + 3):
-        for sequences in range(1, tokens + 1):
+    bucket, buckets = Batch(layout_of(Attention(HEADS)), 64, 512).bucket, set()
+    for tokens in (*range(1, 600), *range(600, 8193, 13)):
+        for sequences in range(1, min(tokens, 512) + 1):
             rows, columns = bucket(tokens, sequences)
             assert tokens <= rows <= max(tokens + 7, tokens * 1.125)
-            assert max(sequences, 2) <= columns <= rows
+            assert max(sequences, 2) <= columns <= min(rows, 512)
             assert (columns == rows) == (sequences == tokens)
             buckets.add((rows, columns))
-    assert sum(rows <= MAX_BUCKET for rows, _ in buckets) < 300
+    assert sum(rows <= 512 for rows, _ in buckets) < 300
+    assert len(buckets) < recordings._MOST_RECORDINGS
 
 
 @pytest.mark.parametrize(

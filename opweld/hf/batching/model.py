@@ -18,10 +18,12 @@ from opweld.hf.batching.probe import Unsupported, layout_of
 from opweld.hf.generation.masks import CACHE_ARGUMENT
 from opweld.hf.generation.refusals import compresses, rope_that_follows_the_length
 from opweld.hf.interfaces import attention
-from opweld.hf.module_internals import hooks_of
+from opweld.hf.module_internals import hooks_of, inventory
 from opweld.hf.steps import Notices, compiled_step, turn
 from opweld.hf.survey import survey
 from opweld.hf.windows import window_settings
+
+_PLAIN = (Tensor, Parameter)
 
 
 class Programs:
@@ -91,8 +93,8 @@ class Programs:
 
             return step
 
-        def weights() -> Iterator[Tensor]:
-            return (each for each in (*model.parameters(), *model.buffers()) if type(each) in (Tensor, Parameter))
+        def weights() -> list[Tensor]:
+            return list({id(each): each for each in inventory(model).tensors if type(each) in _PLAIN}.values())
 
         return Program(layout, bind, weights, is_observed=key is None)
 

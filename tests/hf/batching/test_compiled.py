@@ -9,6 +9,7 @@ import transformers
 
 import opweld
 from opweld.graph_passes.repeats.traces import Trace
+from opweld.hf.steps import turn
 from tests.graph_passes.harness import ALWAYS
 from tests.hf.batching.support import NO_EOS, alone, answer, batched, managing, mixed_prompts, prompts_of, small
 from tests.hf.support import notices, twins
@@ -66,6 +67,35 @@ def test_replays_follow_the_requests_the_cache_and_the_adapter(device, replays, 
             assert answer(manager, prompts[3]).generated_tokens == alone(plain, prompts[3:4], 6)[0] != adapted
         assert answer(manager, prompts[3]).generated_tokens == adapted
     assert not notices(caplog)
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_guards_are_skipped_only_for_a_whole_graph_and_until_the_engine_rests(breaks, device, replays, monkeypatch):
+    ours, plain = twins("llama", device, num_hidden_layers=1)
+    if breaks:
+        mlp, forward = type(ours.model.layers[0].mlp), type(ours.model.layers[0].mlp).forward
+        monkeypatch.setattr(mlp, "forward", lambda *arguments: torch._dynamo.graph_break() or forward(*arguments))
+    guarded, (prompt,) = [], prompts_of(5)
+    monkeypatch.setattr("opweld.hf.batching.model.turn", lambda: guarded.append(1) or turn())
+    with managing(ours, small(allow_block_sharing=False)) as manager:
+        for scaling in (0.2, 0.2, 9.0):
+            ours.model.layers[0].self_attn.scaling = plain.model.layers[0].self_attn.scaling = scaling
+            guarded.clear()
+            assert [answer(manager, prompt, 20, **NO_EOS).generated_tokens] == alone(plain, [prompt], 20, **NO_EOS)
+            assert len(guarded) >= 20 if breaks else 2 <= len(guarded) <= 5
+
+
+@pytest.mark.gpu
+def test_warming_up_records_a_lone_token_and_a_full_step(recordings):
+    ours, plain = twins("llama", "cuda", num_hidden_layers=1)
+    with managing(ours, small(pages=512, tokens=1024, max_requests_per_batch=4, allow_block_sharing=False)) as manager:
+        manager.warmup()
+        recorded, (prompt,) = len(recordings), prompts_of(1025)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            tokens = answer(manager, prompt, 8, **NO_EOS).generated_tokens
+        assert set(manager.engine._runner._replays) == {(1024, 4), (1, 1)}
+    assert [tokens] == alone(plain, [prompt], 8, **NO_EOS)
+    assert len(recordings) == recorded
 
 
 def test_cuda_graphs_can_be_turned_off(device, replays):

@@ -10,6 +10,8 @@ from opweld.custom_ops.runtime.launch import ceil_div
 
 # In blocks of keys. Below this, a split of a prefill tile would save less than its combine costs.
 SMALLEST_PREFILL_SPLIT = 8
+# Every warp of every program searches the sequences. A second one for each thread adds two microseconds to a launch.
+SEQUENCES_AT_ONCE = 128
 
 
 @dataclass(frozen=True)

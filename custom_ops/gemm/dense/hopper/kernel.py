@@ -131,7 +131,9 @@ def _locate(grid: _Grid, T: tl.constexpr, tile_id: tl.tensor) -> tuple[tl.tensor
         num_pid_n = gl.cdiv(N, T.block_n)
         if pid_n >= num_pid_n:
             layer, N, pid_n = layer + 1, grid.N_1 if LAYER == 1 else grid.N_2, pid_n - num_pid_n
-    return layer, N, grid.first_row + pid_m * T.block_m, pid_n * T.block_n
+    # TMA takes over twice as long for a row that is out of bounds, so the last tile overlaps the one before it.
+    start_m = grid.first_row + gl.minimum(pid_m * T.block_m, gl.maximum(grid.M - grid.first_row - T.block_m, 0))
+    return layer, N, start_m, pid_n * T.block_n
 
 
 @gluon.jit
