@@ -11,7 +11,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Checksums:
-    """For weights that keep their layouts. Launching a sum for each would take several times as long as reading them."""
+    """For weights that keep their layouts. Launching a sum for each takes several times as long as reading them."""
 
     def __init__(self, device: torch.device, records: bool) -> None:
         self._device = device

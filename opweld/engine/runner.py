@@ -59,7 +59,7 @@ class Runner:
         self.expect_changes()
 
     def expect_changes(self) -> None:
-        """The next step of each size checks Dynamo's guards. Later ones do not, which takes longer than a small step."""
+        """The next step of each size checks Dynamo's guards. Later ones do not: that can take as long as the step."""
         self._replays: dict[tuple[int, int], Replay] = {}
 
     def launch(self, step: Step) -> Callable[[], list[list[float]]]:
