@@ -64,7 +64,8 @@ class Runner:
 
     def launch(self, step: Step) -> Callable[[], list[list[float]]]:
         """The result waits for each row's token and log-probability."""
-        tokens, logprobs = self._sampler.sample(step, self.forward(step, self._bucket(step.tokens, len(step.chunks))))
+        logits = self.forward(step, self._bucket(step.tokens, len(step.chunks)))
+        tokens, logprobs = self._sampler.sample(step, logits, self.cache.batch.lengths)
         self.cache.batch.sampled[: len(tokens)] = tokens
         wait = fetch(torch.stack((tokens, logprobs), 1))  # float32 holds any token exactly.
         return lambda: wait().tolist()

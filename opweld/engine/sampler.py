@@ -12,10 +12,9 @@ from opweld.engine.layout import Layout
 from opweld.engine.request import NO_PENALTIES, Request
 from opweld.engine.scheduler import Step
 
-# A row is twelve words: the seed's two, temperature, top-p, min-p, three penalties, top-k, the slot, the offset and
-# one of padding.
-_SETTINGS, _OFFSET = struct.Struct("=q6f2i"), struct.Struct("=i4x")
-_UNUSED_ROW = _SETTINGS.pack(0, 0, 1, 0, *NO_PENALTIES, 0, -1)
+# A row is ten words: the seed's two, temperature, top-p, min-p, three penalties, top-k and the slot.
+_ROW = struct.Struct("=q6f2i")
+_UNUSED_ROW = _ROW.pack(0, 0, 1, 0, *NO_PENALTIES, 0, -1)
 BYTES_PER_LOGIT = 8
 """Its count, and the op's scratch."""
 
@@ -24,40 +23,45 @@ class Sampler:
     def __init__(self, layout: Layout, slots: int) -> None:
         self._shape, self._device = (slots, layout.vocabulary), layout.device
         self._rows: dict[int, bytes] = {}
-        self._needs: dict[int, tuple[bool, ...]] = {}
-        """By slot: whether it has top-k, top-p, min-p and penalties. The op skips what no row has."""
+        self._uploaded: list[bytes] = []
+        self._settings: tuple[tuple[Tensor | None, ...], ...] = ()
+        """The op's arguments before `offsets`, and those after."""
 
     @functools.cached_property
     def _counts(self) -> Tensor:
         """Allocated for the first request with a penalty."""
         return torch.empty(self._shape, dtype=torch.int32, device=self._device)
 
-    def sample(self, step: Step, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def sample(self, step: Step, logits: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens and their log-probabilities. A request whose own processor raises is failed."""
         for sequence, _ in step.admitted:
             given, slot = sequence.request.sampling, -1
             if given.penalties != NO_PENALTIES:
                 self._count(sequence.request, self._counts[slot := sequence.slot])
             numbers = (given.temperature, given.top_p, given.min_p, *given.penalties)
-            self._rows[sequence.slot] = _SETTINGS.pack(given.seed, *numbers, given.top_k, slot)
-            self._needs[sequence.slot] = (given.top_k > 0, given.top_p < 1, given.min_p > 0, slot >= 0)
-        rows = bytearray()
-        needs: set[tuple[bool, ...]] = {(False,) * 4}
-        for row, (sequence, _, end, _, samples) in enumerate(step.chunks):
-            request = sequence.request
-            rows += self._rows[sequence.slot] if samples else _UNUSED_ROW
-            rows += _OFFSET.pack(max(end - request.prompt_length, 0))
-            needs.add(self._needs[sequence.slot])
-            if request.process is not None and samples:
+            self._rows[sequence.slot] = _ROW.pack(given.seed, *numbers, given.top_k, slot)
+        for row, chunk in enumerate(step.chunks):
+            if chunk.sequence.request.process is not None and chunk.samples:
                 logits = logits.float()
-                self._process(request, logits[row : row + 1])
-        top_k, top_p, min_p, penalties = map(any, zip(*needs, strict=True))
-        words = to_device(rows, torch.int32, self._device).view(len(step.chunks), -1)
+                self._process(chunk.sequence.request, logits[row : row + 1])
+        rows = [self._rows[chunk.sequence.slot] if chunk.samples else _UNUSED_ROW for chunk in step.chunks]
+        if rows != self._uploaded:  # Most steps have the rows of the last.
+            self._uploaded, self._settings = rows, self._upload(rows)
+        before, after = self._settings
+        return torch.ops.opweld.sample_tokens.default.direct(logits, *before, lengths[: len(rows)], *after)
+
+    def _upload(self, rows: list[bytes]) -> tuple[tuple[Tensor | None, ...], ...]:
+        """The op skips a filter that no row has."""
+        _, _, top_p, min_p, _, _, _, top_k, slots = zip(*map(_ROW.unpack, set(rows)), strict=True)
+        words = to_device(bytearray().join(rows), torch.int32, self._device).view(len(rows), -1)
         floats = words.view(torch.float32)
-        filters = (words[:, 8] if top_k else None, floats[:, 3] if top_p else None, floats[:, 4] if min_p else None)
-        counts = (self._counts, words[:, 9], floats[:, 5:8]) if penalties else (None, None, None)
-        seeds = words.view(torch.int64)[:, 0]
-        return torch.ops.opweld.sample_tokens(logits, floats[:, 2], *filters, seeds, words[:, 10], *counts)
+        filters = (
+            words[:, 8] if max(top_k) > 0 else None,
+            floats[:, 3] if min(top_p) < 1 else None,
+            floats[:, 4] if max(min_p) > 0 else None,
+        )
+        counts = (self._counts, words[:, 9], floats[:, 5:8]) if max(slots) >= 0 else (None, None, None)
+        return (floats[:, 2], *filters, words.view(torch.int64)[:, 0]), counts
 
     def _count(self, request: Request, counts: Tensor) -> None:
         # A model may read tokens that it cannot write.

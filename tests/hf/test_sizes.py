@@ -10,6 +10,7 @@ import opweld
 from opweld.graph_passes.matching.effects import named_arguments
 from opweld.graph_passes.repeats.traces import Trace
 from opweld.hf import cache as caches
+from tests import gpu_codegen
 from tests.graph_passes.harness import ALWAYS, assert_close
 from tests.hf.support import DETAILS, assert_generates_alike, notices, prompt, twins
 from tests.marks import slow_among
@@ -55,7 +56,8 @@ def test_one_row_and_many_rows_have_graphs_of_their_own(small_capacities, record
     assert takes_in_norms[1::2] == [True, True]
 
 
-def test_a_deep_model_with_varying_sizes_shares_its_layers(small_capacities, device, monkeypatch, caplog):
+def test_a_deep_model_with_varying_sizes_shares_its_layers(small_capacities, device, monkeypatch, caplog, tmp_path):
+    kernels = gpu_codegen.check_each_graph(monkeypatch, tmp_path) if device == "cpu" else None
     copies, repeat = [], Trace.repeat
     monkeypatch.setattr(Trace, "repeat", lambda *arguments: copies.append(1) or repeat(*arguments))
     ours, plain = twins("llama", device, options=ALWAYS, num_hidden_layers=8)
@@ -64,6 +66,7 @@ def test_a_deep_model_with_varying_sizes_shares_its_layers(small_capacities, dev
             assert_generates_alike(ours, plain, **prompt(length, device, batch, new=10))
     assert len(copies) >= 10
     assert caplog.text.count("pieces of a graph") == 2
+    assert kernels is None or any("amin" in name for name in kernels)
 
 
 def test_room_is_made_for_the_tokens_that_come(steps, device):

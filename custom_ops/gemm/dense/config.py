@@ -15,11 +15,14 @@ MAX_SKINNY_M = 32
 PREFETCH_BYTES, PREFETCH_STEP_BYTES = 4096, 64
 """Of each of a skinny program's rows of weights."""
 _VOCABULARY = 32768
+_LONG_K = 8192
 
 # What a multiprocessor loads in the two microseconds or so that the launch of a split-K reduction adds.
 _SPLIT_K_BYTES = 128 << 10
 # A product with tiles enough for fewer splits than this fills the GPU with smaller tiles instead.
 _MIN_SPLIT_K = 4
+# A layer that narrows by so much gains even from two splits.
+_MIN_ASPECT = 4
 # For the barriers, and for a bias on its way to the threads that need it.
 _SPARE_BYTES = 2048
 _SUBTILE_N = 32
@@ -69,7 +72,8 @@ def is_skinny(dtype: torch.dtype, M: int, N: int, K: int) -> bool:
 
 def wants_split_k(num_sms: int, M: int, N: int, K: int) -> bool:
     """Whether even the smallest tiles leave most of the GPU idle, for many steps."""
-    return ceil_div(M, 64) * ceil_div(N, 64) * _MIN_SPLIT_K <= num_sms and K >= 4096
+    shares = num_sms // max(ceil_div(M, 64) * ceil_div(N, 64), 1)
+    return K >= 4096 and (shares >= _MIN_SPLIT_K or (shares >= 2 and K >= _MIN_ASPECT * N))
 
 
 def staging_pays(problem: Problem, lines: int) -> bool:
@@ -79,6 +83,8 @@ def staging_pays(problem: Problem, lines: int) -> bool:
 def plan_of(gpu: DeviceInfo, problem: Problem, tma: bool) -> Plan:
     candidates = THROUGH_TMA if tma else IN_FLOAT32 if problem.value_bytes == 4 else THROUGH_POINTERS
     choices = (False, True) if problem.parts == 1 else (False,)
+    if tma and problem.M <= 128 and wants_split_k(gpu.num_sms // problem.batch, problem.M, problem.N, problem.K):
+        candidates = THROUGH_TMA[2:]  # Memory bounds it, so taller tiles would only leave more partial sums.
     plans = (_plan(gpu, problem, tiles, may_split) for tiles in candidates for may_split in choices)
     return min(plans, key=lambda plan: plan.cost)
 
@@ -123,6 +129,8 @@ def skinny_tiles(gpu: DeviceInfo, dtype: torch.dtype, M: int, N: int, K: int, ga
     wide = N // gpu.num_sms >= 48
     if not gpu.is_hopper:
         return SkinnyTiles(block_m, 32 if wide else 16, 256, 4, 2)
+    if K >= _LONG_K and not gated and N <= 32 * gpu.num_sms:  # An SM's one program must keep all its loads in flight.
+        return SkinnyTiles(block_m, 16, 1024, 8, 3) if N <= 16 * gpu.num_sms else SkinnyTiles(block_m, 32, 512, 8, 4)
     if block_m == 8:
         return SkinnyTiles(8, 32, 256, 4, 4) if N >= _VOCABULARY else SkinnyTiles(8, 16, 512, 4, 3)
     return SkinnyTiles(block_m, 32, 256, 4, 3) if wide else SkinnyTiles(block_m, 16, 512, 4, 3)

@@ -48,11 +48,13 @@ class Tiling:
 
 
 def decode_tiles(gpu: DeviceInfo, dtype: torch.dtype, queries_per_kv: int, width: int, quantized: bool) -> Tiles:
-    """Those of `cache_attention`. On Hopper, every head size gets the fourth stage that speeds up that of 128."""
+    """Those of `cache_attention`, but that on Hopper more programs share an SM, to stream while one changes tiles."""
     tiles = attention_tiles(gpu, dtype, queries_per_kv, width, quantized)
-    if gpu.is_hopper and tiles.block_m == 16 and dtype != torch.float32 and not quantized:
-        return replace(tiles, num_stages=4, programs_per_sm=4 if width <= 64 else tiles.programs_per_sm)
-    return tiles
+    if not gpu.is_hopper or tiles.block_m != 16 or dtype == torch.float32 or quantized:
+        return tiles
+    if queries_per_kv <= 8 and width <= 128:
+        return Tiles(8, 64, 4, 4, 4) if width <= 64 else Tiles(8, 64, 4, 3, 3)
+    return replace(tiles, num_stages=4, programs_per_sm=4 if width <= 64 else tiles.programs_per_sm)
 
 
 def prefill_tiles(gpu: DeviceInfo, dtype: torch.dtype, width: int, quantized: bool) -> Tiles:
@@ -72,4 +74,4 @@ def prefill_tiles(gpu: DeviceInfo, dtype: torch.dtype, width: int, quantized: bo
 
 def combine_warps(sequences: int) -> int:
     """Few sequences have many splits each, and many have one or two."""
-    return 4 if sequences <= 8 else 1
+    return 4 if sequences <= 4 else 1
