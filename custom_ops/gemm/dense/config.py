@@ -129,8 +129,9 @@ def skinny_tiles(gpu: DeviceInfo, dtype: torch.dtype, M: int, N: int, K: int, ga
     wide = N // gpu.num_sms >= 48
     if not gpu.is_hopper:
         return SkinnyTiles(block_m, 32 if wide else 16, 256, 4, 2)
-    if K >= _LONG_K and not gated and N <= 32 * gpu.num_sms:  # An SM's one program must keep all its loads in flight.
-        return SkinnyTiles(block_m, 16, 1024, 8, 3) if N <= 16 * gpu.num_sms else SkinnyTiles(block_m, 32, 512, 8, 4)
+    per_sm = ceil_div(N, gpu.num_sms)
+    if K >= _LONG_K and per_sm <= 32 and not gated:  # An SM's one program must keep all its loads in flight.
+        return SkinnyTiles(block_m, 16, 1024, 8, 3) if per_sm <= 16 else SkinnyTiles(block_m, 32, 512, 8, 4)
     if block_m == 8:
         return SkinnyTiles(8, 32, 256, 4, 4) if N >= _VOCABULARY else SkinnyTiles(8, 16, 512, 4, 3)
     return SkinnyTiles(block_m, 32, 256, 4, 3) if wide else SkinnyTiles(block_m, 16, 512, 4, 3)
