@@ -79,10 +79,13 @@ class LoadTrial(Trial):
             )
 
     def _warm_ups(self) -> list[Requests]:
-        first, second = ([(prompt, min(new, _WARM_UP_TOKENS)) for prompt, new in self._draw()] for _ in range(2))
+        """Twice, since a second shape compiles again, and a size of step is recorded in its second use."""
+        # No answer ends before the last prompt has been read, so the engine takes the steps that it will be timed on.
+        most = _WARM_UP_TOKENS + self.load.samples * sum(prompt for prompt, _ in self.load.lengths) // _BATCH_TOKENS
+        first, second = ([(prompt, min(new, most)) for prompt, new in self._draw()] for _ in range(2))
         if self.entrant.way is Way.TRANSFORMERS:  # It compiles nothing, and even its prefill can be slow.
             return [first[:2]]
-        return [first[:PADDED_BATCH], second[-PADDED_BATCH:]]  # A second shape compiles again.
+        return [first, second] if self.entrant.way is Way.ENGINE else [first[:PADDED_BATCH], second[-PADDED_BATCH:]]
 
     def _draw(self) -> Requests:
         self._draws += 1
