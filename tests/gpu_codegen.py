@@ -1,6 +1,7 @@
 """Inductor's code for a GPU, without one. It is typed otherwise than the CPU's, and Triton may refuse it."""
 
 import ast
+import contextlib
 import copy
 import re
 import runpy
@@ -23,8 +24,9 @@ class _Generated(BaseException):
     """Carries the code past Inductor's handlers, and out of a compilation that could not go on."""
 
 
-def check_each_graph(monkeypatch, folder):
-    """From now on Inductor's graphs also go through Triton's front end. Returns the list of their kernels' names."""
+@contextlib.contextmanager
+def checking_each_graph(monkeypatch, folder):
+    """In this block Inductor's graphs also go through Triton's front end. Gives the list of their kernels' names."""
     names, compile_graph = [], compile_fx.fx_codegen_and_compile
 
     def stop(lowering):
@@ -44,8 +46,8 @@ def check_each_graph(monkeypatch, folder):
         return compile_graph(module, *arguments, **settings)
 
     monkeypatch.setattr(compile_fx, "fx_codegen_and_compile", compile_twice)
-    monkeypatch.setattr(config, "force_disable_caches", True)
-    return names
+    with config.patch(force_disable_caches=True):
+        yield names
 
 
 def _parse(code, path):

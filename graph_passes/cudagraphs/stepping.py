@@ -3,7 +3,8 @@
 torch's CUDA graphs track which outputs of which graphs are alive, so that training and graph breaks can share memory.
 That and AOTAutograd's wrappers keep the host busy for longer than a small model keeps the GPU. A step that updates a
 cache has few and small inputs and outputs. Copying those in and out costs less, and leaves nothing to track. Dynamo's
-guards are checked before each replay, so a changed model is noticed as it is in any compiled call.
+guards are checked before each replay, so a changed model is noticed as it is in any compiled call. Only a caller that
+knows the model to be unchanged may `repeat` a replay without them.
 """
 
 import functools
@@ -24,7 +25,7 @@ from opweld.custom_ops.runtime.torch_internals import current_stream_handle
 from opweld.graph_passes.compat.cuda_graph_internals import OWN_GRAPHS, keeps_its_address, recording_left_to_us
 from opweld.graph_passes.compat.torch_internals import Compiler, is_collective, is_plain, is_sharded, symbols
 from opweld.graph_passes.cudagraphs import stream_capture
-from opweld.graph_passes.cudagraphs.recordings import Recordings, captures_to_try
+from opweld.graph_passes.cudagraphs.recordings import Recording, Recordings, captures_to_try
 from opweld.graph_passes.matching.effects import Effects, is_opaque
 from opweld.graph_passes.matching.values import dtype, elements, hint, is_tensor, tensor, value
 
@@ -42,11 +43,15 @@ _noted: ContextVar[list["Replay"] | None] = ContextVar("noted", default=None)
 
 
 class Replay(NamedTuple):
-    """Of a graph that works on resident tensors alone, and returns nothing."""
-
+    graph: stream_capture.CudaGraph
     resident: Sequence[Tensor]
-    repeat: Callable[[], None]
-    """It checks no guard. The caller must know that nothing has changed but the contents of those tensors."""
+    copied: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    repeat: Callable[..., Sequence[Tensor]]
+    """From new values for `copied` to the graph's own outputs, which its next replay overwrites.
+
+    It checks no guard, so the caller must know that nothing has changed but the contents of the tensors.
+    """
 
 
 @dataclass(frozen=True)
@@ -122,7 +127,7 @@ def unrecorded() -> Iterator[None]:
 
 @contextmanager
 def noting_replays() -> Iterator[list[Replay]]:
-    """Lists those in this block that can be repeated."""
+    """Lists those in this block."""
     token = _noted.set(noted := list[Replay]())
     try:
         yield noted
@@ -211,15 +216,22 @@ class _Stepper:
                 return self._call(inputs)
             recording.graph.replay()
             torch.autograd.graph.increment_version(written)
-            if (noted := _noted.get()) is not None and not (self._buffers or recording.outputs):
-                noted.append(Replay(resident, functools.partial(self._repeat, recording.graph, written)))
-            return list(map(_copy_of, recording.outputs))
+            outputs = list(map(_copy_of, recording.outputs))
+            if (noted := _noted.get()) is not None:
+                repeat = functools.partial(self._repeat, recording, list(self._buffers.values()), written)
+                noted.append(Replay(recording.graph, resident, [inputs[at] for at in self._buffers], outputs, repeat))
+            return outputs
 
-    def _repeat(self, graph: stream_capture.CudaGraph, written: Sequence[Tensor]) -> None:
+    def _repeat(
+        self, recording: Recording, buffers: Sequence[Tensor], written: Sequence[Tensor], *values: Tensor
+    ) -> Sequence[Tensor]:
         with self._turn:
             self._follow_the_last_call()
-            graph.replay()
+            for buffer, given in zip(buffers, values, strict=True):
+                buffer.copy_(given)
+            recording.graph.replay()
         torch.autograd.graph.increment_version(written)
+        return recording.outputs
 
     def _follow_the_last_call(self) -> None:
         if current_stream_handle(self._step.device.index) != self._stream.cuda_stream:

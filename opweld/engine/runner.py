@@ -80,8 +80,7 @@ class Runner:
         elif self._limits.records:
             with noting_replays() as replays:
                 self._forward()
-            # A step reads the one first and writes the other last, so a graph with both is the whole of it.
-            if len(replays) == 1 and {id(batch.sampled), id(batch.logits)} <= set(map(id, replays[0].resident)):
+            if len(replays) == 1 and _is_whole_step(replays[0], batch):
                 self._replays[sizes] = replays[0]
         else:
             with unrecorded():
@@ -118,6 +117,12 @@ class Runner:
         return self.cache.batch.bucket(tokens, sequences)
 
 
+def _is_whole_step(replay: Replay, batch: Batch) -> bool:
+    """A step reads the one tensor first and writes the other last, so no graph break lies in a graph with both."""
+    has_both_ends = {id(batch.sampled), id(batch.logits)} <= set(map(id, replay.resident))
+    return has_both_ends and not (replay.copied or replay.outputs)
+
+
 def _warm_up(program: Program, limits: Limits) -> int:
     """The policy decides by the sizes that are compiled, so those should not depend on which requests come first."""
     layout, device = program.layout, program.layout.device
@@ -130,11 +135,13 @@ def _warm_up(program: Program, limits: Limits) -> int:
         runner.forward(Step(), few)
         if limits.max_tokens <= FEW_ROWS:
             return 0
-        before = memory.free_bytes(device)
+        if device.type != "cuda":
+            runner.forward(Step(), many)
+            return 0
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved(device)  # The device's own count would include other processes.
         runner.forward(Step(), many)
-    if device.type != "cuda":
-        return 0
-    needed = max(before - torch.cuda.mem_get_info(device)[0], 0)
+    needed = max(torch.cuda.memory_reserved(device) - before, 0)
     # The recordings share their memory, but a larger step could not use the blocks of a smaller one before it.
     runner.record([many])
     return needed

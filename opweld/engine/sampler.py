@@ -3,6 +3,7 @@
 import functools
 import struct
 from array import array
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ _ROW = struct.Struct("=q6f2i")
 _UNUSED_ROW = _ROW.pack(0, 0, 1, 0, *NO_PENALTIES, 0, -1)
 BYTES_PER_LOGIT = 8
 """Its count, and the op's scratch."""
+
+_sample_tokens: Any = torch.ops.opweld.sample_tokens.default
 
 
 class Sampler:
@@ -48,7 +51,7 @@ class Sampler:
         if rows != self._uploaded:  # Most steps have the rows of the last.
             self._uploaded, self._settings = rows, self._upload(rows)
         before, after = self._settings
-        return torch.ops.opweld.sample_tokens.default.direct(logits, *before, lengths[: len(rows)], *after)
+        return _sample_tokens.direct(logits, *before, lengths[: len(rows)], *after)
 
     def _upload(self, rows: list[bytes]) -> tuple[tuple[Tensor | None, ...], ...]:
         """The op skips a filter that no row has."""

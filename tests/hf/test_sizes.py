@@ -1,6 +1,7 @@
 """The cache follows the tokens that are made, and neither its size nor the batch's compiles anything."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -57,11 +58,11 @@ def test_one_row_and_many_rows_have_graphs_of_their_own(small_capacities, record
 
 
 def test_a_deep_model_with_varying_sizes_shares_its_layers(small_capacities, device, monkeypatch, caplog, tmp_path):
-    kernels = gpu_codegen.check_each_graph(monkeypatch, tmp_path) if device == "cpu" else None
     copies, repeat = [], Trace.repeat
     monkeypatch.setattr(Trace, "repeat", lambda *arguments: copies.append(1) or repeat(*arguments))
     ours, plain = twins("llama", device, options=ALWAYS, num_hidden_layers=8)
-    with caplog.at_level("INFO", "opweld"):
+    as_on_a_gpu = gpu_codegen.checking_each_graph(monkeypatch, tmp_path) if device == "cpu" else nullcontext()
+    with caplog.at_level("INFO", "opweld"), as_on_a_gpu as kernels:
         for batch, length in ((2, 9), (3, 30)):
             assert_generates_alike(ours, plain, **prompt(length, device, batch, new=10))
     assert len(copies) >= 10

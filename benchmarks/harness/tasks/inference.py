@@ -129,18 +129,21 @@ class Generate(Task):
         return partial(self.model.generate, cache_implementation="static", compile_config=settings)
 
     def step(self, forward: Forward) -> torch.Tensor:
-        last = _LastScores()
-        self._sequences = forward(**self.arguments, logits_processor=[last])
-        return last.scores
+        self._generate = partial(forward, **self.arguments)
+        return self._generate()
 
     @classmethod
     def eager_result(cls, model: Any, batch: int, tokens: int, calls: int) -> None:
         """One near tie would change all the tokens that follow, so eager is given the contender's own afterwards."""
 
     def difference(self, output: torch.Tensor, eager_result: torch.Tensor | None) -> float:
+        """The logits come from a call of their own, since the processor that keeps them could slow the timed ones."""
+        sequences = self._generate(logits_processor=[last := _LastScores()])
+        if not torch.equal(sequences, output):
+            raise RuntimeError("two greedy calls made different tokens")
         with torch.no_grad():
-            logits = self.model(**prefill_arguments(self.model, self._sequences[:, :-1])).logits[:, -1]
-        return super().difference(output, self.result(logits))
+            logits = self.model(**prefill_arguments(self.model, sequences[:, :-1])).logits[:, -1]
+        return super().difference(last.scores, self.result(logits))
 
     @classmethod
     def added_tokens(cls, calls: int) -> int:

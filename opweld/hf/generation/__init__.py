@@ -22,6 +22,7 @@ from opweld.hf.generation.call import Call
 from opweld.hf.generation.inputs import decode, prefill
 from opweld.hf.generation.masks import CACHE_ARGUMENT
 from opweld.hf.generation.refusals import compresses, makes_own_masks, refusal, refusal_of_call
+from opweld.hf.generation.repeating import runs_no_callers_code
 from opweld.hf.generation.sampling import fused_sampling
 from opweld.hf.interfaces import attention
 from opweld.hf.kept_cache import GenerationCache
@@ -128,7 +129,7 @@ class Generation:
         generate = self._original("generate")
         if not self.is_installed:
             return generate(*args, **kwargs)
-        call = Call(pads_masks=not makes_own_masks(self.model))
+        call = Call(not makes_own_masks(self.model), is_undisturbed=runs_no_callers_code(self.model, args, kwargs))
         with turn(), contextlib.ExitStack() as stack:
             stack.callback(_current.reset, _current.set((self.model, call, kwargs)))
             stack.enter_context(method_wrapped(self.model, "prepare_inputs_for_generation", call.prepare_inputs))
@@ -203,7 +204,10 @@ class Generation:
             cache.resume(given)
         call.kept = DynamicCache(config=model.config) if isinstance(kept, StaticCache) else kept
         call.keeps = given is not None or bool(config.return_dict_in_generate)
-        if not call.keeps and self._may_stop_late(arguments, found):
+        is_unseen = self._is_unseen(arguments, found)
+        if not is_unseen or (config.num_beams or 1) > 1:
+            call.repeater = None
+        if is_unseen and not call.keeps and model.device.type in stopping.DEVICES:
             # Past the trained length, one step more could overrun a table of positions, or change dynamic RoPE.
             trained = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
             call.stop_limit = min(config.max_length, trained or config.max_length)
@@ -230,13 +234,13 @@ class Generation:
         batch, format, *_ = purpose
         return self._new_cache(format, batch) if cache is None else cache
 
-    def _may_stop_late(self, arguments: Mapping[str, Any], found: Survey) -> bool:
-        """Only if nobody can tell: not by a hook, by dropout's draws, or by code that would follow the loop."""
+    def _is_unseen(self, arguments: Mapping[str, Any], found: Survey) -> bool:
+        """Whether nobody can tell how steps are run: not by a hook, by dropout's draws, or by a loop of their own."""
         model, loss = self.model, vars(self.model).get("_opweld_loss")
         is_plain = type(model).generate is GenerationMixin.generate and not any(self.originals.values())
         is_outermost = stands_in(model, "forward", (loss or self)._forward)
         is_seen = found.is_observed or model.training or arguments.get("synced_gpus")
-        return model.device.type in stopping.DEVICES and is_plain and is_outermost and not is_seen
+        return is_plain and is_outermost and not is_seen
 
     def _padding_mask(self, **arguments: Any) -> Any:
         """Leaves the making of the causal masks to the compiled step."""

@@ -1,5 +1,6 @@
 """One accelerated `generate()`: its steps, and the cache that they run on."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from opweld.hf.cache import StepCache, room_after
 from opweld.hf.generation import masks
 from opweld.hf.generation.inputs import run_decode, run_prefill, tokens_of
 from opweld.hf.generation.masks import CACHE_ARGUMENT
+from opweld.hf.generation.repeating import Repeater
 from opweld.hf.generation.stopping import Finished, LateStop
 
 
@@ -17,8 +19,9 @@ class Call:
 
     steps: tuple[Callable[..., Any], Callable[..., Any]]
 
-    def __init__(self, pads_masks: bool) -> None:
+    def __init__(self, pads_masks: bool, is_undisturbed: bool) -> None:
         self.pads_masks = pads_masks
+        self.repeater = Repeater() if is_undisturbed else None
         self.cache: StepCache | None = None
         self.purpose: tuple[Any, ...] = ()
         self.kept: Any = None
@@ -74,8 +77,10 @@ class Call:
     def step(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         compiled_prefill, compiled_decode = self.steps
         if tokens_of(inputs).shape[1] == 1:
-            outputs = run_decode(compiled_decode, forward, inputs, self.pads_masks)
+            run = functools.partial(run_decode, compiled_decode, forward, inputs, self.pads_masks)
+            outputs = self.repeater.step(inputs, run) if self.repeater else run()[1]
         else:
+            self.repeater = self.repeater and Repeater()
             outputs = run_prefill(compiled_prefill, forward, inputs, self.pads_masks)
         self.has_stepped, self.stop.limit = True, self.stop_limit
         if self.stop.has_finished():

@@ -34,9 +34,11 @@ def prefill(forward: Forward, inputs: Inputs, is_unpadded: bool) -> Any:
     return forward(**inputs)
 
 
-def decode(forward: Forward, inputs: Inputs) -> Any:
+def decode(forward: Forward, inputs: Inputs) -> tuple[Any, Tensor]:
+    """The empty witness is begun before the model's call and finished after it, so a graph that makes it is whole."""
     set_few_rows_apart(tokens_of(inputs).size(0))
-    return forward(**inputs)
+    begun = tokens_of(inputs).new_zeros(0)
+    return forward(**inputs), begun + 1
 
 
 def run_prefill(compiled: Callable[[Forward, Inputs, bool], Any], forward: Forward, inputs: Inputs, pads: bool) -> Any:
@@ -48,10 +50,13 @@ def run_prefill(compiled: Callable[[Forward, Inputs, bool], Any], forward: Forwa
         return compiled(forward, inputs, step is not None and len(step.mask) == 1 and bool(step.mask.all()))
 
 
-def run_decode(compiled: Callable[[Forward, Inputs], Any], forward: Forward, inputs: Inputs, pads: bool) -> Any:
+def run_decode(
+    compiled: Callable[[Forward, Inputs], tuple[Any, Tensor]], forward: Forward, inputs: Inputs, pads: bool
+) -> tuple[Inputs, Any, Tensor]:
+    """What `decode` was given, and its results."""
     inputs = _marked(inputs, Tensor.detach)
     with _shown_to_the_cache(inputs, pads):
-        return compiled(forward, inputs)
+        return inputs, *compiled(forward, inputs)
 
 
 def _shown_to_the_cache(inputs: Inputs, pads: bool) -> AbstractContextManager[None]:
