@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from opweld.hf.generation.call import Call
+from tests import gpu_codegen
 from tests.graph_passes.harness import Recorder
 from tests.hf.simulated_graphs import simulate
 
@@ -38,3 +39,13 @@ def steps(monkeypatch):
     monkeypatch.setattr(Call, "step", note)
     with torch.compiler.set_stance("force_eager"):
         yield lengths
+
+
+@pytest.fixture
+def gpu_kernels(device, monkeypatch, tmp_path):
+    """Without a GPU, those that Inductor would make for one. Triton must take each."""
+    if device != "cpu":
+        yield []
+        return
+    with gpu_codegen.checking_each_graph(monkeypatch, tmp_path) as kernels:
+        yield kernels

@@ -47,7 +47,13 @@ class Replaying:
         self.recorder, self.rewrite_options = recorder, recorder.rewrite_options
 
     def __call__(self, module, inputs, options=None, **_):
-        code = SimulatedGraph.launching(self.recorder(module, inputs))
+        self.recorder(module, inputs)
+        # As Inductor does. To copy the number from the host would spoil a capture.
+        for node in module.graph.find_nodes(op="call_function", target=torch.tensor):
+            if isinstance(node.args[0], int | float):
+                node.target, node.args = torch.full, ((), *node.args)
+        module.recompile()
+        code = SimulatedGraph.launching(module.forward)
         if not (options or {}).get("triton.cudagraphs"):
             return code
         return stepping.compile_as_step(lambda *_: code, lambda compiler, *rest: compiler(*rest), module, inputs)

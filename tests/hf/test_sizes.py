@@ -1,7 +1,6 @@
 """The cache follows the tokens that are made, and neither its size nor the batch's compiles anything."""
 
 import copy
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ import opweld
 from opweld.graph_passes.matching.effects import named_arguments
 from opweld.graph_passes.repeats.traces import Trace
 from opweld.hf import cache as caches
-from tests import gpu_codegen
 from tests.graph_passes.harness import ALWAYS, assert_close
 from tests.hf.support import DETAILS, assert_generates_alike, notices, prompt, twins
 from tests.marks import slow_among
@@ -57,17 +55,16 @@ def test_one_row_and_many_rows_have_graphs_of_their_own(small_capacities, record
     assert takes_in_norms[1::2] == [True, True]
 
 
-def test_a_deep_model_with_varying_sizes_shares_its_layers(small_capacities, device, monkeypatch, caplog, tmp_path):
+def test_a_deep_model_with_varying_sizes_shares_its_layers(small_capacities, device, monkeypatch, caplog, gpu_kernels):
     copies, repeat = [], Trace.repeat
     monkeypatch.setattr(Trace, "repeat", lambda *arguments: copies.append(1) or repeat(*arguments))
     ours, plain = twins("llama", device, options=ALWAYS, num_hidden_layers=8)
-    as_on_a_gpu = gpu_codegen.checking_each_graph(monkeypatch, tmp_path) if device == "cpu" else nullcontext()
-    with caplog.at_level("INFO", "opweld"), as_on_a_gpu as kernels:
+    with caplog.at_level("INFO", "opweld"):
         for batch, length in ((2, 9), (3, 30)):
             assert_generates_alike(ours, plain, **prompt(length, device, batch, new=10))
     assert len(copies) >= 10
     assert caplog.text.count("pieces of a graph") == 2
-    assert kernels is None or any("amin" in name for name in kernels)
+    assert device != "cpu" or any("amin" in name for name in gpu_kernels)
 
 
 def test_room_is_made_for_the_tokens_that_come(steps, device):

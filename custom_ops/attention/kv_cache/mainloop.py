@@ -14,7 +14,7 @@ from opweld.custom_ops.attention.kv_cache.paging import locate, pages_of
 from opweld.custom_ops.attention.kv_cache.planes import load_planes, plane_count, split_planes
 from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.online_softmax import online_softmax
-from opweld.custom_ops.common.tensor_cores import dot
+from opweld.custom_ops.common.tensor_cores import dot, score
 from opweld.custom_ops.common.tiles import address_4d
 
 
@@ -151,7 +151,7 @@ def attend_keys(
 def _qk(
     queries: tl.tensor, plane: tl.tensor, acc: tl.tensor, KEY_AXIS: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    return dot(queries, plane.T, PRECISION, acc) if KEY_AXIS == 0 else dot(plane.T, queries.T, PRECISION, acc.T).T
+    return score(queries, plane, PRECISION, acc) if KEY_AXIS == 0 else dot(plane.T, queries.T, PRECISION, acc.T).T
 
 
 @triton.jit

@@ -25,10 +25,9 @@ def visible_range(mask: Tensor, k_len: int) -> tuple[Tensor, Tensor]:
     checks.tensor("mask", mask, (torch.bool, *FLOATS), ("batch", "heads", "queries", "keys"))
     check_mask(checks, mask, (*mask.shape[:3], k_len))
     needed = mask if mask.dtype == torch.bool else needed_keys(mask.float())
-    keys = torch.arange(k_len, dtype=torch.int32, device=mask.device)
-    # A dynamic `k_len` is 64 bits wide in Inductor's GPU kernels, where it could not join a 32-bit reduction.
-    starts = _by_sequence(keys, needed, torch.iinfo(torch.int32).max).amin(1).clamp(max=k_len)
-    return starts, _by_sequence(keys + 1, needed, 0).amax(1)
+    # In torch 2.11's GPU kernels whatever involves a dynamic size is 64 bits wide, and cannot join a 32-bit reduction.
+    keys = torch.arange(k_len, device=mask.device)
+    return _by_sequence(keys, needed, k_len).amin(1).int(), _by_sequence(keys + 1, needed, 0).amax(1).int()
 
 
 def _by_sequence(values: Tensor, needed: Tensor, neutral: int) -> Tensor:

@@ -12,6 +12,7 @@ from opweld.custom_ops.attention.kv_cache.codec_reference import decode, hadamar
 from opweld.fake_impls.kv_cache import FORMATS
 from opweld.testing.accuracy import assert_accurate
 from opweld.testing.drawing import with_layout
+from tests import gpu_codegen
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 _TENSORS = ("k", "v", "k_scales", "v_scales")
@@ -189,6 +190,18 @@ def test_visible_range_of_a_broadcast_mask_and_of_no_keys(device):
     mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
     assert [bound.item() for bound in opweld.visible_range(mask, 7)] == [0, 7]
     assert [bound.item() for bound in opweld.visible_range(mask[..., :0], 0)] == [0, 0]
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize("queries", [1, 4])
+def test_visible_range_of_a_dynamic_length_compiles_for_a_gpu(queries, monkeypatch, tmp_path):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    torch.compiler.reset()
+    mask = (torch.arange(40) // 10 == 1).repeat(2, 1, queries, 1)
+    with gpu_codegen.checking_each_graph(monkeypatch, tmp_path) as kernels:
+        bounds = torch.compile(lambda mask: opweld.visible_range(mask, mask.shape[3]), dynamic=True)(mask)
+    assert [bound.tolist() for bound in bounds] == [[10, 10], [20, 20]]
+    assert kernels
 
 
 def test_a_decode_loop_compiles_once_and_updates_the_cache(heads, ints, device):

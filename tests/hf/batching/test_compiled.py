@@ -8,7 +8,11 @@ import torch
 import transformers
 
 import opweld
+from opweld.engine.scheduler import Step
+from opweld.graph_passes.cudagraphs.stepping import unrecorded
 from opweld.graph_passes.repeats.traces import Trace
+from opweld.hf.generation.masks import CACHE_ARGUMENT
+from opweld.hf.kept_cache import GenerationCache
 from opweld.hf.steps import turn
 from tests.graph_passes.harness import ALWAYS
 from tests.hf.batching.support import NO_EOS, alone, answer, batched, managing, mixed_prompts, prompts_of, small
@@ -46,10 +50,14 @@ def test_a_deep_model_through_inductor_writes_its_cache_in_place(family, device,
     assert caplog.text.count("pieces of a graph") == 2
     with managing(ours, small(pages=1 << 12, tokens=64)) as manager, manager.pause():
         manager.warmup()
-        with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
-            manager.engine._runner.fingerprint()
+        runner = manager.engine._runner
+        runner.expect_changes()
+        with torch.no_grad(), unrecorded():  # A replay would hide what a step allocates.
+            runner.forward(Step(), (4, 2))  # On a GPU, this makes cuBLAS's workspace.
+            with torch.profiler.profile(profile_memory=True) as profile:
+                runner.forward(Step(), (4, 2))
         largest = max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profile.events())
-        cache = manager.engine._runner.cache
+        cache = runner.cache
         assert 0 < largest < min(tensor.nbytes for tensor in (*cache.pools[0], *cache.states))
 
 
@@ -107,14 +115,19 @@ def test_cuda_graphs_can_be_turned_off(device, replays):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", KINDS)
 @pytest.mark.parametrize("format", ["16-bit", "fp8"])
-def test_with_default_settings_in_bfloat16_twice(family, format, recordings, caplog):
-    """Near ties go either way in 16 bits, so each token's probability is compared."""
-    ours, plain = twins(family, "cuda", format, dtype=torch.bfloat16, head_dim=64)
+def test_with_default_settings_in_bfloat16_twice(family, format, device, recordings, caplog):
+    """Near ties go either way in 16 bits, so each token's probability is compared, with float32's on such a cache."""
+    ours, plain = twins(family, device, format, dtype=torch.bfloat16, head_dim=64)
     config, prompts = transformers.ContinuousBatchingConfig(return_logprobs=True), prompts_of(*range(3, 400, 9))
+    if format != "16-bit":
+        plain.set_attn_implementation("opweld")
     for _ in range(2):
         for output in ours.generate_batch(prompts, None, config, max_new_tokens=40, **NO_EOS).values():
-            tokens = torch.tensor(output.prompt_ids + output.generated_tokens, device="cuda")
-            expected = plain.float()(tokens[None, :-1]).logits[0].log_softmax(1).gather(1, tokens[1:, None])[-40:, 0]
-            assert (torch.tensor(output.logprobs, device="cuda") - expected).abs().median() < 0.1
+            tokens = torch.tensor(output.prompt_ids + output.generated_tokens, device=device)
+            cache = {} if format == "16-bit" else {CACHE_ARGUMENT: GenerationCache(plain.config, format)}
+            with torch.no_grad():
+                logits = plain.float()(tokens[None, :-1], **cache).logits[0]
+            expected = logits.log_softmax(1).gather(1, tokens[1:, None])[-40:, 0]
+            assert (torch.tensor(output.logprobs, device=device) - expected).abs().median() < 0.1
     assert recordings
     assert not notices(caplog)

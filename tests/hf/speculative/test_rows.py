@@ -91,7 +91,7 @@ def test_new_batches_and_a_growing_cache_are_recorded_and_not_compiled(family, r
         ("qwen3_5_text", "head", 1, {}),
     ],
 )
-def test_through_inductor(family, kind, drafts, layers, batch, options, device):
+def test_through_inductor(family, kind, drafts, layers, batch, options, device, gpu_kernels):
     torch.compiler.reset()
     model, drafter = pair(family, "head" if kind == "head" else "model", device, **layers)
     speculator = opweld.speculate(model, "ngram" if kind == "ngram" else drafter, drafts=drafts, options=options)
