@@ -1,5 +1,6 @@
 """One entrant answering a load of requests: the engine, padded batches or transformers' continuous batching."""
 
+import gc
 import math
 import statistics
 import time
@@ -53,6 +54,7 @@ class LoadTrial(Trial):
         for requests in self._warm_ups():
             self._answer(requests, math.inf)
         self.row.measurements[0].compile_seconds = self.host.clock() - start
+        gc.collect()  # What compiling has left would otherwise be collected in a round, for tenths of a second.
 
     def time_round(self) -> None:
         (measurement,) = self.row.measurements

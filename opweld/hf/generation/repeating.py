@@ -63,9 +63,7 @@ def _repetition(replay: Replay, given: Inputs, outputs: Any, witness: Tensor) ->
     if not isinstance(outputs, ModelOutput) or list(outputs) != ["logits", CACHE_ARGUMENT]:
         return None
     names, results = {id(value): name for name, value in given.items()}, list(map(id, replay.outputs))
-    if sorted(results) != sorted(map(id, (outputs["logits"], witness))) or not names.keys() >= {
-        *map(id, replay.copied)
-    }:
+    if set(results) != {id(outputs["logits"]), id(witness)} or any(id(each) not in names for each in replay.copied):
         return None
     copied, place = [names[id(each)] for each in replay.copied], results.index(id(outputs["logits"]))
     kind, repeat = type(outputs), replay.repeat
