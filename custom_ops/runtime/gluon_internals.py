@@ -11,8 +11,8 @@ _NAMES = {
     _LANGUAGE: """
         BlockedLayout DotOperandLayout NVMMADistributedLayout NVMMASharedLayout SliceLayout SwizzledSharedLayout
         allocate_shared_memory arange atomic_add cast cdiv constexpr convert_layout float32 full int32 int64 load max
-        maximum num_programs num_warps program_id shared_memory_descriptor static_range store sum to_tensor uint32
-        uint8 warp_specialize where
+        maximum minimum num_programs num_warps program_id shared_memory_descriptor static_range store sum to_tensor
+        uint32 uint8 warp_specialize where
     """,
     _HOPPER: """
         async_copy.commit_group async_copy.wait_group fence_async_shared warpgroup_mma warpgroup_mma_wait

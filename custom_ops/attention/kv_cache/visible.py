@@ -25,11 +25,11 @@ def visible_range(mask: Tensor, k_len: int) -> tuple[Tensor, Tensor]:
     checks.tensor("mask", mask, (torch.bool, *FLOATS), ("batch", "heads", "queries", "keys"))
     check_mask(checks, mask, (*mask.shape[:3], k_len))
     needed = mask if mask.dtype == torch.bool else needed_keys(mask.float())
-    # In torch 2.11's GPU kernels whatever involves a dynamic size is 64 bits wide, and cannot join a 32-bit reduction.
     keys = torch.arange(k_len, device=mask.device)
-    return _by_sequence(keys, needed, k_len).amin(1).int(), _by_sequence(keys + 1, needed, 0).amax(1).int()
+    return _by_sequence(keys, needed, k_len).amin(1), _by_sequence(keys + 1, needed, 0).amax(1)
 
 
 def _by_sequence(values: Tensor, needed: Tensor, neutral: int) -> Tensor:
+    """The cast comes last: in torch 2.11's GPU kernels, whatever involves a dynamic size is 64 bits wide until then."""
     flat = values.where(needed, neutral).flatten(1)
-    return flat if flat.shape[1] else F.pad(flat, (0, 1), value=neutral)
+    return (flat if flat.shape[1] else F.pad(flat, (0, 1), value=neutral)).int()

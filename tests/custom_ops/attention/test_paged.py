@@ -232,8 +232,8 @@ def test_all_workers_are_resident_and_their_loads_and_products_run_ahead(step, g
         # Each program takes 1 KiB more, which the limit for one leaves out.
         assert resident * (shared_memory + 1024) <= gpu.shared_memory + 1024
         assert resident * registers * 32 * arguments["num_warps"] <= 1 << 16 and spilled_bytes <= 128
-        # Of the rows, only the queries are loaded where they are needed.
-        assert len(re.findall(r"tt\.load .*x!tt\.ptr<(?:bf16|i16)>", compiled.asm["ttgir"])) == 1
+        # Of the rows, only the queries are loaded where they are needed. The sinks are a column.
+        assert len(re.findall(r"tt\.load .*x\d\d+x!tt\.ptr<(?:bf16|i16)>", compiled.asm["ttgir"])) == 1
         assert "serialized" not in report_on(compiled)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
+import triton
 
 from opweld.custom_ops.attention.kv_cache.config import Tiles, attention_tiles
 from opweld.custom_ops.runtime.devices import DeviceInfo
@@ -10,8 +11,8 @@ from opweld.custom_ops.runtime.launch import ceil_div
 
 # In blocks of keys. Below this, a split of a prefill tile would save less than its combine costs.
 SMALLEST_PREFILL_SPLIT = 8
-# Every warp of every program searches the sequences. A second one for each thread adds two microseconds to a launch.
-SEQUENCES_AT_ONCE = 128
+# Triton 3.9 buffers one more block of keys for tiles of eight rows, and their programs would not all be resident.
+_EIGHT_ROWS_FIT = triton.__version__.startswith("3.6.")
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def decode_tiles(gpu: DeviceInfo, dtype: torch.dtype, queries_per_kv: int, width
     tiles = attention_tiles(gpu, dtype, queries_per_kv, width, quantized)
     if not gpu.is_hopper or tiles.block_m != 16 or dtype == torch.float32 or quantized:
         return tiles
-    if queries_per_kv <= 8 and width <= 128:
+    if _EIGHT_ROWS_FIT and queries_per_kv <= 8 and width <= 128:
         return Tiles(8, 64, 4, 4, 4) if width <= 64 else Tiles(8, 64, 4, 3, 3)
     return replace(tiles, num_stages=4, programs_per_sm=4 if width <= 64 else tiles.programs_per_sm)
 
@@ -70,6 +71,11 @@ def prefill_tiles(gpu: DeviceInfo, dtype: torch.dtype, width: int, quantized: bo
         return Tiles(128, 64, 8, 3, 1)
     # Programs share an SM, so that one's softmax runs beside another's products.
     return Tiles(64, 64, 4, 3, 2 if width > 64 else 3)
+
+
+def sequences_at_once(tiles: Tiles) -> int:
+    """Every warp searches the sequences, and four for each thread add microseconds. Eight warps spill with fewer."""
+    return 128 if tiles.num_warps <= 4 else 1024
 
 
 def combine_warps(sequences: int) -> int:

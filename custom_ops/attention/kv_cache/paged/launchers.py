@@ -45,7 +45,7 @@ def paged_attention(
     scale = head_size**-0.5 if scale is None else scale
 
     def tiling_of(tiles: Tiles) -> config.Tiling:
-        return config.Tiling(heads, kv_heads, page_size, tiles.block_m, tiles.block_n, config.SEQUENCES_AT_ONCE)
+        return config.Tiling(heads, kv_heads, page_size, tiles.block_m, tiles.block_n, config.sequences_at_once(tiles))
 
     def workers(tiles: Tiles, most_shares: int) -> int:
         """As many as are resident at once, unless the shapes show that there is not enough work."""
