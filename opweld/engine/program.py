@@ -26,7 +26,7 @@ class Program:
     activation_bytes: dict[tuple[int, int], int] = field(default_factory=dict)
     """What steps of so many tokens and sequences were found to need."""
     takes_one_token: bool = False
-    """Whether a step of one token has been compiled. Until then it is padded to two, which is about a tenth slower."""
+    """Whether a step of one token has been compiled. Until then it is padded to two, and misses the GEMV."""
 
 
 @contextmanager

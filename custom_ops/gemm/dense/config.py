@@ -21,7 +21,7 @@ _LONG_K = 8192
 _SPLIT_K_BYTES = 128 << 10
 # A product with tiles enough for fewer splits than this fills the GPU with smaller tiles instead.
 _MIN_SPLIT_K = 4
-# A layer that narrows by so much gains even from two splits.
+# A layer that narrows by so much gains from split-K even if its smallest tiles fill half of the GPU.
 _MIN_ASPECT = 4
 # For the barriers, and for a bias on its way to the threads that need it.
 _SPARE_BYTES = 2048
