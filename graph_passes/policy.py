@@ -193,6 +193,12 @@ def embedding(setting: Setting, *, elements: int) -> str | None:
     return _too_small(elements, MIN_TABLE_ELEMENTS)
 
 
+def unused_rows(setting: Setting, *, rows: int, kept: int) -> str | None:
+    """A product of few rows takes as long as reading its weight, however few they are."""
+    pays = rows >= 2 * max(kept, FEW_ROWS)
+    return None if pays else f"too few rows are dropped to gain: {rows - kept:,} of {rows:,}"
+
+
 def glu(setting: Setting) -> str | None:
     return "Inductor's own kernel already runs at the speed of memory"
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.runtime.call_site import CallSite
 from opweld.custom_ops.runtime.devices import bind_context
 from opweld.custom_ops.runtime.gradient import Formula, Gradient
 from opweld.custom_ops.runtime.interpreter_internals import interpreting
@@ -68,8 +69,9 @@ class Op:
         else:  # This also counts the versions of what is written, and refuses to differentiate a write.
             torch.library.custom_op(full_name, self._run, mutates_args=mutates, schema=schema).register_fake(fake)
         self.overload: OpOverload = getattr(getattr(torch.ops, namespace), self.name).default
-        # For generated code, which can reach the overload with no import. The name is in compile caches.
+        # For generated code, which can reach the overload with no import. The names are in compile caches.
         self.overload.direct = self._run_directly
+        self.overload.call_site = functools.partial(CallSite, self._run_directly, self.replays.settled)
         if is_lean:
             kernel = autograd_kernel(self.overload, gradient.remember, gradient.differentiate)
             library.impl(self.name, kernel, "Autograd", with_keyset=True)

@@ -28,7 +28,7 @@ Make = Callable[[Sequence[Any]], Any]
 
 _MOST_SIGNATURES = 1024
 # Triton specialises a kernel on whether each pointer is a multiple of this, and TMA needs it to be.
-_ALIGNMENT = 16
+ALIGNMENT = 16
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _ALLOCATORS = frozenset({"empty", "empty_strided"})
 _METADATA = frozenset({"__get__", "size", "stride", "dim", "numel", "element_size", "data_ptr", "promote_types"})
@@ -56,6 +56,10 @@ class Replays:
         self._known[signature] = None
         return self._run(arguments)
 
+    def settled(self, arguments: Sequence[Any]) -> Run | None:
+        """What every later call with this signature will run, once that is known."""
+        return self._known.get(_signature_of(arguments))
+
     def clear(self) -> None:
         self._known.clear()
 
@@ -68,7 +72,7 @@ def _signature_of(arguments: Sequence[Any]) -> Hashable:
         if type(value) in _SCALARS:  # Asked first, since `isinstance` is slow to rule a tensor out.
             signature.append(value)
         elif isinstance(value, Tensor):
-            signature.append((value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % _ALIGNMENT))
+            signature.append((value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % ALIGNMENT))
         else:
             signature.append(tuple(value) if isinstance(value, list) else value)
     return tuple(signature)

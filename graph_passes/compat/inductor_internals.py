@@ -26,6 +26,7 @@ DIRECT_CODE = Feature(
     "torch._inductor.codegen.custom_extern_kernel_codegen:CUSTOM_EXTERN_KERNEL_CODEGEN",
     "torch._inductor.codegen.custom_extern_kernel_codegen:CustomCodegen",
     "torch._inductor.codegen.wrapper:PythonWrapperCodegen.generate_fallback_kernel",
+    "torch._inductor.ir:FallbackKernel.get_name",
     "torch._inductor.ir:FallbackKernel.codegen_args",
     "torch._inductor.ir:FallbackKernel.codegen_kwargs",
     "torch._inductor.virtualized:V.graph",
@@ -100,7 +101,7 @@ def call_directly(ops: Iterable[OpOverload]) -> None:
     """Have Inductor's code call `op.direct` in place of each op.
 
     That code holds plain tensors and records no gradients, so the dispatcher has nothing to decide, and yet would take
-    longer than the launch.
+    longer than the launch. Where no size varies, each call gets a `CallSite` of its own.
     """
     if not (DIRECT_CALLS.is_on and DIRECT_CODE.is_on):
         return
@@ -108,16 +109,21 @@ def call_directly(ops: Iterable[OpOverload]) -> None:
     from torch._inductor.virtualized import V
 
     def write_call(node: Any, writeline: object) -> None:
+        code, keywords = V.graph.wrapper_code, node.codegen_kwargs()
+        if (rest := _by_position(node, keywords)) is not None and not V.graph.sizevars.shape_env.var_to_range:
+            site = f"{node.op_overload.name().replace('::', '_')}_at_{node.get_name()}"
+            code.header.writeline(f"{site} = {node.python_kernel_name}.call_site()")
+            node.python_kernel_name = site
         node.python_kernel_name += ".direct"
-        node.codegen_kwargs = functools.partial(_by_position, node, node.codegen_kwargs)
-        V.graph.wrapper_code.generate_fallback_kernel(node)
+        node.codegen_kwargs = lambda: keywords if rest is None else rest
+        code.generate_fallback_kernel(node)
 
     with DIRECT_CODE.attempt():
         CUSTOM_EXTERN_KERNEL_CODEGEN.update({f"torch.ops.{op}": CustomCodegen(python=write_call) for op in ops})
 
 
-def _by_position(call: Any, write_keywords: Callable[[], list[str]]) -> list[str]:
+def _by_position(call: Any, keywords: list[str]) -> list[str] | None:
     """Inductor names each argument that has a default, and the op would put them back in order in every call."""
-    rest, keywords = parameters_of(call.op_overload)[len(call.codegen_args()) :], write_keywords()
+    rest = parameters_of(call.op_overload)[len(call.codegen_args()) :]
     written = dict(keyword.split("=", 1) for keyword in keywords)
-    return [written[name] for name in rest] if written.keys() == set(rest) else keywords
+    return [written[name] for name in rest] if written.keys() == set(rest) else None

@@ -40,6 +40,7 @@ _UNRECORDED = (
 _steps_only: ContextVar[Callable[[str], None] | None] = ContextVar("steps_only", default=None)
 _replays: ContextVar[bool] = ContextVar("replays", default=True)
 _noted: ContextVar[list["Replay"] | None] = ContextVar("noted", default=None)
+_done: ContextVar[stream_capture.CudaGraph | None] = ContextVar("done", default=None)
 
 
 class Replay(NamedTuple):
@@ -126,13 +127,14 @@ def unrecorded() -> Iterator[None]:
 
 
 @contextmanager
-def noting_replays() -> Iterator[list[Replay]]:
-    """Lists those in this block."""
-    token = _noted.set(noted := list[Replay]())
+def noting_replays(done: stream_capture.CudaGraph | None = None) -> Iterator[list[Replay]]:
+    """Lists those in this block. One of the graph `done` is not launched, since the caller has just repeated that."""
+    noting, skipping = _noted.set(noted := list[Replay]()), _done.set(done)
     try:
         yield noted
     finally:
-        _noted.reset(token)
+        _noted.reset(noting)
+        _done.reset(skipping)
 
 
 def step_of(graph: Graph) -> Step | None:
@@ -214,7 +216,8 @@ class _Stepper:
             recording = self._recordings.get((*sizes, *addresses), lambda: self._call(inputs))
             if recording is None:
                 return self._call(inputs)
-            recording.graph.replay()
+            if recording.graph is not _done.get():
+                recording.graph.replay()
             torch.autograd.graph.increment_version(written)
             outputs = list(map(_copy_of, recording.outputs))
             if (noted := _noted.get()) is not None:

@@ -23,17 +23,19 @@ from opweld.graph_passes.rewrites import (
     quantized_experts,
     rope,
     router,
+    unused_rows,
 )
 
 # The order matters. Experts take their ids straight from a fused router, and must come before the activation inside
 # them is fused alone. Attention spells out the casts of autocast, which the rotary embedding can then absorb. Cache
 # writes and linear layers take in the rotations, norms and activations that would otherwise be fused alone.
 # A delta net's gates go before other linear layers take their projections in, and before the rule absorbs their cast.
+# Rows are dropped last, since only the fused router and experts are known to work on each row alone.
 _DELTA_NET = (conv, delta_gates, gated_delta, gated_norm)
 _MOE = (router, experts, dense_experts, quantized_experts)
 _ATTENTION = (attention_calls, attention)  # The first is not for the calls that the second makes.
 _MODULES = (cross_entropy, *_MOE, *_ATTENTION, cache, rope, *_DELTA_NET, hyper_mix, linear, norm, glu, embedding)
-REWRITES: list[Rewrite] = [module.REWRITE for module in _MODULES]
+REWRITES: list[Rewrite] = [module.REWRITE for module in (*_MODULES, unused_rows)]
 
 
 def kinds() -> list[str]:

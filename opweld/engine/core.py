@@ -71,14 +71,17 @@ class Engine:
         """Returns the requests that have a new token or are over."""
         if not self.requests:
             return self.rest()
+        presumed = None if self._is_awake else self._start_ahead()
         runner = self._wake()
-        earlier, self._launched, step = self._launched, None, self.scheduler.schedule()
+        earlier, self._launched = self._launched, None
+        step = presumed if presumed and self.scheduler.running else self.scheduler.schedule()  # A new cache has none.
         if step.chunks:
             self._launched = _Launched(step, runner.launch(step))
         if earlier:
             self._read(earlier)
-        # Someone else's code needs each token at once, and must not see a step past the end.
-        if runner.program.is_observed or any(chunk.sequence.request.process for chunk in step.chunks):
+        # A first token would wait for the next step's guards. Someone else's code needs each token at once, and must
+        # not see a step past the end.
+        if presumed or runner.program.is_observed or any(chunk.sequence.request.process for chunk in step.chunks):
             self._drain()
         if self._unchecked_steps is not None:
             self._unchecked_steps += 1
@@ -107,6 +110,15 @@ class Engine:
         if released and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
         return released
+
+    def _start_ahead(self) -> Step | None:
+        """Looking for changes to the model takes about as long as a short prompt, which can run meanwhile."""
+        runner, request = self._runner, next(iter(self.requests))
+        if not runner or runner.cache.states or len(self.requests) > 1 or not self.scheduler.starts_afresh(request):
+            return None
+        self.scheduler.add(request)
+        runner.presume(step := self.scheduler.schedule())
+        return step
 
     def _wake(self) -> Runner:
         if self._is_awake and self._runner:

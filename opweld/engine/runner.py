@@ -12,12 +12,14 @@ from opweld.engine.cache import PagedCache
 from opweld.engine.checksums import Checksums
 from opweld.engine.memory import Limits, Sizes
 from opweld.engine.program import Program
+from opweld.engine.replays import Replays
 from opweld.engine.request import Request
 from opweld.engine.sampler import Sampler
 from opweld.engine.scheduler import Chunk, Step
 from opweld.engine.tables import Sequence
 from opweld.graph_passes.cudagraphs.fetching import fetch
-from opweld.graph_passes.cudagraphs.stepping import Replay, noting_replays, unrecorded
+from opweld.graph_passes.cudagraphs.stepping import unrecorded
+from opweld.graph_passes.cudagraphs.stream_capture import CudaGraph
 from opweld.graph_passes.policy import FEW_ROWS
 
 _PROBE_TOKENS = 4
@@ -56,11 +58,20 @@ class Runner:
         self.program, self._forward = program, program.bind(self.cache)
         self._records = self._limits.records and self.cache.device.type == "cuda" and not program.is_observed
         self._checksums = Checksums(self.cache.device, self._records)
-        self.expect_changes()
+        self._replays = Replays(self._forward, self.cache.batch)
+        self._presumed: tuple[Step, CudaGraph | None] | None = None
 
     def expect_changes(self) -> None:
-        """The next step of each size checks Dynamo's guards. Later ones do not: that can take as long as the step."""
-        self._replays: dict[tuple[int, int], Replay] = {}
+        """The next step of each size checks Dynamo's guards. Later ones do not."""
+        self._replays.trusted.clear()
+
+    def presume(self, step: Step) -> None:
+        """Sets the device going before the model has been examined. `launch` then computes the step again if need be.
+
+        So it must start every sequence, and none may have a state that it would advance twice.
+        """
+        self._load(step, sizes := self._bucket(step.tokens, len(step.chunks)))
+        self._presumed = step, self._replays.presume(sizes)
 
     def launch(self, step: Step) -> Callable[[], list[list[float]]]:
         """The result waits for each row's token and log-probability."""
@@ -71,21 +82,15 @@ class Runner:
         return lambda: wait().tolist()
 
     def forward(self, step: Step, sizes: tuple[int, int]) -> Tensor:
-        batch = self.cache.batch
-        self.cache.start_states(step)
-        if batch.load(step, sizes):
-            self.expect_changes()
-        if replay := self._replays.get(sizes):
-            replay.repeat()
-        elif self._limits.records:
-            with noting_replays() as replays:
-                self._forward()
-            if len(replays) == 1 and _is_whole_step(replays[0], batch):
-                self._replays[sizes] = replays[0]
+        (loaded, graph), self._presumed = self._presumed or (None, None), None
+        if loaded is not step:
+            self._load(step, sizes)
+        if self._limits.records:
+            self._replays.run(sizes, graph if loaded is step else None)
         else:
             with unrecorded():
                 self._forward()
-        return batch.logits[: len(step.chunks)]
+        return self.cache.batch.logits[: len(step.chunks)]
 
     def record(self, steps: Iterable[tuple[int, int]]) -> None:
         """Each is run twice on padding alone, since the first call of a size is not recorded."""
@@ -110,17 +115,16 @@ class Runner:
         logits = self.forward(step, self._bucket(count, 1))
         return torch.cat([logits.flatten().view(torch.uint8), self._checksums(self.program.weights())])
 
+    def _load(self, step: Step, sizes: tuple[int, int]) -> None:
+        self.cache.start_states(step)
+        if self.cache.batch.load(step, sizes):
+            self._replays = Replays(self._forward, self.cache.batch)
+
     def _bucket(self, tokens: int, sequences: int) -> tuple[int, int]:
         # A delta net takes another path for a single token, which knows nothing of slots.
         if tokens == 1 and self.program.takes_one_token and not self.cache.states:
             return 1, 1
         return self.cache.batch.bucket(tokens, sequences)
-
-
-def _is_whole_step(replay: Replay, batch: Batch) -> bool:
-    """A step reads the one tensor first and writes the other last, so no graph break lies in a graph with both."""
-    has_both_ends = {id(batch.sampled), id(batch.logits)} <= set(map(id, replay.resident))
-    return has_both_ends and not (replay.copied or replay.outputs)
 
 
 def _warm_up(program: Program, limits: Limits) -> int:

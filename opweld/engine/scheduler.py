@@ -63,6 +63,12 @@ class Scheduler:
         else:
             self.waiting[request] = Sequence(request, len(self.tables.groups))
 
+    def starts_afresh(self, request: Request) -> bool:
+        """Whether it would run alone, and from its first token."""
+        if self.running or self.waiting or request.max_length > self.max_length:
+            return False
+        return not self.tables.longest_prefix(Sequence(request, len(self.tables.groups)))
+
     def remove(self, request: Request) -> None:
         self.waiting.pop(request, None)
         if sequence := self.running.pop(request, None):

@@ -1,6 +1,7 @@
 """Runs a program eagerly and rewritten, and holds the two to the same outputs, strides, side effects and gradients."""
 
 import contextlib
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -117,7 +118,7 @@ def launches(code):
     """What the code that Inductor generated launches, in order: an op's name, or "" for a kernel of Inductor's."""
     lines = [line for line in code[code.rindex("def call(") :].splitlines() if not line.lstrip().startswith("#")]
     calls = [line for line in lines if ".direct(" in line or "_fused_" in line.partition("(")[0]]
-    return [line.partition("torch.ops.opweld.")[2].partition(".")[0] for line in calls]
+    return ["".join(re.findall(r"\bopweld[._](\w+?)(?:\.default|_at_\w+)\.direct", line)) for line in calls]
 
 
 @contextlib.contextmanager

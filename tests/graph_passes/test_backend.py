@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 import opweld
+from opweld.custom_ops.runtime import replay
 from opweld.graph_passes.options import Options
 from tests.graph_passes.harness import (
     ALWAYS,
@@ -20,6 +21,7 @@ from tests.graph_passes.harness import (
     assert_graphs_were_recorded,
     assert_same_behaviour,
     cacheable,
+    launches,
     observe,
     ops_run,
     replaying,
@@ -70,8 +72,7 @@ def test_the_usual_reshape_after_attention_is_free(randn):
     qkv = [randn(2, 4, 19, 16, grad=False) for _ in range(3)]
     result, (code,) = run_and_get_code(torch.compile(program, backend="opweld", options=ALWAYS), *qkv)
     assert_close([result], [program(*qkv)])
-    assert "opweld.flash_attention.default.direct(" in code
-    assert "_fused_" not in code  # how Inductor names the kernels that it writes
+    assert launches(code) == ["flash_attention"]
 
 
 @pytest.mark.newest
@@ -99,6 +100,21 @@ def test_generated_code_passes_the_ops_arguments_by_position(randn):
     (arguments,) = [line.partition(".direct(")[2] for line in code.splitlines() if ".direct(" in line]
     assert "0.5, 0.0, 'gelu'" in arguments
     assert "=" not in arguments
+
+
+@pytest.mark.newest
+def test_a_call_of_fixed_sizes_finds_its_replay_once(randn, device, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(device == "cpu")))
+    layer, x = torch.nn.Linear(32, 16, False, device, torch.float16), randn(3, 32, dtype=torch.float16, grad=False)
+    compiled, searches = torch.compile(layer.requires_grad_(False), backend="opweld", options=ALWAYS), []
+    signature_of = replay._signature_of
+    monkeypatch.setattr(replay, "_signature_of", lambda arguments: searches.append(1) or signature_of(arguments))
+    for offset, searched in [(0, None)] * 3 + [(0, False), (1, True), (8, False)]:
+        layer.weight.data = randn(520, dtype=torch.float16, grad=False)[offset : offset + 512].view(16, 32)
+        searches.clear()
+        assert_close([compiled(x)], [layer(x)])
+        assert searched in (None, bool(searches))
+    assert ops_run(compiled, x) == {"fused_linear"}
 
 
 @pytest.mark.newest

@@ -31,31 +31,31 @@ V4_NORMS, V4_ROPES = ("5/9", 7) if transformers.__version__.startswith("5.17.") 
 # On sm_90: each kind's fused sites, of those that matched.
 SITES = {
     "llama-1b": {
-        "prefill": "attention 0/1, linear 5/5, norm 3/3, rope 1/1",
+        "prefill": "attention 0/1, linear 5/5, norm 3/3, rope 1/1, unused_rows 1/1",
         "decode": "attention 1/1, cache 1/1, linear 5/5",
         "train": "attention 0/1, cross_entropy 0/1, embedding 1/1, glu 0/1, norm 0/3, rope 1/1",
         "loss": "attention 0/1, cross_entropy 1/1, embedding 1/1, glu 0/1, norm 0/3, rope 1/1",
     },
     "llama-8b-8L": {
-        "prefill": "attention 1/1, linear 5/5, norm 3/3, rope 1/1",
+        "prefill": "attention 1/1, linear 5/5, norm 3/3, rope 1/1, unused_rows 1/1",
         "decode": "attention 1/1, cache 1/1, linear 5/5",
         "train": "attention 0/1, cross_entropy 0/1, embedding 1/1, glu 0/1, norm 3/3, rope 1/1",
     },
     "qwen3-0.6b": {"decode": "attention 1/1, cache 1/1, linear 5/5"},
     "deepseek-v3-2L-16E": {"decode": "attention 1/1, cache 1/1, linear 6/6, norm 0/1, rope 0/2"},
-    "deepseek-v3.2-2L-16E": {"prefill": "attention 1/1, linear 6/6, norm 3/6, rope 2/3"},
+    "deepseek-v3.2-2L-16E": {"prefill": "attention 1/1, linear 6/6, norm 3/6, rope 2/3, unused_rows 1/1"},
     "qwen3-30b-a3b-4L": {
-        "prefill": "attention 1/1, linear 3/3, moe 1/1, norm 3/3, rope 1/1, router 1/1",
+        "prefill": "attention 1/1, linear 3/3, moe 1/1, norm 3/3, rope 1/1, router 1/1, unused_rows 1/1",
         "decode": "attention 1/1, cache 1/1, linear 4/4, moe 1/1, router 1/1",
         "train": "attention 0/1, cross_entropy 0/1, embedding 1/1, moe 1/1, norm 1/5, rope 1/1, router 1/1",
     },
     "gpt-oss-20b-4L": {
-        "prefill": "attention 2/2, linear 5/5, moe 2/2, norm 5/5, rope 2/2, router 2/2",
+        "prefill": "attention 2/2, linear 5/5, moe 2/2, norm 5/5, rope 2/2, router 2/2, unused_rows 1/1",
         "decode": "attention 2/2, cache 1/1, linear 7/7, moe 2/2, rope 0/1, router 2/2",
         "train": "attention 2/2, cross_entropy 0/1, embedding 1/1, moe 2/2, norm 0/5, rope 2/2, router 2/2",
     },
     "qwen3.5-9b-4L": {
-        "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 10/10, norm 6/6, rope 1/1",
+        "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 10/10, norm 6/6, rope 1/1, unused_rows 1/1",
         "decode": "attention 1/1, cache 1/1, conv 1/1, gated_delta 1/1, linear 10/10, norm 1/1",
         "train": "attention 1/1, conv 1/1, cross_entropy 0/1, embedding 1/1, gated_delta 1/1, glu 0/2, norm 7/8, "
         "rope 1/1",
@@ -91,11 +91,11 @@ def test_the_sites_that_are_fused_on_hopper(name, task):
 
 # Whole, and at the batch and length of their rows.
 ROWS = {
-    "llama-1b:prefill:1x256": "attention 16/16, linear 33/65, norm 0/33, rope 0/16",
+    "llama-1b:prefill:1x256": "attention 16/16, linear 33/65, norm 0/33, rope 0/16, unused_rows 1/1",
     "bert-base": "attention 12/12, linear 48/48, norm 25/25",
     "modernbert-9L": "attention 9/9, linear 27/27, norm 19/19, rope 9/9",
     "vit-l-8L": "attention 8/8, linear 32/32, norm 17/17",
-    "flux-6L": "attention 6/6, linear 37/41, norm 9/13, rope 6/6",
+    "flux-6L": "attention 6/6, linear 37/41, norm 9/13, rope 6/6, unused_rows 0/1",
     "wan-3L": "attention 3/6, linear 22/22, norm 13/16, rope 3/3",
 }
 
@@ -129,7 +129,7 @@ def test_a_rule_that_is_emptied_shows(rule, name, task, monkeypatch):
 
 def test_other_gpus_leave_a_prefills_products_to_cublas(monkeypatch):
     monkeypatch.setenv("OPWELD_POLICY", "always")  # A preview is of the default policy all the same.
-    sites = "attention 0/1, glu 0/1, linear 1/5, norm 3/3, rope 1/1"
+    sites = "attention 0/1, glu 0/1, linear 1/5, norm 3/3, rope 1/1, unused_rows 1/1"
     assert counts("llama-1b", "prefill", opweld.explain.on("sm_120")) == sites
 
 

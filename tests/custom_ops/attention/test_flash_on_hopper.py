@@ -78,6 +78,12 @@ DENSE = {
     ),
     "narrow-plain": ({"q_len": 197, "k_len": 197, "sizes": (64, 64), "batch": 2}, {}),
     "narrow-long": ({"q_len": 520, "k_len": 530, "sizes": (64, 64), "heads": (1, 1)}, {}),
+    "narrow-causal": ({"q_len": 197, "k_len": 197, "sizes": (64, 64), "batch": 2}, {"causal": True}),
+    "narrow-causal-long": (
+        {"q_len": 1030, "k_len": 1100, "sizes": (64, 64), "heads": (1, 1)},
+        {"causal": True, "bottom_right": True},
+    ),
+    "narrow-more-queries-than-keys": ({"q_len": 300, "k_len": 70, "sizes": (64, 48)}, {"window_right": 3}),
     "narrow-wide-block": ({"q_len": 70, "k_len": 100, "sizes": (64, 64), "batch": 3}, {}),
     "narrow-one-block": ({"q_len": 70, "k_len": 50, "sizes": (40, 56), "batch": 5}, {}),
     "narrow-zero-scale": ({"q_len": 70, "k_len": 70, "sizes": (64, 64)}, {"scale": 0.0}),

@@ -80,6 +80,19 @@ def linear_epilogue(write):
     return ("fused_linear",)
 
 
+def unused_rows(write):
+    write.size(T=(4, 3, 40), B=(4, 1, 2), H=(4, 16))
+    write.given(x="B T H", w="H H", gain="H")
+    write.grad = False
+    write.step("p", "x + F.linear(x.cumsum(1), w)", "F.linear(x.cumsum(1), w, gain) + x")
+    _norm_step(write, "p")
+    write.step("n", "n", "n.reshape(-1, H)", misses=("n.mT", "n.view(T, B, H)", "n.flip(1)", "n + x[0]"))
+    write.step("q", "F.gelu(F.linear(n, w))", "F.linear(n, w).tanh() * n", misses=("F.linear(n, w).softmax(0)",))
+    write.step("q", "p + q.view(B, T, H)", misses=("q / q.abs().amax(1, keepdim=True)", "q * p[:, :1]"))
+    write.step("out", "q[:, -1] * 2", "F.linear(q[:, 1:], w)", "q[..., :1, :].exp()", misses=("q[:, 1]", "q[0] * 2"))
+    return ["fused_linear"]
+
+
 def gated_linear(write):
     _few_rows(write)
     write.step("p", "F.linear(n, w)", "F.linear(n, w, b)")

@@ -23,7 +23,7 @@ PATTERNS = [
     *(moe.router, moe.softmax_of_the_best, moe.given_experts, moe.grouped_router),
     *(moe.batched_experts, moe.grouped_experts, moe.dense_experts),
     *(decoding.linear, decoding.gated_linear, decoding.cache, decoding.conv, decoding.conv_with_history),
-    *(decoding.delta_gates, decoding.delta_rule, decoding.linear_epilogue),
+    *(decoding.delta_gates, decoding.delta_rule, decoding.linear_epilogue, decoding.unused_rows),
 ]
 
 

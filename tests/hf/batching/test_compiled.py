@@ -1,6 +1,7 @@
 """Two graphs serve all sizes of batch and of cache, and are replayed by bucket."""
 
 import copy
+import weakref
 
 import peft
 import pytest
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 import opweld
+from opweld.engine.replays import Replays
 from opweld.engine.scheduler import Step
 from opweld.graph_passes.cudagraphs.stepping import unrecorded
 from opweld.graph_passes.repeats.traces import Trace
@@ -93,6 +95,48 @@ def test_guards_are_skipped_only_for_a_whole_graph_and_until_the_engine_rests(br
             assert len(guarded) >= 20 if breaks else 2 <= len(guarded) <= 5
 
 
+def scale_the_scores(model):
+    model.model.layers[0].self_attn.scaling = 9.0
+
+
+def replace_a_weight(model):
+    layer = model.model.layers[0].mlp.down_proj
+    layer.weight = torch.nn.Parameter(layer.weight * -30)
+
+
+def replace_its_data(model):
+    weight = model.model.layers[0].mlp.down_proj.weight
+    weight.data = weight.data * -30
+
+
+def add_a_hook(model):
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output * -30)
+
+
+def drop_a_layer(model):
+    del model.model.layers[1]
+    model.config.num_hidden_layers = 1
+
+
+@pytest.mark.parametrize("change", [scale_the_scores, replace_a_weight, replace_its_data, add_a_hook, drop_a_layer])
+def test_a_lone_prompt_starts_before_the_model_is_examined(change, device, replays, monkeypatch):
+    ours, plain = twins("llama", device, num_hidden_layers=2)
+    presumed, presume, prompts = [], Replays.presume, prompts_of(*[13] * 5)
+    monkeypatch.setattr(Replays, "presume", lambda *arguments: presumed.append(presume(*arguments)) or presumed[-1])
+    with managing(ours) as manager:
+        for prompt in prompts[:4]:
+            presumed.clear()
+            assert [answer(manager, prompt, **NO_EOS).generated_tokens] == alone(plain, [prompt], 6, **NO_EOS)
+        assert presumed[0] is not None
+        before, weight = alone(plain, prompts[4:], 6, **NO_EOS), weakref.ref(ours.model.layers[0].mlp.down_proj.weight)
+        change(ours), change(plain)
+        is_gone = weight() is None or change is replace_its_data
+        after = answer(manager, prompts[4], **NO_EOS).generated_tokens
+        assert [after] == alone(plain, prompts[4:], 6, **NO_EOS) != before
+        assert presumed[1] is None or not is_gone
+        assert presumed[1] is not None or change not in (scale_the_scores, add_a_hook)
+
+
 @pytest.mark.gpu
 def test_warming_up_records_a_lone_token_and_a_full_step(recordings):
     ours, plain = twins("llama", "cuda", num_hidden_layers=1)
@@ -101,7 +145,7 @@ def test_warming_up_records_a_lone_token_and_a_full_step(recordings):
         recorded, (prompt,) = len(recordings), prompts_of(1025)
         with torch.compiler.set_stance("fail_on_recompile"):
             tokens = answer(manager, prompt, 8, **NO_EOS).generated_tokens
-        assert set(manager.engine._runner._replays) == {(1024, 4), (1, 1)}
+        assert manager.engine._runner._replays.trusted == {(1024, 4), (1, 1)}
     assert [tokens] == alone(plain, [prompt], 8, **NO_EOS)
     assert len(recordings) == recorded
 

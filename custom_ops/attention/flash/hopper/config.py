@@ -44,9 +44,9 @@ def narrow_tiles(call: Call, *operands: Tensor) -> NarrowTiles | None:
         return None
     q_len, k_len, min_diag, max_diag = (call.arguments[name] for name in ("q_len", "k_len", "min_diag", "max_diag"))
     if is_plain(call) and call.segments is None:
-        if min(q_len, k_len) >= 512:
+        if min(q_len, k_len) >= (_LONG_RUN if call.is_local else 512):
             return NarrowTiles(128, 128, 2)
-        return NarrowTiles(64, 128, 2) if 64 < k_len <= 128 else NarrowTiles(64, 64, 4)
+        return NarrowTiles(64, 128, 2) if 64 < k_len <= 128 and not call.is_local else NarrowTiles(64, 64, 4)
     # Other calls would spill with larger tiles, and over long runs of keys the small ones read too much.
     sequences = 1 if call.segments is None else max(call.segments - OUTER_SEGMENTS, 1)
     run = min(k_len // sequences, max_diag - min_diag)
@@ -54,8 +54,11 @@ def narrow_tiles(call: Call, *operands: Tensor) -> NarrowTiles | None:
 
 
 def is_plain(call: Call) -> bool:
-    alters_scores = any(call.arguments[name] is not None for name in ("mask", "cap_scale", "slopes", "noise"))
-    return not (call.is_local or alters_scores) and call.arguments["score_scale"] > 0
+    """Whether each query sees a run of keys from the first on, with nothing done to a score but a positive scale."""
+    given = call.arguments
+    alters_scores = any(given[name] is not None for name in ("mask", "cap_scale", "slopes", "noise"))
+    all_see_the_first = call.segments is None and given["min_diag"] <= 1 - given["q_len"] and given["max_diag"] >= 0
+    return (all_see_the_first or not call.is_local) and not alters_scores and given["score_scale"] > 0
 
 
 def fits(problem: Problem, narrower_width: int) -> bool:

@@ -66,7 +66,7 @@ def forward_of_narrow_heads(
     IS_PLAIN: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
-    """A call IS_PLAIN if each query sees all of its sequence, with nothing done to a score but a positive scale.
+    """IS_PLAIN is `config.is_plain`. Such a call has an `l2_swizzle` just if it is causal.
 
     Without a `counter`, the programs take the tiles in turn.
     """
@@ -121,8 +121,12 @@ def forward_of_narrow_heads(
             qk_async = issue_wgmma(queries, tile_iter & 1, matrix_at(keys, stage), block_iter)
             qk = hopper.warpgroup_mma_wait(0, deps=[qk_async])
             if IS_PLAIN:
-                if start_n + BLOCK_N > work.k_len:
-                    qk = gl.where(positions_in(qk, 1)[None, :] < work.k_len - start_n, qk, -INFINITY)
+                if l2_swizzle is None:
+                    if start_n + BLOCK_N > work.k_len:
+                        qk = gl.where(positions_in(qk, 1)[None, :] < work.k_len - start_n, qk, -INFINITY)
+                elif start_n + BLOCK_N > _keys_seen(work.own_start, work.k_len, work.max_diag):
+                    seen = _keys_seen(work.own_start + positions_in(qk, 0), work.k_len, work.max_diag) - start_n
+                    qk = gl.where(positions_in(qk, 1)[None, :] < seen[:, None], qk, -INFINITY)
                 p, alpha, row_max, row_sum = online_softmax(qk, score_scale, row_max, row_sum)
             else:
                 p, alpha, row_max, row_sum = block_softmax(
@@ -182,10 +186,16 @@ def _work_at(
         tile_idx, total_tiles, heads, 1, l2_swizzle, bounds, segments, whole, BLOCK_M, False, BOTTOM_RIGHT
     )
     blocks = find_blocks(summary, batch, head, start_m, extent, BLOCK_M, BLOCK_N, False)
-    count = gl.cdiv(extent[1], BLOCK_N) if IS_PLAIN else gl.maximum(blocks[0], 0) + blocks[1]
+    keys = extent[1] if l2_swizzle is None else _keys_seen(start_m + BLOCK_M - 1, extent[1], extent[3])
+    count = gl.cdiv(keys, BLOCK_N) if IS_PLAIN else gl.maximum(blocks[0], 0) + blocks[1]
     is_idle = count == 0 if bounds is None else (count == 0) | (start_m >= extent[0])
     counts = (gl.where(is_idle, 1, count), gl.where(is_idle, 1, blocks[1]))
     return WorkTile(*counts, batch, sequence, head, start_m, q_origin, k_origin, *extent), blocks
+
+
+@gluon.jit
+def _keys_seen(query: tl.tensor, k_len: tl.tensor, max_diag: tl.tensor) -> tl.tensor:
+    return gl.minimum(query + max_diag + 1, k_len)
 
 
 @gluon.jit
