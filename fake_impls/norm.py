@@ -28,7 +28,7 @@ def rms_norm(
         round_before_weight: True gives Llama's `normed.to(dtype) * weight`.
         out_dtype: The result's dtype; x's by default.
     """
-    _check("rms_norm", x, None, x.shape[-1:], weight, None, eps, out_dtype)
+    check_norm("rms_norm", x, None, x.shape[-1:], weight, None, eps, out_dtype)
     return empty(x, dtype=out_dtype)
 
 
@@ -48,7 +48,7 @@ def add_rms_norm(
     Returns:
         `(normed, x + residual)`. The sum has the promoted dtype, as does `normed` unless `out_dtype` is given.
     """
-    _check("add_rms_norm", x, residual, x.shape[-1:], weight, None, eps, out_dtype)
+    check_norm("add_rms_norm", x, residual, x.shape[-1:], weight, None, eps, out_dtype)
     return _normed_and_sum(x, residual, out_dtype)
 
 
@@ -61,7 +61,7 @@ def layer_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Layer norm over the trailing dimensions."""
-    _check("layer_norm", x, None, normalized_shape, weight, bias, eps, out_dtype)
+    check_norm("layer_norm", x, None, normalized_shape, weight, bias, eps, out_dtype)
     return empty(x, dtype=out_dtype)
 
 
@@ -75,7 +75,7 @@ def add_layer_norm(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Layer norm of `x + residual`, and that sum."""
-    _check("add_layer_norm", x, residual, normalized_shape, weight, bias, eps, out_dtype)
+    check_norm("add_layer_norm", x, residual, normalized_shape, weight, bias, eps, out_dtype)
     return _normed_and_sum(x, residual, out_dtype)
 
 
@@ -91,7 +91,7 @@ def norm_backward(
     center: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of any norm for the tensor that was normalised, the weight and the bias."""
-    checks = _check("norm_backward", x, None, normalized_shape, weight, bias, eps, None)
+    checks = check_norm("norm_backward", x, None, normalized_shape, weight, bias, eps, None)
     checks.tensor("grad", grad, shape=x.shape)
     checks.tensor("grad_sum", grad_sum, shape=x.shape)
     return empty(x), absent(x) if weight is None else empty(weight), absent(x) if bias is None else empty(bias)
@@ -150,8 +150,8 @@ def modulated_norm(
         weight, bias: [D]. The norm's own, which are applied first.
         out_dtype: The result's dtype; x's by default.
     """
-    checks = _check("modulated_norm", x, None, x.shape[-1:], weight, bias, eps, out_dtype)
-    _check_modulation(checks, x, scale=scale, shift=shift)
+    checks = check_norm("modulated_norm", x, None, x.shape[-1:], weight, bias, eps, out_dtype)
+    check_modulation(checks, x, scale=scale, shift=shift)
     return empty(x, dtype=out_dtype)
 
 
@@ -176,8 +176,8 @@ def add_modulated_norm(
     Returns:
         `(normed, sum)`. Both have the promoted dtype of x and `residual`, unless `out_dtype` is given for `normed`.
     """
-    checks = _check("add_modulated_norm", x, residual, x.shape[-1:], weight, bias, eps, out_dtype)
-    _check_modulation(checks, x, gate=gate, scale=scale, shift=shift)
+    checks = check_norm("add_modulated_norm", x, residual, x.shape[-1:], weight, bias, eps, out_dtype)
+    check_modulation(checks, x, gate=gate, scale=scale, shift=shift)
     return _normed_and_sum(x, residual, out_dtype)
 
 
@@ -194,7 +194,7 @@ def _normed_and_sum(x: Tensor, residual: Tensor, out_dtype: torch.dtype | None) 
     return empty(total, dtype=out_dtype), total
 
 
-def _check_modulation(checks: Checks, x: Tensor, **operands: Tensor | None) -> None:
+def check_modulation(checks: Checks, x: Tensor, **operands: Tensor | None) -> None:
     for name, operand in operands.items():
         checks.tensor(name, operand)
         if operand is not None and not broadcasts_over_rows(operand, x):
@@ -203,13 +203,13 @@ def _check_modulation(checks: Checks, x: Tensor, **operands: Tensor | None) -> N
 
 
 def _check_gated(op: str, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, activation: str) -> Checks:
-    checks = _check(op, x, None, x.shape[-1:], weight, None, eps, None)
+    checks = check_norm(op, x, None, x.shape[-1:], weight, None, eps, None)
     checks.tensor("gate", gate, shape=x.shape)
     checks.choice("activation", activation, ("silu", "sigmoid"))
     return checks
 
 
-def _check(
+def check_norm(
     op: str,
     x: Tensor,
     residual: Tensor | None,

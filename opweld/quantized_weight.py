@@ -1,5 +1,6 @@
 """A quantised matrix, or a stack of them, packed for the kernels."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from opweld import custom_ops  # noqa: F401  (registers the ops)
 from opweld.custom_ops.gemm.quantized.packing import BYTE_SCALE_DTYPES, FP8_NAN, pack
-from opweld.custom_ops.gemm.quantized.rounding import round_matrix
+from opweld.custom_ops.gemm.quantized.rounding import WIDE, Rounded, check_activations, check_format, round_matrix
+from opweld.custom_ops.gemm.quantized.row_packing import obstacle_to_rows, pack_rows
 from opweld.fake_impls.checks import FLOATS, Checks
 from opweld.fake_impls.weight_layout import BITS
 
@@ -39,23 +41,27 @@ class QuantizedWeight:
 
     @staticmethod
     @torch.no_grad()
-    def quantize(weight: Tensor, format: str) -> "QuantizedWeight":
+    def quantize(weight: Tensor, format: str, activations: str = WIDE) -> "QuantizedWeight":
         """Round a finite dense weight to the nearest values of a format, ties to even.
 
         Args:
             weight: [outputs, inputs] or [experts, outputs, inputs], of any sizes. A row's last group may be short.
             format: "int4" or "int8", either with "-groupN" for a multiple of 16, "fp8", "fp8-block128", "nvfp4" or
                 "mxfp4". "int4" has groups of 128, and "int8" and "fp8" a scale for each output.
+            activations: "fp8" with either FP8 format, or "int8" with "int8", has products of more than 32 rows round
+                their input too, and run on the 8-bit tensor cores.
         """
+        check_format(format)
+        check_activations(format, activations)
         checks = Checks("QuantizedWeight.quantize", weight.device)
         checks.tensor("weight", weight)
         if weight.dim() not in (2, 3) or weight.numel() == 0:
             raise checks.refuse("weight", f"of shape {list(weight.shape)}", "a matrix or a stack of them, not empty")
         if weight.dim() == 3:
-            return QuantizedWeight.stack([QuantizedWeight.quantize(matrix, format) for matrix in weight])
+            return QuantizedWeight.stack([QuantizedWeight.quantize(matrix, format, activations) for matrix in weight])
         if not weight.isfinite().all():
             raise checks.refuse("weight", "infinite or NaN in places", "finite")
-        return QuantizedWeight.from_codes(*round_matrix(weight, format))
+        return QuantizedWeight.from_codes(*round_matrix(weight, format), rounds_input=activations != WIDE)
 
     @staticmethod
     @torch.no_grad()
@@ -66,6 +72,8 @@ class QuantizedWeight:
         group_size: int | None = None,
         zeros: Tensor | None = None,
         global_scale: Tensor | float | None = None,
+        rounds_input: bool = False,
+        input_scale: Tensor | float | None = None,
     ) -> "QuantizedWeight":
         """Pack the matrix `(codes - zeros) * scales * global_scale`, with no rounding. All must be finite.
 
@@ -77,6 +85,9 @@ class QuantizedWeight:
                 `float8_e4m3fn` or `float8_e8m0fnu`.
             zeros: uint8, shaped as `scales`. Without them, the zero point of integers is 8 or 128.
             global_scale: One number, or one for each output.
+            rounds_input: Products of more than 32 rows round their input to the codes' kind. That must be "fp8", with a
+                scale for each output or for each block of 128 x 128, or "int8", with one for each output.
+            input_scale: With `rounds_input`, a positive number that takes the place of each row's own scale.
         """
         checks = Checks("QuantizedWeight.from_codes", codes.device)
         checks.choice("kind", kind, BITS)
@@ -93,7 +104,15 @@ class QuantizedWeight:
             raise checks.refuse("global_scale", f"{channel_scales.numel()} numbers", f"1 or {outputs}")
         channel_scales = channel_scales.to(codes.device).flatten().expand(outputs)
         _check_values(checks, kind, codes, zeros, scales, channel_scales)
-        data, layout = pack(codes, kind, scales, group_size, zeros, channel_scales)
+        rounded = Rounded(codes, kind, scales, group_size, zeros, channel_scales)
+        static_scale = None if input_scale is None else torch.as_tensor(input_scale, dtype=torch.float32)
+        if static_scale is not None and not (
+            rounds_input and static_scale.numel() == 1 and 0 < static_scale < math.inf
+        ):
+            raise checks.refuse("input_scale", static_scale.tolist(), "one positive number, along with rounds_input")
+        if rounds_input and (obstacle := obstacle_to_rows(rounded)):
+            raise checks.refuse("rounds_input", True, f"False, since {obstacle}")
+        data, layout = pack_rows(rounded, static_scale) if rounds_input else pack(*rounded)
         return QuantizedWeight(data, layout.name, outputs, inputs)
 
     @staticmethod

@@ -15,7 +15,7 @@ from opweld.custom_ops.gemm.quantized.ops import dequantize
 from opweld.custom_ops.gemm.quantized.packing import factors_of
 from opweld.custom_ops.layers.glu.ops import gated_activation
 from opweld.custom_ops.runtime.case import Arguments
-from opweld.fake_impls.weight_layout import parse_layout
+from opweld.fake_impls.weight_layout import parse_strips
 
 Layer = Callable[[Tensor], Tensor]
 MakeLayer = Callable[[Tensor, str, int, int], Layer]
@@ -28,7 +28,7 @@ def _cublas(weight: Tensor, layout: str, outputs: int, inputs: int) -> Layer:
 
 
 def _int4_parts(weight: Tensor, layout: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor, Tensor, int]:
-    parsed = parse_layout(layout)
+    parsed = parse_strips(layout)
     codes, scales, zeros = factors_of(weight, parsed, outputs, inputs, torch.float32)
     assert zeros is not None
     return codes, scales, zeros.float(), parsed.group

@@ -92,6 +92,8 @@ class OpCase:
     sums_stored_output: bool = False
     """Whether backward takes a sum from the stored output, so that its terms have that dtype and not float32."""
     exemptions: Sequence[Exemption] = ()
+    decode: Callable[..., tuple[Tensor | None, ...]] | None = None
+    """From outputs that are codes and scales to the values that they stand for, which are compared in their place."""
 
     @staticmethod
     def of(registered: Op, *fields: Any, **named: Any) -> "OpCase":

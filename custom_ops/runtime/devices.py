@@ -26,6 +26,10 @@ class DeviceInfo(NamedTuple):
         return self.arch >= 90
 
     @property
+    def has_fp8(self) -> bool:
+        return self.arch >= 89
+
+    @property
     def has_pdl(self) -> bool:
         return self.arch >= 90
 

@@ -68,7 +68,7 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
 def _repairs() -> dict[tuple[object, str], Repair]:
     """By what they replace, which each is given first.
 
-    As shipped the interpreter computes on bfloat16 as on integers, has no constants of it and truncates when it casts
+    As shipped the interpreter computes on bfloat16 and FP8 as on integers, has no constants of it and truncates when it casts
     to it. It broadcasts a comparison of scalars in their dtype, sums a column in one long chain, raises for the argmax
     of NaNs, and on NumPy 2.4 cannot loop to a run-time bound. It builds its table of dtypes anew for each operation,
     and tests each integer result for overflow only to drop the answer.
@@ -81,13 +81,17 @@ def _repairs() -> dict[tuple[object, str], Repair]:
     def rounding_cast(cast: Repair, self: Any, source: Any, target: Any) -> Any:
         if source.dtype.scalar == tl.bfloat16:
             source = interpreter.TensorHandle((source.data.astype(numpy.uint32) << 16).view(numpy.float32), tl.float32)
+        if source.dtype.scalar == tl.float8e4nv:
+            values = torch.tensor(source.data).view(torch.float8_e4m3fn).float().numpy()
+            source = interpreter.TensorHandle(values, tl.float32)
         if target.scalar != tl.bfloat16:
             return cast(self, source, target)
         rounded = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
         return interpreter.TensorHandle(rounded, tl.bfloat16)
 
     def widening_dot(dot: Repair, self: Any, left: Any, right: Any, *rest: Any) -> Any:
-        return dot(self, self.cast_impl(left, tl.float32), self.cast_impl(right, tl.float32), *rest)
+        wide = tl.int32 if left.dtype.scalar.is_int() else tl.float32
+        return dot(self, self.cast_impl(left, wide), self.cast_impl(right, wide), *rest)
 
     def widening(operation: Repair, self: Any, left: Any, right: Any) -> Any:
         if left.dtype.scalar != tl.bfloat16:

@@ -99,6 +99,11 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def as_bytes(codes: Tensor) -> Tensor:
+    """Before sm_89, Triton takes no pointer to 8-bit floats. A kernel casts this one, since a replay may lose the view."""
+    return codes.view(torch.int8)
+
+
 def ceil_div(dividend: int, divisor: int) -> int:
     """Like `triton.cdiv`, without the microseconds that its wrapper costs on every call."""
     return -(-dividend // divisor)

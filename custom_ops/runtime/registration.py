@@ -173,7 +173,7 @@ def _has_kernels(device: torch.device) -> bool:
 
 
 def _is_float64(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype == torch.float64
+    return (value.dtype if isinstance(value, Tensor) else value) is torch.float64
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

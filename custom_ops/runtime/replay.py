@@ -5,7 +5,7 @@ the arguments' signature alone. So one call with each signature is watched. If a
 later ones repeat just that, with their own tensors in its place.
 """
 
-import itertools
+import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -31,8 +31,12 @@ _MOST_SIGNATURES = 1024
 ALIGNMENT = 16
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _ALLOCATORS = frozenset({"empty", "empty_strided"})
-_METADATA = frozenset({"__get__", "size", "stride", "dim", "numel", "element_size", "data_ptr", "promote_types"})
-_VIEWS = frozenset({"reshape", "contiguous", "expand", "unflatten", "transpose", "__getitem__"})
+_METADATA = frozenset(
+    {"__get__", "size", "stride", "dim", "numel", "element_size", "data_ptr", "promote_types", "__len__"}
+)
+_VIEWS = frozenset(
+    {"reshape", "contiguous", "expand", "flatten", "unflatten", "transpose", "view", "narrow", "select", "__getitem__"}
+)
 
 
 class Replays:
@@ -89,20 +93,18 @@ class _Step(NamedTuple):
 
 
 class _Replay:
-    """Buffers are numbered as the op's arguments and then the allocations. A replay keeps no tensor alive."""
+    """Buffers are numbered as the op's arguments and then those that `makers` add. A replay keeps no tensor alive."""
 
-    def __init__(
-        self, device: torch.device, allocated: Sequence[Tensor], steps: list[_Step], outputs: Sequence[int]
-    ) -> None:
+    def __init__(self, device: torch.device, makers: list[Make], steps: list[_Step], outputs: Sequence[int]) -> None:
         self._device_index = device.index if device.type == "cuda" else -1
-        self._allocate = allocator_for(device)
-        self._layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in allocated]
-        self._steps = steps
+        self._makers, self._steps = makers, steps
         self._outputs = operator.itemgetter(*outputs) if outputs else lambda buffers: None
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
         with DeviceGuard(self._device_index):
-            buffers = [*arguments, *itertools.starmap(self._allocate, self._layouts)]
+            buffers = [*arguments]
+            for make in self._makers:
+                buffers.append(make(buffers))
             for relaunch, template, holes, prepared in self._steps:
                 if prepared and not profiler_is_listening():
                     prepared(buffers)
@@ -122,7 +124,7 @@ def _watch(run: Run, arguments: Sequence[Any]) -> tuple[Any, _Replay | None]:
     outputs = [watcher.number_of(output) for output in results if output is not None]
     if not watcher.repeatable:
         return result, None
-    return result, _Replay(arguments[0].device, watcher.buffers[len(arguments) :], watcher.steps, outputs)
+    return result, _Replay(arguments[0].device, watcher.makers, watcher.steps, outputs)
 
 
 class _Watcher(TorchFunctionMode):
@@ -130,26 +132,45 @@ class _Watcher(TorchFunctionMode):
 
     def __init__(self, arguments: Sequence[Any]) -> None:
         self.buffers = [*arguments]
+        self.makers: list[Make] = []
         self.steps: list[_Step] = []
         self.repeatable = True
+        self._parts: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), func.__name__
         if name in _ALLOCATORS:
-            self.buffers.append(result)
+            allocate, layout = allocator_for(result.device), (tuple(result.shape), result.stride(), result.dtype)
+            self._add(result, lambda buffers: allocate(*layout))
         elif name in _VIEWS:
-            self.repeatable &= result.data_ptr() == args[0].data_ptr()
+            if result.data_ptr() != args[0].data_ptr():
+                self._add_part(result, args[0])
         elif name not in _METADATA:
             self.repeatable = False
         return result
 
+    def _add(self, buffer: Tensor, make: Make) -> None:
+        self.buffers.append(buffer)
+        self.makers.append(make)
+
+    def _add_part(self, part: Tensor, whole: Tensor) -> None:
+        """A view that starts within a buffer is a buffer too."""
+        if not part.numel() or part.untyped_storage().data_ptr() != whole.untyped_storage().data_ptr():
+            self.repeatable = False
+            return
+        if part.data_ptr() in self._parts:
+            return
+        self._parts.add(part.data_ptr())
+        source, distance = self._buffer_at(whole), part.data_ptr() - whole.data_ptr()
+        self._add(part, functools.partial(_part_of, source, distance, part.dtype, tuple(part.shape), part.stride()))
+
     def launch(self, launch: Launch) -> None:
         # What Triton does on the way, such as the interpreter's arithmetic, is part of the launch.
-        repeatable, known = self.repeatable, len(self.buffers)
+        repeatable, known = self.repeatable, (len(self.buffers), len(self.makers))
         relaunch = launch.run()
         prepared = launch.prepared(self._buffer_at)
         self.repeatable = repeatable
-        del self.buffers[known:]
+        del self.buffers[known[0] :], self.makers[known[1] :]
 
         template, holes = launch.values, []
         for position, value in enumerate(template):
@@ -189,6 +210,14 @@ class _Watcher(TorchFunctionMode):
         """Arguments that are one tensor in this call need not be in the next, so there must be no doubt."""
         self.repeatable &= len(numbers) == 1
         return numbers[0] if numbers else 0
+
+
+def _part_of(
+    source: int, distance: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], buffers: Sequence[Any]
+) -> Tensor:
+    whole = buffers[source]
+    offset = (whole.storage_offset() * whole.itemsize + distance) // dtype.itemsize
+    return whole.new_empty(0, dtype=dtype).set_(whole.untyped_storage(), offset, shape, strides)
 
 
 def _descriptor(kind: type, fields: dict[str, Any], base: Tensor) -> Any:

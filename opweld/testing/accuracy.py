@@ -56,7 +56,8 @@ def results_of(
     """Outputs and gradients by name. What the op mutates is copied first, and counts among the outputs."""
     arguments = with_gradients(case, arguments) if differentiate else arguments
     written = with_values({name: arguments.get(name) for name in case.mutates}, lambda name, tensor: tensor)
-    outputs = dict(enumerate((*as_tuple(function(**arguments | written)), *written.values())))
+    returned = as_tuple(function(**arguments | written))
+    outputs = dict(enumerate((*(case.decode(*returned) if case.decode else returned), *written.values())))
     results = {
         f"output {index}": output
         for index, output in outputs.items()
@@ -120,13 +121,13 @@ def with_values(arguments: Arguments, change: Callable[[str, Tensor], Tensor]) -
 
 
 def rounded_differently(case: OpCase, arguments: Arguments, step: int) -> Arguments:
+    """Without gradients, the first argument varies. Codes of one byte leave that to their scales, which follow."""
+    first, *others = signature(case.reference).parameters
+    are_codes = first in case.stored and f"{first}_scales" in others
+    varying = case.differentiable or [f"{first}_scales" if are_codes else first]
+
     def rescaled(name: str, x: Tensor) -> Tensor:
-        varies = (
-            name in case.differentiable
-            if case.differentiable
-            else name == next(iter(signature(case.reference).parameters))
-        )
-        return x * (1 + step / 61) if varies and x.is_floating_point() else x
+        return x * (1 + step / 61) if name in varying and x.is_floating_point() else x
 
     return with_values(arguments, rescaled)
 

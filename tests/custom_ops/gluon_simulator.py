@@ -185,7 +185,8 @@ def _wgmma(left, right, acc, use_acc=True, is_async=False):
     reads = {operand.buffer.read() for operand in (left, right) if isinstance(operand, Memory)}
     in_registers = None if isinstance(left, Memory) else left
     left, right = (x.view(x.buffer.value) if isinstance(x, Memory) else x for x in (left, right))
-    wgmma = SimpleNamespace(reads=reads, result=tl.dot(left, right, acc if use_acc else None), done=False)
+    result = tl.dot(left, right, acc if use_acc else None, out_dtype=acc.dtype)
+    wgmma = SimpleNamespace(reads=reads, result=result, done=False)
     wgmma.in_registers = in_registers
     _running.partition.wgmmas.append(wgmma)
     return wgmma

@@ -42,6 +42,12 @@ def sized_call(name, batch, tokens, device):
     def packed(*shape):
         return _packed(*(shape or (WIDTH, WIDTH))).data.to(device)
 
+    def scaled(values):
+        return (values.float() * 64).to(torch.float8_e4m3fn), values[..., :1].float().abs() / 64
+
+    def scaled_layers(count):
+        return *scaled(rows()), *(each for _ in range(count) for each in scaled(weight()))
+
     def latent(size):
         return floats(batch, tokens, 1, size)
 
@@ -167,6 +173,18 @@ def sized_call(name, batch, tokens, device):
         "quantized_moe": lambda: (
             rows(), packed(EXPERTS, 2 * WIDTH, WIDTH), packed(EXPERTS, WIDTH, WIDTH), layout, layout, WIDTH, *choices()
         ),
+        "quantize_rows": lambda: (rows(), "fp8"),
+        "norm_quantize": lambda: (rows(), "fp8-block128", 1e-6, False, floats(WIDTH)),
+        "quantize_blocks": lambda: (floats(batch, tokens, WIDTH), 1, 128),
+        "scaled_linear": lambda: (*scaled_layers(1), torch.bfloat16),
+        "scaled_qkv": lambda: (*scaled_layers(3), torch.bfloat16),
+        "scaled_gate_up": lambda: (*scaled_layers(2), torch.bfloat16),
+        "scaled_linear_quantize": lambda: (*scaled_layers(2), torch.bfloat16, None, None, "silu"),
+        "scaled_group_gemm": lambda: (
+            *scaled(floats(*flat)), *scaled(weight(EXPERTS, WIDTH, WIDTH)), lengths(EXPERTS) // EXPERTS, torch.bfloat16
+        ),
+        "fp8_linear_forward": lambda: (rows(), weight()),
+        "fp8_moe_forward": experts,
         "sum": lambda: (rows(), [1]),
         "dot": lambda: (floats(tokens), floats(tokens)),
         "rope": lambda: (heads(), heads(), floats(batch, tokens, 32), floats(batch, tokens, 32)),

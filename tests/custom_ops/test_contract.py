@@ -55,9 +55,19 @@ def test_many_calls_with_extreme_values_and_in_a_cuda_graph(case, dtype, device)
     for_samples(case, dtype, device, 70, lambda arguments, draw: assert_sound(case, draw, arguments), salt="long")
 
 
+def with_fp8_widened(function):
+    def widened(value):
+        return value.float() if torch.is_tensor(value) and value.dtype == torch.float8_e4m3fn else value
+
+    return lambda *arguments, **options: function(*map(widened, arguments), **options)
+
+
 @every_op
-def test_opcheck(case, device):
+def test_opcheck(case, device, monkeypatch):
     """Only the check of what is written and aliased depends on the kernel, so the others are spared the interpreter."""
+    if case.name.startswith(("scaled_", "fp8_")):  # opcheck compares and sums with calls that take no FP8.
+        monkeypatch.setattr(torch, "allclose", with_fp8_widened(torch.allclose))
+        monkeypatch.setattr(torch.Tensor, "sum", with_fp8_widened(torch.Tensor.sum))
 
     def check(arguments, draw):
         # opcheck cannot copy some empty tensors. The accuracy test has those.

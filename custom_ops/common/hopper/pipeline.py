@@ -38,7 +38,7 @@ def allocate_pipeline(
     """A stage has BUFFERS of the descriptor's blocks and WORDS of metadata. It is empty once CONSUMERS release it."""
     buffers = allocate_buffers(source, STAGES * BUFFERS)
     companions = buffers if companion is None else allocate_buffers(companion, STAGES * BUFFERS)
-    metadata = gl.allocate_shared_memory(gl.int32, [STAGES * WORDS, 1], _WORD_LAYOUT)
+    metadata = allocate_metadata(STAGES * WORDS)
     return Pipeline(buffers, companions, metadata, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, CONSUMERS))
 
 
@@ -151,3 +151,8 @@ def matrix_shape(shape: tuple[int, ...]) -> list[int]:
 def matrix_at(buffers: gl.shared_memory_descriptor, index: tl.tensor) -> gl.shared_memory_descriptor:
     """A buffer without its descriptor's outer dimensions, which have size 1."""
     return buffers.index(index).reshape(matrix_shape(buffers.shape))
+
+
+@gluon.jit
+def allocate_metadata(WORDS: tl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int32, [WORDS, 1], _WORD_LAYOUT)

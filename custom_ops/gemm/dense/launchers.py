@@ -56,7 +56,8 @@ def fused_gate_up(out: Tensor, x: Tensor, gate_weight: Tensor, up_weight: Tensor
 
 
 def linear_swiglu(out: Tensor, x: Tensor, weight: Tensor) -> None:
-    fused_gate_up(out, x, *weight.tensor_split(2), None, None, "silu", 1.0, None, 0.0, *NO_NORM)
+    half = weight.shape[0] // 2
+    fused_gate_up(out, x, weight[:half], weight[half:], None, None, "silu", 1.0, None, 0.0, *NO_NORM)
 
 
 def _project(outs: Sequence[Tensor], layers: Sequence[Layer], x: Tensor, norm: Norm, epilogue: Epilogue) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from opweld.custom_ops.common.activations.glu import NO_GATING, gating_arguments
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.tiles import tile_source, tma_can_read
-from opweld.custom_ops.gemm.quantized import config, kernels
+from opweld.custom_ops.gemm.quantized import config, eight_bit, kernels
 from opweld.custom_ops.gemm.quantized.source import Source, source_of
 from opweld.custom_ops.layers.glu import launchers as glu
 from opweld.custom_ops.layers.norm.prologue import norm_argument, normed_apart
@@ -37,7 +37,7 @@ class Layers:
 
 
 def dequantize(out: Tensor, weight: Tensor, layout: str, outputs: int, inputs: int, dtype: torch.dtype) -> None:
-    write_dense(out, source_of(weight, layout, inputs))
+    write_dense(out, source_of(weight, layout, outputs, inputs))
 
 
 def write_dense(out: Tensor, source: Source) -> None:
@@ -65,7 +65,11 @@ def quantized_linear(
     residual: Tensor | None,
     *norm: Any,
 ) -> None:
-    multiply([out], _normed_rows(x, norm), [source_of(weight, layout, x.shape[-1])], [bias], residual=residual)
+    if rounding := eight_bit.rounding_layout(layout, x):
+        eight_bit.project([out], x, rounding, [weight], [bias], norm, residual)
+        return
+    source = source_of(weight, layout, outputs, x.shape[-1])
+    multiply([out], _normed_rows(x, norm), [source], [bias], residual=residual)
 
 
 def quantized_linear_backward(grad_x: Tensor, grad: Tensor, weight: Tensor, layout: str, inputs: int) -> None:
@@ -77,17 +81,26 @@ def quantized_linear_backward(grad_x: Tensor, grad: Tensor, weight: Tensor, layo
 
 
 def quantized_qkv(outs: tuple[Tensor, Tensor, Tensor], x: Tensor, *rest: Any) -> None:
-    sources = [source_of(weight, rest[3], x.shape[-1]) for weight in rest[:3] if weight is not None]
-    multiply(outs[: len(sources)], _normed_rows(x, rest[8:]), sources, rest[5 : 5 + len(sources)])
+    layout, outputs = rest[3:5]
+    weights, biases = rest[: len(outputs)], rest[5 : 5 + len(outputs)]
+    if rounding := eight_bit.rounding_layout(layout, x):
+        eight_bit.project(outs[: len(outputs)], x, rounding, weights, biases, rest[8:])
+        return
+    sources = [source_of(weight, layout, width, x.shape[-1]) for weight, width in zip(weights, outputs, strict=True)]
+    multiply(outs[: len(outputs)], _normed_rows(x, rest[8:]), sources, biases)
 
 
 def quantized_gate_up(
     out: Tensor, x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, layout: str, outputs: int, *rest: Any
 ) -> None:
-    biases, gating, rows = rest[:2], rest[2:6], _normed_rows(x, rest[6:])
-    gate, clamped = source_of(gate_weight, layout, x.shape[-1]), gating[2] is not None
-    if up_weight is not None:
-        multiply([out], rows, [gate, source_of(up_weight, layout, x.shape[-1])], biases, gating=gating, clamped=clamped)
+    biases, gating, weights = rest[:2], rest[2:6], [gate_weight] if up_weight is None else [gate_weight, up_weight]
+    if rounding := eight_bit.rounding_layout(layout, x):
+        eight_bit.project([out], x, rounding, weights, biases, rest[6:], gating=gating)
+        return
+    rows, clamped = _normed_rows(x, rest[6:]), gating[2] is not None
+    gate, *up = (source_of(weight, layout, 2 * outputs // len(weights), x.shape[-1]) for weight in weights)
+    if up:
+        multiply([out], rows, [gate, *up], biases, gating=gating, clamped=clamped)
     elif outputs % gate.format.strip == 0:
         first_up_strip = outputs // gate.format.strip
         multiply([out], rows, [gate, gate], biases, gating=gating, first_up_strip=first_up_strip, clamped=clamped)

@@ -11,6 +11,7 @@ from opweld.custom_ops.common.activations.glu import gated
 from opweld.custom_ops.common.pdl import prefetch
 from opweld.custom_ops.common.tensor_cores import accumulate, awaited, sum_slices
 from opweld.custom_ops.gemm.quantized.fields import middle
+from opweld.custom_ops.gemm.quantized.row_major import load_rows_of_codes
 from opweld.custom_ops.gemm.quantized.weights import (
     address,
     in_output_order,
@@ -47,6 +48,9 @@ def prefetch_codes(
     if TILES:
         tiles = tl.minimum(start_k // 16 + tl.arange(0, TILES)[None, None, :, None], (F.inputs - 1) // 16)
         sectors = tl.arange(0, 4)[None, None, None, :] * 64
+        if F.by_rows:  # The same bytes, as 64 at a time of each row.
+            rows = tl.arange(0, TILES)[None, None, :, None] % 4 * 4 + sectors // 64
+            tiles, sectors = tiles // 4 * 4, rows * (F.codes.strip // F.strip)
         prefetch(address(weight[0], F, "codes", expert, strips, tiles, tl.int8) + sectors, USE_GDC)
 
 
@@ -74,7 +78,9 @@ def mainloop(
     """
     EVEN_K: tl.constexpr = F.inputs % K == 0 and K % (SLICES * BLOCK_K) == 0
     channel_scales = load_channel_scales(weight, F, expert, strips)
-    if SLICES > 1:
+    if SLICES > 1 and F.by_rows:
+        acc = _row_major_mainloop(weight, F, expert, strips, x, rows, start_k, K, SLICES, BLOCK_K, STAGES, EVEN_K)
+    elif SLICES > 1:
         acc = _sliced_k_mainloop(
             weight, F, expert, strips, x, rows, start_k, K, SLICES, BLOCK_K, STAGES, EVEN_K, KEEPS_INFINITY
         )
@@ -140,6 +146,36 @@ def _sliced_k_mainloop(
                 acc += (tl.dot(plane, values, earlier[INDEX]),)
     by_output = joined(acc).reshape(SLICES, HEIGHT, x.shape[0], 2, IN_WORD // 2).permute(0, 1, 4, 3, 2)
     return sum_slices(by_output.reshape(SLICES, HEIGHT * IN_WORD, x.shape[0]))
+
+
+@triton.jit
+def _row_major_mainloop(
+    weight: tl.tuple,
+    F: tl.constexpr,
+    expert: tl.tensor,
+    strips: tl.tensor,
+    x: tl.tensor,
+    rows: tl.tuple,
+    start_k: tl.tensor,
+    K: tl.constexpr,
+    SLICES: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    EVEN_K: tl.constexpr,
+) -> tl.tensor:
+    """Sliced-K. A slice lies in one block, whose scale is applied to its sums."""
+    acc = tl.zeros((SLICES, strips.shape[1] * F.strip, x.shape[0]), tl.float32)
+    offs_k = tl.arange(0, SLICES)[:, None, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, None, :]
+    for k in tl.range(0, K, SLICES * BLOCK_K, num_stages=STAGES):
+        values = _load_rows(x[None, :, None], rows[0][None, :, None], rows[1], start_k + k, offs_k, F, EVEN_K)
+        codes, scales = load_rows_of_codes(
+            weight, F, expert, strips, start_k + k, values.dtype, SLICES, BLOCK_K, EVEN_K
+        )
+        if F.scales is None:
+            acc = tl.dot(codes, values.permute(0, 2, 1), acc)
+        else:
+            acc += tl.dot(codes, values.permute(0, 2, 1)) * scales
+    return sum_slices(acc)
 
 
 @triton.jit

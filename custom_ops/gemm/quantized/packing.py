@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opweld.fake_impls.weight_layout import TILE_INPUTS, TILE_WORDS, WORDS_ACROSS, Layout, parse_layout
+from opweld.fake_impls.weight_layout import TILE_INPUTS, TILE_WORDS, WORDS_ACROSS, Layout, parse_strips
 
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 FP8_NAN = 0x7F
@@ -57,13 +57,13 @@ def pack(
     if global_scale is not None:
         channel_scales *= global_scale
     if scales.shape[1] == 1:
-        layout = parse_layout(Layout(kind, zeros=zeros is not None).name)
+        layout = parse_strips(Layout(kind, zeros=zeros is not None).name)
         return _pack(layout, codes, None, zeros, channel_scales * scales.double()[:, 0]), layout
     if kind.startswith("int"):
         stored = str(scales.dtype).removeprefix("torch.") if scales.itemsize == 2 else "float32"
     else:
         stored = BYTE_SCALE_DTYPES.get(scales.dtype, "float32")
-    layout = parse_layout(Layout(kind, group_size or 0, stored, zeros is not None).name)
+    layout = parse_strips(Layout(kind, group_size or 0, stored, zeros is not None).name)
     return _pack(layout, codes, scales, zeros, channel_scales), layout
 
 

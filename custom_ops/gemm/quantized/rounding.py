@@ -10,6 +10,8 @@ from torch import Tensor
 from opweld.custom_ops.gemm.quantized.packing import FP4_VALUES
 
 FORMATS = ("int4", "int4-groupN", "int8", "int8-groupN", "fp8", "fp8-block128", "nvfp4", "mxfp4")
+WIDE = "16-bit"
+"""Activations that keep the model's dtype."""
 
 _FORMAT = re.compile(r"(int4|int8)(?:-group([1-9]\d*))?|fp8|fp8-block128|nvfp4|mxfp4")
 _LARGEST_FP8, _LARGEST_FP4 = 448.0, FP4_VALUES[-1]
@@ -31,6 +33,13 @@ def check_format(format: str) -> None:
     found = _FORMAT.fullmatch(format)
     if not found or int(found[2] or 0) % 16:
         raise ValueError(f"opweld: format is {format!r}, but must be one of {', '.join(FORMATS)}; N a multiple of 16")
+
+
+def check_activations(format: str, activations: str) -> None:
+    allowed = {"fp8": ["fp8"], "fp8-block128": ["fp8", "fp8-block128"], "int8": ["int8"]}.get(format, [])
+    if activations not in (WIDE, *allowed):
+        choices = " or ".join(map(repr, (WIDE, *allowed)))
+        raise ValueError(f"opweld: activations is {activations!r}, but must be {choices} with the format {format!r}")
 
 
 def round_matrix(weight: Tensor, format: str) -> Rounded:

@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from opweld.fake_impls.weight_layout import SCALE_BYTES, TILE_INPUTS, TILE_WORDS, WORDS_ACROSS, Layout, parse_layout
+from opweld.fake_impls.quantize import SCALE_BLOCK, blocks_in
+from opweld.fake_impls.weight_layout import (
+    SCALE_BYTES,
+    TILE_INPUTS,
+    TILE_WORDS,
+    WORDS_ACROSS,
+    Layout,
+    RowLayout,
+    parse_layout,
+)
 
 _ALIGNMENT = 16
 
@@ -36,6 +45,8 @@ class Format:
     channel_scales: Plane | None
     across: bool = False
     """Whether a group is of outputs instead. A step is then a group, and holds a scale for every input."""
+    by_rows: bool = False
+    """Whether it has a `RowLayout`. The scales' `strip` is then from one block of 128 outputs to the next."""
 
     @property
     def in_word(self) -> int:
@@ -66,8 +77,10 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
 
-def source_of(weight: Tensor, layout_name: str, inputs: int) -> Source:
+def source_of(weight: Tensor, layout_name: str, outputs: int, inputs: int) -> Source:
     layout, weight = parse_layout(layout_name), aligned(weight)
+    if isinstance(layout, RowLayout):
+        return _source_by_rows(weight, layout, outputs, inputs)
     offsets, strides = layout.planes(inputs), (weight.stride(0) if weight.dim() == 3 else 0, weight.shape[-1])
     format = Format(
         layout.codes,
@@ -80,6 +93,23 @@ def source_of(weight: Tensor, layout_name: str, inputs: int) -> Source:
         channel_scales=Plane(offsets.channel_scales, *strides, 0),
     )
     return Source((weight, weight, weight), format)
+
+
+def _source_by_rows(weight: Tensor, layout: RowLayout, outputs: int, inputs: int) -> Source:
+    kind, expert = layout.format.partition("-")[0], weight.stride(0) if weight.dim() == 3 else 0
+    strip, by_blocks = Layout(kind).strip, layout.by_blocks
+    format = Format(
+        kind,
+        inputs,
+        SCALE_BLOCK if by_blocks else whole_group(inputs),
+        "float32" if by_blocks else None,
+        codes=Plane(0, expert, strip * weight.shape[-1], TILE_INPUTS),
+        scales=Plane(0, expert, 4 * blocks_in(inputs), 4) if by_blocks else None,
+        zeros=None,
+        channel_scales=None if by_blocks else Plane(0, expert, 4 * strip, 0),
+        by_rows=True,
+    )
+    return Source((weight, weight[..., layout.rows(outputs) :, :], weight), format)
 
 
 def whole_group(inputs: int) -> int:

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.gemm.quantized.fields import decode, middle, scale_values, shortfall, zero_values
+from opweld.custom_ops.gemm.quantized.row_major import load_rows_of_codes
 from opweld.custom_ops.gemm.quantized.source import Format, Plane
 
 
@@ -140,16 +141,25 @@ def load_tile(
     EVEN_K: tl.constexpr,
 ) -> tl.tensor:
     """[BLOCK_N, BLOCK_K], but for the channel scales. Each of a group of four warps gets rows of its own strip."""
-    codes, scales, zeros = load_codes(weight, F, expert, strips, start_k, dtype, 1, BLOCK_K, EVEN_K)
-    tile = joined(scaled(codes, scales, zeros, F)).reshape(strips.shape[1], BLOCK_K // 16, 8, 16, 2, F.in_word // 2)
-    return tile.permute(5, 0, 4, 2, 1, 3).reshape(strips.shape[1] * F.strip, BLOCK_K)
+    if F.by_rows:
+        WIDE: tl.constexpr = dtype if F.scales is None else tl.float32  # A block's scale may be too small for float16.
+        tile, scales = load_rows_of_codes(weight, F, expert, strips, start_k, WIDE, 1, BLOCK_K, EVEN_K)
+        if F.scales is not None:
+            tile = (tile * scales).to(dtype)
+    else:
+        codes, scales, zeros = load_codes(weight, F, expert, strips, start_k, dtype, 1, BLOCK_K, EVEN_K)
+        tile = joined(scaled(codes, scales, zeros, F)).reshape(strips.shape[1], BLOCK_K // 16, 8, 16, 2, F.in_word // 2)
+        tile = tile.permute(5, 0, 4, 2, 1, 3)
+    return tile.reshape(strips.shape[1] * F.strip, BLOCK_K)
 
 
 @triton.jit
 def in_output_order(tile: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """A matrix whose rows are those of `load_tile`, with them in order."""
-    split = tile.reshape(F.in_word // 2, tile.shape[0] // F.strip, 2, 8, tile.shape[1])
-    return split.permute(1, 3, 0, 2, 4).reshape(tile.shape)
+    if not F.by_rows:
+        split = tile.reshape(F.in_word // 2, tile.shape[0] // F.strip, 2, 8, tile.shape[1])
+        tile = split.permute(1, 3, 0, 2, 4).reshape(tile.shape)
+    return tile
 
 
 @triton.jit

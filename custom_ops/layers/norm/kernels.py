@@ -10,6 +10,7 @@ import triton.language as tl
 
 from opweld.custom_ops.common.activations.pointwise import value_and_slope
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
+from opweld.custom_ops.common.quantization import store_quantized
 from opweld.custom_ops.common.tiles import address_2d, address_3d, load_float
 
 # Of a row too wide for one tile: its mean, its rstd, and backward's c1 = mean(wdy * x_hat) and c2 = mean(wdy).
@@ -85,6 +86,8 @@ def _mean(total: tl.tensor, N: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["M"])
 def norm_forward(
     out: tl.tensor,
+    out_scales: tl.tensor,
+    static_scale: tl.tensor,
     residual_out: tl.tensor,
     x: tl.tuple,
     x_gate: tl.tuple,
@@ -103,6 +106,8 @@ def norm_forward(
     CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROUND_BEFORE_WEIGHT: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
+    Q: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     USE_GDC: tl.constexpr,
@@ -131,7 +136,11 @@ def norm_forward(
         y += _load_grouped(shift, offs_m, offs_n, mask)
     if ACTIVATION is not None:
         y *= value_and_slope(gates, ACTIVATION)[0]
-    tl.store(out + offs_m * N + offs_n, y, mask)
+    if Q is None:
+        tl.store(out + offs_m * N + offs_n, y, mask)
+    else:
+        given = None if static_scale is None else tl.load(static_scale)
+        store_quantized(out, out_scales, given, y.to(OUT_DTYPE), offs_m, offs_n, offs_m < M, N, 0, Q)
 
 
 @triton.jit(do_not_specialize=["M"])

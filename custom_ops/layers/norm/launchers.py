@@ -3,16 +3,27 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from opweld.custom_ops.common.pdl import pdl_options
+from opweld.custom_ops.common.quantization import Quantization
 from opweld.custom_ops.layers.norm import config, kernels
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, strided, strided_rows
 from opweld.fake_impls.checks import empty
+
+
+class Quantized(NamedTuple):
+    """The result is rounded to `dtype`, and then to 8 bits."""
+
+    scales: Tensor
+    static_scale: Tensor | None
+    dtype: torch.dtype
+    rounding: Quantization
 
 
 def rms_norm(out: Tensor, x: Tensor, *settings: Any) -> None:
@@ -29,7 +40,7 @@ def add_rms_norm(
     round_before_weight: bool,
     out_dtype: torch.dtype | None,
 ) -> None:
-    _forward(*outputs, x, residual, x.shape[-1], weight, None, eps, weight_offset, round_before_weight, center=False)
+    normalize(*outputs, x, residual, x.shape[-1], weight, None, eps, weight_offset, round_before_weight, center=False)
 
 
 def layer_norm(out: Tensor, x: Tensor, *settings: Any) -> None:
@@ -46,13 +57,13 @@ def add_layer_norm(
     eps: float,
     out_dtype: torch.dtype | None,
 ) -> None:
-    _forward(*outputs, x, residual, math.prod(normalized_shape), weight, bias, eps, 0.0, False, center=True)
+    normalize(*outputs, x, residual, math.prod(normalized_shape), weight, bias, eps, 0.0, False, center=True)
 
 
 def gated_rms_norm(
     out: Tensor, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, activation: str, round_before_weight: bool
 ) -> None:
-    _forward(out, None, x, None, x.shape[-1], weight, None, eps, 0.0, round_before_weight, False, gate, activation)
+    normalize(out, None, x, None, x.shape[-1], weight, None, eps, 0.0, round_before_weight, False, gate, activation)
 
 
 def modulated_norm(out: Tensor, x: Tensor, *settings: Any) -> None:
@@ -73,11 +84,11 @@ def add_modulated_norm(
     bias: Tensor | None,
     out_dtype: torch.dtype | None,
 ) -> None:
-    forward = partial(_forward, x_gate=gate, scale=scale, shift=shift, scale_offset=scale_offset)
+    forward = partial(normalize, x_gate=gate, scale=scale, shift=shift, scale_offset=scale_offset)
     forward(*outputs, x, residual, x.shape[-1], weight, bias, eps, 0.0, False, center)
 
 
-def _forward(
+def normalize(
     out: Tensor,
     residual_out: Tensor | None,
     x: Tensor,
@@ -96,6 +107,7 @@ def _forward(
     scale: Tensor | None = None,
     shift: Tensor | None = None,
     scale_offset: float | None = None,
+    quantized: Quantized | None = None,
 ) -> None:
     if x.numel() == 0:
         return
@@ -108,6 +120,10 @@ def _forward(
         ceil_div(M, tiles.block_m) * num_pid_n,
         x.device,
         out=out,
+        out_scales=quantized and quantized.scales,
+        static_scale=quantized and quantized.static_scale,
+        OUT_DTYPE=quantized and getattr(tl, str(quantized.dtype).removeprefix("torch.")),
+        Q=quantized and quantized.rounding,
         residual_out=residual_out,
         bias=contiguous(bias),
         scale=_grouped_rows(scale, x.shape),

@@ -18,10 +18,10 @@ def rms_norm(
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    normed = _standardize(x, 1, eps, center=False)
+    normed = standardize(x, 1, eps, center=False)
     if round_before_weight:
         normed = normed.to(x.dtype).to(normed.dtype)
-    return _affine(normed, weight, None, weight_offset).to(out_dtype or x.dtype)
+    return affine(normed, weight, None, weight_offset).to(out_dtype or x.dtype)
 
 
 def input_norm(x: Tensor, weight: Tensor | None, eps: float | None, weight_offset: float) -> Tensor:
@@ -50,8 +50,8 @@ def layer_norm(
     eps: float = 1e-5,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    normed = _standardize(x, len(normalized_shape), eps, center=True)
-    return _affine(normed, weight, bias, 0.0).to(out_dtype or x.dtype)
+    normed = standardize(x, len(normalized_shape), eps, center=True)
+    return affine(normed, weight, bias, 0.0).to(out_dtype or x.dtype)
 
 
 def add_layer_norm(
@@ -79,7 +79,7 @@ def norm_backward(
     center: bool,
 ) -> tuple[Tensor | None, ...]:
     def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        return _affine(_standardize(x, len(normalized_shape), eps, center), weight, bias, weight_offset), x
+        return affine(standardize(x, len(normalized_shape), eps, center), weight, bias, weight_offset), x
 
     return reference_gradients(forward, (x, weight, bias), (grad, grad_sum))
 
@@ -116,8 +116,8 @@ def modulated_norm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    normed = _affine(_standardize(x, 1, eps, center), weight, bias, 0.0)
-    return _affine(normed, scale, shift, scale_offset).to(out_dtype or x.dtype)
+    normed = affine(standardize(x, 1, eps, center), weight, bias, 0.0)
+    return affine(normed, scale, shift, scale_offset).to(out_dtype or x.dtype)
 
 
 def add_modulated_norm(
@@ -138,7 +138,7 @@ def add_modulated_norm(
     return modulated_norm(total, scale, shift, eps, center, scale_offset, weight, bias, out_dtype), total
 
 
-def _standardize(x: Tensor, trailing: int, eps: float, center: bool) -> Tensor:
+def standardize(x: Tensor, trailing: int, eps: float, center: bool) -> Tensor:
     dims = tuple(range(-trailing, 0))
     x = x.to(accumulator_dtype(x))
     if center:
@@ -146,7 +146,7 @@ def _standardize(x: Tensor, trailing: int, eps: float, center: bool) -> Tensor:
     return x * torch.rsqrt(x.square().mean(dims, keepdim=True) + eps)
 
 
-def _affine(normed: Tensor, weight: Tensor | None, bias: Tensor | None, weight_offset: float) -> Tensor:
+def affine(normed: Tensor, weight: Tensor | None, bias: Tensor | None, weight_offset: float) -> Tensor:
     if weight is not None:
         normed = normed * (weight.to(accumulator_dtype(weight)) + weight_offset)
     return normed if bias is None else normed + bias

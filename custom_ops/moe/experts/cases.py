@@ -81,9 +81,13 @@ def _sample_combine(draw: Draw) -> Arguments:
     }
 
 
-def _sample_experts(draw: Draw, sizes: Sequence[tuple[int, int, int]] = _EXPERT_SIZES) -> Arguments:
+def sample_experts(
+    draw: Draw,
+    sizes: Sequence[tuple[int, int, int]] = _EXPERT_SIZES,
+    widths: Sequence[tuple[int, int]] = ((64, 32), (144, 136), (1, 1), (33, 7)),
+) -> Arguments:
     tokens, top_k, experts = draw.choice(*sizes)
-    hidden, width = draw.choice((64, 32), (144, 136), (1, 1), (33, 7))
+    hidden, width = draw.choice(*widths)
     biased = draw.choice(False, True)
     return {
         "x": draw.floats((tokens, hidden)),
@@ -99,7 +103,7 @@ def _sample_experts(draw: Draw, sizes: Sequence[tuple[int, int, int]] = _EXPERT_
 
 
 def _sample_step(draw: Draw) -> Arguments:
-    arguments = _sample_experts(draw, sizes=((1, 3, 5), (2, 2, 16), (9, 2, 4), (0, 2, 3)))
+    arguments = sample_experts(draw, sizes=((1, 3, 5), (2, 2, 16), (9, 2, 4), (0, 2, 3)))
     shape = arguments["x"].shape
     return arguments | sample_input_norm(draw, shape[1]) | {"residual": draw.choice(draw.floats(shape), None)}
 
@@ -155,7 +159,7 @@ def _fused_moe_reference(**arguments: Any) -> Tensor:
     return reference.fused_moe_forward(**arguments)[0]
 
 
-_INFINITE_WEIGHT = Exemption(
+INFINITE_WEIGHT = Exemption(
     Waived.PROPAGATION,
     ".*infinity in topk_weights",
     "The product takes its sign from an expert's result, however near to 0 that is.",
@@ -190,13 +194,13 @@ CASES = (
         torch.ops.opweld.fused_moe.default,
         _fused_moe_reference,
         inspect.getdoc(ops.fused_moe) or "",
-        _sample_experts,
+        sample_experts,
         {f"T{tokens}": partial(experts_workload, tokens=tokens) for tokens in (1, 64, TOKENS)},
         differentiable=("x", "w13", "w2", "topk_weights", "b13", "b2"),
         measure=experts_cost,
-        exemptions=(_INFINITE_WEIGHT,),
+        exemptions=(INFINITE_WEIGHT,),
     ),
     OpCase.of(
-        ops.fused_moe_step, _sample_step, {"T1": _step_workload}, measure=experts_cost, exemptions=(_INFINITE_WEIGHT,)
+        ops.fused_moe_step, _sample_step, {"T1": _step_workload}, measure=experts_cost, exemptions=(INFINITE_WEIGHT,)
     ),
 )

@@ -16,14 +16,16 @@ from opweld.custom_ops.moe.experts.few_tokens import run_unsorted
 from opweld.custom_ops.moe.experts.grouped_gemm import SortedRows
 from opweld.custom_ops.moe.experts.layer import Experts, Gate, split_arguments
 from opweld.custom_ops.moe.experts.sort import sort_rows
-from opweld.custom_ops.moe.experts.weight_grad import bias_gradient, weight_gradient
+from opweld.custom_ops.moe.experts.weight_grad import bias_gradient
 from opweld.custom_ops.runtime.launch import launch, power_of_two_above, strided
 from opweld.fake_impls.checks import empty
 
 
-def fused_moe_forward(outputs: tuple[Tensor, Tensor], x: Tensor, *rest: Any) -> None:
+def fused_moe_forward(
+    outputs: tuple[Tensor, Tensor], x: Tensor, *rest: Any, products: type[SortedRows] = SortedRows
+) -> None:
     (out, projection), (layer, gate, (keep_projection,)) = outputs, split_arguments(rest)
-    _forward(out, x, layer, gate, projection=projection if keep_projection else None)
+    _forward(out, x, layer, gate, projection=projection if keep_projection else None, products=products)
 
 
 def fused_moe_step(out: Tensor, x: Tensor, *rest: Any) -> None:
@@ -39,26 +41,34 @@ def _forward(
     residual: Tensor | None = None,
     norm: Norm = NO_NORM,
     projection: Tensor | None = None,
+    products: type[SortedRows] = SortedRows,
 ) -> None:
     w13, w2, topk_weights, topk_ids, b13, b2 = layer
     (experts, hidden_size, width), top_k, pairs = w2.shape, topk_ids.shape[1], topk_ids.numel()
-    if projection is None and config.runs_unsorted(pairs, top_k, experts):
+    if projection is None and products is SortedRows and config.runs_unsorted(pairs, top_k, experts):
         run_unsorted(out, x, layer, gate, norm, residual)
         return
     x = normed_apart(x, norm)
-    rows = SortedRows.of(topk_ids, experts, cover_leftovers=projection is not None)
+    rows = products.of(topk_ids, experts, cover_leftovers=projection is not None)
     hidden, results = empty(x, (pairs, width)), empty(x, (pairs, hidden_size))
     rows.multiply(hidden, x, w13, b13, top_k=top_k, gate=gate, projection=projection)
     rows.multiply(results, hidden, w2, b2, scatter=True)
     sum_pairs(out, results, topk_ids, experts, topk_weights, residual)
 
 
-def fused_moe_backward(outputs: tuple[Tensor, ...], grad: Tensor, projection: Tensor, x: Tensor, *rest: Any) -> None:
+def fused_moe_backward(
+    outputs: tuple[Tensor, ...],
+    grad: Tensor,
+    projection: Tensor,
+    x: Tensor,
+    *rest: Any,
+    products: type[SortedRows] = SortedRows,
+) -> None:
     grad_x, grad_topk_weights, grad_w13, grad_w2, grad_b13, grad_b2 = outputs
     (w13, w2, topk_weights, topk_ids, b13, b2), gate, (weight_grads,) = split_arguments(rest)
     (experts, hidden_size, width), top_k, pairs = w2.shape, topk_ids.shape[1], topk_ids.numel()
     topk_weights = topk_weights.contiguous()
-    rows = SortedRows.of(topk_ids, experts)
+    rows = products.of(topk_ids, experts)
     sorted_token_ids, sizes = rows.sorted_token_ids, rows.sizes
     assert sorted_token_ids is not None
 
@@ -98,10 +108,10 @@ def fused_moe_backward(outputs: tuple[Tensor, ...], grad: Tensor, projection: Te
         BLOCK_N=min(power_of_two_above(width), 1024),
     )
     if weight_grads:
-        weight_gradient(grad_w2, by_pair, hidden, sizes)
+        rows.weight_gradient(grad_w2, by_pair, hidden)
         if b2 is not None:
             bias_gradient(grad_b2, by_pair, sizes, *((topk_weights, sorted_token_ids) if weighted_grad is None else ()))
-        weight_gradient(grad_w13, grad_projection, sort_rows(by_pair, x, sorted_token_ids, top_k), sizes)
+        rows.weight_gradient(grad_w13, grad_projection, sort_rows(by_pair, x, sorted_token_ids, top_k))
         if b13 is not None:
             bias_gradient(grad_b13, grad_projection, sizes)
     rows.multiply(by_pair, grad_projection, w13.mT, scatter=True)

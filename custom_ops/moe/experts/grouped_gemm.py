@@ -153,12 +153,12 @@ class SortedRows:
         self.sizes, self.M, self.sorted_token_ids, self.cover_leftovers = sizes, M, sorted_token_ids, cover_leftovers
         self._schedule: Schedule | None = None
 
-    @staticmethod
-    def of(topk_ids: Tensor, num_experts: int, cover_leftovers: bool = False) -> "SortedRows":
+    @classmethod
+    def of(cls, topk_ids: Tensor, num_experts: int, cover_leftovers: bool = False) -> "SortedRows":
         """A row for each pair of a token and an expert that it chose."""
         sorted_token_ids, _, sizes = outputs = fake.moe_sort(topk_ids, num_experts)
         moe_sort(outputs, topk_ids, num_experts)
-        return SortedRows(sizes, topk_ids.numel(), sorted_token_ids, cover_leftovers)
+        return cls(sizes, topk_ids.numel(), sorted_token_ids, cover_leftovers)
 
     def schedule(self, block_m: int) -> Schedule:
         if self._schedule is None or self._schedule.block_m != block_m:
@@ -218,6 +218,9 @@ class SortedRows:
             FLATTEN=tiles.flatten,
             **tiles.arguments() | {"BLOCK_N": block_n},
         )
+
+    def weight_gradient(self, out: Tensor, grad: Tensor, x: Tensor) -> None:
+        weight_gradient(out, grad, x, self.sizes)
 
 
 _NO_GATE = Gate("silu", 1.0, None, 0.0, interleaved=False)

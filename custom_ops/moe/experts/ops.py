@@ -69,15 +69,21 @@ def _moe_combine_gradient(call: SimpleNamespace, grad: Tensor) -> dict[str, Tens
     return dict(zip(("rows", "topk_weights"), grads, strict=True), residual=grad)
 
 
-@fused_moe_forward.gradient(
-    saves=("projection", "x", "topk_weights", "topk_ids", *_EXPERT_PARAMETERS),
-    outputs=("out", "projection"),
-    constant_outputs=("projection",),
-)
-def _fused_moe_gradient(call: SimpleNamespace, grad: Tensor, _: None) -> dict[str, Tensor]:
-    tensors = (call.x, call.w13, call.w2, call.topk_weights, call.topk_ids, call.b13, call.b2)
-    gating = (call.activation, call.alpha, call.limit, call.up_offset, call.interleaved)
-    # A graph traced for inference kept no projection, and may be differentiated all the same.
-    projection = call.projection if call.keep_projection else fused_moe_forward(*tensors, *gating, True)[1]
-    grads = fused_moe_backward(grad, projection, *tensors, *gating, not call.needs.isdisjoint(_EXPERT_PARAMETERS))
-    return dict(zip(("x", "topk_weights", *_EXPERT_PARAMETERS), grads, strict=True))
+def register_gradient(forward: Op, backward: Op) -> None:
+    """For ops with the arguments of `fused_moe_forward` and `fused_moe_backward`."""
+
+    @forward.gradient(
+        saves=("projection", "x", "topk_weights", "topk_ids", *_EXPERT_PARAMETERS),
+        outputs=("out", "projection"),
+        constant_outputs=("projection",),
+    )
+    def gradient(call: SimpleNamespace, grad: Tensor, _: None) -> dict[str, Tensor]:
+        tensors = (call.x, call.w13, call.w2, call.topk_weights, call.topk_ids, call.b13, call.b2)
+        gating = (call.activation, call.alpha, call.limit, call.up_offset, call.interleaved)
+        # A graph traced for inference kept no projection, and may be differentiated all the same.
+        projection = call.projection if call.keep_projection else forward(*tensors, *gating, True)[1]
+        grads = backward(grad, projection, *tensors, *gating, not call.needs.isdisjoint(_EXPERT_PARAMETERS))
+        return dict(zip(("x", "topk_weights", *_EXPERT_PARAMETERS), grads, strict=True))
+
+
+register_gradient(fused_moe_forward, fused_moe_backward)

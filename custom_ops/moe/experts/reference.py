@@ -1,6 +1,7 @@
 """Mixture of experts in plain torch."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,8 @@ from opweld.custom_ops.layers.glu.reference import gated_activation
 from opweld.custom_ops.layers.norm.reference import input_norm
 from opweld.custom_ops.runtime.registration import reference_gradients
 from opweld.fake_impls.checks import accumulator_dtype
+
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def _scored(values: Tensor, score: str) -> Tensor:
@@ -71,12 +74,14 @@ def moe_sort(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor
     return dst_src.int(), dst_src.argsort().int(), sizes.int()
 
 
-def group_gemm(x: Tensor, weight: Tensor, sizes: Tensor, bias: Tensor | None = None) -> Tensor:
+def group_gemm(
+    x: Tensor, weight: Tensor, sizes: Tensor, bias: Tensor | None = None, linear: Linear = F.linear
+) -> Tensor:
     rows = x.shape[0]
     ends = sizes.long().clamp(0, rows).cumsum(0).clamp(max=rows).tolist()
     *runs, rest = x.tensor_split(ends)
     biases = [None] * len(runs) if bias is None else bias.to(x.dtype).unbind()
-    products = [F.linear(*operands) for operands in zip(runs, weight.unbind(), biases, strict=True)]
+    products = [linear(*operands) for operands in zip(runs, weight.unbind(), biases, strict=True)]
     return torch.cat((*products, x.new_zeros(rest.shape[0], weight.shape[1])))
 
 
@@ -126,12 +131,13 @@ def fused_moe_forward(
     up_offset: float = 0.0,
     interleaved: bool = False,
     keep_projection: bool = True,
+    linear: Linear = F.linear,
 ) -> tuple[Tensor, Tensor | None]:
     experts, _, width = w2.shape
     dst_src, src_dst, sizes = moe_sort(topk_ids, experts)
-    projection = group_gemm(x[dst_src // max(topk_ids.shape[1], 1)], w13, sizes, b13)
+    projection = group_gemm(x[dst_src // max(topk_ids.shape[1], 1)], w13, sizes, b13, linear)
     gate, up = (projection[:, 0::2], projection[:, 1::2]) if interleaved else projection.tensor_split([width], 1)
-    rows = group_gemm(gated_activation(gate, up, activation, alpha, limit, up_offset), w2, sizes, b2)
+    rows = group_gemm(gated_activation(gate, up, activation, alpha, limit, up_offset), w2, sizes, b2, linear)
     out = moe_combine(rows, topk_weights, src_dst, mask=(topk_ids < 0) | (topk_ids >= experts))
     return out, projection.detach() if keep_projection else None
 
@@ -175,10 +181,11 @@ def fused_moe_backward(
     up_offset: float,
     interleaved: bool,
     weight_grads: bool,
+    linear: Linear = F.linear,
 ) -> tuple[Tensor | None, ...]:
     def forward(x: Tensor, weights: Tensor, w13: Tensor, w2: Tensor, b13: Tensor | None, b2: Tensor | None) -> Tensor:
         gating = (activation, alpha, limit, up_offset, interleaved)
-        return fused_moe_forward(x, w13, w2, weights, topk_ids, b13, b2, *gating)[0]
+        return fused_moe_forward(x, w13, w2, weights, topk_ids, b13, b2, *gating, linear=linear)[0]
 
     grads = reference_gradients(forward, (x, topk_weights, w13, w2, b13, b2), (grad,))
     return grads if weight_grads else (*grads[:2], None, None, None, None)

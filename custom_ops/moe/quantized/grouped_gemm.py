@@ -10,19 +10,27 @@ from torch import Tensor
 from opweld.custom_ops.common.activations.glu import NO_GATING
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, pdl_options
 from opweld.custom_ops.common.tiles import address_2d, load_float
+from opweld.custom_ops.gemm.quantized.eight_bit import rounding_layout
 from opweld.custom_ops.gemm.quantized.mainloop import gate_halves, mainloop, strips_of
-from opweld.custom_ops.gemm.quantized.source import Source, source_of
+from opweld.custom_ops.gemm.quantized.row_packing import views_of
+from opweld.custom_ops.gemm.quantized.source import Source, aligned, source_of
+from opweld.custom_ops.gemm.scaled.gemm import halves_of
+from opweld.custom_ops.gemm.scaled.operands import Layer
 from opweld.custom_ops.layers.glu import launchers as glu
+from opweld.custom_ops.layers.quantize.launchers import quantize_rows
 from opweld.custom_ops.moe.experts.combine import sum_pairs
 from opweld.custom_ops.moe.experts.config import runs_unsorted
 from opweld.custom_ops.moe.experts.grouped_gemm import SortedRows
 from opweld.custom_ops.moe.experts.layer import Gate
 from opweld.custom_ops.moe.experts.schedule import read_tile
 from opweld.custom_ops.moe.quantized import config
+from opweld.custom_ops.moe.scaled.layer import Projection, run_experts, scaled_group_gemm
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, strided
 from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.fake_impls.checks import empty
+from opweld.fake_impls.quantize import empty_rows
+from opweld.fake_impls.weight_layout import RowLayout
 
 
 @triton.jit
@@ -128,9 +136,14 @@ def _multiply(
 def quantized_group_gemm(
     out: Tensor, x: Tensor, weight: Tensor, layout: str, outputs: int, sizes: Tensor, bias: Tensor | None
 ) -> None:
-    if out.numel():
+    if (rounding := rounding_layout(layout, x)) and not rounding.static:
+        quantize_rows(rounded := empty_rows(x, x.shape, rounding.activations), x, rounding.activations, None)
+        scaled_group_gemm(
+            out, *rounded, *views_of(aligned(weight), rounding, outputs, x.shape[1])[:2], sizes, None, bias
+        )
+    elif out.numel():
         rows = SortedRows(sizes, x.shape[0], None, cover_leftovers=True)
-        _multiply(out, x, source_of(weight, layout, x.shape[1]), bias, rows)
+        _multiply(out, x, source_of(weight, layout, outputs, x.shape[1]), bias, rows)
 
 
 def quantized_moe(
@@ -149,17 +162,28 @@ def quantized_moe(
 ) -> None:
     gate, residual = Gate(*rest[:5]), rest[5]
     experts, hidden_size, top_k, count = w2.shape[0], x.shape[1], topk_ids.shape[1], topk_ids.numel()
-    hidden, results = empty(x, (count, width)), empty(x, (count, hidden_size))
-    if count:
+    results, layouts = empty(x, (count, hidden_size)), (rounding_layout(w13_layout, x), rounding_layout(w2_layout, x))
+    if count and layouts[0] and layouts[1]:
+        up, down = (
+            _projection(w13, layouts[0], 2 * width, hidden_size, b13),
+            _projection(w2, layouts[1], hidden_size, width, b2),
+        )
+        run_experts(results, x, topk_ids, up, down, gate)
+    elif count:
+        hidden = empty(x, (count, width))
         routing = topk_ids if runs_unsorted(count, top_k, experts) else SortedRows.of(topk_ids, experts)
-        first = source_of(w13, w13_layout, hidden_size)
+        first = source_of(w13, w13_layout, 2 * width, hidden_size)
         if gate.interleaved or width % first.format.strip:
             # A tile takes whole strips of the gate and of the up layer, and these weights have none.
             both = empty(x, (count, 2 * width), torch.float32)
             _multiply(both, x, first, b13, routing, top_k)
-            halves = (both[:, 0::2], both[:, 1::2]) if gate.interleaved else both.chunk(2, 1)
-            glu.gated_activation(hidden, *halves, *rest[:4])
+            glu.gated_activation(hidden, *halves_of(both, gate.interleaved), *rest[:4])
         else:
             _multiply(hidden, x, first, b13, routing, top_k, gate)
-        _multiply(results, hidden, source_of(w2, w2_layout, width), b2, routing)
+        _multiply(results, hidden, source_of(w2, w2_layout, hidden_size, width), b2, routing)
     sum_pairs(out, results, topk_ids, experts, topk_weights, residual)
+
+
+def _projection(weight: Tensor, layout: RowLayout, outputs: int, inputs: int, bias: Tensor | None) -> Projection:
+    codes, scales, static_scale = views_of(aligned(weight), layout, outputs, inputs)
+    return Projection(Layer(codes, scales, bias), layout.activations, static_scale)

@@ -130,7 +130,7 @@ def test_an_infinite_input_is_clamped_to_the_limit(outputs, dtype, randn):
 def test_inputs_that_are_split_unevenly(rows, randn):
     weight = QuantizedWeight.quantize(randn(64, 4400, grad=False) / 64, "int4")
     x, bias = (randn(*shape, dtype=torch.bfloat16, grad=False) for shape in ((rows, 4400), (32,)))
-    format = source_of(weight.data, weight.layout, weight.inputs).format
+    format = source_of(weight.data, weight.layout, weight.outputs, weight.inputs).format
     assert config.linear_tiles(devices.device_info(x.device), x.dtype, format, rows, 64).split_k > 1
     layers = {"gate_weight": weight.data, "up_weight": None, "layout": weight.layout, "outputs": 32, "up_bias": bias}
     assert_meets_contract(CASES["quantized_gate_up"], {"x": x, **layers}, differentiate=False)
@@ -140,7 +140,7 @@ def test_inputs_that_are_split_unevenly(rows, randn):
 def test_any_gpu_gets_tiles_that_cover_the_inputs_once(num_sms):
     for base in (gpus.RTX_3090, devices.H100):
         for inputs in (16, 2880, 5120, 11008):
-            format = source_of(torch.empty(1, 1, dtype=torch.uint8), "v1:fp4:group16:e5m3", inputs).format
+            format = source_of(torch.empty(1, 1, dtype=torch.uint8), "v1:fp4:group16:e5m3", 1, inputs).format
             for rows, outputs in ((1, 64), (16, 34816), (17, 4096), (4096, 34816)):
                 target = base._replace(num_sms=num_sms)
                 tiles = config.linear_tiles(target, torch.bfloat16, format, rows, outputs)

@@ -11,6 +11,7 @@ import torch
 
 import opweld
 from opweld.custom_ops.attention.flash.ops import flash_attention, flash_attention_backward
+from opweld.custom_ops.gemm.dense.ops import linear_swiglu
 from opweld.custom_ops.layers.glu.ops import gated_activation
 from opweld.custom_ops.layers.norm.ops import rms_norm
 from opweld.custom_ops.moe.experts.ops import fused_moe_forward
@@ -48,6 +49,14 @@ def test_the_calls_of_a_model_are_replayed(half, device):
     }
     for op, draw in layers.items():
         assert launcher_calls(op, [draw() for _ in range(4)]) == 2, op.name
+
+
+def test_a_call_on_parts_of_an_argument_is_replayed_on_the_next_ones(half):
+    x, weights = half(3, 64), [half(2, 32, 64)[1] for _ in range(4)]
+    assert launcher_calls(linear_swiglu, [(x, weight) for weight in weights]) == 2
+    replayed = linear_swiglu(x, weights[0])
+    linear_swiglu.replays.clear()
+    assert torch.equal(replayed, linear_swiglu(x, weights[0]))
 
 
 def test_a_call_that_copies_an_argument_is_not_replayed(half):

@@ -1,0 +1,1 @@
+"""The warp-specialised scaled GEMM, in Gluon. It is imported only if `GLUON` is on."""

@@ -1,0 +1,1 @@
+"""Experts on the 8-bit tensor cores."""
