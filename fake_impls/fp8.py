@@ -52,7 +52,7 @@ def fp8_linear_backward(
     transposed_scales: Tensor | None,
     input_grad: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Gradients of one layer of fp8_linear: for the input, plus a residual, and for the weight given the input's codes."""
+    """Gradients of a layer of fp8_linear: its input's, plus a residual, and given the input's codes its weight's."""
     checks = check_input("fp8_linear_backward", grad, None, None)
     checks.tensor("weight", weight, shape=(grad.shape[-1], "inputs"))
     shape, codes = (*grad.shape[:-1], weight.shape[1]), (weight.shape[1], _transposed_shape(grad)[1])

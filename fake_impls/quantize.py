@@ -7,7 +7,7 @@ from opweld.fake_impls import norm
 from opweld.fake_impls.checks import Checks, absent, empty
 
 E4M3 = torch.float8_e4m3fn
-FORMATS = {"fp8": E4M3, "fp8-block128": E4M3, "fp8-exact": E4M3, "int8": torch.int8}
+FORMATS = {"fp8": E4M3, "fp8-block128": E4M3, "fp8-exact": E4M3, "fp8-exact-block128": E4M3, "int8": torch.int8}
 SCALE_BLOCK = 128
 SMALLEST_SCALE = 2.0**-126
 
@@ -19,8 +19,8 @@ def quantize_rows(x: Tensor, format: str, static_scale: Tensor | None = None) ->
 
     Args:
         x: [..., inputs].
-        format: "fp8" is e4m3 with the least power of two that holds the row, and "fp8-block128" likewise for every 128
-            inputs. "fp8-exact" and "int8" scale the row's largest magnitude to 448 or to 127.
+        format: "fp8" is e4m3 with the least power of two that holds the row. "fp8-exact" and "int8" scale the row's
+            largest magnitude to 448 or to 127. With "-block128", either FP8 format has a scale for every 128 inputs.
         static_scale: One float32, which takes the place of each row's own. Larger values saturate.
 
     Returns:
@@ -76,7 +76,7 @@ def quantize_blocks(x: Tensor, rows: int = 128, transposed_rows: int = 0) -> tup
 
     Args:
         x: [M, N], or a stack [E, M, N].
-        rows, transposed_rows: The rows of a block in x and in its transpose: 1, 128, or 0 to leave that one out. A block
+        rows, transposed_rows: The rows of a block in x and in its transpose: 1, 128, or 0 to leave it out. A block
             has 128 columns.
 
     Returns:
@@ -95,6 +95,14 @@ def quantize_blocks(x: Tensor, rows: int = 128, transposed_rows: int = 0) -> tup
     return *blocks_and_scales(x, x.shape, rows), *blocks_and_scales(x, transposed, transposed_rows)
 
 
+def is_by_blocks(format: str) -> bool:
+    return format.endswith("-block128")
+
+
+def has_powers_of_two(format: str) -> bool:
+    return format in ("fp8", "fp8-block128")
+
+
 def blocks_in(size: int) -> int:
     return (size + SCALE_BLOCK - 1) // SCALE_BLOCK
 
@@ -111,7 +119,7 @@ def codes_and_scales(checks: Checks, like: Tensor, format: str, static_scale: Te
     if like.dim() == 0 or like.shape[-1] == 0:
         raise checks.refuse("x", f"of shape {list(like.shape)}", "of shape [..., inputs], with 1 input or more")
     check_static_scale(checks, static_scale)
-    if static_scale is not None and format == "fp8-block128":
+    if static_scale is not None and is_by_blocks(format):
         raise checks.refuse("static_scale", "given", "None for a format by blocks")
     return empty_rows(like, like.shape, format)
 
@@ -123,5 +131,5 @@ def check_static_scale(checks: Checks, static_scale: Tensor | None) -> None:
 
 
 def empty_rows(like: Tensor, shape: tuple[int, ...], format: str) -> tuple[Tensor, Tensor]:
-    count = blocks_in(shape[-1]) if format == "fp8-block128" else 1
+    count = blocks_in(shape[-1]) if is_by_blocks(format) else 1
     return empty(like, shape, FORMATS[format]), empty(like, (*shape[:-1], count), torch.float32)

@@ -11,7 +11,7 @@ that layers can be cut and joined at strips, and no cast of a model can touch a 
 W[n, k] = (code[n, k] - zero[n, k // group]) * scale[n, k // group] * channel_scale[n].
 
 That is version 1. Version 2 is for layers whose activations are 8-bit too, which the tensor cores must read row by row.
-It is one uint8 tensor [rows, inputs rounded up to 128]: the codes, in e4m3 or signed, in a multiple of 16 rows, and then
+It is one uint8 tensor [rows, inputs rounded up to 128]: the codes, e4m3 or signed, in a multiple of 16 rows, and then
 rows of float32. Those start with the scales, and end with the static scale of the input if there is one.
 """
 

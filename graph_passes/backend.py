@@ -45,7 +45,10 @@ class Backend:
         parsed = Options.parse(mode, options)
         if REWRITING.is_on:
             insist_on_whole_graph()
-            log.info("rewrote %s:\n%s", name or "a graph", rewrite(module, parsed))
+            log.info("rewrote %s:\n%s", name or "a graph", report := rewrite(module, parsed))
+            if parsed.precision and not report.fused["fp8"]:
+                for reason in {site.reason for site in report.declined if site.kind == "fp8"}:
+                    _say_that_precision_is_idle(reason)
             compile_kernels_ahead(module.graph)
             tied_gradient.install()
         call_directly(op.overload for op in OPS)
@@ -58,6 +61,11 @@ class Backend:
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
         reset_cuda_graphs()
+
+
+@functools.cache
+def _say_that_precision_is_idle(reason: str) -> None:
+    log.warning("opweld.precision leaves every layer of a graph as it is: %s", reason)
 
 
 def _compile(options: Options, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

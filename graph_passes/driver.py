@@ -18,7 +18,7 @@ from opweld.graph_passes.matching.layouts import restore_layouts
 from opweld.graph_passes.matching.match import Decline
 from opweld.graph_passes.matching.normalize import normalize
 from opweld.graph_passes.matching.rewrite import Rewrite
-from opweld.graph_passes.matching.values import source_line, tensor
+from opweld.graph_passes.matching.values import module_name, source_line, tensor
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.report import Report
 from opweld.graph_passes.rewrites import REWRITES
@@ -69,7 +69,8 @@ class _Pass:
         if not veto and "attention" not in self.options.disabled:
             inline_composites(editor, draws_as_eager_does=self.options.inductor.draws_as_eager_does)
         for rule in REWRITES:
-            self._apply(rule, editor, veto)
+            if rule.precision in (None, self.options.precision):
+                self._apply(rule, editor, veto)
         restore_layouts(editor)
         if not self.rehearsal:
             graph.lint()
@@ -96,11 +97,13 @@ class _Pass:
                     raise Decline(reason)
                 if must_draw_as_eager:
                     raise Decline("it has dropout, and Inductor's fallback_random asks for eager's random numbers")
+                names = list(map(module_name, plan.match.layers))
                 editor.replace(plan)
             except Decline as decline:
                 self.report.add_declined(rule.kind, source_line(anchor), str(decline))
             else:
                 self.report.add_fused(rule.kind)
+                self.report.in_fp8 += names
         if rule.finish:
             rule.finish(editor)
 

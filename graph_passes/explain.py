@@ -34,16 +34,19 @@ class Explain:
     def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         return _report(Options.parse(), model, args, kwargs)
 
-    def on(self, gpu: str) -> Callable[..., Report]:
-        """An `explain` for the default policy on a `gpu` such as "sm_90", whatever `OPWELD_POLICY` says.
+    def on(self, gpu: str | None = None, options: Mapping[str, Any] | None = None) -> Callable[..., Report]:
+        """An `explain` for a `gpu` such as "sm_90", or for these `options` of `torch.compile`, or both.
 
-        The model may be on any device, even meta.
+        With a `gpu`, the model may be on any device, even meta, and `OPWELD_POLICY` is not read.
         """
-        if not isinstance(gpu, str) or not (named := re.fullmatch(r"sm_(\d\d?)(\d)[af]?", gpu)):
+        if gpu is None and options is not None:
+            parsed = Options.parse(options=options)
+        elif isinstance(gpu, str) and (named := re.fullmatch(r"sm_(\d\d?)(\d)[af]?", gpu)):
+            parsed = Options.parse(options={"opweld.policy": POLICIES[0], **(options or {})})
+            parsed = dataclasses.replace(parsed, previewed=(int(named[1]), int(named[2])))
+        else:
             raise ValueError(f'the GPU is {gpu!r}, but must be an architecture, such as "sm_80" or "sm_90"')
-        default = Options.parse(options={"opweld.policy": POLICIES[0]})
-        options = dataclasses.replace(default, previewed=(int(named[1]), int(named[2])))
-        return lambda model, /, *args, **kwargs: _report(options, model, args, kwargs)
+        return lambda model, /, *args, **kwargs: _report(parsed, model, args, kwargs)
 
 
 explain = Explain()

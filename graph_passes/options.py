@@ -12,7 +12,9 @@ from opweld.graph_passes.compat.inductor_internals import Inductor
 from opweld.graph_passes.rewrites import kinds
 
 POLICIES = ("profitable", "always")
-_POLICY, _DISABLE, _SHARE = "opweld.policy", "opweld.disable", "opweld.share_layers"
+_POLICY, _DISABLE, _SHARE, _PRECISION = (
+    f"opweld.{name}" for name in ("policy", "disable", "share_layers", "precision")
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Options:
     previewed: rules.Capability | None = None
     """For `explain`: the GPU to decide for, wherever the tensors are."""
     shares_layers: bool = True
+    precision: str | None = None
 
     def capability(self, device: torch.device) -> rules.Capability | None:
         return self.previewed or (torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
@@ -40,11 +43,13 @@ class Options:
         disabled = _kinds(rest.pop(_DISABLE, ()))
         if not isinstance(shares_layers := rest.pop(_SHARE, True), bool):
             raise TypeError(f"{_SHARE} must be True or False, got {shares_layers!r}")
+        if (precision := rest.pop(_PRECISION, None)) not in (None, "fp8"):
+            raise ValueError(f"{_PRECISION} must be 'fp8' or None, got {precision!r}")
         for name in rest:
             if name.startswith("opweld"):
-                known = f"{_POLICY!r}, {_DISABLE!r} and {_SHARE!r}"
+                known = f"{_POLICY!r}, {_DISABLE!r}, {_PRECISION!r} and {_SHARE!r}"
                 raise ValueError(f"unknown option {name!r}: opweld's options are {known}")
-        return cls(policy, disabled, Inductor(mode, rest), shares_layers=shares_layers)
+        return cls(policy, disabled, Inductor(mode, rest), shares_layers=shares_layers, precision=precision)
 
 
 def _policy(value: object, origin: str) -> str:

@@ -11,12 +11,14 @@ from typing import Literal, NamedTuple
 import torch
 
 from opweld.custom_ops.gemm.dense.config import wants_split_k
+from opweld.custom_ops.gemm.quantized.eight_bit import LACKS_FP8
 from opweld.custom_ops.runtime.devices import H100
 from opweld.fake_impls.flash import MAX_HEAD_SIZE
 
 Capability = tuple[int, int]
 
 MIN_CAPABILITY = (8, 0)
+FP8_CAPABILITY = (8, 9)
 TENSOR_CORE_DTYPES = (torch.float16, torch.bfloat16)
 
 # Inductor fuses these memory-bound steps with their neighbours. An opaque op prevents that and adds host time,
@@ -34,6 +36,7 @@ MIN_NARROW_RESIDUAL_ELEMENTS = 1 << 23
 MAX_SMALL_SCORES = 1 << 25
 SHORT_ATTENTION = 512
 LONG_ATTENTION = 4096
+MIN_FP8_ROWS, MIN_FP8_WIDTH = 1024, 768
 
 # The most rows of a product, and the most queries of a sequence, that count as a decode step.
 FEW_ROWS = 32
@@ -166,6 +169,22 @@ def tiled_linear(setting: Setting, *, product: Product, streams: bool) -> str | 
     least = MIN_RESIDUAL_ELEMENTS if widths[0] >= 1024 else MIN_NARROW_RESIDUAL_ELEMENTS
     too_small = None if spares_launch else _too_small(rows * widths[0], least)
     return linear(setting, streams=streams, inputs=inputs) or too_small
+
+
+def eight_bit(setting: Setting, *, integers: bool) -> str | None:
+    """For layers whose weights are 8-bit already."""
+    return None if integers or (setting.capability or (0, 0)) >= FP8_CAPABILITY else LACKS_FP8
+
+
+def fp8(setting: Setting, *, rows: int, outputs: int, inputs: int) -> str | None:
+    """Each call rounds the weight anew, which takes as long as FP8 saves on some 800 rows. `rows` are an expert's."""
+    if reason := eight_bit(setting, integers=False):
+        return reason
+    if setting.dtype not in TENSOR_CORE_DTYPES:
+        return "it runs in float32: use autocast, or a 16-bit model"
+    if min(outputs, inputs) < MIN_FP8_WIDTH or outputs % 16 or inputs % 16:
+        return f"it has fewer than {MIN_FP8_WIDTH} inputs or outputs, or a number that is no multiple of 16"
+    return None if rows >= MIN_FP8_ROWS else f"fewer than {MIN_FP8_ROWS:,} rows meet each weight"
 
 
 def norm(setting: Setting, *, elements: int) -> str | None:

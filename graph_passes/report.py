@@ -1,5 +1,6 @@
 """What the rewrites found in a model, and why they left some of it alone."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ class Report:
     Attributes:
         matched, fused: The number of sites of each kind, such as "attention".
         declined: For each site that matched and was not fused, its `kind`, `source` line and `reason`.
+        in_fp8: The layers that `"opweld.precision"` runs in FP8.
         graphs: The number of graphs. No site is matched across a graph break.
         turned_off: The reason for each feature that these releases of torch, Triton and transformers do not allow.
     """
@@ -31,11 +33,13 @@ class Report:
     declined: list[Declined] = field(default_factory=list)
     graphs: int = 0
     turned_off: dict[str, str] = field(default_factory=dict)
+    in_fp8: list[str] = field(default_factory=list)
 
     def add(self, other: "Report") -> None:
         self.matched += other.matched
         self.fused += other.fused
         self.declined += other.declined
+        self.in_fp8 += other.in_fp8
         self.graphs += other.graphs
 
     def add_fused(self, kind: str) -> None:
@@ -57,6 +61,9 @@ class Report:
             repeats = sorted(Counter(self.declined).items())
             reasons = [(site.kind, n, PurePath(site.source).name, site.reason) for site, n in repeats]
             sections.append(_table(("declined", "sites", "source", "reason"), reasons))
+        if self.in_fp8:
+            alike = Counter(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in self.in_fp8)
+            sections.append(_table(("in FP8", "layers"), list(alike.items())))
         if self.graphs > 1:
             sections.append(f"Graph breaks cut the call into {self.graphs} graphs; no site is matched across a break.")
         if self.turned_off:

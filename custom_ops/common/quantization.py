@@ -12,7 +12,7 @@ import triton.language as tl
 from opweld.custom_ops.common.fp8 import encode_e4m3
 from opweld.custom_ops.runtime.devices import DeviceInfo
 from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
-from opweld.fake_impls.quantize import SCALE_BLOCK, SMALLEST_SCALE
+from opweld.fake_impls.quantize import SCALE_BLOCK, SMALLEST_SCALE, has_powers_of_two, is_by_blocks
 
 _SCALE_BLOCK, _SMALLEST_SCALE = tl.constexpr(SCALE_BLOCK), tl.constexpr(SMALLEST_SCALE)
 _ABSORBER = tl.constexpr(1.5 * 2**23)
@@ -30,7 +30,7 @@ class Quantization:
 
     @staticmethod
     def of(format: str, gpu: DeviceInfo) -> "Quantization":
-        return Quantization(format == "int8", format in ("fp8", "fp8-block128"), format == "fp8-block128", gpu.has_fp8)
+        return Quantization(format == "int8", has_powers_of_two(format), is_by_blocks(format), gpu.has_fp8)
 
 
 @triton.jit

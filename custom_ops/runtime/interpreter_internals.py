@@ -68,8 +68,8 @@ def interpret(kernel: Any, programs: int, arguments: Mapping[str, Any]) -> None:
 def _repairs() -> dict[tuple[object, str], Repair]:
     """By what they replace, which each is given first.
 
-    As shipped the interpreter computes on bfloat16 and FP8 as on integers, has no constants of it and truncates when it casts
-    to it. It broadcasts a comparison of scalars in their dtype, sums a column in one long chain, raises for the argmax
+    As shipped it computes on bfloat16 and FP8 as on integers, has no constants of them and truncates when it casts to
+    them. It broadcasts a comparison of scalars in their dtype, sums a column in one long chain, raises for the argmax
     of NaNs, and on NumPy 2.4 cannot loop to a run-time bound. It builds its table of dtypes anew for each operation,
     and tests each integer result for overflow only to drop the answer.
     """

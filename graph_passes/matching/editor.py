@@ -57,12 +57,16 @@ class Editor:
                 if not is_sharded(tensor(results[0])):
                     raise
                 raise Decline(f"it cannot be fused on DTensors: {str(refusal).splitlines()[0]}") from refusal
-            if not all(map(same_shape, built, results)):
+            pairs = list(zip(built, results, strict=True))
+            if not all(same_shape(new, old) or old in plan.match.reshaped for new, old in pairs):
                 raise Decline("an operand broadcasts the result to a larger shape")
             if list(map(_placements, built)) != list(map(_placements, results)):
                 raise Decline("the op would place its result on the ranks in another way than torch does")
-            for new, old in zip(built, results, strict=True):
-                (self.stand_in if old in plan.match.updates else self.substitute)(new, old)
+            for new, old in pairs:
+                if same_shape(new, old):
+                    (self.stand_in if old in plan.match.updates else self.substitute)(new, old)
+                else:
+                    old.replace_all_uses_with(new)
             operands = {operand for node in plan.dead for operand in node.all_input_nodes} - plan.dead
             for node in sorted(plan.dead, reverse=True):
                 self.erase(node)

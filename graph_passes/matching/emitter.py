@@ -1,5 +1,6 @@
 """Writes the nodes of a replacement, running each on fake tensors as it goes."""
 
+import copy
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -40,6 +41,12 @@ class Emitter:
         self.effects.add(node)
         self.emitted.append(node)
         return node
+
+    def ahead_of(self, node: Node) -> "Emitter":
+        """One that inserts at an earlier place, for the same replacement."""
+        earlier = copy.copy(self)
+        earlier.before = node
+        return earlier
 
     def keep(self, node: Node) -> Node:
         """Keeps a node that has no user yet, or is there for its effect."""

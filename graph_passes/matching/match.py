@@ -37,6 +37,9 @@ class Match:
     recomputed: Sequence[Node] = ()  # nodes of the span that may stay, with their operands, for other users
     any_size: Sequence[Node] = ()  # slices of the span whose bounds may vary, since the matcher compared their shapes
     unwritten: Sequence[Node] = ()  # inputs whose values the matcher inferred from the calls that made them
+    reshaped: Sequence[Node] = ()  # results that get another shape, which the matcher knows all their users to take
+    unwrapped: Sequence[Node] = ()  # inputs of a tensor subclass, whose inner tensors `build` reads
+    layers: Sequence[Node] = ()  # calls whose modules the report names, since their precision changes
     draws: bool = False  # whether the site draws random numbers, which `build` does in another way
     build_for_torch: Callable[[Emitter], Sequence[Node]] | None = None  # for when the policy answers `PREFERS_TORCH`
 

@@ -16,9 +16,11 @@ class Rewrite:
 
     kind: its name in `explain`'s report and in the option "opweld.disable".
     finish: work across a graph's sites, once all are replaced.
+    precision: if given, it is tried only with that value of the option "opweld.precision".
     """
 
     kind: str
     anchors: Collection[str]
     match: Callable[[Node, Effects], Match | None]
     finish: Callable[[Editor], None] | None = None
+    precision: str | None = None

@@ -95,7 +95,7 @@ def _is_scalar(node: Node) -> bool:
 
 def _check_tensors(match: Match, span: set[Node], inputs: set[Node], effects: Effects) -> None:
     device = tensor(match.results[0]).device
-    tensors = list(filter(is_tensor, span | inputs))
+    tensors = list(filter(is_tensor, (span | inputs) - set(match.unwrapped)))
     if len({is_sharded(tensor(node)) for node in tensors if node in inputs or rank(node) > 0}) > 1:
         raise Decline("it mixes DTensors with other tensors")
     for node in tensors:

@@ -18,6 +18,7 @@ Size = int | torch.SymInt
 
 _DATA_DEPENDENT_SIZE = 4096
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_ROOT = re.compile(r"^[LG]\[[^]]*\]|\._modules|'")
 _TORCH_FOLDER = Path(torch.__file__).parent
 
 
@@ -105,3 +106,9 @@ def source_line(node: Node) -> str:
     frames = _FRAME.findall(node.stack_trace or "")
     users_frames = [frame for frame in frames if not Path(frame[0]).is_relative_to(_TORCH_FOLDER)] or frames
     return ":".join(users_frames[-1]) if users_frames else "unknown"
+
+
+def module_name(node: Node) -> str:
+    """Of the innermost module that makes the call, without the variable that holds the model. Or else its line."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return _ROOT.sub("", paths[-1]).replace("[", ".").replace("]", "").strip(".") if paths else source_line(node)

@@ -12,6 +12,7 @@ from opweld.graph_passes.rewrites import (
     cross_entropy,
     delta_gates,
     dense_experts,
+    eight_bit,
     embedding,
     experts,
     gated_delta,
@@ -20,9 +21,12 @@ from opweld.graph_passes.rewrites import (
     hyper_mix,
     linear,
     norm,
+    precision,
+    quantize,
     quantized_experts,
     rope,
     router,
+    scaled,
     unused_rows,
 )
 
@@ -34,7 +38,21 @@ from opweld.graph_passes.rewrites import (
 _DELTA_NET = (conv, delta_gates, gated_delta, gated_norm)
 _MOE = (router, experts, dense_experts, quantized_experts)
 _ATTENTION = (attention_calls, attention)  # The first is not for the calls that the second makes.
-_MODULES = (cross_entropy, *_MOE, *_ATTENTION, cache, rope, *_DELTA_NET, hyper_mix, linear, norm, glu, embedding)
+_PRODUCTS = (eight_bit, precision, scaled, linear)  # The first two make the layers that the third joins.
+_MODULES = (
+    cross_entropy,
+    *_MOE,
+    *_ATTENTION,
+    cache,
+    rope,
+    *_DELTA_NET,
+    hyper_mix,
+    *_PRODUCTS,
+    norm,
+    glu,
+    quantize,
+    embedding,
+)
 REWRITES: list[Rewrite] = [module.REWRITE for module in (*_MODULES, unused_rows)]
 
 

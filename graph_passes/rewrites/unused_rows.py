@@ -52,6 +52,9 @@ _PRODUCTS = {
     "fused_moe": ("x", "topk_weights", "topk_ids"),
     "quantized_linear": ("x", "residual"),
     "quantized_gate_up": ("x",),
+    "scaled_linear": ("x", "x_scales", "residual", "gate"),
+    "scaled_gate_up": ("x", "x_scales"),
+    "scaled_linear_quantize": ("x", "x_scales"),
     "quantized_moe": ("x", "topk_weights", "topk_ids", "residual"),
 }
 _BY_ROW = _PRODUCTS | {
@@ -61,6 +64,8 @@ _BY_ROW = _PRODUCTS | {
     "add_layer_norm": ("x", "residual"),
     "modulated_norm": ("x", "scale", "shift"),
     "add_modulated_norm": ("x", "residual", "gate", "scale", "shift"),
+    "quantize_rows": ("x",),
+    "norm_quantize": ("x", "residual", "gate", "scale", "shift"),
     "gated_activation": ("gate", "up"),
     "moe_route": ("logits", "ids"),
 }
@@ -176,7 +181,10 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         results=[anchor],
         inputs=sorted(operands - steps.keys()),
         build=partial(_build, rows, steps, sources, unflattened[0]),
-        dtype=dtype(sources[0]),
+        dtype=min(
+            (each for each in map(dtype, filter(is_float, [anchor, *sources])) if each.itemsize > 1),
+            key=lambda each: each.itemsize,
+        ),
         features=(),
         profit=partial(policy.unused_rows, rows=total, kept=total * elements(anchor) // elements(rows.x)),
     )

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opweld.fake_impls import dense, experts
+from opweld.fake_impls import dense, experts, quantize, scaled
 from opweld.fake_impls.checks import Checks
 from opweld.functional import autocast
 from opweld.functional.wrapping import wrap_op
@@ -18,6 +18,14 @@ fused_linear = wrap_op(dense.fused_linear)
 fused_qkv = wrap_op(dense.fused_qkv)
 fused_gate_up = wrap_op(dense.fused_gate_up)
 fused_moe_step = wrap_op(experts.fused_moe_step)
+quantize_rows = wrap_op(quantize.quantize_rows)
+quantize_blocks = wrap_op(quantize.quantize_blocks)
+norm_quantize = wrap_op(quantize.norm_quantize)
+scaled_linear = wrap_op(scaled.scaled_linear)
+scaled_qkv = wrap_op(scaled.scaled_qkv)
+scaled_gate_up = wrap_op(scaled.scaled_gate_up)
+scaled_linear_quantize = wrap_op(scaled.scaled_linear_quantize)
+scaled_group_gemm = wrap_op(scaled.scaled_group_gemm)
 
 
 def matmul(input: Tensor, other: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
@@ -52,6 +60,16 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     _check_inputs("linear", x, weight)
     return _ops.quantized_linear(autocast(x), weight.data, weight.layout, weight.outputs, bias)
+
+
+def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias` with its products in FP8, forward and backward, over a weight of any float dtype.
+
+    x and the gradient have a scale for every 128 values of a row, and the weight for every block of 128 x 128. Backward
+    keeps one byte for each value of x. x is cast under autocast.
+    """
+    keeps_input = torch.is_grad_enabled() and weight.requires_grad
+    return _ops.fp8_linear_forward(autocast(x), weight, bias, keep_input=keeps_input)[0]
 
 
 def linear_swiglu(x: Tensor, weight: Weight) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from opweld.custom_ops.gemm.quantized.rounding import check_format
+from opweld.custom_ops.gemm.quantized.rounding import WIDE, check_activations, check_format
 from opweld.quantization.adapters import check_adapters, is_adapter
 from opweld.quantization.weight_slots import Slot, find_slots, is_named, note_packed_weights
 from opweld.quantized_weight import QuantizedWeight
@@ -14,7 +14,9 @@ from opweld.quantized_weight import QuantizedWeight
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def quantize(model: Model, format: str, skip: str | Collection[str] = (), head: bool = False) -> Model:
+def quantize(
+    model: Model, format: str, skip: str | Collection[str] = (), head: bool = False, activations: str = WIDE
+) -> Model:
     """Round a model's linear layers and experts to the nearest values of a format, in place. Returns the model.
 
     There is no calibration. Every weight is rounded before any is replaced. So an error leaves the model as it was, and
@@ -27,13 +29,16 @@ def quantize(model: Model, format: str, skip: str | Collection[str] = (), head: 
         skip: Further modules to leave dense, as globs for whole parts of a name: "down_proj", "layers.0" or
             "layers.*.mlp".
         head: Quantises the output layer too, which must not be tied to the embedding.
+        activations: "fp8" with either FP8 format, or "int8" with "int8", also rounds each layer's input, and multiplies
+            on the 8-bit tensor cores. Calls of up to 32 rows keep their inputs as they are, which is faster.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"opweld.quantize: model is a {type(model).__name__}, but must be a torch.nn.Module")
     check_format(format)
+    check_activations(format, activations)
     slots = _chosen_slots(model, [skip] if isinstance(skip, str) else skip, head)
     # All are rounded before any is replaced, so that an error leaves the model as it was.
-    weights = [_rounded(slot, format) for slot in slots]
+    weights = [_rounded(slot, format, activations) for slot in slots]
     for slot, weight in zip(slots, weights, strict=True):
         slot.fill(weight)
     note_packed_weights(model)
@@ -75,11 +80,13 @@ def _is_router(model: nn.Module, name: str) -> bool:
 
 
 @torch.no_grad()
-def _rounded(slot: Slot, format: str) -> QuantizedWeight:
+def _rounded(slot: Slot, format: str, activations: str) -> QuantizedWeight:
     dense = slot.dense
     if dense.is_meta:
         raise ValueError(f"opweld.quantize: {slot.name} is on the meta device, so it has no values to round")
     try:
-        return QuantizedWeight.quantize(dense[..., slot.rows(dense.device), :] if slot.interleaved else dense, format)
+        return QuantizedWeight.quantize(
+            dense[..., slot.rows(dense.device), :] if slot.interleaved else dense, format, activations
+        )
     except (ValueError, TypeError) as error:
         raise type(error)(f"opweld.quantize: {slot.name}: {str(error).partition(': ')[2]}") from error

@@ -49,7 +49,7 @@ def locate(
 ) -> Tile:
     """The layers' tiles stand side by side.
 
-    A `table` lists the experts' tiles of rows. With `k_bounds` the experts have parts of K instead, as in their weights'
+    A `table` lists the experts' tiles of rows. With `k_bounds` they have parts of K instead, as in their weights'
     gradient, and each has a result of its own.
     """
     layer, expert, first_k, end_k, end_m = tile_id * 0, tile_id * 0, tile_id * 0, k_tiles, M

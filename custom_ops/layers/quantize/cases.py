@@ -8,11 +8,11 @@ from torch import Tensor
 from opweld.custom_ops.layers.quantize import ops
 from opweld.custom_ops.layers.quantize.reference import dequantized
 from opweld.custom_ops.runtime.case import Arguments, Draw, OpCase, normal
-from opweld.fake_impls.quantize import FORMATS
+from opweld.fake_impls.quantize import FORMATS, is_by_blocks
 
 
 def decoded(codes: Tensor | None, scales: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
-    """In bfloat16, which holds e4m3. Its step allows for the odd value that a rounding has tipped into the next code."""
+    """In bfloat16, which holds e4m3. Its step allows for the odd value that a rounding tips into the next code."""
     return None if codes is None or scales is None else dequantized(codes, scales, torch.bfloat16), *others
 
 
@@ -27,7 +27,7 @@ def sample_static_scale(draw: Draw) -> Arguments:
 
 def _sample_format(draw: Draw) -> Arguments:
     format = draw.choice(*FORMATS)
-    return {"format": format} | ({} if format == "fp8-block128" else sample_static_scale(draw))
+    return {"format": format} | ({} if is_by_blocks(format) else sample_static_scale(draw))
 
 
 def _sample_rows(draw: Draw) -> Arguments:
@@ -71,7 +71,7 @@ CASES = (
         _sample_rows,
         {
             f"{format}-{width}": partial(_workload, width=width, format=format)
-            for format in FORMATS
+            for format in ("fp8", "fp8-block128", "int8")
             for width in (4096, 14336)
         },
         stored=("static_scale",),

@@ -6,12 +6,12 @@ from torch import Tensor
 
 from opweld.custom_ops.layers.norm import reference as norm
 from opweld.fake_impls.checks import accumulator_dtype
-from opweld.fake_impls.quantize import FORMATS, SCALE_BLOCK, SMALLEST_SCALE, blocks_in
+from opweld.fake_impls.quantize import FORMATS, SCALE_BLOCK, SMALLEST_SCALE, blocks_in, has_powers_of_two, is_by_blocks
 
 
 def quantize_rows(x: Tensor, format: str, static_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The experts' reference gives a `static_scale` for each row."""
-    size = SCALE_BLOCK if format == "fp8-block128" else x.shape[-1]
+    size = SCALE_BLOCK if is_by_blocks(format) else x.shape[-1]
     blocks = F.pad(x.float(), (0, -x.shape[-1] % size)).unflatten(-1, (-1, size))
     scales = _scales(blocks.abs().amax(-1), format, static_scale)
     return _encode(blocks * (1 / scales)[..., None], format).flatten(-2)[..., : x.shape[-1]], scales
@@ -77,7 +77,7 @@ def _blocks(x: Tensor, rows: int) -> tuple[Tensor | None, Tensor | None]:
 def _scales(peaks: Tensor, format: str, static_scale: Tensor | None) -> Tensor:
     if static_scale is not None:
         scales = static_scale.float().reshape(-1, 1) if static_scale.numel() > 1 else static_scale.float().flatten()
-    elif format in ("fp8", "fp8-block128"):
+    elif has_powers_of_two(format):
         mantissas, exponents = torch.frexp(peaks.clamp(min=SMALLEST_SCALE))
         scales = ((exponents + (mantissas > 448 / 512) + 127 - 9).clamp(min=1) << 23).view(torch.float32)
     else:

@@ -1,4 +1,4 @@
-"""The products of experts on 8-bit activations. TMA cannot gather, so the quantiser sorts the rows as it rounds them."""
+"""Experts' products on 8-bit activations. TMA cannot gather, so the quantiser sorts the rows as it rounds them."""
 
 from typing import NamedTuple
 

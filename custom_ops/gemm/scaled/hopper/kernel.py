@@ -71,7 +71,7 @@ def scaled_by_warpgroups(
     T: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
-    """A gate's up layer has the next weight, scales and bias. `scale_strides` are from expert to expert and row to row."""
+    """A gate's up layer has the next weight, scales and bias. `scale_strides` are between experts and rows."""
     CONSUMERS: gl.constexpr = T.block_m // WGMMA_M
     rows, weights = allocate_buffers(x, T.stages), allocate_buffers(weight_0, T.stages * T.pieces)
     operands = Pipeline(rows, weights, rows, allocate_barriers(T.stages, 1), allocate_barriers(T.stages, CONSUMERS))
