@@ -58,15 +58,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("text", metavar="TEXT_FILE", type=Path)
+    parser.add_argument("--precision", choices=["fp8"], help="the option opweld.precision")
     arguments = parser.parse_args()
     try:
         model, windows = load_with_text(arguments.model, arguments.text, WINDOW)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     with recorded_rewrites() as report:
-        ours = losses_of(
-            model, windows, STEPS, partial(torch.compile, backend="opweld", options={"opweld.policy": "always"})
-        )
+        options = {"opweld.policy": "always", "opweld.precision": arguments.precision}
+        ours = losses_of(model, windows, STEPS, partial(torch.compile, backend="opweld", options=options))
     table = format_losses(losses_of(model, windows, STEPS), ours)
     print(f"{arguments.model} on {model.device.type}\n\n{report}\n\n{table}")
 

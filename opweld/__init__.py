@@ -99,6 +99,7 @@ from opweld.hf.speculative import speculate
 from opweld.hf.speculative.mtp import MTPHead
 from opweld.pickles import register_moved_modules
 from opweld.quantization.checkpoints import load_quantized
+from opweld.quantization.dequantize import dequantize
 from opweld.quantization.quantize import quantize
 from opweld.quantized_modules import QuantizedLinear
 from opweld.quantized_weight import QuantizedWeight
@@ -121,6 +122,7 @@ __all__ = [
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
     "compressor",
+    "dequantize",
     "distributed",
     "dot",
     "embedding",

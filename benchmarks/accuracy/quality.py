@@ -1,9 +1,11 @@
 """What each format of the KV cache and of the weights saves, and what it costs in a model's predictions."""
 
 import copy
+import importlib.util
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,6 +23,7 @@ from opweld.quantization.quantize import quantize
 from opweld.quantized_modules import PackedWeight
 
 WEIGHT_FORMATS = ("dense", "int4", "int8", "fp8", "fp8-block128", "nvfp4", "mxfp4")
+WITH_ACTIVATIONS = ("int8", "fp8", "fp8-block128")
 
 
 @dataclass
@@ -68,14 +71,33 @@ def measure_caches(model: Any, windows: Tensor) -> list[Quality]:
 def measure_weights(model: Any, windows: Tensor) -> list[Quality]:
     if _packed_layers(model):
         raise ValueError("this rounds a dense model to each format, and the model is quantised already")
-    return [_measure_rounded(model, format, windows) for format in WEIGHT_FORMATS]
+    ways: dict[str, Callable[[Any], Any]] = {each: partial(quantize, format=each) for each in WEIGHT_FORMATS}
+    ways |= {f"{each}, W8A8": partial(quantize, format=each, activations=each) for each in WITH_ACTIVATIONS}
+    if importlib.util.find_spec("torchao"):
+        ways["torchao's FP8, W8A8"] = _rounded_by_torchao
+    return [_measure_rounded(model, name, way, windows) for name, way in ways.items()]
 
 
-def _measure_rounded(dense: Any, format: str, windows: Tensor) -> Quality:
+def _rounded_by_torchao(model: Any) -> Any:
+    """Its own rounding by row, of weights and inputs. The product is a dense one, since torchao's needs a GPU."""
+    from torchao.quantization import Float8Tensor, PerRow
+
+    def rounded(x: Tensor) -> Tensor:
+        return Float8Tensor.from_hp(x, granularity=PerRow()).dequantize(x.dtype)
+
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear and layer is not model.get_output_embeddings():
+            layer.weight = torch.nn.Parameter(rounded(layer.weight.detach()))
+            layer.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
+    return model
+
+
+def _measure_rounded(dense: Any, format: str, way: Callable[[Any], Any], windows: Tensor) -> Quality:
     """The dense predictions are made anew for each format: kept, they would take 0.4 GB a window or more."""
     shared = {id(parameter): parameter for parameter in dense.parameters()}
-    model = dense if format == "dense" else quantize(copy.deepcopy(dense, shared), format)
-    quality = Quality(format, _sizes(model))
+    model = dense if format == "dense" else way(copy.deepcopy(dense, shared))
+    sizes = _sizes(model)
+    quality = Quality(format, sizes if model is dense or _packed_layers(model) else dict.fromkeys(sizes, ""))
     for window in windows:
         exact = _predict(dense, window, use_cache=False)
         quality.add(window, exact if model is dense else _predict(model, window, use_cache=False), exact)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from opweld.benchmarks.harness.tasks.base import Task
-from opweld.benchmarks.harness.tasks.inference import Decode, Generate, Prefill, PrefillInFP8
-from opweld.custom_ops.gemm.quantized.rounding import check_format
+from opweld.benchmarks.harness.tasks.inference import Decode, Generate, Prefill
+from opweld.custom_ops.gemm.quantized.rounding import WIDE, check_format
 from opweld.graph_passes.options import Options
 
 # What to install, by the name that is imported.
@@ -29,6 +29,7 @@ class Contender:
     options: Mapping[str, Any] = field(default_factory=dict)
     weights: str | None = None
     """The format that `opweld.quantize` rounds the model to first."""
+    activations: str = WIDE
     accelerates: bool = False
     """Calls the model after `opweld.accelerate`, and not through `torch.compile`."""
     module: str | None = None
@@ -96,16 +97,18 @@ def _round_with_torchao(model: Any) -> None:
     """The output layer stays dense, as under `opweld.quantize`. torchao also turns Inductor's tuning on."""
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
-    head = model.get_output_embeddings()
+    is_decoder = isinstance(model, PreTrainedModel)
+    head = model.get_output_embeddings() if is_decoder else None
     settings = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow())
     quantize_(model, settings, lambda module, _: isinstance(module, torch.nn.Linear) and module is not head)
-    if _can_drop_mask(model):
+    if is_decoder and _can_drop_mask(model):
         _drop_mask(model)
 
 
 OPWELD = Contender("opweld", "opweld")
 ACCELERATED = Contender("opweld[accelerate]", "opweld", accelerates=True)
 DECODE_STEP = Contender("opweld's decode step", "opweld")
+IN_16_BITS = Contender("opweld in bf16", "opweld")
 
 EAGER = Contender("eager", None)
 INDUCTOR = Contender("Inductor", "inductor")
@@ -135,14 +138,19 @@ def quantized(format: str) -> Contender:
     return Contender(f"opweld[{format}]", "opweld", weights=format)
 
 
-def in_fp8(contender: Contender) -> Contender:
-    return dataclasses.replace(contender, weights=contender.weights or "fp8")
+def with_leave_to_round(contender: Contender, task: type[Task]) -> Contender:
+    """One of ours, which takes what the task allows it."""
+    if task.precision:
+        return dataclasses.replace(contender, options={"opweld.precision": task.precision, **contender.options})
+    if task.weights and not contender.weights:
+        return dataclasses.replace(contender, weights=task.weights, activations=task.weights)
+    return contender
 
 
 def baselines_for(model: Any, task: type[Task]) -> list[Contender]:
     """Every baseline that can do this task on this model, whether its package is installed or not."""
     if task.package == "diffusers":
-        return [INDUCTOR, EAGER]
+        return [INDUCTOR, *[TORCHAO] * bool(task.weights), EAGER]
     decodes, has_window = task in (Decode, Generate), _has_window(model.config.get_text_config())
     # SDPA is at its best where nothing is masked, or only what `is_causal` or padding hides.
     suits_flex = has_window or not model._supports_sdpa or (task.trains and task.needs_mask)
@@ -156,7 +164,7 @@ def baselines_for(model: Any, task: type[Task]) -> list[Contender]:
         (FLEX, not decodes and suits_flex and model._supports_flex_attn),
         (NO_MASK_FLA if drops_mask else INDUCTOR_FLA, uses_fla),
         (EAGER_FLA, uses_fla),
-        (TORCHAO, task is PrefillInFP8),
+        (TORCHAO, bool(task.weights)),
         (LIGER, (task.trains or issubclass(task, Prefill)) and _may_suit_liger(model)),
         (EAGER, True),
     ]

@@ -19,6 +19,7 @@ from opweld.benchmarks.harness.trial import Trial
 from opweld.benchmarks.reporting.results import Machine, Measurement, Row
 from opweld.hf import accelerate
 from opweld.hf.batching.manager import Manager
+from opweld.quantization.quantize import quantize
 
 Requests = Sequence[tuple[list[int], int]]
 Answer = Callable[[Requests, float], int]
@@ -47,7 +48,9 @@ class LoadTrial(Trial):
         model.config.get_text_config().eos_token_id = None
         self._vocabulary, self._draws, self._spent = model.config.get_text_config().vocab_size, 0, 0.0
         start = self.host.clock()
-        if self.entrant.way is not Way.TRANSFORMERS:
+        if self.entrant.in_fp8:
+            accelerate(quantize(model, "fp8", activations="fp8"), cache="fp8")
+        elif self.entrant.way is not Way.TRANSFORMERS:
             accelerate(model)
         self._manager = None if self.entrant.way is Way.GENERATE else _started(model, self.load, self.entrant)
         self._answer = _continuously(self._manager) if self._manager else _in_padded_batches(model, self.load)
@@ -177,7 +180,7 @@ def trials_of(event: Event, machine: Machine, device: torch.device, limit: float
         LoadTrial(
             Row("model", event.name, machine, [Measurement(entrant.name, entrant.way is Way.ENGINE)]),
             device,
-            _memory_bytes(outline, event.load, entrant.way),
+            _memory_bytes(outline, event.load, entrant),
             event.model,
             event.load,
             entrant,
@@ -188,11 +191,11 @@ def trials_of(event: Event, machine: Machine, device: torch.device, limit: float
     ]
 
 
-def _memory_bytes(outline: Any, load: Load, way: Way) -> int:
-    config, requests = outline.config.get_text_config(), len(load.lengths) * load.samples
+def _memory_bytes(outline: Any, load: Load, entrant: Entrant) -> int:
+    config, requests, way = outline.config.get_text_config(), len(load.lengths) * load.samples, entrant.way
     head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    token_bytes = 2 * config.num_hidden_layers * heads * head * networks.DTYPE.itemsize
+    token_bytes = 2 * config.num_hidden_layers * heads * head * (1 if entrant.in_fp8 else networks.DTYPE.itemsize)
     tokens = _blocks(load) * _BLOCK
     if way is Way.GENERATE:
         tokens = min(requests, PADDED_BATCH) * sum(map(max, zip(*load.lengths, strict=True)))

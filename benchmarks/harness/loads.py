@@ -40,6 +40,8 @@ class Entrant:
     way: Way
     settings: dict[str, Any] = field(default_factory=lambda: {"do_sample": False})
     shares_prefixes: bool = True
+    in_fp8: bool = False
+    """Its weights, its activations and its KV cache."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ _MIXED = Load(tuple(zip(_uniform(128, 100, 1024, 70_314), _uniform(128, 100, 512
 KINDS: dict[str, tuple[Load, tuple[Entrant, ...], tuple[str, ...]]] = {
     "mixed": (_MIXED, _USUAL, ("llama-1b", "llama-8b", "qwen3-30b-a3b-4L", "gpt-oss-20b-4L", "qwen3.5-9b-4L")),
     "long": (Load(((1000, 1000),) * 256), _USUAL, ("llama-8b",)),
+    "long-fp8": (Load(((1000, 1000),) * 512), (Entrant(_ENGINE.name, Way.ENGINE, in_fp8=True),), ("llama-8b",)),
     "shared": (Load(((1024, 16),) * 64, samples=8), _SHARING, ("llama-1b",)),
     "sampling": (Load(((512, 128),), repeats=3), _SAMPLING, ("qwen3-0.6b",)),
     "first-token": (Load(((256, 1),), repeats=20, streams=True), _USUAL, ("llama-1b",)),

@@ -11,12 +11,19 @@ from typing import Any
 import torch
 
 from opweld.benchmarks.harness import contenders, hardware, networks
-from opweld.benchmarks.harness.contenders import ACCELERATED, DECODE_STEP, OPWELD, Contender, missing_package
+from opweld.benchmarks.harness.contenders import (
+    ACCELERATED,
+    DECODE_STEP,
+    IN_16_BITS,
+    OPWELD,
+    Contender,
+    missing_package,
+)
 from opweld.benchmarks.harness.inductor_internals import tuning_within
 from opweld.benchmarks.harness.tasks import TASKS
 from opweld.benchmarks.harness.tasks.base import Task
 from opweld.benchmarks.harness.tasks.encoding import Encode
-from opweld.benchmarks.harness.tasks.inference import Decode, PrefillInFP8, Verify
+from opweld.benchmarks.harness.tasks.inference import Decode, Verify
 from opweld.benchmarks.harness.timing import PROFILED_CALLS, profile_kernels, wall_seconds
 from opweld.benchmarks.harness.trial import Trial
 from opweld.benchmarks.harness.workloads import DEFAULT_WORKLOADS, Workload, select
@@ -97,7 +104,7 @@ class ModelTrial(Trial):
         torch.manual_seed(0)
         model = networks.load(self.model_name, self.device)
         if self.contender.weights:
-            quantize(model, self.contender.weights)
+            quantize(model, self.contender.weights, activations=self.contender.activations)
         return self.task_class.adapt(model)
 
     def _warm_up(self) -> float:
@@ -170,7 +177,7 @@ def _race(workload: Workload, outline: Any, request: Request, machine: Machine, 
 
     race: list[Trial] = []
     for contender, work in _line_up(workload, outline, request):
-        ours = contender.backend == "opweld" and work is task
+        ours = contender.backend == "opweld" and contender not in (DECODE_STEP, IN_16_BITS)
         measurement = Measurement(contender.name, ours, not_run=missing_package(contender.module))
         row = Row("model", name, machine, [measurement], group=task.group)
         is_compiled = contender.backend is not None
@@ -195,8 +202,7 @@ def _line_up(workload: Workload, outline: Any, request: Request) -> list[tuple[C
     task = TASKS[workload.task]
     ours = [OPWELD, *[ACCELERATED] * (task is Encode)]
     ours += [each for each in request.more_contenders if each.backend == "opweld"]
-    if task is PrefillInFP8:
-        ours = [contenders.in_fp8(each) for each in ours]
+    ours = [contenders.with_leave_to_round(each, task) for each in ours]
     if task is Verify:  # It calls opweld's ops under any compiler. What it must be weighed against is a plain step.
         return [*((each, task) for each in ours), (DECODE_STEP, Decode)]
     baselines = list(workload.baselines or ())

@@ -19,6 +19,10 @@ def is_adapter(model: nn.Module, name: str) -> bool:
     )
 
 
+def has_adapters(model: nn.Module) -> bool:
+    return any(map(_is_wrapper, model.modules()))
+
+
 def check_adapters(model: nn.Module, name: str) -> None:
     """Refuses a layer whose adapter would stop working."""
     for parent, _ in _steps(model, name):

@@ -63,15 +63,19 @@ class Slot:
         rows = torch.arange(self.dense.shape[-2], device=device)
         return rows.view(-1, 2).T.flatten() if self.interleaved else rows
 
-    def fill(self, weight: QuantizedWeight, order: Tensor | None = None) -> PackedWeight:
-        """Drop the dense weight. The module stays the same object, with its hooks."""
+    def fill(self, weight: QuantizedWeight, order: Tensor | None = None, packed_bias: Tensor | None = None) -> None:
+        """Drop the dense weight. The module stays the same object, with its hooks.
+
+        Experts' bias is put in the packed weight's order, unless `packed_bias` has it so.
+        """
         module, bias = self.module, self.bias
         if not self.is_experts:
             module.__class__ = QuantizedLinear
             module.hold(weight, bias, order)
-            return module
+            return
         if bias is not None:
-            bias = nn.Parameter(bias.detach()[:, self.rows(bias.device)], bias.requires_grad)
+            values = bias.detach()[:, self.rows(bias.device)] if packed_bias is None else packed_bias
+            bias = nn.Parameter(values, bias.requires_grad)
             delattr(module, self.bias_name)
         packed = PackedWeight(weight, bias, order).train(module.training)
         delattr(module, self.parameter)
@@ -79,7 +83,6 @@ class Slot:
         # Its forward looks the implementation up here. The model's own setting is for dense experts, and may change.
         module.config = copy.deepcopy(module.config)
         module.config._experts_implementation = "opweld"
-        return packed
 
 
 def find_slots(model: nn.Module) -> dict[str, Slot]:

@@ -178,9 +178,10 @@ def test_other_kinds_of_work_agree_with_eager(selector, bench):
     assert_all_agree_with_eager(row)
 
 
-def test_fp8_rounds_our_weights_and_says_that_torchao_is_missing():
+def test_fp8_rounds_our_weights_and_says_that_torchao_is_missing(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchao", None)
     (race,) = model_races(["llama-8b-8L:prefill-fp8"], Request(1), results.Machine("CPU", {}, 1.0), CPU)
-    assert [trial.contender.weights for trial in race] == ["fp8", None]
+    assert [(each.contender.weights, each.contender.activations) for each in race] == [("fp8", "fp8"), (None, "16-bit")]
     assert race[1].row.measurements[0].not_run == "it needs the package torchao"
 
 

@@ -46,6 +46,8 @@ def test_the_activation_is_divided_by_its_scales_after_saving_too(family, tmp_pa
     assert_same_logits(model, dense)
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits(opweld.load_quantized(tmp_path / "saved", device)), logits(model))
+    assert_same_logits(opweld.dequantize(model), dense)
+    assert model.state_dict().keys() == dense.state_dict().keys()
 
 
 @pytest.mark.parametrize(

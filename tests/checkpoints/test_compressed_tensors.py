@@ -28,11 +28,12 @@ from compressed_tensors.quantization import (
     fake_quantize,
     preset_name_to_scheme,
 )
-from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from compressed_tensors.quantization.utils import calculate_qparams, compute_dynamic_scales_and_zp, generate_gparam
 
 pytestmark = pytest.mark.newest
 
 Q = "model.layers.0.self_attn.q_proj"
+INPUT_SCALE = 0.003  # so small that many inputs saturate, as they would not with a scale of their own
 
 
 def scheme(preset, targets=("Linear",), **weights):
@@ -64,6 +65,8 @@ def compress(dense, folder, *schemes, ignore=("lm_head",)):
     for name, layer in model.named_modules():
         if hasattr(layer, "weight_scale"):
             dense.get_submodule(name).weight.data = calibrate(layer)
+        if hasattr(layer, "input_scale"):
+            layer.input_scale.data.fill_(INPUT_SCALE)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
@@ -94,10 +97,56 @@ SCHEMES = {
 @pytest.mark.parametrize(("settings", "layout"), **cases(SCHEMES))
 def test_schemes(settings, layout, tmp_path, device):
     dense = small_model(attention_bias=True, tie_word_embeddings=True)
-    model = opweld.load_quantized(compress(dense, tmp_path, settings), device)
+    model = opweld.load_quantized(compress(dense, tmp_path, settings), device, activations="16-bit")
     assert [layer.layout for layer in packed_layers(model).values()] == [layout] * 7
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_same_logits(model, dense)
+
+
+def with_inputs(preset, **inputs):
+    settings = scheme(preset).model_dump()
+    settings["input_activations"] |= inputs
+    return QuantizationScheme(**settings)
+
+
+W8A8 = {
+    "int8": (scheme("W8A8"), "v2:int8"),
+    "int8, static": (with_inputs("W8A8", dynamic=False, strategy="tensor", observer="minmax"), "v2:int8:static"),
+    "FP8, static": (scheme("FP8"), "v2:fp8:static"),
+    "FP8 by channel": (scheme("FP8_DYNAMIC"), "v2:fp8"),
+    "FP8 by block": (scheme("FP8_BLOCK"), "v2:fp8-block128"),
+}
+
+
+@pytest.mark.parametrize(("settings", "layout"), **cases(W8A8))
+def test_w8a8_runs_as_it_was_calibrated(settings, layout, tmp_path, device):
+    dense = small_model(hidden_size=256, intermediate_size=128, head_dim=64)
+    layer = opweld.load_quantized(compress(dense, tmp_path, settings), device).get_submodule(Q)
+    assert layer.layout == layout
+    x, inputs = torch.randn(1, 40, 256), settings.input_activations
+    with torch.no_grad():
+        found, exact = layer(x.to(device)).cpu(), dense.get_submodule(Q)(x)
+        if inputs.dynamic:  # The same number of bits, on another grid.
+            scale, zero = compute_dynamic_scales_and_zp(x, inputs, layer)
+            theirs = dense.get_submodule(Q)(fake_quantize(x, scale, zero, inputs))
+            assert 0.8 < (found - exact).norm() / (theirs - exact).norm() < 1.2
+        else:
+            theirs = dense.get_submodule(Q)(fake_quantize(x, torch.tensor([INPUT_SCALE]), torch.zeros(1), inputs))
+            assert (found - theirs).norm() < 0.01 * (theirs - exact).norm()
+
+
+OFF_THE_TENSOR_CORES = {
+    "zero points": (scheme("W8A8", symmetric=False), "neither FP8 nor symmetric int8"),
+    "asymmetric inputs": (with_inputs("W8A8", symmetric=False), "asymmetric int8 activations"),
+    "other blocks": (scheme("FP8_BLOCK", block_structure=[16, 32]), "a scale for every 32 inputs"),
+}
+
+
+@pytest.mark.parametrize(("settings", "reason"), **cases(OFF_THE_TENSOR_CORES))
+def test_w8a8_that_cannot_be_followed_says_so(settings, reason, tmp_path, device):
+    dense = small_model()
+    with pytest.warns(UserWarning, match=f"6 more are run with 16-bit activations.*{reason}"):
+        assert_same_logits(opweld.load_quantized(compress(dense, tmp_path, settings), device), dense)
 
 
 def test_a_name_goes_before_a_pattern_and_a_pattern_before_a_class(tmp_path, device):

@@ -165,7 +165,7 @@ def with_header(**fields):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (with_header(layout="v2:int4", more=1), "'v2:int4' is of a newer release"),
+        (with_header(layout="v3:int4", more=1), "'v3:int4' is of a newer release"),
         (with_header(layout="v1:int8"), r"v1:int8|\.weight is of shape"),
         (with_header(inputs=31), "31"),
         (with_header(layout=None), "header is damaged"),

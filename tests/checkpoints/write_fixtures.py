@@ -8,6 +8,7 @@ Beside each goes `logits.safetensors`: what a float32 model gives with the weigh
 """
 
 import copy
+import itertools
 import json
 import math
 import shutil
@@ -21,7 +22,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from opweld import QuantizedWeight
-from opweld.fake_impls.weight_layout import VERSION
+from opweld.custom_ops.gemm.quantized.rounding import round_matrix
 from opweld.quantization.weight_slots import find_slots
 from tests.checkpoints.support import EVERY_LAYOUT, TOKENS, WRITTEN, linear_layers, random_matrix, small_model
 
@@ -141,9 +142,9 @@ def torchao_gpt_oss(work):
     return dense, weights
 
 
-def opweld_saved(work):
+def opweld_v1(work):
     """Every layout once. What a release has written must never be written again: it shows that old files still open."""
-    assert not (WRITTEN / f"opweld-v{VERSION}").exists()
+    assert not (WRITTEN / "opweld-v1").exists()
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 2}
     layers = {"num_hidden_layers": 4, "layer_types": ["full_attention"] * 4}
     dense = small_model("gpt_oss", dtype=torch.bfloat16, **sizes, **layers)
@@ -158,6 +159,21 @@ def opweld_saved(work):
             value = value.take_along_dim(order.argsort()[..., None, :], -1)
         weights[slot.name] = value.mT if slot.transposed else value
         slot.fill(QuantizedWeight.stack(packed) if experts else packed[0], order)
+    model.save_pretrained(work / "out")
+    return dense, weights
+
+
+def opweld_v2(work):
+    """Likewise."""
+    assert not (WRITTEN / "opweld-v2").exists()
+    dense = small_model("llama", dtype=torch.bfloat16, intermediate_size=144)
+    model, weights = copy.deepcopy(dense), {}
+    layouts = itertools.cycle(itertools.product((None, 0.02), ("fp8-block128", "fp8", "int8")))
+    slots = [slot for slot in find_slots(model).values() if slot.module_name != "lm_head"]
+    for slot, (input_scale, format) in zip(reversed(slots), layouts, strict=False):
+        rounded = round_matrix(slot.dense.detach(), format)
+        weights[slot.name] = QuantizedWeight.from_codes(*rounded).dequantize()
+        slot.fill(QuantizedWeight.from_codes(*rounded, rounds_input=True, input_scale=input_scale))
     model.save_pretrained(work / "out")
     return dense, weights
 
@@ -188,7 +204,8 @@ WRITERS = {
     "modelopt-nvfp4": partial(modelopt, recipe="W4A16_NVFP4_CFG"),
     "modelopt-fp8": partial(modelopt, recipe="FP8_DEFAULT_CFG"),
     "torchao-gpt-oss": torchao_gpt_oss,
-    f"opweld-v{VERSION}": opweld_saved,
+    "opweld-v1": opweld_v1,
+    "opweld-v2": opweld_v2,
 }
 
 

@@ -1,17 +1,26 @@
 """What a model is asked to do in a benchmark."""
 
 from opweld.benchmarks.harness.tasks.base import Task
-from opweld.benchmarks.harness.tasks.encoding import Denoise, Encode, Images
-from opweld.benchmarks.harness.tasks.inference import Decode, Generate, Prefill, PrefillInFP8, Verify
-from opweld.benchmarks.harness.tasks.training import Lora, LoraUnderAutocast, Loss, PackedLora, Train
+from opweld.benchmarks.harness.tasks.encoding import Denoise, DenoiseInFP8, Encode, Images
+from opweld.benchmarks.harness.tasks.inference import (
+    Decode,
+    Generate,
+    Prefill,
+    PrefillInBlocksOfFP8,
+    PrefillInFP8,
+    Verify,
+)
+from opweld.benchmarks.harness.tasks.training import Lora, LoraUnderAutocast, Loss, PackedLora, Train, TrainInFP8
 
 TASKS: dict[str, type[Task]] = {
     "prefill": Prefill,
     "prefill-fp8": PrefillInFP8,
+    "prefill-fp8-block128": PrefillInBlocksOfFP8,
     "decode": Decode,
     "verify": Verify,
     "generate": Generate,
     "train": Train,
+    "train-fp8": TrainInFP8,
     "loss": Loss,
     "lora": Lora,
     "lora-autocast": LoraUnderAutocast,
@@ -19,4 +28,5 @@ TASKS: dict[str, type[Task]] = {
     "encode": Encode,
     "images": Images,
     "denoise": Denoise,
+    "denoise-fp8": DenoiseInFP8,
 }

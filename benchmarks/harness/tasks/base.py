@@ -30,6 +30,10 @@ class Task(ABC):
     """Whether padding, packing or a cache's empty slots hide some keys."""
     mode: ClassVar[str] = "default"
     """The mode of `torch.compile` in which this task is usually run."""
+    weights: ClassVar[str | None] = None
+    """A format that the user accepts for weights and activations, and that opweld rounds the model to."""
+    precision: ClassVar[str | None] = None
+    """Likewise, for the option "opweld.precision"."""
 
     def __init__(self, model: Any, batch: int, tokens: int) -> None:
         torch.manual_seed(0)

@@ -111,3 +111,7 @@ class Denoise(Task):
 
 def _noise(model: Any, *shape: int) -> torch.Tensor:
     return torch.randn(shape, device=model.device, dtype=model.dtype)
+
+
+class DenoiseInFP8(Denoise):
+    weights = "fp8"

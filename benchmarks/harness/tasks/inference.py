@@ -30,7 +30,11 @@ class Prefill(Task):
 
 
 class PrefillInFP8(Prefill):
-    """As `Prefill`, for a user who accepts weights in FP8."""
+    weights = "fp8"
+
+
+class PrefillInBlocksOfFP8(Prefill):
+    weights = "fp8-block128"
 
 
 class Decode(Task):

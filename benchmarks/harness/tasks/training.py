@@ -76,6 +76,10 @@ class Train(Task):
         return {"input_ids": input_ids, "labels": input_ids, "use_cache": False}
 
 
+class TrainInFP8(Train):
+    precision = "fp8"
+
+
 class Loss(Train):
     """As `Train`, with the logits left out of what is compiled."""
 

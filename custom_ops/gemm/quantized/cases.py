@@ -10,6 +10,7 @@ from opweld.custom_ops.gemm.dense.cases import HIDDEN, KEYS, SWIGLU_INPUTS, SWIG
 from opweld.custom_ops.gemm.quantized import ops
 from opweld.custom_ops.gemm.quantized.packing import pack
 from opweld.custom_ops.gemm.quantized.rounding import round_matrix
+from opweld.custom_ops.gemm.quantized.row_packing import pack_rows
 from opweld.custom_ops.layers.glu.cases import sample_gating
 from opweld.custom_ops.layers.norm.cases import sample_input_norm
 from opweld.custom_ops.runtime.case import (
@@ -35,8 +36,9 @@ Packer = Callable[..., tuple[Tensor, str]]
 
 
 def quantized(weight: Tensor, format: str) -> tuple[Tensor, str]:
-    """The data and the layout of a matrix, or of a stack of them."""
-    packed = [pack(*round_matrix(matrix, format)) for matrix in weight.reshape(-1, *weight.shape[-2:])]
+    """The data and the layout of a matrix, or of a stack of them. With "w8a8-" before it, a format rounds inputs."""
+    rounded = (round_matrix(each, format.removeprefix("w8a8-")) for each in weight.reshape(-1, *weight.shape[-2:]))
+    packed = [pack_rows(each) if format.startswith("w8a8-") else pack(*each) for each in rounded]
     data = torch.stack([data for data, _ in packed])
     return data.view(*weight.shape[:-2], *data.shape[1:]), packed[0][1].name
 

@@ -65,7 +65,12 @@ CASES = (
     OpCase.of(
         ops.quantized_moe,
         _sample_experts,
-        gemm.by_format_and_rows(_experts_workload, ("int4", "fp8-block128", "mxfp4"), (1, 64, moe.TOKENS), "T"),
+        gemm.by_format_and_rows(
+            _experts_workload,
+            ("int4", "fp8-block128", "mxfp4", "w8a8-fp8", "w8a8-fp8-block128"),
+            (1, 64, moe.TOKENS),
+            "T",
+        ),
         differentiable=("x", "topk_weights", "residual"),
         measure=moe.experts_cost,
         exemptions=gemm.EXEMPTIONS,

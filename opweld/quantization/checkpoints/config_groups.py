@@ -7,6 +7,7 @@ from torch import Tensor
 
 from opweld.custom_ops.runtime.launch import ceil_div
 from opweld.quantization.checkpoints import floats
+from opweld.quantization.checkpoints.inputs import rounding_inputs
 from opweld.quantization.checkpoints.matrix import Codes, Reader, Stored, fields_of
 from opweld.quantization.checkpoints.overrides import compile_pattern
 from opweld.quantization.checkpoints.refusals import malformed, unsupported
@@ -38,7 +39,7 @@ def compressed_tensors(settings: Settings) -> Reader:
             raise malformed(group.name("targets"), targets, "a list of strings")
         if weights := group.section("weights"):
             (group if "format" in group else settings).choice("format", _FORMATS)
-            readers |= dict.fromkeys(targets, _group_reader(weights))
+            readers |= dict.fromkeys(targets, _with_inputs(_group_reader(weights), group.section("input_activations")))
         group.finish("format")
     settings.finish("format", "global_compression_ratio", "quantization_status", "version")
     patterns = {name: compile_pattern(name[3:], "targets") for name in sorted(readers) if name.startswith("re:")}
@@ -53,6 +54,19 @@ def compressed_tensors(settings: Settings) -> Reader:
         raise ValueError(f"{stored.name} is quantised, but no config group targets it")
 
     return read
+
+
+def _with_inputs(reader: Reader, inputs: Settings) -> Reader:
+    """Scales that are computed for each call may be finer than the checkpoint's, so their strategy does not matter."""
+    if not inputs:
+        return reader
+    kind = f"{'fp' if inputs.get('type') == 'float' else 'int'}{inputs.get('num_bits', default=8)}"
+    static = inputs.get("dynamic") is not True
+    if inputs.get("symmetric") is False:
+        kind = f"asymmetric {kind}"
+    elif static and inputs.get("strategy") not in (None, "tensor"):
+        kind = f"statically grouped {kind}"
+    return rounding_inputs(reader, kind, static)
 
 
 def _group_reader(weights: Settings) -> Reader:

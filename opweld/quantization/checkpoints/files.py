@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file, has_file
+from transformers.utils import CONFIG_NAME, cached_file, has_file
 
 from opweld.quantization.checkpoints.refusals import malformed
 
@@ -21,6 +21,8 @@ from opweld.quantization.checkpoints.refusals import malformed
 class Files:
     name: str
     revision: str | None = None
+    stem: str = "model"
+    """Of the files with the weights."""
 
     def find(self, file: str) -> str | None:
         return cached_file(self.name, file, revision=self.revision, _raise_exceptions_for_missing_entries=False)
@@ -35,6 +37,12 @@ class Files:
         if not isinstance(content, dict):
             raise ValueError(f"{file} does not hold a JSON object")
         return content
+
+    def diffusers_config(self) -> dict[str, Any] | None:
+        with contextlib.suppress(ValueError):  # `config` words what is wrong with it
+            config = self.json(CONFIG_NAME) or {}
+            return config if "_diffusers_version" in config and "_class_name" in config else None
+        return None
 
     def config(self) -> Any:
         try:
@@ -51,7 +59,7 @@ class Files:
         """They are mapped, not read."""
         tensors: dict[str, Tensor] = {}
         for file in self._weight_files(other_stem):
-            shard = self._read(file)
+            shard = self.read(file)
             if twice := shard.keys() & tensors.keys():
                 raise ValueError(f"{min(twice)} is in {file} and in another shard")
             tensors |= shard
@@ -66,28 +74,28 @@ class Files:
         return False
 
     def _weight_files(self, other_stem: str | None) -> list[str]:
-        shards = self._shards()
-        if SAFE_WEIGHTS_NAME not in shards and self.find(SAFE_WEIGHTS_NAME):
+        single, index = f"{self.stem}.safetensors", f"{self.stem}.safetensors.index.json"
+        shards = self._shards(index)
+        if single not in shards and self.find(single):
             # A save of shards leaves an older single file behind. A save of a single file leaves only the index.
             if any(has_file(self.name, shard, revision=self.revision) for shard in shards):
                 raise ValueError(
-                    f"it is ambiguous: it has both {SAFE_WEIGHTS_NAME} and the shards of {SAFE_WEIGHTS_INDEX_NAME}."
-                    " Delete whichever is stale"
+                    f"it is ambiguous: it has both {single} and the shards of {index}. Delete whichever is stale"
                 )
-            return [SAFE_WEIGHTS_NAME]
+            return [single]
         if not shards and not other_stem:
-            raise ValueError(f"it has neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME}")
+            raise ValueError(f"it has neither {single} nor {index}")
         return shards or [f"{other_stem}.safetensors"]
 
-    def _shards(self) -> list[str]:
-        if (index := self.json(SAFE_WEIGHTS_INDEX_NAME)) is None:
+    def _shards(self, name: str) -> list[str]:
+        if (index := self.json(name)) is None:
             return []
         places = index.get("weight_map")
         if not (isinstance(places, dict) and places and all(isinstance(file, str) for file in places.values())):
-            raise malformed(f"weight_map in {SAFE_WEIGHTS_INDEX_NAME}", places, "an object with each tensor's file")
+            raise malformed(f"weight_map in {name}", places, "an object with each tensor's file")
         return sorted(set(places.values()))
 
-    def _read(self, file: str) -> dict[str, Tensor]:
+    def read(self, file: str) -> dict[str, Tensor]:
         if (path := self.find(file)) is None:
             raise ValueError(f"the file {file} is missing")
         try:

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from opweld.quantization.checkpoints.floats import MX_GROUP, read_fp8, read_mxfp4
+from opweld.quantization.checkpoints.inputs import rounding_inputs
 from opweld.quantization.checkpoints.matrix import Codes, Reader, Stored
 from opweld.quantization.checkpoints.settings import Block, Settings
 
@@ -16,7 +17,10 @@ _RESTATED = ("bits", "data_type", "desc_act", "group_size", "is_checkpoint_fp8_s
 def fp8(settings: Settings) -> Reader:
     if "weight_scale_semantics" in settings or "weight_scale_method" in settings:
         return _dividing(settings)
-    return _multiplying(settings, (128, 128))
+    scheme = settings.get("activation_scheme")
+    return rounding_inputs(
+        _multiplying(settings, (128, 128)), "fp8" if scheme in ("static", "dynamic") else None, scheme == "static"
+    )
 
 
 def mxfp8(settings: Settings) -> Reader:

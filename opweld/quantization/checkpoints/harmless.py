@@ -21,7 +21,7 @@ _CALIBRATION = """
     smoother static_groups tokenizer train_bs true_sequential
 """
 
-# Activations and the KV cache stay in the model's dtype.
+# How activations and the KV cache are rounded. Readers follow what they can of it.
 _ACTIVATIONS = """
     act_bits act_data_type act_dynamic act_group_size act_per_tensor act_sym activation activation_scheme
     attention_input_activations input_activations kv_cache_deployment_supported kv_cache_quant_algo

@@ -10,7 +10,9 @@ from torch import Tensor
 from opweld.fake_impls.checks import FLOATS
 from opweld.quantization.checkpoints.activations import scale_activations, take_activation_scales
 from opweld.quantization.checkpoints.files import Files
-from opweld.quantization.checkpoints.outline import Outline, Packed
+from opweld.quantization.checkpoints.inputs import Inputs
+from opweld.quantization.checkpoints.matrix import Packed
+from opweld.quantization.checkpoints.outline import Outline
 from opweld.quantization.checkpoints.refusals import listed, malformed, naming
 from opweld.quantization.checkpoints.repacking import Repacker
 from opweld.quantization.checkpoints.saved import is_saved, take_saved
@@ -21,7 +23,12 @@ from opweld.quantized_modules import share_orders
 
 
 def load(
-    files: Files, device: torch.device, dtype: torch.dtype | None, attention: str | None, ignore_keys: Collection[str]
+    files: Files,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    attention: str | None,
+    ignore_keys: Collection[str],
+    rounds_inputs: bool,
 ) -> Any:
     config = files.config()
     settings = find_settings(files, config)
@@ -39,7 +46,10 @@ def load(
     outline = Outline(_model_class(config), config)
     tensors = files.tensors(Settings(settings).get("model_file_base_name", str))
     activation_scales = take_activation_scales(tensors, outline)
-    packed = Repacker(tensors, read, outline, device).run() if read else take_saved(tensors, outline, device)
+    if read:
+        packed = Repacker(tensors, read, outline, device, Inputs(tensors, outline, rounds_inputs)).run()
+    else:  # Whoever quantised a part of a model may have packed a layer that the whole would have kept dense.
+        packed = take_saved(tensors, every_slot(outline.model), device, outline.renamed, rounds_inputs)
     _check_dense(tensors, packed, outline)
     model = _load_dense(files, config, tensors | _stand_ins(packed, outline, dtype), outline, dtype, attention)
 
@@ -49,9 +59,7 @@ def load(
         if slot.bias is not None:
             slot.bias.data = slot.bias.to(device)
         with naming(key):
-            layer = slot.fill(weight, order)
-        if bias is not None:
-            layer.bias.data = bias.to(layer.bias.dtype)
+            slot.fill(weight, order, None if bias is None else bias.to(slot.bias))
     scale_activations(model, activation_scales, dtype)
     share_orders(model)
     note_packed_weights(model)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from opweld.custom_ops.gemm.quantized.packing import reinterpret, split_fields
+from opweld.custom_ops.gemm.quantized.rounding import Rounded
 from opweld.custom_ops.runtime.launch import ceil_div
 from opweld.fake_impls.checks import FLOATS
 from opweld.quantized_weight import QuantizedWeight
@@ -26,11 +28,16 @@ class Codes:
     global_scale: Tensor | None = None
     """One for each output."""
     order: Tensor | None = None
+    input_kind: str | None = None
+    """What the checkpoint rounds the layer's input to."""
+    input_is_static: bool = False
 
-    def pack(self) -> QuantizedWeight:
-        return QuantizedWeight.from_codes(
-            self.codes, self.kind, self.scales, self.group_size, self.zeros, self.global_scale
-        )
+    @property
+    def rounded(self) -> Rounded:
+        return Rounded(self.codes, self.kind, self.scales, self.group_size, self.zeros, self.global_scale)
+
+    def pack(self, rounds_input: bool = False, input_scale: Tensor | None = None) -> QuantizedWeight:
+        return QuantizedWeight.from_codes(*self.rounded, rounds_input, input_scale)
 
     def select(self, rows: Tensor) -> "Codes":
         return _by_rows([self], lambda parts: parts[0][rows])
@@ -43,6 +50,15 @@ class Codes:
         if len({part.order is None or tuple(part.order.tolist()) for part in parts}) > 1:
             raise ValueError("gate and up have their inputs in different groups")
         return _by_rows(parts, torch.cat)
+
+
+class Packed(NamedTuple):
+    """What goes into a slot."""
+
+    weight: QuantizedWeight
+    order: Tensor | None = None
+    bias: Tensor | None = None
+    """Where it does not come by way of the dense model."""
 
 
 @dataclass

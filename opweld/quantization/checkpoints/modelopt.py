@@ -3,6 +3,7 @@
 from functools import partial
 
 from opweld.quantization.checkpoints.floats import MX_GROUP, read_fp8, read_nvfp4
+from opweld.quantization.checkpoints.inputs import rounding_inputs
 from opweld.quantization.checkpoints.matrix import Codes, Reader, Stored
 from opweld.quantization.checkpoints.settings import Settings
 
@@ -10,8 +11,8 @@ _NVFP4 = partial(read_nvfp4, weight="weight", global_scale="weight_scale_2", div
 _ALGORITHMS: dict[str, Reader] = {
     "NVFP4": _NVFP4,
     "W4A16_NVFP4": _NVFP4,
-    "FP8": partial(read_fp8, scale="weight_scale", block=(None, None)),
-    "FP8_PER_CHANNEL_PER_TOKEN": partial(read_fp8, scale="weight_scale", block=(1, None)),
+    "FP8": rounding_inputs(partial(read_fp8, scale="weight_scale", block=(None, None)), "fp8", static=True),
+    "FP8_PER_CHANNEL_PER_TOKEN": rounding_inputs(partial(read_fp8, scale="weight_scale", block=(1, None)), "fp8"),
     "MXFP8": partial(read_fp8, scale="weight_scale", block=(1, MX_GROUP)),
 }
 _MIXED = "MIXED_PRECISION"

@@ -10,16 +10,6 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from opweld.quantization.checkpoints.refusals import unsupported
 from opweld.quantization.weight_slots import find_slots
-from opweld.quantized_weight import QuantizedWeight
-
-
-class Packed(NamedTuple):
-    """What goes into a slot."""
-
-    weight: QuantizedWeight
-    order: Tensor | None = None
-    bias: Tensor | None = None
-    """Where it does not come by way of the dense model."""
 
 
 class Target(NamedTuple):
@@ -50,6 +40,11 @@ class Outline:
                 operations = tuple(type(operation).__name__ for operation in converter.operations)
                 return Target(renamed, operations, sources.index(pattern))
         return Target(renamed)
+
+    def renamed(self, key: str) -> str:
+        """A later release of transformers may have renamed a module."""
+        target = self.target(key)
+        return target.key if target and not target.operations else key
 
 
 def _build(model_class: Any, config: Any) -> Any:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opweld.quantization.checkpoints.matrix import Codes, Reader, Stored
-from opweld.quantization.checkpoints.outline import Outline, Packed, Target
+from opweld.quantization.checkpoints.inputs import Inputs
+from opweld.quantization.checkpoints.matrix import Codes, Packed, Reader, Stored
+from opweld.quantization.checkpoints.outline import Outline, Target
 from opweld.quantization.checkpoints.refusals import listed, naming
 from opweld.quantization.weight_slots import Slot
 from opweld.quantized_modules import PackedWeight
@@ -23,20 +24,15 @@ _STACKED = re.compile(r"(.+_proj)(?:_blocks|_scales|_scale_inv)")
 # One expert's matrix, as libraries name it that take a stack apart. ModelOpt may put the number last.
 _APART = re.compile(r"(.+\.experts)\.(?:(\d+)\.(gate|up|down)_proj|(gate|up|down)_proj\.(\d+))")
 _STACKING = (("MergeModulelist",), ("MergeModulelist", "Concatenate"))
-# Activations and the KV cache stay in 16 bits.
-_ACTIVATION_SCALES = re.compile(
-    r"\.((input|output|q|k|v|kv|prob)_(scale|global_scale|zero_point)|(\w+_)?activation_scale)$"
-)
 
 
 class Repacker:
     """Takes what is quantised out of `tensors`, and leaves the rest for transformers to load or to report."""
 
-    def __init__(self, tensors: dict[str, Tensor], read: Reader, outline: Outline, device: torch.device) -> None:
-        self.tensors, self.read, self.outline, self.device = tensors, read, outline, device
-        for key in list(tensors):
-            if _ACTIVATION_SCALES.search(key) and not outline.target(key):
-                del tensors[key]
+    def __init__(
+        self, tensors: dict[str, Tensor], read: Reader, outline: Outline, device: torch.device, inputs: Inputs
+    ) -> None:
+        self.tensors, self.read, self.outline, self.device, self.inputs = tensors, read, outline, device, inputs
         self.parts: dict[str, list[str]] = defaultdict(list)
         for key in tensors:
             module, _, part = key.rpartition(".")
@@ -69,6 +65,7 @@ class Repacker:
                 self.tensors[f"{name}.weight"] = PackedWeight(weight, order=order).dequantize().cpu()
                 dense.append(name)
         packed |= {key: self._separate_experts(slots[key], names) for key, names in experts.items()}
+        self.inputs.warn()
         if dense:
             warnings.warn(
                 f"opweld: {listed(dense)} held dequantised, since only plain linear layers and experts can be packed",
@@ -112,7 +109,7 @@ class Repacker:
     def _matrix(self, name: str, key: str, outputs: int, inputs: int) -> Packed:
         codes = self._read(name, key, outputs, inputs)
         with naming(name):
-            return Packed(codes.pack(), codes.order)
+            return Packed(self.inputs.pack(codes, name), codes.order)
 
     def _read(self, name: str, key: str, outputs: int, inputs: int) -> Codes:
         module_name = key.rpartition(".")[0]
@@ -132,14 +129,14 @@ class Repacker:
         halves = ("gate", "up") if slot.parameter == "gate_up_proj" else ("matrix",)
         matrices = []
         for expert in range(count):
-            parts = []
+            parts = {}
             for half, what in enumerate(halves):
                 if (name := names.pop((expert, half), None)) is None:
                     raise ValueError(f"the {what} of expert {expert} of {slot.name} is missing, or is not quantised")
-                parts.append(self._read(name, slot.name, outputs // len(halves), inputs))
+                parts[name] = self._read(name, slot.name, outputs // len(halves), inputs)
             with naming(f"expert {expert} of {slot.name}"):
-                codes = Codes.join(parts)
-                matrices.append(Packed(codes.pack(), codes.order))
+                codes = Codes.join(list(parts.values()))
+                matrices.append(Packed(self.inputs.pack(codes, *parts), codes.order))
         if names:
             raise ValueError(f"{min(names.values())} is unexpected: the model has {count} experts")
         return _stack(slot, matrices)
@@ -166,7 +163,7 @@ class Repacker:
             if parts:
                 raise ValueError(f"{name}.{min(parts)} is unexpected")
             with naming(f"expert {expert} of {name}"):
-                matrices.append(Packed(codes.select(slot.rows(self.device)).pack()))
+                matrices.append(Packed(self.inputs.pack(codes.select(slot.rows(self.device)), name, expert=expert)))
         return _stack(slot, matrices)
 
 

@@ -217,7 +217,7 @@ REFUSALS = {
     "weight is of shape [1, 896], but must be of shape [2, 896]": lambda: opweld.linear(
         X, QuantizedWeight(WEIGHT.data, WEIGHT.layout, 40, 32)
     ),
-    "'v2:int4' is of a newer release": lambda: opweld.linear(X, QuantizedWeight(WEIGHT.data, "v2:int4", 4, 32)),
+    "'v3:int4' is of a newer release": lambda: opweld.linear(X, QuantizedWeight(WEIGHT.data, "v3:int4", 4, 32)),
     "layout is 'int4'": lambda: opweld.linear(X, QuantizedWeight(WEIGHT.data, "int4", 4, 32)),
     "weight is of shape [3, 32], but must be of even height": lambda: opweld.linear_swiglu(X, quantize(X, "fp8")),
     "needs matrices of one layout and shape": lambda: QuantizedWeight.stack([WEIGHT, quantize(X, "fp8")]),
