@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opweld.benchmarks.baselines.entrants import Lineup, OnOwnInputs, as_is
+from opweld.benchmarks.baselines.entrants import Lineup, OnOwnInputs, as_is, under_inductor
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.layers.quantize.reference import dequantized
 from opweld.custom_ops.runtime.case import Arguments
@@ -39,6 +39,7 @@ _INT8: Lineup = {"torch int8": as_is(_torch_integers), "cuBLAS in bfloat16": _CU
 LINEUPS: dict[str, Lineup] = {
     **{f"scaled_linear:{name}": _INT8 if "int8" in name else _FP8 for name in CASES["scaled_linear"].workloads},
     "scaled_group_gemm": {"bfloat16 group_gemm": OnOwnInputs(_in_bfloat16, as_is(CASES["group_gemm"].op))},
+    "norm_quantize": {"Inductor": under_inductor(lambda **call: CASES["norm_quantize"].reference(**call)[:2])},
     "fp8_linear_forward": {"cuBLAS in bfloat16": as_is(lambda x, weight: F.linear(x, weight))},
     "fp8_moe_forward": {"bfloat16 fused_moe": as_is(CASES["fused_moe"].op)},
 }

@@ -14,8 +14,9 @@ from opweld.testing.accuracy import poisoned_allocations, results_of, with_value
 
 
 def rolled(name: str, tensor: Tensor) -> Tensor:
-    """Other data of the same kind, as `with_values` takes it."""
-    return tensor.flatten().roll(1).view(tensor.shape)
+    """Other data of the same kind, as `with_values` takes it. A GPU has no `roll` for FP8."""
+    values = tensor.flatten()
+    return torch.cat((values[-1:], values[:-1])).view(tensor.shape)
 
 
 def assert_repeats(case: OpCase, arguments: Arguments) -> None:
@@ -52,5 +53,6 @@ def assert_replays(case: OpCase, arguments: Arguments) -> None:
             value.copy_(rolled(name, value))
     expected = results_of(case.op, case, arguments, False)
     graph.replay()
-    outputs: tuple[Any, ...] = (*as_tuple(captured), *map(arguments.get, case.mutates))
+    returned = case.decode(*as_tuple(captured)) if case.decode else as_tuple(captured)
+    outputs: tuple[Any, ...] = (*returned, *map(arguments.get, case.mutates))
     _assert_same_bits({f"output {index}": output for index, output in enumerate(outputs)}, expected, "a CUDA graph")

@@ -174,8 +174,9 @@ def test_weight_formats_are_compared_by_size_and_perplexity(checkpoint, tmp_path
     (text := tmp_path / "text.txt").write_text("the a and a the and " * 4)
     assert main(["bench", "weights", checkpoint, f"--text={text}", "--tokens=12", "--windows=1"]) == 0
     lines = [line.strip("| ").replace(" ", "").split("|") for line in capsys.readouterr().out.splitlines()[4:]]
-    rows = {name: [float(cell.rstrip("%")) for cell in cells] for name, *cells in lines}
-    assert list(rows) == ["dense", "int4", "int8", "fp8", "fp8-block128", "nvfp4", "mxfp4"]
+    rows = {name: [float(cell.rstrip("%") or "nan") for cell in cells] for name, *cells in lines}
+    formats = ["dense", "int4", "int8", "fp8", "fp8-block128", "nvfp4", "mxfp4"]
+    assert list(rows)[:10] == [*formats, "int8,W8A8", "fp8,W8A8", "fp8-block128,W8A8"]
     bits, divergences = ({name: row[column] for name, row in rows.items()} for column in (1, 4))
     assert 4 < bits["nvfp4"] < 8 < bits["int8"] < bits["dense"] == 16
     assert divergences["dense"] == 0 < divergences["mxfp4"]

@@ -17,8 +17,8 @@ class Tiles(NamedTuple):
     pieces: int
     piece_n: int
     stages: int
-    nanoseconds: int = 0
-    """For every 128 of K, on an H200 with all SMs at work."""
+    nanoseconds: tuple[int, int] = (0, 0)
+    """For every 128 of K, on an H200 with all SMs at work: with scales by rows, and by blocks."""
     group_m: int = 16
 
 
@@ -48,30 +48,28 @@ class Tiling:
 
 
 BY_WARPGROUPS = (
-    Tiles(128, 2, 128, 4, 760),
-    Tiles(128, 1, 128, 6, 420),
-    Tiles(128, 2, 64, 6, 480),
-    Tiles(64, 2, 128, 5, 560),
-    Tiles(64, 1, 128, 8, 290),
-    Tiles(64, 2, 64, 8, 380),
-    Tiles(64, 1, 64, 8, 200),
+    Tiles(128, 2, 128, 4, (790, 840)),
+    Tiles(128, 1, 128, 6, (425, 520)),
+    Tiles(128, 2, 64, 6, (430, 600)),
+    Tiles(64, 2, 128, 5, (530, 670)),
+    Tiles(64, 1, 128, 8, (310, 350)),
+    Tiles(64, 2, 64, 8, (340, 400)),
+    Tiles(64, 1, 64, 8, (210, 265)),
 )
-# In steps of K.
-_EPILOGUE = 2
 
 
 def warpgroup_tiles(
-    gpu: DeviceInfo, M: int, experts: int, widths: Sequence[int], K: int, gated: bool, quantizes: bool
+    gpu: DeviceInfo, M: int, experts: int, widths: Sequence[int], gated: bool, quantizes: bool, by_blocks: bool
 ) -> Tiles:
     """A block of the result's scales must lie in one piece. Each expert pads its last tile of rows."""
 
-    def nanoseconds(tiles: Tiles) -> int:
+    def cost(tiles: Tiles) -> int:
         across = sum(ceil_div(width * (1 + gated), tiles.pieces * tiles.piece_n) for width in widths)
         down = ceil_div(M, tiles.block_m) if experts == 1 else max(M // tiles.block_m + experts // 2, min(experts, M))
-        return ceil_div(across * down, gpu.num_sms) * (ceil_div(K, SCALE_BLOCK) + _EPILOGUE) * tiles.nanoseconds
+        return ceil_div(across * down, gpu.num_sms) * tiles.nanoseconds[by_blocks]
 
     fitting = (each for each in BY_WARPGROUPS if each.pieces > gated and (each.piece_n == SCALE_BLOCK or not quantizes))
-    return min(fitting, key=nanoseconds)
+    return min(fitting, key=cost)
 
 
 def portable_tiles(M: int, experts: int, gated: bool) -> Tiles:

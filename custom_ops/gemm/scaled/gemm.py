@@ -47,7 +47,8 @@ def multiply(
     (M, K), widths, gated = x.codes.shape, [layer.width for layer in layers], epilogue.up is not None
     experts, stacked = len(layers[0].codes), 1 if k_bounds is None else len(k_bounds) - 1
     if by_warpgroups:
-        tiles = config.warpgroup_tiles(gpu, M * stacked, experts, widths, K // stacked, gated, first.scales is not None)
+        by_blocks = x.scales.shape[1] > 1 or layers[0].by_blocks
+        tiles = config.warpgroup_tiles(gpu, M * stacked, experts, widths, gated, first.scales is not None, by_blocks)
     else:
         tiles = config.portable_tiles(M, experts, gated)
     integers = x.codes.dtype == torch.int8

@@ -7,7 +7,7 @@ import torch
 from opweld.custom_ops.gemm.scaled import cases as gemm
 from opweld.custom_ops.moe.experts import cases as moe
 from opweld.custom_ops.moe.scaled import ops
-from opweld.custom_ops.runtime.case import Arguments, Draw, OpCase
+from opweld.custom_ops.runtime.case import Arguments, Draw, Exemption, OpCase, Waived
 
 
 def _sample_group_gemm(draw: Draw) -> Arguments:
@@ -27,6 +27,12 @@ def _group_gemm_workload(device: torch.device, scaling: str) -> Arguments:
     return gemm.workload(device, scaling, len(dense["x"]), {"": dense["weight"].shape}) | {"sizes": dense["sizes"]}
 
 
+_LARGE = "(large values|values near)"
+_EXEMPTIONS = (
+    Exemption(Waived.GRADIENTS, _LARGE, "FP8 flushes what is 2^18 times smaller than the largest in its block."),
+    Exemption(Waived.ALL, _LARGE, "FP8's steps of an eighth decide whether a product overflows.", (torch.float16,)),
+)
+
 CASES = (
     OpCase.of(
         ops.scaled_group_gemm,
@@ -42,6 +48,6 @@ CASES = (
         differentiable=("x", "w13", "w2", "topk_weights", "b13", "b2"),
         measure=moe.experts_cost,
         private_outputs=(1,),
-        exemptions=(moe.INFINITE_WEIGHT,),
+        exemptions=(moe.INFINITE_WEIGHT, *_EXEMPTIONS),
     ),
 )
