@@ -211,7 +211,7 @@ def _is_given(checks: Checks, prefix: str, weight: Tensor | None, scales: Tensor
     return weight is not None
 
 
-def _weight_scale_shapes(x: Tensor, outputs: int, inputs: int) -> list[tuple[int, ...]]:
+def _weight_scale_shapes(x: Tensor, outputs: int, inputs: int) -> Sequence[tuple[int, ...]]:
     return [(outputs, 1), (blocks_in(outputs), blocks_in(inputs))][: 1 + (x.dtype == E4M3)]
 
 

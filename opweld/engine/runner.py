@@ -100,10 +100,14 @@ class Runner:
                     self.forward(Step(), sizes)
 
     def record_common_steps(self) -> None:
-        """Those that only decode, and those that are full."""
+        """Those that only decode, and those that are full. Others are run once, which compiles their kernels."""
         self.program.takes_one_token = self._records
         most, counts = self._limits.max_tokens, range(1, self.sizes.slots + 1)
         self.record((tokens, rows) for rows in counts for tokens in (rows, most))
+        if self._records:
+            with unrecorded():
+                for sizes in sorted({self._bucket(tokens, 1) for tokens in range(2, most)}, reverse=True):
+                    self.forward(Step(), sizes)
 
     def fingerprint(self) -> Tensor:
         """Changes with the model, however that is done: a write through `.data` leaves no trace but in the values.

@@ -354,6 +354,14 @@ def test_attention_by_warpgroups_fits_the_gpu(call, launches_of, monkeypatch):
 
 
 @pytest.mark.newest
+@pytest.mark.parametrize("call", ["scaled-row", "scaled-block", "scaled-gated", "scaled-experts"])
+def test_scaled_products_by_warpgroups_fit_the_gpu(call, launches_of):
+    (kernel, _, _, arguments), *_ = (each for each in launches_of(call, WITH_WARPGROUPS) if each.kernel.is_gluon())
+    shared_memory, ttgir, *_ = lowered(kernel, 90, arguments)
+    assert shared_memory <= devices.H100.shared_memory and not leaves_barriers_valid(ttgir)
+
+
+@pytest.mark.newest
 def test_attention_by_warpgroups_takes_its_softmax_while_the_values_are_multiplied(launches_of):
     """The assembler would move the wait ahead of the exponentials, and spill unless the weights replace the scores."""
     kernel, _, _, arguments = next(

@@ -122,6 +122,26 @@ def test_under_fsdp2(ranks):
         assert (record.fused, record.reasons) == (LAYER_SITES, [])
 
 
+def in_fp8_under_fsdp(group):
+    alone, model = (tiny_model("llama", num_hidden_layers=1).train() for _ in range(2))
+    model.load_state_dict(alone.state_dict())
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh_of(group))
+    tokens = torch.randint(VOCABULARY, (2, 40), generator=torch.Generator().manual_seed(0))
+    with recorded() as record:
+        options = ALWAYS | {"opweld.precision": "fp8"}
+        torch.compile(model, backend="opweld", options=options)(tokens, labels=tokens).loss.backward()
+    alone(tokens, labels=tokens).loss.backward()
+    found = torch.cat([each.grad.full_tensor().flatten() for each in model.parameters()])
+    expected = torch.cat([each.grad.flatten() for each in alone.parameters()])
+    return record.fused["fp8"], ((found - expected).norm() / expected.norm()).item()
+
+
+def test_fp8_under_fsdp2(ranks):
+    for sites, error in ranks.run(2, in_fp8_under_fsdp):
+        assert sites == 4 and 0.01 < error < 0.2
+
+
 def by_plan(group, folder, expert_parallel, trains):
     plan = DistributedConfig(tp_size=group.size(), enable_expert_parallel=expert_parallel)
     alone = AutoModelForCausalLM.from_pretrained(folder)

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+import opweld
 from opweld.graph_passes.options import Options
 from tests.graph_passes.harness import ALWAYS, Recorder, assert_same_behaviour, ops_run
 
@@ -124,6 +125,17 @@ def test_training_keeps_the_ops_that_have_gradients(make, device, monkeypatch):
     recorder = NormsAndRotations(functionalize=False)
     assert_same_behaviour(torch.compile(model, backend=recorder, fullgraph=True), model, kwargs=inputs)
     assert sites(recorder) == (0, 0) and len(recorder.calls("rope")) == SITES[make][1]
+
+
+@pytest.mark.parametrize("make", [flux, wan])
+@torch.no_grad()
+def test_with_activations_in_fp8_the_norms_round_them(make, device):
+    model, inputs = build(make, device, torch.bfloat16, tokens=40)
+    dense, recorder = model(**inputs).sample.float(), Recorder(functionalize=False)
+    opweld.quantize(model, "fp8", activations="fp8")
+    found, eager = (each(**inputs).sample.float() for each in (torch.compile(model, backend=recorder), model))
+    assert (found - dense).norm() < 1.3 * (eager - dense).norm()
+    assert recorder.calls("norm_quantize") and recorder.calls("scaled_qkv")
 
 
 @pytest.mark.gpu

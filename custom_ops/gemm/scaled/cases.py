@@ -1,6 +1,6 @@
 """Test and benchmark cases of the scaled products. The layers have Llama 3.1 8B's sizes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -103,7 +103,7 @@ def _sample_quantizing(draw: Draw) -> Arguments:
     return arguments | {"up_weight": None, "up_scales": None, "activation": draw.choice(None, "gelu_tanh", "sigmoid")}
 
 
-def workload(device: torch.device, scaling: str, rows: int, layers: dict[str, tuple[int, ...]]) -> Arguments:
+def workload(device: torch.device, scaling: str, rows: int, layers: Mapping[str, tuple[int, ...]]) -> Arguments:
     """`scaling` may also be "int8", which is by row."""
     format, scaling = ("int8", "row") if scaling == "int8" else ("fp8-exact", scaling)
     inputs = next(iter(layers.values()))[-1]

@@ -38,12 +38,10 @@ def quantized_moe(
     residual: Tensor | None = None,
 ) -> Tensor:
     experts = dense_weight(x, w13, w13_layout, 2 * width), dequantize(w2, w2_layout, x.shape[1], width, x.dtype)
-    gating, (first, second) = (
-        (activation, alpha, limit, up_offset),
-        (rounding_layout(each, x) for each in (w13_layout, w2_layout)),
-    )
+    first, second = (rounding_layout(each, x) for each in (w13_layout, w2_layout))
     if not (first and second and topk_ids.numel()):
-        return moe.fused_moe_step(x, *experts, topk_weights, topk_ids, b13, b2, *gating, interleaved, residual)
+        gating = (activation, alpha, limit, up_offset, interleaved)
+        return moe.fused_moe_step(x, experts[0], experts[1], topk_weights, topk_ids, b13, b2, *gating, residual)
     dst_src, src_dst, sizes = moe.moe_sort(topk_ids, len(w2))
     owners = topk_ids.flatten()[dst_src].clamp(0, len(w2) - 1)
 
@@ -52,6 +50,6 @@ def quantized_moe(
         return rounded_rows(rows, layout.activations, None if static_scales is None else static_scales[owners])
 
     both = moe.group_gemm(rounded(x[dst_src // topk_ids.shape[1]], w13, first, 2 * width), experts[0], sizes, b13)
-    hidden = gated_activation(*halves_of(both, interleaved), *gating)
+    hidden = gated_activation(*halves_of(both, interleaved), activation, alpha, limit, up_offset)
     rows = moe.group_gemm(rounded(hidden, w2, second, x.shape[1]), experts[1], sizes, b2)
     return moe.moe_combine(rows, topk_weights, src_dst, (topk_ids < 0) | (topk_ids >= len(w2)), residual)

@@ -35,7 +35,7 @@ def _diffusers_outline(config: dict[str, Any]) -> nn.Module:
     if not hasattr(diffusers, config["_class_name"]):
         raise unsupported("_class_name", config["_class_name"])
 
-    def without_memory(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def without_memory(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
         if parameter is None or parameter.is_meta:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

@@ -92,7 +92,7 @@ def test_each_tile_meets_the_contract(tiles, products, randn, monkeypatch):
 @pytest.mark.parametrize("scalings", [ROW, BLOCK, "int8"], ids=str)
 def test_groups_of_rows_meet_the_contract(scalings, products, randn, device):
     call = call_of({"x": (300, 272), "weight": (3, 144, 272), "bias": (3, 144)}, scalings, randn)
-    assert_meets_contract(CASES["scaled_group_gemm"], call | {"sizes": torch.tensor([140, 0, 130], device=device)})
+    assert_meets_contract(CASES["scaled_group_gemm"], call | {"sizes": torch.tensor([140, 0, 70], device=device)})
 
 
 @pytest.mark.parametrize(("format", "static"), [("fp8", True), ("fp8-block128", False), ("int8", False)])

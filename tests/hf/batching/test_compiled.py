@@ -1,12 +1,14 @@
 """Two graphs serve all sizes of batch and of cache, and are replayed by bucket."""
 
 import copy
+import statistics
 import weakref
 
 import peft
 import pytest
 import torch
 import transformers
+import triton
 
 import opweld
 from opweld.engine.replays import Replays
@@ -18,7 +20,7 @@ from opweld.hf.kept_cache import GenerationCache
 from opweld.hf.steps import turn
 from tests.graph_passes.harness import ALWAYS
 from tests.hf.batching.support import NO_EOS, alone, answer, batched, managing, mixed_prompts, prompts_of, small
-from tests.hf.support import notices, twins
+from tests.hf.support import DETAILS, notices, twins
 from tests.marks import slow_among
 from tests.models import CONFIGS, tiny_model
 
@@ -148,6 +150,39 @@ def test_warming_up_records_a_lone_token_and_a_full_step(recordings):
         assert manager.engine._runner._replays.trusted == {(1024, 4), (1, 1)}
     assert [tokens] == alone(plain, [prompt], 8, **NO_EOS)
     assert len(recordings) == recorded
+
+
+@pytest.mark.gpu
+def test_after_warming_up_no_length_of_prompt_compiles_a_kernel(monkeypatch):
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "head_dim": 64, "num_hidden_layers": 1}
+    ours, _ = twins("llama", "cuda", dtype=torch.bfloat16, **sizes)
+    with managing(ours, small(pages=512, tokens=1024, allow_block_sharing=False)) as manager:
+        manager.warmup()
+        answer(manager, prompts_of(1025)[0], 2, **NO_EOS)  # for the sampler's
+        compiled = []
+        monkeypatch.setattr(triton.knobs.compilation, "listener", lambda src, **_: compiled.append(src.name))
+        for prompt in prompts_of(5, 40, 130, 300, 700):
+            answer(manager, prompt, 2, **NO_EOS)
+    assert not compiled
+
+
+@pytest.mark.parametrize(("family", "format"), [("llama", "fp8"), ("qwen3_moe", "fp8-block128"), ("llama", "int8")])
+def test_activations_in_8_bits(family, format, device, recorder):
+    """A prompt's rows are rounded, as they are in eager, and so its first token is as likely."""
+    recorder.functionalize = False
+    plain = tiny_model(family, device=device, dtype=torch.float16, num_hidden_layers=1)
+    ours = opweld.accelerate(copy.deepcopy(opweld.quantize(plain, format, activations=format)))
+    prompts, config = prompts_of(*range(35, 60, 3)), small(pages=99, tokens=128, return_logprobs=True)
+    gaps = []
+    for output in ours.generate_batch(prompts, None, config, max_new_tokens=3, **NO_EOS).values():
+        with torch.no_grad():
+            expected = plain(torch.tensor([output.prompt_ids], device=device)).logits[0, -1].float().log_softmax(0)
+        gaps.append(abs(expected[output.generated_tokens[0]].item() - output.logprobs[0]))
+    assert statistics.median(gaps) < 0.1
+    assert recorder.calls("scaled_qkv") and recorder.calls("quantized_qkv")
+    prompt = torch.tensor(prompts[:1], device=device)
+    found, expected = (each.generate(prompt, max_new_tokens=2, **DETAILS).logits[0] for each in (ours, plain))
+    assert (found - expected).norm() < 0.15 * expected.norm()
 
 
 def test_cuda_graphs_can_be_turned_off(device, replays):

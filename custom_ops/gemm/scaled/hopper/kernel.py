@@ -216,7 +216,8 @@ def _consume(
         owner, N = gl.minimum(tile.expert, experts - 1) if GROUPED_BY_ROWS else 0, of_layer(widths, tile.layer)
         own_rows = gl.minimum(tile.start_m + CONSUMER * WGMMA_M + positions_in(zero, 0), tile.end_m - 1)
         row_scales = x_scales[0] + own_rows.to(gl.int64) * x_scales[1]
-        column_scales, column_biases = (), ()
+        column_scales: tl.tuple = ()
+        column_biases: tl.tuple = ()
         for PIECE in gl.static_range(PIECES):
             columns = gl.minimum(_start_of(tile, PIECE, T) + lanes, N - 1)
             scales = weight_scales[PIECE] if T.gated else of_layer(weight_scales, tile.layer)
@@ -228,8 +229,10 @@ def _consume(
             if biases is not None:
                 bias = biases[PIECE] if T.gated else of_layer(biases, tile.layer)
                 column_biases += (gl.load(bias + gl.cast(owner, gl.int64) * bias_stride + columns),)
-        row_factors = 1.0 if T.x_by_blocks else gl.load(row_scales)
+        row_factors: tl.tensor = 1.0 if T.x_by_blocks else gl.load(row_scales)
 
+        if GROUPED_BY_ROWS and CONSUMER:
+            tile, step = _skip_padding(operands, step, tile)
         sums, step = _mainloop(operands, step, tile, zero, row_scales, column_scales, T, CONSUMER)
 
         tile = _read_tile(tiles, stage_of(tiles, tile_iter))
@@ -240,7 +243,8 @@ def _consume(
         rows = offs_m if scatter is None else gl.load(scatter + offs_m, offs_m < tile.end_m, 0)
         offs_n = gl.arange(0, T.piece_n, gl.SliceLayout(0, LAYOUT))[None, :]
 
-        results, addends = (), ()
+        results: tl.tuple = ()
+        addends: tl.tuple = ()
         for PIECE in gl.static_range(PIECES):
             result = sums[PIECE].to(gl.float32)
             if not T.weight_by_blocks:
@@ -267,6 +271,17 @@ def _consume(
 
 
 @gluon.jit
+def _skip_padding(operands: Pipeline, step: tl.tensor, tile: Tile) -> tuple[Tile, tl.tensor]:
+    """An expert's last tile may have no row for the second consumer, which then leaves the tensor cores alone."""
+    end_k = gl.where(tile.start_m + WGMMA_M < tile.end_m, tile.end_k, tile.first_k)
+    for _ in range(end_k, tile.end_k):
+        consumer_wait(operands, step)
+        consumer_release(operands, step)
+        step += 1
+    return Tile(tile.layer, tile.expert, tile.start_m, tile.end_m, tile.pid_n, tile.first_k, end_k), step
+
+
+@gluon.jit
 def _by_column(values: tl.tensor, like: tl.tensor) -> tl.tensor:
     return gl.convert_layout(values, gl.SliceLayout(0, like.type.layout))[None, :]
 
@@ -283,7 +298,7 @@ def _mainloop(
     CONSUMER: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tensor]:
     """Scales by blocks come as pointers, and each step loads the next one's."""
-    sums = (zero, zero) if T.pieces == 2 else (zero,)
+    sums: tl.tuple = (zero, zero) if T.pieces == 2 else (zero,)
     next_by_row, next_by_piece = _load_scales(row_scales, column_scales, tile.first_k, tile.end_k, T)
     for k in range(tile.first_k, tile.end_k):
         by_row, by_piece = next_by_row, next_by_piece
@@ -310,7 +325,8 @@ def _mainloop(
 def _load_scales(
     row_scales: tl.tensor, column_scales: tl.tuple, k: tl.tensor, end_k: tl.tensor, T: tl.constexpr
 ) -> tuple[tl.tensor, tl.tuple]:
-    one, by_piece = gl.cast(1, gl.float32), ()
+    one = gl.cast(1, gl.float32)
+    by_piece: tl.tuple = ()
     for PIECE in gl.static_range(gl.constexpr(T.pieces)):
         by_piece += (gl.load(column_scales[PIECE] + k, k < end_k) if T.weight_by_blocks else one,)
     return gl.load(row_scales + k, k < end_k)[:, None] if T.x_by_blocks else one, by_piece
