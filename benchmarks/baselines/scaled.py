@@ -20,10 +20,9 @@ def _with_scales_for_torch(arguments: Arguments) -> Arguments:
     return arguments | {"x_scales": arguments["x_scales"].T.contiguous().T}
 
 
-def _torch_integers(x: Tensor, weight: Tensor, **_: object) -> tuple[()]:
+def _torch_integers(x: Tensor, weight: Tensor, **_: object) -> None:
     """The product alone, in int32, as if scaling it cost nothing."""
     torch._int_mm(x, weight.T)
-    return ()
 
 
 def _in_bfloat16(arguments: Arguments) -> Arguments:

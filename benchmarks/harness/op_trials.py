@@ -63,7 +63,7 @@ class OpTrial(Trial):
                 results = [*copies.values(), *step()]
                 if measurement.ours:
                     ours = results
-                elif ours:
+                elif ours and results:
                     measurement.difference = _largest_difference(results, ours)
 
     def time_round(self) -> None:

@@ -94,8 +94,9 @@ class Call:
             longest_q = q_len - (segments - varlen.OUTER_SEGMENTS - 1)
         scale = head_size**-0.5 if scale is None else scale
         gpu, num_queries_per_kv = device_info(q.device), heads // kv_heads
+        is_local, masking = causal or max(window_left, window_right) >= 0, mask_argument(mask, k_len)
         arguments = {
-            "mask": mask_argument(mask, k_len),
+            "mask": (*masking, 0) if masking and not is_local and bounds is None else masking,
             "summary": strided(summary),
             "mask_fill": mask_fill,
             "slopes": strided(alibi_slopes, rank=2),
@@ -118,7 +119,6 @@ class Call:
         width = padded_width(max(head_size, value_size))
         problem = config.Problem(gpu, q.dtype, width, longest_q, mask_bytes=0 if mask is None else mask.element_size())
         l2_swizzle = config.l2_swizzle_heads(gpu, bytes_per_head(k, v), num_queries_per_kv)
-        is_local = causal or max(window_left, window_right) >= 0
         return Call(q.device, problem, arguments, l2_swizzle, scale, is_local, mask, sinks, summary, segments)
 
     @property

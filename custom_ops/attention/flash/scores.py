@@ -3,7 +3,8 @@
 `extent` is (q_len, k_len, min_diag, max_diag), the last two being the local window. A `mask` is a strided tensor
 followed by the number of keys: inside the tuple Triton notes whether that is a multiple of 16, and only then reads the
 mask in vectors. The Gluon kernels get one that all queries share, as for padded keys, without a stride for the queries,
-and read one row of it. Triton would choose a bad layout for that.
+and read one row of it. Triton would choose a bad layout for that. In a call without a local window, a dense mask has
+one more member, whose presence tells the kernels that they need not compare positions.
 """
 
 import triton
@@ -60,29 +61,36 @@ def in_window(offs_m: tl.tensor, offs_n: tl.tensor, extent: tl.tuple) -> tl.tens
 
 @triton.jit
 def load_mask(
-    mask: tl.tuple, batch: tl.tensor, head: tl.tensor, offs_m: tl.tensor, offs_n: tl.tensor, q_len: tl.tensor
+    mask: tl.tuple,
+    batch: tl.tensor,
+    head: tl.tensor,
+    offs_m: tl.tensor,
+    offs_n: tl.tensor,
+    q_len: tl.tensor,
+    OUTSIDE: tl.constexpr = 0,
 ) -> tl.tensor:
     if len(mask) == 5:
-        entries = tl.load(address_3d(mask, batch, head, offs_n), offs_n < mask[4], 0)
+        entries = tl.load(address_3d(mask, batch, head, offs_n), offs_n < mask[4], OUTSIDE)
     else:
-        entries = tl.load(address_4d(mask, batch, head, offs_m, offs_n), (offs_m < q_len) & (offs_n < mask[5]), 0)
+        entries = tl.load(address_4d(mask, batch, head, offs_m, offs_n), (offs_m < q_len) & (offs_n < mask[5]), OUTSIDE)
     return entries
 
 
 @triton.jit
 def _plain_hide(scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    return tl.where(bias == -INFINITY, -INFINITY, scores)
+    return tl.where(bias == -INFINITY, -INFINITY, scores) * LOG2_E
 
 
 @interpreted_as(_plain_hide)
 @triton.jit
 def _hide(scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    """-inf wherever the bias is, even for a NaN, as under a boolean mask. A comparison would spill registers.
+    """To base 2, with -inf wherever the bias is, even for a NaN, as under a boolean mask. A comparison would spill.
 
     A GPU's minimum passes over a NaN. Under any other bias that leaves 3e38, which overflows in base 2, and so still
-    makes its row NaN.
+    makes its row NaN. The product must be rounded: fused with the subtraction of a huge maximum, it would not give 0.
     """
-    return tl.minimum(scores, tl.fma(bias, 1e-37, 3e38))
+    hidden = tl.minimum(scores, tl.fma(bias, 1e-37, 3e38))
+    return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, 1.4426950408889634;", "=f,f", [hidden], tl.float32, True, 1)
 
 
 @triton.jit
@@ -105,17 +113,20 @@ def apply_mask(
     """
     visible = in_window(offs_m, offs_n, extent)
     live = visible
+    IS_BIAS: tl.constexpr = mask is not None and mask[0].dtype.element_ty.is_floating()
     if mask is not None:
-        entries = load_mask(mask, batch, head, offs_m, offs_n, extent[0])
-        if entries.dtype.is_floating():
+        entries = load_mask(mask, batch, head, offs_m, offs_n, extent[0], -INFINITY if IS_BIAS else 0)
+        if IS_BIAS:
             bias = entries.to(tl.float32)
             if mask_fill is not None:
                 live = bias > mask_fill
                 scores = tl.where(live, scores, 0.0)
-            scores = _hide(scores * LN_2 + bias - shifts, bias) * LOG2_E
+            scores = _hide(scores * LN_2 + bias - shifts, bias)
         elif mask_fill is not None:
             live = entries != 0
             scores = tl.where(live, scores, (mask_fill - shifts) * LOG2_E)
         else:
             visible &= entries != 0
-    return tl.where(visible, scores, -INFINITY), live
+    if not (IS_BIAS and len(mask) == 7):  # Such a bias has hidden the keys past the end.
+        scores = tl.where(visible, scores, -INFINITY)
+    return scores, live

@@ -8,6 +8,7 @@ from opweld.custom_ops.gemm.fp8 import launchers, reference
 from opweld.custom_ops.layers.glu.ops import gated_activation_backward
 from opweld.custom_ops.runtime.registration import Op
 from opweld.fake_impls import fp8 as fake
+from opweld.fake_impls.checks import accumulator_dtype
 
 fp8_linear_forward = Op(fake.fp8_linear_forward, reference.fp8_linear_forward, launchers.fp8_linear_forward)
 fp8_linear_backward = Op(fake.fp8_linear_backward, reference.fp8_linear_backward, launchers.fp8_linear_backward)
@@ -33,7 +34,8 @@ def _gradient(call: SimpleNamespace, *grads: Tensor | None) -> dict[str, Tensor 
         kept = (call.transposed, call.transposed_scales) if trains else (None, None)
         grad_x, grad_weight = fp8_linear_backward(grad, getattr(call, weight), found["x"], *kept, wants_input)
         found["x"] = grad_x if wants_input else None
-        found[bias] = grad.reshape(-1, grad.shape[-1]).sum(0) if bias in call.needs else None
+        wide = accumulator_dtype(grad)  # Under autocast, the bias is wider than its gradient.
+        found[bias] = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=wide) if bias in call.needs else None
         if call.keep_input:
             found[weight] = grad_weight
     if call.up is not None and found["x"] is not None:

@@ -169,6 +169,18 @@ def test_hidden_blocks_are_never_read(hide, qkv, device):
     assert_same_behaviour(poisoned, without_them, (q, k, v))
 
 
+@pytest.mark.parametrize("value", [-1e9, -1.1e30])
+def test_a_huge_bias_over_the_first_blocks_of_keys_leaves_the_rest(value, randn, device):
+    q, k, v = (randn(1, 2, length, 64, dtype=torch.bfloat16, grad=False) for length in (70, 300, 300))
+    bias = randn(70, 300, grad=False)
+    bias[:, :200] = value * (1 + bias[:, :200].abs())
+    found, expected = (
+        torch.ops.opweld.flash_attention(q, k[:, :, first:], v[:, :, first:], mask=bias[None, None, :, first:])[0]
+        for first in (0, 200)
+    )
+    torch.testing.assert_close(found, expected, atol=0.02, rtol=0.02)
+
+
 def test_a_nan_in_the_mask_reaches_its_row_alone(qkv, device):
     mask = torch.full((2, 300), -math.inf, device=device)
     mask[:, :5], mask[1, 290] = 0, math.nan

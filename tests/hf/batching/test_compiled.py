@@ -47,6 +47,8 @@ def test_a_deep_model_through_inductor_writes_its_cache_in_place(family, device,
     copies, repeat = [], Trace.repeat
     monkeypatch.setattr(Trace, "repeat", lambda *arguments: copies.append(1) or repeat(*arguments))
     types = {"layer_types": CONFIGS[family]["layer_types"] * 6} if "layer_types" in CONFIGS[family] else {}
+    if family == "qwen3_5_text":  # Its states must be larger than what attention allocates for all of a GPU's SMs.
+        types |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 8}
     ours, plain = twins(family, device, options=ALWAYS, num_hidden_layers=12, **types)
     with caplog.at_level("INFO", "opweld"):
         assert batched(ours, mixed_prompts(), 4, small(tokens=64)) == alone(plain, mixed_prompts(), 4)

@@ -70,6 +70,7 @@ def forward_by_warpgroups(
     keep_scale: tl.tensor,
     VALUE_SIZE: tl.constexpr,
     BOTTOM_RIGHT: tl.constexpr,
+    IS_LOCAL: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     own, keys, values = allocate_pipelines((q, None), (k, v), None, STAGES)
@@ -81,7 +82,7 @@ def forward_by_warpgroups(
                 score_scale, cap_scale, mask_fill, noise, drop_below, keep_scale, bounds, heads, q_len, k_len,
                 BOTTOM_RIGHT,
             ),
-            VALUE_SIZE,
+            VALUE_SIZE, IS_LOCAL,
         ),
         (
             own, keys, values, q, None, k, v, None, counter, summary, bounds, segments,
@@ -105,6 +106,7 @@ def _consume(
     slopes: tl.tuple,
     scoring: Scoring,
     VALUE_SIZE: tl.constexpr,
+    IS_LOCAL: tl.constexpr,
     CONSUMER: tl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = own.buffers.dtype
@@ -118,9 +120,10 @@ def _consume(
         if num_blocks > 0:
             qk_async = _issue_qk(own, stage, keys, block_iter, None, CONSUMER)
             qk = hopper.warpgroup_mma_wait(0, deps=[qk_async])
+            # On the diagonal the first block is always masked, and code for the other case would only cost time.
             p, _, row_max, row_sum = _softmax(
                 qk, row_max, row_sum, own, stage, keys, block_iter, mask, summary, slopes, scoring, CONSUMER,
-                num_mask_blocks > 0,
+                True if IS_LOCAL else num_mask_blocks > 0,
             )  # fmt: skip
             num_mask_blocks = gl.maximum(num_mask_blocks, 1)
             for FULL in gl.static_range(2):

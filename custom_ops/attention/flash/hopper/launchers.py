@@ -30,6 +30,7 @@ def attend(outputs: tuple[Tensor, Tensor, Tensor], call: Call, q: Tensor, k: Ten
         total_tiles,
         counter=_zeroed_counter(q, total_tiles > call.problem.gpu.num_sms),
         l2_swizzle=call.l2_swizzle,
+        IS_LOCAL=call.is_local,
         STAGES=tiles.stages,
         **_forward_arguments(outputs, call, (q, k, v), _WGMMA_M, tiles.streamed),
     )
