@@ -105,8 +105,11 @@ class Runner:
         most, counts = self._limits.max_tokens, range(1, self.sizes.slots + 1)
         self.record((tokens, rows) for rows in counts for tokens in (rows, most))
         if self._records:
+            # A delta net's kernels also go by the number of sequences.
+            sequences = [1 << power for power in range(self.sizes.slots.bit_length() + 1 if self.cache.states else 1)]
+            others = {self._bucket(tokens, rows) for rows in sequences for tokens in range(rows + 1, most)}
             with unrecorded():
-                for sizes in sorted({self._bucket(tokens, 1) for tokens in range(2, most)}, reverse=True):
+                for sizes in sorted(others, reverse=True):
                     self.forward(Step(), sizes)
 
     def fingerprint(self) -> Tensor:

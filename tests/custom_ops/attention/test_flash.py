@@ -216,11 +216,11 @@ def test_lengths_do_not_multiply_compilations(qkv):
         for length in range(1000, 50_000, 997):
             q, k, v = (x.transpose(1, 2) for x in torch.randn(3, 1, length, 2, 48, device="cuda").half())
             attention(q, k, v, is_causal=True)
-    # Hopper has its own kernels for short and long sequences. An earlier test may have compiled their counter's reset.
+    # Hopper has tiles for short and for long sequences. An earlier test may have compiled their counter's reset.
     kernels = [call.kwargs["fn"].name.rpartition(".")[2] for call in compiled.mock_calls]
     expected = ["attention_forward"]
     if devices.device_info(q.device).specializes_warps:
-        expected = ["forward_of_narrow_heads", *expected, "forward_by_warpgroups"]
+        expected = ["forward_of_narrow_heads"] * 2
     assert kernels.count("reset_counter") <= 1 and [name for name in kernels if name != "reset_counter"] == expected
 
 
