@@ -165,6 +165,7 @@ def baselines_for(model: Any, task: type[Task]) -> list[Contender]:
         (NO_MASK_FLA if drops_mask else INDUCTOR_FLA, uses_fla),
         (EAGER_FLA, uses_fla),
         (TORCHAO, bool(task.weights)),
+        (IN_16_BITS, task.weights == "fp8-block128"),
         (LIGER, (task.trains or issubclass(task, Prefill)) and _may_suit_liger(model)),
         (EAGER, True),
     ]

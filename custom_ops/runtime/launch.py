@@ -100,7 +100,7 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
 
 
 def as_bytes(codes: Tensor) -> Tensor:
-    """Before sm_89, Triton takes no pointer to 8-bit floats. A kernel casts this one: a replay may lose the view."""
+    """Before sm_89, Triton takes no pointer to 8-bit floats. So a kernel casts this one."""
     return codes.view(torch.int8)
 
 

@@ -181,22 +181,26 @@ class _Watcher(TorchFunctionMode):
 
     def _maker_of(self, argument: Any) -> Make | None:
         """None for an argument that holds no tensor."""
-        # Given an address, Triton need not ask the driver about it. The interpreter needs the tensor.
-        pointer: Callable[[Tensor], Any] = (lambda tensor: tensor) if interpreting() else Tensor.data_ptr
         if isinstance(argument, Tensor):
-            buffer = self._buffer_at(argument)
-            return lambda buffers: pointer(buffers[buffer])
+            return self._pointer_to(argument)
         if hasattr(argument, "block_shape"):  # A tensor descriptor, of Triton's or of Gluon's.
             kind, buffer, fields = type(argument), self._buffer_at(argument.base), vars(argument) | {"base": None}
             return lambda buffers: _descriptor(kind, fields, buffers[buffer])
         if not isinstance(argument, tuple):
             return None
         if isinstance(argument[0], Tensor) and _SCALARS.issuperset(map(type, argument[1:])):
-            buffer, strides = self._buffer_at(argument[0]), argument[1:]
-            return lambda buffers: (pointer(buffers[buffer]), *strides)
+            pointer, strides = self._pointer_to(argument[0]), argument[1:]
+            return lambda buffers: (pointer(buffers), *strides)
         makers = [self._maker_of(item) for item in argument]
         parts = [(make, None if make else item) for make, item in zip(makers, argument, strict=True)]
         return lambda buffers: tuple(make(buffers) if make else item for make, item in parts)
+
+    def _pointer_to(self, view: Tensor) -> Make:
+        """Given an address, Triton need not ask the driver about it. The interpreter needs the view, with its dtype."""
+        buffer = self._buffer_at(view)
+        if interpreting():
+            return functools.partial(_part_of, buffer, 0, view.dtype, tuple(view.shape), view.stride())
+        return lambda buffers: buffers[buffer].data_ptr()
 
     def number_of(self, output: Tensor) -> int:
         return self._only([number for number, buffer in enumerate(self.buffers) if buffer is output])

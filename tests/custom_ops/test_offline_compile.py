@@ -446,7 +446,7 @@ def test_the_calls_reach_every_kernel(launches_of):
     launched = {launch.kernel for call in CALLS for launch in launches_of(call, devices.H100)}
     launched |= {
         launch.kernel
-        for call in ("attention-d128-causal", *BY_FOUR_WARPGROUPS, *LAYERS)
+        for call in ("attention-d128-causal", "scaled-row", *BY_FOUR_WARPGROUPS, *LAYERS)
         for launch in launches_of(call, WITH_WARPGROUPS)
     }
     assert all(function.fn in interpreter_internals._stand_ins.values() for function in kernels - launched)

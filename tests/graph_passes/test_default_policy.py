@@ -95,7 +95,7 @@ ROWS = {
     "bert-base": "attention 12/12, linear 48/48, norm 25/25",
     "modernbert-9L": "attention 9/9, linear 27/27, norm 19/19, rope 9/9",
     "vit-l-8L": "attention 8/8, linear 32/32, norm 17/17",
-    "flux-6L": "attention 6/6, linear 37/41, norm 9/13, rope 6/6, unused_rows 0/1",
+    "flux-6L:denoise": "attention 6/6, linear 37/41, norm 9/13, rope 6/6, unused_rows 0/1",
     "wan-3L": "attention 3/6, linear 22/22, norm 13/16, rope 3/3",
 }
 
