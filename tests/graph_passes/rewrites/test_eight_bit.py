@@ -172,7 +172,9 @@ def assert_trains_in_fp8(model, device, autocast=False):
     return ops_in(recorder)
 
 
+# Newer releases of transformers set a context variable in each layer, which Dynamo refuses within a checkpoint.
 @pytest.mark.newest
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 @pytest.mark.parametrize("way", ["plain", "checkpointing", "autocast", "lora"])
 def test_llama_trains_in_fp8(way, device):
     model = tiny_model("llama", device=device, dtype=torch.float32 if way == "autocast" else torch.bfloat16)
