@@ -29,6 +29,12 @@ class Codec(NamedTuple):
     group: int = 0
     """Channels that share a scale; 0 for the whole row."""
     codes_per_element: int = 1
+    is_static: bool = False
+    """Whether its scales are given. They were calibrated on keys as they come, which are therefore not rotated."""
+
+    @property
+    def rotates_keys(self) -> bool:
+        return self.kind != "plain" and not self.is_static
 
     def scales_per_row(self, channels: int) -> int:
         return channels // (self.group or channels)
@@ -42,6 +48,9 @@ _FP8 = Codec("fp8", torch.uint8)
 
 # The codecs of keys and of values. Quantised keys are rotated first, which spreads outlying channels over the row.
 FORMATS = {"16-bit": (PLAIN, PLAIN), "int8-group64": (_INT8, _INT8), "fp8": (_FP8, _FP8), "rk8v4": (_INT8, _INT4)}
+STATIC = "fp8-static"
+CODECS = FORMATS | {STATIC: (_FP8._replace(is_static=True),) * 2}
+"""With the format that needs a model's calibrated scales."""
 
 
 # The scales have no default: the dispatcher drops trailing defaults, and torch then fails to find what was mutated.
@@ -56,10 +65,12 @@ def kv_cache_append(
     v_scales: Tensor | None,
     format: str = "16-bit",
     counts: Tensor | None = None,
+    static_scales: Tensor | None = None,
 ) -> None:
     """Write [B, heads, T, D] keys and values into a cache, quantising them to its format."""
     checks = Checks("kv_cache_append", k.device)
     _check_append(checks, k, v, k_cache, v_cache, positions, block_table, k_scales, v_scales, format, counts)
+    _check_static_scales(checks, static_scales, format, k)
 
 
 def rope_cache_append(
@@ -82,6 +93,7 @@ def rope_cache_append(
     k_norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    static_scales: Tensor | None = None,
 ) -> Tensor:
     """RMS norm and RoPE of each head of q and k, and the write of k and v to a cache, in one launch. Returns q."""
     checks = Checks("rope_cache_append", q.device)
@@ -89,6 +101,7 @@ def rope_cache_append(
     batch, _, tokens, head_size = q.shape
     checks.tensor("k", k, (q.dtype,), (batch, "key heads", tokens, head_size))
     _check_append(checks, k, v, k_cache, v_cache, positions, block_table, k_scales, v_scales, format, counts)
+    _check_static_scales(checks, static_scales, format, k)
     checks.choice("layout", layout, ROPE_LAYOUTS)
     check_tables(checks, q, cos, sin, rotary_dim, start=0)
     checks.tensor("q_norm_weight", q_norm_weight, shape=(head_size,))
@@ -258,7 +271,7 @@ def capacity_of(cache: Tensor, block_table: Tensor | None) -> int:
 
 def check_head_size(checks: Checks, name: str, size: int, format: str) -> None:
     checks.between(name, size, 1, MAX_HEAD_SIZE)
-    if FORMATS[format][0] is not PLAIN and not any(size == allowed for allowed in QUANTIZED_HEAD_SIZES):
+    if CODECS[format][0] is not PLAIN and not any(size == allowed for allowed in QUANTIZED_HEAD_SIZES):
         raise checks.refuse(name, size, f"{' or '.join(map(str, QUANTIZED_HEAD_SIZES))} in format {format!r}")
 
 
@@ -295,8 +308,8 @@ def _check_rows(
     pages: int | str,
 ) -> int:
     """Check a cache's own tensors against the head size and dtype of `like`. Returns the values' head size."""
-    checks.choice("format", format, FORMATS)
-    (key_codec, value_codec), head_size = FORMATS[format], like.shape[-1]
+    checks.choice("format", format, CODECS)
+    (key_codec, value_codec), head_size = CODECS[format], like.shape[-1]
     check_head_size(checks, "the head size", head_size, format)
     checks.tensor("k_cache", k_cache, (key_codec.dtype or like.dtype,), (pages, "key heads", "page size", head_size))
     slots = k_cache.shape[:3]
@@ -349,6 +362,13 @@ def _check_append(
     _check_per_sequence(checks, "counts", counts, batch)
     for name, written in (("k_cache", k_cache), ("v_cache", v_cache), ("k_scales", k_scales), ("v_scales", v_scales)):
         checks.writable(name, written)
+
+
+def _check_static_scales(checks: Checks, scales: Tensor | None, format: str, k: Tensor) -> None:
+    if (scales is None) == (format == STATIC):
+        came, needed = (None, "given") if scales is None else ("given", "None")
+        raise checks.refuse("static_scales", came, f"{needed} in format {format!r}")
+    checks.tensor("static_scales", scales, shape=(2, k.shape[1]))
 
 
 def _check_per_sequence(checks: Checks, name: str, vector: Tensor | None, batch: int) -> None:

@@ -85,14 +85,14 @@ def _quiet_fallbacks() -> AbstractContextManager[None]:
 
 
 @functools.cache
-def start_hashing_libraries() -> None:
-    """The keys of torch's caches hold digests of torch and Triton, which can be taken while Dynamo traces."""
+def start_hashing_libraries(own_key: Callable[[], str]) -> None:
+    """The keys of torch's caches hold digests of torch, Triton and opweld, which can be taken while Dynamo traces."""
     if EARLY_HASHES.is_on:
         from torch._inductor.codecache import torch_key
         from torch._inductor.runtime.triton_compat import triton_key
 
         threads = ThreadPoolExecutor(1)  # It keeps an error to itself, which torch will meet again.
-        for digest in (triton_key, torch_key):
+        for digest in (own_key, triton_key, torch_key):
             threads.submit(digest)
         threads.shutdown(wait=False)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from opweld.fake_impls.quantize import SCALE_BLOCK
@@ -10,11 +11,12 @@ from opweld.graph_passes.matching.calls import name_of, opweld_op, parse
 from opweld.graph_passes.matching.channels import channels
 from opweld.graph_passes.matching.effects import named_arguments
 from opweld.graph_passes.matching.emitter import Emitter
-from opweld.graph_passes.matching.patterns import downstream
+from opweld.graph_passes.matching.patterns import along_last_axis, downstream
 from opweld.graph_passes.matching.values import (
     axis,
     dtype,
     has_shape,
+    hint,
     is_float,
     rank,
     same_shape,
@@ -153,6 +155,16 @@ def _are_whole(gate: Layer, up: Layer) -> bool:
         return True
     half = gate.width // 2
     return gate.node is up.node and (gate.outputs, up.outputs) == (range(half), range(half, gate.width))
+
+
+def concatenated(x: Node) -> list[Node]:
+    """The two tensors that are joined to make a layer's input. In float16, the sum over one alone could overflow."""
+    call = parse(x)
+    if not call or call.name != "cat" or not along_last_axis(call):
+        return []
+    parts = list(call.input)
+    fit = all(dtype(part) == torch.bfloat16 and rank(part) == rank(x) for part in parts)
+    return parts if len(parts) == 2 and fit and all(hint(shape(part)[-1]) for part in parts) else []
 
 
 def is_activated(layer: Layer) -> bool:

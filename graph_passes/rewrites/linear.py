@@ -11,15 +11,13 @@ import torch
 from torch.fx import Node
 
 from opweld.graph_passes import policy
-from opweld.graph_passes.matching.calls import parse
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match
-from opweld.graph_passes.matching.patterns import along_last_axis
 from opweld.graph_passes.matching.rewrite import Rewrite
-from opweld.graph_passes.matching.values import dtype, elements, hint, rank, same, shape, tensor
+from opweld.graph_passes.matching.values import dtype, elements, hint, same, shape, tensor
 from opweld.graph_passes.rewrites.epilogues import Epilogue, find_epilogues
-from opweld.graph_passes.rewrites.layers import Gated, Layer, find_gated, is_activated, siblings
+from opweld.graph_passes.rewrites.layers import Gated, Layer, concatenated, find_gated, is_activated, siblings
 from opweld.graph_passes.rewrites.surroundings import AUTOCAST, Surroundings, with_surroundings
 
 _ops = torch.ops.opweld
@@ -68,18 +66,8 @@ def _with_epilogue(layer: Layer, epilogue: Epilogue) -> Match:
         return replace(found, inputs=[*found.inputs, epilogue.residual, epilogue.gate])
 
     whole = with_surroundings(layer.x, epilogue.result, match, adds=False)
-    parts = _concatenated(layer)
+    parts = concatenated(layer.x) if layer.is_dense_prefill else []
     return _part_by_part(layer, parts, epilogue).or_else(whole) if parts and not epilogue.activation else whole
-
-
-def _concatenated(layer: Layer) -> list[Node]:
-    """The two tensors that are joined to make a large input. In float16, the sum over one alone could overflow."""
-    call = parse(layer.x)
-    if not call or call.name != "cat" or not along_last_axis(call) or not layer.is_dense_prefill:
-        return []
-    parts = list(call.input)
-    fit = all(dtype(part) == torch.bfloat16 and rank(part) == rank(layer.x) for part in parts)
-    return parts if len(parts) == 2 and fit and all(hint(shape(part)[-1]) for part in parts) else []
 
 
 def _part_by_part(layer: Layer, parts: list[Node], epilogue: Epilogue) -> Match:

@@ -7,13 +7,15 @@ import torch
 from torch.fx import Node
 
 from opweld.graph_passes import policy
-from opweld.graph_passes.matching.effects import Effects
+from opweld.graph_passes.matching.calls import opweld_op
+from opweld.graph_passes.matching.effects import Effects, named_arguments
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Match
 from opweld.graph_passes.matching.rewrite import Rewrite
-from opweld.graph_passes.matching.values import dtype, shape
+from opweld.graph_passes.matching.values import dtype, hint, shape
+from opweld.graph_passes.rewrites.eight_bit import emit_quantized
 from opweld.graph_passes.rewrites.epilogues import Epilogue, find_epilogues
-from opweld.graph_passes.rewrites.layers import Gated, Layer, find_gated, is_activated, siblings
+from opweld.graph_passes.rewrites.layers import Gated, Layer, concatenated, find_gated, is_activated, siblings
 
 _ops = torch.ops.opweld
 
@@ -29,6 +31,8 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         layers = [layer, *others[:2]]
         choices.append(_as_match(layers, [each.node for each in layers], partial(_together, layers)))
     for epilogue in () if gated else find_epilogues(anchor):
+        if not epilogue.activation and (split := _part_by_part(layer, epilogue)):
+            choices.append(split)
         build = partial(_with_epilogue, layer, epilogue)
         choices.append(_as_match([layer], [epilogue.result], build, epilogue.residual, epilogue.gate))
     return reduce(Match.or_else, choices) if choices else None
@@ -61,6 +65,30 @@ def _arguments(layers: list[Layer], count: int, emit: Emitter) -> list[object]:
 
 def _with_epilogue(layer: Layer, epilogue: Epilogue, emit: Emitter) -> list[Node]:
     return [emit(_ops.scaled_linear.default, *_arguments([layer], 1, emit), epilogue.residual, **epilogue.options)]
+
+
+def _part_by_part(layer: Layer, epilogue: Epilogue) -> Match | None:
+    """Spares a concatenation, and lets each part be rounded where it is made. Powers of two give the same values."""
+    quantizer = layer.x.args[0] if layer.x.args else None
+    if not isinstance(quantizer, Node) or opweld_op(quantizer) != "quantize_rows" or layer.has_block_scales:
+        return None
+    given = named_arguments(quantizer)
+    parts = concatenated(given["x"]) if given["format"] == "fp8" and not given.get("static_scale") else []
+    if not parts:
+        return None
+
+    def build(emit: Emitter) -> list[Node]:
+        total, bias, start = epilogue.residual, layer.bias, 0
+        for part in parts:
+            columns = emit("narrow", layer.weight, 1, start, width := hint(shape(part)[-1]))
+            operands = (*emit_quantized(emit, part, "fp8"), columns, layer.scales, dtype(layer.node), bias, total)
+            total, bias, start = emit(_ops.scaled_linear.default, *operands, **epilogue.options), None, start + width
+        assert total
+        return [total]
+
+    inputs = [*parts, layer.weight, layer.scales, layer.bias, epilogue.residual, epilogue.gate]
+    features = [shape(each)[-1] for each in (layer.node, *parts)]
+    return Match([epilogue.result], inputs, build, dtype(layer.node), features, policy.saves_launches)
 
 
 def _together(layers: list[Layer], emit: Emitter) -> list[Node]:

@@ -7,7 +7,7 @@ import torch
 
 import opweld
 from opweld.custom_ops.gemm.quantized.rounding import check_format
-from opweld.fake_impls.kv_cache import FORMATS
+from opweld.fake_impls.kv_cache import CODECS
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 on a GPU, and float32 without"
     )
     parser.add_argument("--weights", metavar="FORMAT", help="round the weights to such a format as int4 or fp8")
-    parser.add_argument("--cache", choices=FORMATS, default="16-bit", help="the KV cache's format (default: 16-bit)")
+    parser.add_argument("--cache", choices=CODECS, help="the KV cache's format (default: the checkpoint's, or 16-bit)")
 
 
 def load_text_model(arguments: argparse.Namespace) -> tuple[Any, Any]:

@@ -28,6 +28,7 @@ class AttentionLayer:
     v_scales: Tensor | None
     format: str
     window_left: int
+    static_scales: Tensor | None = None
     writes: bool = True
 
     def attend(
@@ -36,7 +37,8 @@ class AttentionLayer:
         """[1, heads, T, D] in, and [1, T, heads, D] out."""
         batch, group, coding = self.batch, self.group, (self.k_scales, self.v_scales, self.format)
         if self.writes:
-            _ops.kv_cache_append(k, v, self.k, self.v, group.slots[None], self.every_page, *coding)
+            scales = self.static_scales
+            _ops.kv_cache_append(k, v, self.k, self.v, group.slots[None], self.every_page, *coding, None, scales)
         places = (batch.cu_seqlens, batch.lengths, batch.pages, group.page_offsets)
         options = (scale, self.window_left, softcap, sinks)
         return _ops.paged_attention(q[0].transpose(0, 1), self.k, self.v, *places, *coding, *options)[None]
@@ -85,6 +87,9 @@ class PagedCache:
                 source = made[layer.source]
                 assert isinstance(source, AttentionLayer)
                 made[index] = replace(source, writes=False)
+            elif layer.static_scales:
+                scales = resident(torch.tensor(layer.static_scales, device=self.device))
+                made[index] = replace(made[index], static_scales=scales)  # type: ignore[call-arg]
         self.layers = [made[index] for index in range(len(layout.layers))]
         self.bytes = sum(resident(tensor).nbytes for tensor in itertools.chain(self.states, *self.pools))
 

@@ -39,6 +39,8 @@ class Attention:
     window: int | None = None
     source: int | None = None
     """The earlier layer whose keys and values it reads, if it has none of its own."""
+    static_scales: tuple[tuple[float, ...], ...] | None = None
+    """Of its keys and of its values, for each head, in the format that needs them."""
 
 
 @dataclass(frozen=True)

@@ -270,6 +270,7 @@ def kv_cache_append(
     v_scales: Tensor | None = None,
     format: str = "16-bit",
     counts: Tensor | None = None,
+    static_scales: Tensor | None = None,
 ) -> None:
     """Write keys and values into a KV cache, in place, quantising them to its format. It has no gradients.
 
@@ -278,11 +279,12 @@ def kv_cache_append(
 
     Args:
         k, v: [B, key heads, T, D].
-        k_cache, v_cache, block_table, k_scales, v_scales, format: The cache, as the fields of a `KVCache`.
+        k_cache, v_cache, block_table, k_scales, v_scales, format, static_scales: The fields of a `KVCache`.
         positions: [B, T], of each token; or [B] or a scalar tensor, of the first of T consecutive ones.
         counts: [B], to write only so many of each sequence's tokens.
     """
-    _ops.kv_cache_append(k, v, k_cache, v_cache, positions, block_table, k_scales, v_scales, format, counts)
+    cache = (k_cache, v_cache, positions, block_table, k_scales, v_scales, format, counts)
+    _ops.kv_cache_append(k, v, *cache, static_scales)
 
 
 def rope_cache_append(
@@ -306,6 +308,7 @@ def rope_cache_append(
     k_norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    static_scales: Tensor | None = None,
 ) -> Tensor:
     """An optional RMS norm of each head of q and k, their RoPE, and the write of k and v to a cache, in one launch.
 
@@ -323,7 +326,7 @@ def rope_cache_append(
     """
     cache = (k_cache, v_cache, positions, block_table, k_scales, v_scales, format, counts)
     options = (layout, rotary_dim, q_norm_weight, k_norm_weight, eps, weight_offset)
-    return _ops.rope_cache_append(q, k, v, cos, sin, *cache, *options)
+    return _ops.rope_cache_append(q, k, v, cos, sin, *cache, *options, static_scales)
 
 
 def moe_topk_softmax(

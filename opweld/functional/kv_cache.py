@@ -9,7 +9,7 @@ from torch import Tensor
 from opweld.custom_ops.attention.kv_cache import visible
 from opweld.fake_impls import kv_cache as fake
 from opweld.fake_impls.checks import Checks
-from opweld.fake_impls.kv_cache import FORMATS, PLAIN, SCALE_DTYPE, Codec, check_head_size
+from opweld.fake_impls.kv_cache import CODECS, PLAIN, SCALE_DTYPE, Codec, check_head_size
 from opweld.functional.wrapping import wrap_op
 
 cache_attention = wrap_op(fake.cache_attention)
@@ -31,7 +31,9 @@ class KVCache:
             sequence b.
         k_scales, v_scales: float16 [pages, key heads, page size, groups], in the quantised formats.
         format: "16-bit" holds keys and values as they come, in the queries' dtype. "int8-group64" and "fp8" take about
-            half the bytes, and "rk8v4", with int8 keys and int4 values, about 40%.
+            half the bytes, and "rk8v4", with int8 keys and int4 values, about 40%. "fp8-static" is "fp8" with
+            calibrated scales in place of each row's own. Its keys are not rotated, and larger values saturate.
+        static_scales: [2, key heads], for the keys and the values of "fp8-static". They are rounded to float16.
     """
 
     k: Tensor
@@ -40,6 +42,7 @@ class KVCache:
     k_scales: Tensor | None = None
     v_scales: Tensor | None = None
     format: str = "16-bit"
+    static_scales: Tensor | None = None
 
     @classmethod
     def allocate(
@@ -54,13 +57,14 @@ class KVCache:
         block_table: Tensor | None = None,
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str | None = None,
+        static_scales: Tensor | None = None,
     ) -> "KVCache":
         """A cache of zeros, with `pages` pages of `page_size` tokens for `heads` key heads.
 
         `value_size` is the values' head size, if it is not `head_size`. Only the format "16-bit" uses `dtype`.
         """
         checks = Checks("KVCache.allocate", torch.device("cpu"))
-        checks.choice("format", format, FORMATS)
+        checks.choice("format", format, CODECS)
         checks.dtype("dtype", dtype)
 
         def side(codec: Codec, name: str, channels: int) -> tuple[Tensor, Tensor | None]:
@@ -69,9 +73,9 @@ class KVCache:
             rows = torch.zeros(pages, heads, page_size, row, dtype=codec.dtype or dtype, device=device)
             return rows, None if codec is PLAIN else rows.new_zeros(pages, heads, page_size, scales, dtype=SCALE_DTYPE)
 
-        k, k_scales = side(FORMATS[format][0], "head_size", head_size)
-        v, v_scales = side(FORMATS[format][1], "value_size", head_size if value_size is None else value_size)
-        return cls(k, v, block_table, k_scales, v_scales, format)
+        k, k_scales = side(CODECS[format][0], "head_size", head_size)
+        v, v_scales = side(CODECS[format][1], "value_size", head_size if value_size is None else value_size)
+        return cls(k, v, block_table, k_scales, v_scales, format, static_scales)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -85,14 +89,14 @@ class KVCache:
 
     def append(self, k: Tensor, v: Tensor, positions: Tensor, counts: Tensor | None = None) -> None:
         """Write [B, key heads, T, D] keys and values at `positions`, as `kv_cache_append` does."""
-        torch.ops.opweld.kv_cache_append(k, v, self.k, self.v, positions, *self._layout, counts)
+        torch.ops.opweld.kv_cache_append(k, v, self.k, self.v, positions, *self._layout, counts, self.static_scales)
 
     def rope_append(
         self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, **options: Any
     ) -> Tensor:
         """Rotate q and k, write k and v, and return q. The options are the keywords of `rope_cache_append`."""
         return torch.ops.opweld.rope_cache_append(
-            q, k, v, cos, sin, self.k, self.v, positions, *self._layout, **options
+            q, k, v, cos, sin, self.k, self.v, positions, *self._layout, static_scales=self.static_scales, **options
         )
 
     def attend(

@@ -16,7 +16,7 @@ _STAND_INS = ("_opweld_loss", "_opweld_batching", "_opweld_generation", "_opweld
 
 
 def accelerate(
-    model: Model, cache: str = "16-bit", options: Mapping[str, Any] | None = None, *, loss_only: bool = False
+    model: Model, cache: str | None = None, options: Mapping[str, Any] | None = None, *, loss_only: bool = False
 ) -> Model:
     """Speed up a transformers model in place: a decoder's `generate()`, or every call of an encoder. Returns the model.
 
@@ -33,7 +33,8 @@ def accelerate(
             a head, or a module that wraps either, such as PEFT's or a `SentenceTransformer`. It is changed in place,
             until `restore`. Each layer of a decoder must be full or sliding-window attention or a gated delta net, and
             the attention "sdpa", "eager" or "opweld". DeepSeek-V4 is taken too.
-        cache: The KV cache's format: "16-bit", "int8-group64", "fp8" or "rk8v4". A quantised one needs causal attention
+        cache: The KV cache's format: "16-bit", "int8-group64", "fp8" or "rk8v4". By default it is "16-bit", or
+            "fp8-static" if `load_quantized` found calibrated scales for it. A quantised one needs causal attention
             through transformers' attention interface, with heads of 64, 128 or 256, and sets
             `attn_implementation="opweld"`. DeepSeek-V4 takes only "16-bit".
         options: Those of `torch.compile(backend="opweld")`. `{"triton.cudagraphs": False}` decodes without a CUDA
@@ -44,13 +45,14 @@ def accelerate(
     Raises:
         ValueError: For any other model, or for an encoder with `cache` or `loss_only`. The model is left as it was.
     """
-    from opweld.hf.generation import Generation
+    from opweld.hf.generation import Generation, default_format
     from opweld.hf.loss import LossOnly
 
     decoder = _decoder_in(model)
     if not _generating(decoder):
-        _accelerate_encoders(decoder, cache, options or {}, loss_only)
+        _accelerate_encoders(decoder, cache or "16-bit", options or {}, loss_only)
         return model
+    cache = default_format(decoder) if cache is None else cache
     generation = Generation(decoder, cache, options or {})
     generation.try_the_cache()
     if (earlier := vars(decoder).get("_opweld_generation")) and generation.implementation:

@@ -30,7 +30,14 @@ from opweld.graph_passes.repeats.sizes import resident, tie_sizes
 from opweld.graph_passes.rewrites.cache_positions import OVERFLOW
 from opweld.hf import delta_nets
 from opweld.hf.interfaces.attention import Stored
-from opweld.hf.kept_cache import QUANTIZED_TENSORS, GenerationCache, KeptQuantizedLayer, allocate
+from opweld.hf.kept_cache import (
+    QUANTIZED_TENSORS,
+    GenerationCache,
+    KeptQuantizedLayer,
+    allocate,
+    for_each_head,
+    static_scales_of,
+)
 
 _LEAST_CAPACITY, _LARGEST_STEP = 256, 16384
 _RESERVED_TOKENS = 1024
@@ -127,18 +134,21 @@ class QuantizedLayer(Layer):
     """Codes and scales, which only `attn_implementation="opweld"` can read."""
 
     tensor_names = QUANTIZED_TENSORS
+    static_scales: Tensor | None = None
 
-    def __init__(self, max_cache_len: int, format: str) -> None:
+    def __init__(self, max_cache_len: int, format: str, static_scales: Tensor | None) -> None:
         super().__init__(max_cache_len)
-        self.format = format
+        self.format, self.static_scales = format, static_scales
 
     def new_kept(self) -> Any:
-        return KeptQuantizedLayer(self.format)
+        return KeptQuantizedLayer(self.format, self.static_scales)
 
     def _is_counterpart(self, kept: Any) -> bool:
         return type(kept) is KeptQuantizedLayer and kept.format == self.format
 
     def _allocate(self, keys: Tensor, values: Tensor) -> list[Tensor]:
+        if (scales := for_each_head(self.static_scales, keys)) is not None:
+            self.static_scales = resident(scales)
         return allocate(keys, values, self.max_cache_len, self.format).tensors
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -158,7 +168,7 @@ class QuantizedLayer(Layer):
 
     def codes(self, count: int | None = None) -> KVCache:
         keys, values, *scales = self.tensors if count is None else [each[:, :, :count] for each in self.tensors]
-        return KVCache(keys, values, None, scales[0], scales[1], self.format)
+        return KVCache(keys, values, None, scales[0], scales[1], self.format, self.static_scales)
 
 
 class StateLayer(LinearAttentionLayer):
@@ -255,12 +265,14 @@ class StepCache(Cache):
                 " the keys and values of full or sliding-window attention, and the states of gated delta nets"
             )
 
-        def counterpart(layer: object) -> Layer | StateLayer:
+        def counterpart(index: int, layer: object) -> Layer | StateLayer:
             if isinstance(layer, LinearAttentionLayer):
                 return StateLayer(layer.number_of_states)
-            return Layer(capacity) if format == "16-bit" else QuantizedLayer(capacity, format)
+            if format == "16-bit":
+                return Layer(capacity)
+            return QuantizedLayer(capacity, format, static_scales_of(config, index, format))
 
-        super().__init__([counterpart(layer) for layer in layers])
+        super().__init__([counterpart(index, layer) for index, layer in enumerate(layers)])
         self.format = format
         self._set_capacity(capacity)
 

@@ -7,10 +7,25 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer
 
+from opweld.fake_impls.kv_cache import STATIC
 from opweld.functional.kv_cache import KVCache
 from opweld.hf.interfaces.attention import Stored
+from opweld.quantization.checkpoints.cache_scales import ATTRIBUTE
 
 QUANTIZED_TENSORS = ("keys", "values", "key_scales", "value_scales")
+
+
+def static_scales_of(config: PreTrainedConfig, layer: int, format: str) -> Tensor | None:
+    """[2, 1 or heads], if the format needs them."""
+    if format != STATIC:
+        return None
+    if not (scales := getattr(config.get_text_config(decoder=True), ATTRIBUTE, {}).get(str(layer))):
+        raise ValueError(f"opweld: the cache {STATIC!r} needs a checkpoint's scales, and layer {layer} has none")
+    return torch.tensor(scales, device="cpu")
+
+
+def for_each_head(scales: Tensor | None, keys: Tensor) -> Tensor | None:
+    return None if scales is None else scales.to(keys.device).expand(2, keys.shape[1]).contiguous()
 
 
 def allocate(keys: Tensor, values: Tensor, capacity: int, format: str) -> KVCache:
@@ -21,14 +36,17 @@ def allocate(keys: Tensor, values: Tensor, capacity: int, format: str) -> KVCach
 class KeptQuantizedLayer(DynamicLayer):
     """Codes and scales, which only `attn_implementation="opweld"` can read. `crop` leaves the scales longer."""
 
-    def __init__(self, format: str) -> None:
+    static_scales: Tensor | None = None
+
+    def __init__(self, format: str, static_scales: Tensor | None) -> None:
         super().__init__()
-        self.format = format
+        self.format, self.static_scales = format, static_scales
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         past = self.get_seq_length()
         length = past + key_states.shape[2]
         cache = allocate(key_states, value_states, length, self.format)
+        cache.static_scales = self.static_scales = for_each_head(self.static_scales, key_states)
         for name, tensor in zip(QUANTIZED_TENSORS, cache.tensors, strict=True) if past else ():
             tensor[:, :, :past] = getattr(self, name)[:, :, :past]
         start = torch.full((), past, device=key_states.device)
@@ -58,7 +76,9 @@ class GenerationCache(DynamicCache):
 
     def __init__(self, config: PreTrainedConfig, format: str) -> None:
         super().__init__(config=config)
-        self.layers = [KeptQuantizedLayer(format) if isinstance(each, DynamicLayer) else each for each in self.layers]
+        for index, layer in enumerate(self.layers):
+            if isinstance(layer, DynamicLayer):
+                self.layers[index] = KeptQuantizedLayer(format, static_scales_of(config, index, format))
         self.format = format
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -18,6 +18,7 @@ from opweld.graph_passes.compat.thread_internals import prepare_for_other_thread
 from opweld.graph_passes.compat.torch_internals import without_recompile_limit
 from opweld.graph_passes.cudagraphs.stepping import steps_only
 from opweld.graph_passes.repeats.tracing import equal_layers_traced_once
+from opweld.graph_passes.source_hash import source_hash
 
 log = logging.getLogger("opweld")
 
@@ -56,7 +57,7 @@ class Compiled:
 
     def under(self, key: int) -> Callable[..., Any]:
         if key not in self._by_key:
-            start_hashing_libraries()
+            start_hashing_libraries(source_hash)
             self._by_key[key] = self._compile(backend=_KeyedBackend(backend, key, self._report))
         return self._by_key[key]
 

@@ -116,7 +116,7 @@ def _comparable_results(case: OpCase, arguments: Arguments, differentiate: bool,
     def where_defined(name: str, ours: Tensor, eager: Tensor, exact: Tensor) -> tuple[Tensor, ...]:
         if not ours.is_floating_point():
             return ours, eager, exact
-        ours = held_at_the_limit(ours, exact)
+        ours = held_at_the_limit(ours, eager, exact)
         defined = eager.isfinite() & exact.to(eager.dtype).isfinite()
         if name in barely_finite:
             defined &= ~barely_finite[name]

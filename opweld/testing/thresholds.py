@@ -12,12 +12,12 @@ _ROUNDED_RUNS = 48
 _NEAR_THE_LIMIT = 0.98
 
 
-def held_at_the_limit(ours: Tensor, exact: Tensor) -> Tensor:
-    """Where the exact value all but overflows, an infinity counts as the largest number, and has that one's error."""
+def held_at_the_limit(ours: Tensor, eager: Tensor, exact: Tensor) -> Tensor:
+    """Where another value all but overflows, an infinity counts as the largest number, and has that one's error."""
     if not ours.is_floating_point():
         return ours
     limit = torch.finfo(ours.dtype).max
-    is_near = (exact.abs() > _NEAR_THE_LIMIT * limit) & exact.isfinite()
+    is_near = (exact.abs().fmax(eager.abs().nan_to_num(0, 0)) > _NEAR_THE_LIMIT * limit) & exact.isfinite()
     return ours.clamp(-limit, limit).where(is_near, ours)
 
 

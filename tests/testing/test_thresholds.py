@@ -12,7 +12,9 @@ def test_only_an_overflow_beside_the_limit_counts_as_the_limit():
     ours = torch.tensor([torch.inf, -torch.inf, torch.inf, torch.nan, torch.inf], dtype=torch.float16)
     exact = torch.tensor([65_400, -65_400, 60_000, 65_400, torch.inf], dtype=torch.float64)
     expected = torch.tensor([65_504, -65_504, torch.inf, torch.nan, torch.inf], dtype=torch.float16)
-    torch.testing.assert_close(held_at_the_limit(ours, exact), expected, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(held_at_the_limit(ours, exact.half(), exact), expected, rtol=0, atol=0, equal_nan=True)
+    assert held_at_the_limit(ours[2], torch.tensor(65_400.0).half(), exact[2]) == 65_504
+    assert held_at_the_limit(ours[2], ours[2], exact[2]) == torch.inf
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ def append_tokens(
     values: tl.tuple,
     positions: tl.tuple,
     counts: tl.tuple,
+    static_scales: tl.tensor,
     table: tl.tuple,
     length: tl.tensor,
     capacity: tl.tensor,
@@ -47,6 +48,7 @@ def append_tokens(
     seq, start_m = tl.program_id(0) // ROLES // num_m_blocks, tl.program_id(0) // ROLES % num_m_blocks * BLOCK_M
     tokens = start_m + tl.arange(0, BLOCK_M)[:, None]
 
+    given = None if static_scales is None else load_float(static_scales + role, role < 2 * NUM_KV_HEADS)
     bounds = length, capacity, num_pages
     # Each branch finds its own places. Given one set, Triton 3.6 can fail to compile two branches that store to it.
     if role < NUM_KV_HEADS:
@@ -55,23 +57,18 @@ def append_tokens(
             k, seq, role, tokens, length, tables, k_weight, eps, weight_offset,
             CACHE.head_size, CACHE.head_size_padded, ROTARY_DIM, TABLE_WIDTH, INTERLEAVED,
         )  # fmt: skip
-        store_rows(keys, pages, role, slots, written, new_keys, CACHE.head_size, KEY_KIND, CACHE.key_groups, True)
+        store_rows(
+            keys, pages, role, slots, written, new_keys, given, CACHE.head_size, KEY_KIND, CACHE.key_groups,
+            CACHE.rotated,
+        )  # fmt: skip
     elif role < 2 * NUM_KV_HEADS:
         pages, slots, written = _places(positions, counts, table, seq, tokens, *bounds, CACHE.page_size, CONSECUTIVE)
         head = role - NUM_KV_HEADS
         new_values = load_tile(v, seq, head, start_m, 0, length, CACHE.value_size, BLOCK_M, CACHE.value_size_padded)
         store_rows(
-            values,
-            pages,
-            head,
-            slots,
-            written,
-            new_values,
-            CACHE.value_size,
-            VALUE_KIND,
-            CACHE.value_groups,
+            values, pages, head, slots, written, new_values, given, CACHE.value_size, VALUE_KIND, CACHE.value_groups,
             False,
-        )
+        )  # fmt: skip
     elif q is not None:
         queries = _norm_and_rope(
             q, seq, role - 2 * NUM_KV_HEADS, tokens, length, tables, q_weight, eps, weight_offset,

@@ -9,13 +9,13 @@ from opweld.custom_ops.attention.flash.call import padded_width
 from opweld.custom_ops.attention.kv_cache.mainloop import CacheLayout
 from opweld.custom_ops.runtime.launch import strided
 from opweld.fake_impls.flash import MAX_LENGTH
-from opweld.fake_impls.kv_cache import FORMATS
+from opweld.fake_impls.kv_cache import CODECS
 
 
 def cache_arguments(
     k_cache: Tensor, v_cache: Tensor, k_scales: Tensor | None, v_scales: Tensor | None, format: str, is_paged: bool
 ) -> dict[str, Any]:
-    (num_pages, _, page_size, head_size), (key_codec, value_codec) = k_cache.shape, FORMATS[format]
+    (num_pages, _, page_size, head_size), (key_codec, value_codec) = k_cache.shape, CODECS[format]
     value_size = v_cache.shape[3] * value_codec.codes_per_element
     layout = CacheLayout(
         head_size=head_size,
@@ -26,6 +26,7 @@ def cache_arguments(
         value_kind=value_codec.kind,
         key_groups=key_codec.scales_per_row(head_size),
         value_groups=value_codec.scales_per_row(value_size),
+        rotated=key_codec.rotates_keys,
         page_size=page_size if is_paged else None,
         aligned=k_scales is not None and _holds_words(k_cache) and _holds_words(v_cache),
     )

@@ -12,14 +12,14 @@ from opweld.custom_ops.attention.flash.cases import SKIPS_HIDDEN_KEYS
 from opweld.custom_ops.attention.kv_cache import ops
 from opweld.custom_ops.attention.kv_cache.codec_reference import encode
 from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
-from opweld.fake_impls.kv_cache import FORMATS, ROPE_LAYOUTS, capacity_of
+from opweld.fake_impls.kv_cache import CODECS, FORMATS, ROPE_LAYOUTS, STATIC, capacity_of
 
 _SCALES = ("k_scales", "v_scales")
 _BENCHMARK_PAGE = 64
 
 
 def _encoded(k: Tensor, v: Tensor, format: str) -> Arguments:
-    key_codec, value_codec = FORMATS[format]
+    key_codec, value_codec = CODECS[format]
     tensors = (*encode(k, key_codec, rotate=True), *encode(v, value_codec, rotate=False))
     return dict(zip(("k_cache", "k_scales", "v_cache", "v_scales"), tensors, strict=True))
 
@@ -42,7 +42,7 @@ def _sample_cache(draw: Draw, batch: int, heads: int, sizes: tuple[int, int], fo
     return tensors | {"block_table": table, "format": format}
 
 
-def _sample_append(draw: Draw, formats: tuple[str, ...] = tuple(FORMATS)) -> Arguments:
+def _sample_append(draw: Draw, formats: tuple[str, ...] = tuple(CODECS)) -> Arguments:
     format, (batch, heads), length = (
         draw.choice(*formats),
         draw.choice((2, 2), (1, 3), (0, 1)),
@@ -58,6 +58,7 @@ def _sample_append(draw: Draw, formats: tuple[str, ...] = tuple(FORMATS)) -> Arg
         "v": draw.floats((batch, heads, length, sizes[1])),
         "positions": draw.choice(*firsts, draw.lay_out(scattered)),
         "counts": draw.choice(None, draw.integers((batch,), -1, length + 1)),
+        "static_scales": draw.floats((2, heads), scale=0.01).abs().nan_to_num(1) if format == STATIC else None,
     }
 
 
@@ -87,7 +88,7 @@ def _sample_mask(draw: Draw, shape: tuple[int, ...]) -> Tensor:
 
 
 def _sample_attention(draw: Draw) -> Arguments:
-    format, q_len = draw.choice("16-bit", *FORMATS), draw.choice(1, 1, 3, 16, 40, 0)
+    format, q_len = draw.choice("16-bit", *CODECS), draw.choice(1, 1, 3, 16, 40, 0)
     batch, heads, key_heads = draw.choice((2, 4, 2), (1, 3, 1), (3, 1, 1), (0, 2, 2))
     sizes = _sample_sizes(draw, format)
     cache = _sample_cache(draw, batch, key_heads, sizes, format)
@@ -114,7 +115,7 @@ def _sample_attention(draw: Draw) -> Arguments:
 
 
 def _sample_step(draw: Draw) -> Arguments:
-    format, (heads, key_heads) = draw.choice("16-bit", "16-bit", *FORMATS), draw.choice((4, 2), (7, 1), (1, 1))
+    format, (heads, key_heads) = draw.choice("16-bit", "16-bit", *CODECS), draw.choice((4, 2), (7, 1), (1, 1))
     sizes, (page_size, num_pages) = (
         _sample_sizes(draw, format),
         draw.choice((64, 4), (16, 9), (5, 11), (128, 2), (8, 0)),

@@ -37,12 +37,13 @@ def store_rows(
     slots: tl.tensor,
     written: tl.tensor,
     x: tl.tensor,
+    given: tl.tensor,
     SIZE: tl.constexpr,
     KIND: tl.constexpr,
     GROUPS: tl.constexpr,
     ROTATE: tl.constexpr,
 ) -> None:
-    """Encode and store a tile of rows. `pages`, `slots` and `written` are columns."""
+    """Encode and store a tile of rows. `pages`, `slots` and `written` are columns, and `given` a static scale."""
     rows, scales = side
     offs_d = tl.arange(0, x.shape[1] // (2 if KIND == "int4" else 1))[None, :]
     if KIND == "plain":
@@ -51,17 +52,17 @@ def store_rows(
         x = x.to(tl.float32)
         if ROTATE:
             x = hadamard(x)
-        codes, group_scales = _encode(x, KIND, GROUPS)
+        codes, group_scales = _encode(x, given, KIND, GROUPS)
         tl.store(address_4d(rows, pages, head, slots, offs_d), codes, written)
         tl.store(address_4d(scales, pages, head, slots, tl.arange(0, GROUPS)[None, :]), group_scales, written)
 
 
 @triton.jit
-def _encode(x: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _encode(x: tl.tensor, given: tl.tensor, KIND: tl.constexpr, GROUPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     LARGEST: tl.constexpr = _LARGEST_FP8 if KIND == "fp8" else _LARGEST_INT8 if KIND == "int8" else _LARGEST_INT4
     groups = x.reshape(x.shape[0], GROUPS, x.shape[1] // GROUPS)
     amax = tl.max(tl.where(groups == groups, tl.abs(groups), INFINITY), 2)
-    scales = tl.minimum(tl.div_rn(amax, LARGEST), _LARGEST_SCALE)
+    scales = tl.minimum(tl.div_rn(amax, LARGEST) if given is None else given, _LARGEST_SCALE)
     if KIND == "fp8":
         scales = tl.where(amax == 0, 0.0, tl.maximum(scales, _SMALLEST_FP8_SCALE))
     scales = tl.where(amax < INFINITY, scales, float("nan")).to(tl.float16)

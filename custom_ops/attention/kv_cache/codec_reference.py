@@ -19,15 +19,19 @@ def hadamard(x: Tensor) -> Tensor:
     return x * channels**-0.5
 
 
-def encode(x: Tensor, codec: Codec, *, rotate: bool) -> tuple[Tensor, Tensor | None]:
-    """The stored rows and their scales. Codes come from the rounded scale, which is the one that decoding has."""
+def encode(x: Tensor, codec: Codec, *, rotate: bool, given: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """The stored rows and their scales. Codes come from the rounded scale, which is the one that decoding has.
+
+    A static codec is `given` a scale for each head of x [B, heads, T, D], and saturates.
+    """
     if codec is PLAIN:
         return x, None
-    x = hadamard(x.float()) if rotate else x.float()
+    x = hadamard(x.float()) if rotate and codec.rotates_keys else x.float()
     groups, largest = x.unflatten(-1, (codec.scales_per_row(x.shape[-1]), -1)), LARGEST_CODE[codec.kind]
     amax = groups.abs().amax(-1, keepdim=True)
     # On a GPU, torch would divide by a Python number through its reciprocal, which rounds differently.
-    scales = (amax / torch.full_like(amax, largest)).clamp(max=LARGEST_SCALE)
+    scales = amax / torch.full_like(amax, largest) if given is None else given.float()[:, None, None, None]
+    scales = scales.clamp(max=LARGEST_SCALE)
     if codec.kind == "fp8":
         scales = scales.clamp(min=SMALLEST_FP8_SCALE).masked_fill(amax == 0, 0)
     # A group with an infinity or a NaN in it decodes to NaN, where saturating would hide the fault.

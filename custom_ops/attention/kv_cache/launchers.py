@@ -26,7 +26,7 @@ def kv_cache_append(outputs: None, *arguments: Any) -> None:
 
 
 def rope_cache_append(q_out: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> None:
-    *cache, layout, rotary_dim, q_norm_weight, k_norm_weight, eps, weight_offset = rest
+    *cache, layout, rotary_dim, q_norm_weight, k_norm_weight, eps, weight_offset, static_scales = rest
     queries = {
         "q_out": strided(q_out),
         "q": strided(q),
@@ -40,7 +40,7 @@ def rope_cache_append(q_out: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tenso
         "TABLE_WIDTH": cos.shape[-1],
         "INTERLEAVED": layout == "interleaved",
     }
-    _append(queries, k, v, *cache)
+    _append(queries, k, v, *cache, static_scales)
 
 
 def _append(
@@ -55,6 +55,7 @@ def _append(
     v_scales: Tensor | None,
     format: str,
     counts: Tensor | None,
+    static_scales: Tensor | None,
 ) -> None:
     batch, kv_heads, length, _ = k.shape
     cache = _cache_arguments(k_cache, v_cache, block_table, k_scales, v_scales, format)
@@ -68,6 +69,7 @@ def _append(
         v=strided(v),
         positions=strided(positions[..., None] if consecutive else positions, rank=2),
         counts=strided(counts, rank=1),
+        static_scales=contiguous(static_scales),
         length=length,
         CONSECUTIVE=consecutive,
         BLOCK_M=block_m,

@@ -11,11 +11,21 @@ import triton.language as tl
 from opweld.custom_ops.attention.flash.scores import apply_softcap
 from opweld.custom_ops.attention.kv_cache.codec import hadamard
 from opweld.custom_ops.attention.kv_cache.paging import locate, pages_of
-from opweld.custom_ops.attention.kv_cache.planes import load_planes, plane_count, split_planes
+from opweld.custom_ops.attention.kv_cache.planes import (
+    load_planes,
+    load_row_scales,
+    plane_count,
+    split_planes,
+    stays_raw,
+)
 from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.online_softmax import online_softmax
 from opweld.custom_ops.common.tensor_cores import dot, score
 from opweld.custom_ops.common.tiles import address_4d
+
+# Raw FP8 codes are 2^120 times too small. The other operand of each product makes up for as much as it has room for.
+_QUERY_GAIN, _SCORE_GAIN = tl.constexpr(2.0**56), tl.constexpr(2.0**64)
+_WEIGHT_GAIN, _OUTPUT_GAIN = tl.constexpr(2.0**100), tl.constexpr(2.0**20)
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class CacheLayout:
     value_kind: str
     key_groups: int
     value_groups: int
+    rotated: bool
     page_size: int | None
     """None where each sequence is one page."""
     aligned: bool
@@ -44,8 +55,10 @@ class CacheLayout:
 def planes_of_queries(queries: tl.tensor, CACHE: tl.constexpr) -> tl.tuple:
     """Rotated and split as the keys are."""
     KIND: tl.constexpr = CACHE.key_kind
-    if KIND != "plain":
+    if CACHE.rotated:
         queries = hadamard(queries.to(tl.float32)).to(queries.dtype)
+    if stays_raw(KIND, queries.dtype):
+        queries = (queries.to(tl.float32) * _QUERY_GAIN).to(queries.dtype)
     return split_planes(queries, KIND)
 
 
@@ -100,6 +113,9 @@ def attend_keys(
     # The tensor cores give 16 x 8 results at a time, so eight rows go on the narrow side and the products are taken
     # transposed. Blocks are loaded as the product with the values takes them, or Triton would not pipeline that load.
     KEY_AXIS: tl.constexpr = 1 if BLOCK_M < 16 else 0
+    RAW: tl.constexpr = stays_raw(KEY_KIND, DTYPE)
+    if RAW:
+        acc = acc[0] / _OUTPUT_GAIN, acc[1] / _OUTPUT_GAIN
     next_pages = _block_pages(table, seq, begin, end, BLOCK_N, PAGE_SIZE, KEY_AXIS)
     origin = begin if FROM_ZERO else 0
     for offset in range(begin - origin, end - origin, BLOCK_N):
@@ -107,6 +123,10 @@ def attend_keys(
         # Each step looks up the next block's pages, which keeps the table's latency out of the way of the loads.
         pages, next_pages = next_pages, _block_pages(table, seq, start_n + BLOCK_N, end, BLOCK_N, PAGE_SIZE, KEY_AXIS)
         place = _place(pages, kv_head, start_n, first_key, end, num_pages, BLOCK_N, PAGE_SIZE, KEY_AXIS)
+        if RAW:
+            key_scales, value_scales = load_row_scales(keys, place), load_row_scales(values, place)
+            if KEY_AXIS == 0:
+                key_scales, value_scales = key_scales.T, value_scales.T
         key_planes = load_planes(
             keys, place, DTYPE, CACHE.head_size, CACHE.head_size_padded, KEY_KIND, CACHE.key_groups, CACHE.aligned,
             WHOLE_SCALE=True,
@@ -114,6 +134,8 @@ def attend_keys(
         qk = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for PLANE in tl.static_range(len(key_planes)):
             qk = _qk(query_planes[PLANE], key_planes[PLANE], qk, KEY_AXIS, PRECISION)
+        if RAW:
+            qk *= key_scales * _SCORE_GAIN
         if q_rope is not None:
             rope_planes = load_planes(rope_keys, place, DTYPE, ROPE_SIZE, q_rope.shape[1], "plain", 1, False)
             qk = _qk(q_rope, rope_planes[0], qk, KEY_AXIS, PRECISION)
@@ -141,9 +163,13 @@ def attend_keys(
             values, place, DTYPE, CACHE.value_size, CACHE.value_size_padded, VALUE_KIND, CACHE.value_groups,
             CACHE.aligned,
         )  # fmt: skip
+        if RAW:
+            p *= value_scales * _WEIGHT_GAIN
         earlier, acc = acc, ()
         for PLANE in tl.static_range(len(planes)):
             acc += (_pv(p.to(DTYPE), planes[PLANE], earlier[PLANE] * alpha, KEY_AXIS, PRECISION),)
+    if RAW:
+        acc = acc[0] * _OUTPUT_GAIN, acc[1] * _OUTPUT_GAIN
     return row_max, row_sum, acc
 
 

@@ -11,13 +11,26 @@ A `place` is (pages, head, slots, filled, readable). Planes are [keys, channels]
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.kv_cache.unpack import decode
+from opweld.custom_ops.attention.kv_cache.unpack import decode, raw_fp8
 from opweld.custom_ops.common.tiles import address_3d, address_4d
 
 
 @triton.constexpr_function
 def plane_count(kind: str) -> int:
     return {"plain": 1, "int8": 2, "fp8": 2, "int4": 4}[kind]
+
+
+@triton.constexpr_function
+def stays_raw(kind: str, dtype: tl.dtype) -> bool:
+    """Whether planes are `raw_fp8`. A row has one scale, which the scores can take, given bfloat16's range."""
+    return kind == "fp8" and dtype == tl.bfloat16
+
+
+@triton.jit
+def load_row_scales(side: tl.tuple, place: tl.tuple) -> tl.tensor:
+    """Of raw planes, in the shape of the place's slots."""
+    pages, head, slots, filled, _ = place
+    return tl.load(address_3d(side[1], pages, head, slots), filled, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -47,15 +60,18 @@ def load_planes(
         else:
             low = address_4d(rows, pages, head, slots, 2 * offs_d)
             words = tl.load(low, readable, 0).to(tl.int16) & 255 | tl.load(low + rows[4], readable, 0).to(tl.int16) << 8
-        groups = tl.arange(0, GROUPS).expand_dims(KEY_AXIS)
-        factors = tl.load(address_4d(scales, pages, head, slots, groups), filled, 0.0)
-        if KEY_AXIS == 0:
-            factors = factors[:, :, None].broadcast_to(slots.shape[0], GROUPS, WIDTH // GROUPS).reshape(words.shape)
-        else:
-            factors = factors[:, None, :].broadcast_to(GROUPS, WIDTH // GROUPS, slots.shape[1]).reshape(words.shape)
         planes = ()
-        for INDEX in tl.static_range(plane_count(KIND)):
-            planes += (decode(words, factors, dtype, INDEX, KIND, WHOLE_SCALE),)
+        if stays_raw(KIND, dtype):
+            planes = raw_fp8(words, 0), raw_fp8(words, 1)
+        else:
+            groups = tl.arange(0, GROUPS).expand_dims(KEY_AXIS)
+            factors = tl.load(address_4d(scales, pages, head, slots, groups), filled, 0.0)
+            if KEY_AXIS == 0:
+                factors = factors[:, :, None].broadcast_to(slots.shape[0], GROUPS, WIDTH // GROUPS)
+            else:
+                factors = factors[:, None, :].broadcast_to(GROUPS, WIDTH // GROUPS, slots.shape[1])
+            for INDEX in tl.static_range(plane_count(KIND)):
+                planes += (decode(words, factors.reshape(words.shape), dtype, INDEX, KIND, WHOLE_SCALE),)
     return planes
 
 

@@ -12,7 +12,7 @@ from opweld.custom_ops.layers.norm.reference import rms_norm
 from opweld.custom_ops.layers.rope.reference import rope
 from opweld.fake_impls.checks import accumulator_dtype
 from opweld.fake_impls.flash import MAX_LENGTH
-from opweld.fake_impls.kv_cache import FORMATS, Codec, capacity_of
+from opweld.fake_impls.kv_cache import CODECS, Codec, capacity_of
 
 
 def kv_cache_append(
@@ -26,6 +26,7 @@ def kv_cache_append(
     v_scales: Tensor | None = None,
     format: str = "16-bit",
     counts: Tensor | None = None,
+    static_scales: Tensor | None = None,
 ) -> None:
     batch, _, length, _ = k.shape
     tokens = torch.arange(length, device=k.device)
@@ -34,8 +35,11 @@ def kv_cache_append(
     pages, slots, written = _locate(k_cache, block_table, positions.expand(batch, length))
     if counts is not None:
         written &= tokens < counts.reshape(-1, 1)
-    key_codec, value_codec = FORMATS[format]
-    encoded = (*encode(k, key_codec, rotate=True), *encode(v, value_codec, rotate=False))
+    (key_codec, value_codec), given = CODECS[format], (None, None) if static_scales is None else static_scales
+    encoded = (
+        *encode(k, key_codec, rotate=True, given=given[0]),
+        *encode(v, value_codec, rotate=False, given=given[1]),
+    )
     for target, rows in zip((k_cache, k_scales, v_cache, v_scales), encoded, strict=True):
         if target is not None and rows is not None:
             target[pages[written], :, slots[written]] = rows.transpose(1, 2)[written]
@@ -61,13 +65,14 @@ def rope_cache_append(
     k_norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    static_scales: Tensor | None = None,
 ) -> Tensor:
     def norm_and_rope(x: Tensor, weight: Tensor | None) -> Tensor:
         normed = x if weight is None else rms_norm(x, weight, eps, weight_offset)
         return rope(normed, None, cos, sin, layout, rotary_dim)[0]
 
     cache = (k_cache, v_cache, positions, block_table, k_scales, v_scales)
-    kv_cache_append(norm_and_rope(k, k_norm_weight), v, *cache, format, counts)
+    kv_cache_append(norm_and_rope(k, k_norm_weight), v, *cache, format, counts, static_scales)
     return norm_and_rope(q, q_norm_weight)
 
 
@@ -110,10 +115,10 @@ def cache_attention(
         padded = torch.cat((cache, cache.new_zeros(1, *cache.shape[1:])))
         return padded[pages.where(filled[:, 0, 0], len(cache)), :, slots].transpose(1, 2)
 
-    key_codec, value_codec = FORMATS[format]
+    key_codec, value_codec = CODECS[format]
     k = gathered(decode(k_cache, k_scales, key_codec).to(q.dtype))
     v = gathered(decode(v_cache, v_scales, value_codec).to(q.dtype))
-    if k_scales is not None:
+    if key_codec.rotates_keys:
         q = hadamard(q.to(wide)).to(q.dtype)
     if q_rope is not None and k_rope_cache is not None:
         q, k = torch.cat((q, q_rope), -1), torch.cat((k, gathered(k_rope_cache)), -1)
@@ -148,9 +153,9 @@ def paged_attention(
     softcap: float = 0.0,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    (num_pages, _, page_size, _), (key_codec, value_codec) = k_cache.shape, FORMATS[format]
+    (num_pages, _, page_size, _), (key_codec, value_codec) = k_cache.shape, CODECS[format]
     out = q.new_zeros(*q.shape[:2], v_cache.shape[3] * value_codec.codes_per_element)
-    if k_scales is not None:
+    if key_codec.rotates_keys:
         q = hadamard(q.to(accumulator_dtype(q))).to(q.dtype)
 
     def gathered(cache: Tensor, scales: Tensor | None, codec: Codec, where: tuple[Tensor, slice, Tensor]) -> Tensor:

@@ -16,9 +16,11 @@ _AND_OR, _AND_XOR = "0xEA", "0x6A"
 
 @triton.constexpr_function
 def assembly(kind: str, bfloat: bool, index: int) -> str:
-    """PTX that turns code `index` of each of the two words in $1 into its exact value in $0."""
+    """PTX that turns code `index` of each of the two words in $1 into its exact value in $0, but see `raw_fp8`."""
     # sm_80 has no bfloat16 addition or multiplication but this one.
     fma, one = ("fma.rn.bf16x2", 0x3F80) if bfloat else ("fma.rn.f16x2", 0x3C00)
+    if kind == "fp8" and bfloat:
+        return f"{{ .reg .b32 a; {widen_pair_ptx('$0', '$1', index, index + 2, bfloat)}; }}"
     if kind == "fp8":
         steps = [
             widen_pair_ptx("a", "$1", index, index + 2, bfloat),
@@ -50,7 +52,11 @@ def assembly(kind: str, bfloat: bool, index: int) -> str:
 def _plain_unpack(words: tl.tensor, INDEX: tl.constexpr, KIND: tl.constexpr, BFLOAT: tl.constexpr) -> tl.tensor:
     BITS: tl.constexpr = 4 if KIND == "int4" else 8
     codes = words.to(tl.int32) << (32 - BITS * (INDEX + 1)) >> (32 - BITS)
-    return decode_e4m3(codes, tl.float32) if KIND == "fp8" else codes.to(tl.float32)
+    if KIND == "fp8" and BFLOAT:
+        values = (codes << 4 & 0x87F0).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        values = decode_e4m3(codes, tl.float32) if KIND == "fp8" else codes.to(tl.float32)
+    return values
 
 
 @interpreted_as(_plain_unpack)
@@ -58,6 +64,12 @@ def _plain_unpack(words: tl.tensor, INDEX: tl.constexpr, KIND: tl.constexpr, BFL
 def _unpack(words: tl.tensor, INDEX: tl.constexpr, KIND: tl.constexpr, BFLOAT: tl.constexpr) -> tl.tensor:
     PTX: tl.constexpr = assembly(KIND, BFLOAT, INDEX)
     return tl.inline_asm_elementwise(PTX, "=r,r", [words], tl.bfloat16 if BFLOAT else tl.float16, is_pure=True, pack=2)
+
+
+@triton.jit
+def raw_fp8(words: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    """Code number INDEX of each word in bfloat16, 2^120 times too small. That takes half the instructions."""
+    return _unpack(words, INDEX, "fp8", True)
 
 
 @triton.jit

@@ -43,7 +43,7 @@ def say_that_fp8_is_lacking() -> None:
 
 def static_scale_of(layout: RowLayout, weights: Sequence[Tensor], outputs: Sequence[int], inputs: int) -> Tensor | None:
     """Layers that share a launch take the largest of their scales, which calibration makes equal."""
-    scales = [views_of(aligned(data), layout, width, inputs)[2] for data, width in zip(weights, outputs, strict=True)]
+    scales = (views_of(aligned(data), layout, width, inputs)[2] for data, width in zip(weights, outputs, strict=True))
     return functools.reduce(torch.maximum, scales) if layout.static else None
 
 

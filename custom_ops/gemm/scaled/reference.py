@@ -1,4 +1,4 @@
-"""The scaled products in plain torch: the dense ones on the values that the codes stand for, in float32 or wider."""
+"""The scaled products in plain torch: torch's FP8 product where there is one, and else the dense one on the values."""
 
 import torch
 import torch.nn.functional as F
@@ -7,6 +7,26 @@ from torch import Tensor
 from opweld.custom_ops.layers.glu.reference import gated_activation
 from opweld.custom_ops.layers.quantize.reference import dequantized, quantize_rows
 from opweld.custom_ops.primitives.elementwise import reference as elementwise
+from opweld.custom_ops.runtime.devices import device_info
+from opweld.fake_impls.quantize import E4M3, SCALE_BLOCK
+
+
+def _on_fp8_tensor_cores(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor) -> Tensor:
+    """They keep a block's sum in about 14 bits, which shows in float16 where its terms cancel."""
+
+    def by_block(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        factors = dequantized(torch.ones_like(codes, dtype=torch.float32), scales, torch.float32)
+        rows = codes.view(torch.uint8).reshape(-1, codes.shape[-1])
+        padded = F.pad(rows, (0, -rows.shape[1] % SCALE_BLOCK, 0, -len(rows) % 16))
+        blocks = padded.unflatten(1, (-1, SCALE_BLOCK)).transpose(0, 1).contiguous().view(E4M3)
+        return blocks, factors.reshape(rows.shape)[:, ::SCALE_BLOCK].T
+
+    one, whole = x.new_ones((), dtype=torch.float32), F.ScalingType.TensorWise
+    out = one.new_zeros(x.numel() // x.shape[-1], len(weight))
+    for a, a_factors, b, b_factors in zip(*by_block(x, x_scales), *by_block(weight, weight_scales), strict=True):
+        sums = F.scaled_mm(a, b.T, one, whole, one, whole, output_dtype=torch.float32)
+        out += sums[: len(out), : len(weight)] * a_factors[:, None] * b_factors
+    return out.view(*x.shape[:-1], len(weight))
 
 
 def scaled_linear(
@@ -20,8 +40,11 @@ def scaled_linear(
     activation: str | None = None,
     gate: Tensor | None = None,
 ) -> Tensor:
-    wide = torch.promote_types(out_dtype, torch.float32)
-    out = F.linear(dequantized(x, x_scales, wide), dequantized(weight, weight_scales, wide))
+    if x.is_cuda and x.dtype == E4M3 and out_dtype.itemsize == 2 and x.numel() and device_info(x.device).has_fp8:
+        out = _on_fp8_tensor_cores(x, x_scales, weight, weight_scales)
+    else:
+        wide = torch.promote_types(out_dtype, torch.float32)
+        out = F.linear(dequantized(x, x_scales, wide), dequantized(weight, weight_scales, wide))
     out = (out if bias is None else out + bias).to(out_dtype)
     out = out if activation is None else elementwise.activation(out, activation)
     out = out if gate is None else gate * out

@@ -14,6 +14,7 @@ from opweld.custom_ops.layers.quantize.launchers import Pairs, quantize_blocks, 
 from opweld.custom_ops.moe.experts import fused
 from opweld.custom_ops.moe.experts.grouped_gemm import SortedRows
 from opweld.custom_ops.moe.experts.layer import Gate
+from opweld.fake_impls.checks import empty
 from opweld.fake_impls.experts import is_transposed
 from opweld.fake_impls.quantize import SCALE_BLOCK, blocks_and_scales, empty_rows
 
@@ -50,8 +51,10 @@ class _RowsInFP8(SortedRows):
         if not self.M:
             out.zero_()
             return
-        if is_transposed(out):
-            out, grad, x = out.mT, x, grad
+        if is_transposed(out):  # Swapping the operands would scale the gradient by blocks, and flush its small columns.
+            self.weight_gradient(upright := empty(out, out.shape), grad, x)
+            out.copy_(upright)
+            return
         k_bounds = F.pad(((self.sizes + SCALE_BLOCK - 1) // SCALE_BLOCK).cumsum(0, dtype=torch.int32), (1, 0))
         layer = Layer.of(*self._transposed(x, SCALE_BLOCK), None)
         multiply([Output(out)], self._transposed(grad, 1), [layer], k_bounds=k_bounds)

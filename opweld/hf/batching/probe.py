@@ -1,6 +1,7 @@
 """Learns from two short calls what a model's layers keep, and whether the engine can run them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from opweld.fake_impls.kv_cache import check_head_size
 from opweld.hf import windows
 from opweld.hf.batching.cache import PackedCache, States, no_mask
 from opweld.hf.interfaces.attention import Call
+from opweld.hf.kept_cache import static_scales_of
 from opweld.hf.module_internals import attributes_restored
 
 Forward = Callable[[PackedCache, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -56,6 +58,11 @@ def layout_of(model: Any, forward: Forward, format: str) -> Layout:
     for layer in found:
         if isinstance(layer, Attention) and layer.source is not None and found[layer.source].window != layer.window:
             raise Unsupported("two layers read the same keys through different windows")
+    for index, layer in enumerate(found):
+        is_writer = isinstance(layer, Attention) and layer.source is None
+        if is_writer and (scales := static_scales_of(config, index, format)) is not None:
+            by_head = scales.expand(2, layer.heads.num_heads).tolist()
+            found[index] = replace(layer, static_scales=tuple(map(tuple, by_head)))
     return Layout(tuple(found), format, logits.shape[-1], logits.dtype, logits.device)
 
 

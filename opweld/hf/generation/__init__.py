@@ -12,7 +12,7 @@ from transformers.generation.configuration_utils import GenerationMode
 from transformers.masking_utils import create_masks_for_generate
 
 from opweld.fake_impls.checks import Checks
-from opweld.fake_impls.kv_cache import FORMATS
+from opweld.fake_impls.kv_cache import CODECS, STATIC
 from opweld.graph_passes.compat.cuda_graph_internals import cuda_graphs_in_this_thread
 from opweld.graph_passes.options import Options
 from opweld.hf.cache import StepCache, lasting_tensors, room_after
@@ -28,8 +28,9 @@ from opweld.hf.interfaces import attention
 from opweld.hf.kept_cache import GenerationCache
 from opweld.hf.methods import Method, method_wrapped, original, replace_method, restore_method, stands_in
 from opweld.hf.module_internals import attributes_restored
-from opweld.hf.steps import Compiled, Notices, compiled_step, prefill_options, turn
+from opweld.hf.steps import Compiled, Notices, compiled_step, log, prefill_options, turn
 from opweld.hf.survey import Survey, survey
+from opweld.quantization.checkpoints import cache_scales
 
 _PREPARE_CACHE, _MAKE_MASKS = "_prepare_cache_for_generation", "create_masks_for_generate"
 _STORED = ("model", "format", "options", "caller", "originals", "implementation", "is_installed")
@@ -43,7 +44,7 @@ class Generation:
 
     def __init__(self, model: Any, format: str, options: Mapping[str, Any], caller: str = "accelerate") -> None:
         """`caller` is the public function that errors name."""
-        Checks(caller, torch.device("cpu")).choice("cache", format, FORMATS)
+        Checks(caller, torch.device("cpu")).choice("cache", format, CODECS)
         if reason := refusal(model, format, Options.parse(options=options)):
             raise ValueError(f"opweld.{caller}: {reason}")
         self.model, self.format, self.options, self.caller = model, format, dict(options), caller
@@ -253,6 +254,19 @@ class Generation:
         if isinstance(cache, StepCache) and not args and (current := _current.get()) and current[1].runs_on(cache):
             return current[1].step(forward, inputs)
         return forward(*args, **inputs)
+
+
+def default_format(model: Any) -> str:
+    """That of the model's checkpoint, if it has one and the model can take it."""
+    if not hasattr(model, "config") or not hasattr(model.config.get_text_config(decoder=True), cache_scales.ATTRIBUTE):
+        return "16-bit"
+    try:
+        (trial := Generation(model, STATIC, {})).try_the_cache()
+    except ValueError as reason:
+        log.warning("%s. The checkpoint's KV-cache scales are not used", reason)
+        return "16-bit"
+    model.set_attn_implementation(trial.implementation)
+    return STATIC
 
 
 def _autocast(model: Any) -> torch.dtype | None:

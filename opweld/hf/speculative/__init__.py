@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from opweld.hf.generation import default_format
     from opweld.hf.speculative.loop import Speculator
 
 
 def speculate(
-    model: Any, drafter: Any, drafts: int = 3, cache: str = "16-bit", options: Mapping[str, Any] | None = None
+    model: Any, drafter: Any, drafts: int = 3, cache: str | None = None, options: Mapping[str, Any] | None = None
 ) -> "Speculator":
     """Pair a transformers decoder with a drafter, for speculative decoding.
 
@@ -33,4 +34,4 @@ def speculate(
     """
     from opweld.hf.speculative.loop import Speculator
 
-    return Speculator(model, drafter, drafts, cache, options or {})
+    return Speculator(model, drafter, drafts, default_format(model) if cache is None else cache, options or {})

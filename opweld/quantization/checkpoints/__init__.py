@@ -31,7 +31,8 @@ def load_quantized(
         attn_implementation: As in `from_pretrained`.
         ignore_keys: Keys of the quantisation config that opweld does not know, and that you know to change no weight.
         activations: "calibrated" rounds the inputs of a W8A8 checkpoint's layers as it says, and multiplies on the
-            8-bit tensor cores. "16-bit" leaves all activations as they are.
+            8-bit tensor cores. It also keeps the scales of an FP8 KV cache, for `accelerate`. "16-bit" leaves all
+            activations as they are.
         into: A module of any library, with the architecture of one that opweld quantised. It may be on the meta device,
             and is filled in place. `name` may then also be a safetensors file of a `state_dict()`.
 

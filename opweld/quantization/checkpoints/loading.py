@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor
 
 from opweld.fake_impls.checks import FLOATS
+from opweld.quantization.checkpoints import cache_scales
 from opweld.quantization.checkpoints.activations import scale_activations, take_activation_scales
 from opweld.quantization.checkpoints.files import Files
 from opweld.quantization.checkpoints.inputs import Inputs
@@ -46,6 +47,10 @@ def load(
     outline = Outline(_model_class(config), config)
     tensors = files.tensors(Settings(settings).get("model_file_base_name", str))
     activation_scales = take_activation_scales(tensors, outline)
+    if not rounds_inputs:
+        vars(config.get_text_config(decoder=True)).pop(cache_scales.ATTRIBUTE, None)
+    elif calibrated := cache_scales.read_cache_scales(tensors, settings, outline):
+        setattr(config.get_text_config(decoder=True), cache_scales.ATTRIBUTE, calibrated)
     if read:
         packed = Repacker(tensors, read, outline, device, Inputs(tensors, outline, rounds_inputs)).run()
     else:  # Whoever quantised a part of a model may have packed a layer that the whole would have kept dense.

@@ -81,6 +81,7 @@ def test_the_assembly_unpacks_every_word_exactly(kind, bits, dtype):
     for index in range(16 // bits):
         unpacked = run_ptx(assembly(kind, dtype == torch.bfloat16, index), registers).view(dtype).view(words.shape)
         expected = values_of((words >> bits * index).to(torch.uint8), kind)
+        expected *= 2.0**-120 if (kind, dtype) == ("fp8", torch.bfloat16) else 1  # Attention makes up for it.
         # fp8's two NaNs are never written. They must be finite, since a scale of 0 is all that hides an empty slot.
         assert unpacked.isfinite().all()
         assert torch.equal(unpacked.double()[~expected.isnan()], expected[~expected.isnan()])

@@ -110,6 +110,20 @@ def test_a_weight_that_holds_gate_and_up_is_cut_only_between_blocks(width, randn
     assert ops_in(recorder)["scaled_gate_up"] == (width == 128)
 
 
+def test_the_parts_of_a_concatenated_input_are_rounded_where_they_are_made(randn):
+    first, second = weight_of(randn, "fp8", False, 256, 128), weight_of(randn, "fp8", False, 128, 384)
+    x, attended = (randn(70, 128, dtype=torch.bfloat16, grad=False) for _ in range(2))
+
+    def program(x, attended):
+        return x + opweld.linear(torch.cat((attended, F.gelu(opweld.linear(x, first))), -1), second)
+
+    recorder = Recorder()
+    assert (
+        error_of(torch.compile(program, backend=recorder, fullgraph=True)(x, attended), program(x, attended)) < TIPPED
+    )
+    assert ops_in(recorder) == {"quantize_rows": 2, "scaled_linear_quantize": 1, "scaled_linear": 2}
+
+
 def test_an_input_that_is_written_between_two_layers_is_rounded_twice(randn):
     weight, x = weight_of(randn, "fp8", False, 32, 64), randn(70, 64, dtype=torch.float16, grad=False)
 
