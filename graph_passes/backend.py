@@ -14,6 +14,7 @@ from opweld.graph_passes.compat.backend_internals import ddp_splitter
 from opweld.graph_passes.compat.cuda_graph_internals import reset_cuda_graphs
 from opweld.graph_passes.compat.ddp_internals import compile_by_bucket, insist_on_whole_graph
 from opweld.graph_passes.compat.inductor_internals import call_directly
+from opweld.graph_passes.compat.random_internals import never_recompute_inputs
 from opweld.graph_passes.compat.scheduler_internals import keep_writes_after_reads
 from opweld.graph_passes.compat.torch_internals import REWRITING, Compiler
 from opweld.graph_passes.cudagraphs.lifting import compile_with_lifted_integers
@@ -22,6 +23,7 @@ from opweld.graph_passes.driver import rewrite
 from opweld.graph_passes.kernels_ahead import compile_kernels_ahead
 from opweld.graph_passes.options import Options
 from opweld.graph_passes.repeats.compiling import compile_in_pieces
+from opweld.graph_passes.returned_logits import compile_without_their_gradient
 from opweld.graph_passes.source_hash import source_hash
 
 log = logging.getLogger("opweld")
@@ -53,10 +55,13 @@ class Backend:
             tied_gradient.install()
         call_directly(op.overload for op in OPS)
         keep_writes_after_reads()
+        if torch.is_grad_enabled():  # Importing Inductor's passes would slow a start from its cache.
+            never_recompute_inputs()
         # torch's caches key on the forward graph, which names our ops but not their backward formulas or layouts.
         tag = f"{torch.compiler.config.cache_key_tag}+opweld.{source_hash()}"
         with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
-            return compile_by_bucket(functools.partial(_compile, parsed), module, example_inputs)
+            by_bucket = functools.partial(compile_by_bucket, functools.partial(_compile, parsed))
+            return compile_without_their_gradient(by_bucket, module, example_inputs)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""

@@ -36,6 +36,8 @@ MIN_NARROW_RESIDUAL_ELEMENTS = 1 << 23
 MAX_SMALL_SCORES = 1 << 25
 SHORT_ATTENTION = 512
 LONG_ATTENTION = 4096
+# Below so many rows, a layer's own kernels split K or stream its weight, and its adapter is added to their result.
+MIN_JOINED_ROWS = 1024
 MIN_FP8_ROWS, MIN_FP8_WIDTH = 1024, 768
 
 # The most rows of a product, and the most queries of a sequence, that count as a decode step.
@@ -169,6 +171,17 @@ def tiled_linear(setting: Setting, *, product: Product, streams: bool) -> str | 
     least = MIN_RESIDUAL_ELEMENTS if widths[0] >= 1024 else MIN_NARROW_RESIDUAL_ELEMENTS
     too_small = None if spares_launch else _too_small(rows * widths[0], least)
     return linear(setting, streams=streams, inputs=inputs) or too_small
+
+
+def lora(setting: Setting) -> str | None:
+    return None if setting.dtype in TENSOR_CORE_DTYPES else "only adapters on a float16 or bfloat16 layer gain"
+
+
+def mlp(setting: Setting, *, rows: int, widths: Sequence[int]) -> str | None:
+    """Its gain is in the epilogues of our product, which is as fast as cuBLAS's given a wave of large tiles."""
+    if reason := tiled_linear(setting, product=Product(rows, widths, widths[-1], True), streams=True):
+        return reason
+    return None if rows >= MIN_JOINED_ROWS else f"it has fewer than {MIN_JOINED_ROWS:,} rows"
 
 
 def eight_bit(setting: Setting, *, integers: bool) -> str | None:

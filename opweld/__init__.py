@@ -36,6 +36,7 @@ from opweld.functional.delta_rule import (
 )
 from opweld.functional.infer_attention import fused_infer_attention_score
 from opweld.functional.kv_cache import KVCache, cache_attention, merge_attention_states, paged_attention, visible_range
+from opweld.functional.losses import LogProbs, linear_kl_div, linear_log_probs
 from opweld.functional.marlin import marlin_w4_weight_repack, marlin_w4a16, marlin_w8_weight_repack, marlin_w8a16
 from opweld.functional.primitives import (
     add,
@@ -106,6 +107,7 @@ from opweld.quantized_weight import QuantizedWeight
 
 __all__ = [
     "KVCache",
+    "LogProbs",
     "MTPHead",
     "QuantizedLinear",
     "QuantizedWeight",
@@ -156,6 +158,8 @@ __all__ = [
     "lightning_indexer",
     "linear",
     "linear_cross_entropy",
+    "linear_kl_div",
+    "linear_log_probs",
     "linear_swiglu",
     "load_quantized",
     "marlin_w4_weight_repack",

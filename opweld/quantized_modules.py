@@ -150,6 +150,11 @@ class QuantizedLinear(PackedWeight, nn.Linear):
             raise checks.refuse("weight", f"of shape {list(weight.shape)}", "a matrix")
         super().__init__(weight, bias, order)
 
+    @property
+    def W_q(self) -> Tensor:
+        """The packed weight. By this name, PEFT knows to call `dequantize` for DoRA."""
+        return self.weight
+
     def forward(self, x: Tensor) -> Tensor:
         if self.order is not None:
             if x.shape[-1] != self.in_features:  # the gather would hide a surplus

@@ -36,6 +36,7 @@ _METADATA = frozenset(
 )
 _VIEWS = frozenset(
     {"reshape", "contiguous", "expand", "flatten", "unflatten", "transpose", "view", "narrow", "select", "__getitem__"}
+    | {"as_strided"}
 )
 
 

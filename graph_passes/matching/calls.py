@@ -72,6 +72,9 @@ _CALLS = {
     "argsort": "input dim=-1 descending=False stable=False",
     "topk": "input k dim=-1 largest=True sorted=True",
     "softmax _softmax": "input dim=None *_",
+    "log_softmax _log_softmax": "input dim=None *_",
+    "logsumexp": "input dim keepdim=False",
+    "argmax": "input dim=None keepdim=False",
     "layer_norm": "input normalized_shape weight=None bias=None eps=1e-5 cudnn_enable=True",
     "rms_norm": "input normalized_shape weight=None eps=None",
     "matmul bmm mm": "input other",
@@ -87,6 +90,7 @@ _CALLS = {
     "cross_entropy": (
         "input target weight=None size_average=None ignore_index=-100 reduce=None reduction='mean' label_smoothing=0.0"
     ),
+    "nll_loss": "input target weight=None size_average=None ignore_index=-100 reduce=None reduction='mean'",
     "embedding": "input weight padding_idx=None max_norm=None norm_type=2.0 scale_grad_by_freq=False sparse=False",
     "addmm": "input mat1 other",
     "grouped_mm _grouped_mm grouped_mm_fallback": "input other offs=None bias=None out_dtype=None",

@@ -20,6 +20,8 @@ from opweld.graph_passes.rewrites import (
     glu,
     hyper_mix,
     linear,
+    log_probs,
+    lora,
     norm,
     precision,
     quantize,
@@ -35,25 +37,17 @@ from opweld.graph_passes.rewrites import (
 # writes and linear layers take in the rotations, norms and activations that would otherwise be fused alone.
 # A delta net's gates go before other linear layers take their projections in, and before the rule absorbs their cast.
 # Rows are dropped last, since only the fused router and experts are known to work on each row alone.
+# A layer goes with its adapter, unless FP8 has taken it alone.
 _DELTA_NET = (conv, delta_gates, gated_delta, gated_norm)
 _MOE = (router, experts, dense_experts, quantized_experts)
 _ATTENTION = (attention_calls, attention)  # The first is not for the calls that the second makes.
-_PRODUCTS = (eight_bit, precision, scaled, linear)  # The first two make the layers that the third joins.
-_MODULES = (
-    cross_entropy,
-    *_MOE,
-    *_ATTENTION,
-    cache,
-    rope,
-    *_DELTA_NET,
-    hyper_mix,
-    *_PRODUCTS,
-    norm,
-    glu,
-    quantize,
-    embedding,
-)
-REWRITES: list[Rewrite] = [module.REWRITE for module in (*_MODULES, unused_rows)]
+_EARLY = (cross_entropy, log_probs, *_MOE, *_ATTENTION, cache, rope, *_DELTA_NET, hyper_mix)
+_LATE = (scaled, linear, norm, glu, quantize, embedding, unused_rows)
+REWRITES: list[Rewrite] = [
+    *(module.REWRITE for module in _EARLY),
+    *(lora.IN_FP8, eight_bit.REWRITE, precision.REWRITE, lora.REWRITE, lora.MLP),
+    *(module.REWRITE for module in _LATE),
+]
 
 
 def kinds() -> list[str]:

@@ -177,10 +177,10 @@ def siblings(layer: Layer) -> list[Layer]:
     inputs = layer.gather[0].users if layer.gather else [layer.x]
     later = (Layer.of(user) for user in sorted({user for x in inputs for user in x.users}) if user > layer.node)
     found = [each for each in later if each and layer.can_join(each) and not (find_gated(each) or is_activated(each))]
-    return [each for each in found if not (layer.is_dense_prefill and _attends_between(layer.node, each.node))]
+    return [each for each in found if not (layer.is_dense_prefill and attends_between(layer.node, each.node))]
 
 
-def _attends_between(first: Node, last: Node) -> bool:
+def attends_between(first: Node, last: Node) -> bool:
     """Every block's cross-attention projects the same input. Launches across blocks would make no two blocks equal."""
     while (first := first.next) is not last:
         if (name_of(first) or opweld_op(first)) in _ATTENTION:

@@ -27,6 +27,7 @@ _LEAST_FULL_RANK = 512
 _PRODUCTS = frozenset(
     {"linear", "matmul", "scaled_dot_product_attention", "flash_attention", "varlen_attention", "paged_attention"}
     | {"fused_moe", "fused_linear", "scaled_linear", "quantized_linear", "fp8_linear_forward"}
+    | {"lora_linear", "gated_mlp"}
 )
 
 _ops = torch.ops.opweld
@@ -37,7 +38,7 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
         return _experts(anchor)
     if not (layer := _layer(anchor)) or is_decode_step(layer.input, anchor):
         return None
-    if reason := _reason_to_stay(layer):
+    if reason := reason_to_stay(layer):
         raise Decline(reason)
     others = [each for user in sorted(layer.input.users) if user > anchor and (each := _layer(user))]
     others = [each for each in others if each.input is layer.input and _is_alike(layer, each)]
@@ -53,10 +54,10 @@ def _layer(node: Node) -> Call | None:
 
 def _is_alike(layer: Call, other: Call) -> bool:
     ours, theirs = tensor(layer.node), tensor(other.node)
-    return (ours.dtype, ours.requires_grad) == (theirs.dtype, theirs.requires_grad) and not _reason_to_stay(other)
+    return (ours.dtype, ours.requires_grad) == (theirs.dtype, theirs.requires_grad) and not reason_to_stay(other)
 
 
-def _reason_to_stay(layer: Call) -> str | None:
+def reason_to_stay(layer: Call) -> str | None:
     if any(
         (opweld_op(node) or name_of(node)) in _ROUTING for node in downstream(layer.node, _STEPS_TO_ROUTING, {"linear"})
     ):
@@ -122,9 +123,8 @@ def _experts(anchor: Node) -> Match | None:
 
     def build(emit: Emitter) -> list[Node]:
         trains = tensor(anchor).requires_grad
-        return emit.outputs(emit(_ops.fp8_moe_forward.default, *anchor.args, **anchor.kwargs, keep_projection=trains))[
-            :1
-        ]
+        call = emit(_ops.fp8_moe_forward.default, *anchor.args, **anchor.kwargs, keep_projection=trains)
+        return emit.outputs(call)[:1]
 
     profit = partial(policy.fp8, rows=elements(given["topk_ids"]) // experts, outputs=hidden, inputs=width)
     return Match([anchor], nodes_in(list(given.values())), build, dtype(anchor), (), profit, layers=[anchor])

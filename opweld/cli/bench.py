@@ -21,8 +21,8 @@ from opweld.hf.configurations import DIFFUSION_CONFIGURATIONS, VISION_CONFIGURAT
 # The rest is left for what the trials' estimates miss. Each is of a peak, and the peaks seldom meet.
 _USABLE_MEMORY = 0.95
 _TASKS = (
-    "prefill, prefill-fp8, decode, verify, generate, train, loss, lora, lora-autocast, lora-packed, encode, images "
-    "or denoise"
+    "prefill, prefill-fp8, decode, verify, generate, train, loss, lora, lora-autocast, lora-loss, lora-packed, "
+    "encode, images or denoise"
 )
 
 

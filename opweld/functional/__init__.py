@@ -8,8 +8,8 @@ from torch import Tensor
 
 from opweld.fake_impls import experts, flash, glu, norm, speculation, tokens
 from opweld.fake_impls.checks import INDICES, Checks
-from opweld.fake_impls.cross_entropy import MOST_LOGITS
-from opweld.functional.wrapping import wrap_op
+from opweld.functional.losses import linear_cross_entropy as linear_cross_entropy
+from opweld.functional.wrapping import autocast, wrap_op
 
 _ops = torch.ops.opweld
 
@@ -220,45 +220,6 @@ def scaled_dot_product_attention(
     return (out, lse) if return_lse else out
 
 
-def linear_cross_entropy(
-    x: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    bias: Tensor | None = None,
-    *,
-    ignore_index: int = -100,
-    reduction: Literal["mean", "sum", "none"] = "mean",
-    label_smoothing: float = 0.0,
-    logit_scale: float = 1.0,
-    softcap: float | None = None,
-    most_logits: int = MOST_LOGITS,
-) -> Tensor:
-    """`cross_entropy(linear(x, weight, bias), target)` over the last axis, in float32, without holding all the logits.
-
-    The products run on cuBLAS, and cast under autocast.
-
-    Args:
-        x: [..., inputs].
-        weight, bias: [classes, inputs] and [classes], for up to 2^30 classes.
-        target: [...], of integers. One that is neither a class nor ignored gives NaN.
-        ignore_index, reduction, label_smoothing: As in torch.
-        logit_scale, softcap: The logits are scaled, and then become `softcap * tanh(logits / softcap)`.
-        most_logits: The logits held at once, 2^29 by default, and at least 128 classes' worth. Backward holds twice as
-            many. If there are more, the classes are taken in chunks, and backward computes all but the first again.
-            That adds up to one product to the three that training needs.
-    """
-    checks = Checks("linear_cross_entropy", x.device)
-    checks.choice("reduction", reduction, ("mean", "sum", "none"))
-    checks.tensor("x", x, shape=(*x.shape[:-1], "inputs"))
-    checks.tensor("target", target, INDICES, x.shape[:-1])
-    operands = (autocast(_with_rank(x, 2).flatten(0, -2)), autocast(weight), target.flatten())
-    settings = (ignore_index, label_smoothing, logit_scale, softcap or 0.0, most_logits)
-    losses, _, _ = _ops.linear_cross_entropy_forward(*operands, None if bias is None else autocast(bias), *settings)
-    if reduction == "none":
-        return losses.view(target.shape)
-    return losses.sum() if reduction == "sum" else losses.sum() / (target != ignore_index).sum()
-
-
 def kv_cache_append(
     k: Tensor,
     v: Tensor,
@@ -363,12 +324,6 @@ def _as_shape(shape: int | Sequence[int]) -> Sequence[int]:
 def dropout_of(q: Tensor, k: Tensor, dropout_p: float) -> dict[str, Any]:
     """The keywords of an attention op for one call's dropout."""
     return {"dropout_p": dropout_p, "noise": _ops.dropout_noise(q, k)} if dropout_p else {}
-
-
-def autocast(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    lowered = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(kind)) if lowered else tensor
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:

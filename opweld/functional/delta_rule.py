@@ -10,8 +10,7 @@ from torch import Tensor
 
 from opweld.fake_impls import conv, gdn_gating
 from opweld.fake_impls.checks import Checks, accumulator_dtype
-from opweld.functional import autocast
-from opweld.functional.wrapping import wrap_op
+from opweld.functional.wrapping import autocast, wrap_op
 
 _ops = torch.ops.opweld
 

@@ -6,8 +6,7 @@ from torch import Tensor
 
 from opweld.fake_impls import dense, experts, quantize, scaled
 from opweld.fake_impls.checks import Checks
-from opweld.functional import autocast
-from opweld.functional.wrapping import wrap_op
+from opweld.functional.wrapping import autocast, wrap_op
 from opweld.quantized_weight import QuantizedWeight
 
 _ops = torch.ops.opweld

@@ -1,10 +1,11 @@
-"""Makes a typed, documented function of an op, which by itself shows `(*args, **kwargs)`."""
+"""What a function adds to its op: a signature in place of `(*args, **kwargs)`, and the casts of autocast."""
 
 import inspect
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 from opweld import custom_ops  # noqa: F401  (registers the ops)
 
@@ -27,3 +28,9 @@ def wrap_op(definition: Callable[Parameters, Result], name: str | None = None) -
     function.__doc__, function.__annotations__ = definition.__doc__, definition.__annotations__
     vars(function)["__signature__"] = inspect.signature(definition)
     return function
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    kind = tensor.device.type
+    lowered = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(kind)) if lowered else tensor

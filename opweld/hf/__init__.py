@@ -18,12 +18,15 @@ _STAND_INS = ("_opweld_loss", "_opweld_batching", "_opweld_generation", "_opweld
 def accelerate(
     model: Model, cache: str | None = None, options: Mapping[str, Any] | None = None, *, loss_only: bool = False
 ) -> Model:
-    """Speed up a transformers model in place: a decoder's `generate()`, or every call of an encoder. Returns the model.
+    """Speed up a transformers model in place: a decoder's `generate()` and training, or an encoder's calls. Returns it.
 
     A decoder's prefill and decode steps run fused. The first call compiles, and decode steps are then replayed from one
     CUDA graph. The loop stays transformers' own, so sampling, beam search, left padding, streamers and stopping
     criteria work as before. `generate_batch`, `init_continuous_batching` and its context manager run on opweld's
-    engine. Calling the model itself is unchanged, unless `loss_only` is set.
+    engine.
+
+    In training, its layers and its loss are compiled, under `Trainer`, TRL or a loop of your own, with or without PEFT.
+    So are its calls in between, to evaluate. Otherwise calling the model itself is unchanged.
 
     An encoder's layers are compiled, and skip the padded tokens. Real positions are eager's. At padded ones, hidden
     states and logits are zero. A model or a call that cannot skip them is compiled whole, and logs why.
@@ -39,14 +42,13 @@ def accelerate(
             `attn_implementation="opweld"`. DeepSeek-V4 takes only "16-bit".
         options: Those of `torch.compile(backend="opweld")`. `{"triton.cudagraphs": False}` decodes without a CUDA
             graph.
-        loss_only: Also compiles the calls that pass `labels=` by keyword. One that needs a gradient leaves `logits` out
-            of its output, so that the output layer can be fused with the loss.
+        loss_only: A call that passes `labels=` by keyword and needs a gradient leaves `logits` out of its output, which
+            saves their memory.
 
     Raises:
         ValueError: For any other model, or for an encoder with `cache` or `loss_only`. The model is left as it was.
     """
     from opweld.hf.generation import Generation, default_format
-    from opweld.hf.loss import LossOnly
 
     decoder = _decoder_in(model)
     if not _generating(decoder):
@@ -63,8 +65,10 @@ def accelerate(
         from opweld.hf.batching import Batching
 
         Batching(decoder, cache, options or {}).install()
-    if loss_only:
-        LossOnly(decoder, options or {}).install()
+    with Feature("the stand-ins for training", "a model's own calls are left as they are").attempt():
+        from opweld.hf.loss import Training
+
+        Training(decoder, options or {}, loss_only).install()
     return model
 
 

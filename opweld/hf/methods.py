@@ -21,11 +21,13 @@ def original(model: Any, name: str, replaced: Method | None) -> Method:
     return functools.partial(getattr(type(model), name), model) if replaced is None else replaced
 
 
-def stands_in(model: Any, name: str, stand_in: Method) -> bool:
-    return getattr(vars(model).get(name), "func", None) == stand_in
+def stands_in(model: Any, name: str, stand_in: object) -> bool:
+    """`stand_in` is what `replace_method` was given, or the object of a bound method."""
+    own = vars(model).get(name)
+    return getattr(own, "func", None) == stand_in or getattr(own, "__self__", None) is stand_in
 
 
-def restore_method(model: Any, name: str, stand_in: Method, replaced: Method | None) -> None:
+def restore_method(model: Any, name: str, stand_in: object, replaced: Method | None) -> None:
     """Someone else's wrapper around the stand-in stays, so the stand-in must pass its calls on from now on."""
     if stands_in(model, name, stand_in):
         del vars(model)[name]

@@ -47,11 +47,13 @@ class Compiled:
         options: Mapping[str, Any],
         *,
         dynamic: bool | None = None,
+        fullgraph: bool = False,
         report: Callable[[str], None] | None = None,
     ) -> None:
         """With `report`, it is a step."""
         prepare_for_other_threads()
-        self._compile = functools.partial(torch.compile, function, options=dict(options), dynamic=dynamic)
+        settings = {"options": dict(options), "dynamic": dynamic, "fullgraph": fullgraph}
+        self._compile = functools.partial(torch.compile, function, **settings)
         self._report = report
         self._by_key: dict[int, Callable[..., Any]] = {}
 

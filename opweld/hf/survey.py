@@ -34,7 +34,7 @@ def survey(model: nn.Module) -> Survey:
         homes = list(map(_home, hooks_of(module)))
         is_observed |= not all(home.startswith("transformers.") for home in homes)
         if module is not model:  # The model's own hooks run around its `forward`, and so outside what is compiled.
-            is_observed |= "forward" in vars(module)
+            is_observed |= "forward" in vars(module) and not _is_our_stand_in(module)
             traced += [place] * len(homes)
             if not all(home.startswith(_TRACEABLE) for home in homes):
                 untraceable.add(id(module))
@@ -45,6 +45,12 @@ def survey(model: nn.Module) -> Survey:
     layouts = [(tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) for tensor in tensors]
     key = hash((tuple(outline), tuple(traced), tuple(first_uses), tuple(layouts)))
     return Survey(key, obstacle, is_observed or obstacle is not None)
+
+
+def _is_our_stand_in(module: nn.Module) -> bool:
+    """With no one else's `forward` beneath it."""
+    forward = vars(module)["forward"]
+    return _home(forward).startswith("opweld.") and getattr(getattr(forward, "__self__", None), "replaced", 0) is None
 
 
 def _home(hook: Callable[..., Any]) -> str:

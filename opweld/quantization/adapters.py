@@ -29,8 +29,8 @@ def check_adapters(model: nn.Module, name: str) -> None:
         if not _is_wrapper(parent):
             continue
         kind = f"{type(parent).__module__}.{type(parent).__name__}"
-        variants = [type(variant).__name__ for variant in getattr(parent, "lora_variant", {}).values()]  # as DoRA
-        if kind not in _CALLERS or variants:
+        variants = [type(variant).__name__ for variant in getattr(parent, "lora_variant", {}).values()]
+        if kind not in _CALLERS or set(variants) - {"DoraLinearVariant"}:
             raise ValueError(
                 f"opweld.quantize: {name} has an adapter that may need its dense weight: {', '.join(variants) or kind}."
                 " Merge the adapter first, or name the layer in skip"

@@ -80,7 +80,6 @@ def test_an_adapted_head_is_still_the_head():
 @pytest.mark.parametrize(
     ("family", "adapter", "skip"),
     [
-        ("llama", lambda: lora(target_modules=["down_proj"], use_dora=True), "down_proj"),
         ("llama", lambda: peft.LoHaConfig(target_modules=["down_proj"]), "down_proj"),
         ("qwen3_moe", lambda: lora(target_modules=[], target_parameters=["experts.down_proj"]), "experts"),
     ],

@@ -118,6 +118,8 @@ def sized_call(name, batch, tokens, device):
         "causal_conv1d": lambda: (floats(batch, tokens, WIDTH).mT, floats(WIDTH, 4)),
         "causal_conv1d_update": lambda: (floats(batch, tokens, WIDTH).mT, floats(batch, WIDTH, 4), floats(WIDTH, 4)),
         "linear_cross_entropy_forward": lambda: (rows(), weight(), integers(batch * tokens, below=WIDTH)),
+        "linear_log_probs_forward": lambda: (rows(), weight(), integers(batch * tokens, below=WIDTH)),
+        "linear_kl_div_forward": lambda: (rows(), weight(), rows(), weight()),
         "chunk_gated_delta_rule": delta,
         "recurrent_gated_delta_rule": delta,
         "gated_delta_update": lambda: (*delta(), floats(batch, HEADS, 64, 64)),
@@ -183,6 +185,8 @@ def sized_call(name, batch, tokens, device):
         "scaled_group_gemm": lambda: (
             *scaled(floats(*flat)), *scaled(weight(EXPERTS, WIDTH, WIDTH)), lengths(EXPERTS) // EXPERTS, torch.bfloat16
         ),
+        "lora_linear": lambda: (rows(), weight(), None, weight(16, WIDTH), weight(WIDTH, 16)),
+        "gated_mlp": lambda: (rows(), weight(), weight(), weight()),
         "fp8_linear_forward": lambda: (rows(), weight()),
         "fp8_moe_forward": experts,
         "sum": lambda: (rows(), [1]),

@@ -13,7 +13,7 @@ import opweld
 from tests.distributed.ranks import without_cpp
 from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, assert_same_behaviour, check, ops_run
 from tests.graph_passes.test_decoding import assert_decodes_alike, small_model
-from tests.graph_passes.test_models import DENSE, Logits
+from tests.graph_passes.test_models import Logits
 from tests.models import VOCABULARY, padded_batch, tiny_model
 
 
@@ -83,8 +83,8 @@ def test_the_ops_run_on_tensors_of_inference_mode(randn, device):
 def test_lora_trains_its_adapters(device):
     settings = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
     model = Logits(peft.get_peft_model(tiny_model("llama", device=device), settings))
-    # The first layer's frozen projections need no gradient, and share a launch.
-    check(model, **padded_batch(device=device), fused=DENSE | {"linear": 1}, functionalize=False)
+    sites = {"lora": 6, "norm": 5, "attention": 2, "rope": 2}
+    check(model, **padded_batch(device=device), fused=sites, functionalize=False)
 
 
 def test_the_trainer_trains_and_saves_a_model_that_is_compiled_in_place(tmp_path):

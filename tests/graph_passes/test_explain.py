@@ -12,7 +12,7 @@ from tests.models import padded_batch, tiny_model
 
 pytestmark = pytest.mark.newest
 
-LLAMA_SITES = Counter({"attention": 2, "rope": 2, "norm": 5, "glu": 2, "embedding": 1})
+LLAMA_SITES = Counter({"attention": 2, "rope": 2, "norm": 5, "mlp": 2, "embedding": 1})
 
 
 def normalize(x):

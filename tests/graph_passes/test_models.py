@@ -37,7 +37,11 @@ SITES = {
     "bert": {"attention": 2, "norm": 6},
 }
 TABLES = {"gpt2": 2, "bert": 3}
-TRAINED = {family: sites | {"embedding": TABLES.get(family, 1)} for family, sites in SITES.items()}
+TRAINED = {
+    family: {"mlp" if kind == "glu" else kind: count for kind, count in sites.items()}
+    | {"embedding": TABLES.get(family, 1)}
+    for family, sites in SITES.items()
+}
 # In 16 bits a near tie between experts may fall either way. With all four chosen, there is none to break.
 ALL_EXPERTS = {"num_experts_per_tok": 4}
 

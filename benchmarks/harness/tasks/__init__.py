@@ -10,7 +10,15 @@ from opweld.benchmarks.harness.tasks.inference import (
     PrefillInFP8,
     Verify,
 )
-from opweld.benchmarks.harness.tasks.training import Lora, LoraUnderAutocast, Loss, PackedLora, Train, TrainInFP8
+from opweld.benchmarks.harness.tasks.training import (
+    Lora,
+    LoraLoss,
+    LoraUnderAutocast,
+    Loss,
+    PackedLora,
+    Train,
+    TrainInFP8,
+)
 
 TASKS: dict[str, type[Task]] = {
     "prefill": Prefill,
@@ -24,6 +32,7 @@ TASKS: dict[str, type[Task]] = {
     "loss": Loss,
     "lora": Lora,
     "lora-autocast": LoraUnderAutocast,
+    "lora-loss": LoraLoss,
     "lora-packed": PackedLora,
     "encode": Encode,
     "images": Images,

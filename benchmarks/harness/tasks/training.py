@@ -115,6 +115,10 @@ class LoraUnderAutocast(Lora):
             return super()._loss(forward)
 
 
+class LoraLoss(LoraUnderAutocast, Loss):
+    """Under autocast, with the logits left out."""
+
+
 class PackedLora(Lora):
     """Each row holds several sequences, which transformers tells apart by their positions."""
 

@@ -8,13 +8,14 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.attention.flash.block_list import SUMMARY_BLOCK, block_start, find_blocks, load_shifts
-from opweld.custom_ops.attention.flash.dropout import find_words, is_kept, load_words
+from opweld.custom_ops.attention.flash.dropout import find_words
 from opweld.custom_ops.attention.flash.forward import RUN_TIME_SIZES, shift_sink
 from opweld.custom_ops.attention.flash.preprocess import read_lse, row_state
 from opweld.custom_ops.attention.flash.scores import add_alibi, apply_mask, apply_softcap, load_alibi
 from opweld.custom_ops.attention.flash.split_d import dot_split_d, row_dots, split_d_idx
 from opweld.custom_ops.attention.flash.tile_scheduler import schedule_program
 from opweld.custom_ops.attention.flash.varlen import count_tiles, padded_start, seqlen_info
+from opweld.custom_ops.common.dropout import is_kept, load_words
 from opweld.custom_ops.common.ragged import load_rows
 from opweld.custom_ops.common.tensor_cores import dot
 from opweld.custom_ops.common.tiles import load_tile, store_tile

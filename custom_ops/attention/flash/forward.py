@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.attention.flash.block_list import block_start, find_blocks, load_shifts
-from opweld.custom_ops.attention.flash.dropout import find_words, is_kept, load_words
+from opweld.custom_ops.attention.flash.dropout import find_words
 from opweld.custom_ops.attention.flash.saved_probs import save_factor, save_place, save_step
 from opweld.custom_ops.attention.flash.scores import add_alibi, apply_mask, apply_softcap, load_alibi
 from opweld.custom_ops.attention.flash.split_d import dot_split_d, split_d_idx
 from opweld.custom_ops.attention.flash.tile_scheduler import schedule_program, schedule_tile
 from opweld.custom_ops.attention.flash.varlen import count_tiles, seqlen_info
+from opweld.custom_ops.common.dropout import is_kept, load_words
 from opweld.custom_ops.common.numerics import INFINITY, LN_2, LOG2_E
 from opweld.custom_ops.common.online_softmax import add_sink, online_softmax
 from opweld.custom_ops.common.ragged import load_rows

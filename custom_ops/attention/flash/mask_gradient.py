@@ -9,11 +9,12 @@ import triton.language as tl
 
 from opweld.custom_ops.attention.flash.backward import recompute_p
 from opweld.custom_ops.attention.flash.block_list import load_shifts
-from opweld.custom_ops.attention.flash.dropout import find_words, is_kept, load_words
+from opweld.custom_ops.attention.flash.dropout import find_words
 from opweld.custom_ops.attention.flash.forward import RUN_TIME_SIZES
 from opweld.custom_ops.attention.flash.preprocess import row_state
 from opweld.custom_ops.attention.flash.scores import load_alibi
 from opweld.custom_ops.attention.flash.split_d import dot_split_d
+from opweld.custom_ops.common.dropout import is_kept, load_words
 from opweld.custom_ops.common.tiles import address_4d
 
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opweld.custom_ops.attention.flash.dropout import drop_below, keep_scale
 from opweld.custom_ops.attention.flash.window import LocalWindow, local_window
+from opweld.custom_ops.common.dropout import dropout_mask, keep_scale
 from opweld.custom_ops.runtime.registration import reference_gradients
 from opweld.fake_impls.checks import accumulator_dtype
 from opweld.fake_impls.flash import SUMMARY_BLOCK, summary_blocks
@@ -73,11 +73,6 @@ def flash_attention(
     lse = (row_max + row_sum.log()).masked_fill(sees_nothing, -math.inf)
     shifted_lse = (row_max - shift + row_sum.log()) * math.log2(math.e)
     return out, lse.squeeze(-1), shifted_lse.squeeze(-1).detach()
-
-
-def dropout_mask(noise: Tensor, q_len: int, dropout_p: float) -> Tensor:
-    words = noise.long() | 1
-    return (words[..., :q_len, None] * words[..., None, q_len:]).int() >= drop_below(dropout_p)
 
 
 def flash_attention_backward(

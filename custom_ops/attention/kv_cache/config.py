@@ -34,8 +34,9 @@ def attention_tiles(gpu: DeviceInfo, dtype: torch.dtype, rows: int, width: int, 
         return Tiles(16, 32 if gpu.is_hopper else 16, 4, 2, 1)
     if quantized and rows <= 8:
         # Instructions bound these formats, and warps that share a tile spend many on exchanging its scores.
-        resident = 12 if gpu.is_hopper and width <= 128 else 8
-        return Tiles(8, 32 if width <= 128 else 16, 1, 3 if gpu.is_hopper else 2, resident)
+        if gpu.is_hopper and width <= 128:
+            return Tiles(8, 16, 1, 4, 12)
+        return Tiles(8, 32 if width <= 128 else 16, 1, 3 if gpu.is_hopper else 2, 8)
     block_m = min(power_of_two_above(rows, least=16), 64)
     if width > 128:
         return Tiles(min(block_m, 32), 32, 4, 3 if gpu.is_hopper else 2)

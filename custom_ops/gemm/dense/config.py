@@ -12,6 +12,8 @@ from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 STAGING_BLOCK = 64
 REDUCE_BLOCK = 512
 MAX_SKINNY_M = 32
+BOUND_STEP = 128
+"""A product whose K has a bound on the device reads fewer than so many past it, or past 1."""
 PREFETCH_BYTES, PREFETCH_STEP_BYTES = 4096, 64
 """Of each of a skinny program's rows of weights."""
 _VOCABULARY = 32768
@@ -80,9 +82,13 @@ def staging_pays(problem: Problem, lines: int) -> bool:
     return problem.batch * problem.M * problem.N * problem.parts >= lines * _MIN_REUSE
 
 
-def plan_of(gpu: DeviceInfo, problem: Problem, tma: bool) -> Plan:
+def plan_of(gpu: DeviceInfo, problem: Problem, tma: bool, bounded: str | None = None) -> Plan:
+    """A `bounded` M may turn out far smaller, and a long K is then what is left to fill the GPU with."""
     candidates = THROUGH_TMA if tma else IN_FLOAT32 if problem.value_bytes == 4 else THROUGH_POINTERS
-    choices = (False, True) if problem.parts == 1 else (False,)
+    choices = (False, True) if problem.parts == 1 and bounded != "K" else (False,)
+    if bounded == "M" and problem.K >= _VOCABULARY:
+        plan = _plan(gpu, problem, candidates[0], False)
+        return Plan(plan.tiles, _MIN_SPLIT_K, ceil_div(plan.k_tiles, _MIN_SPLIT_K), plan.num_tiles * _MIN_SPLIT_K, 0)
     if tma and problem.M <= 128 and wants_split_k(gpu.num_sms // problem.batch, problem.M, problem.N, problem.K):
         candidates = THROUGH_TMA[2:]  # Memory bounds it, so taller tiles would only leave more partial sums.
     plans = (_plan(gpu, problem, tiles, may_split) for tiles in candidates for may_split in choices)

@@ -31,12 +31,14 @@ def tiled_gemm(
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
+    bound: tl.tensor,
     split_k: tl.tensor,
     k_tiles: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
     up_offset: tl.tensor,
     ACTIVATION: tl.constexpr,
+    BOUNDED: tl.constexpr,
     GATE_PART: tl.constexpr,
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
@@ -56,9 +58,14 @@ def tiled_gemm(
     """
     PARTS: tl.constexpr = 1 if GATE_PART is None else 2
     num_pid_m, num_pid_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    gdc_wait_and_launch(USE_GDC)
+    if BOUNDED == "M":
+        rows = tl.minimum(tl.load(bound), M).to(tl.int32)
+        num_pid_m, split_k = tl.cdiv(tl.maximum(rows, 1), BLOCK_M), tl.where(rows > 0, split_k, 0)
+    elif BOUNDED == "K":
+        k_tiles = tl.cdiv(tl.maximum(tl.minimum(tl.load(bound), K).to(tl.int32), 1), BLOCK_K)
     tiles = num_pid_m * num_pid_n
     tl.assume(k_tiles > 0)
-    gdc_wait_and_launch(USE_GDC)
 
     for tile_id in tl.range(tl.program_id(0), split_k * batch_size * tiles, tl.num_programs(0), flatten=PERSISTENT):
         split, batch = tile_id // tiles // batch_size, tile_id // tiles % batch_size

@@ -42,17 +42,17 @@ def fused_linear(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
 ) -> None:
     *norm, activation, gate = rest
-    _project([out], [(weight, bias)], x, norm_argument(*norm), Epilogue.of(activation, residual, gate))
+    project([out], [(weight, bias)], x, norm_argument(*norm), Epilogue.of(activation, residual, gate))
 
 
 def fused_qkv(outs: tuple[Tensor, Tensor, Tensor], x: Tensor, *rest: Any) -> None:
     layers = [(weight, bias) for weight, bias in zip(rest[:3], rest[3:6], strict=True) if weight is not None]
-    _project(outs[: len(layers)], layers, x, norm_argument(*rest[6:]), Epilogue())
+    project(outs[: len(layers)], layers, x, norm_argument(*rest[6:]), Epilogue())
 
 
 def fused_gate_up(out: Tensor, x: Tensor, gate_weight: Tensor, up_weight: Tensor, *rest: Any) -> None:
     gate, up = zip((gate_weight, up_weight), rest[:2], strict=True)
-    _project([out], [gate], x, norm_argument(*rest[6:]), Epilogue(gating_arguments(*rest[2:6]), up))
+    project([out], [gate], x, norm_argument(*rest[6:]), Epilogue(gating_arguments(*rest[2:6]), up))
 
 
 def linear_swiglu(out: Tensor, x: Tensor, weight: Tensor) -> None:
@@ -60,7 +60,7 @@ def linear_swiglu(out: Tensor, x: Tensor, weight: Tensor) -> None:
     fused_gate_up(out, x, weight[:half], weight[half:], None, None, "silu", 1.0, None, 0.0, *NO_NORM)
 
 
-def _project(outs: Sequence[Tensor], layers: Sequence[Layer], x: Tensor, norm: Norm, epilogue: Epilogue) -> None:
+def project(outs: Sequence[Tensor], layers: Sequence[Layer], x: Tensor, norm: Norm, epilogue: Epilogue) -> None:
     if not any(out.numel() for out in outs):
         return
     gpu, K = device_info(x.device), x.shape[-1]

@@ -33,6 +33,12 @@ def multiply_layer(out: Tensor, layer: Layer, x: Tensor, epilogue: Epilogue) -> 
     _multiply(out, Operand.of(x, x.shape, x.stride()), b, bias, epilogue, (1, 1), gate_part)
 
 
+def multiply_bounded(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, bound: Tensor, axis: str) -> None:
+    """`a @ b.T + bias`, in a's dtype or float32. Along `axis`, "M" or "K", it stops at the tile that holds `bound`."""
+    operands = (Operand.of(each, each.shape, each.stride()) for each in (a, b))
+    _multiply(out, *operands, bias, Epilogue(), (1, 1), None, bound, axis)  # type: ignore[call-arg]
+
+
 def _multiply(
     out: Tensor,
     a: Operand,
@@ -41,20 +47,23 @@ def _multiply(
     epilogue: Epilogue,
     batch: tuple[int, int],
     gate_part: int | None,
+    bound: Tensor | None = None,
+    bounded: str | None = None,
 ) -> None:
     """`gate_part` is which of `b`'s two matrices is the gate's weight, if the product is gated."""
     gpu, parts = device_info(out.device), 1 if gate_part is None else 2
     (M, K), N = a.shape[2:], b.shape[2]
     # As in cuBLAS, a product with a vector keeps all of float32's bits.
-    precision = "ieee" if out.dtype == torch.float32 and 1 in (M, N, K) else dot_precision(out.dtype)
-    problem = config.Problem(math.prod(batch), M, N, K, parts, out.element_size())
+    dtype = a.base.dtype
+    precision = "ieee" if dtype == torch.float32 and 1 in (M, N, K) else dot_precision(dtype)
+    problem = config.Problem(math.prod(batch), M, N, K, parts, dtype.itemsize)
     is_tf32 = precision == "rounded_tf32"
-    if is_tf32 or out.dtype != torch.float32:
+    if is_tf32 or dtype != torch.float32:
         a, b, tma = _for_tensor_cores(gpu, problem, a, b, is_tf32)
     else:
         b, tma = _for_plain_products(problem, b), False
 
-    plan = config.plan_of(gpu, problem, tma)
+    plan = config.plan_of(gpu, problem, tma, bounded)
     tiles, shape = plan.tiles, (plan.split_k, problem.batch, M, N)
     written, in_kernel = (out, epilogue) if plan.split_k == 1 else (empty(out, shape, torch.float32), Epilogue())
     target = Operand.of(written, shape, [math.prod(shape[dim + 1 :]) for dim in range(4)])
@@ -77,9 +86,11 @@ def _multiply(
         M=M,
         N=N,
         K=K,
+        bound=bound,
         split_k=plan.split_k,
         k_tiles=plan.k_tiles,
         **in_kernel.function,
+        BOUNDED=bounded,
         GATE_PART=gate_part,
         A_TRANSPOSED=a.transposed,
         B_TRANSPOSED=b.transposed,

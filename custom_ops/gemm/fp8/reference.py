@@ -54,7 +54,8 @@ def fp8_linear_forward(
     activation: str = "silu",
     keep_input: bool = True,
 ) -> tuple[Tensor | None, ...]:
-    x = x if up is None else gated_activation(x, up, activation)
+    if up is not None:  # Rounded once, as in the kernel: a second rounding moves some values to another FP8 code.
+        x = gated_activation(x.to(accumulator_dtype(x)), up.to(accumulator_dtype(x)), activation).to(x.dtype)
     layers = ((weight, bias), (second_weight, second_bias), (third_weight, third_bias))
     rows = x.detach().reshape(-1, x.shape[-1])
     kept = quantize_blocks(rows, 0, SCALE_BLOCK * keep_input)[2:]

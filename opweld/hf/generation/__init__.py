@@ -184,7 +184,7 @@ class Generation:
         batch = batch_size * max(config.num_beams or 1, config.num_return_sequences or 1)
         call.purpose = (batch, format, found.key, _autocast(model), _layer_count(model))
         reason = (
-            refusal_of_call(config, generation_mode, arguments, kept, is_given=given is not None)
+            refusal_of_call(model, config, generation_mode, arguments, kept, is_given=given is not None)
             or refusal(model, format, Options.parse(options=self.options))
             or found.obstacle
         )

@@ -38,15 +38,18 @@ def refusal(model: Any, format: str, options: Options) -> str | None:
 
 
 def refusal_of_call(
-    config: GenerationConfig, mode: GenerationMode, arguments: Mapping[str, Any], cache: Any, is_given: bool
+    model: Any, config: GenerationConfig, mode: GenerationMode, arguments: Mapping[str, Any], cache: Any, is_given: bool
 ) -> str | None:
     if mode not in _MODES or config.is_assistant:
         return f"it is part of {GenerationMode.ASSISTED_GENERATION.value if config.is_assistant else mode.value}"
     if arguments.get("custom_generate"):
         return "it has a custom_generate"
-    for name in ("output_attentions", "output_hidden_states", "disable_compile"):
+    for name in ("output_attentions", "output_hidden_states"):
         if getattr(config, name):
             return f"it has {name}=True"
+    # TRL's trainers set it for every rollout, against transformers' own compiling, and tag the model.
+    if config.disable_compile and ("disable_compile" in arguments or "trl" not in (model.model_tags or ())):
+        return "it has disable_compile=True"
     if cache is None or config.use_cache is False:
         return "it has use_cache=False"
     if getattr(cache, "offloading", False):

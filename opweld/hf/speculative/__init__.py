@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opweld.hf.generation import default_format
     from opweld.hf.speculative.loop import Speculator
 
 
@@ -32,6 +31,7 @@ def speculate(
         ValueError: For other hybrids and DeepSeek-V4, and for models that are not causal, take no `position_ids`, or
             have "dynamic" or "longrope" RoPE.
     """
+    from opweld.hf.generation import default_format
     from opweld.hf.speculative.loop import Speculator
 
     return Speculator(model, drafter, drafts, default_format(model) if cache is None else cache, options or {})

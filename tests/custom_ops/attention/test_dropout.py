@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import opweld
-from opweld.custom_ops.attention.flash.reference import dropout_mask
+from opweld.custom_ops.common.dropout import dropout_mask
 from opweld.flash_attn import flash_attn_func, flash_attn_varlen_func
 
 LENGTH, RATE = 32, 0.25

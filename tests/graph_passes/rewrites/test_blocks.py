@@ -6,7 +6,7 @@ import torch
 from tests.graph_passes.blocks import WIDTH, FastBlock, NanoBlock
 from tests.graph_passes.harness import Recorder, assert_close, check
 
-FAST_SITES = {"attention": 1, "rope": 1, "norm": 2, "glu": 1}
+FAST_SITES = {"attention": 1, "rope": 1, "norm": 2, "mlp": 1}
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -198,7 +198,10 @@ def test_llama_trains_in_fp8(way, device):
         peft = pytest.importorskip("peft")
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
     ops = assert_trains_in_fp8(model, device, way == "autocast")
-    assert ops["fp8_linear_forward"] >= 4 if way in ("checkpointing", "lora") else ops["fp8_linear_forward"] == 8
+    if way == "lora":
+        assert (ops["lora_linear"], ops["gated_mlp"]) == (4, 2)
+    else:
+        assert ops["fp8_linear_forward"] >= 4 if way == "checkpointing" else ops["fp8_linear_forward"] == 8
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

@@ -7,10 +7,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from opweld.custom_ops.attention.flash.block_list import load_shifts
-from opweld.custom_ops.attention.flash.dropout import find_words, is_kept, load_words
+from opweld.custom_ops.attention.flash.dropout import find_words
 from opweld.custom_ops.attention.flash.forward import finalize_rows, softmax_step
 from opweld.custom_ops.attention.flash.hopper.producer import WorkTile, extent_of
 from opweld.custom_ops.attention.flash.scores import load_alibi
+from opweld.custom_ops.common.dropout import is_kept, load_words
 from opweld.custom_ops.common.hopper.wgmma import positions_in, scale_rows
 
 

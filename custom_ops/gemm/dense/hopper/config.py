@@ -31,6 +31,8 @@ class Tiling:
     block_k: int
     stages: int
     group_m: int
+    segments: int = 0
+    """In backward, the layers whose outputs lie end to end along K."""
 
 
 class Band(NamedTuple):

@@ -1,5 +1,6 @@
 """The launch of the layers that multiply by warpgroups."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +14,13 @@ from opweld.custom_ops.common.tiles import tma_can_read
 from opweld.custom_ops.gemm.dense.epilogue import Epilogue, Layer
 from opweld.custom_ops.gemm.dense.hopper import config, kernel
 from opweld.custom_ops.runtime.devices import device_info
-from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch
+from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, strided_rows
 
-# A row number, with a tile past it, must fit in 32 bits.
-_MAX_ROWS = 1 << 30
+# A row number of three layers, with a tile past it, must fit in 32 bits.
+_MAX_ROWS = 1 << 29
+
+Extension = tuple[Tensor, Tensor]
+"""Two more operands, which go on along K. A layer has its own rows of both. A gate and its up layer share the first."""
 
 
 def fits(x: Tensor, layers: Sequence[Layer]) -> bool:
@@ -27,33 +31,83 @@ def fits(x: Tensor, layers: Sequence[Layer]) -> bool:
     return is_whole and is_narrow and tma_can_read(x, *weights)
 
 
-def multiply(outs: Sequence[Tensor], layers: Sequence[Layer], x: Tensor, epilogue: Epilogue) -> None:
-    gpu, (M, K), widths = device_info(x.device), x.shape, [weight.shape[0] for weight, _ in layers]
-    parts, operands = (1, layers) if epilogue.up is None else (2, [*layers, epilogue.up])
+def fits_transposed(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
+    return weights[0].shape[1] % 16 == 0 and len(grads[0]) <= _MAX_ROWS and tma_can_read(*grads, *weights)
+
+
+def multiply(
+    outs: Sequence[Tensor], layers: Sequence[Layer], x: Tensor, epilogue: Epilogue, extension: Extension | None = None
+) -> None:
+    """A gated product also writes its two projections, if `outs` has room for them."""
+    operands = layers if epilogue.up is None else [*layers, epilogue.up]
     shared = {
         **_numbered("out", outs),
         **_numbered("bias", [contiguous(bias) for _, bias in operands]),
-        **_numbered("N", [*widths, 0, 0]),
         **epilogue.residual_arguments(outs[0]),
+        "projections": None,
         **epilogue.function,
-        **pdl_options(gpu),
     }
-    for tiles, first_row, end_row, num_tiles in config.bands_of(gpu, M, widths, K, parts):
-        block_n = tiles.block_n // parts
-        weights = [_descriptor(weight, block_n, tiles.block_k) for weight, _ in operands]
+    widths, weights = [weight.shape[0] for weight, _ in layers], [weight for weight, _ in operands]
+    _launch([x], weights, widths, len(operands) // len(layers), 0, extension, shared)
+
+
+def multiply_transposed(
+    outs: Sequence[Tensor | None],
+    grads: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    projections: Sequence[Tensor] | None,
+    function: dict[str, Any],
+    extension: Extension | None,
+) -> None:
+    """The sum of each `grad @ weight`.
+
+    If the layers' input is the gated activation of `projections`, `outs` get their gradients, and that activation.
+    """
+    N = weights[0].shape[1]
+    shared = {
+        **_numbered("out", outs),
+        **_numbered("bias", [None]),
+        **dict.fromkeys(("residual", "gate", "rows_per_gate")),
+        "projections": projections and tuple(strided_rows(each, N) for each in projections),
+        **function,
+    }
+    _launch(grads, weights, [N], 1, len(grads), extension, shared)
+
+
+def _launch(
+    xs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    widths: Sequence[int],
+    parts: int,
+    segments: int,
+    extension: Extension | None,
+    shared: dict[str, Any],
+) -> None:
+    gpu, M, depths = device_info(xs[0].device), len(xs[0]), [x.shape[1] for x in xs]
+    low, factors = extension or (None, None)
+    for tiles, first_row, end_row, num_tiles in config.bands_of(gpu, M, widths, sum(depths), parts):
+        block_n, block_k = tiles.block_n // parts, tiles.block_k
+        left, right = (tiles.block_m, block_k), (block_k, block_n) if segments else (block_n, block_k)
+        ends = list(itertools.accumulate(ceil_div(depth, block_k) for depth in depths))
         launch(
             kernel.linear_by_warpgroups,
             min(num_tiles, gpu.num_sms),
-            x.device,
-            x=_descriptor(x, tiles.block_m, tiles.block_k),
-            **_numbered("weight", weights),
+            xs[0].device,
+            **_numbered("x", [_descriptor(x, *left) for x in xs]),
+            **_numbered("weight", [_descriptor(weight, *right) for weight in weights]),
+            low=None if low is None else _descriptor(low, *left),
+            factors=None if factors is None else _descriptor(factors, *right),
+            **_numbered("end_k", [*ends, ends[-1], ends[-1]]),
+            low_rows=M,
             first_row=first_row,
             M=end_row,
+            **_numbered("N", [*widths, 0, 0]),
             num_tiles=num_tiles,
-            k_tiles=ceil_div(K, tiles.block_k),
-            T=config.Tiling(len(layers), parts, tiles.block_m, block_n, tiles.block_k, tiles.stages, tiles.group_m),
+            k_tiles=ends[-1] + (0 if low is None else ceil_div(low.shape[1], block_k)),
+            T=config.Tiling(len(widths), parts, tiles.block_m, block_n, block_k, tiles.stages, tiles.group_m, segments),
             num_warps=4,
             **shared,
+            **pdl_options(gpu),
         )
 
 

@@ -1,0 +1,48 @@
+"""Whole steps of TRL's trainers, with and without opweld: `python -m opweld.benchmarks.trainers [SFT] [DPO] [GRPO]`."""
+
+import argparse
+import dataclasses
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from opweld.benchmarks.harness import forking, hardware
+from opweld.benchmarks.harness.schedule import Settings, run_races
+from opweld.benchmarks.harness.trainer_trials import RECIPES, trials_of
+from opweld.benchmarks.reporting import results
+from opweld.benchmarks.reporting.table import format_results
+from opweld.cli.arguments import add_count, output_file
+
+_TIMEOUT_SECONDS = 900
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trainers", metavar="TRAINER", nargs="*", help=f"of {', '.join(RECIPES)} (default: all)")
+    parser.add_argument("--model", help="in place of each trainer's own")
+    add_count(parser, "--rounds", "samples for each contender", 3)
+    parser.add_argument("--json", type=output_file, metavar="FILE", help="save every figure")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script out")
+    arguments = parser.parse_args(argv)
+    if unknown := set(arguments.trainers) - RECIPES.keys():
+        parser.error(f"unknown trainer {unknown.pop()!r}")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("this needs a CUDA device")
+    forking.start_server(["opweld.benchmarks.harness.model_imports"])
+    device, races = torch.device(arguments.device), []
+    machine = hardware.describe(device)
+    for kind in arguments.trainers or RECIPES:
+        recipe = dataclasses.replace(RECIPES[kind], model=arguments.model or RECIPES[kind].model)
+        races.append(trials_of(kind, recipe, arguments.rounds, machine, device))
+    settings = Settings(hardware.cores(), hardware.cores(), hardware.free_bytes(device), 1, _TIMEOUT_SECONDS)
+    rows = list(run_races(races, settings, partial(print, file=sys.stderr)))
+    if arguments.json:
+        results.save(rows, arguments.json)
+    print(format_results(rows))
+    return int(any(row.failed for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

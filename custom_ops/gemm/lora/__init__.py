@@ -1,0 +1,1 @@
+"""Linear layers for training: with LoRA adapters, or around a gated activation."""

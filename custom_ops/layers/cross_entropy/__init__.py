@@ -1,1 +1,0 @@
-"""A linear layer and the cross-entropy of its logits."""
