@@ -122,7 +122,7 @@ def fused_moe(
 ) -> Tensor:
     """A mixture of experts: run each token through its k gated MLPs, and sum the results with the routing weights.
 
-    It takes up to 4,096 experts and 2^30 token-expert pairs.
+    It takes up to 4,096 experts and 2^30 token-expert pairs, and casts under autocast.
 
     Args:
         x: [T, H], as is the result.
@@ -134,9 +134,10 @@ def fused_moe(
         activation, alpha, limit, up_offset: As in `gated_activation`.
         interleaved: The gate and up rows of `w13` alternate.
     """
+    x, b13, b2 = autocast(x), *(None if bias is None else autocast(bias) for bias in (b13, b2))
     rest = (topk_weights, topk_ids, b13, b2, activation, alpha, limit, up_offset, interleaved)
     if isinstance(w13, Tensor) and isinstance(w2, Tensor):
-        return _ops.fused_moe(x, w13, w2, *rest)
+        return _ops.fused_moe(x, autocast(w13), autocast(w2), *rest)
     if isinstance(w13, Tensor) or isinstance(w2, Tensor):
         raise TypeError("opweld.fused_moe: one of w13 and w2 is quantised, but both must be, or neither")
     _check_inputs("fused_moe", x, w13)

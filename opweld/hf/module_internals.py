@@ -27,6 +27,22 @@ def global_hooks() -> list[Callable[..., Any]]:
     return [hook for name in _HOOKS for hook in getattr(nn.modules.module, f"_global{name}").values()]
 
 
+@contextmanager
+def gradient_hooks_set_aside(model: Any) -> Iterator[None]:
+    """For calls without gradients. These hooks break a graph, and TRL adds another after every rollout."""
+    hooks = vars(model.get_input_embeddings())["_forward_hooks"]
+    taken = {key: hooks.pop(key) for key, hook in list(hooks.items()) if _asks_for_gradient(hook)}
+    try:
+        yield
+    finally:
+        hooks.update(taken)
+
+
+def _asks_for_gradient(hook: Callable[..., Any]) -> bool:
+    name, home = getattr(hook, "__name__", ""), getattr(hook, "__module__", None) or ""
+    return name.startswith("make_inputs_require_grad") and home.startswith(("transformers.", "peft."))
+
+
 class Inventory(NamedTuple):
     """A module or a tensor that is held twice may be listed twice."""
 

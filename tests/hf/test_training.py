@@ -85,7 +85,8 @@ def test_one_graph_serves_every_layer_and_length(order, recorder, device):
     for rows, length in ((2, 19), (3, 33), (5, 17), (2, 50)):
         batch = padded_batch(rows, length, device)
         assert_close(step(ours, batch)[0], step(plain, batch)[0])
-    assert len(recorder.graphs) == 2 and recorder.fused["lora"] == 3 and recorder.fused["cross_entropy"] == 1
+    sites = 4 if device == "cuda" else 3  # On a GPU, float32 products are left to cuBLAS.
+    assert len(recorder.graphs) == 2 and recorder.fused["lora"] == sites and recorder.fused["cross_entropy"] == 1
 
 
 def test_packed_sequences_do_not_see_each_other(recorder, device):
@@ -163,6 +164,17 @@ def test_a_pickled_copy_trains_its_own_weights(recorder, device):
     expected, twin = step(model, batch)[0], pickle.loads(pickle.dumps(model))
     assert_close(step(twin, batch)[0], expected)
     assert "forward" not in vars(opweld.restore(twin).model)
+
+
+def test_rollouts_between_checkpointed_steps_compile_once(recorder, device):
+    recorder.functionalize = False
+    model, batch = opweld.accelerate(tiny_model("llama", device=device)), padded_batch(device=device)
+    for _ in range(3):
+        model.gradient_checkpointing_enable()  # Each time, it adds a hook.
+        model.gradient_checkpointing_disable()
+        model.generate(**batch, max_new_tokens=3, min_new_tokens=3)
+    assert len(recorder.graphs) == 2
+    assert model.requires_grad_(False).get_input_embeddings()(batch["input_ids"]).requires_grad
 
 
 def test_dora_and_merging_over_a_quantised_base(device):

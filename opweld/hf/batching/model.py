@@ -18,7 +18,7 @@ from opweld.hf.batching.probe import Unsupported, layout_of
 from opweld.hf.generation.masks import CACHE_ARGUMENT
 from opweld.hf.generation.refusals import compresses, rope_that_follows_the_length
 from opweld.hf.interfaces import attention
-from opweld.hf.module_internals import hooks_of, inventory
+from opweld.hf.module_internals import gradient_hooks_set_aside, hooks_of, inventory
 from opweld.hf.steps import Notices, compiled_step, turn
 from opweld.hf.survey import survey
 from opweld.hf.windows import window_settings
@@ -59,7 +59,8 @@ class Programs:
             self._implementation, config._attn_implementation = config._attn_implementation, attention.NAME
         if model.training:
             model.eval()
-        found = survey(model)
+        with gradient_hooks_set_aside(model):
+            found = survey(model)
         obstacle = found.obstacle or ("the model has a hook" if found.is_observed and hooks_of(model) else None)
         if obstacle:
             self._notices.give(f"steps are not compiled, since {obstacle}")
@@ -88,7 +89,7 @@ class Programs:
             packed = functools.partial(forward, PackedCache(layers), no_mask(cache.batch.sampled))
 
             def step() -> None:
-                with turn():
+                with turn(), gradient_hooks_set_aside(model):
                     run(packed, cache)
 
             return step

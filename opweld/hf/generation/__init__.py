@@ -27,7 +27,7 @@ from opweld.hf.generation.sampling import fused_sampling
 from opweld.hf.interfaces import attention
 from opweld.hf.kept_cache import GenerationCache
 from opweld.hf.methods import Method, method_wrapped, original, replace_method, restore_method, stands_in
-from opweld.hf.module_internals import attributes_restored
+from opweld.hf.module_internals import attributes_restored, gradient_hooks_set_aside
 from opweld.hf.steps import Compiled, Notices, compiled_step, log, prefill_options, turn
 from opweld.hf.survey import Survey, survey
 from opweld.quantization.checkpoints import cache_scales
@@ -131,7 +131,7 @@ class Generation:
         if not self.is_installed:
             return generate(*args, **kwargs)
         call = Call(not makes_own_masks(self.model), is_undisturbed=runs_no_callers_code(self.model, args, kwargs))
-        with turn(), contextlib.ExitStack() as stack:
+        with turn(), gradient_hooks_set_aside(self.model), contextlib.ExitStack() as stack:
             stack.callback(_current.reset, _current.set((self.model, call, kwargs)))
             stack.enter_context(method_wrapped(self.model, "prepare_inputs_for_generation", call.prepare_inputs))
             stack.enter_context(fused_sampling(self.model, call.runs_on))

@@ -11,6 +11,7 @@ from opweld.graph_passes.compat.cuda_graph_internals import cuda_graphs_in_this_
 from opweld.graph_passes.cudagraphs.fetching import fetch
 from opweld.hf.cache import room_after
 from opweld.hf.generation.inputs import prefill
+from opweld.hf.module_internals import gradient_hooks_set_aside
 from opweld.hf.speculative import refusals
 from opweld.hf.speculative.drafters import NGRAMS
 from opweld.hf.speculative.rounds import Rounds
@@ -52,7 +53,7 @@ class Speculator:
         parsed = Settings.of(self._model, settings)
         refusals.check_call(self._model, self._drafter, input_ids, attention_mask, parsed.max_new_tokens)
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask != 0
-        with turn(), torch.inference_mode(False), torch.no_grad():
+        with turn(), torch.inference_mode(False), torch.no_grad(), gradient_hooks_set_aside(self._model):
             transcript = Transcript(input_ids, parsed, streamer)
             padding = (max(self._drafts + 1, _SHORTEST_PROMPT, mask.shape[1]) - mask.shape[1], 0)
             self._continue(F.pad(input_ids.long(), padding), F.pad(mask.long(), padding), transcript)

@@ -110,8 +110,9 @@ SETTINGS = {
 @pytest.mark.parametrize("settings", **cases(SETTINGS))
 def test_a_layer_of_peft_is_three_calls(settings, autocast, device):
     ops = ops_in(compared(adapted(device, **settings), device, autocast=autocast))
+    stays_on_cublas = device == "cuda" and "dtype" in settings and not autocast
     if "weights" not in settings:
-        assert (ops["lora_linear"], ops["gated_mlp"]) == (2, 1)
+        assert (ops["lora_linear"], ops["gated_mlp"]) == ((4, 0) if stays_on_cublas else (2, 1))
     assert ops["lora_linear"] >= 2 and not ops["quantized_linear"]
 
 
@@ -133,9 +134,9 @@ def test_after_a_layer_that_holds_gate_and_up_the_activation_is_not_kept(randn):
         gate, up = F.linear(x, both).chunk(2, -1)
         return SPELLINGS["linear"](up * F.silu(gate), w, a, b)
 
-    recorder = check(
-        program, randn(21, 16), randn(96, 16), randn(32, 48), randn(4, 48), randn(32, 4), fused={"lora": 1}
-    )
+    shapes = (21, 16), (96, 16), (32, 48), (4, 48), (32, 4)
+    operands = [randn(*shape).detach().bfloat16().requires_grad_() for shape in shapes]
+    recorder = check(program, *operands, fused={"lora": 1})
     assert recorder.argument("lora_linear", "up").shape == (21, 48)
 
 
@@ -228,15 +229,16 @@ def test_a_checkpointed_step_goes_through_inductor_and_skips_the_last_product(de
         _, codes = torch._inductor.utils.run_and_get_code(
             lambda: compiled(tokens, labels=tokens, use_cache=False).loss.backward()
         )
-    plain(tokens, labels=tokens).loss.backward()
-    found, expected = (
-        torch.cat([p.grad.flatten() for p in each.parameters() if p.requires_grad]) for each in (model, plain)
+    wide = copy.deepcopy(plain).float()
+    for each in (plain, wide):
+        each(tokens, labels=tokens).loss.backward()
+    found, eagers, exact = (
+        torch.cat([p.grad.flatten() for p in each.parameters() if p.requires_grad]) for each in (model, plain, wide)
     )
-    assert error_of(found, expected) < 0.03
+    assert error_of(found, exact) < 1.25 * error_of(eagers, exact)
     calls = [line for line in "".join(codes).splitlines() if ".direct(" in line and "adapted_linear" in line]
-    assert (
-        sum("backward" not in line.partition(".direct")[0] for line in calls) == 2 * 4 + 4 + 3
-    )  # The final norm needs the last layer's result.
+    # The final norm needs the last layer's result.
+    assert sum("backward" not in line.partition(".direct")[0] for line in calls) == 2 * 4 + 4 + 3
 
 
 def test_the_graph_is_cached(operands):
