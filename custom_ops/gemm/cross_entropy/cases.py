@@ -40,7 +40,8 @@ def _sample_kl_div(draw: Draw) -> Arguments:
     return {name: student[name] for name in ("x", "weight", "bias", "logit_scale", "softcap", "most_logits")} | {
         "teacher_x": draw.floats((tokens, inputs)),
         "teacher_weight": draw.floats((classes, inputs), scale=0.3),
-        "teacher_bias": draw.choice(None, draw.floats((classes,))),
+        # With no bias at all, tiny inputs give two softmaxes that differ by float32's roundings alone.
+        "teacher_bias": draw.choice(*[None] * (student["bias"] is not None), draw.floats((classes,))),
         "teacher_softcap": draw.choice(0.0, 3.0),
         "reverse": draw.choice(False, True),
     }

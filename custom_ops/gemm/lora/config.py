@@ -37,6 +37,7 @@ class UpdateTiles(NamedTuple):
     block_m: int
     block_n: int
     block_rank: int
+    num_warps: int
 
 
 def arithmetic_for(activation: torch.dtype, low: torch.dtype) -> str:
@@ -71,4 +72,4 @@ def splits_of(gpu: DeviceInfo, tiles: Pass, M: int, N: int) -> int:
 
 
 def update_tiles(M: int, padded_rank: int) -> UpdateTiles:
-    return UpdateTiles(16 if M <= FEW_ROWS else 32, 128, 16 if padded_rank % 32 else 32)
+    return UpdateTiles(16 if M <= FEW_ROWS else 32, 128, 16 if padded_rank % 32 else 32, 4)
