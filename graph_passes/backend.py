@@ -14,7 +14,7 @@ from opweld.graph_passes.compat.backend_internals import ddp_splitter
 from opweld.graph_passes.compat.cuda_graph_internals import reset_cuda_graphs
 from opweld.graph_passes.compat.ddp_internals import compile_by_bucket, insist_on_whole_graph
 from opweld.graph_passes.compat.inductor_internals import call_directly
-from opweld.graph_passes.compat.random_internals import never_recompute_inputs
+from opweld.graph_passes.compat.random_internals import inputs_never_recomputed
 from opweld.graph_passes.compat.scheduler_internals import keep_writes_after_reads
 from opweld.graph_passes.compat.torch_internals import REWRITING, Compiler
 from opweld.graph_passes.cudagraphs.lifting import compile_with_lifted_integers
@@ -55,11 +55,9 @@ class Backend:
             tied_gradient.install()
         call_directly(op.overload for op in OPS)
         keep_writes_after_reads()
-        if torch.is_grad_enabled():  # Importing Inductor's passes would slow a start from its cache.
-            never_recompute_inputs()
         # torch's caches key on the forward graph, which names our ops but not their backward formulas or layouts.
         tag = f"{torch.compiler.config.cache_key_tag}+opweld.{source_hash()}"
-        with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+        with torch.compiler.config.patch(cache_key_tag=tag), inputs_never_recomputed():  # type: ignore[attr-defined]
             by_bucket = functools.partial(compile_by_bucket, functools.partial(_compile, parsed))
             return compile_without_their_gradient(by_bucket, module, example_inputs)
 

@@ -128,7 +128,9 @@ GIVEN = {
     "encoders": {"": encoder_checkpoint},
     "fine-tuning": {
         "Trainer": training,
-        "linear_cross_entropy": lambda: floats(x=(2, 16), weight=(9, 16)) | {"target": integers([1, 8], torch.int64)},
+        "linear_cross_entropy": lambda: (
+            floats(x__teacher_x=(2, 16), weight__teacher_weight=(9, 16)) | {"target": integers([1, 8], torch.int64)}
+        ),
         "peft": lambda: checkpoint(quantized=True),
         "": language_model,
     },

@@ -1,10 +1,14 @@
 """Repairs a fault in Inductor's replacement of random ops, which ends the compiling of a checkpointed graph."""
 
-import functools
+import contextlib
+from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from opweld.custom_ops.runtime.features import Feature
+from opweld.custom_ops.runtime.overrides import overridden
 
 KEPT_SIZES = Feature(
     "the repair of Inductor's random ops",
@@ -14,20 +18,18 @@ KEPT_SIZES = Feature(
 )
 
 
-@functools.cache
-def never_recompute_inputs() -> None:
+def inputs_never_recomputed() -> contextlib.AbstractContextManager[Any]:
     """The new op's mark, "compute this again in backward", spreads to the graph's inputs that hold its sizes."""
-    if not KEPT_SIZES.is_on:
-        return
+    # Importing Inductor's passes would slow inference that starts from its cache.
+    if not torch.is_grad_enabled() or not KEPT_SIZES.is_on:
+        return contextlib.nullcontext()
     from torch._inductor.fx_passes import joint_graph
 
-    replace = joint_graph.replace_random_passes
+    return overridden(joint_graph, "replace_random_passes", _sparing_inputs)
 
-    @functools.wraps(replace)
-    def sparing_inputs(module: GraphModule) -> int:
-        count = replace(module)
-        for node in module.graph.find_nodes(op="placeholder"):
-            node.meta.pop("recompute", None)
-        return count
 
-    joint_graph.replace_random_passes = sparing_inputs  # type: ignore[assignment]
+def _sparing_inputs(replace: Callable[[GraphModule], int], module: GraphModule) -> int:
+    count = replace(module)
+    for node in module.graph.find_nodes(op="placeholder"):
+        node.meta.pop("recompute", None)
+    return count

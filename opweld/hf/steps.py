@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -60,8 +61,26 @@ class Compiled:
     def under(self, key: int) -> Callable[..., Any]:
         if key not in self._by_key:
             start_hashing_libraries(source_hash)
-            self._by_key[key] = self._compile(backend=_KeyedBackend(backend, key, self._report))
+            compiled = self._compile(backend=_KeyedBackend(backend, key, self._report))
+            self._by_key[key] = _FirstWithoutCollector(compiled)
         return self._by_key[key]
+
+
+class _FirstWithoutCollector:
+    """Tracing makes millions of objects that last, and the garbage collector would go through them again and again."""
+
+    def __init__(self, compiled: Callable[..., Any]) -> None:
+        self._compiled, self._has_run = compiled, False
+
+    def __call__(self, *args: Any) -> Any:
+        if self._has_run or not gc.isenabled():
+            return self._compiled(*args)
+        self._has_run = True
+        gc.disable()
+        try:
+            return self._compiled(*args)
+        finally:
+            gc.enable()
 
 
 def compiled_step(

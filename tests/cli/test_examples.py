@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
+from tests.cli import chat_model
 from tests.models import VOCABULARY, tiny_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -27,6 +29,15 @@ def test_speculation_reports_its_acceptance(tmp_path, monkeypatch, capsys):
     with torch.compiler.set_stance("force_eager"):
         runpy.run_path(str(EXAMPLES / "speculative_gpt2.py"), run_name="__main__")
     assert "greedy: 15 of 15 drafts accepted (100%)" in capsys.readouterr().out
+
+
+def test_fine_tuning_saves_adapters_that_have_learnt(tmp_path, monkeypatch):
+    model, text, output = chat_model.save(tmp_path / "model"), tmp_path / "text.txt", tmp_path / "adapters"
+    text.write_text("the first\n\nand the second\n\n\n\n")
+    monkeypatch.setattr("sys.argv", ["example", str(text), f"--model={model}", "--steps=2", f"--output={output}"])
+    with torch.compiler.set_stance("force_eager"):
+        runpy.run_path(str(EXAMPLES / "fine_tune_with_trl.py"), run_name="__main__")
+    assert all(weight.any() for weight in load_file(output / "adapter_model.safetensors").values())
 
 
 @pytest.mark.slow

@@ -26,8 +26,12 @@ class Tiles:
         return registers if registers < 256 else None
 
 
-def attention_tiles(gpu: DeviceInfo, dtype: torch.dtype, rows: int, width: int, quantized: bool) -> Tiles:
-    """`rows` counts the tokens times the query heads of a KV head, and `width` is the larger padded head size."""
+def attention_tiles(gpu: DeviceInfo, dtype: torch.dtype, rows: int, width: int, stored: torch.dtype) -> Tiles:
+    """`rows` counts the tokens times the query heads of a KV head, and `width` is the larger padded head size.
+
+    Keys are `stored` as uint8 only in FP8.
+    """
+    quantized = stored != dtype
     if dtype == torch.float32:
         return Tiles(16, 32 if width <= 64 else 16, 4, 1)
     if width > 256:
@@ -35,7 +39,7 @@ def attention_tiles(gpu: DeviceInfo, dtype: torch.dtype, rows: int, width: int, 
     if quantized and rows <= 8:
         # Instructions bound these formats, and warps that share a tile spend many on exchanging its scores.
         if gpu.is_hopper and width <= 128:
-            return Tiles(8, 16, 1, 4, 12)
+            return Tiles(8, 16, 1, 4, 12) if stored == torch.uint8 else Tiles(8, 32, 1, 3, 12)
         return Tiles(8, 32 if width <= 128 else 16, 1, 3 if gpu.is_hopper else 2, 8)
     block_m = min(power_of_two_above(rows, least=16), 64)
     if width > 128:

@@ -112,7 +112,7 @@ def cache_attention(
     window_left, window_right = window_size(window_left), 0 if causal else window_size(window_right)
 
     rows, width = q_len * heads // kv_heads, cache["CACHE"].width
-    tiles = config.attention_tiles(gpu, q.dtype, rows, width, quantized=k_scales is not None)
+    tiles = config.attention_tiles(gpu, q.dtype, rows, width, k_cache.dtype)
     programs = batch * kv_heads * ceil_div(rows, tiles.block_m)
     num_splits = config.num_splits_for(gpu, tiles, programs, min(cache["capacity"], window_left + q_len + window_right))
     results, sinks = split_kv_results(out, lse, num_splits), contiguous(sinks)

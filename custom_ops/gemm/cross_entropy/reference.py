@@ -45,8 +45,12 @@ def linear_cross_entropy_backward(
 def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, scale: float, softcap: float) -> tuple[Tensor, Tensor]:
     """The linear layer's output, and the logits."""
     products = F.linear(x, weight, bias)
-    logits = products.to(accumulator_dtype(x)) * scale
-    return products, softcap * torch.tanh(logits / softcap) if softcap else logits
+    return products, _scaled(products, scale, softcap)
+
+
+def _scaled(products: Tensor, scale: float, softcap: float) -> Tensor:
+    logits = products.to(accumulator_dtype(products)) * scale
+    return softcap * torch.tanh(logits / softcap) if softcap else logits
 
 
 def _lse(logits: Tensor) -> Tensor:
@@ -75,22 +79,21 @@ def linear_log_probs_forward(
     counts = counts if ignore_index is None else counts & (target != ignore_index)
     is_class = (target >= 0) & (target < len(weight))
 
-    def results(x: Tensor) -> tuple[Tensor, ...]:
-        products, logits = _logits(x, weight, bias, logit_scale, softcap)
+    def results(products: Tensor) -> tuple[Tensor, ...]:
+        logits = _scaled(products, logit_scale, softcap)
         log_p = logits.log_softmax(1)
         log_probs = log_p.gather(1, (target.long() * is_class)[:, None])[:, 0].where(is_class, torch.nan)
         floats = (log_probs, -_expected(log_p, log_p), logits.detach().mean(1))
-        kept = products.detach()[:, : slice_width(x, weight, most_logits)]
-        return *(each.where(counts, 0) for each in floats), logits.argmax(1).where(counts, -1), _lse(logits), kept
+        return *(each.where(counts, 0) for each in floats), logits.argmax(1).where(counts, -1), _lse(logits)
 
-    found = results(x)
+    found = results(products := F.linear(x, weight, bias))
     if not keeps_slopes:
-        return found
-    gain = 2.0**14 / max(abs(logit_scale), 1)  # Or float16 would lose the small probabilities.
-    (slopes,) = reference_gradients(
-        results, (x,), (torch.full_like(found[0], gain if x.dtype == torch.float16 else 1),)
-    )
-    return *found[:5], slopes.to(found[0].dtype) / (gain if x.dtype == torch.float16 else 1)  # type: ignore[union-attr]
+        return *found, products.detach()[:, : slice_width(x, weight, most_logits)]
+    # Widened, since float16 would lose the small probabilities.
+    wide = products.detach().to(accumulator_dtype(x))
+    (slopes,) = reference_gradients(results, (wide,), (torch.ones_like(found[0]),))
+    assert slopes is not None
+    return *found, slopes @ weight.detach().to(wide.dtype)
 
 
 def linear_log_probs_backward(grad: Tensor, grad_entropy: Tensor | None, *rest: Any) -> tuple[Tensor | None, ...]:

@@ -37,7 +37,6 @@ class UpdateTiles(NamedTuple):
     block_m: int
     block_n: int
     block_rank: int
-    num_warps: int
 
 
 def arithmetic_for(activation: torch.dtype, low: torch.dtype) -> str:
@@ -58,6 +57,8 @@ def pass_tiles(
         tiles = 16, 128, 16, 4, 2
     elif is_double and gpu.is_hopper:
         tiles = 256, 64, block_rank, 8, 4
+    elif gpu.is_hopper and block_rank == 16:
+        tiles = 128, 64, 16, 8, 4
     else:
         tiles = 128, 64 if gpu.is_hopper else 32, block_rank, 8 if block_rank * len(ranks) > 64 else 4, 3
     return Pass(ranks, padded_rank, owns_rows, arithmetic, *tiles)
@@ -71,5 +72,7 @@ def splits_of(gpu: DeviceInfo, tiles: Pass, M: int, N: int) -> int:
     return min(splits, ceil_div(N, tiles.block_walk)) if tiles.owns_rows else splits
 
 
-def update_tiles(M: int, padded_rank: int) -> UpdateTiles:
-    return UpdateTiles(16 if M <= FEW_ROWS else 32, 128, 16 if padded_rank % 32 else 32, 4)
+def update_tiles(M: int, padded_rank: int, is_gated: bool) -> UpdateTiles:
+    """A gate's arithmetic takes the registers of half the tile."""
+    block_m, block_n = (16, 128) if M <= FEW_ROWS else (32, 64) if is_gated else (64, 128)
+    return UpdateTiles(block_m, block_n, 16 if padded_rank % 32 else 32)

@@ -210,13 +210,12 @@ def _arguments(
     ranks, precision = tuple(factor.shape[1] for _, factor, _ in adapters), None
     if like.dtype != torch.bfloat16 and any(low.dtype == torch.float32 for low, _, _ in adapters):
         precision = dot_precision(like.dtype) if like.dtype == torch.float32 else "rounded_tf32"
-    *blocks, num_warps = config.update_tiles(M, max(ranks, default=0))
+    tiles = config.update_tiles(M, max(ranks, default=0), gating is not None)
     return {
         "adapters": tuple((strided(low), strided(factor), float(scale)) for low, factor, scale in adapters) or None,
         "M": M,
         **(gating_arguments(*gating) if gating else NO_GATING),
-        "T": _Updates(ranks, tuple(widths), precision, *blocks),
-        "num_warps": num_warps,
+        "T": _Updates(ranks, tuple(widths), precision, *tiles),
         "num_stages": 1,
         **pdl_options(device_info(like.device)),
     }

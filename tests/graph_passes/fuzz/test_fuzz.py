@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from tests.custom_ops.drawing import seeded
-from tests.graph_passes.fuzz import blocks, decoding, masks, moe
+from tests.graph_passes.fuzz import blocks, decoding, masks, moe, training
 from tests.graph_passes.fuzz.extremes import try_extremes, try_stray_indices
 from tests.graph_passes.fuzz.referee import is_defined
 from tests.graph_passes.fuzz.writer import Writer
@@ -20,6 +20,7 @@ PATTERNS = [
     *(blocks.modulated_norm, blocks.qk_norm, blocks.filled_rope),
     *(blocks.attention, blocks.sdpa, blocks.cross_entropy, blocks.embedding, blocks.hyper_mix),
     *masks.PATTERNS,
+    *training.PATTERNS,
     *(moe.router, moe.softmax_of_the_best, moe.given_experts, moe.grouped_router),
     *(moe.batched_experts, moe.grouped_experts, moe.dense_experts),
     *(decoding.linear, decoding.gated_linear, decoding.cache, decoding.conv, decoding.conv_with_history),

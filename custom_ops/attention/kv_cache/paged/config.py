@@ -48,10 +48,10 @@ class Tiling:
         return self.block_m // self.group_size
 
 
-def decode_tiles(gpu: DeviceInfo, dtype: torch.dtype, queries_per_kv: int, width: int, quantized: bool) -> Tiles:
+def decode_tiles(gpu: DeviceInfo, dtype: torch.dtype, queries_per_kv: int, width: int, stored: torch.dtype) -> Tiles:
     """Those of `cache_attention`, but that on Hopper more programs share an SM, to stream while one changes tiles."""
-    tiles = attention_tiles(gpu, dtype, queries_per_kv, width, quantized)
-    if not gpu.is_hopper or tiles.block_m != 16 or dtype == torch.float32 or quantized:
+    tiles = attention_tiles(gpu, dtype, queries_per_kv, width, stored)
+    if not gpu.is_hopper or tiles.block_m != 16 or dtype == torch.float32 or stored != dtype:
         return tiles
     if _EIGHT_ROWS_FIT and queries_per_kv <= 8 and width <= 128:
         return Tiles(8, 64, 4, 4, 4) if width <= 64 else Tiles(8, 64, 4, 3, 3)

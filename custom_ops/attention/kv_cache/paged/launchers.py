@@ -54,7 +54,7 @@ def paged_attention(
     def options(tiles: Tiles) -> dict[str, Any]:
         return {"num_warps": tiles.num_warps, "num_stages": tiles.num_stages, "maxnreg": tiles.maxnreg}
 
-    decode_tiles = config.decode_tiles(gpu, q.dtype, heads // kv_heads, layout.width, quantized)
+    decode_tiles = config.decode_tiles(gpu, q.dtype, heads // kv_heads, layout.width, k_cache.dtype)
     prefill_tiles = config.prefill_tiles(gpu, q.dtype, layout.width, quantized)
     decode, prefill, listed_keys = tiling_of(decode_tiles), tiling_of(prefill_tiles), pages.shape[0] * page_size
     # With no more tokens than sequences, hardly any sequence can be long.
