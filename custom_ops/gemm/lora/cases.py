@@ -14,7 +14,17 @@ from opweld.custom_ops.gemm.lora.steps import Stage
 from opweld.custom_ops.gemm.quantized.cases import sample_packer
 from opweld.custom_ops.layers.glu.cases import sample_gating
 from opweld.custom_ops.layers.glu.reference import gated_activation
-from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, OpCase, bytes_of, normal
+from opweld.custom_ops.runtime.case import (
+    NOT_FINITE,
+    Arguments,
+    Cost,
+    Draw,
+    Exemption,
+    OpCase,
+    Waived,
+    bytes_of,
+    normal,
+)
 from opweld.fake_impls.lora import MLP_PREFIXES, PREFIXES, Layer, noise_shape
 
 
@@ -45,7 +55,9 @@ def _sample_layers(draw: Draw, rows: Sequence[int], shapes: dict[str, tuple[int,
     pack, arguments = sample_packer(draw), Arguments()
     for (prefix, shape), rank in zip(shapes.items(), ranks, strict=False):
         if base == "quantised":
-            arguments[f"{prefix}weight"], arguments["layout"] = pack(*shape)
+            arguments[f"{prefix}weight"], layout = pack(*shape)
+            if arguments.setdefault("layout", layout) != layout:  # One group may span a narrow layer.
+                return _sample_layers(draw, rows, shapes, "dense")
         else:
             arguments[f"{prefix}weight"] = None if base == "elsewhere" else draw.floats(shape, scale=shape[1] ** -0.5)
         if base == "elsewhere":
@@ -109,6 +121,15 @@ def _cost(arguments: Arguments) -> Cost:
     return Cost(bytes_of(*arguments.values(), arguments["x"]), 2 * TOKENS * sum(each.numel() for each in matrices))
 
 
+_EXEMPTIONS = (
+    Exemption(
+        Waived.PROPAGATION,
+        NOT_FINITE,
+        "Dropout hides what eager multiplies by zero, and the zeros that pad a rank make a NaN of an infinity.",
+    ),
+)
+
+
 def _case(
     function: Callable[..., Any],
     specification: Callable[..., Any],
@@ -120,7 +141,7 @@ def _case(
     workloads["8b-r16-float32"] = partial(_workload, shapes=shapes, rank=16, rounds=False)
     differentiable = (*inputs, *(prefix + name for prefix in shapes for name in Layer._fields[:4]))
     op, summary = getattr(torch.ops.opweld, function.__name__).default, inspect.getdoc(function) or ""
-    return OpCase(op, specification, summary, sample, workloads, differentiable, _cost)
+    return OpCase(op, specification, summary, sample, workloads, differentiable, _cost, exemptions=_EXEMPTIONS)
 
 
 _QKV = dict(zip(PREFIXES, ((HIDDEN, HIDDEN), (KEYS, HIDDEN), (KEYS, HIDDEN)), strict=True))

@@ -13,6 +13,8 @@ FEW_ROWS = 32
 MOST_ONE_PASS_BYTES = 64
 """Of a row of `low`. Above it, making two products in one pass costs more than a second pass."""
 SUM_ROWS, SUM_COLUMNS = 32, 16
+TERMS = 3
+"""Of a product of two float32 values, each the sum of two of bfloat16. That of the two remainders is left out."""
 JOINED_RANK_STEP = 64
 """The GEMM's step of K."""
 

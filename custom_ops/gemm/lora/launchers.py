@@ -84,7 +84,8 @@ def _base_results(outs: Sequence[Tensor], rows: Tensor, group: Group) -> Sequenc
 
 def _extension(group: Group, low: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """Each layer has its own rows of both. A gate and its up layer share a product, and so have their own columns."""
-    (_, M, rank), count, gated = low.shape, len(group.layers), group.gating is not None
+    (_, M, period), count, gated = low.shape, len(group.layers), group.gating is not None
+    rank, of_low, of_b = (period, None, None) if low.dtype == x.dtype else (config.TERMS * period, 1, 2)
     width = _padded(rank * (1 + gated))
     lows = empty(x, (1 if gated else count, M, width))
     factors, sums, first = empty(x, (sum(layer.outputs for layer in group.layers), width)), [], 0
@@ -95,7 +96,8 @@ def _extension(group: Group, low: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
             sums += Sum(columns, None, by_token=True), Sum(rows, None)
         else:
             own = low[group.adapted.index(index)]
-            sums += Sum(columns, own[None], by_token=True), Sum(rows, layer.b[None], layer.scale, start)
+            sums.append(Sum(columns, own[None], by_token=True, period=period, remainder=of_low))
+            sums.append(Sum(rows, layer.b[None], layer.scale, start, period=period, remainder=of_b))
         first += layer.outputs
     passes.add_up(sums)
     return _rows(lows), factors

@@ -23,6 +23,7 @@ from opweld.custom_ops.runtime.launch import ceil_div, launch, strided
 from opweld.fake_impls.checks import empty
 
 _SUM_ROWS, _SUM_COLUMNS = tl.constexpr(config.SUM_ROWS), tl.constexpr(config.SUM_COLUMNS)
+_TERMS = tl.constexpr(config.TERMS)
 
 
 @triton.jit
@@ -129,6 +130,8 @@ class _Sums:
     widths: tuple[int, ...]
     starts: tuple[int, ...]
     ranks: tuple[int, ...]
+    periods: tuple[int, ...]
+    remainders: tuple[int | None, ...]
 
 
 @triton.jit(do_not_specialize=["M", "splits"])
@@ -151,14 +154,20 @@ def sum_parts(
             offs_m = pid // across * _SUM_ROWS + tl.arange(0, _SUM_ROWS)[:, None]
             offs_n = pid % across * _SUM_COLUMNS + tl.arange(0, _SUM_COLUMNS)[None, :]
             offs_r = offs_n - S.starts[JOB]
-            inside = (offs_m < rows) & (offs_r >= 0) & (offs_r < S.ranks[JOB])
+            inside = (offs_m < rows) & (offs_r >= 0)
+            if S.remainders[JOB] is not None:
+                term, offs_r = offs_r // S.periods[JOB], offs_r % S.periods[JOB]
+                inside &= term < _TERMS
+            inside &= offs_r < S.ranks[JOB]
             pointers = sources[JOB][0] + offs_m.to(tl.int64) * sources[JOB][2] + offs_r.to(tl.int64) * sources[JOB][3]
             acc = tl.zeros((_SUM_ROWS, _SUM_COLUMNS), tl.float32)
             for split in tl.range(splits if S.splits[JOB] is None else S.splits[JOB], loop_unroll_factor=8):
                 acc += tl.load(pointers + tl.cast(split, tl.int64) * sources[JOB][1], inside, 0.0).to(tl.float32)
-            tl.store(
-                address_2d(targets[JOB], offs_m, offs_n), acc * scales[JOB], (offs_m < rows) & (offs_n < S.widths[JOB])
-            )
+            acc *= scales[JOB]
+            if S.remainders[JOB] is not None:
+                rounded = acc.to(targets[JOB][0].dtype.element_ty).to(tl.float32)
+                acc = tl.where(term == S.remainders[JOB], acc - rounded, acc)
+            tl.store(address_2d(targets[JOB], offs_m, offs_n), acc, (offs_m < rows) & (offs_n < S.widths[JOB]))
         pid -= tiles
 
 
@@ -172,6 +181,9 @@ class Sum(NamedTuple):
     start: int = 0
     by_token: bool = False
     """Whether it has a row for each token."""
+    period: int = 0
+    remainder: int | None = None
+    """The sum then stands three times, a `period` apart, and this one holds what rounding took from the others."""
 
 
 def add_up(sums: Sequence[Sum], splits_vary: bool = False) -> None:
@@ -183,6 +195,8 @@ def add_up(sums: Sequence[Sum], splits_vary: bool = False) -> None:
         tuple(each.target.shape[1] for each in sums),
         tuple(each.start for each in sums),
         tuple(0 if each.parts is None else min(each.parts.shape[2], each.target.shape[1]) for each in sums),
+        tuple(each.period for each in sums),
+        tuple(each.remainder for each in sums),
     )
     shapes, device = [each.target.shape for each in sums], sums[0].target.device
     launch(

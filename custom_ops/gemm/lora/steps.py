@@ -47,6 +47,7 @@ class Stage(NamedTuple):
     ) -> list[Tensor | None]:
         """`needs` and the result are for x, `up`, and this stage's tensors. The weights' gradients go to cuBLAS."""
         group, operands = self.group, (x, up, low, self.noise, self.dropout_p, needs[0], any(needs[2:14:4]))
+        grads = [grad.contiguous() for grad in grads]  # A sum's is expanded, which TMA cannot read.
         found = _ops.adapted_linear_backward(*[*grads, None, None][:3], *operands, *group.arguments)
         rows = (found[2] if group.gating else x).reshape(-1, x.shape[-1]) if any(needs[2:14:4]) else x
         gradients = [*found[:2]]

@@ -160,7 +160,7 @@ def add_to_results(
     activated: Tensor | None = None,
 ) -> None:
     M, widths = len(adapters[0][0]), [base.shape[-1] for base in bases]
-    arguments = _arguments(bases[0], M, widths, adapters, gating)
+    arguments = _arguments(bases[0], M, widths, adapters, gating, may_round=False)
     across = sum(ceil_div(width, arguments["T"].block_n) for width in widths[: 1 if gating else None])
     launch(
         update_results,
@@ -186,7 +186,7 @@ def add_to_gradient(
     grad_x, grad_up, activated = outs
     assert grad_x is not None
     N, (gate, up) = grad_x.shape[-1], projections if gating else (None, None)
-    arguments = _arguments(grad_x, M := grad_x.numel() // N, [N], adapters, gating)
+    arguments = _arguments(grad_x, M := grad_x.numel() // N, [N], adapters, gating, grad_x.dtype == torch.bfloat16)
     launch(
         update_gradient,
         ceil_div(M, arguments["T"].block_m) * ceil_div(N, arguments["T"].block_n),
@@ -204,12 +204,12 @@ def add_to_gradient(
 
 
 def _arguments(
-    like: Tensor, M: int, widths: Sequence[int], adapters: Sequence[Adapter], gating: Gating | None
+    like: Tensor, M: int, widths: Sequence[int], adapters: Sequence[Adapter], gating: Gating | None, may_round: bool
 ) -> dict[str, Any]:
-    """A 16-bit result's operands may be rounded too. But float32 ones may lie outside float16's range."""
+    """A gradient's float32 operands may be rounded, but for their range. A result's would move a gate's zeros."""
     ranks, precision = tuple(factor.shape[1] for _, factor, _ in adapters), None
-    if like.dtype != torch.bfloat16 and any(low.dtype == torch.float32 for low, _, _ in adapters):
-        precision = dot_precision(like.dtype) if like.dtype == torch.float32 else "rounded_tf32"
+    if not may_round and any(low.dtype == torch.float32 for low, _, _ in adapters):
+        precision = dot_precision(torch.float32)
     tiles = config.update_tiles(M, max(ranks, default=0), gating is not None)
     return {
         "adapters": tuple((strided(low), strided(factor), float(scale)) for low, factor, scale in adapters) or None,

@@ -147,3 +147,24 @@ def test_every_step_can_be_replayed(op, widths, ranks, settings, on_hopper, rand
 def test_bad_arguments_are_named(change, message, randn):
     with pytest.raises(ValueError, match=message):
         torch.ops.opweld.lora_linear(**call_of(randn, "lora_linear", (48,), (4,)) | change)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize(("op", "widths"), [("lora_linear", (48, 16)), ("gated_mlp", (144,))])
+def test_a_value_that_is_not_finite_spoils_its_row_and_no_other(op, widths, value, launched, randn):
+    call = call_of(randn, op, widths, (4, 7, 16))
+    call["x"][1, 5, 3] = value
+    found = getattr(torch.ops.opweld, op)(**call)
+    for result in [found] if op == "gated_mlp" else found[:2]:
+        assert not result[1, 5].isfinite().any() and (~result.isfinite()).sum() == result.shape[-1]
+    assert "linear_by_warpgroups" in launched
+
+
+@pytest.mark.parametrize("rows", [(2, 75), (5,)], ids=["joined", "added"])
+def test_float32_adapters_keep_their_accuracy_where_their_terms_cancel(rows, launched, randn):
+    call = call_of(randn, "lora_linear", (48,), (16,), rows=rows)
+    call["a"][8:], call["b"][:, 8:] = call["a"][:8] * (1 + 2**-10), -call["b"][:, :8]
+    call["b"] *= 1000
+    low = call["x"].double() @ call["a"].double().T
+    exact = call["x"].double() @ call["weight"].double().T + call["bias"] + 2 * low @ call["b"].double().T
+    assert (torch.ops.opweld.lora_linear(**call)[0] - exact).norm() < 0.02 * exact.norm()
