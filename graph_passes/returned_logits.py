@@ -26,7 +26,7 @@ def compile_without_their_gradient(
     wanted = [*(node for node in returned if node not in tied), *nodes_in([node.args for node in tied])]
     computed = list(dict.fromkeys(node for node in wanted if isinstance(node, Node) and node.op != "placeholder"))
     places = {node: place for place, node in enumerate((*placeholders, *computed))}
-    operands = {node: [operand and places[operand] for operand in node.args] for node in tied}  # type: ignore[index]
+    operands = {node: [operand and places[operand] for operand in node.args] for node in tied}
     output.args = (tuple(computed),)
     for node in tied:
         graph.erase_node(node)

@@ -64,8 +64,8 @@ def _build(site: _Site, returns_logits: bool, emit: Emitter) -> list[Node]:
     head, (rows, weight, bias), target = site.head, site.head.operands(emit), emit("flatten", site.target)
     operands, logits = (rows, weight, target, bias), []
     if head.trains_x_alone and tensor(site.loss).requires_grad and not (site.label_smoothing or returns_logits):
-        settings = (None, site.ignore_index, head.scale, head.softcap)
-        call = emit(_ops.linear_log_probs_forward.default, *operands, *settings, keeps_slopes=True)
+        op = _ops.linear_log_probs_forward.default
+        call = emit(op, *operands, None, site.ignore_index, head.scale, head.softcap, keeps_slopes=True)
         losses = emit("neg", emit.outputs(call)[0])
     else:
         settings = (site.ignore_index, site.label_smoothing, head.scale, head.softcap, *[ALL_LOGITS] * returns_logits)

@@ -89,7 +89,9 @@ class PagedCache:
                 made[index] = replace(source, writes=False)
             elif layer.static_scales:
                 scales = resident(torch.tensor(layer.static_scales, device=self.device))
-                made[index] = replace(made[index], static_scales=scales)  # type: ignore[call-arg]
+                own = made[index]
+                assert isinstance(own, AttentionLayer)
+                made[index] = replace(own, static_scales=scales)
         self.layers = [made[index] for index in range(len(layout.layers))]
         self.bytes = sum(resident(tensor).nbytes for tensor in itertools.chain(self.states, *self.pools))
 

@@ -40,7 +40,7 @@ def rope_cache_append(q_out: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tenso
         "TABLE_WIDTH": cos.shape[-1],
         "INTERLEAVED": layout == "interleaved",
     }
-    _append(queries, k, v, *cache, static_scales)
+    _append(queries, k, v, *cache, static_scales)  # type: ignore[call-arg]
 
 
 def _append(

@@ -5,7 +5,7 @@ is x's gradient, which is far smaller. They run on cuBLAS, unless only the devic
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from opweld.custom_ops.gemm.dense import tiled
 from opweld.fake_impls.checks import empty
 
 
-class Head(NamedTuple):
+@dataclass(frozen=True)
+class Head:
     x: Tensor
     weight: Tensor
     bias: Tensor | None

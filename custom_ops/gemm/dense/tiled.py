@@ -35,8 +35,8 @@ def multiply_layer(out: Tensor, layer: Layer, x: Tensor, epilogue: Epilogue) -> 
 
 def multiply_bounded(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, bound: Tensor, axis: str) -> None:
     """`a @ b.T + bias`, in a's dtype or float32. Along `axis`, "M" or "K", it stops at the tile that holds `bound`."""
-    operands = (Operand.of(each, each.shape, each.stride()) for each in (a, b))
-    _multiply(out, *operands, bias, Epilogue(), (1, 1), None, bound, axis)  # type: ignore[call-arg]
+    left, right = (Operand.of(each, each.shape, each.stride()) for each in (a, b))
+    _multiply(out, left, right, bias, Epilogue(), (1, 1), None, bound, axis)
 
 
 def _multiply(

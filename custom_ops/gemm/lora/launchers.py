@@ -64,7 +64,7 @@ def adapted_linear(outputs: Sequence[Tensor], x: Tensor, low: Tensor | None, kee
         updates.add_to_results(outs if keeps else None, bases, adapters, group.gating, outputs[2])
         return
     if adapters:
-        updates.add_to_results(*([each[index] for index in group.adapted] for each in (outs, bases)), adapters)
+        updates.add_to_results([outs[n] for n in group.adapted], [bases[n] for n in group.adapted], adapters)
     if group.gating:
         glu.gated_activation(outputs[2], *outs, *group.gating)
 
@@ -88,7 +88,7 @@ def _extension(group: Group, low: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     rank, of_low, of_b = (period, None, None) if low.dtype == x.dtype else (config.TERMS * period, 1, 2)
     width = _padded(rank * (1 + gated))
     lows = empty(x, (1 if gated else count, M, width))
-    factors, sums, first = empty(x, (sum(layer.outputs for layer in group.layers), width)), [], 0
+    factors, sums, first = empty(x, (sum(layer.outputs for layer in group.layers), width)), list[Sum](), 0
     for index, layer in enumerate(group.layers):
         start, rows = gated * index * rank, factors[first : first + layer.outputs]
         columns = lows[0][:, start : width if index else rank] if gated else lows[index]
@@ -118,7 +118,7 @@ def adapted_linear_backward(outputs: Sequence[Tensor], *arguments: Any) -> None:
     adapted = [group.layers[index] for index in group.adapted]
     by_warpgroups = needs_x and _joins(group, _rows(x)) and hopper.fits_transposed(grads, weights)
 
-    extension, grad_lows = None, []
+    extension, grad_lows = None, list[Tensor]()
     if low is not None:
         grad_lows, sums = _through_b(outputs[4::2], grads, group, low)
         if by_warpgroups and not dropout_p:
@@ -147,7 +147,7 @@ def _through_b(
     grad_bs: Sequence[Tensor], grads: Sequence[Tensor], group: Group, low: Tensor
 ) -> tuple[list[Tensor], list[Sum]]:
     """The gradients of `low`, and the sums that will fill them and those of each b."""
-    (count, M, rank), grad_lows, sums = low.shape, [], []
+    (count, M, rank), grad_lows, sums = low.shape, [], list[Sum]()
     side_by_side = empty(low, (M, _padded(count * rank)))
     for n, index in enumerate(group.adapted):
         layer, grad = group.layers[index], grads[index]

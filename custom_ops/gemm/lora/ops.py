@@ -56,7 +56,8 @@ def lora_linear(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Up to three linear layers with LoRA adapters on one input: x, or with `up` the gated activation of the two."""
     stage = stage_of(locals())
-    return (*Layers.apply(stage, x, up, *stage.tensors), absent(x), absent(x))[:3]
+    results = [*Layers.apply(stage, x, up, *stage.tensors), absent(x), absent(x)]
+    return results[0], results[1], results[2]
 
 
 @composite

@@ -29,7 +29,8 @@ def adapted_linear(x: Tensor, low: Tensor | None, keeps_projections: bool, *rest
     group = Group.of(rest)
     results: list[Any] = _results(x, low, group)
     if group.gating:
-        results = [*(results if keeps_projections else (None, None)), gated_activation(*results, *group.gating)]
+        gate, up = results
+        results = [*(results if keeps_projections else (None, None)), gated_activation(gate, up, *group.gating)]
     return (*results, None, None)[:3]
 
 
@@ -37,7 +38,7 @@ def _results(x: Tensor, low: Tensor | None, group: Group) -> list[Tensor]:
     results, lows = [], iter(() if low is None else low)
     for weight, bias, _, b, scale, outputs in group.layers:
         if weight is None:
-            result = 0 if bias is None else bias
+            result: Any = 0 if bias is None else bias
         else:
             weight = dequantize(weight, group.layout, outputs, x.shape[-1], x.dtype) if group.layout else weight
             result = (fp8_linear if group.fp8 else F.linear)(x, weight, bias)

@@ -45,7 +45,12 @@ def _stand_in() -> None:
 
 def _apply(original: Callable[..., Any], *arguments: Any) -> tuple[Tensor | None, ...]:
     call = dict(zip(_PARAMETERS[1:], arguments, strict=False))
-    hidden, weight, outputs, temperature = call["hidden"], call["weight"], call.get("outputs"), call["temperature"]
+    hidden, weight, outputs, temperature = (
+        call["hidden"],
+        call["weight"],
+        call.get("outputs") or (),
+        call["temperature"],
+    )
     is_ours = any(getattr(model.get_output_embeddings(), "weight", None) is weight for model in _models)
     is_plain = (
         outputs and "log_sum_sq_probs" not in outputs and all(call.get(name) is None for name in _PARAMETERS[-3:])

@@ -68,7 +68,7 @@ def multiply_transposed(
         **_numbered("out", outs),
         **_numbered("bias", [None]),
         **dict.fromkeys(("residual", "gate", "rows_per_gate")),
-        "projections": projections and tuple(strided_rows(each, N) for each in projections),
+        "projections": projections and (strided_rows(projections[0], N), strided_rows(projections[1], N)),
         **function,
     }
     _launch(grads, weights, [N], 1, len(grads), extension, shared)
