@@ -122,6 +122,32 @@ def test_under_fsdp2(ranks):
         assert (record.fused, record.reasons) == (LAYER_SITES, [])
 
 
+@small_first_bucket
+def accelerated(group, way, checkpoints):
+    alone, model = (tiny_model("llama", use_cache=False).train() for _ in range(2))
+    tokens = torch.randint(VOCABULARY, (group.size(), 20))
+    own = tokens[group.rank(), None]
+    if checkpoints:
+        model.gradient_checkpointing_enable()
+    with recorded() as record:
+        opweld.accelerate(model, options=ALWAYS)
+        for module in (*model.model.layers, model) if way == "FSDP2" else ():
+            fully_shard(module, mesh=mesh_of(group))
+        wrapped = with_small_buckets(model, group) if way == "DDP" else model
+        for _ in range(2):
+            alone(tokens, labels=tokens).loss.backward()
+            wrapped(own, labels=own).loss.backward()
+    assert_close(gradients_of(model), gradients_of(alone))
+    return record
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("way", ["DDP", "FSDP2"])
+def test_an_accelerated_model_accumulates_gradients(way, checkpoints, ranks):
+    for record in ranks.run(2, accelerated, way, checkpoints):
+        assert record.fused["attention"] == record.fused["mlp"] == record.fused["cross_entropy"] == 1, record
+
+
 def in_fp8_under_fsdp(group):
     alone, model = (tiny_model("llama", num_hidden_layers=1).train() for _ in range(2))
     model.load_state_dict(alone.state_dict())
