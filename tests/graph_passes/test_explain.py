@@ -13,6 +13,8 @@ from tests.models import padded_batch, tiny_model
 pytestmark = pytest.mark.newest
 
 LLAMA_SITES = Counter({"attention": 2, "rope": 2, "norm": 5, "mlp": 2, "embedding": 1})
+# An MLP that is declined still has its activation to offer.
+ON_A_CPU = LLAMA_SITES + Counter(glu=2)
 
 
 def normalize(x):
@@ -21,7 +23,7 @@ def normalize(x):
 
 def test_every_match_on_a_cpu_is_declined_with_its_line():
     report = opweld.explain(tiny_model("llama"), **padded_batch())
-    assert report.matched == LLAMA_SITES == Counter(site.kind for site in report.declined)
+    assert report.matched == ON_A_CPU == Counter(site.kind for site in report.declined)
     assert not report.fused
     assert all("NVIDIA GPU" in site.reason for site in report.declined)
     norm = next(site for site in report.declined if site.kind == "norm")
@@ -96,7 +98,7 @@ def test_a_kv_cache_is_left_as_it_was():
     model, tokens = tiny_model("llama"), padded_batch()["input_ids"]
     cache = transformers.DynamicCache(config=model.config)
     model(tokens, past_key_values=cache)
-    assert opweld.explain(model, tokens[:, :1], past_key_values=cache).matched == LLAMA_SITES
+    assert opweld.explain(model, tokens[:, :1], past_key_values=cache).matched == ON_A_CPU
     assert cache.get_seq_length() == tokens.shape[1]
 
 

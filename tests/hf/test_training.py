@@ -149,6 +149,14 @@ def test_a_layer_that_cannot_be_compiled_runs_as_it_is_and_says_why(obstacle, re
     )
 
 
+def test_a_checkpointed_step_with_compiling_turned_off(device):
+    plain = tiny_model("llama", device=device).train()
+    ours, batch = opweld.accelerate(copy.deepcopy(plain)), padded_batch(device=device)
+    ours.gradient_checkpointing_enable()
+    with torch.compiler.set_stance("force_eager"):
+        assert_close(step(ours, batch)[0], step(plain, batch)[0])
+
+
 def test_a_failure_halfway_leaves_the_model_as_it_was(recorder, device):
     model, batch = opweld.accelerate(tiny_model("llama", device=device)).train(), padded_batch(device=device)
     model.gradient_checkpointing_enable()

@@ -115,8 +115,10 @@ def _run(
     def call() -> tuple[Any, ...]:
         keeper = _Keeper()
         own_args, own_kwargs = _replaced(args, kwargs, _Keeper, keeper)
+        # With compiling turned off, backward calls this again, when the layer has its own checkpoint back.
+        forward: Callable[..., Any] = type(layer).forward if torch.compiler.is_compiling() else _without_own_checkpoint
         with layer_internals.collecting(names) as collected:
-            return type(layer).forward(layer, *own_args, **own_kwargs), keeper.kept, collected
+            return forward(layer, *own_args, **own_kwargs), keeper.kept, collected
 
     return checkpoint(call, use_reentrant=False) if checkpoints else call()
 
