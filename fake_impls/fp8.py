@@ -52,15 +52,24 @@ def fp8_linear_backward(
     transposed_scales: Tensor | None,
     input_grad: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Gradients of a layer of fp8_linear: its input's, plus a residual, and given the input's codes its weight's."""
+    """Gradients of a layer of fp8_linear: its input's, plus a residual, and given the input's codes its weight's.
+
+    Those of float16 come in bfloat16. Its rounding is lost in that of FP8, and neither a partial sum nor a wider
+    weight's gradient can overflow it.
+    """
     checks = check_input("fp8_linear_backward", grad, None, None)
     checks.tensor("weight", weight, shape=(grad.shape[-1], "inputs"))
     shape, codes = (*grad.shape[:-1], weight.shape[1]), (weight.shape[1], _transposed_shape(grad)[1])
-    checks.tensor("residual", residual, (grad.dtype,), shape)
+    dtype = gradient_dtype(grad)
+    checks.tensor("residual", residual, (dtype,), shape)
     checks.tensor("transposed", transposed, (E4M3, torch.float64), codes)
     checks.tensor("transposed_scales", transposed_scales, (torch.float32,), [*map(blocks_in, codes)])
-    grad_weight = absent(grad) if transposed is None else empty(grad, weight.shape)
-    return empty(grad, shape) if input_grad else absent(grad), grad_weight
+    grad_weight = absent(grad) if transposed is None else empty(grad, weight.shape, dtype)
+    return empty(grad, shape, dtype) if input_grad else absent(grad), grad_weight
+
+
+def gradient_dtype(grad: Tensor) -> torch.dtype:
+    return torch.bfloat16 if grad.dtype == torch.float16 else grad.dtype
 
 
 def fp8_moe_forward(

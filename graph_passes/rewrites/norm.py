@@ -30,6 +30,7 @@ from opweld.graph_passes.matching.patterns import (
 )
 from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import Size, dtype, elements, hint, is_float, same_shape, shape, tensor, value
+from opweld.graph_passes.rewrites import norms_again
 from opweld.graph_passes.rewrites.modulation import Modulation, Update, find_modulation, find_update, is_stored
 
 _ANCHORS = frozenset({"rsqrt", "sqrt", "pow", "rms_norm", "layer_norm"})
@@ -269,4 +270,4 @@ def _as_modulated_match(norm: Norm, modulation: Modulation, update: Update | Non
     )
 
 
-REWRITE = Rewrite("norm", _ANCHORS, _match)
+REWRITE = Rewrite("norm", _ANCHORS, _match, finish=norms_again.finish)

@@ -179,6 +179,13 @@ def _load_by_tma(source, coordinates, barrier, target, pred=True):
     barrier.buffer.value.signal({landed}, 0, -math.prod(target.shape) * target.dtype.primitive_bitwidth // 8)
 
 
+def _reinterpret(memory, dtype, shape, layout):
+    """For a buffer that is written as the new kind before it is read as that."""
+    other = Memory(dtype, shape, memory.buffers)
+    assert len({math.prod(each.shape) * each.dtype.primitive_bitwidth for each in (memory, other)}) == 1
+    return other
+
+
 def _wgmma(left, right, acc, use_acc=True, is_async=False):
     assert is_async
     acc = acc.result if isinstance(acc, SimpleNamespace) else acc  # One may be queued behind another.
@@ -251,6 +258,7 @@ STAND_INS = {
     ),
     "barrier": lambda: None,
     "load_by_tma": _load_by_tma,
+    "reinterpret": _reinterpret,
 }
 
 

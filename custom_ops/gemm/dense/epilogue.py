@@ -14,6 +14,9 @@ from opweld.custom_ops.runtime.launch import strided_rows
 Layer = tuple[Tensor, Tensor | None]
 """A weight and its bias."""
 
+Extension = tuple[Tensor, Tensor]
+"""Two more operands, which go on along K. A layer has its own rows of both. A gate and its up layer share the first."""
+
 
 class Epilogue(NamedTuple):
     """`residual + gate * activation(acc)`. With an `up` layer, the gating in `function` is the activation."""

@@ -4,11 +4,13 @@ Backward rounds the weight again. Kept from forward, its codes would take a byte
 shard them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opweld.custom_ops.gemm.dense import epilogue as dense
 from opweld.custom_ops.gemm.scaled.gemm import multiply
 from opweld.custom_ops.gemm.scaled.operands import Epilogue, Layer, Output, Scaled
 from opweld.custom_ops.layers.quantize.launchers import quantize_blocks
@@ -40,6 +42,27 @@ def fp8_linear_forward(outputs: tuple[Tensor, ...], x: Tensor, *rest: Any) -> No
         if weight is not None
     ]
     multiply([Output(out) for out in outputs[: len(layers)]], rows, layers)
+
+
+def fits(layers: Sequence[dense.Layer]) -> bool:
+    """Whether Hopper's kernel takes them in one launch, forward and backward."""
+    sizes = [size for weight, _ in layers for size in weight.shape]
+    biases = {None if bias is None else bias.stride() for _, bias in layers}
+    return all(size % 16 == 0 and size > SCALE_BLOCK for size in sizes) and biases in ({None}, {(1,)})
+
+
+def project(
+    outs: Sequence[Tensor],
+    layers: Sequence[dense.Layer],
+    x: Tensor,
+    epilogue: dense.Epilogue = dense.Epilogue(),  # noqa: B008  (it is immutable)
+    extension: dense.Extension | None = None,
+) -> None:
+    """As the dense layers' product, with x and the weights rounded first."""
+    quantize_blocks(rounded := fake.quantize_blocks(x, 1, 0), x, 1, 0)
+    own = Epilogue(epilogue.function, epilogue.up and rounded_weight(*epilogue.up), epilogue.residual)
+    weights = [rounded_weight(*layer) for layer in layers]
+    multiply([Output(out) for out in outs], Scaled(*rounded[:2]), weights, own, extension=extension)
 
 
 def fp8_linear_backward(

@@ -9,6 +9,7 @@ from torch import Tensor
 from opweld.custom_ops.layers.glu.reference import gated_activation
 from opweld.custom_ops.layers.quantize.reference import dequantized, quantize_blocks
 from opweld.fake_impls.checks import accumulator_dtype
+from opweld.fake_impls.fp8 import gradient_dtype
 from opweld.fake_impls.quantize import SCALE_BLOCK
 
 
@@ -74,7 +75,7 @@ def fp8_linear_backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     rows, grad_x, grad_weight = grad.reshape(-1, grad.shape[-1]), None, None
     if input_grad:
-        grad_x = product(rows, weight.T).view(*grad.shape[:-1], weight.shape[1]).to(grad.dtype)
+        grad_x = product(rows, weight.T).view(*grad.shape[:-1], weight.shape[1]).to(gradient_dtype(grad))
         grad_x = grad_x if residual is None else grad_x + residual
     if transposed is not None and transposed_scales is not None:
         x = dequantized(transposed, transposed_scales, accumulator_dtype(grad))[:, : len(rows)]

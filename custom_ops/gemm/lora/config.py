@@ -33,6 +33,7 @@ class Pass:
     block_rank: int
     num_warps: int
     num_stages: int
+    stacks: bool = False
 
 
 class UpdateTiles(NamedTuple):

@@ -4,7 +4,6 @@ On Hopper the update joins the base product: `[x | low] @ [weight | b].T` is one
 backward. Anywhere else it is added in a pass over the base's result.
 """
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from opweld.custom_ops.common.activations.glu import NO_GATING, gating_arguments
 from opweld.custom_ops.common.dropout import keep_scale
 from opweld.custom_ops.gemm.dense import launchers as dense
 from opweld.custom_ops.gemm.dense import tiled
-from opweld.custom_ops.gemm.dense.epilogue import Epilogue
+from opweld.custom_ops.gemm.dense.epilogue import Epilogue, Extension
 from opweld.custom_ops.gemm.fp8 import launchers as fp8
 from opweld.custom_ops.gemm.lora import config, passes, updates
 from opweld.custom_ops.gemm.lora.passes import Sum
@@ -25,8 +24,7 @@ from opweld.custom_ops.layers.norm.prologue import NO_NORM
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.gluon_internals import GLUON
 from opweld.custom_ops.runtime.launch import ceil_div
-from opweld.fake_impls import fp8 as fake_fp8
-from opweld.fake_impls.checks import absent, empty
+from opweld.fake_impls.checks import empty
 from opweld.fake_impls.lora import Group
 
 if GLUON.is_on:
@@ -46,13 +44,14 @@ def adapted_linear(outputs: Sequence[Tensor], x: Tensor, low: Tensor | None, kee
         return
     group, rows = _dequantized(Group.of(rest), x), _rows(x)
     layers, outs = [(layer.weight, layer.bias) for layer in group.layers], outputs[: len(group.layers)]
-    if _joins(group, rows) and hopper.fits(rows, layers):
+    if _joins(group, rows) and (group.fp8 or hopper.fits(rows, layers)):
         extension = None if low is None else _extension(group, low, x)
+        multiply = fp8.project if group.fp8 else hopper.multiply
         if group.gating:
             epilogue = Epilogue(gating_arguments(*group.gating), layers[1])
-            hopper.multiply([outputs[2], *outs[: 2 * keeps]], layers[:1], rows, epilogue, extension)
+            multiply([outputs[2], *outs[: 2 * keeps]], layers[:1], rows, epilogue, extension)
         else:
-            hopper.multiply(outs, layers, rows, Epilogue(), extension)
+            multiply(outs, layers, rows, Epilogue(), extension)
         return
 
     if group.gating and not keeps:
@@ -74,15 +73,13 @@ def _base_results(outs: Sequence[Tensor], rows: Tensor, group: Group) -> Sequenc
     if layers[0][0] is None:
         return [bias for _, bias in layers]
     if group.fp8:
-        operands = [*itertools.chain(*layers), None, None, None, None][:6]
-        unused = fake_fp8.blocks_and_scales(rows, rows.shape, 0)
-        fp8.fp8_linear_forward((*[*outs, outs[0], outs[0]][:3], *unused), rows, *operands, None, "silu", False)
+        fp8.project(outs, layers, rows)
     else:
         dense.project(outs, layers, rows, NO_NORM, Epilogue())
     return outs
 
 
-def _extension(group: Group, low: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+def _extension(group: Group, low: Tensor, x: Tensor) -> Extension:
     """Each layer has its own rows of both. A gate and its up layer share a product, and so have their own columns."""
     (_, M, period), count, gated = low.shape, len(group.layers), group.gating is not None
     rank, of_low, of_b = (period, None, None) if low.dtype == x.dtype else (config.TERMS * period, 1, 2)
@@ -116,7 +113,7 @@ def adapted_linear_backward(outputs: Sequence[Tensor], *arguments: Any) -> None:
     )
     results, weights = [out if out.numel() else None for out in outputs[:3]], [layer.weight for layer in group.layers]
     adapted = [group.layers[index] for index in group.adapted]
-    by_warpgroups = needs_x and _joins(group, _rows(x)) and hopper.fits_transposed(grads, weights)
+    by_warpgroups = needs_x and _joins(group, _rows(x)) and (group.fp8 or hopper.fits_transposed(grads, weights))
 
     extension, grad_lows = None, list[Tensor]()
     if low is not None:
@@ -129,11 +126,14 @@ def adapted_linear_backward(outputs: Sequence[Tensor], *arguments: Any) -> None:
         (grad, layer.a.transpose(0, 1), keep_scale(dropout_p)) for grad, layer in zip(grad_lows, adapted, strict=True)
     ]
 
-    if by_warpgroups and (extension or not adapters):
+    if by_warpgroups and not group.fp8 and (extension or not adapters):
         gating = gating_arguments(*group.gating) if group.gating else NO_GATING
         hopper.multiply_transposed(results, grads, weights, (x, up) if group.gating else None, gating, extension)
     elif needs_x:
-        base = _base_gradient(outputs[0], grads, group, by_warpgroups)
+        base, adapters = (
+            _base_gradient(outputs[0], grads, group, by_warpgroups, extension),
+            [] if extension else adapters,
+        )
         if adapters or group.gating:
             updates.add_to_gradient(results, base, adapters, (x, up), group.gating, noise, dropout_p)
 
@@ -163,10 +163,12 @@ def _through_b(
 
 def _backward_extension(
     group: Group, grad_lows: Sequence[Tensor], sums: Sequence[Sum], x: Tensor
-) -> tuple[tuple[Tensor, Tensor], list[Sum]]:
+) -> tuple[Extension, list[Sum]]:
     """The gradients of `low` side by side in 16 bits, and each a below the last, with the sums that fill them."""
     M, width, more, first = len(grad_lows[0]), grad_lows[0].stride(0), [], 0
-    is_rounded, factors = grad_lows[0].dtype == x.dtype, empty(x, (width, x.shape[-1]))
+    is_rounded = grad_lows[0].dtype == x.dtype
+    # They lie as the weight does in the product: in FP8 that is transposed.
+    factors = empty(x, (x.shape[-1], width)).transpose(0, 1) if group.fp8 else empty(x, (width, x.shape[-1]))
     lows = grad_lows[0].as_strided((M, width), (width, 1)) if is_rounded else empty(x, (M, width))
     for index, own in zip(group.adapted, sums[0::2], strict=True):
         last = first + own.target.shape[1]
@@ -176,28 +178,34 @@ def _backward_extension(
     return (lows, factors), more
 
 
-def _base_gradient(grad_x: Tensor, grads: Sequence[Tensor], group: Group, by_warpgroups: bool) -> Tensor | None:
-    """Each layer's product adds the gradient so far as its residual."""
+def _base_gradient(
+    grad_x: Tensor, grads: Sequence[Tensor], group: Group, by_warpgroups: bool, extension: Extension | None
+) -> Tensor | None:
+    """Each layer's product adds the gradient so far as its residual. In FP8, the last takes the extension."""
     weights, total = [layer.weight for layer in group.layers], None
     if weights[0] is None:
         return None
-    if by_warpgroups:
+    if by_warpgroups and not group.fp8:
         hopper.multiply_transposed([grad_x], grads, weights, None, NO_GATING, None)
         return grad_x
     for index, (grad, weight) in enumerate(zip(grads, weights, strict=True), 1):
         out = grad_x if index == len(grads) else empty(grad_x)
+        layer, epilogue = (weight.transpose(0, 1), None), Epilogue(residual=total)
         if group.fp8:
-            fp8.fp8_linear_backward((out, absent(out)), grad, weight, total, None, grad, True)
+            own = (extension[0], extension[1].transpose(0, 1)) if extension and out is grad_x else None
+            fp8.project([out], [layer], grad, epilogue, own)
         else:
-            tiled.multiply_layer(out, (weight.transpose(0, 1), None), grad, Epilogue(residual=total))
+            tiled.multiply_layer(out, layer, grad, epilogue)
         total = out
     return total
 
 
 def _joins(group: Group, rows: Tensor) -> bool:
     """In float16, a scaled factor could overflow where eager's update does not."""
-    is_dense = group.layers[0].weight is not None and not group.fp8 and len(rows) > config.FEW_ROWS
+    is_dense = group.layers[0].weight is not None and len(rows) > config.FEW_ROWS
     fits = rows.dtype == torch.bfloat16 or (rows.dtype == torch.float16 and not group.adapted)
+    if is_dense and group.fp8:
+        fits &= fp8.fits([(layer.weight, layer.bias) for layer in group.layers])
     return device_info(rows.device).specializes_warps and is_dense and fits
 
 

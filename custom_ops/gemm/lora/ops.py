@@ -53,10 +53,14 @@ def lora_linear(
     alpha: float = 1.0,
     limit: float | None = None,
     up_offset: float = 0.0,
+    x_again: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Up to three linear layers with LoRA adapters on one input: x, or with `up` the gated activation of the two."""
+    """Up to three linear layers with LoRA adapters on one input: x, or with `up` the gated activation of the two.
+
+    `x_again` has the values of x, and is kept for backward in its place.
+    """
     stage = stage_of(locals())
-    results = [*Layers.apply(stage, x, up, *stage.tensors), absent(x), absent(x)]
+    results = [*Layers.apply(stage, _kept(x, x_again), x, up, *stage.tensors), absent(x), absent(x)]
     return results[0], results[1], results[2]
 
 
@@ -87,12 +91,18 @@ def gated_mlp(
     alpha: float = 1.0,
     limit: float | None = None,
     up_offset: float = 0.0,
+    x_again: Tensor | None = None,
 ) -> Tensor:
     """A gated MLP with optional LoRA adapters, whose backward takes the gate's derivative in its first product."""
     first, second = stages_of(locals())
     tensors = (*first.tensors, *second.tensors)
     trains = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, *tensors))
-    return MLP.apply(first, second, trains, x, *tensors)
+    return MLP.apply(first, second, trains, _kept(x, x_again), x, *tensors)
+
+
+def _kept(x: Tensor, x_again: Tensor | None) -> Tensor:
+    Checks("lora_linear", x.device).tensor("x_again", x_again, (x.dtype,), x.shape)
+    return (x if x_again is None else x_again).detach()
 
 
 def stage_of(call: Mapping[str, Any]) -> Stage:

@@ -56,6 +56,15 @@ def _multiply(tile: tl.tensor, terms: tl.tuple, acc: tl.tensor, ARITHMETIC: tl.c
     return acc
 
 
+@triton.jit
+def _side_by_side(factor: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A column's three terms and a zero, so that one product reads the activation for them all."""
+    small, middle, high = _terms_of(factor, dtype, "split")
+    return tl.join(tl.join(small, high), tl.join(middle, tl.zeros_like(high))).reshape(
+        factor.shape[0], 4 * factor.shape[1]
+    )
+
+
 @triton.jit(do_not_specialize=["M", "splits", "drop_below"])
 def thin_products(
     along: tl.tensor,
@@ -91,7 +100,7 @@ def thin_products(
     if resident is not None:
         inside = (offs_own < num_own)[:, None] & (offs_r < T.ranks[0])
         kept = _terms_of(tl.load(address_2d(resident, offs_own[:, None], offs_r), inside, 0.0), DTYPE, ARITHMETIC)
-    accs = (tl.full([T.block_own, T.block_rank], 0.0, tl.float32),) * ADAPTERS
+    accs = (tl.full([T.block_own, T.block_rank * (4 if T.stacks else 1)], 0.0, tl.float32),) * ADAPTERS
     for step in range(split * steps, tl.minimum((split + 1) * steps, tl.cdiv(length, T.block_walk))):
         offs = step * T.block_walk + tl.arange(0, T.block_walk)
         is_real = (offs_own < num_own)[:, None] & (offs < length)[None, :]
@@ -106,7 +115,10 @@ def thin_products(
                 own_words = load_words(of_rows + (0 if T.owns_rows else M), offs_own, num_own)
                 words = load_words(of_rows + (M if T.owns_rows else 0), offs, length)
                 seen = tl.where(is_kept(own_words, words, drop_below), tile, 0.0).to(DTYPE)
-            accs += (_multiply(seen, _terms_of(factor, DTYPE, ARITHMETIC), earlier[INDEX], ARITHMETIC),)
+            if T.stacks:
+                accs += (tl.fma(tl.dot(seen, _side_by_side(factor, DTYPE)), 1.0, earlier[INDEX]),)
+            else:
+                accs += (_multiply(seen, _terms_of(factor, DTYPE, ARITHMETIC), earlier[INDEX], ARITHMETIC),)
         if resident is not None:
             part = _multiply(tile.T, kept, tl.full([T.block_walk, T.block_rank], 0.0, tl.float32), ARITHMETIC)
             lines = own_block.to(tl.int64) * length + offs[:, None]
@@ -116,7 +128,7 @@ def thin_products(
         owned = (split * ADAPTERS + INDEX).to(tl.int64) * num_own + offs_own[:, None]
         tl.store(
             along + owned * T.padded_rank + offs_r,
-            accs[INDEX],
+            tl.sum(accs[INDEX].reshape(T.block_own, T.block_rank, 4), 2) if T.stacks else accs[INDEX],
             (offs_own < num_own)[:, None] & (offs_r < T.padded_rank),
         )
 

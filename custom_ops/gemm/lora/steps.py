@@ -66,35 +66,39 @@ class Stage(NamedTuple):
 
 class Layers(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stage: Stage, x: Tensor, up: Tensor | None, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, stage: Stage, kept: Tensor, x: Tensor, up: Tensor | None, *tensors: Tensor | None
+    ) -> tuple[Tensor, ...]:
         stage = stage.with_tensors(tensors)
         results, low = stage.forward(_ops.gated_activation(x, up, *stage.group.gating) if stage.group.gating else x)
         ctx.stage = stage.without_tensors()
-        ctx.save_for_backward(x, up, low, *stage.saved)
+        ctx.save_for_backward(kept, up, low, *stage.saved)
         return tuple(results[: len(stage.group.layers)])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, up, low, *tensors = ctx.saved_tensors
-        return None, *ctx.stage.with_tensors(tensors).backward(grads, x, up, low, ctx.needs_input_grad[1:])
+        return None, None, *ctx.stage.with_tensors(tensors).backward(grads, x, up, low, ctx.needs_input_grad[2:])
 
 
 class MLP(torch.autograd.Function):
     """It keeps the two projections, and not their activation."""
 
     @staticmethod
-    def forward(ctx: Any, first: Stage, second: Stage, keeps: bool, x: Tensor, *tensors: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, first: Stage, second: Stage, keeps: bool, kept: Tensor, x: Tensor, *tensors: Tensor | None
+    ) -> Tensor:
         first, second = first.with_tensors(tensors[:13]), second.with_tensors(tensors[13:])
         (gate, up, activated), low = first.forward(x, second.group.gating, keeps)
         (out, *_), second_low = second.forward(activated)
         ctx.stages = first.without_tensors(), second.without_tensors()
-        ctx.save_for_backward(x, gate, up, low, second_low, *first.saved, *second.saved)
+        ctx.save_for_backward(kept, gate, up, low, second_low, *first.saved, *second.saved)
         return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, gate, up, low, second_low, *tensors), (needs_x, *needs) = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        (x, gate, up, low, second_low, *tensors), (needs_x, *needs) = ctx.saved_tensors, ctx.needs_input_grad[4:]
         first, second = ctx.stages[0].with_tensors(tensors[:13]), ctx.stages[1].with_tensors(tensors[13:])
         grad_gate, grad_up, *of_second = second.backward(grads, gate, up, second_low, [True, True, *needs[13:]])
         grad_x, _, *of_first = first.backward((grad_gate, grad_up), x, None, low, [needs_x, False, *needs[:13]])
-        return None, None, None, grad_x, *of_first, *of_second
+        return None, None, None, None, grad_x, *of_first, *of_second

@@ -9,6 +9,9 @@ from opweld.custom_ops.runtime.devices import DeviceInfo
 from opweld.custom_ops.runtime.launch import ceil_div
 from opweld.fake_impls.quantize import SCALE_BLOCK
 
+RANK_STEP = SCALE_BLOCK // 2
+"""So many 16-bit values take the place of a step's codes."""
+
 
 class Tiles(NamedTuple):
     """A tile is `pieces` products side by side, which take turns at the registers of their unpromoted sums."""
@@ -40,6 +43,8 @@ class Tiling:
     weight_by_blocks: bool
     quantization: Quantization | None
     """Of the result."""
+    rank: int = 0
+    """Of the adapters' operands."""
 
     @property
     def block_n(self) -> int:

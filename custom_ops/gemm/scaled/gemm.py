@@ -32,13 +32,18 @@ def multiply(
     epilogue: Epilogue = Epilogue(),  # noqa: B008  (it is immutable)
     groups: Groups | None = None,
     k_bounds: Tensor | None = None,
+    extension: dense.Extension | None = None,
 ) -> None:
-    """With `k_bounds`, expert e has the steps of K from `k_bounds[e]` to the next, and the result `out[e]`."""
+    """With `k_bounds`, expert e has the steps of K from `k_bounds[e]` to the next, and the result `out[e]`.
+
+    Only Hopper's kernel takes an `extension`, in bfloat16, or writes a gated product's projections to further `outs`.
+    """
     if not any(out.values.numel() for out in outs):
         return
     x, gpu, first = x.as_matrix(), device_info(x.codes.device), outs[0]
     operands, dtype = [*layers, epilogue.up] if epilogue.up else layers, first.dtype or first.values.dtype
     by_warpgroups = gpu.specializes_warps and hopper.fits(x, operands, dtype)
+    assert by_warpgroups or (extension is None and len(outs) == len(layers))
     if len(layers) > 1 and not by_warpgroups:
         for out, layer in zip(outs, layers, strict=True):
             multiply([out], x, [layer])
@@ -62,6 +67,7 @@ def multiply(
         x_by_blocks=x.scales.shape[1] > 1,
         weight_by_blocks=layers[0].by_blocks,
         quantization=None if first.scales is None else Quantization.of("fp8-block128", gpu),
+        rank=extension[0].shape[1] if extension else 0,
     )
     table, num_pid_m = groups.schedule(tiles.block_m)[:2] if groups else (None, ceil_div(M, tiles.block_m))
     num_pid_n = sum(ceil_div(width, tiling.block_n) for width in widths)
@@ -82,7 +88,7 @@ def multiply(
     }
     values = [out.values if out.scales is None else as_bytes(out.values) for out in outs]
     if by_warpgroups:
-        hopper.multiply(values, x, operands, tiling, stacked * num_pid_m * num_pid_n, **shared)
+        hopper.multiply(values, x, operands, extension, tiling, stacked * num_pid_m * num_pid_n, **shared)
         return
     launch(
         kernels.scaled_gemm,

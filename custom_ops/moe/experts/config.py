@@ -25,6 +25,15 @@ class GemvTiles:
     num_warps: int
 
 
+def by_warpgroups(gpu: DeviceInfo, dtype: torch.dtype, pairs: int, experts: int) -> bool:
+    return sums_by_warpgroups(gpu, dtype) and pairs > 96 * experts
+
+
+def sums_by_warpgroups(gpu: DeviceInfo, dtype: torch.dtype) -> bool:
+    """For the weights' gradients, whose tiles do not depend on an expert's load."""
+    return gpu.specializes_warps and dtype != torch.float32
+
+
 def gemm_tiles(gpu: DeviceInfo, dtype: torch.dtype, pairs: int, experts: int, gathers: bool, widens: bool) -> Tiles:
     """Tiles of a grouped GEMM. They grow with an expert's mean load, since each expert pads its last tile."""
     load = pairs / experts

@@ -4,6 +4,8 @@ The gather of tokens, the bias, the gate and the scatter back to pair order are 
 of them takes a pass over memory.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -15,13 +17,19 @@ from opweld.custom_ops.common.tile_scheduler import grouped_tile
 from opweld.custom_ops.common.tiles import address_2d, address_4d, load_float, load_tile, tile_source, tma_can_read
 from opweld.custom_ops.moe.experts import config
 from opweld.custom_ops.moe.experts.layer import Gate
-from opweld.custom_ops.moe.experts.schedule import Schedule, read_tile, schedule_tiles
-from opweld.custom_ops.moe.experts.sort import moe_sort
-from opweld.custom_ops.moe.experts.weight_grad import bias_gradient, weight_gradient
+from opweld.custom_ops.moe.experts.schedule import Schedule, list_bounds, read_tile, schedule_tiles
+from opweld.custom_ops.moe.experts.sort import moe_sort, sort_rows
+from opweld.custom_ops.moe.experts.weight_grad import bias_gradient, outer_products
 from opweld.custom_ops.runtime.devices import device_info
+from opweld.custom_ops.runtime.gluon_internals import GLUON
 from opweld.custom_ops.runtime.launch import ceil_div, launch, strided
 from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.fake_impls import experts as fake
+from opweld.fake_impls.checks import empty
+
+if GLUON.is_on:
+    with GLUON.attempt():
+        from opweld.custom_ops.moe.experts.hopper import launcher as hopper
 
 _GROUP_M = tl.constexpr(8)
 
@@ -152,6 +160,7 @@ class SortedRows:
     def __init__(self, sizes: Tensor, M: int, sorted_token_ids: Tensor | None, cover_leftovers: bool) -> None:
         self.sizes, self.M, self.sorted_token_ids, self.cover_leftovers = sizes, M, sorted_token_ids, cover_leftovers
         self._schedule: Schedule | None = None
+        self._bounds: Tensor | None = None
 
     @classmethod
     def of(cls, topk_ids: Tensor, num_experts: int, cover_leftovers: bool = False) -> "SortedRows":
@@ -164,6 +173,10 @@ class SortedRows:
         if self._schedule is None or self._schedule.block_m != block_m:
             self._schedule = schedule_tiles(self.sizes, self.M, block_m, self.cover_leftovers)
         return self._schedule
+
+    def multiplies_by_warpgroups(self, weight: Tensor, gate: Gate | None = None) -> bool:
+        gpu = device_info(weight.device)
+        return config.by_warpgroups(gpu, weight.dtype, self.M, len(weight)) and hopper.fits(weight, gate)
 
     def multiply(
         self,
@@ -184,6 +197,12 @@ class SortedRows:
         """
         gpu, (experts, _, K), N = device_info(x.device), weight.shape, out.shape[1]
         gathers, widens = top_k is not None, out.dtype != x.dtype
+        if not widens and (gathers or tma_can_read(x)) and self.multiplies_by_warpgroups(weight, gate):
+            order: Any = self.sorted_token_ids
+            x = x if top_k is None else sort_rows(empty(x, (self.M, K)), x, order, top_k)
+            schedule = self.schedule(hopper.BLOCK_M)
+            hopper.multiply(out, x, weight, bias, schedule, gate, projection, order if scatter else None)
+            return
         tiles = config.gemm_tiles(gpu, x.dtype, self.M, experts, gathers, widens)
         schedule = self.schedule(tiles.block_m)
 
@@ -220,7 +239,13 @@ class SortedRows:
         )
 
     def weight_gradient(self, out: Tensor, grad: Tensor, x: Tensor) -> None:
-        weight_gradient(out, grad, x, self.sizes)
+        """Of `x @ weight[e].T`."""
+        out, a, b = (out.mT, x, grad) if fake.is_transposed(out) else (out, grad, x)
+        if config.sums_by_warpgroups(device_info(x.device), x.dtype) and hopper.fits_outer(a, b):
+            self._bounds = list_bounds(self.sizes, self.M) if self._bounds is None else self._bounds
+            hopper.outer_products(out, a, b, self._bounds)
+        else:
+            outer_products(out, a, b, self.sizes)
 
 
 _NO_GATE = Gate("silu", 1.0, None, 0.0, interleaved=False)
@@ -240,8 +265,9 @@ def group_gemm_backward(
     weight_grads: bool,
 ) -> None:
     grad_x, grad_weight, grad_bias = outputs
-    group_gemm(grad_x, grad, weight.mT, sizes, None)
+    rows = SortedRows(sizes, x.shape[0], None, cover_leftovers=True)
+    rows.multiply(grad_x, grad, weight.mT)
     if weight_grads:
-        weight_gradient(grad_weight, grad, x, sizes)
+        rows.weight_gradient(grad_weight, grad, x)
         if bias is not None:
             bias_gradient(grad_bias, grad, sizes)

@@ -64,6 +64,21 @@ def _write_table(
         tl.store(table, earlier + count)
 
 
+@triton.jit(do_not_specialize=["M"])
+def _write_bounds(
+    bounds: tl.tensor, sizes: tl.tensor, M: tl.tensor, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr
+) -> None:
+    experts = tl.arange(0, PADDED_EXPERTS)
+    tl.store(bounds + experts, expert_bounds(sizes, M, EXPERTS, PADDED_EXPERTS)[0], experts <= EXPERTS)
+
+
+def list_bounds(sizes: Tensor, M: int) -> Tensor:
+    """Each expert's first row, and the end of the last one's."""
+    bounds = empty(sizes, (sizes.shape[0] + 1,), torch.int32)
+    launch(_write_bounds, 1, sizes.device, bounds=bounds, sizes=sizes.contiguous(), M=M, **expert_counts(sizes))
+    return bounds
+
+
 def expert_counts(sizes: Tensor) -> dict[str, int]:
     """The constants that `expert_bounds` takes."""
     return {"EXPERTS": sizes.shape[0], "PADDED_EXPERTS": power_of_two_above(sizes.shape[0] + 1)}

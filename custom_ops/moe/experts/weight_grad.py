@@ -15,7 +15,6 @@ from opweld.custom_ops.moe.experts.schedule import expert_bounds, expert_counts,
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, launch
 from opweld.custom_ops.runtime.precision import dot_precision
-from opweld.fake_impls.experts import is_transposed
 
 
 @triton.jit
@@ -99,28 +98,25 @@ def _row_sums(
     tl.store(out + expert.to(tl.int64) * N + offs_n, tl.sum(acc, 0), offs_n < N)
 
 
-def weight_gradient(out: Tensor, grad: Tensor, x: Tensor, sizes: Tensor) -> None:
-    """Of `x @ weight[e].T`, for rows that are sorted by expert."""
-    a, b = grad[None, None], x[None, None]
-    if is_transposed(out):
-        out, a, b = out.mT, b, a
-    gpu = device_info(x.device)
-    tma = gpu.has_tma and x.dtype != torch.float32 and tma_can_read(out[None], a, b)
+def outer_products(out: Tensor, left: Tensor, right: Tensor, sizes: Tensor) -> None:
+    """`out[e] = left[rows of e].T @ right[rows of e]`, for rows that are sorted by expert."""
+    a, b, gpu = left[None, None], right[None, None], device_info(out.device)
+    tma = gpu.has_tma and out.dtype != torch.float32 and tma_can_read(out[None], a, b)
     tma = tma and has_ragged_descriptor(a) and has_ragged_descriptor(b)
-    tiles, run = config.weight_grad_tiles(gpu, x.dtype, tma)
+    tiles, run = config.weight_grad_tiles(gpu, out.dtype, tma)
     launch(
         _outer_products,
         out.shape[0] * ceil_div(a.shape[3], tiles.block_m) * ceil_div(b.shape[3], run * tiles.block_n),
-        x.device,
+        out.device,
         out=tile_source(out[None], tiles.block_m, tiles.block_n, tma),
         a=ragged_source(a, tiles.block_k, tiles.block_m, tma),
         b=ragged_source(b, tiles.block_k, tiles.block_n, tma),
         M=a.shape[3],
         N=b.shape[3],
-        PRECISION=dot_precision(x.dtype),
+        PRECISION=dot_precision(out.dtype),
         RUN=run,
         **tiles.arguments(),
-        **_grouping(sizes, grad),
+        **_grouping(sizes, left),
     )
 
 

@@ -20,6 +20,9 @@ from opweld.fake_impls.quantize import SCALE_BLOCK, blocks_and_scales, empty_row
 
 
 class _RowsInFP8(SortedRows):
+    def multiplies_by_warpgroups(self, weight: Tensor, gate: Gate | None = None) -> bool:
+        return False
+
     def multiply(
         self,
         out: Tensor,

@@ -9,6 +9,8 @@ from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.gemm.dense.hopper import config, kernel, launcher
 from opweld.custom_ops.gemm.lora import launchers, ops
 from opweld.custom_ops.gemm.quantized.cases import quantized
+from opweld.custom_ops.gemm.scaled import config as scaled_config
+from opweld.custom_ops.gemm.scaled import gemm as scaled
 from opweld.custom_ops.runtime import devices, replay
 from opweld.custom_ops.runtime.launch import Launch, intercepted_launches
 from opweld.fake_impls.lora import MLP_PREFIXES, PREFIXES
@@ -23,7 +25,7 @@ def on_hopper(device, monkeypatch):
     real = devices.device_info(torch.empty(0, device=device).device)
     if not real.is_hopper:
         pytest.skip("needs a Hopper GPU, or none")
-    for module in (launchers, launcher):
+    for module in (launchers, launcher, scaled):
         monkeypatch.setattr(module, "device_info", lambda device: real._replace(specializes_warps=True, num_sms=2))
     monkeypatch.setattr(torch.autograd, "grad", torch.autograd.set_multithreading_enabled(False)(torch.autograd.grad))
 
@@ -101,10 +103,31 @@ def test_float32_adapters_get_float32_gradients(randn):
         assert (ours[name] - eager[name]).norm() < 2e-6 * eager[name].norm()
 
 
+IN_FP8 = {
+    "three layers": ("lora_linear", (144, 160, 272), (16, 0, 72), {}),
+    "an mlp": ("gated_mlp", (144,), (16, 16, 16), {"rounds_adapters": True}),
+}
+
+
+@pytest.mark.parametrize(
+    "tiles", scaled_config.BY_WARPGROUPS[::5], ids=lambda tiles: f"{tiles.block_m}x{tiles.piece_n}"
+)
+@pytest.mark.parametrize(("op", "widths", "ranks", "settings"), **cases(IN_FP8))
+def test_the_update_joins_a_product_in_fp8(op, widths, ranks, settings, tiles, launched, randn, monkeypatch):
+    monkeypatch.setattr(scaled_config, "BY_WARPGROUPS", (tiles,))
+    check_fp8(op, call_of(randn, op, widths, ranks, inputs=272, **settings))
+    assert "scaled_by_warpgroups" in launched and "update_results" not in launched
+    assert launched.count("update_gradient") == (op == "gated_mlp")  # for the gate's derivative
+
+
 @pytest.mark.parametrize("op", ["lora_linear", "gated_mlp"])
-def test_over_a_base_in_fp8(op, randn):
+def test_the_update_is_added_to_a_product_in_fp8_of_any_size(op, randn):
+    check_fp8(op, call_of(randn, op, (140, 48), (16, 16, 16), inputs=272, rounds_adapters=True))
+
+
+def check_fp8(op, call):
     """A last bit that differs tips a code, so the results are judged by their distance from the unrounded layers'."""
-    case, call = CASES[op], call_of(randn, op, (144, 48), (16, 16, 16), inputs=272, rounds_adapters=True)
+    case = CASES[op]
     ours, eager = (results_of(each, case, call | {"fp8": True}, True) for each in (case.op, case.reference))
     for name, exact in results_of(case.reference, case, call, True).items():
         if not name.endswith("weight"):
@@ -114,7 +137,7 @@ def test_over_a_base_in_fp8(op, randn):
 
 REPLAYED = JOINED | {
     "dropout": ("gated_mlp", (144,), (8, 8, 8), {"dropout_p": 0.3}),
-    "fp8": ("gated_mlp", (144,), (8, 8, 8), {"fp8": True}),
+    "fp8": ("gated_mlp", (144,), (8, 8, 8), {"fp8": True, "inputs": 144}),
 }
 
 

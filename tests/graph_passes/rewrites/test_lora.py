@@ -219,6 +219,32 @@ def test_an_mlp_in_training_keeps_its_projections_and_not_their_activation(randn
     assert saved_bytes(recorder.graphs[0], *operands) == sum(each.nbytes for each in operands) + 2 * 50 * 64 * 4
 
 
+def adapted_after_norms(x, gain, w, a, b):
+    for _ in range(2):
+        normed = F.rms_norm(x, gain.shape, gain)
+        x = x + (F.linear(normed, w) + F.linear(F.linear(normed, a), b))
+    return x
+
+
+@pytest.mark.newest
+def test_backward_runs_a_norm_again_for_the_adapters_on_it(randn):
+    operands = randn(300, 64), randn(64, grad=False), randn(64, 64, grad=False) / 8, randn(4, 64) / 8, randn(64, 4)
+    operands = [each.detach().requires_grad_(each.requires_grad) for each in operands]
+    compiled = torch.compile(adapted_after_norms, backend="opweld", options=ALWAYS)
+    assert_same_behaviour(compiled, adapted_after_norms, operands)
+    assert 2 * operands[0].nbytes < saved_bytes(compiled, *operands) < 3 * operands[0].nbytes  # each norm's input
+
+
+def test_a_normed_input_that_is_written_to_is_kept(randn):
+    def program(x, gain, w, a, b):
+        normed = F.rms_norm(x, gain.shape, gain)
+        normed[:, 0] = 3
+        return F.linear(normed, w) + F.linear(F.linear(normed, a), b)
+
+    operands = randn(30, 64), randn(64, grad=False), randn(64, 64, grad=False), randn(4, 64), randn(64, 4)
+    check(program, *operands, fused={"norm": 1, "lora": 1})
+
+
 @pytest.mark.newest
 def test_a_checkpointed_step_goes_through_inductor_and_skips_the_last_product(device):
     model, tokens = adapted(device, layers=2), tokens_for(device)

@@ -11,6 +11,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from opweld.custom_ops.attention.flash import preprocess
 from opweld.custom_ops.attention.flash.call import Call, mask_argument, padded_width
 from opweld.custom_ops.attention.flash.hopper import backward, config, forward, narrow, producer
+from opweld.custom_ops.common.hopper.descriptors import with_layout
 from opweld.custom_ops.common.hopper.wgmma import WGMMA_M
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.runtime.launch import contiguous, launch
@@ -196,7 +197,4 @@ def _is_light(call: Call) -> bool:
 
 
 def _descriptor(call: Call, tensor: Tensor, rows: int) -> TensorDescriptor:
-    """Gluon's descriptors also say how a tile lies in shared memory."""
-    plain = call.source(tensor, rows, padded_width(tensor.shape[3]), True)
-    layout = NVMMASharedLayout(128, 16, rank=len(plain.shape))
-    return TensorDescriptor(plain.base, plain.shape, plain.strides, plain.block_shape, layout)
+    return with_layout(call.source(tensor, rows, padded_width(tensor.shape[3]), True))

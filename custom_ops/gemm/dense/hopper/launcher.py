@@ -6,21 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.experimental.gluon.language import NVMMASharedLayout
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from opweld.custom_ops.common.hopper.descriptors import descriptor
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.tiles import tma_can_read
-from opweld.custom_ops.gemm.dense.epilogue import Epilogue, Layer
+from opweld.custom_ops.gemm.dense.epilogue import Epilogue, Extension, Layer
 from opweld.custom_ops.gemm.dense.hopper import config, kernel
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, strided_rows
 
 # A row number of three layers, with a tile past it, must fit in 32 bits.
 _MAX_ROWS = 1 << 29
-
-Extension = tuple[Tensor, Tensor]
-"""Two more operands, which go on along K. A layer has its own rows of both. A gate and its up layer share the first."""
 
 
 def fits(x: Tensor, layers: Sequence[Layer]) -> bool:
@@ -93,10 +89,10 @@ def _launch(
             kernel.linear_by_warpgroups,
             min(num_tiles, gpu.num_sms),
             xs[0].device,
-            **_numbered("x", [_descriptor(x, *left) for x in xs]),
-            **_numbered("weight", [_descriptor(weight, *right) for weight in weights]),
-            low=None if low is None else _descriptor(low, *left),
-            factors=None if factors is None else _descriptor(factors, *right),
+            **_numbered("x", [descriptor(x, *left) for x in xs]),
+            **_numbered("weight", [descriptor(weight, *right) for weight in weights]),
+            low=None if low is None else descriptor(low, *left),
+            factors=None if factors is None else descriptor(factors, *right),
             **_numbered("end_k", [*ends, ends[-1], ends[-1]]),
             low_rows=M,
             first_row=first_row,
@@ -114,8 +110,3 @@ def _launch(
 def _numbered(name: str, values: Sequence[Any]) -> dict[str, Any]:
     """Triton 3.6 takes no descriptor within a tuple, and mishandles a None there."""
     return {f"{name}_{index}": value for index, value in enumerate([*values, None, None][:3])}
-
-
-def _descriptor(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    layout = NVMMASharedLayout(min(2 * columns, 128), 16)
-    return TensorDescriptor(matrix, list(matrix.shape), list(matrix.stride()), [rows, columns], layout)

@@ -1,7 +1,8 @@
 """The scaled GEMM by warpgroups: a producer warp, and one or two consumers that each own 64 rows of a tile.
 
 A consumer waits for each piece's FP8 products, and adds them to its float32 sums while the other consumer multiplies.
-Scales by blocks go into that addition, and so cost nothing. T is a `config.Tiling`.
+Scales by blocks go into that addition, and so cost nothing. Adapters' updates follow in 16 bits, as further steps
+whose operands have the same bytes. T is a `config.Tiling`.
 """
 
 import triton
@@ -28,14 +29,16 @@ from opweld.custom_ops.common.hopper.pipeline import (
     stage_of,
     write_metadata,
 )
-from opweld.custom_ops.common.hopper.wgmma import WGMMA_M, coalesced_layout, positions_in
+from opweld.custom_ops.common.hopper.wgmma import WGMMA_M, acc_layout, coalesced_layout, positions_in
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.gemm.dense.epilogue import load_residual
+from opweld.custom_ops.gemm.scaled.config import RANK_STEP
 from opweld.custom_ops.gemm.scaled.tile import BLOCK_K, Tile, count_row_tiles, locate, of_layer, store_result
-from opweld.custom_ops.runtime.gluon_internals import load_by_tma
+from opweld.custom_ops.runtime.gluon_internals import load_by_tma, reinterpret
 from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 
 _TILE_WORDS = gl.constexpr(len(Tile._fields))
+_RANK_STEP = gl.constexpr(RANK_STEP)
 
 
 @gluon.jit(do_not_specialize=["M", "num_pid_n", "k_tiles", "experts", "rows_per_gate", "scale_strides", "bias_stride"])
@@ -48,6 +51,8 @@ def scaled_by_warpgroups(
     weight_0: tl.tensor_descriptor,
     weight_1: tl.tensor_descriptor,
     weight_2: tl.tensor_descriptor,
+    low: tl.tensor_descriptor,
+    factors: tl.tensor_descriptor,
     weight_scales: tl.tuple,
     scale_strides: tl.tuple,
     biases: tl.tuple,
@@ -71,7 +76,10 @@ def scaled_by_warpgroups(
     T: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
-    """A gate's up layer has the next weight, scales and bias. `scale_strides` are between experts and rows."""
+    """A gate's up layer has the next weight, scales and bias. `scale_strides` are between experts and rows.
+
+    A gated product also writes its two projections, if `outs` has them.
+    """
     CONSUMERS: gl.constexpr = T.block_m // WGMMA_M
     rows, weights = allocate_buffers(x, T.stages), allocate_buffers(weight_0, T.stages * T.pieces)
     operands = Pipeline(rows, weights, rows, allocate_barriers(T.stages, 1), allocate_barriers(T.stages, CONSUMERS))
@@ -89,7 +97,7 @@ def scaled_by_warpgroups(
         ),
         (
             operands, tiles, num_tiles, num_pid_m, num_pid_n, table, k_bounds, experts, M, widths, k_tiles, x, weight_0,
-            weight_1, weight_2, T,
+            weight_1, weight_2, low, factors, T,
         ),
         CONSUMERS,
     )  # fmt: skip
@@ -129,6 +137,8 @@ def _produce(
     weight_0: tl.tensor_descriptor,
     weight_1: tl.tensor_descriptor,
     weight_2: tl.tensor_descriptor,
+    low: tl.tensor_descriptor,
+    factors: tl.tensor_descriptor,
     T: tl.constexpr,
 ) -> None:
     step, tile_iter = 0, 0
@@ -153,6 +163,60 @@ def _produce(
                         source = weight_0 if LAYER == 0 else weight_1 if LAYER == 1 else weight_2
                         load_by_tma(source, place, full, target, pred=tile.layer == LAYER)
             step += 1
+        if T.rank:
+            step = _load_adapters(operands, step, tile, M, widths, low, factors, T)
+
+
+@gluon.jit
+def _in_16_bits(buffer: gl.shared_memory_descriptor, ROWS: tl.constexpr) -> gl.shared_memory_descriptor:
+    return reinterpret(buffer, gl.bfloat16, [ROWS, _RANK_STEP], gl.NVMMASharedLayout(128, 16))
+
+
+@gluon.jit
+def _load_adapters(
+    operands: Pipeline,
+    step: tl.tensor,
+    tile: Tile,
+    M: tl.tensor,
+    widths: tl.tuple,
+    low: tl.tensor_descriptor,
+    factors: tl.tensor_descriptor,
+    T: tl.constexpr,
+) -> tl.tensor:
+    above = 0
+    for LAYER in gl.static_range(1, gl.constexpr(T.layers)):
+        above += gl.where(tile.layer >= LAYER, widths[LAYER - 1], 0)
+    for start_r in range(0, T.rank, _RANK_STEP):
+        stage = producer_acquire(operands, step)
+        full, rows = operands.full.index(stage), _in_16_bits(operands.buffers.index(stage), T.block_m)
+        mbarrier.expect(full, low.block_type.nbytes + T.pieces * factors.block_type.nbytes)
+        load_by_tma(low, [tile.layer * M + tile.start_m, start_r], full, rows)
+        for PIECE in gl.static_range(gl.constexpr(T.pieces)):
+            target = _in_16_bits(operands.companions.index(stage * T.pieces + PIECE), T.piece_n)
+            first = PIECE * widths[0] if T.gated else above
+            load_by_tma(factors, [first + _start_of(tile, PIECE, T), start_r], full, target)
+        step += 1
+    return step
+
+
+@gluon.jit
+def _add_updates(
+    operands: Pipeline, step: tl.tensor, sums: tl.tuple, T: tl.constexpr, CONSUMER: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    totals: tl.tuple = ()
+    for PIECE in gl.static_range(gl.constexpr(T.pieces)):
+        totals += (gl.convert_layout(sums[PIECE], acc_layout(T.piece_n), assert_trivial=True),)
+    for _ in gl.static_range(0, gl.constexpr(T.rank), _RANK_STEP):
+        stage = consumer_wait(operands, step)
+        low = _in_16_bits(operands.buffers.index(stage), T.block_m).slice(CONSUMER * WGMMA_M, WGMMA_M)
+        earlier, totals = totals, ()
+        for PIECE in gl.static_range(gl.constexpr(T.pieces)):
+            factor = _in_16_bits(operands.companions.index(stage * T.pieces + PIECE), T.piece_n).permute((1, 0))
+            running = hopper.warpgroup_mma(low, factor, earlier[PIECE], is_async=True)
+            totals += (hopper.warpgroup_mma_wait(0, deps=[running]),)
+        consumer_release(operands, step)
+        step += 1
+    return totals, step
 
 
 @gluon.jit
@@ -243,17 +307,31 @@ def _consume(
         rows = offs_m if scatter is None else gl.load(scatter + offs_m, offs_m < tile.end_m, 0)
         offs_n = gl.arange(0, T.piece_n, gl.SliceLayout(0, LAYOUT))[None, :]
 
-        results: tl.tuple = ()
-        addends: tl.tuple = ()
+        unscaled, sums = sums, ()
         for PIECE in gl.static_range(PIECES):
-            result = sums[PIECE].to(gl.float32)
+            result = unscaled[PIECE].to(gl.float32)
             if not T.weight_by_blocks:
                 result *= _by_column(column_scales[PIECE], result)
             if not T.x_by_blocks:
                 result *= row_factors[:, None]
             if biases is not None:
                 result += _by_column(column_biases[PIECE].to(gl.float32), result)
-            results += (result if T.gated else with_activation(result, ACTIVATION).to(OUT_DTYPE),)
+            sums += (result,)
+        if T.rank:
+            sums, step = _add_updates(operands, step, sums, T, CONSUMER)
+
+        results: tl.tuple = ()
+        addends: tl.tuple = ()
+        for PIECE in gl.static_range(PIECES):
+            if not T.gated:
+                results += (with_activation(sums[PIECE], ACTIVATION).to(OUT_DTYPE),)
+            elif len(outs) > 1:  # Backward computes the activation again, from what is kept.
+                kept, columns = sums[PIECE].to(OUT_DTYPE), _start_of(tile, 0, T) + offs_n
+                places, mask = rows.to(gl.int64) * N + columns, (offs_m < tile.end_m) & (columns < N)
+                gl.store(outs[1 + PIECE] + places, gl.convert_layout(kept, LAYOUT), mask)
+                results += (kept.to(gl.float32),)
+            else:
+                results += (sums[PIECE],)
             addends += (load_residual(residual, rows, _start_of(tile, PIECE, T) + offs_n, M, N),)
         if T.gated:
             results = (gated(results[0], results[1], alpha, limit, up_offset, ACTIVATION).to(OUT_DTYPE),)

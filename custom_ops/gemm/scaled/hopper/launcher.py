@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.experimental.gluon.language import NVMMASharedLayout
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from opweld.custom_ops.common.tiles import TMA_ALIGNMENT, tma_can_read
-from opweld.custom_ops.gemm.scaled.config import Tiling
+from opweld.custom_ops.common.hopper.descriptors import descriptor
+from opweld.custom_ops.common.tiles import tma_can_read
+from opweld.custom_ops.gemm.dense.epilogue import Extension
+from opweld.custom_ops.gemm.scaled.config import RANK_STEP, Tiling
 from opweld.custom_ops.gemm.scaled.hopper import kernel
 from opweld.custom_ops.gemm.scaled.operands import Layer, Scaled
 from opweld.custom_ops.runtime.devices import device_info
@@ -30,19 +30,27 @@ def fits(x: Scaled, layers: Sequence[Layer], dtype: torch.dtype) -> bool:
 
 
 def multiply(
-    outs: Sequence[Tensor], x: Scaled, layers: Sequence[Layer], tiling: Tiling, num_tiles: int, **shared: Any
+    outs: Sequence[Tensor],
+    x: Scaled,
+    layers: Sequence[Layer],
+    extension: Extension | None,
+    tiling: Tiling,
+    num_tiles: int,
+    **shared: Any,
 ) -> None:
     """`layers` has a gate's up layer too."""
-    weights = [*(_descriptor(layer.codes, tiling.piece_n) for layer in layers), None, None]
+    weights = [*(descriptor(layer.codes, tiling.piece_n, SCALE_BLOCK) for layer in layers), None, None]
     bias = layers[0].bias
     launch(
         kernel.scaled_by_warpgroups,
         min(num_tiles, device_info(x.codes.device).num_sms),
         x.codes.device,
         outs=tuple(outs),
-        x=_descriptor(x.codes, tiling.block_m),
+        x=descriptor(x.codes, tiling.block_m, SCALE_BLOCK),
         x_scales=strided(contiguous(x.scales) if tiling.x_by_blocks and x.scales.stride(1) != 1 else x.scales),
         **{f"weight_{index}": weights[index] for index in range(3)},
+        low=extension and descriptor(extension[0], tiling.block_m, RANK_STEP),
+        factors=extension and descriptor(extension[1], tiling.piece_n, RANK_STEP),
         weight_scales=tuple(layer.scales for layer in layers),
         scale_strides=_scale_strides(layers[0]),
         biases=None if bias is None else tuple(layer.bias for layer in layers),
@@ -60,11 +68,3 @@ def _scale_strides(layer: Layer) -> tuple[int, ...]:
 
 def _bias_form(layer: Layer) -> object:
     return None if layer.bias is None else (layer.bias.dtype, (strided(layer.bias) or ())[1])
-
-
-def _descriptor(codes: Tensor, rows: int) -> TensorDescriptor:
-    *outer, _ = (
-        stride if size > 1 else TMA_ALIGNMENT for size, stride in zip(codes.shape, codes.stride(), strict=True)
-    )
-    block = [*[1] * (codes.dim() - 2), rows, SCALE_BLOCK]
-    return TensorDescriptor(codes, list(codes.shape), [*outer, 1], block, NVMMASharedLayout(128, 8, rank=codes.dim()))

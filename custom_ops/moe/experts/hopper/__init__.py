@@ -1,0 +1,1 @@
+"""The experts' products on Hopper, in Gluon. As in the dense layers, two warpgroups multiply and a third stores."""
