@@ -15,8 +15,11 @@ from torch import Tensor
 from opweld.benchmarks.accuracy.quality import load_with_text
 from opweld.benchmarks.reporting.table import markdown_table
 from opweld.graph_passes.recording import recorded_rewrites
+from opweld.hf.configurations import CONFIGURATIONS
+from opweld.hf.models import default_placement, load_model
 
 STEPS, WINDOW, LEARNING_RATE = 200, 256, 5e-5
+BYTES_IN_A_WINDOW = 2048
 _LINES = 10
 
 
@@ -46,12 +49,22 @@ def losses_of(
 
 def format_losses(eager: Sequence[float], ours: Sequence[float]) -> str:
     span, lines = -(-len(eager) // _LINES), []
-    for first in range(0, len(eager), span):
-        expected, actual = eager[first : first + span], ours[first : first + span]
+    for first, count in [*((first, span) for first in range(0, len(eager), span)), (0, len(eager))]:
+        expected, actual = eager[first : first + count], ours[first : first + count]
         gap = max(abs(a - b) for a, b in zip(expected, actual, strict=True))
         steps = f"{first + 1} to {first + len(expected)}"
         lines.append([steps, f"{fmean(expected):.4f}", f"{fmean(actual):.4f}", f"{gap:.1e}"])
     return markdown_table(["Steps", "Eager's mean loss", "opweld's", "Largest gap in a step"], lines)
+
+
+def load_from_scratch(name: str, text: Path) -> tuple[Any, Tensor]:
+    """A named configuration has no tokenizer, so it learns the text's bytes. A step has rows enough for FP8 to pay."""
+    tokens, length = torch.tensor(list(text.read_bytes())), BYTES_IN_A_WINDOW + 1
+    if len(tokens) < length:
+        raise ValueError(f"the text has {len(tokens)} bytes, fewer than one window of {length}")
+    torch.manual_seed(0)
+    model = load_model(name, *default_placement())
+    return model, tokens.to(model.device).unfold(0, length, length)
 
 
 def main() -> None:
@@ -60,12 +73,15 @@ def main() -> None:
     parser.add_argument("text", metavar="TEXT_FILE", type=Path)
     parser.add_argument("--precision", choices=["fp8"], help="the option opweld.precision")
     arguments = parser.parse_args()
+    from_scratch = arguments.model in CONFIGURATIONS
     try:
-        model, windows = load_with_text(arguments.model, arguments.text, WINDOW)
+        load = load_from_scratch if from_scratch else partial(load_with_text, length=WINDOW)
+        model, windows = load(arguments.model, arguments.text)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     with recorded_rewrites() as report:
-        options = {"opweld.policy": "always", "opweld.precision": arguments.precision}
+        options = {"opweld.policy": "always"} if not from_scratch else {}
+        options |= {"opweld.precision": arguments.precision}
         ours = losses_of(model, windows, STEPS, partial(torch.compile, backend="opweld", options=options))
     table = format_losses(losses_of(model, windows, STEPS), ours)
     print(f"{arguments.model} on {model.device.type}\n\n{report}\n\n{table}")

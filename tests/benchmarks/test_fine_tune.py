@@ -17,3 +17,13 @@ def test_the_loss_falls_as_eagers_does(device, monkeypatch):
     assert eager[-1] < eager[1] - 1
     assert ours == pytest.approx(eager, rel=1e-4 if device == "cpu" else 2e-2)
     assert "| 25 to 25 " in fine_tune.format_losses(eager, ours)
+
+
+def test_a_named_configuration_learns_bytes(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(fine_tune, "load_model", lambda *_: tiny_model("llama", device=device, num_hidden_layers=1))
+    (text := tmp_path / "text").write_bytes(bytes(range(100)) * 45)
+    _, windows = fine_tune.load_from_scratch("llama-1b", text)
+    assert windows.shape == (2, 2049) and windows[1, :2].tolist() == [49, 50]
+    text.write_text("short")
+    with pytest.raises(ValueError, match="5 bytes, fewer than one window"):
+        fine_tune.load_from_scratch("llama-1b", text)
