@@ -150,6 +150,8 @@ QUANTIZED = {
     "int4-m16": partial(quantized, INT4, 16),
     "int4-m16-split": partial(quantized, INT4, 16, 4096, 14336, torch.float16),
     "fp8-m16-narrow": partial(quantized, FP8, 16, 1024),
+    "fp8-by-rows-m1": partial(quantized, "v2:fp8", 1),
+    "int8-by-rows-m32": partial(quantized, "v2:int8", 32),
     "fp8-m64": partial(quantized, FP8, 64),
     "nvfp4-m2048": partial(quantized, NVFP4, 2048),
 }

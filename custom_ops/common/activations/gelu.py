@@ -47,7 +47,7 @@ def gelu_cdf(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tens
         pdf = tl.exp2(x * x * (-0.5 * LOG2_E) + _LOG2_PEAK_DENSITY)
     else:
         cubic = x * (GELU_LINEAR + GELU_CUBIC * x * x)
-        cdf = tl.where(cubic < _MIN_CUBIC, 0.0, tl.sigmoid(cubic))
+        cdf = tl.where(cubic < _MIN_CUBIC, 0.0, sigmoid(cubic, FAST=True)[0])
         # Near 1, `1 - cdf` has few bits left, and the cubic's slope is steep. So take the slope in the lower tail.
         pdf = sigmoid(-tl.abs(cubic), FAST=False)[1] * (GELU_LINEAR + 3 * GELU_CUBIC * x * x)
     return cdf, pdf

@@ -34,6 +34,7 @@ class Pass:
     num_warps: int
     num_stages: int
     stacks: bool = False
+    stacks_resident: bool = False
 
 
 class UpdateTiles(NamedTuple):

@@ -99,7 +99,8 @@ def thin_products(
 
     if resident is not None:
         inside = (offs_own < num_own)[:, None] & (offs_r < T.ranks[0])
-        kept = _terms_of(tl.load(address_2d(resident, offs_own[:, None], offs_r), inside, 0.0), DTYPE, ARITHMETIC)
+        whole = tl.load(address_2d(resident, offs_own[:, None], offs_r), inside, 0.0)
+        kept = _side_by_side(whole, DTYPE) if T.stacks_resident else _terms_of(whole, DTYPE, ARITHMETIC)
     accs = (tl.full([T.block_own, T.block_rank * (4 if T.stacks else 1)], 0.0, tl.float32),) * ADAPTERS
     for step in range(split * steps, tl.minimum((split + 1) * steps, tl.cdiv(length, T.block_walk))):
         offs = step * T.block_walk + tl.arange(0, T.block_walk)
@@ -120,7 +121,12 @@ def thin_products(
             else:
                 accs += (_multiply(seen, _terms_of(factor, DTYPE, ARITHMETIC), earlier[INDEX], ARITHMETIC),)
         if resident is not None:
-            part = _multiply(tile.T, kept, tl.full([T.block_walk, T.block_rank], 0.0, tl.float32), ARITHMETIC)
+            if T.stacks_resident:
+                even, odd = tl.dot(tile.T, kept).reshape(T.block_walk, 2 * T.block_rank, 2).split()
+                small, large = (even + odd).reshape(T.block_walk, T.block_rank, 2).split()
+                part = small + large
+            else:
+                part = _multiply(tile.T, kept, tl.full([T.block_walk, T.block_rank], 0.0, tl.float32), ARITHMETIC)
             lines = own_block.to(tl.int64) * length + offs[:, None]
             tl.store(across + lines * T.padded_rank + offs_r, part, (offs < length)[:, None] & (offs_r < T.padded_rank))
 

@@ -54,6 +54,7 @@ def load_rows_of_codes(
     expert, rows = tl.cast(expert, tl.int64), tl.arange(0, STRIP)[None, None, :, None]
     starts = weight[0].to(tl.pointer_type(tl.int8)) + (expert * F.codes.expert + strips.to(tl.int64) * F.codes.strip)
     starts = (starts + rows * (F.codes.strip // STRIP)).reshape(1, BLOCK_N, 1)
+    starts = tl.multiple_of(starts, (16, 16, 16))  # Forgotten in the reshape, and the codes would come byte by byte.
     firsts = tl.arange(0, SLICES)[:, None, None] * BLOCK_K
     offs_k = firsts + tl.arange(0, BLOCK_K)[None, None, :]
     # A weight is read once, and must not push the activations out of the caches.

@@ -7,6 +7,7 @@ from opweld.custom_ops.common.activations.glu import gated
 from opweld.custom_ops.common.activations.pointwise import with_activation
 from opweld.custom_ops.common.fp8 import decode_e4m3_or_nan
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
+from opweld.custom_ops.common.quantization import store_quantized
 from opweld.custom_ops.common.tiles import address_2d, address_3d, load_float
 from opweld.custom_ops.gemm.dense.epilogue import load_residual
 from opweld.custom_ops.gemm.scaled.tile import BLOCK_K, count_row_tiles, locate, store_result
@@ -80,11 +81,14 @@ def scaled_gemm(
         rows = tl.load(scatter + rows)
     if k_bounds is not None:
         out += tile.expert.to(tl.int64) * M * N
-    store_result(
-        result.to(OUT_DTYPE), None if residual is None else load_residual(residual, rows, offs_n[None, :], M, N), out,
-        out_scales, None if static_scale is None else tl.load(static_scale[0] + owner * static_scale[1]), gate,
-        rows_per_gate, rows, offs_m < tile.end_m, start_n, offs_n[None, :], M, N, T,
-    )  # fmt: skip
+    Q: tl.constexpr = T.quantization
+    result, mask_m, offs_n = result.to(OUT_DTYPE), offs_m < tile.end_m, offs_n[None, :]
+    if Q is not None:
+        given = None if static_scale is None else tl.load(static_scale[0] + owner * static_scale[1])
+        store_quantized(out, out_scales, given, result, rows, offs_n, mask_m, N, start_n, Q)
+    else:
+        addend = None if residual is None else load_residual(residual, rows, offs_n, M, N)
+        store_result(result, addend, out, gate, rows_per_gate, rows, mask_m, offs_n, M, N)
 
 
 @triton.jit

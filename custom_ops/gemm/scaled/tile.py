@@ -8,7 +8,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.common.quantization import store_quantized
 from opweld.custom_ops.common.tile_scheduler import grouped_tile
 from opweld.custom_ops.gemm.dense.epilogue import apply_gate
 from opweld.fake_impls.quantize import SCALE_BLOCK
@@ -83,25 +82,17 @@ def store_result(
     result: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
-    out_scales: tl.tensor,
-    static_scale: tl.tensor,
     gate: tl.tuple,
     rows_per_gate: tl.tensor,
     rows: tl.tensor,
     mask_m: tl.tensor,
-    start_n: tl.tensor,
     offs_n: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
-    T: tl.constexpr,
 ) -> None:
     """`result` has been activated and rounded. `addend` is its residual, or None."""
-    Q: tl.constexpr = T.quantization
-    if Q is not None:
-        store_quantized(out, out_scales, static_scale, result, rows, offs_n, mask_m, N, start_n, Q)
-    else:
-        if gate is not None or addend is not None:
-            result = apply_gate(result.to(tl.float32), gate, rows_per_gate, rows, offs_n, M, N)
-        if addend is not None:
-            result += addend.to(tl.float32)
-        tl.store(out + rows.to(tl.int64) * N + offs_n, result, mask_m & (offs_n < N))
+    if gate is not None or addend is not None:
+        result = apply_gate(result.to(tl.float32), gate, rows_per_gate, rows, offs_n, M, N)
+    if addend is not None:
+        result += addend.to(tl.float32)
+    tl.store(out + rows.to(tl.int64) * N + offs_n, result, mask_m & (offs_n < N))

@@ -31,6 +31,7 @@ from opweld.custom_ops.common.hopper.pipeline import (
 )
 from opweld.custom_ops.common.hopper.wgmma import WGMMA_M, acc_layout, coalesced_layout, positions_in
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
+from opweld.custom_ops.common.quantization import encode, magnitudes, scales_for
 from opweld.custom_ops.gemm.dense.epilogue import load_residual
 from opweld.custom_ops.gemm.scaled.config import RANK_STEP
 from opweld.custom_ops.gemm.scaled.tile import BLOCK_K, Tile, count_row_tiles, locate, of_layer, store_result
@@ -269,6 +270,7 @@ def _consume(
     CONSUMER: tl.constexpr,
 ) -> None:
     PIECES: gl.constexpr = T.pieces
+    Q: gl.constexpr = T.quantization
     RESULTS: gl.constexpr = 1 if T.gated else T.pieces
     LAYOUT: gl.constexpr = coalesced_layout(T.piece_n, 4)
     zero = gl.full([WGMMA_M, T.piece_n], 0, gl.int32 if T.integers else gl.float32, _acc_layout(T.piece_n))
@@ -339,13 +341,37 @@ def _consume(
         out = of_layer(outs, tile.layer) + (tile.expert.to(gl.int64) * M * N if GROUPED_BY_K else 0)
         for PIECE in gl.static_range(RESULTS):
             start_n, rounded = _start_of(tile, PIECE, T), gl.convert_layout(results[PIECE], LAYOUT)
+            mask_m = (offs_m < tile.end_m) & (start_n < N)
             if GROUPED_BY_ROWS:
                 rounded = gl.where(tile.expert < experts, rounded, 0.0)
-            store_result(
-                rounded, None if residual is None else addends[PIECE], out, out_scales,
-                None if static_scale is None else gl.load(static_scale[0] + owner * static_scale[1]), gate,
-                rows_per_gate, rows, (offs_m < tile.end_m) & (start_n < N), start_n, start_n + offs_n, M, N, T,
-            )  # fmt: skip
+            if Q is not None:
+                given = None if static_scale is None else gl.load(static_scale[0] + owner * static_scale[1])
+                first = tile.start_m + CONSUMER * WGMMA_M
+                _store_quantized(out, out_scales, given, rounded, first, start_n, tile.end_m, N, Q)
+            else:
+                addend = None if residual is None else addends[PIECE]
+                store_result(rounded, addend, out, gate, rows_per_gate, rows, mask_m, start_n + offs_n, M, N)
+
+
+@gluon.jit
+def _store_quantized(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    static_scale: tl.tensor,
+    values: tl.tensor,
+    start_m: tl.tensor,
+    start_n: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    Q: tl.constexpr,
+) -> None:
+    """The scales are stored as a vector. As a column, each would be stored once for every value that a thread has."""
+    rows, offs_n = start_m + positions_in(values, 0), start_n + positions_in(values, 1)[None, :]
+    values, is_real = gl.where(offs_n < N, values, 0.0).to(gl.float32), (rows < M) & (start_n < N)
+    factors, reciprocals = scales_for(gl.max(magnitudes(values), 1), static_scale, Q)
+    gl.store(scales + rows.to(gl.int64) * gl.cdiv(N, BLOCK_K) + start_n // BLOCK_K, factors, is_real)
+    rounded = encode(values * (reciprocals[:, None] if static_scale is None else reciprocals), Q)
+    gl.store(codes + rows[:, None].to(gl.int64) * N + offs_n, rounded, is_real[:, None] & (offs_n < N))
 
 
 @gluon.jit

@@ -22,6 +22,8 @@ class Tiling:
     block_k: int
     stages: int
     group_m: int
+    ahead: int = 0
+    prefetches: bool = True
 
 
 def pipeline_of(form: Form) -> tuple[int, int, int]:

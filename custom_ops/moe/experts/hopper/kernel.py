@@ -13,9 +13,10 @@ from opweld.custom_ops.common.hopper.pipeline import (
     consumer_wait,
     invalidate_barriers,
 )
-from opweld.custom_ops.common.hopper.wgmma import WGMMA_M, coalesced_layout, positions_in
+from opweld.custom_ops.common.hopper.wgmma import WGMMA_M, coalesced_layout, positions_in, prefetch_tile
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.moe.experts.hopper.mainloop import (
+    BLOCK_M,
     BLOCK_N,
     CONSUMERS,
     Tile,
@@ -37,6 +38,7 @@ def grouped_by_warpgroups(
     out: tl.tensor,
     left: tl.tensor_descriptor,
     right: tl.tensor_descriptor,
+    raw: tl.tensor,
     bias: tl.tensor,
     table: tl.tensor,
     scatter: tl.tensor,
@@ -62,8 +64,8 @@ def grouped_by_warpgroups(
     if gl.program_id(0) < num_tiles:
         gl.warp_specialize(
             [
-                (consume, (operands, results, table, num_tiles, left, right, bias, T, 0)),
-                (consume, (operands, results, table, num_tiles, left, right, bias, T, 1)),
+                (consume, (operands, results, table, num_tiles, left, right, raw, bias, T, 0)),
+                (consume, (operands, results, table, num_tiles, left, right, raw, bias, T, 1)),
                 (_finish, (results, table, num_tiles, out, scatter, projection, row_weights, hidden, dots, alpha, limit,
                            up_offset, ACTIVATION, T)),
             ],
@@ -94,6 +96,10 @@ def _finish(
     count = 0
     for tile_id in range(gl.program_id(0), num_tiles, gl.num_programs(0)):
         tile = locate(table, num_tiles, tile_id, T)
+        if T.form == "derivative" and T.prefetches:
+            for PART in gl.static_range(2):
+                half = (projection + PART * T.n, 2 * T.n, 1)
+                prefetch_tile(half, tile.start_m, tile.pid_n * BLOCK_N, tile.end_m, T.n, BLOCK_M, BLOCK_N)
         for consumer in range(CONSUMERS):
             first = first_row(tile, consumer)
             if first >= tile.end_m:
@@ -220,7 +226,8 @@ def _differentiate(
     # Every later address is a constant away from these, and so takes no register.
     rows, spare = offs_m.to(gl.int64), tile.end_m - offs_m
     projection, grad_projection = projection + rows * 2 * T.n + offs_n, grad_projection + rows * 2 * T.n + offs_n
-    dots += (rows * tiles_across(T) + tile.pid_n) * 2
+    dot_rows = first + positions_in(offs_m, 0)  # A column would be stored once for every value that a thread has.
+    dots += (dot_rows.to(gl.int64) * tiles_across(T) + tile.pid_n) * 2
     loaded: tl.tuple = ()
     for STEP in gl.static_range(_AHEAD):
         loaded += (_load_projection(projection, row_weights + rows, spare, offs_n, STEP, T),)
@@ -236,8 +243,8 @@ def _differentiate(
         activated = gated(gate, up, alpha, limit, up_offset, ACTIVATION)
         if hidden is not None:
             gl.store(hidden + rows * T.n + offs_n + (row * T.n + column), activated * weight, mask)
-        part = gl.sum(gl.where(mask, unweighted * activated, 0.0), 1, keep_dims=True)
-        gl.store(dots + (row * 2 * tiles_across(T) + STEP % 2), part, spare > row)
+        part = gl.sum(gl.where(mask, unweighted * activated, 0.0), 1)
+        gl.store(dots + (row * 2 * tiles_across(T) + STEP % 2), part, dot_rows + row < tile.end_m)
         if STEP + _AHEAD < STEPS:
             loaded += (_load_projection(projection, row_weights + rows, spare, offs_n, STEP + _AHEAD, T),)
 

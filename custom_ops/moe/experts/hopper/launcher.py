@@ -20,7 +20,7 @@ from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch
 from opweld.fake_impls.checks import empty
 from opweld.fake_impls.experts import is_transposed
 
-_OPTIONAL = ("bias", "scatter", "projection", "row_weights", "hidden", "dots")
+_OPTIONAL = ("raw", "bias", "scatter", "projection", "row_weights", "hidden", "dots")
 
 
 def fits(weight: Tensor, gate: Gate | None = None) -> bool:
@@ -85,7 +85,7 @@ def _by_rows(form: config.Form, out: Tensor, x: Tensor, weight: Tensor, schedule
     else:
         right = descriptor(weight, BLOCK_N, tiling.block_k)
     left = descriptor(x, WGMMA_M.value, tiling.block_k)
-    _launch(tiling, schedule.max_tiles, out=out, left=left, right=right, table=schedule.table, **more)
+    _launch(tiling, schedule.max_tiles, out=out, left=left, right=right, raw=weight, table=schedule.table, **more)
 
 
 def _launch(tiling: config.Tiling, num_pid_m: int, **arguments: Any) -> None:

@@ -22,6 +22,7 @@ from opweld.custom_ops.common.hopper.pipeline import (
     producer_commit,
 )
 from opweld.custom_ops.common.hopper.wgmma import WGMMA_M, positions_in, zero_acc
+from opweld.custom_ops.common.pdl import prefetch
 from opweld.custom_ops.common.tile_scheduler import grouped_tile
 from opweld.custom_ops.moe.experts.hopper import config
 from opweld.custom_ops.moe.experts.schedule import read_tile
@@ -92,6 +93,7 @@ def _load_next(
     num_tiles: tl.tensor,
     left: tl.tensor_descriptor,
     right: tl.tensor_descriptor,
+    raw: tl.tensor,
     T: tl.constexpr,
 ) -> _Cursor:
     step, tile_id, k, tile = cursor
@@ -113,6 +115,16 @@ def _load_next(
             start = first_row(tile, CONSUMER)
             target = operands.buffers.index(stage * CONSUMERS + CONSUMER)
             load_by_tma(left, [wrap, end, row, start] if T.form == "outer" else [start, k], full, target)
+        if T.ahead:
+            lines = gl.arange(0, 256, gl.BlockedLayout([1], [32], [4], [0]))
+            later = gl.minimum(k + T.ahead * 64, T.depth - 64)
+            own = raw + owner.to(gl.int64) * T.n * T.depth
+            if T.transposed:
+                prefetch(own + (later + lines // 4) * T.n + tile.pid_n * 256 + lines % 4 * 64, True)
+            elif T.form == "halves":
+                prefetch(own + (lines // 128 * (T.n // 2) + tile.pid_n * 128 + lines % 128) * T.depth + later, True)
+            else:
+                prefetch(own + (tile.pid_n * 256 + lines) * T.depth + later, True)
         cursor = _Cursor(step + 1, tile_id, k + T.block_k, tile)
         if tile.begin_k + k + T.block_k >= tile.end_k:
             cursor = _cursor_at(table, num_tiles, step + 1, tile_id + gl.num_programs(0), T)
@@ -127,6 +139,7 @@ def consume(
     num_tiles: tl.tensor,
     left: tl.tensor_descriptor,
     right: tl.tensor_descriptor,
+    raw: tl.tensor,
     bias: tl.tensor,
     T: tl.constexpr,
     CONSUMER: tl.constexpr,
@@ -137,11 +150,9 @@ def consume(
     if LOADS:
         cursor = _cursor_at(table, num_tiles, step, gl.program_id(0), T)
         for _ in range(T.stages):
-            cursor = _load_next(cursor, operands, table, num_tiles, left, right, T)
-    upcoming = locate(table, num_tiles, gl.program_id(0), T)
+            cursor = _load_next(cursor, operands, table, num_tiles, left, right, raw, T)
     for tile_id in range(gl.program_id(0), num_tiles, gl.num_programs(0)):
-        # The table is read a tile early, or the tensor cores would wait for it.
-        tile, upcoming = upcoming, locate(table, num_tiles, gl.minimum(tile_id + gl.num_programs(0), num_tiles - 1), T)
+        tile = locate(table, num_tiles, tile_id, T)
         k_tiles = gl.maximum(gl.cdiv(tile.end_k - tile.begin_k, T.block_k), 1)
         if LOADS or first_row(tile, CONSUMER) < tile.end_m:
             acc = zero_acc(BLOCK_N)
@@ -154,12 +165,12 @@ def consume(
                 consumer_release(operands, step)
                 step += 1
                 if LOADS:
-                    cursor = _load_next(cursor, operands, table, num_tiles, left, right, T)
+                    cursor = _load_next(cursor, operands, table, num_tiles, left, right, raw, T)
             acc = hopper.warpgroup_mma_wait(0, deps=[running])
             consumer_release(operands, step)
             step += 1
             if LOADS:
-                cursor = _load_next(cursor, operands, table, num_tiles, left, right, T)
+                cursor = _load_next(cursor, operands, table, num_tiles, left, right, raw, T)
             producer_acquire(results, count + CONSUMERS - 1)  # That is, the other consumer's turn is over.
             if bias is not None:
                 acc += addend.to(gl.float32)[None, :]
