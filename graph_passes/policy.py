@@ -177,9 +177,9 @@ def lora(setting: Setting) -> str | None:
     return None if setting.dtype in TENSOR_CORE_DTYPES else "only adapters on a float16 or bfloat16 layer gain"
 
 
-def mlp(setting: Setting, *, rows: int, widths: Sequence[int]) -> str | None:
-    """Its gain is in the epilogues of our product, which is as fast as cuBLAS's given a wave of large tiles."""
-    if reason := tiled_linear(setting, product=Product(rows, widths, widths[-1], True), streams=True):
+def trained_layers(setting: Setting, *, rows: int, widths: Sequence[int], inputs: int) -> str | None:
+    """An MLP gains by our product's epilogues, and layers on one input by sharing a product in both directions."""
+    if reason := tiled_linear(setting, product=Product(rows, widths, inputs, True), streams=True):
         return reason
     return None if rows >= MIN_JOINED_ROWS else f"it has fewer than {MIN_JOINED_ROWS:,} rows"
 

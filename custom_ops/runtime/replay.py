@@ -93,6 +93,12 @@ class _Step(NamedTuple):
     """The same launch, without Triton's launcher."""
 
 
+class _Address(int):
+    """All that a launch needs of a view, which would take microseconds to make."""
+
+    data_ptr = int.__int__
+
+
 class _Replay:
     """Buffers are numbered as the op's arguments and then those that `makers` add. A replay keeps no tensor alive."""
 
@@ -163,7 +169,10 @@ class _Watcher(TorchFunctionMode):
             return
         self._parts.add(part.data_ptr())
         source, distance = self._buffer_at(whole), part.data_ptr() - whole.data_ptr()
-        self._add(part, functools.partial(_part_of, source, distance, part.dtype, tuple(part.shape), part.stride()))
+        if interpreting():
+            self._add(part, functools.partial(_part_of, source, distance, part.dtype, tuple(part.shape), part.stride()))
+        else:
+            self._add(part, lambda buffers: _Address(buffers[source].data_ptr() + distance))
 
     def launch(self, launch: Launch) -> None:
         # What Triton does on the way, such as the interpreter's arithmetic, is part of the launch.
@@ -204,6 +213,7 @@ class _Watcher(TorchFunctionMode):
         return lambda buffers: buffers[buffer].data_ptr()
 
     def number_of(self, output: Tensor) -> int:
+        self.repeatable &= output.data_ptr() not in self._parts
         return self._only([number for number, buffer in enumerate(self.buffers) if buffer is output])
 
     def _buffer_at(self, view: Tensor) -> int:

@@ -45,7 +45,7 @@ _EARLY = (cross_entropy, log_probs, *_MOE, *_ATTENTION, cache, rope, *_DELTA_NET
 _LATE = (scaled, linear, norm, glu, quantize, embedding, unused_rows)
 REWRITES: list[Rewrite] = [
     *(module.REWRITE for module in _EARLY),
-    *(lora.IN_FP8, eight_bit.REWRITE, precision.REWRITE, lora.REWRITE, lora.MLP),
+    *(lora.IN_FP8, eight_bit.REWRITE, precision.REWRITE, lora.REWRITE, lora.MLP, lora.SIBLINGS),
     *(module.REWRITE for module in _LATE),
 ]
 

@@ -1,4 +1,4 @@
-"""Linear layers with low-rank adapters, and gated MLPs in training, with or without them.
+"""Layers with low-rank adapters, and in training gated MLPs and layers on one input, with or without them.
 
 On Hopper, a layer of many rows goes into one op with its adapter. Any other base keeps its own call, which later
 rewrites may fuse, and its adapter is added to the result.
@@ -101,7 +101,7 @@ def _as_match(layers: Sequence[Layer], results: list[Node], inputs: list[Node], 
     if fp8:
         profit = partial(policy.fp8, rows=rows, outputs=max(widths), inputs=size)
     elif not adapters:
-        profit = partial(policy.mlp, rows=rows, widths=[*widths, size])
+        profit = partial(policy.trained_layers, rows=rows, widths=widths, inputs=size)
     sized = [*(node for layer in layers for node in (layer.x, layer.result)), *(each.a.product for each in adapters)]
     return Match(
         results=results,
@@ -206,6 +206,16 @@ def _match(anchor: Node, effects: Effects, *, adapted: bool, fp8: bool = False) 
     return reduce(Match.or_else, choices) if choices else None
 
 
+def _match_siblings(anchor: Node, effects: Effects) -> Match | None:
+    """In backward they are one product, with no sum of their input's gradients after it."""
+    layer = Layer.of(anchor)
+    if not layer or layer.layout or not tensor(layer.x).requires_grad or not tensor(anchor).requires_grad:
+        return None
+    layers = with_siblings(layer) if can_share([layer]) and layer in layers_on(layer.x) else []
+    return _joined(layers, False) if len(layers) > 1 and not any(each.adapter for each in layers) else None
+
+
 REWRITE = Rewrite("lora", {*BASES, "add"}, partial(_match, adapted=True))
 IN_FP8 = Rewrite("fp8", BASES, partial(_match, adapted=True, fp8=True), precision="fp8")
 MLP = Rewrite("mlp", BASES, partial(_match, adapted=False))
+SIBLINGS = Rewrite("linear", {"linear"}, _match_siblings)

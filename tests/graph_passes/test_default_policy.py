@@ -33,13 +33,13 @@ SITES = {
     "llama-1b": {
         "prefill": "attention 0/1, linear 5/5, norm 3/3, rope 1/1, unused_rows 1/1",
         "decode": "attention 1/1, cache 1/1, linear 5/5",
-        "train": "attention 0/1, cross_entropy 1/1, embedding 1/1, mlp 1/1, norm 0/3, rope 1/1",
-        "loss": "attention 0/1, cross_entropy 1/1, embedding 1/1, mlp 1/1, norm 0/3, rope 1/1",
+        "train": "attention 0/1, cross_entropy 1/1, embedding 1/1, linear 1/1, mlp 1/1, norm 0/3, rope 1/1",
+        "loss": "attention 0/1, cross_entropy 1/1, embedding 1/1, linear 1/1, mlp 1/1, norm 0/3, rope 1/1",
     },
     "llama-8b-8L": {
         "prefill": "attention 1/1, linear 5/5, norm 3/3, rope 1/1, unused_rows 1/1",
         "decode": "attention 1/1, cache 1/1, linear 5/5",
-        "train": "attention 0/1, cross_entropy 1/1, embedding 1/1, mlp 1/1, norm 3/3, rope 1/1",
+        "train": "attention 0/1, cross_entropy 1/1, embedding 1/1, linear 1/1, mlp 1/1, norm 3/3, rope 1/1",
     },
     "qwen3-0.6b": {"decode": "attention 1/1, cache 1/1, linear 5/5"},
     "deepseek-v3-2L-16E": {"decode": "attention 1/1, cache 1/1, linear 6/6, norm 0/1, rope 0/2"},
@@ -47,18 +47,18 @@ SITES = {
     "qwen3-30b-a3b-4L": {
         "prefill": "attention 1/1, linear 3/3, moe 1/1, norm 3/3, rope 1/1, router 1/1, unused_rows 1/1",
         "decode": "attention 1/1, cache 1/1, linear 4/4, moe 1/1, router 1/1",
-        "train": "attention 0/1, cross_entropy 1/1, embedding 1/1, moe 1/1, norm 1/5, rope 1/1, router 1/1",
+        "train": "attention 0/1, cross_entropy 1/1, embedding 1/1, linear 1/1, moe 1/1, norm 1/5, rope 1/1, router 1/1",
     },
     "gpt-oss-20b-4L": {
         "prefill": "attention 2/2, linear 5/5, moe 2/2, norm 5/5, rope 2/2, router 2/2, unused_rows 1/1",
         "decode": "attention 2/2, cache 1/1, linear 7/7, moe 2/2, rope 0/1, router 2/2",
-        "train": "attention 2/2, cross_entropy 1/1, embedding 1/1, moe 2/2, norm 0/5, rope 2/2, router 2/2",
+        "train": "attention 2/2, cross_entropy 1/1, embedding 1/1, linear 2/2, moe 2/2, norm 0/5, rope 2/2, router 2/2",
     },
     "qwen3.5-9b-4L": {
         "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 10/10, norm 6/6, rope 1/1, unused_rows 1/1",
         "decode": "attention 1/1, cache 1/1, conv 1/1, gated_delta 1/1, linear 10/10, norm 1/1",
-        "train": "attention 1/1, conv 1/1, cross_entropy 1/1, embedding 1/1, gated_delta 1/1, mlp 2/2, norm 7/8, "
-        "rope 1/1",
+        "train": "attention 1/1, conv 1/1, cross_entropy 1/1, embedding 1/1, gated_delta 1/1, linear 2/2, mlp 2/2, "
+        "norm 7/8, rope 1/1",
     },
     "deepseek-v4-4L-16E": {
         "prefill": f"hyper_connection 9/9, linear 8/8, moe 2/2, norm {V4_NORMS}, rope 5/{V4_ROPES}, "

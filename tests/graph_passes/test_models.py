@@ -37,9 +37,11 @@ SITES = {
     "bert": {"attention": 2, "norm": 6},
 }
 TABLES = {"gpt2": 2, "bert": 3}
+# Sets of linear layers on one input.
+SIBLINGS = {"gpt2": 0, "gpt_neox": 0, "bloom": 0, "qwen3_next": 4}
 TRAINED = {
     family: {"mlp" if kind == "glu" else kind: count for kind, count in sites.items()}
-    | {"embedding": TABLES.get(family, 1)}
+    | {"embedding": TABLES.get(family, 1), "linear": SIBLINGS.get(family, 2)}
     for family, sites in SITES.items()
 }
 # In 16 bits a near tie between experts may fall either way. With all four chosen, there is none to break.

@@ -16,8 +16,13 @@ _LIMIT_IS_WITHIN = tl.constexpr(clamp_passes_gradient_at_bound())
 
 
 def gating_arguments(activation: str, alpha: float, limit: float | None, up_offset: float) -> dict[str, Any]:
-    """The kernel arguments that select a gate function."""
-    return {"alpha": alpha, "limit": limit, "up_offset": up_offset, "ACTIVATION": activation}
+    """The kernel arguments that select a gate function. An epilogue is bound by instructions, and None takes none."""
+    return {
+        "alpha": None if alpha == 1 else alpha,
+        "limit": limit,
+        "up_offset": up_offset or None,
+        "ACTIVATION": activation,
+    }
 
 
 NO_GATING = dict.fromkeys(gating_arguments("silu", 1.0, None, 0.0))
@@ -40,8 +45,8 @@ def _clamp(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor,
 def _cdf(gate: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each of these activations is `gate * cdf(gate)`. Returns that factor, and its derivative."""
     if ACTIVATION == "silu":
-        cdf, pdf = sigmoid(alpha * gate, FAST=False)
-        pdf *= alpha
+        cdf, pdf = sigmoid(gate if alpha is None else alpha * gate, FAST=False)
+        pdf = pdf if alpha is None else alpha * pdf
     else:
         cdf, pdf = gelu_cdf(gate, ACTIVATION)
         if ACTIVATION == "gelu":
@@ -54,7 +59,7 @@ def gated(
     gate: tl.tensor, up: tl.tensor, alpha: tl.tensor, limit: tl.tensor, up_offset: tl.tensor, ACTIVATION: tl.constexpr
 ) -> tl.tensor:
     gate, up = _clamp(gate, up, limit)
-    return gate * _cdf(gate, alpha, ACTIVATION)[0] * (up + up_offset)
+    return gate * _cdf(gate, alpha, ACTIVATION)[0] * (up if up_offset is None else up + up_offset)
 
 
 @triton.jit
@@ -69,7 +74,7 @@ def gated_gradients(
 ) -> tuple[tl.tensor, tl.tensor]:
     clamped_gate, clamped_up = _clamp(gate, up, limit)
     cdf, pdf = _cdf(clamped_gate, alpha, ACTIVATION)
-    grad_gate = grad * (clamped_up + up_offset) * (cdf + clamped_gate * pdf)
+    grad_gate = grad * (clamped_up if up_offset is None else clamped_up + up_offset) * (cdf + clamped_gate * pdf)
     grad_up = grad * clamped_gate * cdf
     if limit is not None:
         grad_gate = tl.where(_is_within(gate, limit), grad_gate, 0.0)

@@ -21,6 +21,7 @@ def _reciprocal(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sigmoid(x: tl.tensor, FAST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The value and the slope. FAST takes fewer instructions, and flushes a subnormal value to zero."""
-    value = _reciprocal(1 + tl.exp2(x * -LOG2_E)) if FAST else tl.sigmoid(x)
+    """The value and the slope. FAST takes an instruction less, and flushes a subnormal value to zero."""
+    power = tl.exp2(x * -LOG2_E)
+    value = _reciprocal(1 + power) if FAST else 0.25 * _reciprocal(tl.fma(power, 0.25, 0.25))
     return value, value * (1 - value)

@@ -7,8 +7,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from opweld.custom_ops.common.hopper.pipeline import matrix_at
 from opweld.custom_ops.common.numerics import INFINITY
-from opweld.custom_ops.common.pdl import prefetch
-from opweld.custom_ops.common.tiles import address_2d, address_4d
+from opweld.custom_ops.common.tiles import address_4d
 
 WGMMA_M = gl.constexpr(64)
 """The rows that one consumer owns."""
@@ -90,20 +89,3 @@ def store_rows(
     """As `tiles.store_tile`."""
     offs_m, offs_d = start + positions_in(tile, 0)[:, None], positions_in(tile, 1)[None, :]
     gl.store(address_4d(target, origin, head, offs_m, offs_d), tile, (offs_m < length) & (offs_d < WIDTH))
-
-
-@gluon.jit
-def prefetch_tile(
-    source: tl.tuple,
-    start_m: tl.tensor,
-    start_n: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    """Brings a tile of 16-bit values into L2. An epilogue has registers for too few loads to cover memory's latency."""
-    IN_LINE: gl.constexpr = 64
-    lines = gl.arange(0, BLOCK_M * BLOCK_N // IN_LINE, gl.BlockedLayout([1], [32], [4], [0])) * IN_LINE
-    rows, columns = gl.minimum(start_m + lines // BLOCK_N, M - 1), gl.minimum(start_n + lines % BLOCK_N, N - 1)
-    prefetch(address_2d(source, rows, columns), True)

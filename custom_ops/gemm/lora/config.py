@@ -33,8 +33,6 @@ class Pass:
     block_rank: int
     num_warps: int
     num_stages: int
-    stacks: bool = False
-    stacks_resident: bool = False
 
 
 class UpdateTiles(NamedTuple):

@@ -88,6 +88,8 @@ def thin_products(
     ADAPTERS: tl.constexpr = len(streamed)
     RANK_BLOCKS: tl.constexpr = (T.padded_rank + T.block_rank - 1) // T.block_rank
     ARITHMETIC: tl.constexpr = T.arithmetic
+    # Six products of each tile would be bound by shared memory. Three are not, and are faster than stacking.
+    STACKS: tl.constexpr = ARITHMETIC == "split" and resident is not None
     DTYPE: tl.constexpr = z[0].dtype.element_ty
     num_own, length = (M, N) if T.owns_rows else (N, M)
     own_blocks, pid = tl.cdiv(num_own, T.block_own), tl.program_id(0) // RANK_BLOCKS
@@ -100,8 +102,8 @@ def thin_products(
     if resident is not None:
         inside = (offs_own < num_own)[:, None] & (offs_r < T.ranks[0])
         whole = tl.load(address_2d(resident, offs_own[:, None], offs_r), inside, 0.0)
-        kept = _side_by_side(whole, DTYPE) if T.stacks_resident else _terms_of(whole, DTYPE, ARITHMETIC)
-    accs = (tl.full([T.block_own, T.block_rank * (4 if T.stacks else 1)], 0.0, tl.float32),) * ADAPTERS
+        kept = _side_by_side(whole, DTYPE) if STACKS else _terms_of(whole, DTYPE, ARITHMETIC)
+    accs = (tl.full([T.block_own, T.block_rank * (4 if STACKS else 1)], 0.0, tl.float32),) * ADAPTERS
     for step in range(split * steps, tl.minimum((split + 1) * steps, tl.cdiv(length, T.block_walk))):
         offs = step * T.block_walk + tl.arange(0, T.block_walk)
         is_real = (offs_own < num_own)[:, None] & (offs < length)[None, :]
@@ -116,12 +118,12 @@ def thin_products(
                 own_words = load_words(of_rows + (0 if T.owns_rows else M), offs_own, num_own)
                 words = load_words(of_rows + (M if T.owns_rows else 0), offs, length)
                 seen = tl.where(is_kept(own_words, words, drop_below), tile, 0.0).to(DTYPE)
-            if T.stacks:
+            if STACKS:
                 accs += (tl.fma(tl.dot(seen, _side_by_side(factor, DTYPE)), 1.0, earlier[INDEX]),)
             else:
                 accs += (_multiply(seen, _terms_of(factor, DTYPE, ARITHMETIC), earlier[INDEX], ARITHMETIC),)
         if resident is not None:
-            if T.stacks_resident:
+            if STACKS:
                 even, odd = tl.dot(tile.T, kept).reshape(T.block_walk, 2 * T.block_rank, 2).split()
                 small, large = (even + odd).reshape(T.block_walk, T.block_rank, 2).split()
                 part = small + large
@@ -134,7 +136,7 @@ def thin_products(
         owned = (split * ADAPTERS + INDEX).to(tl.int64) * num_own + offs_own[:, None]
         tl.store(
             along + owned * T.padded_rank + offs_r,
-            tl.sum(accs[INDEX].reshape(T.block_own, T.block_rank, 4), 2) if T.stacks else accs[INDEX],
+            tl.sum(accs[INDEX].reshape(T.block_own, T.block_rank, 4), 2) if STACKS else accs[INDEX],
             (offs_own < num_own)[:, None] & (offs_r < T.padded_rank),
         )
 

@@ -72,13 +72,19 @@ class Layers(torch.autograd.Function):
         stage = stage.with_tensors(tensors)
         results, low = stage.forward(_ops.gated_activation(x, up, *stage.group.gating) if stage.group.gating else x)
         ctx.stage = stage.without_tensors()
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(kept, up, low, *stage.saved)
         return tuple(results[: len(stage.group.layers)])
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, up, low, *tensors = ctx.saved_tensors
-        return None, None, *ctx.stage.with_tensors(tensors).backward(grads, x, up, low, ctx.needs_input_grad[2:])
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        """A layer whose result has no gradient gets none, and not zeros, which an optimizer would take a step with."""
+        (x, up, low, *tensors), needs, filled = ctx.saved_tensors, [*ctx.needs_input_grad[2:]], []
+        for index, (layer, grad) in enumerate(zip(ctx.stage.group.layers, grads, strict=True)):
+            filled.append(x.new_zeros(*x.shape[:-1], layer.outputs) if grad is None else grad)
+            if grad is None:
+                needs[2 + 4 * index : 6 + 4 * index] = [False] * 4
+        return None, None, *ctx.stage.with_tensors(tensors).backward(filled, x, up, low, needs)
 
 
 class MLP(torch.autograd.Function):

@@ -26,7 +26,7 @@ class GemvTiles:
 
 
 def by_warpgroups(gpu: DeviceInfo, dtype: torch.dtype, pairs: int, experts: int) -> bool:
-    return sums_by_warpgroups(gpu, dtype) and pairs > 96 * experts
+    return sums_by_warpgroups(gpu, dtype) and pairs > 64 * experts
 
 
 def sums_by_warpgroups(gpu: DeviceInfo, dtype: torch.dtype) -> bool:

@@ -42,7 +42,7 @@ def test_spellings(program, operands):
 
 @pytest.mark.parametrize("program", **cases(MISSES))
 def test_near_misses(program, operands):
-    check(program, *operands, fused={})
+    check(program, operands[0].detach(), *operands[1:], fused={})
 
 
 def test_an_update_that_is_used_elsewhere_stays(operands):
@@ -117,16 +117,14 @@ def test_a_layer_of_peft_is_three_calls(settings, autocast, device):
 
 
 @pytest.mark.parametrize(
-    ("targets", "calls"), [(["q_proj", "v_proj"], (1, 1)), (["v_proj"], (1, 1)), (["down_proj", "lm_head"], (1, 1))]
+    ("targets", "calls"), [(["q_proj", "v_proj"], (1, 1)), (["v_proj"], (1, 1)), (["down_proj", "lm_head"], (2, 1))]
 )
 def test_any_subset_of_layers(targets, calls, device):
     model = adapted(device, target_modules=targets)
     model.get_input_embeddings().requires_grad_()
     recorder = compared(model, device)
     assert (ops_in(recorder)["lora_linear"], ops_in(recorder)["gated_mlp"]) == calls
-    assert all(
-        node.kwargs["outputs"].__len__() == (1 if "lm_head" in targets else 3) for node in recorder.calls("lora_linear")
-    )
+    assert [len(node.kwargs["outputs"]) for node in recorder.calls("lora_linear")] == [3, 1][: calls[0]]
 
 
 def test_after_a_layer_that_holds_gate_and_up_the_activation_is_not_kept(randn):
@@ -270,3 +268,27 @@ def test_a_checkpointed_step_goes_through_inductor_and_skips_the_last_product(de
 def test_the_graph_is_cached(operands):
     with cacheable():
         torch.compile(SPELLINGS["linear"], backend="opweld", options=ALWAYS)(*operands).sum().backward()
+
+
+def test_layers_on_one_input_train_as_one_product(randn):
+    def program(x, q, k, v, bias):
+        return F.linear(x, q, bias), F.linear(x, k).sin(), F.linear(x, v)
+
+    operands = randn(2, 40, 48), randn(32, 48), randn(16, 48), randn(16, 48, grad=False), randn(32)
+    assert ops_in(check(program, *operands, fused={"linear": 1}))["lora_linear"] == 1
+    check(program, operands[0].detach(), *operands[1:], fused={})
+
+
+def test_a_sibling_that_the_loss_does_not_reach_gets_no_gradient(randn):
+    def program(x, q, k):
+        return F.linear(x, q) * (F.linear(x, k) > 0)
+
+    x, q, k = randn(40, 48), randn(32, 48), randn(32, 48)
+    recorder = Recorder()
+    for function in (
+        torch.compile(program, backend=recorder),
+        torch.compile(program, backend="opweld", options=ALWAYS),
+    ):
+        found = torch.autograd.grad(function(x, q, k).sum(), (q, k), allow_unused=True)
+        assert found[0].any() and found[1] is None
+    assert recorder.fused == {"linear": 1}

@@ -33,7 +33,6 @@ class Tiling:
     group_m: int
     segments: int = 0
     """In backward, the layers whose outputs lie end to end along K."""
-    prefetches: bool = True
 
 
 class Band(NamedTuple):

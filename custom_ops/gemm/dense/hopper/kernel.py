@@ -22,7 +22,7 @@ from opweld.custom_ops.common.hopper.pipeline import (
     producer_acquire,
     producer_commit,
 )
-from opweld.custom_ops.common.hopper.wgmma import WGMMA_M, coalesced_layout, positions_in, prefetch_tile, zero_acc
+from opweld.custom_ops.common.hopper.wgmma import WGMMA_M, coalesced_layout, positions_in, zero_acc
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.common.tile_scheduler import grouped_tile
 from opweld.custom_ops.gemm.dense.epilogue import apply_gate, load_residual
@@ -365,9 +365,6 @@ def _finish(
         for LAYER in gl.static_range(1, gl.constexpr(T.layers)):
             out = gl.where(layer == LAYER, out_1 if LAYER == 1 else out_2, out)
         offs_n = start_n + gl.arange(0, T.block_n, gl.SliceLayout(0, LAYOUT))[None, :]
-        if projections is not None and T.prefetches:
-            for PART in gl.static_range(2):
-                prefetch_tile(projections[PART], start_m, start_n, grid.M, N, T.block_m, T.block_n)
         for consumer in range(results.full.shape[0]):
             first = start_m + consumer * WGMMA_M
             addends: tl.tuple = ()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-BLOCK_M, BLOCK_N = 128, 256
+BLOCK_M, BLOCK_N, BLOCK_K = 128, 256, 64
 
 Form = Literal["plain", "halves", "interleaved", "derivative", "outer"]
 """A gated product is named for where its weight has the gate. An outer one sums over each expert's rows."""
@@ -19,13 +19,3 @@ class Tiling:
     """K, or M if the product is an outer one."""
     transposed: bool
     """Whether the right operand is contiguous along N."""
-    block_k: int
-    stages: int
-    group_m: int
-    ahead: int = 0
-    prefetches: bool = True
-
-
-def pipeline_of(form: Form) -> tuple[int, int, int]:
-    """`block_k`, `stages` and `group_m`. An outer product pads each expert's rows to a step, so its steps are short."""
-    return (32, 8, 1) if form == "outer" else (64, 4, 8)

@@ -13,12 +13,12 @@ from opweld.custom_ops.common.hopper.pipeline import (
     consumer_wait,
     invalidate_barriers,
 )
-from opweld.custom_ops.common.hopper.wgmma import WGMMA_M, coalesced_layout, positions_in, prefetch_tile
+from opweld.custom_ops.common.hopper.wgmma import WGMMA_M, coalesced_layout, positions_in
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.moe.experts.hopper.mainloop import (
-    BLOCK_M,
     BLOCK_N,
     CONSUMERS,
+    STAGES,
     Tile,
     consume,
     count_tiles,
@@ -38,7 +38,6 @@ def grouped_by_warpgroups(
     out: tl.tensor,
     left: tl.tensor_descriptor,
     right: tl.tensor_descriptor,
-    raw: tl.tensor,
     bias: tl.tensor,
     table: tl.tensor,
     scatter: tl.tensor,
@@ -54,8 +53,8 @@ def grouped_by_warpgroups(
     USE_GDC: tl.constexpr,
 ) -> None:
     """A gated product writes `projection`, and the derivative reads it."""
-    rows, weights = allocate_buffers(left, T.stages * CONSUMERS), allocate_buffers(right, T.stages)
-    operands = Pipeline(rows, weights, rows, allocate_barriers(T.stages, 1), allocate_barriers(T.stages, CONSUMERS))
+    rows, weights = allocate_buffers(left, STAGES), allocate_buffers(right, STAGES)
+    operands = Pipeline(rows, weights, rows, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, CONSUMERS))
     sums = gl.allocate_shared_memory(left.dtype, [1, WGMMA_M, BLOCK_N], gl.NVMMASharedLayout(128, 16))
     results = Pipeline(sums, sums, sums, allocate_barriers(CONSUMERS, 1), allocate_barriers(CONSUMERS, 1))
     gdc_wait_and_launch(USE_GDC)
@@ -64,8 +63,8 @@ def grouped_by_warpgroups(
     if gl.program_id(0) < num_tiles:
         gl.warp_specialize(
             [
-                (consume, (operands, results, table, num_tiles, left, right, raw, bias, T, 0)),
-                (consume, (operands, results, table, num_tiles, left, right, raw, bias, T, 1)),
+                (consume, (operands, results, table, num_tiles, left, right, bias, T, 0)),
+                (consume, (operands, results, table, num_tiles, left, right, bias, T, 1)),
                 (_finish, (results, table, num_tiles, out, scatter, projection, row_weights, hidden, dots, alpha, limit,
                            up_offset, ACTIVATION, T)),
             ],
@@ -96,10 +95,6 @@ def _finish(
     count = 0
     for tile_id in range(gl.program_id(0), num_tiles, gl.num_programs(0)):
         tile = locate(table, num_tiles, tile_id, T)
-        if T.form == "derivative" and T.prefetches:
-            for PART in gl.static_range(2):
-                half = (projection + PART * T.n, 2 * T.n, 1)
-                prefetch_tile(half, tile.start_m, tile.pid_n * BLOCK_N, tile.end_m, T.n, BLOCK_M, BLOCK_N)
         for consumer in range(CONSUMERS):
             first = first_row(tile, consumer)
             if first >= tile.end_m:

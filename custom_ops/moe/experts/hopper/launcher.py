@@ -7,12 +7,11 @@ from torch import Tensor
 
 from opweld.custom_ops.common.activations.glu import NO_GATING
 from opweld.custom_ops.common.hopper.descriptors import descriptor, with_layout
-from opweld.custom_ops.common.hopper.wgmma import WGMMA_M
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.ragged import RAGGED_TMA, create_ragged_descriptor
 from opweld.custom_ops.common.tiles import tma_can_read
 from opweld.custom_ops.moe.experts.hopper import config, kernel
-from opweld.custom_ops.moe.experts.hopper.config import BLOCK_M, BLOCK_N
+from opweld.custom_ops.moe.experts.hopper.config import BLOCK_K, BLOCK_M, BLOCK_N
 from opweld.custom_ops.moe.experts.layer import Gate
 from opweld.custom_ops.moe.experts.schedule import Schedule
 from opweld.custom_ops.runtime.devices import device_info
@@ -20,7 +19,7 @@ from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch
 from opweld.fake_impls.checks import empty
 from opweld.fake_impls.experts import is_transposed
 
-_OPTIONAL = ("raw", "bias", "scatter", "projection", "row_weights", "hidden", "dots")
+_OPTIONAL = ("bias", "scatter", "projection", "row_weights", "hidden", "dots")
 
 
 def fits(weight: Tensor, gate: Gate | None = None) -> bool:
@@ -69,23 +68,23 @@ def multiply_through_gate(
 def outer_products(out: Tensor, a: Tensor, b: Tensor, bounds: Tensor) -> None:
     """`out[e] = a[rows of e].T @ b[rows of e]`, for a contiguous `out`."""
     experts, M, N = out.shape
-    tiling = config.Tiling("outer", experts, N, M, True, *config.pipeline_of("outer"))
-    left = with_layout(create_ragged_descriptor(a, [tiling.block_k, WGMMA_M.value]))
-    right = with_layout(create_ragged_descriptor(b, [tiling.block_k, BLOCK_N]))
+    tiling = config.Tiling("outer", experts, N, M, True)
+    left = with_layout(create_ragged_descriptor(a, [BLOCK_K, BLOCK_M]))
+    right = with_layout(create_ragged_descriptor(b, [BLOCK_K, BLOCK_N]))
     _launch(tiling, experts * ceil_div(M, BLOCK_M), out=out, left=left, right=right, table=bounds, **NO_GATING)
 
 
 def _by_rows(form: config.Form, out: Tensor, x: Tensor, weight: Tensor, schedule: Schedule, **more: Any) -> None:
     experts, N, K = weight.shape
-    tiling = config.Tiling(form, experts, N, K, is_transposed(weight), *config.pipeline_of(form))
+    tiling = config.Tiling(form, experts, N, K, is_transposed(weight))
     if tiling.transposed:
-        right = descriptor(weight.mT, tiling.block_k, BLOCK_N)
+        right = descriptor(weight.mT, BLOCK_K, BLOCK_N)
     elif form == "halves":
-        right = descriptor(weight.unflatten(1, (2, N // 2)), 2, BLOCK_N // 2, tiling.block_k)
+        right = descriptor(weight.unflatten(1, (2, N // 2)), 2, BLOCK_N // 2, BLOCK_K)
     else:
-        right = descriptor(weight, BLOCK_N, tiling.block_k)
-    left = descriptor(x, WGMMA_M.value, tiling.block_k)
-    _launch(tiling, schedule.max_tiles, out=out, left=left, right=right, raw=weight, table=schedule.table, **more)
+        right = descriptor(weight, BLOCK_N, BLOCK_K)
+    left = descriptor(x, BLOCK_M, BLOCK_K)
+    _launch(tiling, schedule.max_tiles, out=out, left=left, right=right, table=schedule.table, **more)
 
 
 def _launch(tiling: config.Tiling, num_pid_m: int, **arguments: Any) -> None:

@@ -22,14 +22,13 @@ from opweld.custom_ops.common.hopper.pipeline import (
     producer_commit,
 )
 from opweld.custom_ops.common.hopper.wgmma import WGMMA_M, positions_in, zero_acc
-from opweld.custom_ops.common.pdl import prefetch
 from opweld.custom_ops.common.tile_scheduler import grouped_tile
 from opweld.custom_ops.moe.experts.hopper import config
 from opweld.custom_ops.moe.experts.schedule import read_tile
 from opweld.custom_ops.runtime.gluon_internals import load_by_tma
 
-BLOCK_M, BLOCK_N = gl.constexpr(config.BLOCK_M), gl.constexpr(config.BLOCK_N)
-CONSUMERS = gl.constexpr(2)
+BLOCK_M, BLOCK_N, BLOCK_K = gl.constexpr(config.BLOCK_M), gl.constexpr(config.BLOCK_N), gl.constexpr(config.BLOCK_K)
+CONSUMERS, STAGES, _GROUP_M = gl.constexpr(2), gl.constexpr(4), gl.constexpr(2)
 
 
 class Tile(NamedTuple):
@@ -65,7 +64,7 @@ def count_tiles(table: tl.tensor, T: tl.constexpr) -> tl.tensor:
 @gluon.jit
 def locate(table: tl.tensor, num_tiles: tl.tensor, tile_id: tl.tensor, T: tl.constexpr) -> Tile:
     """`table` is a schedule's, or in an outer product has each expert's first row."""
-    pid_m, pid_n = grouped_tile(tile_id, num_tiles // tiles_across(T), tiles_across(T), T.group_m)
+    pid_m, pid_n = grouped_tile(tile_id, num_tiles // tiles_across(T), tiles_across(T), _GROUP_M)
     if T.form == "outer":
         expert, start_m = pid_m // gl.cdiv(T.depth, BLOCK_M), pid_m % gl.cdiv(T.depth, BLOCK_M) * BLOCK_M
         tile = Tile(expert, start_m, gl.to_tensor(T.depth), pid_n, gl.load(table + expert), gl.load(table + expert + 1))
@@ -93,14 +92,13 @@ def _load_next(
     num_tiles: tl.tensor,
     left: tl.tensor_descriptor,
     right: tl.tensor_descriptor,
-    raw: tl.tensor,
     T: tl.constexpr,
 ) -> _Cursor:
     step, tile_id, k, tile = cursor
     if tile_id < num_tiles:
         stage = producer_acquire(operands, step)
         full, owner = operands.full.index(stage), gl.minimum(tile.expert, T.experts - 1)
-        mbarrier.expect(full, CONSUMERS * left.block_type.nbytes + right.block_type.nbytes)
+        mbarrier.expect(full, left.block_type.nbytes + right.block_type.nbytes)
         if T.form == "outer":  # Rows past the expert's last are read as zeros.
             wrap, end, row = to_ragged_indices(tile.begin_k, tile.end_k - tile.begin_k, k)
             place = [wrap, end, row, tile.pid_n * BLOCK_N]
@@ -111,22 +109,10 @@ def _load_next(
         else:
             place = [owner, tile.pid_n * BLOCK_N, k]
         load_by_tma(right, place, full, operands.companions.index(stage))
-        for CONSUMER in gl.static_range(CONSUMERS):
-            start = first_row(tile, CONSUMER)
-            target = operands.buffers.index(stage * CONSUMERS + CONSUMER)
-            load_by_tma(left, [wrap, end, row, start] if T.form == "outer" else [start, k], full, target)
-        if T.ahead:
-            lines = gl.arange(0, 256, gl.BlockedLayout([1], [32], [4], [0]))
-            later = gl.minimum(k + T.ahead * 64, T.depth - 64)
-            own = raw + owner.to(gl.int64) * T.n * T.depth
-            if T.transposed:
-                prefetch(own + (later + lines // 4) * T.n + tile.pid_n * 256 + lines % 4 * 64, True)
-            elif T.form == "halves":
-                prefetch(own + (lines // 128 * (T.n // 2) + tile.pid_n * 128 + lines % 128) * T.depth + later, True)
-            else:
-                prefetch(own + (tile.pid_n * 256 + lines) * T.depth + later, True)
-        cursor = _Cursor(step + 1, tile_id, k + T.block_k, tile)
-        if tile.begin_k + k + T.block_k >= tile.end_k:
+        own_place = [wrap, end, row, tile.start_m] if T.form == "outer" else [tile.start_m, k]
+        load_by_tma(left, own_place, full, operands.buffers.index(stage))
+        cursor = _Cursor(step + 1, tile_id, k + BLOCK_K, tile)
+        if tile.begin_k + k + BLOCK_K >= tile.end_k:
             cursor = _cursor_at(table, num_tiles, step + 1, tile_id + gl.num_programs(0), T)
     return cursor
 
@@ -139,7 +125,6 @@ def consume(
     num_tiles: tl.tensor,
     left: tl.tensor_descriptor,
     right: tl.tensor_descriptor,
-    raw: tl.tensor,
     bias: tl.tensor,
     T: tl.constexpr,
     CONSUMER: tl.constexpr,
@@ -149,11 +134,11 @@ def consume(
     step, count = gl.to_tensor(0), CONSUMER
     if LOADS:
         cursor = _cursor_at(table, num_tiles, step, gl.program_id(0), T)
-        for _ in range(T.stages):
-            cursor = _load_next(cursor, operands, table, num_tiles, left, right, raw, T)
+        for _ in range(STAGES):
+            cursor = _load_next(cursor, operands, table, num_tiles, left, right, T)
     for tile_id in range(gl.program_id(0), num_tiles, gl.num_programs(0)):
         tile = locate(table, num_tiles, tile_id, T)
-        k_tiles = gl.maximum(gl.cdiv(tile.end_k - tile.begin_k, T.block_k), 1)
+        k_tiles = gl.maximum(gl.cdiv(tile.end_k - tile.begin_k, BLOCK_K), 1)
         if LOADS or first_row(tile, CONSUMER) < tile.end_m:
             acc = zero_acc(BLOCK_N)
             running = _issue(operands, step, acc, False, T, CONSUMER)
@@ -165,12 +150,12 @@ def consume(
                 consumer_release(operands, step)
                 step += 1
                 if LOADS:
-                    cursor = _load_next(cursor, operands, table, num_tiles, left, right, raw, T)
+                    cursor = _load_next(cursor, operands, table, num_tiles, left, right, T)
             acc = hopper.warpgroup_mma_wait(0, deps=[running])
             consumer_release(operands, step)
             step += 1
             if LOADS:
-                cursor = _load_next(cursor, operands, table, num_tiles, left, right, raw, T)
+                cursor = _load_next(cursor, operands, table, num_tiles, left, right, T)
             producer_acquire(results, count + CONSUMERS - 1)  # That is, the other consumer's turn is over.
             if bias is not None:
                 acc += addend.to(gl.float32)[None, :]
@@ -190,10 +175,11 @@ def _issue(
     operands: Pipeline, step: tl.tensor, acc: tl.tensor, USE_ACC: tl.constexpr, T: tl.constexpr, CONSUMER: tl.constexpr
 ) -> tl.tensor:
     stage = consumer_wait(operands, step)
-    left, right = matrix_at(operands.buffers, stage * CONSUMERS + CONSUMER), operands.companions.index(stage)
+    FIRST: gl.constexpr = (CONSUMERS - 1 - CONSUMER) * WGMMA_M
+    left, right = matrix_at(operands.buffers, stage), operands.companions.index(stage)
     return hopper.warpgroup_mma(
-        left.permute((1, 0)) if T.form == "outer" else left,
-        right.reshape([T.block_k, BLOCK_N]) if T.transposed else right.reshape([BLOCK_N, T.block_k]).permute((1, 0)),
+        left.slice(FIRST, WGMMA_M, 1).permute((1, 0)) if T.form == "outer" else left.slice(FIRST, WGMMA_M),
+        right.reshape([BLOCK_K, BLOCK_N]) if T.transposed else right.reshape([BLOCK_N, BLOCK_K]).permute((1, 0)),
         acc,
         use_acc=USE_ACC,
         is_async=True,
