@@ -5,13 +5,13 @@ import dataclasses
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import torch
 
 from opweld.benchmarks.harness import forking, hardware
 from opweld.benchmarks.harness.loads import KINDS, Event, Way, select
 from opweld.benchmarks.harness.schedule import Race, Settings, run_races
+from opweld.benchmarks.harness.scripts import parse_with_output
 from opweld.benchmarks.reporting import results
 from opweld.benchmarks.reporting.results import Row
 from opweld.benchmarks.reporting.table import markdown_table
@@ -58,8 +58,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--jobs", type=int, default=hardware.cores(), metavar="N", help="processes that compile at once")
     add("--timeout", type=float, default=600, metavar="SECONDS", help="for a process to answer (default: 600)")
     add("--profile", action="store_true", help="record the engine's kernels in the JSON")
-    add("--json", type=Path, metavar="FILE", help="written again as each row ends")
-    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script out")
     return parser
 
 
@@ -74,13 +72,9 @@ def _events(arguments: argparse.Namespace) -> dict[str, Event]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = (parser := _parser()).parse_args(argv)
+    arguments = parse_with_output(parser := _parser(), argv)
     if min(arguments.limit, arguments.rounds, arguments.jobs, arguments.timeout) <= 0:
         parser.error("--limit, --rounds, --jobs and --timeout must be positive")
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        parser.error(f"cannot write to {arguments.json}")
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("this needs a CUDA device")
     device, start = torch.device(arguments.device), time.monotonic()
     try:
         events = _events(arguments)

@@ -5,12 +5,12 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from opweld.benchmarks.harness import forking, hardware
 from opweld.benchmarks.harness.schedule import Settings, run_races
+from opweld.benchmarks.harness.scripts import parse_with_output
 from opweld.benchmarks.harness.trainer_trials import RECIPES, trials_of
 from opweld.benchmarks.reporting import results
 from opweld.benchmarks.reporting.table import format_results
@@ -23,17 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("trainers", metavar="TRAINER", nargs="*", help=f"of {', '.join(RECIPES)} (default: all)")
     parser.add_argument("--model", help="in place of each trainer's own")
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="samples for each contender (default: 3)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="save every figure")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script out")
-    arguments = parser.parse_args(argv)
+    arguments = parse_with_output(parser, argv)
     if unknown := set(arguments.trainers) - RECIPES.keys():
         parser.error(f"unknown trainer {unknown.pop()!r}")
     if arguments.rounds < 1:
         parser.error("--rounds must be positive")
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        parser.error(f"cannot write to {arguments.json}")
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("this needs a CUDA device")
     forking.start_server(["opweld.benchmarks.harness.model_imports"])
     device, races = torch.device(arguments.device), []
     machine = hardware.describe(device)

@@ -5,14 +5,13 @@ from opweld.custom_ops.runtime.triton_internals import check_release
 
 _GLUON = "triton.experimental.gluon"
 _LANGUAGE, _HOPPER = f"{_GLUON}.language", f"{_GLUON}.language.nvidia.hopper"
-_BUFFER = f"{_LANGUAGE}:shared_memory_descriptor"
 _NAMES = {
     _GLUON: "constexpr_function jit",
     f"{_GLUON}.nvidia.hopper": "TensorDescriptor",
     _LANGUAGE: """
         BlockedLayout DotOperandLayout NVMMADistributedLayout NVMMASharedLayout SliceLayout SwizzledSharedLayout
         allocate_shared_memory arange atomic_add bfloat16 cast cdiv constexpr convert_layout float32 full int32 int64
-        load max maximum minimum num_programs num_warps program_id shared_memory_descriptor static_range store sum
+        load max maximum minimum num_programs num_warps program_id static_range store sum
         to_tensor uint32 uint8 warp_specialize where
     """,
     _HOPPER: """
@@ -31,5 +30,6 @@ GLUON = Feature(
 
 barrier = GLUON.get(f"{_LANGUAGE}:barrier or {_LANGUAGE}:thread_barrier")
 copy_to_shared = GLUON.get(f"{_HOPPER}:async_copy.async_load or {_HOPPER}:async_copy.async_copy_global_to_shared")
-reinterpret = GLUON.get(f"{_BUFFER}.reinterpret or {_BUFFER}._reinterpret")
+_BUFFER = GLUON.get(f"{_LANGUAGE}:shared_memory_descriptor")
+reinterpret = getattr(_BUFFER, "reinterpret", None) or getattr(_BUFFER, "_reinterpret", None)
 load_by_tma = GLUON.get(f"{_HOPPER}:tma.async_load or {_HOPPER}:tma.async_copy_global_to_shared")

@@ -166,7 +166,8 @@ class Trace:
             copies[node] = inputs[dynamo.source_of_input(node)]
             ours, theirs = ((*tensor(each).shape, *tensor(each).stride()) for each in (copies[node], node))
             for pair in zip(ours, theirs, strict=True):
-                dynamo.assume_equal(*pair)
+                if frozen(pair[0]) != frozen(pair[1]):  # Comparing their expressions takes far longer.
+                    dynamo.assume_equal(*pair)
         copies |= {node: node for node in self.shared}
         examples = ([each for node in side for each in tensors_in(value(node))] for side in (copies, copies.values()))
         copy_of = Copier(zip(*examples, strict=True))

@@ -23,6 +23,8 @@ from opweld.graph_passes.rewrites.glu import find_activation
 # A GELU that is written out takes this many steps.
 STEPS_TO_ACTIVATION = 8
 _LAST_STEPS = ("relu", "silu", "gelu", "mul", "div")
+# Every activation has one of these, which are quicker to look for than its whole spelling.
+_CURVES = frozenset({"relu", "silu", "gelu", "sigmoid", "erf", "tanh"})
 # By what `find_activation` calls them, where its alpha is not 1.
 _NAMES = {("silu", QUICK_GELU_SCALE): "quick_gelu"}
 # Inductor fuses an activation with these, so taking it alone would spare no pass.
@@ -53,7 +55,8 @@ def find_epilogues(product: Node) -> list[Epilogue]:
 
 
 def find_activated(product: Node) -> Epilogue | None:
-    for node in downstream(product, within=STEPS_TO_ACTIVATION, stop={"linear"}):
+    later = list(downstream(product, within=STEPS_TO_ACTIVATION, stop={"linear"}))
+    for node in () if _CURVES.isdisjoint(map(name_of, later)) else later:
         if name_of(node) not in _LAST_STEPS or not is_float(node) or rank(node) != rank(product):
             continue
         relu = find(node, "relu")

@@ -184,7 +184,9 @@ def _match(anchor: Node, effects: Effects, *, adapted: bool, fp8: bool = False) 
         adapter = Adapter.of(parse(anchor))
         return _over_any_base(adapter) if adapter and adapter.fits else None
     layer = Layer.of(anchor)
-    if not layer or not (adapted or tensor(anchor).requires_grad):
+    if not layer or not (
+        tensor(anchor).requires_grad or (adapted and any(each.adapter for each in layers_on(layer.x)))
+    ):
         return None
 
     def suits(layers: list[Layer]) -> bool:
@@ -212,6 +214,7 @@ def _match_siblings(anchor: Node, effects: Effects) -> Match | None:
     if not layer or layer.layout or not tensor(layer.x).requires_grad or not tensor(anchor).requires_grad:
         return None
     layers = with_siblings(layer) if can_share([layer]) and layer in layers_on(layer.x) else []
+    layers = [each for each in layers if effects.region(each.base.node) == effects.region(anchor)]
     return _joined(layers, False) if len(layers) > 1 and not any(each.adapter for each in layers) else None
 
 

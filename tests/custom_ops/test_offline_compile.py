@@ -407,6 +407,18 @@ def test_layers_by_warpgroups_fit_the_gpu_and_store_in_vectors(call, launches_of
 
 
 @pytest.mark.newest
+@pytest.mark.parametrize("call", ["experts-train", "experts-gpt-oss-train", "lora-fp8"])
+def test_products_in_training_by_warpgroups_fit_the_gpu(call, launches_of):
+    products = [launch for launch in launches_of(call, WITH_WARPGROUPS) if launch.kernel.is_gluon()]
+    assert len(products) >= 5
+    for kernel, _, _, arguments in products:
+        compiled = compile_offline(kernel, 90, arguments)
+        assert compiled.metadata.shared <= devices.H100.shared_memory
+        assert not leaves_barriers_valid(compiled.asm["ttgir"]) and resources_of(compiled).spilled_bytes <= 256
+        assert not re.search(r"st\.global\.b(8|16)", compiled.asm["ptx"])
+
+
+@pytest.mark.newest
 @pytest.mark.parametrize("call", ["layer-qkv", "varlen-short", "norm", "qkv-1"])
 def test_a_prepared_launch_has_the_parameters_that_the_kernel_declares(call, launches_of):
     for launch in launches_of(call, WITH_WARPGROUPS):
@@ -448,7 +460,7 @@ def test_the_calls_reach_every_kernel(launches_of):
     launched = {launch.kernel for call in CALLS for launch in launches_of(call, devices.H100)}
     launched |= {
         launch.kernel
-        for call in ("attention-d128-causal", "scaled-row", *BY_FOUR_WARPGROUPS, *LAYERS)
+        for call in ("attention-d128-causal", "scaled-row", "experts-train", *BY_FOUR_WARPGROUPS, *LAYERS)
         for launch in launches_of(call, WITH_WARPGROUPS)
     }
     assert all(function.fn in interpreter_internals._stand_ins.values() for function in kernels - launched)

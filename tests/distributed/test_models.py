@@ -27,7 +27,7 @@ from tests.models import VOCABULARY, tiny_model
 pytestmark = [pytest.mark.newest, pytest.mark.no_device]
 
 LAYER_SITES = Counter(norm=3, rope=1, attention=1, router=1, moe=1)
-EVERY_SITE = LAYER_SITES + Counter(embedding=1)
+EVERY_SITE = LAYER_SITES + Counter(embedding=1, linear=1)
 
 
 @contextlib.contextmanager
@@ -119,7 +119,7 @@ def under_fsdp(group):
 
 def test_under_fsdp2(ranks):
     for record in ranks.run(2, under_fsdp):
-        assert (record.fused, record.reasons) == (LAYER_SITES, [])
+        assert (record.fused, record.reasons) == (LAYER_SITES + Counter(linear=1), [])
 
 
 @small_first_bucket
@@ -194,7 +194,7 @@ def test_under_the_plans_of_transformers(ranks, tmp_path, family, expert_paralle
     one_layer(family).save_pretrained(tmp_path)
     for record in ranks.run(2, by_plan, tmp_path, expert_parallel, trains):
         # Releases differ in whether a plan shards the table, which is then no site of ours.
-        assert record.fused - Counter(embedding=1) == LAYER_SITES
+        assert record.fused - Counter(embedding=1) == LAYER_SITES + Counter(linear=int(expert_parallel))
         # In inference, q, k and v would share a launch, but each takes its weight's shard after the last is used.
         assert all("before all of its operands" in reason and not trains for reason in record.reasons)
 

@@ -19,7 +19,7 @@ from tests.graph_passes.test_models import Logits
 from tests.models import padded_batch, tiny_model
 
 DELTA_NET = ["fused_qkv", "causal_conv1d_update", "gdn_norm_gating_proj", "gated_delta_update", "gated_rms_norm"]
-TRAINED = {"conv": 1, "gated_delta": 1, "norm": 4, "mlp": 1, "embedding": 1}
+TRAINED = {"conv": 1, "gated_delta": 1, "norm": 4, "mlp": 1, "linear": 1, "embedding": 1}
 
 
 @torch.no_grad()

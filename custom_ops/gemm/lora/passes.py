@@ -57,12 +57,36 @@ def _multiply(tile: tl.tensor, terms: tl.tuple, acc: tl.tensor, ARITHMETIC: tl.c
 
 
 @triton.jit
-def _side_by_side(factor: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """A column's three terms and a zero, so that one product reads the activation for them all."""
-    small, middle, high = _terms_of(factor, dtype, "split")
-    return tl.join(tl.join(small, high), tl.join(middle, tl.zeros_like(high))).reshape(
-        factor.shape[0], 4 * factor.shape[1]
-    )
+def _load_resident(
+    resident: tl.tuple,
+    offs_own: tl.tensor,
+    num_own: tl.tensor,
+    first_r: tl.tensor,
+    dtype: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """A split factor has four columns for each of its own, with its terms, so that a tile is read once for them all.
+
+    Triton 3.6 cannot always compile a product with joined tensors, so each column is loaded four times.
+    """
+    ARITHMETIC: tl.constexpr = T.arithmetic
+    COPIES: tl.constexpr = 4 if ARITHMETIC == "split" else 1
+    columns = tl.arange(0, COPIES * T.block_rank)[None, :]
+    offs_r, term = first_r + columns // COPIES, columns % COPIES
+    inside = (offs_own < num_own)[:, None] & (offs_r < T.ranks[0]) & (term < _TERMS)
+    terms = _terms_of(tl.load(address_2d(resident, offs_own[:, None], offs_r), inside, 0.0), dtype, ARITHMETIC)
+    return tl.where(term == 0, terms[0], tl.where(term == 1, terms[1], terms[2])) if COPIES > 1 else terms[0]
+
+
+@triton.jit
+def _multiply_resident(tile: tl.tensor, kept: tl.tensor, ARITHMETIC: tl.constexpr) -> tl.tensor:
+    if ARITHMETIC == "split":
+        even, odd = tl.dot(tile, kept).reshape(tile.shape[0], kept.shape[1] // 2, 2).split()
+        small, large = (even + odd).reshape(tile.shape[0], kept.shape[1] // 4, 2).split()
+        part = small + large
+    else:
+        part = _multiply(tile, (kept,), tl.zeros((tile.shape[0], kept.shape[1]), tl.float32), ARITHMETIC)
+    return part
 
 
 @triton.jit(do_not_specialize=["M", "splits", "drop_below"])
@@ -88,22 +112,19 @@ def thin_products(
     ADAPTERS: tl.constexpr = len(streamed)
     RANK_BLOCKS: tl.constexpr = (T.padded_rank + T.block_rank - 1) // T.block_rank
     ARITHMETIC: tl.constexpr = T.arithmetic
-    # Six products of each tile would be bound by shared memory. Three are not, and are faster than stacking.
-    STACKS: tl.constexpr = ARITHMETIC == "split" and resident is not None
     DTYPE: tl.constexpr = z[0].dtype.element_ty
     num_own, length = (M, N) if T.owns_rows else (N, M)
     own_blocks, pid = tl.cdiv(num_own, T.block_own), tl.program_id(0) // RANK_BLOCKS
     own_block, split = pid % own_blocks, pid // own_blocks
     offs_own = own_block * T.block_own + tl.arange(0, T.block_own)
-    offs_r = tl.program_id(0) % RANK_BLOCKS * T.block_rank + tl.arange(0, T.block_rank)[None, :]
+    first_r = tl.program_id(0) % RANK_BLOCKS * T.block_rank
+    offs_r = first_r + tl.arange(0, T.block_rank)[None, :]
     steps = tl.cdiv(tl.cdiv(length, T.block_walk), splits)
     gdc_wait_and_launch(USE_GDC)
 
     if resident is not None:
-        inside = (offs_own < num_own)[:, None] & (offs_r < T.ranks[0])
-        whole = tl.load(address_2d(resident, offs_own[:, None], offs_r), inside, 0.0)
-        kept = _side_by_side(whole, DTYPE) if STACKS else _terms_of(whole, DTYPE, ARITHMETIC)
-    accs = (tl.full([T.block_own, T.block_rank * (4 if STACKS else 1)], 0.0, tl.float32),) * ADAPTERS
+        kept = _load_resident(resident, offs_own, num_own, first_r, DTYPE, T)
+    accs = (tl.full([T.block_own, T.block_rank], 0.0, tl.float32),) * ADAPTERS
     for step in range(split * steps, tl.minimum((split + 1) * steps, tl.cdiv(length, T.block_walk))):
         offs = step * T.block_walk + tl.arange(0, T.block_walk)
         is_real = (offs_own < num_own)[:, None] & (offs < length)[None, :]
@@ -118,17 +139,9 @@ def thin_products(
                 own_words = load_words(of_rows + (0 if T.owns_rows else M), offs_own, num_own)
                 words = load_words(of_rows + (M if T.owns_rows else 0), offs, length)
                 seen = tl.where(is_kept(own_words, words, drop_below), tile, 0.0).to(DTYPE)
-            if STACKS:
-                accs += (tl.fma(tl.dot(seen, _side_by_side(factor, DTYPE)), 1.0, earlier[INDEX]),)
-            else:
-                accs += (_multiply(seen, _terms_of(factor, DTYPE, ARITHMETIC), earlier[INDEX], ARITHMETIC),)
+            accs += (_multiply(seen, _terms_of(factor, DTYPE, ARITHMETIC), earlier[INDEX], ARITHMETIC),)
         if resident is not None:
-            if STACKS:
-                even, odd = tl.dot(tile.T, kept).reshape(T.block_walk, 2 * T.block_rank, 2).split()
-                small, large = (even + odd).reshape(T.block_walk, T.block_rank, 2).split()
-                part = small + large
-            else:
-                part = _multiply(tile.T, kept, tl.full([T.block_walk, T.block_rank], 0.0, tl.float32), ARITHMETIC)
+            part = _multiply_resident(tile.T, kept, ARITHMETIC)
             lines = own_block.to(tl.int64) * length + offs[:, None]
             tl.store(across + lines * T.padded_rank + offs_r, part, (offs < length)[:, None] & (offs_r < T.padded_rank))
 
@@ -136,7 +149,7 @@ def thin_products(
         owned = (split * ADAPTERS + INDEX).to(tl.int64) * num_own + offs_own[:, None]
         tl.store(
             along + owned * T.padded_rank + offs_r,
-            tl.sum(accs[INDEX].reshape(T.block_own, T.block_rank, 4), 2) if STACKS else accs[INDEX],
+            accs[INDEX],
             (offs_own < num_own)[:, None] & (offs_r < T.padded_rank),
         )
 

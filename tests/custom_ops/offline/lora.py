@@ -34,6 +34,8 @@ MLP = {"gate_": (4096, 2048), "up_": (4096, 2048), "down_": (2048, 4096)}
 CALLS = {
     "lora-mlp": ("gated_mlp", partial(layers, MLP, 16), True),
     "lora-float32": ("lora_linear", partial(layers, QKV, 32, rounds_adapters=False), True),
+    "lora-float32-one-row": ("lora_linear", partial(layers, QKV, 16, rows=1, rounds_adapters=False), True),
+    "lora-fp8": ("gated_mlp", partial(layers, MLP, 16, fp8=True), True),
     "lora-rank-256": ("lora_linear", partial(layers, {"": QKV[""]}, 256), True),
     "lora-dropout": ("lora_linear", with_dropout, True),
     "lora-decode": ("lora_linear", decoding, False),

@@ -76,7 +76,7 @@ def test_wide_heads(queries, grad, randn):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_gemma_4_has_wide_heads_in_its_global_layers(attention, device):
     model = Logits(tiny_model("gemma4_text", attention=attention, device=device))
-    sites = {"attention": 2, "mlp": 4, "norm": 18, "rope": 2, "embedding": 2}
+    sites = {"attention": 2, "mlp": 4, "linear": 2, "norm": 18, "rope": 2, "embedding": 2}
     recorder = check(model, **padded_batch(device=device), fused=sites, functionalize=False)
     assert [call.args[0].meta["example_value"].shape[3] for call in recorder.calls("flash_attention")] == [16, 512]
 
