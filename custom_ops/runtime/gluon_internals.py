@@ -1,5 +1,7 @@
 """What opweld's kernels need of Gluon, which is experimental. Their modules are imported only if `GLUON` is on."""
 
+from typing import Any
+
 from opweld.custom_ops.runtime.features import Feature
 from opweld.custom_ops.runtime.triton_internals import check_release
 
@@ -31,5 +33,5 @@ GLUON = Feature(
 barrier = GLUON.get(f"{_LANGUAGE}:barrier or {_LANGUAGE}:thread_barrier")
 copy_to_shared = GLUON.get(f"{_HOPPER}:async_copy.async_load or {_HOPPER}:async_copy.async_copy_global_to_shared")
 _BUFFER = GLUON.get(f"{_LANGUAGE}:shared_memory_descriptor")
-reinterpret = getattr(_BUFFER, "reinterpret", None) or getattr(_BUFFER, "_reinterpret", None)
+reinterpret: Any = getattr(_BUFFER, "reinterpret", None) or getattr(_BUFFER, "_reinterpret", None)
 load_by_tma = GLUON.get(f"{_HOPPER}:tma.async_load or {_HOPPER}:tma.async_copy_global_to_shared")
