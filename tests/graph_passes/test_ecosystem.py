@@ -84,7 +84,10 @@ def test_lora_trains_its_adapters(device):
     settings = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
     model = Logits(peft.get_peft_model(tiny_model("llama", device=device), settings))
     sites = {"lora": 6, "norm": 5, "attention": 2, "rope": 2}
-    check(model, **padded_batch(device=device), fused=sites, functionalize=False)
+    declined = None
+    if device == "cuda":  # float32 base layers stay apart from their adapters, and both read an MLP's activation.
+        sites, declined = sites | {"lora": 8, "linear": 4, "glu": 2}, "its `mul` is also used elsewhere"
+    check(model, **padded_batch(device=device), fused=sites, declined=declined, functionalize=False)
 
 
 def test_the_trainer_trains_and_saves_a_model_that_is_compiled_in_place(tmp_path):

@@ -38,7 +38,7 @@ SITES = {
 }
 TABLES = {"gpt2": 2, "bert": 3}
 # Sets of linear layers on one input.
-SIBLINGS = {"gpt2": 0, "gpt_neox": 0, "bloom": 0, "qwen3_next": 4}
+SIBLINGS = {"gpt2": 0, "gpt_neox": 0, "bloom": 0, "qwen3_next": 4, "deepseek_v4": 3}
 TRAINED = {
     family: {"mlp" if kind == "glu" else kind: count for kind, count in sites.items()}
     | {"embedding": TABLES.get(family, 1), "linear": SIBLINGS.get(family, 2)}

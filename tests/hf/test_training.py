@@ -157,6 +157,17 @@ def test_a_checkpointed_step_with_compiling_turned_off(device):
         assert_close(step(ours, batch)[0], step(plain, batch)[0])
 
 
+def test_gradients_accumulate_in_place_layer_by_layer(recorder, device):
+    model, batch = opweld.accelerate(tiny_model("llama", device=device)).train(), padded_batch(device=device)
+    first, last = (layer.mlp.down_proj.weight for layer in model.model.layers)
+    step(model, batch)
+    kept, once, seen = last.grad, last.grad.clone(), []
+    first.register_hook(lambda _: seen.append(last.grad.clone()))
+    model(**batch, labels=batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)).loss.backward()
+    assert last.grad is kept and recorder.fused["mlp"]
+    assert_close(seen, [2 * once])
+
+
 def test_a_failure_halfway_leaves_the_model_as_it_was(recorder, device):
     model, batch = opweld.accelerate(tiny_model("llama", device=device)).train(), padded_batch(device=device)
     model.gradient_checkpointing_enable()

@@ -55,10 +55,16 @@ def _linear_log_probs_gradient(
     grad = torch.zeros_like(call.entropy) if grad is None else grad
     if call.keeps_slopes and grad_entropy is None and call.needs == {"x"}:
         return {"x": (grad[:, None] * call.kept).to(call.x.dtype)}
+    head = (call.x, call.weight, call.target, call.bias, call.count)
+    settings = (call.ignore_index, call.logit_scale, call.softcap, call.most_logits)
+    entropy, lse, first_slice = call.entropy, call.lse, call.kept
+    if call.keeps_slopes:
+        # Forward cut the tokens, and backward cuts the classes. A logit that is rounded another way would not cancel
+        # with the first pass's maximum.
+        again = linear_log_probs_forward(*head, *settings, False)
+        entropy, lse, first_slice = again[1], *again[4:]
     grads = linear_log_probs_backward(
-        *(grad, grad_entropy, call.entropy, call.lse, None if call.keeps_slopes else call.kept),
-        *(call.x, call.weight, call.target, call.bias, call.count),
-        *(call.ignore_index, call.logit_scale, call.softcap, call.most_logits),
+        *(grad, grad_entropy, entropy, lse, first_slice, *head, *settings),
         *("x" in call.needs, "weight" in call.needs),
     )
     return dict(zip(("x", "weight", "bias"), grads, strict=True))

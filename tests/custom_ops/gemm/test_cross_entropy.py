@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import opweld
+from opweld.custom_ops.gemm.cross_entropy.products import Head
 from tests.graph_passes.harness import assert_same_behaviour
 
 CLASSES = 300
@@ -91,3 +92,16 @@ def test_smoothing_does_not_round_at_the_size_of_the_logits(device):
     x, weight = torch.ones(1, 1, device=device), torch.full((2, 1), 54322.0, device=device)
     loss = opweld.linear_cross_entropy(x, weight, torch.tensor([1], device=device), label_smoothing=0.1)
     assert loss.item() == pytest.approx(math.log(2), rel=1e-6)
+
+
+def test_backward_takes_its_statistics_from_the_logits_that_it_computes(randn, device, monkeypatch):
+    """A product that is cut another way may round another way. Here the two ways differ by 1 in every logit."""
+    x, weight, target = randn(6, 8), randn(CLASSES, 8, grad=False), torch.arange(6, device=device)
+
+    def gradient():
+        found = opweld.linear_log_probs(x, weight, target, most_logits=2 * CLASSES)
+        return torch.autograd.grad((found.log_probs + found.entropy).sum(), x)[0]
+
+    expected, logits = gradient(), Head.logits
+    monkeypatch.setattr(Head, "logits", lambda head, *rest: logits(head, *rest).add_(len(head.x) < len(x)))
+    torch.testing.assert_close(gradient(), expected, rtol=1e-4, atol=1e-5)

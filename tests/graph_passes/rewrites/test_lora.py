@@ -109,10 +109,11 @@ SETTINGS = {
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("settings", **cases(SETTINGS))
 def test_a_layer_of_peft_is_three_calls(settings, autocast, device):
-    ops = ops_in(compared(adapted(device, **settings), device, autocast=autocast))
+    ops = ops_in(recorder := compared(adapted(device, **settings), device, autocast=autocast))
     stays_on_cublas = device == "cuda" and "dtype" in settings and not autocast
     if "weights" not in settings:
-        assert (ops["lora_linear"], ops["gated_mlp"]) == ((4, 0) if stays_on_cublas else (2, 1))
+        with_adapters = [call for call in recorder.calls("lora_linear") if "a" in call.kwargs]
+        assert (len(with_adapters), ops["gated_mlp"]) == ((4, 0) if stays_on_cublas else (2, 1))
     assert ops["lora_linear"] >= 2 and not ops["quantized_linear"]
 
 
