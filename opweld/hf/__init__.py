@@ -18,7 +18,7 @@ _STAND_INS = ("_opweld_loss", "_opweld_batching", "_opweld_generation", "_opweld
 def accelerate(
     model: Model, cache: str | None = None, options: Mapping[str, Any] | None = None, *, loss_only: bool = False
 ) -> Model:
-    """Speed up a transformers model in place: a decoder's `generate()` and training, or an encoder's calls. Returns it.
+    """Speed up a transformers model in place: its `generate()`, a decoder's training, or an encoder's calls. Returns it.
 
     A decoder's prefill and decode steps run fused. The first call compiles, and decode steps are then replayed from one
     CUDA graph. The loop stays transformers' own, so sampling, beam search, left padding, streamers and stopping
@@ -28,31 +28,38 @@ def accelerate(
     In training, its layers and its loss are compiled, under `Trainer`, TRL or a loop of your own, with or without PEFT.
     So are its calls in between, to evaluate. Otherwise calling the model itself is unchanged.
 
+    An encoder-decoder's `generate()` runs the encoder compiled, computes the cross-attention's keys and values once,
+    and then decodes likewise. Its training is unchanged.
+
     An encoder's layers are compiled, and skip the padded tokens. Real positions are eager's. At padded ones, hidden
     states and logits are zero. A model or a call that cannot skip them is compiled whole, and logs why.
 
     Args:
-        model: A decoder that transformers can compile with a static cache, a text encoder such as BERT with or without
-            a head, or a module that wraps either, such as PEFT's or a `SentenceTransformer`. It is changed in place,
-            until `restore`. Each layer of a decoder must be full or sliding-window attention or a gated delta net, and
+        model: A decoder or an encoder-decoder that transformers can compile with a static cache, a text encoder such as
+            BERT with or without a head, or a module that wraps one, such as PEFT's or a `SentenceTransformer`. It is
+            changed in place, until `restore`.
+            Each layer of a decoder must be full or sliding-window attention or a gated delta net, and
             the attention "sdpa", "eager" or "opweld". DeepSeek-V4 is taken too.
         cache: The KV cache's format: "16-bit", "int8-group64", "fp8" or "rk8v4". By default it is "16-bit", or
             "fp8-static" if `load_quantized` found calibrated scales for it. A quantised one needs causal attention
             through transformers' attention interface, with heads of 64, 128 or 256, and sets
-            `attn_implementation="opweld"`. DeepSeek-V4 takes only "16-bit".
+            `attn_implementation="opweld"`. DeepSeek-V4 and encoder-decoders take only "16-bit".
         options: Those of `torch.compile(backend="opweld")`. `{"triton.cudagraphs": False}` decodes without a CUDA
             graph.
         loss_only: A call that passes `labels=` by keyword and needs a gradient leaves `logits` out of its output, which
             saves their memory.
 
     Raises:
-        ValueError: For any other model, or for an encoder with `cache` or `loss_only`. The model is left as it was.
+        ValueError: For any other model, or for one with an encoder and `cache` or `loss_only`. It is left as it was.
     """
     from opweld.hf.generation import Generation, default_format
 
     decoder = _decoder_in(model)
     if not _generating(decoder):
         _accelerate_encoders(decoder, cache or "16-bit", options or {}, loss_only)
+        return model
+    if decoder.config.is_encoder_decoder:
+        _accelerate_encoder_decoder(decoder, cache or "16-bit", options or {}, loss_only)
         return model
     cache = default_format(decoder) if cache is None else cache
     generation = Generation(decoder, cache, options or {})
@@ -81,13 +88,24 @@ def restore(model: Model) -> Model:
     return model
 
 
+def _accelerate_encoder_decoder(model: nn.Module, cache: str, options: Mapping[str, Any], loss_only: bool) -> None:
+    from opweld.hf.generation.encoder_decoder import EncoderDecoderGeneration
+
+    if loss_only:
+        raise ValueError(f"opweld.accelerate: {type(model).__name__} has an encoder, and loss_only=True is for decoders")
+    generation = EncoderDecoderGeneration(model, cache, options)
+    generation.try_the_cache()
+    _uninstall(model)
+    generation.install()
+
+
 def _accelerate_encoders(model: nn.Module, cache: str, options: Mapping[str, Any], loss_only: bool) -> None:
     from opweld.hf.encoder import Encoder
     from opweld.hf.encoder.finding import encoders_in, reader_of_padding
 
     subject, encoders = f"opweld.accelerate: {type(model).__name__}", encoders_in(model)
     if not encoders:
-        raise ValueError(f"{subject} is not a decoder-only model with generate(), nor a text encoder")
+        raise ValueError(f"{subject} is not a model with generate(), nor a text encoder")
     if cache != "16-bit":
         raise ValueError(f"{subject} is an encoder and has no KV cache, so it cannot take cache={cache!r}")
     if loss_only:

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -45,7 +45,7 @@ class Generation:
     def __init__(self, model: Any, format: str, options: Mapping[str, Any], caller: str = "accelerate") -> None:
         """`caller` is the public function that errors name."""
         Checks(caller, torch.device("cpu")).choice("cache", format, CODECS)
-        if reason := refusal(model, format, Options.parse(options=options)):
+        if reason := self._refusal(model, format, Options.parse(options=options)):
             raise ValueError(f"opweld.{caller}: {reason}")
         self.model, self.format, self.options, self.caller = model, format, dict(options), caller
         self.originals: dict[str, Method | None] = {}
@@ -53,6 +53,12 @@ class Generation:
         """The model's attention, if a quantised cache has had to change it."""
         self.is_installed = False
         self._start()
+
+    @staticmethod
+    def _refusal(model: Any, format: str, options: Options) -> str | None:
+        if not hasattr(model, _PREPARE_CACHE) or model.config.is_encoder_decoder:
+            return f"{type(model).__name__} is not a decoder-only model with generate()"
+        return refusal(model, format, options)
 
     def _start(self) -> None:
         self.spare: tuple[tuple[Any, ...], StepCache] | None = None
@@ -119,18 +125,28 @@ class Generation:
     def _new_cache(self, format: str, batch: int) -> StepCache:
         """Has room for one token, which tells each layer its shapes and its device, and leaves the model as it was."""
         model = self.model
-        generator = torch.random.fork_rng([model.device] if model.device.type == "cuda" else [], model.training)
-        with lasting_tensors(), attributes_restored(model), generator:
+        with self._leaving_no_trace():
             cache = self._empty_cache(format, batch)
             tokens = torch.zeros(batch, 1, dtype=torch.int64, device=model.device)
             original(model, "forward", None)(input_ids=tokens, use_cache=True, **{CACHE_ARGUMENT: cache})
         return cache
+
+    @contextlib.contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        model = self.model
+        generator = torch.random.fork_rng([model.device] if model.device.type == "cuda" else [], model.training)
+        with lasting_tensors(), attributes_restored(model), generator:
+            yield
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         generate = self._original("generate")
         if not self.is_installed:
             return generate(*args, **kwargs)
         call = Call(not makes_own_masks(self.model), is_undisturbed=runs_no_callers_code(self.model, args, kwargs))
+        return self._run(call, generate, args, kwargs)
+
+    def _run(self, call: Call, generate: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`generate` runs transformers' loop once."""
         with turn(), gradient_hooks_set_aside(self.model), contextlib.ExitStack() as stack:
             stack.callback(_current.reset, _current.set((self.model, call, kwargs)))
             stack.enter_context(method_wrapped(self.model, "prepare_inputs_for_generation", call.prepare_inputs))
@@ -184,12 +200,12 @@ class Generation:
         batch = batch_size * max(config.num_beams or 1, config.num_return_sequences or 1)
         call.purpose = (batch, format, found.key, _autocast(model), _layer_count(model))
         reason = (
-            refusal_of_call(model, config, generation_mode, arguments, kept, is_given=given is not None)
-            or refusal(model, format, Options.parse(options=self.options))
+            self._refusal_of_call(config, generation_mode, arguments, model_kwargs, is_given=given is not None)
+            or self._refusal(model, format, Options.parse(options=self.options))
             or found.obstacle
         )
         if not reason:
-            cache = self._take_cache(call.purpose)
+            cache = self._take_cache(call.purpose, model_kwargs)
             if not cache.is_in_use:
                 reason = "the model leaves its cache aside, as with gradient checkpointing in train mode"
             elif given is not None and not cache.can_resume(given):
@@ -216,6 +232,16 @@ class Generation:
         call.steps = self._prefill.under(found.key), self._decode.under(found.key)
         model_kwargs[CACHE_ARGUMENT], config.disable_compile = cache, True
 
+    def _refusal_of_call(
+        self,
+        config: GenerationConfig,
+        mode: GenerationMode,
+        arguments: Mapping[str, Any],
+        model_kwargs: Mapping[str, Any],
+        is_given: bool,
+    ) -> str | None:
+        return refusal_of_call(self.model, config, mode, arguments, model_kwargs.get(CACHE_ARGUMENT), is_given)
+
     def _cache_to_keep(self, model_kwargs: dict[str, Any], is_given: bool) -> Any:
         """Puts the format into a cache that transformers has just made, for calls that are not compiled too."""
         made = model_kwargs.get(CACHE_ARGUMENT)
@@ -228,7 +254,7 @@ class Generation:
                     vars(ours).update(vars(theirs))
         return model_kwargs.get(CACHE_ARGUMENT)
 
-    def _take_cache(self, purpose: tuple[Any, ...]) -> StepCache:
+    def _take_cache(self, purpose: tuple[Any, ...], model_kwargs: Mapping[str, Any]) -> StepCache:
         spare, self.spare = self.spare, None
         cache = spare[1] if spare and spare[0] == purpose else None
         del spare  # before another is allocated
@@ -238,10 +264,13 @@ class Generation:
     def _is_unseen(self, arguments: Mapping[str, Any], found: Survey) -> bool:
         """Whether nobody can tell how steps are run: not by a hook, by dropout's draws, or by a loop of their own."""
         model, loss = self.model, vars(self.model).get("_opweld_loss")
-        is_plain = type(model).generate is GenerationMixin.generate and not any(self.originals.values())
+        is_plain = self._runs_the_plain_loop() and not any(self.originals.values())
         is_outermost = stands_in(model, "forward", (loss or self)._forward)
         is_seen = found.is_observed or model.training or arguments.get("synced_gpus")
         return is_plain and is_outermost and not is_seen
+
+    def _runs_the_plain_loop(self) -> bool:
+        return type(self.model).generate is GenerationMixin.generate
 
     def _padding_mask(self, **arguments: Any) -> Any:
         """Leaves the making of the causal masks to the compiled step."""

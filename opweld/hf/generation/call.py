@@ -18,6 +18,7 @@ class Call:
     """It has no `cache` until transformers has settled the call's settings, and none if the call is not accelerated."""
 
     steps: tuple[Callable[..., Any], Callable[..., Any]]
+    mask_name = "attention_mask"
 
     def __init__(self, pads_masks: bool, is_undisturbed: bool) -> None:
         self.pads_masks = pads_masks
@@ -57,15 +58,21 @@ class Call:
         if inputs.get(CACHE_ARGUMENT) is None:  # Phi-3 starts again where its RoPE changes frequencies.
             cache.reset()
             self.length = 0
-        tokens = tokens_of(inputs)
+        tokens = self._tokens_of(inputs)
         if self._make_room(tokens.shape[1]):
             inputs = prepare(*args, **kwargs)
         self.length += tokens.shape[1]
-        mask = inputs.get("attention_mask")
+        mask = inputs.get(self.mask_name)
         if self.pads_masks and (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)):
-            inputs["attention_mask"] = masks.for_step(mask, tokens, cache, self.length)
+            inputs[self.mask_name] = masks.for_step(mask, tokens, cache, self.length)
         # Dynamo guards their order, and newer releases leave the mask out if nothing is padded.
         return dict(sorted((inputs | {CACHE_ARGUMENT: cache}).items()))
+
+    def _tokens_of(self, inputs: dict[str, Any]) -> Tensor:
+        return tokens_of(inputs)
+
+    def _decodes(self, inputs: dict[str, Any]) -> bool:
+        return tokens_of(inputs).shape[1] == 1
 
     def _make_room(self, tokens: int) -> bool:
         """Returns whether the cache has grown."""
@@ -76,7 +83,7 @@ class Call:
 
     def step(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         compiled_prefill, compiled_decode = self.steps
-        if tokens_of(inputs).shape[1] == 1:
+        if self._decodes(inputs):
             run = functools.partial(run_decode, compiled_decode, forward, inputs, self.pads_masks)
             outputs = self.repeater.step(inputs, run) if self.repeater else run()[1]
         else:

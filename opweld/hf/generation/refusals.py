@@ -19,8 +19,6 @@ _MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BE
 
 def refusal(model: Any, format: str, options: Options) -> str | None:
     name = type(model).__name__
-    if not hasattr(model, "_prepare_cache_for_generation") or model.config.is_encoder_decoder:
-        return f"{name} is not a decoder-only model with generate()"
     if compresses(model):
         if format != "16-bit":
             return f'{name} compresses its keys itself, so its cache must be "16-bit"'

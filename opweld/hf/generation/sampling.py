@@ -12,7 +12,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, RepetitionPenaltyLogitsProcessor
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessorList,
+    RepetitionPenaltyLogitsProcessor,
+    SuppressTokensAtBeginLogitsProcessor,
+    SuppressTokensLogitsProcessor,
+)
 
 from opweld.custom_ops.runtime.features import Feature
 from opweld.fake_impls.tokens import MAX_VOCABULARY
@@ -69,7 +76,7 @@ class FusedProcessors(LogitsProcessorList):
 def _process(processors: Sequence[Any], input_ids: Any, scores: Any, draws: bool, kwargs: dict[str, Any]) -> Tensor:
     if length := len(_split(processors)[0]):
         scores = _process(processors[: length - 1], input_ids, scores, False, kwargs)
-        scores = LogitsProcessorList(processors[length - 1 : length])(input_ids, scores, **kwargs)
+        scores = _apply(processors[length - 1], input_ids, scores, kwargs)
     run = LogitsProcessorList(processors[length:])
     if not run and not draws:
         return scores
@@ -90,6 +97,24 @@ def _process(processors: Sequence[Any], input_ids: Any, scores: Any, draws: bool
     if draws:
         assert_on_device(is_sound.all(), "generate() cannot sample from scores with a NaN, +inf or no finite value")
     return scores
+
+
+def _apply(processor: Any, input_ids: Any, scores: Any, kwargs: dict[str, Any]) -> Tensor:
+    """transformers suppresses tokens with `torch.isin`, which for Whisper's list sorts and waits for the device."""
+    if is_plain(processor, SuppressTokensLogitsProcessor, "suppress_tokens"):
+        tokens, applies = processor.suppress_tokens, True
+    elif is_plain(processor, SuppressTokensAtBeginLogitsProcessor, "begin_suppress_tokens", "begin_index"):
+        tokens, applies = processor.begin_suppress_tokens, input_ids.shape[-1] == processor.begin_index
+    else:
+        tokens = None
+    if not isinstance(tokens, Tensor) or tokens.dtype != torch.int64 or type(scores) is not Tensor:
+        return LogitsProcessorList([processor])(input_ids, scores, **kwargs)
+    if not applies:
+        return scores
+    width = scores.shape[-1]
+    places = tokens.to(scores.device).flatten().clamp(-1, width)  # Tokens outside the vocabulary go to a spare flag.
+    flags = scores.new_zeros(width + 1, dtype=torch.bool).index_fill_(0, places, True)
+    return scores.masked_fill(flags[:width], -torch.inf)
 
 
 def _split(processors: Sequence[Any]) -> tuple[list[Any], Warpers, Tensor | None]:
