@@ -1,7 +1,9 @@
-"""A real checkpoint on real, padded sentences."""
+"""Real checkpoints on real, padded sentences, and on speech."""
 
 import copy
 import os
+import wave
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,9 +11,13 @@ import transformers
 
 import opweld
 from opweld.hf import encoder
+from tests.graph_passes.harness import Recorder
+from tests.hf.support import notices
 
 # A machine with no network can point this at a copy.
 MINILM = os.environ.get("OPWELD_TEST_MINILM", "sentence-transformers/all-MiniLM-L6-v2")
+T5 = os.environ.get("OPWELD_TEST_T5", "google-t5/t5-small")
+WHISPER = os.environ.get("OPWELD_TEST_WHISPER", "openai/whisper-tiny")
 SENTENCES = [
     "The cat slept on the warm windowsill all afternoon, and did not stir when the postman rang twice.",
     "A kitten is napping in the sun.",
@@ -87,3 +93,59 @@ def test_colberts_masked_queries_are_refused():
     model[0].query_expansion = {"strategy": "fixed", "length": 32}
     with pytest.raises(ValueError, match="has query expansion, which may read the padded positions"):
         opweld.accelerate(model)
+
+
+@pytest.fixture
+def with_twin(device, monkeypatch, caplog):
+    """Loads a model and an accelerated copy. Without a GPU no code is generated, which would take minutes."""
+    torch.compiler.reset()
+    monkeypatch.setenv("OPWELD_POLICY", "always")
+    if device == "cpu":
+        monkeypatch.setattr("opweld.hf.steps.backend", Recorder(functionalize=False))
+
+    def load(auto_class, name):
+        plain = auto_class.from_pretrained(name, dtype=torch.float32).to(device)
+        return opweld.accelerate(copy.deepcopy(plain)), plain
+
+    return load
+
+
+def test_t5_translates_as_transformers_does(with_twin, device, caplog):
+    ours, plain = with_twin(transformers.AutoModelForSeq2SeqLM, T5)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(T5)
+    prompts = [f"translate English to German: {text}" for text in ("The house is wonderful.", *SENTENCES[1:3])]
+    batch = tokenizer(prompts, padding=True, return_tensors="pt").to(device)
+    for beams in (1, 2):
+        actual, expected = (model.generate(**batch, max_new_tokens=16, num_beams=beams) for model in (ours, plain))
+        assert actual.equal(expected)
+        assert tokenizer.decode(actual[0], skip_special_tokens=True) == "Das Haus ist wunderbar."
+    assert ours._opweld_generation.spare and notices(caplog) == []
+
+
+def speech():
+    """Three seconds of a synthetic voice, at 16 kHz."""
+    with wave.open(str(Path(__file__).with_name("speech.wav"))) as file:
+        return torch.frombuffer(bytearray(file.readframes(file.getnframes())), dtype=torch.int16).numpy() / 2**15
+
+
+def test_whisper_transcribes_as_transformers_does(with_twin, device, caplog):
+    ours, plain = with_twin(transformers.AutoModelForSpeechSeq2Seq, WHISPER)
+    processor = transformers.AutoProcessor.from_pretrained(WHISPER)
+    features = processor(speech(), sampling_rate=16000, return_tensors="pt").input_features.to(device)
+    actual, expected = (model.generate(features, return_timestamps=True) for model in (ours, plain))
+    assert actual.equal(expected)
+    assert "slept on the warm window" in processor.decode(actual[0], skip_special_tokens=True)
+    assert ours._opweld_generation.spare and notices(caplog) == []
+
+
+@pytest.mark.slow
+def test_whispers_pipeline_takes_long_audio(with_twin, device, caplog):
+    processor = transformers.AutoProcessor.from_pretrained(WHISPER)
+    parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor, "device": device}
+    audio = torch.nn.functional.pad(torch.from_numpy(speech()).float(), (0, 14 * 16000)).repeat(2).numpy()
+    actual, expected = (
+        transformers.pipeline("automatic-speech-recognition", model, **parts)(audio, return_timestamps=True)
+        for model in with_twin(transformers.AutoModelForSpeechSeq2Seq, WHISPER)
+    )
+    assert actual == expected and "warm window" in actual["text"]
+    assert notices(caplog) == []

@@ -151,7 +151,7 @@ def baselines_for(model: Any, task: type[Task]) -> list[Contender]:
     """Every baseline that can do this task on this model, whether its package is installed or not."""
     if task.package == "diffusers":
         return [INDUCTOR, *[TORCHAO] * bool(task.weights), EAGER]
-    decodes, has_window = task in (Decode, Generate), _has_window(model.config.get_text_config())
+    decodes, has_window = issubclass(task, Decode | Generate), _has_window(model.config.get_text_config())
     # SDPA is at its best where nothing is masked, or only what `is_causal` or padding hides.
     suits_flex = has_window or not model._supports_sdpa or (task.trains and task.needs_mask)
     drops_mask, uses_fla = not task.needs_mask and _can_drop_mask(model), _can_use_fla(model)

@@ -1,4 +1,4 @@
-"""The benchmarks' models: those of the other commands, and named ones that take images or latents."""
+"""The benchmarks' models: those of the other commands, and named ones that take images, audio or latents."""
 
 import enum
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from opweld.benchmarks.harness.forking import hidden
-from opweld.hf.configurations import DIFFUSION_CONFIGURATIONS, VISION_CONFIGURATIONS
+from opweld.hf.configurations import DIFFUSION_CONFIGURATIONS, SPEECH_CONFIGURATIONS, VISION_CONFIGURATIONS
 from opweld.hf.models import is_decoder, load_config, load_model, random_model
 
 DTYPE = torch.bfloat16
@@ -17,6 +17,7 @@ class Kind(enum.Enum):
     DECODER = "a causal language model"
     ENCODER = "an encoder"
     """With or without a decoder after it."""
+    SPEECH = "a speech model"
     VISION = "a vision model"
     DIFFUSION = "a diffusion model"
 
@@ -26,6 +27,8 @@ def kind_of(name: str) -> Kind:
         return Kind.DIFFUSION
     if name in VISION_CONFIGURATIONS:
         return Kind.VISION
+    if name in SPEECH_CONFIGURATIONS:
+        return Kind.SPEECH
     with hidden("fla"):
         return Kind.DECODER if is_decoder(load_config(name)) else Kind.ENCODER
 
@@ -41,6 +44,10 @@ def load(name: str, device: torch.device) -> Any:
             return torch.nn.Module.to(model_class(**settings), DTYPE).eval()
     if name in VISION_CONFIGURATIONS:
         return random_model(transformers.AutoConfig.for_model(**VISION_CONFIGURATIONS[name]), device, DTYPE)
+    if name in SPEECH_CONFIGURATIONS:
+        config = transformers.AutoConfig.for_model(**SPEECH_CONFIGURATIONS[name])
+        with device:
+            return transformers.AutoModelForSpeechSeq2Seq.from_config(config, dtype=DTYPE).eval()
     # transformers takes FLA's kernels wherever they are installed. Here only a contender that has imported them does.
     with hidden("fla"):
         if device.type == "meta":

@@ -73,6 +73,7 @@ DEFAULT_WORKLOADS = (
     Workload("deepseek-v3-2L-16E", "decode", 8, 4096, baselines=(INDUCTOR,)),
     Workload("deepseek-v3.2-2L-16E", "prefill", baselines=(INDUCTOR,), seconds=40),
     Workload("deepseek-v4-4L-16E", "prefill", baselines=(INDUCTOR,), seconds=90),
+    Workload("whisper-turbo", "transcribe", baselines=(TUNED, INDUCTOR), seconds=60),
     Workload("bert-base", "encode"),
     Workload("modernbert-9L", "encode", 16, 2048, baselines=(INDUCTOR, FLEX), seconds=40),
     Workload("vit-l-8L", "images", baselines=(NO_MASK, EAGER), seconds=20),

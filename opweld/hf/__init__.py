@@ -92,7 +92,9 @@ def _accelerate_encoder_decoder(model: nn.Module, cache: str, options: Mapping[s
     from opweld.hf.generation.encoder_decoder import EncoderDecoderGeneration
 
     if loss_only:
-        raise ValueError(f"opweld.accelerate: {type(model).__name__} has an encoder, and loss_only=True is for decoders")
+        raise ValueError(
+            f"opweld.accelerate: {type(model).__name__} has an encoder, and loss_only=True is for decoders"
+        )
     generation = EncoderDecoderGeneration(model, cache, options)
     generation.try_the_cache()
     _uninstall(model)

@@ -81,6 +81,18 @@ VISION_CONFIGURATIONS: dict[str, dict[str, Any]] = {
         "intermediate_size": 4096,
     },
 }
+SPEECH_CONFIGURATIONS: dict[str, dict[str, Any]] = {
+    "whisper-turbo": {
+        "model_type": "whisper",
+        "vocab_size": 51866,
+        "num_mel_bins": 128,
+        "d_model": 1280,
+        "encoder_layers": 32,
+        "decoder_layers": 4,
+        **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 20),
+        **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 5120),
+    },
+}
 # Each is a class of diffusers, and what differs from its defaults.
 DIFFUSION_CONFIGURATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "flux-6L": ("FluxTransformer2DModel", {"num_layers": 2, "num_single_layers": 4}),

@@ -13,7 +13,12 @@ from opweld.benchmarks.harness.tasks import TASKS, Decode, Encode, Generate, Pac
 from opweld.benchmarks.harness.workloads import DEFAULT_WORKLOADS
 from opweld.benchmarks.reporting import results
 from opweld.cli import main
-from opweld.hf.configurations import CONFIGURATIONS, DIFFUSION_CONFIGURATIONS, VISION_CONFIGURATIONS
+from opweld.hf.configurations import (
+    CONFIGURATIONS,
+    DIFFUSION_CONFIGURATIONS,
+    SPEECH_CONFIGURATIONS,
+    VISION_CONFIGURATIONS,
+)
 from opweld.hf.models import load_model
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -112,6 +117,15 @@ def test_each_default_row_has_a_selector_and_only_baselines_that_apply():
     assert len(default) == len(DEFAULT_WORKLOADS)
     assert line_ups(*(name.replace(" ", ":") for name in default)) == default
     assert all(set(default[name]) <= set(full[name]) for name in default)
+
+
+def test_a_transcription_is_checked_against_eager(bench, monkeypatch):
+    sizes = {"d_model": 40, "max_source_positions": 8, "encoder_layers": 1, "decoder_layers": 1}
+    monkeypatch.setitem(SPEECH_CONFIGURATIONS, "speech", SPEECH_CONFIGURATIONS["whisper-turbo"] | sizes)
+    monkeypatch.setattr(TASKS["transcribe"], "new_tokens", 3)
+    status, (row,) = bench("speech:transcribe")
+    assert status == 0 and row.measurements[0].fused["attention"] == 5
+    assert_all_agree_with_eager(row)
 
 
 def test_a_default_row_at_another_size_races_every_baseline():

@@ -12,7 +12,6 @@ from opweld.benchmarks.accuracy import tiny_architectures
 from opweld.hf.generation import call, stopping
 from tests.graph_passes.harness import ALWAYS, assert_close, ops_run
 from tests.hf.support import DETAILS, assert_generates_alike, notices
-from tests.marks import slow_among
 
 pytestmark = pytest.mark.newest
 
@@ -91,7 +90,7 @@ def test_steps_are_fused_and_replayed_and_other_sizes_compile_nothing(
     assert notices(caplog) == []
 
 
-FAMILIES = "t5 bart whisper marian pegasus t5gemma moonshine".split()
+FAMILIES = ["t5", "bart", "whisper", "marian", "pegasus", "t5gemma", "moonshine"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -154,9 +153,10 @@ def test_whisper_transcribes_long_audio_with_its_fallbacks(stops_late, device, s
 
 def test_whisper_detects_the_language_with_the_encoders_one_graph(device, recorder):
     ours, plain = twins("whisper", device, encoder_layers=1, decoder_layers=1)
-    inputs = source("whisper", device)
-    assert_generates_alike(ours, plain, **inputs, attention_mask=torch.ones(2, FRAMES, device=device))
-    assert len(recorder.graphs) == 3
+    inputs, calls = source("whisper", device), []
+    ours.get_encoder().register_forward_hook(lambda *_: calls.append(len(recorder.graphs)))
+    assert ours.generate(**inputs).equal(plain.generate(**inputs))
+    assert calls == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -245,8 +245,9 @@ def test_a_refused_model_is_left_as_it_was(family, settings, message):
     assert vars(model) == before
 
 
-@pytest.mark.parametrize("family", slow_among(["whisper", "t5", "bart"], {"whisper", "t5", "bart"}))
-def test_through_inductor(family, device):
+@pytest.mark.parametrize("family", ["whisper", "t5", "bart"])
+@pytest.mark.slow
+def test_through_inductor(family, device, gpu_kernels):
     sizes = {"num_layers": 1, "num_decoder_layers": 1} if family == "t5" else {"encoder_layers": 1, "decoder_layers": 1}
     ours, plain = twins(family, device, ALWAYS, **sizes)
     assert_generates_alike(ours, plain, **source(family, device))

@@ -136,3 +136,16 @@ class Colder(TemperatureLogitsWarper):
 )
 def test_only_plain_warpers_in_their_order_are_split_off(processors, stay, expected):
     assert split_processors(processors) == (processors[:stay], expected)
+
+
+@pytest.mark.parametrize("length", [2, 3])
+def test_tokens_are_suppressed_as_transformers_does_but_without_a_search(length, device, monkeypatch):
+    processors = [
+        transformers.SuppressTokensLogitsProcessor([1, 1, 6, -2, 8, 50], device),
+        transformers.SuppressTokensAtBeginLogitsProcessor([0, 7], 2, device),
+    ]
+    tokens, scores = torch.zeros(2, length, dtype=torch.int64, device=device), torch.randn(2, 8, device=device)
+    expected = transformers.LogitsProcessorList(processors)(tokens, scores)
+    monkeypatch.delattr(torch, "isin")
+    assert sampling.FusedProcessors(processors)(tokens, scores).equal(expected)
+    assert scores.isfinite().all()

@@ -10,6 +10,7 @@ from opweld.benchmarks.harness.tasks.inference import (
     PrefillInFP8,
     Verify,
 )
+from opweld.benchmarks.harness.tasks.speech import Transcribe
 from opweld.benchmarks.harness.tasks.training import (
     Lora,
     LoraLoss,
@@ -27,6 +28,7 @@ TASKS: dict[str, type[Task]] = {
     "decode": Decode,
     "verify": Verify,
     "generate": Generate,
+    "transcribe": Transcribe,
     "train": Train,
     "train-fp8": TrainInFP8,
     "loss": Loss,

@@ -110,7 +110,7 @@ class _LastScores:
     """A class, since transformers reads the signature of `__call__` for every token, which is slow for a function."""
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        self.scores = scores
+        self.input_ids, self.scores = input_ids, scores
         return scores
 
 
@@ -142,10 +142,13 @@ class Generate(Task):
 
     def difference(self, output: torch.Tensor, eager_result: torch.Tensor | None) -> float:
         """The logits come from a call of their own, since the processor that keeps them could slow the timed ones."""
-        sequences = self._generate(logits_processor=[last := _LastScores()])
+        self._generate(logits_processor=[last := _LastScores()])
         with torch.no_grad():
-            logits = self.model(**prefill_arguments(self.model, sequences[:, :-1])).logits[:, -1]
-        return super().difference(last.scores, self.result(logits))
+            logits, allowed = self._last_logits(last.input_ids), ~last.scores.isneginf()
+        return super().difference(last.scores[allowed], self.result(logits[allowed]))
+
+    def _last_logits(self, sequences: torch.Tensor) -> torch.Tensor:
+        return self.model(**prefill_arguments(self.model, sequences)).logits[:, -1]
 
     @classmethod
     def added_tokens(cls, calls: int) -> int:

@@ -151,7 +151,9 @@ class EncoderDecoderGeneration(Generation):
         if not cache.is_in_use:
             with self._leaving_no_trace():
                 tokens = torch.zeros(batch, 1, dtype=torch.int64, device=self.model.device)
-                _run_decoder(forward, False, input_ids=tokens, use_cache=True, return_dict=True, **{CACHE_ARGUMENT: cache})
+                _run_decoder(
+                    forward, False, input_ids=tokens, use_cache=True, return_dict=True, **{CACHE_ARGUMENT: cache}
+                )
             cache.drop_unused_layers()
         return cache
 
