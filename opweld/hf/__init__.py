@@ -18,7 +18,7 @@ _STAND_INS = ("_opweld_loss", "_opweld_batching", "_opweld_generation", "_opweld
 def accelerate(
     model: Model, cache: str | None = None, options: Mapping[str, Any] | None = None, *, loss_only: bool = False
 ) -> Model:
-    """Speed up a transformers model in place: its `generate()`, a decoder's training, or an encoder's calls. Returns it.
+    """Speed up a transformers model in place: `generate()`, a decoder's training, or an encoder's calls. Returns it.
 
     A decoder's prefill and decode steps run fused. The first call compiles, and decode steps are then replayed from one
     CUDA graph. The loop stays transformers' own, so sampling, beam search, left padding, streamers and stopping
@@ -37,9 +37,8 @@ def accelerate(
     Args:
         model: A decoder or an encoder-decoder that transformers can compile with a static cache, a text encoder such as
             BERT with or without a head, or a module that wraps one, such as PEFT's or a `SentenceTransformer`. It is
-            changed in place, until `restore`.
-            Each layer of a decoder must be full or sliding-window attention or a gated delta net, and
-            the attention "sdpa", "eager" or "opweld". DeepSeek-V4 is taken too.
+            changed in place, until `restore`. Each layer of a decoder must be full or sliding-window attention or a
+            gated delta net, and the attention "sdpa", "eager" or "opweld". DeepSeek-V4 is taken too.
         cache: The KV cache's format: "16-bit", "int8-group64", "fp8" or "rk8v4". By default it is "16-bit", or
             "fp8-static" if `load_quantized` found calibrated scales for it. A quantised one needs causal attention
             through transformers' attention interface, with heads of 64, 128 or 256, and sets

@@ -34,6 +34,7 @@ WHISPER_TOKENS = {
 
 
 def tiny(family, device, attention="sdpa", **overrides):
+    attention = "eager" if family == "t5gemma" else attention  # Newer releases offer it no other.
     config = tiny_architectures.tiny_model(family, attention).config
     config.update({"decoder_start_token_id": 1, **overrides})
     auto = transformers.AutoModelForSpeechSeq2Seq if family in SPEECH else transformers.AutoModelForSeq2SeqLM
@@ -149,6 +150,28 @@ def test_whisper_transcribes_long_audio_with_its_fallbacks(stops_late, device, s
     assert results[0].equal(results[1])
     assert sum(length > 1 for length in steps) >= 3 and max(steps) > 3, "later windows are prompted with earlier text"
     assert notices(caplog) == []
+
+
+@pytest.mark.parametrize("family", ["bart", "whisper"])
+def test_a_step_too_many_is_never_seen(family, device, steps, monkeypatch):
+    monkeypatch.setattr(stopping, "DEVICES", (device,))
+    ours, plain = twins(family, device)
+    inputs = source(family, device, batch=1, new=8) | {"min_new_tokens": None}
+    inputs["eos_token_id"] = int(plain.generate(**inputs)[0, -7])
+    expected = plain.generate(**inputs, **DETAILS)
+    assert ours.generate(**inputs).equal(expected.sequences)
+    assert len(steps) == len(expected.logits) + 1
+
+
+def test_bart_in_float16_is_compiled_in_pieces_for_all_lengths(device, recorder):
+    """Its encoder asks on the host whether a value has overflowed."""
+    ours, plain = (model.half() for model in twins("bart", device, decoder_layers=1))
+    counts = []
+    for length in (9, 13, 17):
+        inputs = source("bart", device, length=length, new=2)
+        assert_close(*(model.generate(**inputs, **DETAILS).logits for model in (ours, plain)), torch.float16)
+        counts.append(len(recorder.graphs))
+    assert 3 < counts[1] == counts[2], counts
 
 
 def test_whisper_detects_the_language_with_the_encoders_one_graph(device, recorder):

@@ -58,7 +58,7 @@ class _StandIn:
         return self.compiled.under(found.key)(forward, inputs)
 
     def _by_name(self, args: tuple[Any, ...]) -> dict[str, Any]:
-        """With the defaults. Whisper spells the call in one way to detect the language, and in another to transcribe."""
+        """With the defaults. Whisper spells the call one way to detect the language, and another to transcribe."""
         _, *parameters = inspect.signature(type(self.encoder).forward).parameters.values()
         defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         return defaults | {each.name: value for each, value in zip(parameters, args, strict=False)}
