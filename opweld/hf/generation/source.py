@@ -113,6 +113,9 @@ class DecoderCache(StepCache):
 
 
 class _Pair(EncoderDecoderCache):
+    self_attention_cache: Any
+    cross_attention_cache: Any
+
     def __init__(self, cache: DecoderCache, is_filled: bool) -> None:
         self.self_attention_cache, self.cross_attention_cache = cache, cache.source
         self.is_updated: Any = _ForEachLayer(is_filled)
