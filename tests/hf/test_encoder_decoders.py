@@ -13,8 +13,6 @@ from opweld.hf.generation import call, stopping
 from tests.graph_passes.harness import ALWAYS, assert_close, ops_run
 from tests.hf.support import DETAILS, assert_generates_alike, notices
 
-pytestmark = pytest.mark.newest
-
 SPEECH = ("whisper", "moonshine")
 FRAMES, MELS = 40, 16
 # In Whisper's order: the end, the start, the languages, the tasks, and then the timestamps.
@@ -98,6 +96,7 @@ FAMILIES = ["t5", "bart", "whisper", "marian", "pegasus", "t5gemma", "moonshine"
 @pytest.mark.parametrize(
     "settings", [{}, {"num_beams": 3}, {"do_sample": True, "top_k": 20, "num_return_sequences": 2}], ids=str
 )
+@pytest.mark.newest
 def test_searches_give_transformers_results_and_cache(family, settings, device, steps, caplog):
     if family == "whisper" and settings.get("do_sample"):
         settings = settings | {"temperature": 0.7}
@@ -135,6 +134,7 @@ def test_a_source_may_come_encoded_or_embedded_and_without_a_mask(device, steps)
 
 
 @pytest.mark.parametrize("stops_late", [False, True])
+@pytest.mark.newest
 def test_whisper_transcribes_long_audio_with_its_fallbacks(stops_late, device, steps, monkeypatch, caplog):
     if stops_late:
         monkeypatch.setattr(stopping, "DEVICES", (device,))
@@ -153,6 +153,7 @@ def test_whisper_transcribes_long_audio_with_its_fallbacks(stops_late, device, s
 
 
 @pytest.mark.parametrize("family", ["bart", "whisper"])
+@pytest.mark.newest
 def test_a_step_too_many_is_never_seen(family, device, steps, monkeypatch):
     monkeypatch.setattr(stopping, "DEVICES", (device,))
     ours, plain = twins(family, device)
@@ -174,6 +175,7 @@ def test_bart_in_float16_is_compiled_in_pieces_for_all_lengths(device, recorder)
     assert 3 < counts[1] == counts[2], counts
 
 
+@pytest.mark.newest
 def test_whisper_detects_the_language_with_the_encoders_one_graph(device, recorder):
     ours, plain = twins("whisper", device, encoder_layers=1, decoder_layers=1)
     inputs, calls = source("whisper", device), []
