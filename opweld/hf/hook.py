@@ -10,7 +10,7 @@ from types import ModuleType
 
 from opweld.custom_ops.runtime.features import Feature
 from opweld.hf import deepseek_v4
-from opweld.hf.patches import delta_rule
+from opweld.hf.patches import stand_ins
 
 _INTERFACES = "transformers.modeling_utils"
 _MODELS = re.compile(r"transformers\.models\.\w+\.modeling_\w+")
@@ -41,7 +41,7 @@ def _register(name: str) -> None:
         if name == deepseek_v4.MODELING:
             importlib.import_module("opweld.hf.deepseek_v4.stand_ins").stand_in(sys.modules[name])
         else:
-            delta_rule.stand_in(sys.modules[name])
+            stand_ins.stand_in(sys.modules[name])
 
 
 def _is_supported() -> bool:

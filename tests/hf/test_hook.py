@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from types import ModuleType
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ import opweld
 from opweld.custom_ops.runtime import features
 from opweld.hf import hook
 from opweld.hf.deepseek_v4 import obstacles, trial
-from opweld.hf.patches import delta_rule
+from opweld.hf.patches import stand_ins
 from tests.graph_passes.harness import Recorder
 from tests.models import padded_batch, tiny_model
 
@@ -28,7 +27,7 @@ def own_features(monkeypatch):
 def test_an_import_survives_a_stand_in_that_fails(monkeypatch, caplog):
     name = "transformers.models.ctrl.modeling_ctrl"
     monkeypatch.delitem(sys.modules, name, raising=False)
-    monkeypatch.setattr(delta_rule, "stand_in", lambda module: module.renamed)
+    monkeypatch.setattr(stand_ins, "stand_in", lambda module: module.renamed)
     assert importlib.import_module(name).CTRLModel
     (line,) = [record.getMessage() for record in caplog.records if record.name == "opweld"]
     assert "modeling_ctrl" in line and "renamed" in line
@@ -42,25 +41,6 @@ def test_one_interface_that_has_moved_leaves_the_other(monkeypatch):
     hook._register("transformers.modeling_utils")
     ((name, reason),) = features.turned_off().items()
     assert name == 'attn_implementation="opweld"' and "sdpa_mask" in reason
-
-
-@pytest.mark.parametrize(
-    "rule",
-    [
-        lambda q, k, v, g, beta, **others: None,
-        lambda query, key, value, beta, g, **others: None,
-        lambda query, key, value, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel, scale: None,
-    ],
-    ids=["renamed", "moved", "added"],
-)
-def test_a_delta_rule_with_other_parameters_is_left_alone(rule, monkeypatch):
-    module = ModuleType("transformers.models.novel.modeling_novel")
-    module.torch_chunk_gated_delta_rule = known = lambda *tokens, **settings: None
-    module.torch_recurrent_gated_delta_rule = rule
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    hook._register(module.__name__)
-    assert (module.torch_chunk_gated_delta_rule, module.torch_recurrent_gated_delta_rule) == (known, rule)
-    assert "which opweld does not know" in features.turned_off()["the stand-ins for modeling_novel"]
 
 
 @pytest.mark.parametrize("change", ["an attribute", "a setting"])

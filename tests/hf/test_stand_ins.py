@@ -1,4 +1,4 @@
-"""The stand-ins for transformers' gated delta rule."""
+"""The stand-ins for models' loops, on transformers' gated delta rule."""
 
 import sys
 from types import ModuleType, SimpleNamespace
@@ -8,7 +8,7 @@ import torch
 from transformers.models.qwen3_next import modeling_qwen3_next as modeling
 
 import opweld
-from opweld.hf.patches import delta_rule
+from opweld.hf.patches import probing, stand_ins
 from tests.graph_passes.harness import Recorder, check
 
 pytestmark = pytest.mark.newest
@@ -16,7 +16,11 @@ pytestmark = pytest.mark.newest
 NAMES = ["torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"]
 # Of the two, this one is quick to trace.
 RECURRENT = NAMES[1]
-TORCH_CODE = delta_rule._originals[f"{modeling.__name__}.{RECURRENT}"].torch_code
+(TORCH_CODE,) = {
+    site.function.torch_code
+    for site in stand_ins._sites
+    if (site.function.module, site.function.name) == (modeling, RECURRENT)
+}
 
 
 @pytest.fixture
@@ -29,10 +33,10 @@ def calling(name=RECURRENT, module=modeling, **settings):
     return lambda *tokens: getattr(module, name)(*tokens, use_qk_l2norm_in_kernel=True, **settings)
 
 
-def module_with(function):
+def module_with(function, name=RECURRENT):
     module = ModuleType(f"{__name__}.{id(function)}")
-    setattr(module, RECURRENT, function)
-    delta_rule.stand_in(module)
+    setattr(module, name, function)
+    stand_ins.stand_in(module)
     return module
 
 
@@ -77,12 +81,71 @@ def test_float64_is_declined(tokens):
     check(calling(), *(x.double() for x in tokens), fused={}, declined="no torch.float64 kernel", functionalize=False)
 
 
-def test_another_rule_of_the_same_name_is_declined(tokens):
-    def forgets_nothing(query, key, value, g, *rest, **settings):
-        return TORCH_CODE(query, key, value, g * 0, *rest, **settings)
+def forgets_nothing(query, key, value, g, beta, use_qk_l2norm_in_kernel, initial_state=None):
+    return TORCH_CODE(query, key, value, g * 0, beta, initial_state, False, use_qk_l2norm_in_kernel)
 
-    program = calling(module=module_with(forgets_nothing))
+
+def returns_float32(query, key, value, g, beta, use_qk_l2norm_in_kernel):
+    return TORCH_CODE(query, key, value, g, beta, None, False, use_qk_l2norm_in_kernel)[0].float(), None
+
+
+def writes_its_state(query, key, value, g, beta, use_qk_l2norm_in_kernel, initial_state=None):
+    out, state = TORCH_CODE(query, key, value, g, beta, initial_state, True, use_qk_l2norm_in_kernel)
+    if initial_state is not None:
+        initial_state.copy_(state)
+    return out, None
+
+
+@pytest.mark.parametrize("function", [forgets_nothing, returns_float32, writes_its_state])
+def test_another_rule_of_the_same_name_is_declined(function, tokens):
+    program = calling(module=module_with(function))
     check(program, *tokens, fused={}, declined="does not compute the gated delta rule", functionalize=False)
+
+
+def test_no_cache_runs_the_rule_in_place_of_another(tokens):
+    state = SimpleNamespace(attend=lambda *arguments: pytest.fail("it would compute something else"))
+    with pytest.raises(ValueError, match="does not compute the gated delta rule"):
+        calling(module=module_with(forgets_nothing), initial_state=state)(*tokens)
+
+
+def novel(beta, g, v, k, q, use_qk_l2norm_in_kernel=True, boost=1.0, **others):
+    return TORCH_CODE(q, k, v * boost * others.get("gain", 1.0), g, beta, None, False, use_qk_l2norm_in_kernel)
+
+
+@pytest.mark.parametrize("settings", [{}, {"boost": 1.0}], ids=str)
+def test_the_rule_is_found_under_any_name_in_any_order_and_with_its_own_defaults(settings, tokens):
+    module = module_with(novel, "novel")
+    check(lambda *x: module.novel(*x[::-1], **settings), *tokens, fused={"gated_delta": 1}, functionalize=False)
+
+
+@pytest.mark.parametrize("name", ["boost", "gain"])
+def test_an_argument_that_no_probe_has_tried_is_declined(name, tokens):
+    module = module_with(novel, "novel")
+    reason = f"is given {name}, which opweld does not know"
+    check(lambda *x: module.novel(*x[::-1], **{name: 2.0}), *tokens, fused={}, declined=reason, functionalize=False)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda q, k, v, g: None, lambda q, k, v, g, beta, scale: None, lambda q, k, v, g, beta, *others: None],
+    ids=["fewer", "more", "unnamed"],
+)
+def test_a_function_with_other_operands_is_left_alone(function):
+    assert getattr(module_with(function), RECURRENT) is function
+
+
+def test_probes_wait_until_they_are_needed_and_leave_the_random_state(tokens, monkeypatch):
+    def noisy(q, k, v, g, beta, initial_state):
+        return torch.rand_like(v), None
+
+    with monkeypatch.context() as patch:
+        patch.setattr(probing, "computes", lambda *_: pytest.fail("neither an import nor an eager call needs it"))
+        module = module_with(noisy, "noisy")
+        module.noisy(*tokens, None)
+    before = torch.get_rng_state()
+    with pytest.raises(ValueError, match="does not compute"):
+        module.noisy(*tokens, SimpleNamespace())
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_packed_sequences_fare_as_in_eager(tokens):
