@@ -11,6 +11,7 @@ from types import ModuleType
 from opweld.custom_ops.runtime.features import Feature
 from opweld.hf import deepseek_v4
 from opweld.hf.patches import stand_ins
+from opweld.hf.vision import stand_ins as vision
 
 _INTERFACES = "transformers.modeling_utils"
 _MODELS = re.compile(r"transformers\.models\.\w+\.modeling_\w+")
@@ -42,6 +43,7 @@ def _register(name: str) -> None:
             importlib.import_module("opweld.hf.deepseek_v4.stand_ins").stand_in(sys.modules[name])
         else:
             stand_ins.stand_in(sys.modules[name])
+            vision.stand_in(sys.modules[name])
 
 
 def _is_supported() -> bool:

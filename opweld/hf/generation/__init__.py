@@ -17,7 +17,7 @@ from opweld.graph_passes.compat.cuda_graph_internals import cuda_graphs_in_this_
 from opweld.graph_passes.options import Options
 from opweld.hf.cache import StepCache, lasting_tensors, room_after
 from opweld.hf.deepseek_v4.cache import CompressedCache
-from opweld.hf.generation import stopping
+from opweld.hf.generation import media, stopping
 from opweld.hf.generation.call import Call
 from opweld.hf.generation.inputs import decode, prefill
 from opweld.hf.generation.masks import CACHE_ARGUMENT
@@ -30,6 +30,7 @@ from opweld.hf.methods import Method, method_wrapped, original, replace_method, 
 from opweld.hf.module_internals import attributes_restored, gradient_hooks_set_aside
 from opweld.hf.steps import Compiled, Notices, compiled_step, log, prefill_options, turn
 from opweld.hf.survey import Survey, survey
+from opweld.hf.vision.towers import Towers
 from opweld.quantization.checkpoints import cache_scales
 
 _PREPARE_CACHE, _MAKE_MASKS = "_prepare_cache_for_generation", "create_masks_for_generate"
@@ -60,6 +61,7 @@ class Generation:
         self._prefill = Compiled(prefill, prefill_options(self.options))
         self._decode = compiled_step(decode, self.options)
         self._notices = Notices(f"opweld.accelerate: {type(self.model).__name__}.generate()")
+        self._towers = Towers(self.options, self._notices)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model compiles and allocates for itself."""
@@ -135,6 +137,7 @@ class Generation:
             stack.callback(_current.reset, _current.set((self.model, call, kwargs)))
             stack.enter_context(method_wrapped(self.model, "prepare_inputs_for_generation", call.prepare_inputs))
             stack.enter_context(fused_sampling(self.model, call.runs_on))
+            stack.enter_context(media.prepared(self.model, self._towers, call, args, kwargs))
             if stopping.LATE_STOP.is_on:
                 stack.enter_context(call.stop.watching())
             try:
@@ -252,7 +255,7 @@ class Generation:
     def _forward(self, *args: Any, **inputs: Any) -> Any:
         forward, cache = self._original("forward"), inputs.get(CACHE_ARGUMENT)
         if isinstance(cache, StepCache) and not args and (current := _current.get()) and current[1].runs_on(cache):
-            return current[1].step(forward, inputs)
+            return media.step(self.model, current[1], forward, inputs)
         return forward(*args, **inputs)
 
 

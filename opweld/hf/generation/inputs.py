@@ -21,6 +21,7 @@ _AXES = {
     "position_ids": (-2, -1),
     "attention_mask": (0, -2, -1),
 }
+TEXT = frozenset(_AXES)
 
 
 # Two functions, since Dynamo keeps what it has learnt about shapes by function.
