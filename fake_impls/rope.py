@@ -5,7 +5,7 @@ from torch import Tensor
 
 from opweld.fake_impls.checks import Checks, absent, empty_heads
 
-LAYOUTS = ("half", "interleaved", "interleaved_to_half")
+LAYOUTS = ("half", "interleaved", "interleaved_to_half", "axial")
 MAX_HEAD_SIZE = 4096
 # A norm across heads holds all of a token's channels in registers.
 MAX_TOKEN_CHANNELS = 16384
@@ -64,6 +64,7 @@ def qk_norm_rope(
     length = q.shape[2] + (0 if q_prefix is None else q_prefix.shape[2])
     q_out = _empty_with_length(q, length)
     check_tables(checks, q_out, cos, sin, rotary_dim, start)
+    _check_axes(checks, layout, rotated_channels(q, rotary_dim, start))
     return q_out, absent(q) if k is None else _empty_with_length(k, length)
 
 
@@ -74,7 +75,9 @@ def rotated_channels(q: Tensor, rotary_dim: int | None, start: int) -> int:
 def _rotated(
     op: str, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, layout: str, rotary_dim: int | None, start: int
 ) -> tuple[Tensor, Tensor]:
-    check_tables(_check_heads(op, q, k, layout), q, cos, sin, rotary_dim, start)
+    checks = _check_heads(op, q, k, layout)
+    check_tables(checks, q, cos, sin, rotary_dim, start)
+    _check_axes(checks, layout, rotated_channels(q, rotary_dim, start))
     return empty_heads(q), absent(q) if k is None else empty_heads(k)
 
 
@@ -85,6 +88,11 @@ def _check_heads(op: str, q: Tensor, k: Tensor | None, layout: str) -> Checks:
     checks.tensor("k", k, (q.dtype,), (batch, "heads", length, head_size))
     checks.choice("layout", layout, LAYOUTS)
     return checks
+
+
+def _check_axes(checks: Checks, layout: str, channels: int) -> None:
+    if layout == "axial" and channels % 4:
+        raise checks.refuse("rotary_dim", channels, 'a multiple of 4 in the layout "axial"')
 
 
 def _check_weight(checks: Checks, name: str, x: Tensor | None, weight: Tensor | None, across_heads: bool) -> None:

@@ -1,7 +1,8 @@
 """Reads one rotary embedding.
 
 All spellings turn pairs of channels (a, b) into (a cos - b sin, b cos + a sin). They differ in which channels pair up,
-in where the results go, and in whether they work on a whole tensor, on its two parts or on complex numbers.
+in where the results go, and in whether they work on a whole tensor, on its two parts or on complex numbers. An
+axial one turns each half of the channels by itself.
 """
 
 import itertools
@@ -44,6 +45,7 @@ from opweld.graph_passes.matching.values import (
     same_sizes,
     shape,
 )
+from opweld.graph_passes.matching.views import reshape_operand
 
 _SUMS = ("add", "sub", "addcmul")
 ANCHORS = frozenset({*_SUMS, "cat", "stack", "view_as_real"})
@@ -68,6 +70,7 @@ class Rotation:
     sin: Node | None  # None if `cos` is complex and holds both
     clockwise: bool = False
     twins: tuple[Node, ...] = ()  # other nodes with the values of `cos` and `sin`, which the second half reads
+    missing_axis: int | None = None  # the `head_axis`, if the tables get it only once they are split
 
     @property
     def tables(self) -> list[Node]:
@@ -80,6 +83,8 @@ class Rotation:
     @property
     def head_axis(self) -> int | None:
         """Which of the three axes before the channels the angles broadcast over. One is added to a 3-D operand."""
+        if self.missing_axis is not None:
+            return self.missing_axis
         batch, first, second = (1, 1, 1, *shape(self.base)[:-1])[-3:]
         over_batch, over_first, over_second = (1, 1, 1, *shape(self.cos)[:-1])[-3:]
         if rank(self.base) > 4 or not (same(over_batch, 1) or same(over_batch, batch)):
@@ -111,6 +116,8 @@ class Rotation:
             tables = [emit("select", parts, -1, index) for index in (0, 1)]
         else:
             tables = [self.cos, emit("neg", self.sin) if self.clockwise else self.sin]
+        if self.missing_axis is not None:
+            return [shared(emit, emit.pad_rank(table, 3)) for table in tables]
         return [shared(emit, emit("squeeze", emit.pad_rank(table, 4), self.head_axis)) for table in tables]
 
 
@@ -224,6 +231,43 @@ def _complex_form(real: Call) -> Rotation | None:
     return None
 
 
+def _axial_form(cat: Call) -> Rotation | None:
+    """`cat` of the "half" rotations of a tensor's two halves, by the two halves of the tables"""
+    first, second = map(_whole_form, cat.input) if len(cat.input) == 2 else (None, None)
+    if not first or not second or first.head_axis is None or first.sin is None or second.sin is None:
+        return None
+    forms = {(each.layout, each.clockwise, each.window, each.head_axis) for each in (first, second)}
+    if forms != {("half", first.clockwise, range(hint(shape(first.base)[-1])), first.head_axis)}:
+        return None
+    base, window = _halves_of(first.base, second.base) or (None, None)
+    cos, sin = (_whole_table(*parts, first) for parts in ((first.cos, second.cos), (first.sin, second.sin)))
+    if not base or not window or not cos or not sin or not same_shape(cos, sin):
+        return None
+    missing_axis = None if rank(cos) == rank(first.cos) else first.head_axis
+    return Rotation(cat.node, base, window, window, "axial", cos, sin, first.clockwise, missing_axis=missing_axis)
+
+
+def _halves_of(first: Node, second: Node) -> tuple[Node, range] | None:
+    base, picked = common_channels(first, second) or (None, [])
+    split, window = (base and pairing(*picked)) or (None, None)
+    return (base, window) if base and window and split == "half" else None
+
+
+def _whole_table(first: Node, second: Node, rotation: Rotation) -> Node | None:
+    """The table of which these are the halves. They may have got the heads' axis since."""
+    leading = list((1, 1, 1, *shape(rotation.cos)[:-1])[-3:])
+    if not same_shape(first, rotation.cos) or not same_shape(second, rotation.cos):
+        return None
+    parts = [source(first), source(second)]
+    if all(unsqueezed := [reshape_operand(part) for part in parts]):
+        parts = [part for part in unsqueezed if part and rank(part) == rank(first) - 1 > 0]
+        del leading[rotation.head_axis or 0]
+    table, window = (len(parts) == 2 and _halves_of(*parts)) or (None, None)
+    if not table or window != range(2 * len(rotation.window)) or len(window) != hint(shape(table)[-1]):
+        return None
+    return table if same_sizes((1, 1, 1, *shape(table)[:-1])[-len(leading) :], leading) else None
+
+
 def _with_unrotated(rotation: Rotation, result: Node, before: list[Node], after: list[Node]) -> Rotation | None:
     """Extends the rotation to `result`, which has the operand's other channels before and after it."""
     found = common_channels(rotation.base, *before, *after) if all(map(is_float, before + after)) else None
@@ -255,7 +299,8 @@ def find_rotation(anchor: Node, effects: Effects) -> Rotation | None:
     if cat and along_last_axis(cat) and rotation.window == rotation.rotated:
         parts = list(cat.input)
         position = [strip(part) for part in parts].index(rotation.result)
-        rotation = _with_unrotated(rotation, cat.node, parts[:position], parts[position + 1 :]) or rotation
+        extended = _with_unrotated(rotation, cat.node, parts[:position], parts[position + 1 :])
+        rotation = extended or _axial_form(cat) or rotation
     tables = {"cos": source(rotation.cos), "sin": source(rotation.sin)}
     return replace(rotation, result=_past_idle_casts(rounded(rotation.result)), **tables)
 

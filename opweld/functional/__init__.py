@@ -80,7 +80,8 @@ def rope(
         q, k: [B, heads, S, D], with D up to 4,096. k may have fewer heads, or be None.
         cos, sin: [S, W] or [B, S, W], with an entry for each pair or for each rotated channel. They have no gradient.
         layout: "half" pairs channel i with `i + rotary_dim / 2`, and "interleaved" pairs neighbours.
-            "interleaved_to_half" reads neighbours and writes halves, as DeepSeek-V3 does.
+            "interleaved_to_half" reads neighbours and writes halves, as DeepSeek-V3 does. "axial" is "half" within each
+            half of the rotated channels, which Gemma 4's vision tower turns by a patch's column and by its row.
         rotary_dim, start: An even number of channels from `start` is rotated, all by default. The others are copied.
 
     Returns:

@@ -20,7 +20,7 @@ def _sample(draw: Draw) -> Arguments:
         "k": draw.choice(draw.floats((batch, draw.choice(2, 1, 8), length, head_size)), None),
         "cos": draw.floats(table, table_dtype),
         "sin": draw.floats(table, table_dtype),
-        "layout": draw.choice(*LAYOUTS),
+        "layout": draw.choice(*(layout for layout in LAYOUTS if layout != "axial" or channels % 4 == 0)),
         "rotary_dim": rotary_dim,
         "start": start,
     }
@@ -29,6 +29,11 @@ def _sample(draw: Draw) -> Arguments:
 def _workload(device: torch.device) -> Arguments:
     q, k = (normal(device, 4, 8192, heads, 128).transpose(1, 2) for heads in (32, 8))
     return {"q": q, "k": k, "cos": normal(device, 1, 8192, 128), "sin": normal(device, 1, 8192, 128)}
+
+
+def _tower_workload(device: torch.device) -> Arguments:
+    q, k, _ = normal(device, 1, 8192, 3, 16, 72).transpose(1, 3).unbind(2)
+    return {"q": q, "k": k, "cos": normal(device, 8192, 72).float(), "sin": normal(device, 8192, 72).float()}
 
 
 def _sample_normed(draw: Draw) -> Arguments:
@@ -78,6 +83,6 @@ _NORMED_WORKLOADS = {
 }
 
 CASES = (
-    OpCase.of(ops.rope, _sample, {"4x8192": _workload}, differentiable=("q", "k")),
+    OpCase.of(ops.rope, _sample, {"4x8192": _workload, "qwen3-vl": _tower_workload}, differentiable=("q", "k")),
     OpCase.of(ops.qk_norm_rope, _sample_normed, _NORMED_WORKLOADS),
 )

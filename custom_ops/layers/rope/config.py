@@ -1,5 +1,7 @@
 """Tiles of the rotary embedding kernel."""
 
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from opweld.custom_ops.runtime.launch import power_of_two_above
@@ -12,6 +14,12 @@ class RopeTiles(NamedTuple):
     block_t: int
     block_h: int
     num_warps: int = 4
+
+
+def stride_unit(strides: Iterable[int]) -> int:
+    """The power of two that divides them all, where Triton would not find it."""
+    unit = math.gcd(16, *strides)
+    return unit if unit < 16 else 1
 
 
 def tiles(q_heads: int, k_heads: int, head_size: int, rotary_dim: int, norm: str | None) -> RopeTiles:

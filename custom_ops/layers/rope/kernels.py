@@ -1,13 +1,31 @@
 """Rotary position embedding of q and k in one launch. Tiles are [BLOCK_T, BLOCK_H, channels].
 
 HALF_DIM is half of the rotary dimension: the number of pairs (x0, x1) that are rotated. With a NORM, an RMS norm comes
-first: of each "head", or of each "token", whose heads are then all in one tile.
+first: of each "head", or of each "token", whose heads are then all in one tile. A PAIRING says where a pair's members lie:
+"half" a rotary dimension apart, "interleaved" side by side, or "axial" as "half" within each half of the channels.
 """
 
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.common.tiles import address_3d, address_4d, load_float
+from opweld.custom_ops.common.tiles import load_float
+
+
+@triton.jit
+def _offset(index: tl.tensor, stride: tl.tensor, STRIDE_UNIT: tl.constexpr) -> tl.tensor:
+    """Triton sees only whether a stride is a multiple of 16, and would read heads of 72 an element at a time."""
+    return index * (tl.cast(stride, tl.int64) // STRIDE_UNIT * STRIDE_UNIT)
+
+
+@triton.jit
+def _pair_channels(
+    HALF_DIM: tl.constexpr, HALF_DIM_PADDED: tl.constexpr, PAIRING: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Of every pair's first and second member, and which pairs there are."""
+    offs_pair = tl.arange(0, HALF_DIM_PADDED)[None, None, :]
+    DISTANCE: tl.constexpr = HALF_DIM // 2 if PAIRING == "axial" else HALF_DIM
+    first = offs_pair + offs_pair // DISTANCE * DISTANCE if PAIRING == "axial" else offs_pair
+    return first, first + DISTANCE, offs_pair < HALF_DIM
 
 
 @triton.jit
@@ -17,17 +35,17 @@ def _load_pairs(
     mask: tl.tensor,
     HALF_DIM: tl.constexpr,
     HALF_DIM_PADDED: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    PAIRING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The first and the second member of every pair. Interleaved ones are read whole, to keep the loads wide."""
-    if INTERLEAVED:
+    if PAIRING == "interleaved":
         offs_d = tl.arange(0, 2 * HALF_DIM_PADDED).to(tl.int64)[None, None, :]
         both = load_float(base + offs_d * stride, mask & (offs_d < 2 * HALF_DIM))
         x0, x1 = both.reshape(both.shape[0], both.shape[1], HALF_DIM_PADDED, 2).split()
     else:
-        offs_pair = tl.arange(0, HALF_DIM_PADDED).to(tl.int64)[None, None, :]
-        x0 = load_float(base + offs_pair * stride, mask & (offs_pair < HALF_DIM))
-        x1 = load_float(base + (HALF_DIM + offs_pair) * stride, mask & (offs_pair < HALF_DIM))
+        first, second, is_pair = _pair_channels(HALF_DIM, HALF_DIM_PADDED, PAIRING)
+        x0 = load_float(base + first.to(tl.int64) * stride, mask & is_pair)
+        x1 = load_float(base + second.to(tl.int64) * stride, mask & is_pair)
     return x0, x1
 
 
@@ -40,12 +58,13 @@ def _load_table(
     HALF_DIM: tl.constexpr,
     HALF_DIM_PADDED: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    PAIRING: tl.constexpr,
+    STRIDE_UNIT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The cosines, or the sines, of each pair's first and second output."""
-    row = address_3d(table, batch, positions, 0)
+    row = table[0] + _offset(batch, table[1], STRIDE_UNIT) + _offset(positions, table[2], STRIDE_UNIT)
     if PER_CHANNEL:
-        x0, x1 = _load_pairs(row, table[3], mask, HALF_DIM, HALF_DIM_PADDED, INTERLEAVED)
+        x0, x1 = _load_pairs(row, table[3], mask, HALF_DIM, HALF_DIM_PADDED, PAIRING)
     else:
         offs_pair = tl.arange(0, HALF_DIM_PADDED).to(tl.int64)[None, None, :]
         x0 = load_float(row + offs_pair * table[3], mask & (offs_pair < HALF_DIM))
@@ -81,19 +100,21 @@ def _rotate(
     HEAD_SIZE_PADDED: tl.constexpr,
     START: tl.constexpr,
     HALF_DIM: tl.constexpr,
-    READS_INTERLEAVED: tl.constexpr,
-    WRITES_INTERLEAVED: tl.constexpr,
+    READS: tl.constexpr,
+    WRITES: tl.constexpr,
+    STRIDE_UNIT: tl.constexpr,
 ) -> None:
     cos0, cos1, sin0, sin1 = cos_sin
     HALF_DIM_PADDED: tl.constexpr = cos0.shape[2]
     HAS_UNROTATED: tl.constexpr = 2 * HALF_DIM < HEAD_SIZE
     batch, positions, out_rows, token_mask = tokens
     mask = token_mask & (offs_h < num_heads)
-    source = address_4d(x, batch, offs_h, positions, 0)
+    token = x[0] + _offset(batch, x[1], STRIDE_UNIT) + _offset(positions, x[3], STRIDE_UNIT)
+    source = token + _offset(offs_h, x[2], STRIDE_UNIT)
     target = out + (out_rows * num_heads + offs_h) * HEAD_SIZE
 
     rotated = source + START * tl.cast(x[4], tl.int64)
-    x0, x1 = _load_pairs(rotated, x[4], mask, HALF_DIM, HALF_DIM_PADDED, READS_INTERLEAVED)
+    x0, x1 = _load_pairs(rotated, x[4], mask, HALF_DIM, HALF_DIM_PADDED, READS)
     if HAS_UNROTATED:
         offs_all = tl.arange(0, HEAD_SIZE_PADDED).to(tl.int64)[None, None, :]
         is_unrotated = (offs_all < HEAD_SIZE) & ((offs_all < START) | (offs_all >= START + 2 * HALF_DIM))
@@ -103,7 +124,7 @@ def _rotate(
         if weight is not None:
             weight_rows = offs_h if NORM == "token" else tl.zeros((1, 1, 1), tl.int32)
             gains, has_gains = weight + weight_rows * HEAD_SIZE, weight_rows < num_heads
-            w0, w1 = _load_pairs(gains + START, 1, has_gains, HALF_DIM, HALF_DIM_PADDED, READS_INTERLEAVED)
+            w0, w1 = _load_pairs(gains + START, 1, has_gains, HALF_DIM, HALF_DIM_PADDED, READS)
         squares = tl.sum(x0 * x0 + x1 * x1, 2, keep_dims=True)
         if HAS_UNROTATED:
             unrotated = unrotated.to(tl.float32)
@@ -118,13 +139,13 @@ def _rotate(
                 unrotated *= load_float(gains + offs_all, has_gains & is_unrotated) + weight_offset
 
     x0, x1 = x0 * cos0 - x1 * sin0, x1 * cos1 + x0 * sin1
-    if WRITES_INTERLEAVED:
+    if WRITES == "interleaved":
         offs_d = tl.arange(0, 2 * HALF_DIM_PADDED)[None, None, :]
         tl.store(target + START + offs_d, tl.interleave(x0, x1), mask & (offs_d < 2 * HALF_DIM))
     else:
-        offs_pair = tl.arange(0, HALF_DIM_PADDED)[None, None, :]
-        tl.store(target + START + offs_pair, x0, mask & (offs_pair < HALF_DIM))
-        tl.store(target + START + HALF_DIM + offs_pair, x1, mask & (offs_pair < HALF_DIM))
+        first, second, is_pair = _pair_channels(HALF_DIM, HALF_DIM_PADDED, WRITES)
+        tl.store(target + START + first, x0, mask & is_pair)
+        tl.store(target + START + second, x1, mask & is_pair)
     if HAS_UNROTATED:
         tl.store(target + offs_all, unrotated, mask & is_unrotated)
 
@@ -156,6 +177,7 @@ def rope(
     PER_CHANNEL: tl.constexpr,
     LAYOUT: tl.constexpr,
     BACKWARD: tl.constexpr,
+    STRIDE_UNIT: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_H: tl.constexpr,
 ) -> None:
@@ -165,10 +187,10 @@ def rope(
     """
     Q_BLOCKS: tl.constexpr = (Q_HEADS + BLOCK_H - 1) // BLOCK_H
     HEAD_BLOCKS: tl.constexpr = Q_BLOCKS + (K_HEADS + BLOCK_H - 1) // BLOCK_H
-    INTERLEAVED_INPUT: tl.constexpr = LAYOUT != "half"
-    INTERLEAVED_OUTPUT: tl.constexpr = LAYOUT == "interleaved"
-    READS: tl.constexpr = INTERLEAVED_OUTPUT if BACKWARD else INTERLEAVED_INPUT
-    WRITES: tl.constexpr = INTERLEAVED_INPUT if BACKWARD else INTERLEAVED_OUTPUT
+    INPUT: tl.constexpr = "interleaved" if LAYOUT == "interleaved_to_half" else LAYOUT
+    OUTPUT: tl.constexpr = "half" if LAYOUT == "interleaved_to_half" else LAYOUT
+    READS: tl.constexpr = OUTPUT if BACKWARD else INPUT
+    WRITES: tl.constexpr = INPUT if BACKWARD else OUTPUT
 
     pid_h = tl.program_id(0) % HEAD_BLOCKS
     offs_t = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None, None]
@@ -176,15 +198,15 @@ def rope(
     batch, positions, mask = offs_t // seq_len, offs_t % seq_len, offs_t < num_tokens
     out_positions = out_start + positions
     tokens = (batch, positions, batch * out_len + out_positions, mask)
-    cosines = _load_table(cos, batch, out_positions, mask, HALF_DIM, HALF_DIM_PADDED, PER_CHANNEL, INTERLEAVED_OUTPUT)
-    sines = _load_table(sin, batch, out_positions, mask, HALF_DIM, HALF_DIM_PADDED, PER_CHANNEL, INTERLEAVED_OUTPUT)
+    cosines = _load_table(cos, batch, out_positions, mask, HALF_DIM, HALF_DIM_PADDED, PER_CHANNEL, OUTPUT, STRIDE_UNIT)
+    sines = _load_table(sin, batch, out_positions, mask, HALF_DIM, HALF_DIM_PADDED, PER_CHANNEL, OUTPUT, STRIDE_UNIT)
     if BACKWARD:
         sines = (-sines[1], -sines[0])
     cos_sin = (cosines[0], cosines[1], sines[0], sines[1])
 
     if pid_h < Q_BLOCKS:
         _rotate(q_out, q, q_weight, Q_HEADS, offs_h, tokens, cos_sin, eps, weight_offset, NORM,
-                HEAD_SIZE, HEAD_SIZE_PADDED, START, HALF_DIM, READS, WRITES)  # fmt: skip
+                HEAD_SIZE, HEAD_SIZE_PADDED, START, HALF_DIM, READS, WRITES, STRIDE_UNIT)  # fmt: skip
     elif k is not None:
         _rotate(k_out, k, k_weight, K_HEADS, offs_h - Q_BLOCKS * BLOCK_H, tokens, cos_sin, eps, weight_offset, NORM,
-                HEAD_SIZE, HEAD_SIZE_PADDED, START, HALF_DIM, READS, WRITES)  # fmt: skip
+                HEAD_SIZE, HEAD_SIZE_PADDED, START, HALF_DIM, READS, WRITES, STRIDE_UNIT)  # fmt: skip

@@ -33,16 +33,14 @@ def _launch(
     block_t, block_h, num_warps = config.tiles(q_heads, k_heads, head_size, channels, norm)
     if cos.dim() == 2:
         cos, sin = cos[None], sin[None]
+    operands = {"q": strided(q), "k": strided(k), "cos": strided(cos), "sin": strided(sin)}
     launch(
         kernels.rope,
         ceil_div(batch * seq_len, block_t) * (ceil_div(q_heads, block_h) + ceil_div(k_heads, block_h)),
         q.device,
         q_out=outputs[0],
         k_out=outputs[1],
-        q=strided(q),
-        k=strided(k),
-        cos=strided(cos),
-        sin=strided(sin),
+        **operands,
         q_weight=contiguous(q_weight),
         k_weight=contiguous(k_weight),
         num_tokens=batch * seq_len,
@@ -62,6 +60,7 @@ def _launch(
         PER_CHANNEL=cos.shape[-1] == channels,
         LAYOUT=layout,
         BACKWARD=backward,
+        STRIDE_UNIT=config.stride_unit(stride for each in operands.values() if each for stride in each[1:-1]),
         BLOCK_T=block_t,
         BLOCK_H=block_h,
         num_warps=num_warps,

@@ -19,18 +19,18 @@ def rope(
     start: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
     channels = rotated_channels(q, rotary_dim, start)
-    reads_interleaved, writes_interleaved = layout != "half", layout == "interleaved"
+    reads, writes = ("interleaved", "half") if layout == "interleaved_to_half" else (layout, layout)
 
     def per_member(table: Tensor) -> tuple[Tensor, Tensor]:
         table = table.unsqueeze(-3)
-        return _members(table, writes_interleaved) if table.shape[-1] == channels else (table, table)
+        return _members(table, writes) if table.shape[-1] == channels else (table, table)
 
     (first_cos, second_cos), (first_sin, second_sin) = per_member(cos), per_member(sin)
 
     def rotate(x: Tensor) -> Tensor:
-        first, second = _members(x[..., start : start + channels].to(accumulator_dtype(x)), reads_interleaved)
+        first, second = _members(x[..., start : start + channels].to(accumulator_dtype(x)), reads)
         members = (first * first_cos - second * first_sin, second * second_cos + first * second_sin)
-        rotated = torch.stack(members, -1).flatten(-2) if writes_interleaved else torch.cat(members, -1)
+        rotated = torch.stack([each.unflatten(-1, _runs(writes, channels)) for each in members], -2).flatten(-3)
         return torch.cat((x[..., :start], rotated.to(x.dtype), x[..., start + channels :]), -1)
 
     return rotate(q), None if k is None else rotate(k)
@@ -78,7 +78,14 @@ def qk_norm_rope(
     return rotate(q, q_weight, q_prefix, q_prefix_weight), rotated_k
 
 
-def _members(x: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+def _runs(pairing: str, channels: int) -> tuple[int, int]:
+    """Runs of first members alternate with runs of second ones. There are so many of each, and so long."""
+    count = {"half": 1, "axial": 2, "interleaved": channels // 2}[pairing]
+    return count, channels // 2 // count
+
+
+def _members(x: Tensor, pairing: str) -> tuple[Tensor, Tensor]:
     """The first and the second member of every channel pair."""
-    half = x.shape[-1] // 2
-    return (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
+    count, length = _runs(pairing, x.shape[-1])
+    first, second = x.unflatten(-1, (count, 2, length)).unbind(-2)
+    return first.flatten(-2), second.flatten(-2)

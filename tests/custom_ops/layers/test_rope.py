@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.models.gemma4.modeling_gemma4 import apply_multidimensional_rope
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import opweld
@@ -26,6 +27,26 @@ def test_interleaved_rope_multiplies_complex_numbers(randn):
     turned = torch.view_as_complex(q.unflatten(-1, (4, 2))) * torch.polar(torch.ones_like(angles), angles)
     rotated, _ = opweld.rope(q, None, angles.cos(), angles.sin(), "interleaved")
     torch.testing.assert_close(rotated, torch.view_as_real(turned).flatten(-2))
+
+
+@pytest.mark.parametrize("head_size", [16, 72])
+def test_axial_rope_is_that_of_gemma_4s_tower(head_size, randn):
+    q, weight, (cos, sin) = (
+        randn(2, 5, 3, head_size),
+        randn(head_size, grad=False),
+        randn(2, 2, 5, head_size, grad=False),
+    )
+    places, cotangent = torch.empty(2, 5, 2), randn(2, 5, 3, head_size, grad=False)
+    expected = apply_multidimensional_rope(q, cos, sin, places)
+    actual = opweld.rope(q.transpose(1, 2), None, cos, sin, "axial")[0].transpose(1, 2)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, q, cotangent) for each in (actual, expected)))
+    q = q.detach()
+    expected = apply_multidimensional_rope(F.rms_norm(q, weight.shape, weight, 0.1), cos, sin, places)
+    actual, _ = opweld.qk_norm_rope(q.transpose(1, 2), None, cos, sin, weight, None, 0.1, "axial")
+    torch.testing.assert_close(actual.transpose(1, 2), expected)
+    with pytest.raises(ValueError, match="a multiple of 4"):
+        opweld.rope(q.transpose(1, 2), None, cos[..., :6], sin[..., :6], "axial", rotary_dim=6)
 
 
 @pytest.mark.parametrize("across_heads", [False, True])

@@ -56,7 +56,19 @@ def filled(x, cos, sin, cuts=(slice(0, None, 2), slice(1, None, 2))):
     return out.type_as(x)
 
 
+def axial(x, cos, sin, tables=(0, 1)):
+    cos, sin = cos.chunk(2, -1), sin.chunk(2, -1)
+    return torch.cat([half(part, cos[i], sin[i]) for i, part in zip(tables, x.chunk(2, -1), strict=True)], -1)
+
+
+def axial_with_late_heads(x, cos, sin):
+    parts = zip(x.split(8, -1), cos[:, 0].split(8, -1), sin[:, 0].split(8, -1), strict=True)
+    return torch.cat([half(part, c.unsqueeze(1), s.unsqueeze(1)) for part, c, s in parts], -1)
+
+
 FORMS = {
+    "axial": (axial, "axial", D, 0),
+    "axial with late heads": (axial_with_late_heads, "axial", D, 0),
     "filled pairs": (filled, "interleaved", D, 0),
     "filled halves": (lambda *operands: filled(*operands, (slice(0, 8), slice(8, D))), "half", D, 0),
     "half": (half, "half", D, 0),
@@ -251,3 +263,10 @@ def test_norms_that_stay_apart(normalize, norms, operands):
 
 def test_norms_that_need_a_gradient_stay_apart(operands):
     check(lambda q, k, *table: [half(head_norm(x), *table) for x in (q, k)], *operands, fused=ONE | {"norm": 2})
+
+
+@pytest.mark.parametrize("tables", [(1, 0), (0, 0)], ids=["swapped", "the same"])
+def test_halves_that_do_not_turn_by_their_own_halves_of_the_tables_are_not_axial(tables, operands):
+    q, _, cos, sin = operands
+    recorder = check(lambda *operands: axial(*operands, tables), q, cos, sin, fused={"rope": len(set(tables))})
+    assert {call.args[4] for call in recorder.calls("rope")} == {"half"}
