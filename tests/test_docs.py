@@ -16,6 +16,7 @@ import opweld
 import opweld.flash_attn
 from tests import reference
 from tests.hf.speculative.test_mtp import published_weights
+from tests.hf.vision.support import prompts, tiny_vision_language_model
 from tests.models import VOCABULARY, padded_batch, tiny_model
 
 ROOT = Path(__file__).parents[1]
@@ -67,6 +68,12 @@ def encoder_checkpoint():
     given = language_model("bert")
     given["model"].save_pretrained("path/or/hub-name")
     return given | {"name": "path/or/hub-name"}
+
+
+def vision_language_checkpoint():
+    model = tiny_vision_language_model("qwen3_vl", DEVICE)
+    model.save_pretrained("path/or/hub-name")
+    return {"name": "path/or/hub-name", "inputs": prompts(model, [[(2, 3)]], new=None)}
 
 
 def with_mtp_head():
@@ -126,6 +133,7 @@ GIVEN = {
         "": lambda: experts() | {"num_experts": 2, "capacity": 3, "group": None, "my_experts": lambda rows, _: rows}
     },
     "encoders": {"": encoder_checkpoint},
+    "vision": {"": vision_language_checkpoint},
     "fine-tuning": {
         "Trainer": training,
         "linear_cross_entropy": lambda: (

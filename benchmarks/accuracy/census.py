@@ -1,6 +1,7 @@
 """Counts the attention, norm and MoE sites that an eager call runs. It shares nothing with the matchers."""
 
 import contextlib
+import inspect
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -22,10 +23,14 @@ class _Census(TorchFunctionMode):
         super().__init__()
         self.sites: Counter[str] = Counter()
         self._running: list[str] = []
+        self._loop: list[Any] | None = None
+        """The calls so far of a module that attends within each of its packed sequences, which are one site."""
 
     def enter_module(self, module: Module, _: Any) -> None:
         name = type(module).__name__
         self._running.append(name)
+        if _ATTENTION.search(name):
+            self._loop = [] if "cu_seqlens" in inspect.signature(module.forward).parameters else None
         self.sites["norm"] += bool(_NORM.search(name)) and not any(module.children())
         self.sites["moe"] += bool(_EXPERTS.search(name))
 
@@ -35,7 +40,9 @@ class _Census(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Modules named for attention nest, so the site is the softmax that they run.
         if getattr(func, "__name__", "") in _ATTENDS and any(map(_ATTENTION.search, self._running)):
-            self.sites["attention"] += 1
+            self.sites["attention"] += not self._loop
+            if self._loop is not None:
+                self._loop.append(func)
         return func(*args, **(kwargs or {}))
 
 

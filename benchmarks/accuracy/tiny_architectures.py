@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from opweld.benchmarks.accuracy import tiny_diffusers, tiny_timm
+from opweld.benchmarks.accuracy import tiny_diffusers, tiny_timm, tiny_vision_language
 
 _MODEL_TYPES = {
     "decoder": (
@@ -19,6 +19,7 @@ _MODEL_TYPES = {
     "encoder": "albert bert deberta-v2 distilbert electra esm modernbert mpnet roberta roformer",
     "encoder-decoder": "bart m2m_100 marian pegasus switch_transformers t5 t5gemma",
     "vision": "beit clip_vision_model convnext dinov2 dinov3_vit segformer siglip_vision_model swin swinv2 vit",
+    "vision-language": " ".join(tiny_vision_language.MODELS),
     "speech": "audio-spectrogram-transformer hubert moonshine speech_to_text wav2vec2 wavlm whisper",
 }
 GROUPS = {name: group for group, names in _MODEL_TYPES.items() for name in names.split()}
@@ -86,6 +87,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "esm": {"vocab_size": _VOCABULARY, "pad_token_id": 0, "position_embedding_type": "rotary"},
     "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
     "t5gemma": {"encoder": _T5_GEMMA, "decoder": _T5_GEMMA},
+    **tiny_vision_language.MODELS,
     "beit": {"use_relative_position_bias": True},
     "convnext": {"num_stages": 2, "hidden_sizes": [16, 32], "depths": [1, 1], "patch_size": 4},
     "segformer": {"hidden_sizes": [16, 16, 32, 32], "depths": [1] * 4, "num_attention_heads": [1, 1, 2, 2]},
@@ -147,6 +149,8 @@ def inputs_for(name: str, model: Any) -> dict[str, Any]:
         return library.inputs_for(name.rpartition("/")[2], _BATCH)
     if GROUPS[name] == "vision":
         return {"pixel_values": torch.randn(_BATCH, 3, _PIXELS, _PIXELS)}
+    if GROUPS[name] == "vision-language":
+        return tiny_vision_language.prompts_for(model.config, [[(3, 4), (2, 2)], [(2, 3)]]) | {"use_cache": False}
     if GROUPS[name] == "speech":
         inputs = {model.main_input_name: torch.randn(_BATCH, *_SPECTROGRAMS.get(name, (_SAMPLES,)))}
     else:

@@ -1,5 +1,6 @@
 """The benchmarks' models: those of the other commands, and named ones that take images or latents."""
 
+import copy
 import enum
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import transformers
 
 from opweld.benchmarks.harness.forking import hidden
-from opweld.hf.configurations import DIFFUSION_CONFIGURATIONS, VISION_CONFIGURATIONS
+from opweld.hf.configurations import DIFFUSION_CONFIGURATIONS, VISION_CONFIGURATIONS, VISION_LANGUAGE_CONFIGURATIONS
 from opweld.hf.models import is_decoder, load_config, load_model, random_model
 
 DTYPE = torch.bfloat16
@@ -18,6 +19,7 @@ class Kind(enum.Enum):
     ENCODER = "an encoder"
     """With or without a decoder after it."""
     VISION = "a vision model"
+    VISION_LANGUAGE = "a vision-language model"
     DIFFUSION = "a diffusion model"
 
 
@@ -26,6 +28,8 @@ def kind_of(name: str) -> Kind:
         return Kind.DIFFUSION
     if name in VISION_CONFIGURATIONS:
         return Kind.VISION
+    if name in VISION_LANGUAGE_CONFIGURATIONS:
+        return Kind.VISION_LANGUAGE
     with hidden("fla"):
         return Kind.DECODER if is_decoder(load_config(name)) else Kind.ENCODER
 
@@ -41,6 +45,10 @@ def load(name: str, device: torch.device) -> Any:
             return torch.nn.Module.to(model_class(**settings), DTYPE).eval()
     if name in VISION_CONFIGURATIONS:
         return random_model(transformers.AutoConfig.for_model(**VISION_CONFIGURATIONS[name]), device, DTYPE)
+    if name in VISION_LANGUAGE_CONFIGURATIONS:
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(VISION_LANGUAGE_CONFIGURATIONS[name]))
+        with device:
+            return transformers.AutoModelForImageTextToText.from_config(config, dtype=DTYPE).eval()
     # transformers takes FLA's kernels wherever they are installed. Here only a contender that has imported them does.
     with hidden("fla"):
         if device.type == "meta":

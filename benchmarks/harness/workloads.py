@@ -76,6 +76,7 @@ DEFAULT_WORKLOADS = (
     Workload("bert-base", "encode"),
     Workload("modernbert-9L", "encode", 16, 2048, baselines=(INDUCTOR, FLEX), seconds=40),
     Workload("vit-l-8L", "images", baselines=(NO_MASK, EAGER), seconds=20),
+    Workload("qwen3-vl-8b-4L", "first-token", seconds=60),
     Workload("flux-6L", "denoise", baselines=(INDUCTOR,), seconds=40),
     Workload("flux-6L", "denoise-fp8", baselines=(INDUCTOR, TORCHAO), seconds=40),
     Workload("wan-3L", "denoise", 1, 32760, baselines=(INDUCTOR,)),

@@ -16,13 +16,14 @@ from opweld.benchmarks.harness.schedule import Race, Settings, run_races
 from opweld.benchmarks.reporting import results
 from opweld.benchmarks.reporting.table import format_results, format_row
 from opweld.cli.arguments import MODEL_HELP, Commands, add_count, output_file
-from opweld.hf.configurations import DIFFUSION_CONFIGURATIONS, VISION_CONFIGURATIONS
+from opweld.hf.configurations import DIFFUSION_CONFIGURATIONS, VISION_CONFIGURATIONS, VISION_LANGUAGE_CONFIGURATIONS
 
 # The rest is left for what the trials' estimates miss. Each is of a peak, and the peaks seldom meet.
 _USABLE_MEMORY = 0.95
+_MODELS = (MODEL_HELP, *VISION_CONFIGURATIONS, *VISION_LANGUAGE_CONFIGURATIONS, *DIFFUSION_CONFIGURATIONS)
 _TASKS = (
     "prefill, prefill-fp8, decode, verify, generate, train, loss, lora, lora-autocast, lora-loss, lora-packed, "
-    "encode, images or denoise"
+    "encode, images, first-token or denoise"
 )
 
 
@@ -56,7 +57,7 @@ def add_parser(commands: Commands) -> None:
         "selectors",
         nargs="*",
         metavar="MODEL[:TASK[:BATCHxTOKENS]]",
-        help=f"TASK is {_TASKS}; MODEL is {', '.join([MODEL_HELP, *VISION_CONFIGURATIONS, *DIFFUSION_CONFIGURATIONS])}",
+        help=f"TASK is {_TASKS}; MODEL is {', '.join(_MODELS)}",
     )
     add_count(models, "--tokens", "the prompt's length (default: by task)")
     add_count(models, "--batch", "sequences per call (default: by task)")

@@ -81,6 +81,13 @@ VISION_CONFIGURATIONS: dict[str, dict[str, Any]] = {
         "intermediate_size": 4096,
     },
 }
+VISION_LANGUAGE_CONFIGURATIONS: dict[str, dict[str, Any]] = {
+    "qwen3-vl-8b-4L": {
+        "model_type": "qwen3_vl",
+        "text_config": {"num_hidden_layers": 4, "intermediate_size": 12288, "num_key_value_heads": 8},
+        "vision_config": {"depth": 4, "out_hidden_size": 4096, "deepstack_visual_indexes": [0, 1, 2]},
+    },
+}
 # Each is a class of diffusers, and what differs from its defaults.
 DIFFUSION_CONFIGURATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "flux-6L": ("FluxTransformer2DModel", {"num_layers": 2, "num_single_layers": 4}),

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from opweld.benchmarks import first_generate
+from opweld.benchmarks.accuracy import tiny_vision_language
 from opweld.benchmarks.harness import contenders, model_trials, networks
 from opweld.benchmarks.harness.inductor_internals import tuning_within
 from opweld.benchmarks.harness.model_trials import Request, model_races
@@ -13,7 +14,12 @@ from opweld.benchmarks.harness.tasks import TASKS, Decode, Encode, Generate, Pac
 from opweld.benchmarks.harness.workloads import DEFAULT_WORKLOADS
 from opweld.benchmarks.reporting import results
 from opweld.cli import main
-from opweld.hf.configurations import CONFIGURATIONS, DIFFUSION_CONFIGURATIONS, VISION_CONFIGURATIONS
+from opweld.hf.configurations import (
+    CONFIGURATIONS,
+    DIFFUSION_CONFIGURATIONS,
+    VISION_CONFIGURATIONS,
+    VISION_LANGUAGE_CONFIGURATIONS,
+)
 from opweld.hf.models import load_model
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -175,6 +181,16 @@ def test_kernels_alone_are_the_sum_of_a_profile_without_cuda_graphs(bench, compi
 def test_other_kinds_of_work_agree_with_eager(selector, bench):
     status, (row,) = bench(selector)
     assert status == 0 and row.ours[0].fused["attention"]
+    assert_all_agree_with_eager(row)
+
+
+@pytest.mark.slow
+def test_the_first_token_after_images_agrees_with_eager(bench, monkeypatch):
+    tiny = tiny_vision_language.MODELS["qwen3_vl"] | {"model_type": "qwen3_vl"}
+    monkeypatch.setitem(VISION_LANGUAGE_CONFIGURATIONS, "vision-language", tiny)
+    status, (row,) = bench("vision-language:first-token:2x6")
+    assert [each.contender for each in row.measurements] == ["opweld", "Inductor", "Inductor, no mask", "eager"]
+    assert status == 0 and row.ours[0].fused["attention"] == 3
     assert_all_agree_with_eager(row)
 
 

@@ -91,7 +91,7 @@ def test_a_model_that_makes_its_own_masks_finds_room_for_them(small_capacities, 
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "token_type_ids": (tokens == 99).long()}
     inputs |= {"pixel_values": torch.randn(2, 3, 16, 16, device=device), "max_new_tokens": 20, "suppress_tokens": [99]}
     assert_generates_alike(opweld.accelerate(copy.deepcopy(plain)), plain, **inputs)
-    assert steps == [20] + [1] * 19
+    assert steps == [None] + [1] * 19  # The prompt reaches the decoder as embeddings.
 
 
 @pytest.mark.slow

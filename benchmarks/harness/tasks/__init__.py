@@ -2,6 +2,7 @@
 
 from opweld.benchmarks.harness.tasks.base import Task
 from opweld.benchmarks.harness.tasks.encoding import Denoise, DenoiseInFP8, Encode, Images
+from opweld.benchmarks.harness.tasks.first_token import FirstToken
 from opweld.benchmarks.harness.tasks.inference import (
     Decode,
     Generate,
@@ -36,6 +37,7 @@ TASKS: dict[str, type[Task]] = {
     "lora-packed": PackedLora,
     "encode": Encode,
     "images": Images,
+    "first-token": FirstToken,
     "denoise": Denoise,
     "denoise-fp8": DenoiseInFP8,
 }

@@ -106,7 +106,7 @@ def _verified_logits(target: Decoder, chooser: Chooser, tokens: torch.Tensor) ->
     return (verify(target, chooser, tokens).outputs,)
 
 
-class _LastScores:
+class LastScores:
     """A class, since transformers reads the signature of `__call__` for every token, which is slow for a function."""
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -142,7 +142,7 @@ class Generate(Task):
 
     def difference(self, output: torch.Tensor, eager_result: torch.Tensor | None) -> float:
         """The logits come from a call of their own, since the processor that keeps them could slow the timed ones."""
-        sequences = self._generate(logits_processor=[last := _LastScores()])
+        sequences = self._generate(logits_processor=[last := LastScores()])
         with torch.no_grad():
             logits = self.model(**prefill_arguments(self.model, sequences[:, :-1])).logits[:, -1]
         return super().difference(last.scores, self.result(logits))

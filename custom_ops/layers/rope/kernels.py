@@ -1,8 +1,8 @@
 """Rotary position embedding of q and k in one launch. Tiles are [BLOCK_T, BLOCK_H, channels].
 
 HALF_DIM is half of the rotary dimension: the number of pairs (x0, x1) that are rotated. With a NORM, an RMS norm comes
-first: of each "head", or of each "token", whose heads are then all in one tile. A PAIRING says where a pair's members lie:
-"half" a rotary dimension apart, "interleaved" side by side, or "axial" as "half" within each half of the channels.
+first: of each "head", or of each "token", whose heads are then all in one tile. A PAIRING is "half", "interleaved" or
+"axial", and says which channels make a pair.
 """
 
 import triton

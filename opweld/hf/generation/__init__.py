@@ -255,7 +255,7 @@ class Generation:
     def _forward(self, *args: Any, **inputs: Any) -> Any:
         forward, cache = self._original("forward"), inputs.get(CACHE_ARGUMENT)
         if isinstance(cache, StepCache) and not args and (current := _current.get()) and current[1].runs_on(cache):
-            return media.step(self.model, current[1], forward, inputs)
+            return media.step(self.model, current[1], forward, inputs, self._notices)
         return forward(*args, **inputs)
 
 

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opweld.graph_passes.compat.torch_internals import maybe_mark_dynamic
@@ -15,6 +16,7 @@ from opweld.hf.generation.call import Call
 from opweld.hf.generation.inputs import TEXT, Forward, Inputs, tokens_of
 from opweld.hf.generation.masks import CACHE_ARGUMENT
 from opweld.hf.methods import method_wrapped
+from opweld.hf.steps import Notices
 from opweld.hf.vision.packing import each_tensor
 from opweld.hf.vision.towers import Towers, decoder_of
 
@@ -26,7 +28,7 @@ def prepared(
     model: Any, towers: Towers, call: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Iterator[None]:
     """For one `generate(*args, **kwargs)`."""
-    if not _has_media(kwargs) or decoder_of(model) is None:
+    if not (_has_media(kwargs) or kwargs.get("inputs_embeds") is not None) or decoder_of(model) is None:
         yield
         return
     config = (args[1] if len(args) > 1 else kwargs.get("generation_config")) or model.generation_config
@@ -39,14 +41,17 @@ def prepared(
         yield
 
 
-def step(model: Any, call: Call, forward: Forward, inputs: Inputs) -> Any:
+def step(model: Any, call: Call, forward: Forward, inputs: Inputs, notices: Notices) -> Any:
     """`call.step(forward, inputs)`, or its like on the decoder within the model."""
     if tokens_of(inputs).shape[1] == 1 or not _has_media(inputs) or (decoder := decoder_of(model)) is None:
         return call.step(forward, inputs)
     keeps = inputs.get("logits_to_keep")
     run = functools.partial(_run_decoder, call, isinstance(keeps, int) and keeps == 1)
     with method_wrapped(decoder, "forward", run):
-        return forward(**inputs)
+        outputs = forward(**inputs)
+    if not call.has_stepped:
+        notices.give("a prompt is not compiled, since the model does not pass its cache to its decoder by keyword")
+    return outputs
 
 
 def _has_media(inputs: Mapping[str, Any]) -> bool:
@@ -95,4 +100,5 @@ def _with_last_row(forward: Forward, **inputs: Any) -> Any:
     output = forward(**inputs)
     if not isinstance(output, dict) or _HIDDEN not in output:
         return output
-    return type(output)(**{name: x[:, -1:] if name == _HIDDEN else x for name, x in output.items()})
+    last = output[_HIDDEN][:, -1:].clone(memory_format=torch.contiguous_format)  # A view would keep all rows alive.
+    return type(output)(**dict(output.items()) | {_HIDDEN: last})

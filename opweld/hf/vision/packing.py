@@ -1,5 +1,6 @@
 """Lays a batch of images end to end for a layer. One graph then serves any number of them, padded or not."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,12 +24,17 @@ _LEAST_TOLERANCE = 1e-4
 
 def by_name(layer: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
     """The hidden states come first."""
-    parameters = list(inspect.signature(type(layer).forward).parameters.values())[1:]
-    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    names = _parameters_of(type(layer).forward)
     given = dict(zip(names, args, strict=False)) | kwargs
     if len(given) != len(args) + len(kwargs) or not names or not isinstance(given.get(names[0]), Tensor):
         raise Unfit("it does not take its hidden states first, and its other arguments by name")
     return {names[0]: given[names[0]]} | ({MASK: None} if MASK in names else {}) | given
+
+
+@functools.cache
+def _parameters_of(method: Callable[..., Any]) -> list[str]:
+    _, *parameters = inspect.signature(method).parameters.values()
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
 def each_tensor(value: Any, change: Callable[[Tensor], Tensor]) -> Any:

@@ -29,8 +29,9 @@ _TEXT_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_lengt
 
 log = logging.getLogger("opweld")
 
-# Dynamo passes only constants to a function whose result is constant, so a method goes by its place here.
-_methods: list[Method] = []
+# Dynamo passes only constants to a function whose result is constant, so a method goes by a name. Under
+# `dynamic=True` a number would be symbolic.
+_methods: dict[str, Method] = {}
 
 
 def stand_in(module: ModuleType) -> None:
@@ -45,10 +46,10 @@ def stand_in(module: ModuleType) -> None:
             _replace(layer, _DEEPSTACK, _deepstack_stand_in)
 
 
-def _replace(layer: type, name: str, stand_in_for: Callable[[Method, int], Method]) -> None:
+def _replace(layer: type, name: str, stand_in_for: Callable[[Method, str], Method]) -> None:
     if not hasattr(method := vars(layer)[name], _MARK):
-        _methods.append(method)
-        wrapper = functools.wraps(method)(stand_in_for(method, len(_methods) - 1))
+        _methods[path := f"{layer.__module__}.{layer.__qualname__}.{name}:{len(_methods)}"] = method
+        wrapper = functools.wraps(method)(stand_in_for(method, path))
         setattr(wrapper, _MARK, True)
         setattr(layer, name, wrapper)
 
@@ -73,7 +74,7 @@ class _Overlay:
         return getattr(self._beneath, name)
 
 
-def _varlen_stand_in(forward: Method, number: int) -> Method:
+def _varlen_stand_in(forward: Method, path: str) -> Method:
     """The layer's own code runs, down the branch that it has for flash attention."""
     parameters = forward.__code__.co_varnames[1 : forward.__code__.co_argcount]
 
@@ -88,33 +89,33 @@ def _varlen_stand_in(forward: Method, number: int) -> Method:
             misfit = f"attn_implementation is {config._attn_implementation!r}"
         elif given.get("output_attentions", config.output_attentions):
             misfit = "its weights are asked for"
-        if _captures(number, hidden.device, attention.working_dtype(hidden), misfit):
+        if _captures(path, hidden.device, attention.working_dtype(hidden), misfit):
             given["max_seqlen"] = 0  # The op needs none, and the layer would wait for the device to find it.
             layer = _Overlay(self, "config", _Overlay(config, "_attn_implementation", attention.NAME))
             try:
                 return forward(layer, **given)
             except Unfit as unfit:
-                _captures(number, hidden.device, attention.working_dtype(hidden), unfit.args[0])
+                _captures(path, hidden.device, attention.working_dtype(hidden), unfit.args[0])
         return forward(self, *args, **kwargs)
 
     return varlen_forward
 
 
 @torch.compiler.assume_constant_result
-def _captures(number: int, device: torch.device, dtype: torch.dtype, misfit: str | None) -> bool:
+def _captures(path: str, device: torch.device, dtype: torch.dtype, misfit: str | None) -> bool:
     compiler: Any
     compiler, arguments = tracing_compiler()
     options = compiler.rewrite_options(arguments.get("mode"), arguments.get("options"))
     reason = misfit or attention.reason_against(options, device, dtype)
-    return capture.captures(attention.KIND, capture.source_of(_methods[number]), device, lambda: reason)
+    return capture.captures(attention.KIND, capture.source_of(_methods[path]), device, lambda: reason)
 
 
-def _deepstack_stand_in(method: Method, number: int) -> Method:
+def _deepstack_stand_in(method: Method, path: str) -> Method:
     def deepstack(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() and capture.is_for_us() and len(args) == 3 and not kwargs:
             hidden, mask, rows = args
             fits = mask.dtype == torch.bool and (hidden.dim(), mask.dim(), rows.dim()) == (3, 2, 2)
-            if fits and _adds_rows(number):
+            if fits and _adds_rows(path):
                 return add_rows(hidden, mask, rows)
         return method(self, *args, **kwargs)
 
@@ -130,15 +131,15 @@ def add_rows(hidden: Tensor, mask: Tensor, rows: Tensor) -> Tensor:
 
 
 @torch.compiler.assume_constant_result
-def _adds_rows(number: int) -> bool:
+def _adds_rows(path: str) -> bool:
     """Tries the method with no model, so that one which reads anything of the model's fails."""
     generator = torch.Generator().manual_seed(0)
     hidden, rows = (torch.rand(shape, generator=generator, device="cpu") for shape in ((2, 3, 5), (3, 5)))
     mask, given = torch.tensor([[False, True, True], [True, False, False]], device="cpu"), hidden.clone()
     try:
-        return torch.equal(_methods[number](None, given, mask, rows), add_rows(hidden, mask, rows)) and given.equal(
+        return torch.equal(_methods[path](None, given, mask, rows), add_rows(hidden, mask, rows)) and given.equal(
             hidden
         )
     except Exception:  # Any method of that name is tried, and may raise anything.
-        log.debug("%s does not add rows under a mask", _methods[number].__qualname__, exc_info=True)
+        log.debug("%s does not add rows under a mask", _methods[path].__qualname__, exc_info=True)
         return False

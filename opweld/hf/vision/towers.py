@@ -170,7 +170,7 @@ def _settings(layer: nn.Module) -> str:
 
 
 def _varying(tensor: Tensor) -> Tensor:
-    """The marks go on a new tensor, whose strides follow from its sizes. Only a float's channels are known to be fixed."""
+    """The marks go on a new tensor, whose strides follow from its sizes. Only a float's channels are fixed."""
     tensor = tensor.contiguous().detach()
     for axis in range(tensor.dim() - (tensor.is_floating_point() and tensor.dim() in (2, 3))):
         maybe_mark_dynamic(tensor, axis)
