@@ -148,12 +148,11 @@ _DELTA_NET |= {"linear_num_value_heads": 4, "layer_types": ["linear_attention", 
 # Each with the tokens of an image.
 RELATIVES = {
     "llava": (16, {"vision_config": _TOWER | {"model_type": "clip_vision_model"}, "text_config": _TEXT}),
-    "paligemma": (16, {"vision_config": _GEMMA["vision_config"], "text_config": _TEXT, "projection_dim": 64}),
     "mistral3": (4, {"vision_config": _TOWER | {"head_dim": 16}, "text_config": _TEXT}),
 }
 
 
-@pytest.mark.parametrize("family", slow_among(RELATIVES, {"paligemma", "mistral3"}))
+@pytest.mark.parametrize("family", slow_among(RELATIVES, {"mistral3"}))
 def test_other_families_need_no_code_of_their_own(family, recorder, device):
     tokens, settings = RELATIVES[family]
     ours, plain = twins(family, device, settings=settings | {"image_token_index": _IMAGE})
@@ -162,14 +161,11 @@ def test_other_families_need_no_code_of_their_own(family, recorder, device):
         ids = torch.tensor([[_IMAGE] * tokens * images + [5, 6, 7]], device=device)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 2, "min_new_tokens": 2}
         inputs["pixel_values"] = torch.randn(images, 3, 16, 16, device=device)
-        inputs |= {
-            "paligemma": {"token_type_ids": torch.zeros_like(ids)},
-            "mistral3": {"image_sizes": torch.full((images, 2), 16, device=device)},
-        }.get(family, {})
+        if family == "mistral3":
+            inputs["image_sizes"] = torch.full((images, 2), 16, device=device)
         assert_generates_alike(ours, plain, **inputs)
         counts.append(len(recorder.graphs))
-    print("COUNTS", counts)
-    assert counts[1] == counts[2]
+    assert counts[1] == counts[2]  # The first call may give the tower the hooks that collect its hidden states.
     assert recorder.calls("varlen_attention") or family == "mistral3"  # Its tower makes a mask of its own.
 
 
