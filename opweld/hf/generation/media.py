@@ -43,7 +43,8 @@ def prepared(
 
 def step(model: Any, call: Call, forward: Forward, inputs: Inputs, notices: Notices) -> Any:
     """`call.step(forward, inputs)`, or its like on the decoder within the model."""
-    if tokens_of(inputs).shape[1] == 1 or not _has_media(inputs) or (decoder := decoder_of(model)) is None:
+    is_prompt = not model.config.is_encoder_decoder and tokens_of(inputs).shape[1] > 1
+    if not is_prompt or not _has_media(inputs) or (decoder := decoder_of(model)) is None:
         return call.step(forward, inputs)
     keeps = inputs.get("logits_to_keep")
     run = functools.partial(_run_decoder, call, isinstance(keeps, int) and keeps == 1)
