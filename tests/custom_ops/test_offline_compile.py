@@ -165,6 +165,8 @@ CALLS = {
                                               "weight": blank(128), "eps": 1e-6}, True),
     "rope": ("rope", lambda: {"q": blank(1, 8, 64, 128), "k": blank(1, 2, 64, 128), "cos": blank(64, 64),
                               "sin": blank(64, 64), "layout": "interleaved_to_half", "rotary_dim": 64}, True),
+    "rope-axial-d72": ("rope", lambda: {"q": blank(1, 16, 64, 72), "k": None, "cos": blank(64, 72),
+                                        "sin": blank(64, 72), "layout": "axial"}, True),
     "glu": ("gated_activation", lambda: {"gate": blank(8, 2048), "up": blank(8, 2048), "limit": 7.0}, True),
     "cache-d128": ("cache_attention", partial(cached_attention, 128, 16, page_size=16), False),
     "cache-d128-rk8v4": ("cache_attention", partial(cached_attention, 128, 1, "rk8v4"), False),

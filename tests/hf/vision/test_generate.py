@@ -191,3 +191,15 @@ def test_16_bits_through_inductor(family, device, gpu_kernels, caplog):
         with torch.compiler.set_stance(stance):
             assert_close(ours.generate(**inputs).logits, plain.generate(**inputs).logits, precision=torch.bfloat16)
     assert not notices(caplog)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
+def test_batches_with_other_images_replay_one_decode_step(family, recorder, replays, device, caplog):
+    shared = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+    shared["layer_types"] = ["sliding_attention", "full_attention"] * 2
+    text = MODELS[family]["text_config"] | (shared if family == "gemma4" else {})
+    ours, plain = twins(family, device, settings=MODELS[family] | {"text_config": text})
+    for rows in (BATCH, [[(2, 2)], [(1, 3)]], [[(4, 4), (2, 5), (1, 2)], []]):
+        assert_generates_alike(ours, plain, **prompts(plain, rows, new=5))
+    assert (len(recorder.graphs), len(replays)) == (3, 1) and not notices(caplog)
