@@ -1,5 +1,6 @@
 """The benchmarks' models: those of the other commands, and named ones that take images, audio or latents."""
 
+import copy
 import enum
 from typing import Any
 
@@ -7,7 +8,12 @@ import torch
 import transformers
 
 from opweld.benchmarks.harness.forking import hidden
-from opweld.hf.configurations import DIFFUSION_CONFIGURATIONS, SPEECH_CONFIGURATIONS, VISION_CONFIGURATIONS
+from opweld.hf.configurations import (
+    DIFFUSION_CONFIGURATIONS,
+    SPEECH_CONFIGURATIONS,
+    VISION_CONFIGURATIONS,
+    VISION_LANGUAGE_CONFIGURATIONS,
+)
 from opweld.hf.models import is_decoder, load_config, load_model, random_model
 
 DTYPE = torch.bfloat16
@@ -19,6 +25,7 @@ class Kind(enum.Enum):
     """With or without a decoder after it."""
     SPEECH = "a speech model"
     VISION = "a vision model"
+    VISION_LANGUAGE = "a vision-language model"
     DIFFUSION = "a diffusion model"
 
 
@@ -29,6 +36,8 @@ def kind_of(name: str) -> Kind:
         return Kind.VISION
     if name in SPEECH_CONFIGURATIONS:
         return Kind.SPEECH
+    if name in VISION_LANGUAGE_CONFIGURATIONS:
+        return Kind.VISION_LANGUAGE
     with hidden("fla"):
         return Kind.DECODER if is_decoder(load_config(name)) else Kind.ENCODER
 
@@ -48,6 +57,10 @@ def load(name: str, device: torch.device) -> Any:
         config = transformers.AutoConfig.for_model(**SPEECH_CONFIGURATIONS[name])
         with device:
             return transformers.AutoModelForSpeechSeq2Seq.from_config(config, dtype=DTYPE).eval()
+    if name in VISION_LANGUAGE_CONFIGURATIONS:
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(VISION_LANGUAGE_CONFIGURATIONS[name]))
+        with device:
+            return transformers.AutoModelForImageTextToText.from_config(config, dtype=DTYPE).eval()
     # transformers takes FLA's kernels wherever they are installed. Here only a contender that has imported them does.
     with hidden("fla"):
         if device.type == "meta":

@@ -16,14 +16,24 @@ from opweld.benchmarks.harness.schedule import Race, Settings, run_races
 from opweld.benchmarks.reporting import results
 from opweld.benchmarks.reporting.table import format_results, format_row
 from opweld.cli.arguments import MODEL_HELP, Commands, add_count, output_file
-from opweld.hf.configurations import DIFFUSION_CONFIGURATIONS, SPEECH_CONFIGURATIONS, VISION_CONFIGURATIONS
+from opweld.hf.configurations import (
+    DIFFUSION_CONFIGURATIONS,
+    SPEECH_CONFIGURATIONS,
+    VISION_CONFIGURATIONS,
+    VISION_LANGUAGE_CONFIGURATIONS,
+)
 
 # The rest is left for what the trials' estimates miss. Each is of a peak, and the peaks seldom meet.
 _USABLE_MEMORY = 0.95
-_WITHOUT_TOKENS = (*SPEECH_CONFIGURATIONS, *VISION_CONFIGURATIONS, *DIFFUSION_CONFIGURATIONS)
+_WITHOUT_TOKENS = (
+    *SPEECH_CONFIGURATIONS,
+    *VISION_CONFIGURATIONS,
+    *VISION_LANGUAGE_CONFIGURATIONS,
+    *DIFFUSION_CONFIGURATIONS,
+)
 _TASKS = (
     "prefill, prefill-fp8, decode, verify, generate, train, loss, lora, lora-autocast, lora-loss, lora-packed, "
-    "transcribe, encode, images or denoise"
+    "transcribe, encode, images, first-token or denoise"
 )
 
 
