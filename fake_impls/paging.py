@@ -15,7 +15,7 @@ def check_paged(
     cache: Tensor,
     table_name: str,
     table: Tensor | None,
-    batch: int,
+    batch: int | str,
     dtypes: tuple[torch.dtype, ...],
     width: int,
 ) -> None:

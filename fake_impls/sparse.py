@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, accumulator_dtype, empty
-from opweld.fake_impls.paging import MAX_POSITIONS, PLAN_SIZE, check_paged, count_packed, empty_plan
+from opweld.fake_impls.paging import MAX_POSITIONS, PLAN_SIZE, capacity_of, check_paged, count_packed, empty_plan
 
 MOST_CHANNELS, MOST_ROPE_CHANNELS = 512, 128
 
@@ -122,8 +122,13 @@ def mla_decode(
     kv_seqlens: Tensor | None = None,
     block_table: Tensor | None = None,
     metadata: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    mask: Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Multi-head latent attention (MLA) from one token a sequence to its whole latent cache. It has no gradients.
+    """Multi-head latent attention (MLA) from B tokens, each to its sequence's latent cache. It has no gradients.
+
+    Hidden positions may hold anything, NaN included. A token that sees nothing gives zeros.
 
     Args:
         q_nope: [B, heads, latent size], with the keys' up-projection absorbed, for a latent size up to 512.
@@ -134,6 +139,10 @@ def mla_decode(
         kv_seqlens: [B]: the filled positions; all by default.
         block_table: [B, pages of a sequence]. Without one, page b is the whole of sequence b.
         metadata: A plan from `sparse_attn_sharedkv_metadata`.
+        kv_starts: [B]: the first position that is read, as after padding on the left.
+        mask: Boolean [B, capacity], where True is seen. `visible_range` finds the bounds that shorten the read.
+        cache_batch_idx: [B]: each token's sequence, so that several may read one. The cache or its block table then has
+            any number of sequences. By default token b has sequence b.
 
     Returns:
         `(output, lse)`: [B, heads, latent size], and the log-sum-exp in float32 [B, heads]. With an axis for the one
@@ -145,9 +154,12 @@ def mla_decode(
     checks.tensor("q_rope", q_rope, (q_nope.dtype,), (batch, heads, "rotary size"))
     checks.between("the latent size", size, 1, MOST_CHANNELS)
     checks.between("the rotary size", q_rope.shape[2], 1, MOST_ROPE_CHANNELS)
-    check_paged(checks, "kv_cache", kv_cache, "block_table", block_table, batch, (q_nope.dtype,), size)
+    sequences = batch if cache_batch_idx is None else "sequences"
+    check_paged(checks, "kv_cache", kv_cache, "block_table", block_table, sequences, (q_nope.dtype,), size)
     checks.tensor("pe_cache", pe_cache, (q_nope.dtype,), (*kv_cache.shape[:3], q_rope.shape[2]))
-    checks.tensor("kv_seqlens", kv_seqlens, INDICES, (batch,))
+    for name, vector in (("kv_seqlens", kv_seqlens), ("kv_starts", kv_starts), ("cache_batch_idx", cache_batch_idx)):
+        checks.tensor(name, vector, INDICES, (batch,))
+    checks.tensor("mask", mask, (torch.bool,), (batch, capacity_of(kv_cache, block_table)))
     checks.tensor("metadata", metadata, (torch.int32,), (PLAN_SIZE,))
     return empty(q_nope), empty(q_nope, (batch, heads), accumulator_dtype(q_nope))
 

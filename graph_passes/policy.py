@@ -126,6 +126,11 @@ def _beats_cudnn(site: AttentionSite) -> bool:
     return is_small or site.keys < SHORT_ATTENTION or (site.keys < 2 * SHORT_ATTENTION and site.keys % 128 > 0)
 
 
+def latent_attention(setting: Setting, *, queries: int, keys: int) -> str | None:
+    """Absorbing a query takes as long as expanding a key."""
+    return None if keys > queries else "it has no more keys than queries, so expanding them costs no more"
+
+
 def cross_entropy(setting: Setting, *, logits: int) -> str | None:
     if setting.dtype not in TENSOR_CORE_DTYPES:
         return "only a float16 or bfloat16 loss gains"

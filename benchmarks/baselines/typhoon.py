@@ -19,4 +19,9 @@ LINEUPS: dict[str, Lineup] = {
     "typhoon_mla": _BASELINES,
     # At this batch size the op itself takes the latent form.
     "typhoon_mla:batch-16": {"expanded prefix": _without(LATENT), "Inductor": _BASELINES["Inductor"]},
+    "paged_mla": {
+        "latent only": as_is(
+            lambda **arguments: torch.ops.opweld.paged_mla(**arguments | {"max_expanded": 0, "prefix_pages": 0})
+        )
+    },
 }

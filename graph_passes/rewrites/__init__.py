@@ -19,6 +19,7 @@ from opweld.graph_passes.rewrites import (
     gated_norm,
     glu,
     hyper_mix,
+    latent_attention,
     linear,
     log_probs,
     lora,
@@ -40,7 +41,7 @@ from opweld.graph_passes.rewrites import (
 # A layer goes with its adapter, unless FP8 has taken it alone.
 _DELTA_NET = (conv, delta_gates, gated_delta, gated_norm)
 _MOE = (router, experts, dense_experts, quantized_experts)
-_ATTENTION = (attention_calls, attention)  # The first is not for the calls that the second makes.
+_ATTENTION = (latent_attention, attention_calls, attention)  # The others are not for the calls that the last makes.
 _EARLY = (cross_entropy, log_probs, *_MOE, *_ATTENTION, cache, rope, *_DELTA_NET, hyper_mix)
 _LATE = (scaled, linear, norm, glu, quantize, embedding, unused_rows)
 REWRITES: list[Rewrite] = [

@@ -105,8 +105,8 @@ def _splits_keys(site: Attention) -> bool:
     return fits and not trains and is_plain
 
 
-def _over_cache(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> Node:
-    options: dict[str, Any] = {"scale": site.scale, **site.window._asdict()}
+def over_cache(site: Attention, q: Node, k: Node, v: Node, emit: Emitter, **rotary: Node) -> Node:
+    options: dict[str, Any] = {"scale": site.scale, **site.window._asdict(), **rotary}
     if site.masks:
         options["mask"] = shared(emit, merge(emit, site.masks, site.folded_heads).mask)
     # The bounds only spare reads, and `visible_range` takes no DTensor.
@@ -132,7 +132,7 @@ def _over_tiles(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> No
 
 
 def _by_our_kernel(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> Node:
-    return emit.outputs((_over_cache if _splits_keys(site) else _over_tiles)(site, q, k, v, emit))[0]
+    return emit.outputs((over_cache if _splits_keys(site) else _over_tiles)(site, q, k, v, emit))[0]
 
 
 def _by_torchs_kernel(site: Attention, q: Node, k: Node, v: Node, emit: Emitter) -> Node:
@@ -186,10 +186,25 @@ def _described(site: Attention, written: Attention) -> policy.AttentionSite:
     )
 
 
-def _match(anchor: Node, effects: Effects) -> Match | None:
+def _read(anchor: Node, effects: Effects) -> Attention | None:
     call = parse(anchor)
-    written = call and (_read_sdpa(call, effects) if call.name == _SDPA else read_written_out(call))
-    if not written:
+    return call and (_read_sdpa(call, effects) if call.name == _SDPA else read_written_out(call))
+
+
+def read_decode_step(anchor: Node, effects: Effects) -> tuple[Attention, Node, torch.dtype] | None:
+    """A site that `over_cache` can take, with the node to replace and the dtype to work in."""
+    try:
+        if not (site := _read(anchor, effects)):
+            return None
+        _check(site)
+        check_masks(site.masks)
+        return (site, *_precision(site)) if _splits_keys(site) else None
+    except Decline:  # This rewrite gives the reason in its own turn.
+        return None
+
+
+def _match(anchor: Node, effects: Effects) -> Match | None:
+    if not (written := _read(anchor, effects)):
         return None
     _check(written)
     k, v = _without_repeats(written.k, written.v)

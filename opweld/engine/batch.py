@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
+from opweld.engine import expansion
+from opweld.engine.expansion import Expansion
 from opweld.engine.layout import Layout
 from opweld.engine.scheduler import Step
 from opweld.graph_passes.repeats.sizes import resident
@@ -49,6 +51,10 @@ class Batch:
     state_slots: Tensor
     pages: Tensor
     logits: Tensor
+    key: tuple[int, ...]
+    """Steps with the same one launch the same kernels."""
+    _extent: Tensor
+    """Empty. Its sizes are the step's `Expansion`, since numbers would not stay dynamic."""
 
     def __init__(self, layout: Layout, page_size: int, max_sequences: int) -> None:
         self.groups = [GroupInputs() for _ in layout.groups]
@@ -56,8 +62,13 @@ class Batch:
         self.sampled = resident(torch.zeros(rows, dtype=torch.int64, device=device))
         self._logits = torch.empty(rows, layout.vocabulary, dtype=layout.logits_dtype, device=device)
         self._buffer = torch.empty(1 << 20, dtype=torch.int32, device=device)
-        self._page_size = page_size
+        self._page_size, self._latents = page_size, layout.latents
+        self._extents: dict[Expansion, Tensor] = {}
         self._views: dict[tuple[int, int], list[Tensor]] = {}
+
+    @property
+    def expansion(self) -> tuple[int, int]:
+        return self._extent.size(1) - _LEAST, self._extent.size(2) - _LEAST
 
     def bucket(self, tokens: int, sequences: int) -> tuple[int, int]:
         """The padded sizes. There are more tokens than sequences just if the step prefills, which the ops go by."""
@@ -74,7 +85,8 @@ class Batch:
 
     def load(self, step: Step, sizes: tuple[int, int]) -> bool:
         """Returns whether the tensors of every bucket have moved."""
-        sections = self._sections(step, *sizes)
+        self.key = sizes
+        sections = self._sections(step, *sizes, pages=self._plan_expansion(step, *sizes))
         packed, bounds = array("i"), []
         for section in sections:
             bounds.append((len(packed), len(packed) + len(section)))
@@ -92,7 +104,20 @@ class Batch:
             group.slots, group.page_offsets = slots, page_offsets
         return moves
 
-    def _sections(self, step: Step, tokens: int, sequences: int) -> list["array[int]"]:
+    def _plan_expansion(self, step: Step, tokens: int, sequences: int) -> "array[int]":
+        """Returns the pages that the step's list must start with."""
+        if not self._latents:
+            return array("i")
+        group, latents = self._latents
+        least = expansion.least_readers(latents.num_heads)
+        prefix = expansion.shared_prefix(step.chunks, group, self._page_size, least)
+        room = expansion.room_for_prompts(step.chunks, tokens, least) if tokens > sequences else 0
+        if (chosen := Expansion(room, len(prefix))) not in self._extents:
+            self._extents[chosen] = resident(self._buffer.new_empty(0, *(size + _LEAST for size in chosen)), (1, 2))
+        self._extent, self.key = self._extents[chosen], (*self.key, *chosen)
+        return prefix
+
+    def _sections(self, step: Step, tokens: int, sequences: int, pages: "array[int]") -> list["array[int]"]:
         """Most chunks are one token, and those take the shortest way."""
         ids, positions, ends = list[int](), list[int](), []
         for sequence, start, end, source, _ in step.chunks:
@@ -111,7 +136,7 @@ class Batch:
             _padded([end - 1 for end in ends], sequences, 0),
             _padded([chunk.sequence.slot for chunk in step.chunks], sequences, -1),
         ]
-        pages, size = array("i"), self._page_size
+        size = self._page_size
         for group in range(len(self.groups)):
             slots, offsets = list[int](), []
             for sequence, start, end, _, _ in step.chunks:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opweld.engine.batch import Batch, GroupInputs, to_device
+from opweld.engine.expansion import least_readers
 from opweld.engine.layout import Attention, DeltaNet, Layout
 from opweld.engine.scheduler import Step
 from opweld.graph_passes.repeats.sizes import resident
@@ -35,13 +36,24 @@ class AttentionLayer:
         self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, softcap: float, sinks: Tensor | None
     ) -> Tensor:
         """[1, heads, T, D] in, and [1, T, heads, D] out."""
-        batch, group, coding = self.batch, self.group, (self.k_scales, self.v_scales, self.format)
         if self.writes:
-            scales = self.static_scales
-            _ops.kv_cache_append(k, v, self.k, self.v, group.slots[None], self.every_page, *coding, None, scales)
-        places = (batch.cu_seqlens, batch.lengths, batch.pages, group.page_offsets)
-        options = (scale, self.window_left, softcap, sinks)
-        return _ops.paged_attention(q[0].transpose(0, 1), self.k, self.v, *places, *coding, *options)[None]
+            self.append(k, v)
+        options = (self.k_scales, self.v_scales, self.format, scale, self.window_left, softcap, sinks)
+        return _ops.paged_attention(q[0].transpose(0, 1), self.k, self.v, *self._places, *options)[None]
+
+    def append(self, k: Tensor, v: Tensor) -> None:
+        coding = (self.k_scales, self.v_scales, self.format, None, self.static_scales)
+        _ops.kv_cache_append(k, v, self.k, self.v, self.group.slots[None], self.every_page, *coding)
+
+    def attend_to_latents(self, q: Tensor, wkv_b1: Tensor, wkv_b2: Tensor, scale: float) -> Tensor:
+        """Those of the step have been appended."""
+        keys, prefix_pages = self.batch.expansion
+        options = (scale, keys, least_readers(q.shape[1]), prefix_pages)
+        return _ops.paged_mla(q[0].transpose(0, 1), self.k, self.v, wkv_b1, wkv_b2, *self._places, *options)[None]
+
+    @property
+    def _places(self) -> tuple[Tensor, ...]:
+        return self.batch.cu_seqlens, self.batch.lengths, self.batch.pages, self.group.page_offsets
 
 
 @dataclass(frozen=True, eq=False)

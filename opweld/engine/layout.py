@@ -33,6 +33,15 @@ class Heads(NamedTuple):
         return KVCache(**named, format=format)
 
 
+class Latents(NamedTuple):
+    """Of a layer that keeps one head: latents in place of keys, and their rotary channels in place of values."""
+
+    num_heads: int
+    """Of its queries."""
+    up_projection: str
+    """The program's name for what expands them."""
+
+
 @dataclass(frozen=True)
 class Attention:
     heads: Heads
@@ -41,6 +50,7 @@ class Attention:
     """The earlier layer whose keys and values it reads, if it has none of its own."""
     static_scales: tuple[tuple[float, ...], ...] | None = None
     """Of its keys and of its values, for each head, in the format that needs them."""
+    latents: Latents | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +94,15 @@ class Layout:
     @functools.cached_property
     def groups(self) -> list[Group]:
         return [Group(index, window) for index, pool in enumerate(self.pools) for window, _ in pool.groups]
+
+    @functools.cached_property
+    def latents(self) -> tuple[int, Latents] | None:
+        """Those of the first layer that has any, after the number of its group."""
+        groups = [layers for pool in self.pools for _, layers in pool.groups]
+        for index, layer in enumerate(self.layers):
+            if isinstance(layer, Attention) and layer.latents:
+                return next(number for number, layers in enumerate(groups) if index in layers), layer.latents
+        return None
 
     @property
     def state_bytes(self) -> int:

@@ -70,8 +70,8 @@ class Runner:
 
         So it must start every sequence, and none may have a state that it would advance twice.
         """
-        self._load(step, sizes := self._bucket(step.tokens, len(step.chunks)))
-        self._presumed = step, self._replays.presume(sizes)
+        self._load(step, self._bucket(step.tokens, len(step.chunks)))
+        self._presumed = step, self._replays.presume(self.cache.batch.key)
 
     def launch(self, step: Step) -> Callable[[], list[list[float]]]:
         """The result waits for each row's token and log-probability."""
@@ -86,7 +86,7 @@ class Runner:
         if loaded is not step:
             self._load(step, sizes)
         if self._limits.records:
-            self._replays.run(sizes, graph if loaded is step else None)
+            self._replays.run(self.cache.batch.key, graph if loaded is step else None)
         else:
             with unrecorded():
                 self._forward()

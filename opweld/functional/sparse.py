@@ -17,6 +17,7 @@ kv_quant_sparse_attn_sharedkv_metadata = wrap_op(sparse.kv_quant_sparse_attn_sha
 kv_compress_epilog = wrap_op(sparse.kv_compress_epilog)
 mla_decode = wrap_op(sparse.mla_decode)
 typhoon_mla = wrap_op(typhoon.typhoon_mla)
+paged_mla = wrap_op(typhoon.paged_mla)
 blitz_sparse_attention = wrap_op(block_sparse.blitz_sparse_attention)
 hyper_connection = wrap_op(hyper_connections.hyper_connection)
 hyper_head = wrap_op(hyper_connections.hyper_head)

@@ -25,6 +25,7 @@ SMALLER = {32768: 8, 4096: 32, 14336: 48, 8192: 16, 65536: 128, 2048: 32, 1536: 
 # A cache's tensors depend on one another, so its workloads are made at a smaller size instead.
 SHORTER = {"cache_attention": {"length": 100}, "kv_cache_append": {"tokens": 70}, "rope_cache_append": {"tokens": 70}}
 SHORTER["paged_attention"] = {"sequences": [(1, 100)] * 2}
+SHORTER["paged_mla"] = {"sequences": [(1, 100)] * 2, "prefix": 64, "heads": 2}
 
 
 def shrunk(workload):

@@ -206,5 +206,10 @@ def sized_call(name, batch, tokens, device):
         "sample_tokens": sampling,
         "warp_logits": lambda: (rows(), 0.7, 20, 0.9, 0.01, 1.1, integers(batch * tokens, 3, below=WIDTH)),
         "typhoon_mla": typhoon,
+        "paged_mla": lambda: (
+            rows(HEADS, 48), floats(batch, 1, 4, 128), floats(batch, 1, 4, 16), weight(HEADS, 32, 128),
+            weight(HEADS, 32, 128), lengths(batch + 1).cumsum(0) - tokens, lengths(), integers(tokens, below=1),
+            integers(batch, below=1), 0.1,
+        ),
     }  # fmt: skip
     return makers[name]()

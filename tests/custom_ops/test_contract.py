@@ -27,7 +27,7 @@ BATCHES = {"flash_attention": 3, "fused_moe": 2, "cache_attention": 3}
 STAND_INS = (devices.H100, gpus.RTX_3090, devices.DeviceInfo(90, 2, devices.H100.shared_memory, 1 << 16))
 # These run the kernels and the glue of others, whose compilation and replay are tested.
 COMPOSED = (
-    *("varlen_attention", "typhoon_mla", "fused_moe_step"),
+    *("varlen_attention", "typhoon_mla", "paged_mla", "fused_moe_step"),
     *("marlin_w4a16", "marlin_w8a16", "quantized_group_gemm", "quantized_moe"),
 )
 SLOW_TO_REPEAT = (

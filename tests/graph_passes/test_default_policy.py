@@ -42,7 +42,7 @@ SITES = {
         "train": "attention 0/1, cross_entropy 1/1, embedding 1/1, linear 1/1, mlp 1/1, norm 3/3, rope 1/1",
     },
     "qwen3-0.6b": {"decode": "attention 1/1, cache 1/1, linear 5/5"},
-    "deepseek-v3-2L-16E": {"decode": "attention 1/1, cache 1/1, linear 6/6, norm 0/1, rope 0/2"},
+    "deepseek-v3-2L-16E": {"decode": "cache 1/1, latent_attention 1/1, linear 6/6, norm 0/1, rope 0/2"},
     "deepseek-v3.2-2L-16E": {"prefill": "attention 1/1, linear 6/6, norm 3/6, rope 2/3, unused_rows 1/1"},
     "qwen3-30b-a3b-4L": {
         "prefill": "attention 1/1, linear 3/3, moe 1/1, norm 3/3, rope 1/1, router 1/1, unused_rows 1/1",

@@ -24,9 +24,10 @@ from tests.models import padded_batch, tiny_model
 def test_the_same_tokens_and_logits(family, recorder, device):
     assert_generates_alike(*twins(family, device), **prompt(19, device))
     assert len(recorder.graphs) == 2
-    assert recorder.fused["attention"] == 4
+    kind, op = ("latent_attention", "mla_decode") if family == "deepseek_v3" else ("attention", "cache_attention")
+    assert sum(recorder.fused[each] for each in {"attention", kind}) == 4
     assert recorder.fused["cache"] == 4
-    assert len(recorder.calls("flash_attention")) == len(recorder.calls("cache_attention")) == 2
+    assert len(recorder.calls("flash_attention")) == len(recorder.calls(op)) == 2
 
 
 @pytest.mark.newest

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.attention.sparse.fp8 import GROUP, decode_group, load_encoded, narrowed
-from opweld.custom_ops.attention.sparse.keys import CAPACITY, entries_in, rows_in, visible_keys
+from opweld.custom_ops.attention.sparse.keys import CAPACITY, entries_in, query_of, rows_in, visible_keys
 from opweld.custom_ops.attention.sparse.splits import count_tiles, finalize_split, schedule_tile, store_out
 from opweld.custom_ops.attention.sparse.tokens import locate_token
 from opweld.custom_ops.common.numerics import INFINITY, LOG2_E
@@ -89,7 +89,7 @@ def sparse_attention(
                 token, position, offs_n, window, entries, indices, counts, window_left, ratio, HAS_ENTRIES
             )
             first, end = split_blocks(split, num_splits, blocks)
-            query = (token, seq, position - window_left, end)
+            query = query_of(token, seq, position, end, window, window_left)
 
             row_max, row_sum = tl.full((BLOCK_M, 1), -INFINITY, tl.float32), tl.zeros((BLOCK_M, 1), tl.float32)
             for n_block in range(first, end):

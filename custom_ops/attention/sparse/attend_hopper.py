@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from opweld.custom_ops.attention.sparse.attend import RUN_TIME_SIZES, sparse_attention
 from opweld.custom_ops.attention.sparse.fp8 import GROUP, decode_group, load_encoded
-from opweld.custom_ops.attention.sparse.keys import CAPACITY, entries_in, rows_in, visible_keys
+from opweld.custom_ops.attention.sparse.keys import CAPACITY, entries_in, query_of, rows_in, visible_keys
 from opweld.custom_ops.attention.sparse.splits import count_tiles, finalize_split, schedule_tile, store_out
 from opweld.custom_ops.attention.sparse.tokens import locate_token
 from opweld.custom_ops.common.numerics import INFINITY, LOG2_E
@@ -147,7 +147,7 @@ def _produce(
                 token, position, offs_n, window, entries, indices, counts, window_left, ratio, HAS_ENTRIES
             )
             first, end = split_blocks(split, num_splits, blocks)
-            query, last = (token, seq, position - window_left, end), gl.maximum(end - 1, first)
+            query, last = query_of(token, seq, position, end, window, window_left), gl.maximum(end - 1, first)
             found = entries_in(first, offs_n, query, bounds, indices)
             for n_block in range(first, last + 1):
                 rows, rotary_rows, present = rows_in(

@@ -12,6 +12,7 @@ from opweld.custom_ops.attention.sparse import fp8_reference, ops, reference
 from opweld.custom_ops.attention.sparse.plan_reference import locate_tokens
 from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, Exemption, OpCase, Waived, bytes_of, normal
 from opweld.custom_ops.runtime.launch import ceil_div
+from opweld.fake_impls.paging import capacity_of
 from opweld.fake_impls.sparse import FP8_CHANNELS, FP8_ROW_BYTES
 
 RAGGED = (131072, *[1024] * 63)
@@ -73,7 +74,15 @@ def _sample_mla(draw: Draw) -> Arguments:
     heads, size, rotary = draw.choice((17, 512, 64), (3, 40, 8))
     batch, length = draw.choice(2, 1, 0), draw.choice(70, 260, 0)
     cache, table = _sample_cache(draw, batch, length, size, False)
-    return {
+    padding = {}
+    if draw.choice(False, True):
+        sequences, batch = batch, draw.choice(3, 1)
+        padding = {
+            "kv_starts": draw.choice(draw.integers((batch,), -1, length // 2), None),
+            "mask": draw.choice(draw.lay_out(draw.floats((batch, capacity_of(cache, table))) > 0), None),
+            "cache_batch_idx": draw.integers((batch,), -draw.integer(0, 1), sequences),
+        }
+    return padding | {
         "q_nope": draw.floats((batch, heads, size)),
         "q_rope": draw.floats((batch, heads, rotary)),
         "kv_cache": cache,

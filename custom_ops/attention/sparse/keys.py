@@ -1,7 +1,8 @@
 """Which keys a query sees, and where they lie. Its blocks of keys are those of its window, and then those of entries.
 
-A cache is (rows, stride of a page, stride of a row, block table or None, its two strides, pages, capacity). Both
-attention kernels call these functions, with `offs_n` in their own layouts. None branches on the kind of a block.
+A cache is (rows, stride of a page, stride of a row, block table or None, its two strides, pages, capacity), and then
+for latent attention (each token's first row, each token's sequence, the number of sequences), of which any may be None.
+Both attention kernels call these functions, with `offs_n` in their own layouts. None branches on the kind of a block.
 
 HAS_ENTRIES stands for `entries is not None`, which Triton 3.6 cannot ask of a tuple that holds a None.
 """
@@ -13,6 +14,7 @@ from opweld.custom_ops.attention.sparse.tokens import clipped
 from opweld.custom_ops.common.tiles import address_2d
 
 _TABLE, _NUM_PAGES, CAPACITY = tl.constexpr(3), tl.constexpr(6), tl.constexpr(7)
+_STARTS, _BATCH_IDX, _BATCH = tl.constexpr(8), tl.constexpr(9), tl.constexpr(10)
 
 
 @triton.jit
@@ -30,7 +32,9 @@ def visible_keys(
 ) -> tuple[tl.tensor, tl.tuple]:
     """The number of blocks, and for `rows_in` the window's bounds and blocks, the entries visible and those to read."""
     BLOCK_N: tl.constexpr = offs_n.shape[0]
-    first, end = tl.maximum(position - window_left, 0), tl.minimum(position + 1, window[CAPACITY])
+    first, end = tl.maximum(_origin(position, window_left), 0), tl.minimum(position + 1, window[CAPACITY])
+    if window[_STARTS] is not None:
+        first = clipped(tl.load(window[_STARTS] + token))
     window_blocks = (tl.maximum(end - first, 0) + BLOCK_N - 1) // BLOCK_N
     visible, listed = position * 0, position * 0
     if HAS_ENTRIES:
@@ -38,6 +42,23 @@ def visible_keys(
         visible = tl.where(position < 0, 0, tl.minimum(visible, entries[CAPACITY]))
         listed = visible if indices is None else _listed(token, offs_n, indices, visible)
     return window_blocks + (listed + BLOCK_N - 1) // BLOCK_N, (first, end, window_blocks, visible, listed)
+
+
+@triton.jit
+def query_of(
+    token: tl.tensor, seq: tl.tensor, position: tl.tensor, end: tl.tensor, window: tl.tuple, window_left: tl.tensor
+) -> tl.tuple:
+    """The `query` of `rows_in`. One that names a sequence which the cache does not have gets no block."""
+    if window[_BATCH_IDX] is not None:
+        seq = tl.load(window[_BATCH_IDX] + token)
+        end = tl.where((seq >= 0) & (seq < window[_BATCH]), end, 0)
+    return token, seq, _origin(position, window_left), end
+
+
+@triton.jit
+def _origin(position: tl.tensor, window_left: tl.tensor) -> tl.tensor:
+    """The row that a mask starts at."""
+    return position * 0 if window_left is None else position - window_left
 
 
 @triton.jit

@@ -71,12 +71,19 @@ def mla_decode(
     lengths: Tensor | None,
     table: Tensor | None,
     plan: Tensor | None,
+    starts: Tensor | None,
+    mask: Tensor | None,
+    batch_idx: Tensor | None,
 ) -> None:
+    """Other launchers may give one list of pages as the `table`, and offsets into it as `batch_idx`.
+
+    Their `lengths` must then end within the list.
+    """
     if q_nope.numel() == 0:
         return
-    window = _Cache(_readable(kv_cache), table)
-    selection: dict[str, Any] = dict.fromkeys(("indices", "mask", "counts", "cu_seqlens"))
-    selection |= {"lengths": contiguous(lengths), "window_left": MAX_POSITIONS, "ratio": 1, "scale": scale}
+    window = _Cache(_readable(kv_cache), table, contiguous(starts), contiguous(batch_idx))
+    selection: dict[str, Any] = dict.fromkeys(("indices", "counts", "cu_seqlens", "window_left"))
+    selection |= {"lengths": contiguous(lengths), "mask": strided(mask), "ratio": 1, "scale": scale}
     _attend(*outputs, q_nope, window, None, (q_rope, _readable(pe_cache)), None, plan, window.capacity, selection)
 
 
@@ -106,10 +113,20 @@ def kv_compress_epilog(_: None, x: Tensor, cache: Tensor, slots: Tensor) -> None
 class _Cache:
     rows: Tensor
     table: Tensor | None
+    starts: Tensor | None = None
+    batch_idx: Tensor | None = None
+
+    @property
+    def is_listed(self) -> bool:
+        return self.table is not None and self.table.dim() == 1
+
+    @property
+    def batch(self) -> int:
+        return MAX_POSITIONS if self.is_listed else (self.rows if self.table is None else self.table).shape[0]
 
     @property
     def capacity(self) -> int:
-        return capacity_of(self.rows, self.table)
+        return MAX_POSITIONS if self.is_listed else capacity_of(self.rows, self.table)
 
     @property
     def page_size(self) -> int | None:
@@ -117,7 +134,10 @@ class _Cache:
 
     @property
     def argument(self) -> tuple[Any, ...]:
-        return *_rows_argument(self.rows), *(strided(self.table) or (None, 0, 0)), self.rows.shape[0], self.capacity
+        table = strided(self.table) or (None, 0, 0)
+        table += table[1:] if self.is_listed else ()
+        by_token = (self.starts, self.batch_idx, None if self.batch_idx is None else self.batch)
+        return *_rows_argument(self.rows), *table, self.rows.shape[0], self.capacity, *by_token
 
 
 def _attend(
@@ -162,7 +182,7 @@ def _attend(
         window=window.argument,
         entries=entries and entries.argument,
         rotary=rotary and _rows_argument(rotary[1]),
-        num_seqs=(window.rows if window.table is None else window.table).shape[0],
+        num_seqs=window.batch if window.batch_idx is None else num_tokens,
         ROTARY_SIZE=rotary_size,
         WINDOW_PAGE=window.page_size,
         ENTRY_PAGE=entries and entries.page_size,

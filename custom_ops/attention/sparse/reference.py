@@ -62,10 +62,21 @@ def mla_decode(
     kv_seqlens: Tensor | None = None,
     block_table: Tensor | None = None,
     metadata: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    mask: Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     sequences = torch.arange(len(q_nope), device=q_nope.device)[:, None]
     rows = torch.arange(capacity_of(kv_cache, block_table), device=q_nope.device).expand(len(q_nope), -1)
     wanted = rows >= 0 if kv_seqlens is None else rows < kv_seqlens[:, None]
+    if kv_starts is not None:
+        wanted = wanted & (rows >= kv_starts[:, None])
+    if mask is not None:
+        wanted = wanted & mask
+    if cache_batch_idx is not None:
+        named = cache_batch_idx[:, None]
+        exists = (named >= 0) & (named < len(kv_cache if block_table is None else block_table))
+        sequences, wanted = named * exists, wanted & exists
     latents, visible = gather_rows(kv_cache, block_table, sequences, rows, wanted)
     keys = torch.cat([latents, gather_rows(pe_cache, block_table, sequences, rows, wanted)[0]], 2)
     return _attend(torch.cat([q_nope, q_rope], 2), keys, latents, visible, softmax_scale, None)
@@ -90,7 +101,7 @@ def gather_rows(
     """Rows of each sequence, and which of the wanted ones exist. The others are zeros."""
     cache = cache.view(torch.uint8) if cache.element_size() == 1 else cache
     present = wanted & (rows >= 0) & (rows < capacity_of(cache, table))
-    if cache.numel() == 0 or capacity_of(cache, table) == 0:
+    if cache.numel() == 0 or (table is not None and table.numel() == 0):
         return cache.new_zeros(*rows.shape, cache.shape[3]), torch.zeros_like(present)
     pages, rows = sequences, rows * present
     if table is not None:

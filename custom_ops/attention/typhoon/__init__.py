@@ -1,1 +1,1 @@
-"""MLA decoding after a shared prefix."""
+"""MLA that expands the keys which many queries read, and reads the others as latents."""

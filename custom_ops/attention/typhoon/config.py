@@ -8,10 +8,17 @@ from opweld.custom_ops.runtime.launch import power_of_two_above
 
 # Measured on an H200 at 128 heads. The times of both forms grow with the heads and with the prefix.
 LEAST_EXPANDED_BATCH = 23
+# Keys times heads, which at DeepSeek-V3's sizes take 320 MiB.
+MOST_EXPANDED = 1 << 19
 
 
 def prefers_latent(batch: int) -> bool:
     return batch < LEAST_EXPANDED_BATCH
+
+
+def heads_at_once(heads: int, keys: int) -> int:
+    """That are expanded. Short of all it is a power of two, since kernels are compiled for their number."""
+    return min(heads, power_of_two_above(MOST_EXPANDED // keys + 1, least=2) // 2)
 
 
 def key_widths(head_size: int) -> tuple[int, int]:

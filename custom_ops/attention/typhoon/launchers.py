@@ -37,31 +37,31 @@ def typhoon_mla(
     if out.numel() == 0:
         return
     (batch, heads, _), (_, plain_size, latent_size) = q.shape, wkv_b1.shape
-    absorbed = _project(empty(q, (batch, heads, latent_size)), q[..., :plain_size], wkv_b1)
+    absorbed = project(empty(q, (batch, heads, latent_size)), q[..., :plain_size], wkv_b1)
     queries = (absorbed, q[..., plain_size:])
     own, own_lse = mla_decode(*queries, absorb_kv_cache, absorb_pe_cache, softmax_scale, kv_seqlens[1:], block_table)
 
     latent = [x[None, :, None].expand(batch, -1, -1, -1) for x in (prefix_kv_cache, prefix_pe_cache) if x is not None]
     if naive_k_cache is None or naive_v_cache is None or (latent and config.prefers_latent(batch)):
         shared = mla_decode(*queries, *latent, softmax_scale, kv_seqlens[:1].expand(batch))
-        _project(out, _merge(empty(own), shared, (own, own_lse)), wkv_b2.mT)
+        project(out, merge(empty(own), shared, (own, own_lse)), wkv_b2.mT)
     else:
-        shared = _attend_to_prefix(q, naive_k_cache, naive_v_cache, kv_seqlens, softmax_scale)
-        _merge(out, shared, (_project(empty(out), own, wkv_b2.mT), own_lse))
+        shared = attend_to_prefix(q, naive_k_cache, naive_v_cache, kv_seqlens, softmax_scale)
+        merge(out, shared, (project(empty(out), own, wkv_b2.mT), own_lse))
 
 
-def _project(out: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+def project(out: Tensor, x: Tensor, weights: Tensor) -> Tensor:
     """Each head of [B, heads, D] times its own matrix."""
     torch.bmm(x.transpose(0, 1), weights, out=out.transpose(0, 1))
     return out
 
 
-def _merge(out: Tensor, first: Part, second: Part) -> Tensor:
+def merge(out: Tensor, first: Part, second: Part) -> Tensor:
     merge_attention_states((out[None], empty(first[1])[None]), *(x[None] for x in (*first, *second)))
     return out
 
 
-def _attend_to_prefix(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: float) -> Part:
+def attend_to_prefix(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, scale: float) -> Part:
     (batch, heads, head_size), (capacity, _, value_size), gpu = q.shape, v.shape, device_info(q.device)
     out, lse = empty(q, (batch, heads, value_size)), empty(q, (heads, batch), torch.float32)
     # The kernel scales a row's maximum rather than the row, so the sign goes to the queries.

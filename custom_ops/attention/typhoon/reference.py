@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from opweld.custom_ops.attention.block_sparse.reference import masked_attention
-from opweld.custom_ops.attention.kv_cache.reference import merge_attention_states
+from opweld.custom_ops.attention.kv_cache.reference import merge_attention_states, paged_attention
 from opweld.custom_ops.attention.sparse.reference import mla_decode
 
 
@@ -36,6 +36,33 @@ def typhoon_mla(
     )
     own = torch.einsum("bhc,hdc->bhd", own, wkv_b2)
     return merge_attention_states(shared.transpose(0, 1), shared_lse.T, own, own_lse)[0]
+
+
+def paged_mla(
+    q: Tensor,
+    kv_cache: Tensor,
+    pe_cache: Tensor,
+    wkv_b1: Tensor,
+    wkv_b2: Tensor,
+    cu_seqlens_q: Tensor,
+    lengths: Tensor,
+    pages: Tensor,
+    page_offsets: Tensor,
+    softmax_scale: float,
+    max_expanded: int = 0,
+    min_expanded_queries: int = 192,
+    prefix_pages: int = 0,
+) -> Tensor:
+    """It expands nothing."""
+    plain_size = wkv_b1.shape[1]
+    absorbed = torch.cat((torch.einsum("thd,hdc->thc", q[..., :plain_size], wkv_b1), q[..., plain_size:]), -1)
+    # A copy of the whole cache would take far longer than the step.
+    homes, places = pages.unique(return_inverse=True)
+    exists = (homes >= 0) & (homes < len(kv_cache))
+    latents, places = kv_cache[homes[exists]], (exists.cumsum(0) - 1).where(exists, -1)[places]
+    keys = torch.cat((latents, pe_cache[homes[exists]]), -1)
+    out = paged_attention(absorbed, keys, latents, cu_seqlens_q, lengths, places, page_offsets, scale=softmax_scale)
+    return torch.einsum("thc,hdc->thd", out, wkv_b2)
 
 
 def expand_prefix(latent: Tensor, pe: Tensor, wkv_b1: Tensor, wkv_b2: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """The engine's cache as a model of transformers sees it.
 
-Its `update` stores nothing: attention gets the step's own keys and values, and pages them. So a model may work on them
-in between, token by token.
+Its `update` stores only latents. Otherwise attention gets the step's own keys and values, and pages them. So a model may
+work on them in between, token by token.
 """
 
 import functools
@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from opweld.engine.cache import AttentionLayer, DeltaNetLayer
+from opweld.hf.batching.latents import up_projections
 from opweld.hf.interfaces.attention import Call
 
 
@@ -21,8 +22,8 @@ class PackedCache(Cache):
 
     layers: list[Any]
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        return key_states, value_states
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        return self.layers[layer_idx].update(key_states, value_states)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return None
@@ -32,11 +33,30 @@ class PagedAttention:
     def __init__(self, paged: AttentionLayer, caps_scores: bool) -> None:
         self.paged, self.caps_scores = paged, caps_scores
 
+    def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return keys, values
+
     def attend(self, call: Call) -> Tensor:
         dtype = call.value.dtype  # Autocast leaves the other two in float32, after RoPE.
         q, k = (x if x.dtype == dtype else x.to(dtype) for x in (call.query, call.key))
         softcap = call.softcap if self.caps_scores else None
         return self.paged.attend(q, k, call.value, call.scale, softcap or 0.0, call.sinks)
+
+
+class PagedLatents:
+    """The model still expands the step's own latents. Nothing reads the result, so a compiled step leaves that out."""
+
+    def __init__(self, paged: AttentionLayer, up_projection: str) -> None:
+        self.paged, self.up_projection = paged, up_projection
+
+    def update(self, latents: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
+        self.paged.append(latents.to(self.paged.k.dtype), rotary.to(self.paged.v.dtype))
+        return latents, rotary
+
+    def attend(self, call: Call) -> Tensor:
+        matrices = up_projections(getattr(call.module, self.up_projection), self.paged.k.shape[3], call)
+        scale = call.query.shape[3] ** -0.5 if call.scale is None else call.scale
+        return self.paged.attend_to_latents(call.query.to(call.value.dtype), *matrices, scale)
 
 
 class States(LinearAttentionLayer):

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from opweld.engine.cache import AttentionLayer, PagedCache
+from opweld.engine.layout import Attention
 from opweld.engine.program import Program, as_in_a_new_thread, run_step
 from opweld.graph_passes.compat.torch_internals import is_sharded
-from opweld.hf.batching.cache import PackedCache, PagedAttention, States, no_mask
+from opweld.hf.batching.cache import PackedCache, PagedAttention, PagedLatents, States, no_mask
 from opweld.hf.batching.probe import Unsupported, layout_of
 from opweld.hf.generation.masks import CACHE_ARGUMENT
 from opweld.hf.generation.refusals import compresses, rope_that_follows_the_length
@@ -77,7 +78,7 @@ class Programs:
         keeps_rows = "logits_to_keep" in inspect.signature(type(model).forward).parameters
         forward = functools.partial(_forward, model, key is None, keeps_rows)
         with as_in_a_new_thread(model.device):
-            layout = layout_of(model, forward, self._format)
+            layout = layout_of(model, forward, self._format, self._notices.give, is_observed=key is None)
         run = run_step if key is None else self._compiled.under(key)
         caps_scores = self._implementation != "sdpa"  # It drops the cap, and so the model's other calls do.
 
@@ -86,6 +87,9 @@ class Programs:
                 PagedAttention(layer, caps_scores) if isinstance(layer, AttentionLayer) else States(layer)
                 for layer in cache.layers
             ]
+            for index, kept in enumerate(layout.layers):
+                if isinstance(kept, Attention) and kept.latents:
+                    layers[index] = PagedLatents(layers[index].paged, kept.latents.up_projection)
             packed = functools.partial(forward, PackedCache(layers), no_mask(cache.batch.sampled))
 
             def step() -> None:

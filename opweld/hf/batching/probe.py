@@ -16,6 +16,7 @@ from opweld.fake_impls.delta import MAX_KEY_CHANNELS
 from opweld.fake_impls.kv_cache import check_head_size
 from opweld.hf import windows
 from opweld.hf.batching.cache import PackedCache, States, no_mask
+from opweld.hf.batching.latents import NotAbsorbed, find_latents
 from opweld.hf.interfaces.attention import Call
 from opweld.hf.kept_cache import static_scales_of
 from opweld.hf.module_internals import attributes_restored
@@ -30,7 +31,7 @@ class Unsupported(Exception):
     """Why the engine cannot run a model."""
 
 
-def layout_of(model: Any, forward: Forward, format: str) -> Layout:
+def layout_of(model: Any, forward: Forward, format: str, notify: Callable[[str], None], is_observed: bool) -> Layout:
     config = model.config.get_text_config(decoder=True)
     has_states = [isinstance(layer, LinearAttentionLayer) for layer in StaticCache(model.config, 1).layers]
     has_states += [False] * (config.num_hidden_layers - len(has_states))
@@ -58,6 +59,12 @@ def layout_of(model: Any, forward: Forward, format: str) -> Layout:
     for layer in found:
         if isinstance(layer, Attention) and layer.source is not None and found[layer.source].window != layer.window:
             raise Unsupported("two layers read the same keys through different windows")
+    for index, seen in enumerate(layers):
+        if isinstance(seen, _SeenAttention) and seen.expands:
+            try:
+                found[index] = seen.as_latents(found, index, format, is_observed)
+            except NotAbsorbed as reason:
+                notify(f"latent attention keeps its keys and values expanded, since {reason}")
     for index, layer in enumerate(found):
         is_writer = isinstance(layer, Attention) and layer.source is None
         if is_writer and (scales := static_scales_of(config, index, format)) is not None:
@@ -72,6 +79,31 @@ class _FarCache(windows.FarCache, PackedCache):
 
 class _SeenAttention:
     call: Call | None = None
+    cached: tuple[Tensor, Tensor] | None = None
+
+    def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The model goes on with random ones. Its own are those of one token, and may be zeros."""
+        generator = torch.Generator().manual_seed(0)
+        keys, values = (torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in (keys, values))
+        self.cached = keys, values
+        return self.cached
+
+    @property
+    def expands(self) -> bool:
+        """Whether it caches one head, and attends to more."""
+        return bool(
+            self.call and self.cached and {x.shape[1] for x in self.cached} == {1} and self.call.key.shape[1] > 1
+        )
+
+    def as_latents(self, found: list[Any], index: int, format: str, is_observed: bool) -> Attention:
+        assert self.call and self.cached
+        if is_observed:
+            raise NotAbsorbed("a hook may change them")
+        is_shared = any(getattr(layer, "source", None) == index for layer in found) or found[index].source is not None
+        if format != "16-bit" or found[index].window is not None or is_shared:
+            raise NotAbsorbed("they are quantised, in a sliding window or shared between layers")
+        heads, latents = find_latents(self.call, *self.cached)
+        return Attention(heads, latents=latents)
 
     def attend(self, call: Call) -> Tensor:
         if self.call is not None:

@@ -37,6 +37,7 @@ class Stored:
 
 
 class Call(NamedTuple):
+    module: torch.nn.Module
     query: Tensor
     key: Any
     value: Tensor
@@ -83,7 +84,7 @@ def attend(
     _check(module, dropout if isinstance(key, Stored) else 0.0, others)
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if (paged := others.get(PAGED)) is not None:
-        call = Call(query, key, value, attention_mask, scaling, softcap, is_causal, position_bias, others)
+        call = Call(module, query, key, value, attention_mask, scaling, softcap, is_causal, position_bias, others)
         return paged.layers[module.layer_idx].attend(call), None
     # As with SDPA, a missing mask stands for the causal one, under which a single query sees every key.
     causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)

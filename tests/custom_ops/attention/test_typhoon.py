@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
+from opweld.custom_ops.attention.typhoon import paged
 from opweld.custom_ops.attention.typhoon.cases import EXPANDED, LATENT
 from opweld.custom_ops.cases import CASES
 from opweld.testing.accuracy import assert_meets_contract, poisoned_allocations
@@ -79,6 +80,55 @@ def test_the_workloads_with_a_shorter_prefix(workload):
     assert_meets_contract(
         CASES["typhoon_mla"], arguments | {name: arguments[name][:1100] for name in EXPANDED + LATENT}
     )
+
+
+def packed_step(device):
+    """Two sequences that decode after one prefix, one that has another, two chunks of prompts, and a row of padding."""
+    torch.manual_seed(0)
+    tables, counts, lengths = (
+        ([0, 1, 2], [0, 1, 3], [4, 1, 5], [0, 1, 6, 7], [8, 9]),
+        (1, 1, 1, 5, 6),
+        (9, 12, 10, 14, 6),
+    )
+    caches = [torch.full((10, 1, 4, size), torch.nan) for size in (32, 8)]
+    for cache in caches:
+        for table, length in zip(tables, lengths, strict=True):
+            for position in range(length):
+                cache[table[position // 4], 0, position % 4].normal_()
+    totals = [torch.tensor([0, *each]).cumsum(0) for each in (counts, map(len, tables))]
+    places = (
+        totals[0],
+        torch.tensor(lengths),
+        torch.tensor([page for table in tables for page in table]),
+        totals[1][:-1],
+    )
+    return [x.to(device) for x in (torch.randn(15, 3, 24), *caches, *torch.randn(2, 3, 16, 32) / 6, *places)]
+
+
+@pytest.mark.parametrize(
+    ("max_expanded", "prefix_pages", "latents_read"),
+    [
+        (0, 0, [9, 12, 10, 10, 11, 12, 13, 14, 1, 2, 3, 4, 5, 6, 0]),
+        (19, 0, [9, 12, 10, *[0] * 5, 1, 2, 3, 4, 5, 6, 0]),
+        (20, 2, [1, 4, 10, *[0] * 12]),
+    ],
+)
+def test_paged_keys_are_expanded_as_told(max_expanded, prefix_pages, latents_read, device, monkeypatch):
+    read, attend = [], paged._attend_to_latents
+    monkeypatch.setattr(paged, "_attend_to_latents", lambda *given: read.append(given[3][3].tolist()) or attend(*given))
+    monkeypatch.setattr("opweld.custom_ops.attention.typhoon.config.MOST_EXPANDED", 40)  # two heads, and then one
+    arguments = packed_step(device)
+    with poisoned_allocations():
+        actual = torch.ops.opweld.paged_mla(*arguments, 0.2, max_expanded, 5, prefix_pages)
+    torch.testing.assert_close(actual, CASES["paged_mla"].reference(*arguments, 0.2))
+    assert read == [latents_read]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workload", CASES["paged_mla"].workloads)
+def test_a_paged_step_at_deepseeks_sizes(workload):
+    sizes = {"sequences": [(1, 1100)] * 70 + [(300, 1500), (200, 1224)], "prefix": 1024}
+    assert_meets_contract(CASES["paged_mla"], CASES["paged_mla"].workloads[workload](torch.device("cuda"), **sizes))
 
 
 REFUSALS = {

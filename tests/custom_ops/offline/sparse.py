@@ -27,6 +27,11 @@ def mla():
     return queries | {"kv_cache": blank(200, 64, 1, 512), "pe_cache": blank(200, 64, 1, 64)}
 
 
+def padded_mla():
+    bounds = {name: INDICES(200) for name in ("kv_starts", "kv_seqlens", "cache_batch_idx")}
+    return mla() | bounds | {"mask": blank(200, 64, dtype=torch.bool)}
+
+
 def write():
     return {"x": blank(8, 512), "kv_cache": blank(2, 16, 1, 640, dtype=torch.uint8), "slot_mapping": INDICES(8)}
 
@@ -42,4 +47,5 @@ CALLS = {
     ),
     "sparse-write": ("kv_compress_epilog", write, False),
     "mla": ("mla_decode", mla, False),
+    "mla-padded": ("mla_decode", padded_mla, False),
 }
