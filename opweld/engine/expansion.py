@@ -46,9 +46,7 @@ def shared_prefix(chunks: Sequence[Chunk], group: int, page_size: int, least: in
     def holder(size: int) -> "array[int] | None":
         """A page is shared only along with all those before it."""
         tables = [chunk.sequence.pages[group] for chunk in decoding if chunk.start >= size * page_size]
-        page, count = max(
-            Counter(table[size - 1] for table in tables).items(), key=lambda pair: pair[1], default=(0, 0)
-        )
+        page, count = Counter(table[size - 1] for table in tables).most_common(1)[0] if tables else (0, 0)
         return next(table for table in tables if table[size - 1] == page) if count >= needed else None
 
     first = bisect.bisect_left(_PREFIX_SIZES, fewest_pages)

@@ -1,7 +1,7 @@
 """The engine's cache as a model of transformers sees it.
 
-Its `update` stores only latents. Otherwise attention gets the step's own keys and values, and pages them. So a model may
-work on them in between, token by token.
+Its `update` stores only latents. Otherwise attention gets the step's own keys and values, and pages them. So a model
+may work on them in between, token by token.
 """
 
 import functools
@@ -23,7 +23,9 @@ class PackedCache(Cache):
     layers: list[Any]
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        return self.layers[layer_idx].update(key_states, value_states)
+        if isinstance(layer := self.layers[layer_idx], PagedLatents):
+            layer.store(key_states, value_states)
+        return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return None
@@ -32,9 +34,6 @@ class PackedCache(Cache):
 class PagedAttention:
     def __init__(self, paged: AttentionLayer, caps_scores: bool) -> None:
         self.paged, self.caps_scores = paged, caps_scores
-
-    def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        return keys, values
 
     def attend(self, call: Call) -> Tensor:
         dtype = call.value.dtype  # Autocast leaves the other two in float32, after RoPE.
@@ -49,9 +48,8 @@ class PagedLatents:
     def __init__(self, paged: AttentionLayer, up_projection: str) -> None:
         self.paged, self.up_projection = paged, up_projection
 
-    def update(self, latents: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
+    def store(self, latents: Tensor, rotary: Tensor) -> None:
         self.paged.append(latents.to(self.paged.k.dtype), rotary.to(self.paged.v.dtype))
-        return latents, rotary
 
     def attend(self, call: Call) -> Tensor:
         matrices = up_projections(getattr(call.module, self.up_projection), self.paged.k.shape[3], call)

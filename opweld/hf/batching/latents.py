@@ -1,5 +1,7 @@
 """Layers whose keys and values are a linear function of what they cache, as in multi-head latent attention (MLA)."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -34,7 +36,7 @@ def up_projections(layer: nn.Module, latent_size: int, call: Call) -> tuple[Tens
 def find_latents(call: Call, latents: Tensor, rotary: Tensor) -> tuple[Heads, Latents]:
     """Checks that the call's keys and values are what `paged_mla` would make of those two. Raises `NotAbsorbed`."""
     (_, heads, _, key_size), value_size = call.key.shape, call.value.shape[3]
-    latent_size, rotary_size = latents.shape[3], rotary.shape[3]
+    latent_size, rotary_size, dtype = latents.shape[3], rotary.shape[3], call.value.dtype
     if call.softcap or call.sinks is not None or call.query.shape[1] != heads:
         raise NotAbsorbed("it has a softcap, sinks or grouped heads")
     fits = latent_size <= MOST_CHANNELS and max(key_size, value_size) <= MAX_HEAD_SIZE
@@ -46,10 +48,12 @@ def find_latents(call: Call, latents: Tensor, rotary: Tensor) -> tuple[Heads, La
         # An adapter that is off now may be turned on later.
         if not has_sizes or any(isinstance(getattr(part, "bias", None), Tensor) for part in layer.modules()):
             continue
-        own, values = (latents.float() @ each.float().mT for each in up_projections(layer, latent_size, call))
+        with torch.autocast(latents.device.type, dtype) if dtype != latents.dtype else nullcontext():  # as in the call
+            matrices = up_projections(layer, latent_size, call)
+        own, values = (latents.float() @ each.float().mT for each in matrices)
         parts = (call.key[..., :-rotary_size], own), (call.key[..., -rotary_size:], rotary), (call.value, values)
-        if all(_is_close(actual, expected, call.value.dtype) for actual, expected in parts):
-            return Heads(1, latent_size, rotary_size, call.value.dtype), Latents(heads, name)
+        if all(_is_close(actual, expected, dtype) for actual, expected in parts):
+            return Heads(1, latent_size, rotary_size, dtype), Latents(heads, name)
     raise NotAbsorbed("no linear layer of its own, without a bias, makes them from its latents")
 
 

@@ -74,26 +74,23 @@ def layout_of(model: Any, forward: Forward, format: str, notify: Callable[[str],
 
 
 class _FarCache(windows.FarCache, PackedCache):
-    pass
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        """What may be latents is swapped for random ones. The model's are all of one token, and may be zeros."""
+        given, generator = (key_states, value_states), torch.Generator().manual_seed(0)
+        if not isinstance(layer := self.layers[layer_idx], _SeenAttention) or {x.shape[1] for x in given} != {1}:
+            return given
+        latents, rotary = (torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in given)
+        layer.cached = latents, rotary
+        return layer.cached
 
 
 class _SeenAttention:
     call: Call | None = None
     cached: tuple[Tensor, Tensor] | None = None
 
-    def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The model goes on with random ones. Its own are those of one token, and may be zeros."""
-        generator = torch.Generator().manual_seed(0)
-        keys, values = (torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in (keys, values))
-        self.cached = keys, values
-        return self.cached
-
     @property
     def expands(self) -> bool:
-        """Whether it caches one head, and attends to more."""
-        return bool(
-            self.call and self.cached and {x.shape[1] for x in self.cached} == {1} and self.call.key.shape[1] > 1
-        )
+        return bool(self.call and self.cached and self.call.key.shape[1] > 1)
 
     def as_latents(self, found: list[Any], index: int, format: str, is_observed: bool) -> Attention:
         assert self.call and self.cached

@@ -84,8 +84,9 @@ def test_the_pages_hold_latents_or_the_log_says_why_not(change, reason, device, 
     assert [reason in notice for notice in said] == [True] * bool(reason)
 
 
-def test_under_an_autocast_that_wraps_forward(device, uncompiled, seen):
-    ours, plain = twins("deepseek_v3", device, first_k_dense_replace=2)
+def test_lora_under_an_autocast_that_wraps_forward(device, uncompiled, seen):
+    plain = adapted(tiny_model("deepseek_v3", device=device, first_k_dense_replace=2)).get_base_model()
+    ours = opweld.accelerate(copy.deepcopy(plain))
     for model in (ours, plain):
         model.forward = torch.autocast(device, torch.bfloat16)(model.forward)
     (output,) = ours.generate_batch(prompts_of(30), None, small(return_logprobs=True), max_new_tokens=1).values()
