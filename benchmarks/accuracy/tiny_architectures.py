@@ -15,6 +15,7 @@ _MODEL_TYPES = {
     ),
     "MoE decoder": (
         "deepseek_v3 ernie4_5_moe glm4_moe gpt_oss granitemoe llama4_text mixtral olmoe phimoe qwen2_moe qwen3_moe"
+        " deepseek_v2 glm4_moe_lite"
     ),
     "encoder": "albert bert deberta-v2 distilbert electra esm modernbert mpnet roberta roformer",
     "encoder-decoder": "bart m2m_100 marian pegasus switch_transformers t5 t5gemma",
@@ -57,6 +58,18 @@ _WAVE = {"conv_dim": [16, 16], "conv_stride": [5, 4], "conv_kernel": [10, 4], "n
 _T5_GEMMA = {name: _SMALL[name] for name in ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")} | {
     name: _SMALL[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim", "sliding_window")
 }
+_LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
 _SETTINGS: dict[str, dict[str, Any]] = {
     "cohere2": _LOCAL_THEN_GLOBAL,
     "gemma3_text": _LOCAL_THEN_GLOBAL,
@@ -70,18 +83,9 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
     },
-    "deepseek_v3": {
-        "num_key_value_heads": 4,
-        "head_dim": 8,
-        "q_lora_rank": 32,
-        "kv_lora_rank": 16,
-        "qk_nope_head_dim": 16,
-        "qk_rope_head_dim": 8,
-        "v_head_dim": 16,
-        "n_group": 2,
-        "topk_group": 1,
-        "first_k_dense_replace": 1,
-    },
+    "deepseek_v3": _LATENT,
+    "deepseek_v2": _LATENT | {"num_experts_per_tok": 2},
+    "glm4_moe_lite": _LATENT,
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
     "esm": {"vocab_size": _VOCABULARY, "pad_token_id": 0, "position_embedding_type": "rotary"},
     "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},

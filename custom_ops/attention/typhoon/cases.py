@@ -174,7 +174,7 @@ CASES = (
         measure=_step_cost,
         exemptions=(
             SKIPS_HIDDEN_KEYS,
-            Exemption(Waived.ALL, NOT_FINITE, "The two forms multiply in different orders, and so spread it unlike."),
+            Exemption(Waived.ALL, NOT_FINITE, "The two forms multiply in different orders, and spread it elsewhere."),
             Exemption(
                 Waived.ALL,
                 "values near float16's limit",

@@ -3,8 +3,9 @@
 import torch
 
 from opweld.custom_ops.attention.kv_cache.config import Tiles
+from opweld.custom_ops.attention.sparse.plan import MAX_TOKENS
 from opweld.custom_ops.runtime.devices import DeviceInfo
-from opweld.custom_ops.runtime.launch import power_of_two_above
+from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 
 # Measured on an H200 at 128 heads. The times of both forms grow with the heads and with the prefix.
 LEAST_EXPANDED_BATCH = 23
@@ -19,6 +20,12 @@ def prefers_latent(batch: int) -> bool:
 def heads_at_once(heads: int, keys: int) -> int:
     """That are expanded. Short of all it is a power of two, since kernels are compiled for their number."""
     return min(heads, power_of_two_above(MOST_EXPANDED // keys + 1, least=2) // 2)
+
+
+def rows_of_launches(tokens: int, sequences: int) -> list[slice]:
+    """Only few rows can have their keys split. Beside prompts, those that decode come first, and so launch apart."""
+    cut = ceil_div(sequences, 16) * 16  # What follows stays aligned.
+    return [slice(cut), slice(cut, None)] if 0 < cut <= MAX_TOKENS < tokens else [slice(None)]
 
 
 def key_widths(head_size: int) -> tuple[int, int]:

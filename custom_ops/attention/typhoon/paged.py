@@ -80,7 +80,7 @@ def paged_mla(
         TILING=Tiling(1, 1, page_size, 1, 1, _SEQUENCES_AT_ONCE),
         **pdl_options(device_info(q.device)),
     )
-    lse = _attend_to_latents(out, q, layer, spans, softmax_scale)
+    lse = _attend_to_latents(out, q, layer, spans, softmax_scale, sequences)
 
     if lacks_prefix is not None:
         rows = slice(sequences)
@@ -95,21 +95,23 @@ def paged_mla(
             torch.where(is_expanded[:, None, None], attended, out[:, heads], out=out[:, heads])
 
 
-def _attend_to_latents(out: Tensor, q: Tensor, layer: _Layer, spans: tuple[Tensor, ...], scale: float) -> Tensor:
+def _attend_to_latents(
+    out: Tensor, q: Tensor, layer: _Layer, spans: tuple[Tensor, ...], scale: float, sequences: int
+) -> Tensor:
     """Returns the log-sum-exp."""
     (tokens, heads, _), (_, plain_size, latent_size) = q.shape, layer.wkv_b1.shape
-    offsets, starts, ends, counts = spans
-    plan = empty(q, (PLAN_SIZE,), torch.int32) if 1 < tokens <= MAX_TOKENS else None
-    if plan is not None:
-        sparse.attention_metadata(plan, counts, tokens, heads, None, 1, 0, MAX_POSITIONS)
     absorbed = project(empty(q, (tokens, heads, latent_size)), q[..., :plain_size], layer.wkv_b1)
-    results = empty(absorbed), empty(q, (tokens, heads), torch.float32)
-    q_rope, kv_cache, pe_cache = q[..., plain_size:], layer.kv_cache.transpose(1, 2), layer.pe_cache.transpose(1, 2)
-    sparse.mla_decode(
-        results, absorbed, q_rope, kv_cache, pe_cache, scale, ends, layer.pages, plan, starts, None, offsets
-    )
-    project(out, results[0], layer.wkv_b2.mT)
-    return results[1]
+    attended, lse = empty(absorbed), empty(q, (tokens, heads), torch.float32)
+    caches = layer.kv_cache.transpose(1, 2), layer.pe_cache.transpose(1, 2)
+    for rows in config.rows_of_launches(tokens, sequences):
+        offsets, starts, ends, counts = (span[rows] for span in spans)
+        plan = empty(q, (PLAN_SIZE,), torch.int32) if 1 < len(counts) <= MAX_TOKENS else None
+        if plan is not None:
+            sparse.attention_metadata(plan, counts, len(counts), heads, None, 1, 0, MAX_POSITIONS)
+        queries, places = (absorbed[rows], q[rows, :, plain_size:]), (ends, layer.pages, plan, starts, None, offsets)
+        sparse.mla_decode((attended[rows], lse[rows]), *queries, *caches, scale, *places)
+    project(out, attended, layer.wkv_b2.mT)
+    return lse
 
 
 def _expanded(layer: _Layer, bounds: Bounds | None, rows: int) -> Iterator[tuple[slice, Tensor, Tensor]]:

@@ -124,6 +124,16 @@ def test_paged_keys_are_expanded_as_told(max_expanded, prefix_pages, latents_rea
     assert read == [latents_read]
 
 
+def test_the_first_rows_of_a_long_step_launch_apart(device, monkeypatch):
+    monkeypatch.setattr("opweld.custom_ops.attention.typhoon.config.MAX_TOKENS", 16)
+    q, *layer, cu_seqlens, lengths, pages, offsets = packed_step(device)
+    arguments = (F.pad(q, (0, 0, 0, 0, 6, 0)), *layer, cu_seqlens + 6, lengths, pages, offsets, 0.2)
+    assert len(paged.config.rows_of_launches(len(arguments[0]), len(lengths))) == 2
+    with poisoned_allocations():
+        actual = torch.ops.opweld.paged_mla(*arguments)
+    torch.testing.assert_close(actual, CASES["paged_mla"].reference(*arguments))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("workload", CASES["paged_mla"].workloads)
 def test_a_paged_step_at_deepseeks_sizes(workload):
