@@ -187,8 +187,9 @@ def _described(site: Attention, written: Attention) -> policy.AttentionSite:
 
 
 def _read(anchor: Node, effects: Effects) -> Attention | None:
-    call = parse(anchor)
-    return call and (_read_sdpa(call, effects) if call.name == _SDPA else read_written_out(call))
+    if not (call := parse(anchor)):
+        return None
+    return _read_sdpa(call, effects) if call.name == _SDPA else read_written_out(call)
 
 
 def read_decode_step(anchor: Node, effects: Effects) -> tuple[Attention, Node, torch.dtype] | None:

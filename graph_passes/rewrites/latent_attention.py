@@ -80,7 +80,9 @@ def _read_call(node: Node) -> tuple[Attention, Node, torch.dtype] | None:
     given, used = named_arguments(node), [user for user in node.users if user.users]
     if len(used) != 1 or used[0].target is not operator.getitem or used[0].args[1] != 0:
         return None
-    window = Window(*(given.get(name, default) for name, default in Window(True, True)._asdict().items()))
+    window = Window(causal=True, bottom_right=True)._replace(
+        **{name: given[name] for name in given.keys() & Window._fields}
+    )
     result, mask, scale, softcap = used[0], given.get("mask"), given.get("scale"), given.get("softcap", 0.0)
     if nodes_in((window, scale, softcap)) or any(given.get(name) is not None for name in _OBSTACLES):
         return None

@@ -173,6 +173,34 @@ def cache(write):
     return "kv_cache_append", "rope_cache_append"
 
 
+def latent_attention(write):
+    write.size(T=(4, 9, 20), B=(4, 1, 2), N=(4, 2), S=(3, 1), C=(4, 12), D=(4, 8), R=(4, 2))
+    write.given(q="B N S D+R", c="B T C", r="B T R", w="N*2*D C", b="S T")
+    write.grad = False
+    write.step("u", "F.linear(c, w)", "F.linear(c[:, None], w)", misses=("F.linear(c, w, w[:, 0])", "c @ w.T * 2"))
+    write.step(
+        "u",
+        "u.view(B, T, N, 2 * D).transpose(1, 2)",
+        "u.reshape(B, T, N, -1).permute(0, 2, 1, 3)",
+        misses=("u.view(B, N, T, 2 * D)", "u.view(B, T, 2 * D, N).permute(0, 3, 1, 2)"),
+    )
+    write.step("k, v", "u.split(D, -1)", "u[..., D:], u[..., :D]", misses=("u[..., ::2], u[..., 1::2]",))
+    write.step("p", "r[:, None].expand(B, N, T, R)", misses=("r[:1, None].expand(B, N, T, R)",))
+    write.step(
+        "",
+        "k = torch.cat((k, p), -1)",
+        "e = k.new_empty(B, N, T, D + R); e[..., :D].copy_(k); e[..., D:].copy_(p); k = e",
+        misses=(
+            "k = torch.cat((p, k), -1)",
+            "e = k.new_zeros(B, N, T, D + R); e[..., :D].copy_(k); e[..., D - 1 : -1].copy_(p); k = e",
+            "e = k.new_zeros(B, N, T, D + R); f = e[..., :D].copy_(k); e[..., D:].copy_(p); f.mul_(2); k = e",
+        ),
+    )
+    call = "F.scaled_dot_product_attention(q, k, v, {})"
+    write.step("out", *map(call.format, ("b > 0", "b", "scale=0.1")), "(q @ k.mT / 4).softmax(-1) @ v")
+    return "mla_decode", "cache_attention"
+
+
 def _conv_inputs(write):
     write.size(T=(4, 1, 3, 20), B=(4, 1, 2), C=(4, 1, 6), W=(4, 2, 3), S=(4, 3, 6))
     write.given(x="B C T", history="B C S", w="C 1 W", b="C")

@@ -1,6 +1,7 @@
 """Decode steps of latent attention, which must not expand their cache."""
 
 import math
+import re
 
 import peft
 import pytest
@@ -220,10 +221,11 @@ def test_through_inductor_neither_the_cache_nor_the_weight_is_copied(device):
 
 
 @pytest.mark.gpu
-def test_deepseeks_sizes_from_one_cuda_graph(recordings):
+def test_deepseeks_sizes_from_one_cuda_graph(recordings, caplog):
     sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
     heads = {"num_attention_heads": 32, "num_key_value_heads": 32}
     model = latent_model("deepseek_v3", "cuda", dtype=torch.bfloat16, **sizes, **heads)
-    assert opweld.explain(decode, model, model, prompt=300, steps=1, capacity=512).fused[KIND]
-    assert_decodes_alike(model, replaying(model), prompt=300, steps=6, capacity=512)
+    with caplog.at_level("INFO", "opweld"):
+        assert_decodes_alike(model, replaying(model), prompt=300, steps=6, capacity=512)
+    assert re.search(rf"{KIND} +1 +1 +0", caplog.text)
     assert len(recordings) == 1
