@@ -1,1 +1,1 @@
-"""The gated delta net."""
+"""The gated delta net and Mamba-2."""

@@ -61,6 +61,14 @@ def sized_call(name, batch, tokens, device):
         q, k, v = (floats(batch, tokens, HEADS, 64) / 8 for _ in "qkv")
         return q, k, v, -floats(batch, tokens, HEADS).abs(), floats(batch, tokens, HEADS).sigmoid()
 
+    def ssm(batch=batch, tokens=tokens):
+        x, B, C = (floats(batch, tokens, count, 64) / 4 for count in (HEADS, 1, 1))
+        return x, floats(batch, tokens, HEADS).abs(), -floats(HEADS).abs(), B, C
+
+    def ssm_step():
+        x, dt, _, B, C = (each[:, 0] if each.dim() > 1 else each for each in ssm(tokens=1))
+        return x, dt[..., None].expand_as(x), -floats(HEADS, 64, 64).abs(), B, C, floats(batch, HEADS, 64, 64)
+
     def gating():
         return rows(), weight(16, WIDTH), weight(16, WIDTH), floats(16), floats(16)
 
@@ -123,6 +131,11 @@ def sized_call(name, batch, tokens, device):
         "chunk_gated_delta_rule": delta,
         "recurrent_gated_delta_rule": delta,
         "gated_delta_update": lambda: (*delta(), floats(batch, HEADS, 64, 64)),
+        "ssm_chunk_scan": ssm,
+        "ssm_varlen_update": lambda: (
+            *ssm(1, batch * tokens), floats(batch, HEADS, 64, 64), lengths(batch + 1).cumsum(0) - tokens,
+        ),
+        "selective_state_update": ssm_step,
         "moe_pack": lambda: (floats(*flat), floats(tokens, 2), integers(tokens, 2, below=EXPERTS), EXPERTS, 2),
         "moe_reduce": lambda: (floats(*flat), torch.arange(tokens, device=device)[:, None]),
         "add": lambda: (rows(), floats(WIDTH)),
