@@ -4,9 +4,11 @@ x is [batch, T, heads, P], dt is [batch, T, heads], and B and C are [batch, T, g
 entry for each head. A state is [heads, P, N].
 """
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from opweld.fake_impls.checks import FLOATS, INDICES, Checks, absent, accumulator_dtype, empty
+from opweld.fake_impls.checks import FLOATS, INDICES, Checks, absent, accumulator_dtype, broadcasts, empty
 from opweld.fake_impls.slots import check_slots, count_sequences
 
 MAX_STATE_SIZE = 256
@@ -107,14 +109,21 @@ def selective_state_update(
     checks.tensor("C", C, shape=B.shape)
     _check_sizes(checks, x, B)
     state_shape = (*x.shape[1:], B.shape[2])
-    checks.tensor("A", A, shape=state_shape)
-    for name, tensor, shape in (("dt", dt, x.shape), ("z", z, x.shape), ("D", D, x.shape[1:])):
-        checks.tensor(name, tensor, shape=shape)
-    checks.tensor("dt_bias", dt_bias, shape=x.shape[1:])
+    checks.tensor("z", z, shape=x.shape)
+    _check_broadcast(checks, "dt", dt, x.shape)
+    _check_broadcast(checks, "A", A, state_shape)
+    _check_broadcast(checks, "D", D, x.shape[1:])
+    _check_broadcast(checks, "dt_bias", dt_bias, x.shape[1:])
     checks.tensor("state_batch_indices", state_batch_indices, INDICES, x.shape[:1])
     checks.tensor("state", state, shape=(x.shape[0] if state_batch_indices is None else "slots", *state_shape))
     checks.writable("state", state)
     return empty(x)
+
+
+def _check_broadcast(checks: Checks, name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
+    checks.tensor(name, tensor)
+    if tensor is not None and not (tensor.dim() == len(shape) and broadcasts(tensor.shape, shape)):
+        raise checks.refuse(name, f"of shape {list(tensor.shape)}", f"of shape {list(shape)}, or have sizes of 1")
 
 
 def _check_tokens(

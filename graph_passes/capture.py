@@ -15,7 +15,7 @@ from opweld.graph_passes.compat.backend_internals import tracing_compiler
 from opweld.graph_passes.compat.torch_internals import REWRITING, current_trace, is_tracing_a_transform
 from opweld.graph_passes.report import Report
 
-KINDS = ("sparse_attention",)
+KINDS = ("sparse_attention", "ssm")
 """Those that no rewrite has."""
 
 _reports: WeakKeyDictionary[object, Report] = WeakKeyDictionary()

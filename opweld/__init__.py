@@ -92,6 +92,7 @@ from opweld.functional.sparse import (
     sparse_attn_sharedkv_metadata,
     typhoon_mla,
 )
+from opweld.functional.ssm import mamba_chunk_scan_combined, selective_state_update
 from opweld.graph_passes.explain import explain
 from opweld.graph_passes.report import Report
 from opweld.graph_passes.rewrites import register_rewrite
@@ -162,6 +163,7 @@ __all__ = [
     "linear_log_probs",
     "linear_swiglu",
     "load_quantized",
+    "mamba_chunk_scan_combined",
     "marlin_w4_weight_repack",
     "marlin_w4a16",
     "marlin_w8_weight_repack",
@@ -198,6 +200,7 @@ __all__ = [
     "scaled_linear",
     "scaled_linear_quantize",
     "scaled_qkv",
+    "selective_state_update",
     "sigmoid",
     "silu",
     "softmax",

@@ -64,6 +64,17 @@ _DEEPSEEK_V4 = _BASE | {
     "index_head_dim": 16,
     "index_topk": 2,
 }
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 16}
+_GRANITE_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "shared_intermediate_size": 96}
+_NEMOTRON_H = {
+    "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 8,
+    "n_groups": 2,
+    "chunk_size": 16,
+}
+_MAMBA_2 = {"hidden_size": 64, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 16, "state_size": 8, "n_groups": 2}
 _GEMMA_4 = {"global_head_dim": 512, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY}
 _GPT = _TOKENS | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}
 
@@ -81,6 +92,10 @@ CONFIGS = {
     "qwen3_5_text": _DELTA_NET | {"rope_parameters": _MULTIMODAL_ROPE},
     "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS | _SHARED_EXPERT | {"rope_parameters": _MULTIMODAL_ROPE},
     "qwen3_next": _DELTA_NET | _QWEN_EXPERTS | _SHARED_EXPERT,
+    "granitemoehybrid": _BASE | _MAMBA | _GRANITE_HYBRID | {"num_key_value_heads": 2, "num_local_experts": 0},
+    "nemotron_h": {name: size for name, size in _GQA.items() if name != "num_hidden_layers"} | _NEMOTRON_H,
+    "falcon_h1": _GQA | _MAMBA | {"mamba_d_ssm": 128},
+    "mamba2": _TOKENS | _MAMBA_2 | {"chunk_size": 16},
     "gpt2": _GPT,
     "gptj": _GPT | {"rotary_dim": 8},
     "gpt_neox": _BASE,

@@ -12,6 +12,7 @@ _MODEL_TYPES = {
     "decoder": (
         "bloom codegen cohere cohere2 falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neo gpt_neox gptj"
         " granite llama mistral mpt nemotron olmo olmo2 opt phi phi3 qwen2 qwen3 qwen3_5_text stablelm starcoder2"
+        " bamba falcon_h1 granitemoehybrid mamba2 nemotron_h"
     ),
     "MoE decoder": (
         "deepseek_v3 ernie4_5_moe glm4_moe gpt_oss granitemoe llama4_text mixtral olmoe phimoe qwen2_moe qwen3_moe"
@@ -57,7 +58,17 @@ _WAVE = {"conv_dim": [16, 16], "conv_stride": [5, 4], "conv_kernel": [10, 4], "n
 _T5_GEMMA = {name: _SMALL[name] for name in ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")} | {
     name: _SMALL[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim", "sliding_window")
 }
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
 _SETTINGS: dict[str, dict[str, Any]] = {
+    "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
+    "granitemoehybrid": _MAMBA
+    | {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 0, "shared_intermediate_size": 96},
+    "mamba2": {"num_heads": 8, "state_size": 8, "n_groups": 2, "chunk_size": 16},
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+        **{"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 16},
+    },
     "cohere2": _LOCAL_THEN_GLOBAL,
     "gemma3_text": _LOCAL_THEN_GLOBAL,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},

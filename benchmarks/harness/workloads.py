@@ -73,6 +73,7 @@ DEFAULT_WORKLOADS = (
     Workload("deepseek-v3-2L-16E", "decode", 8, 4096, baselines=(INDUCTOR,)),
     Workload("deepseek-v3.2-2L-16E", "prefill", baselines=(INDUCTOR,), seconds=40),
     Workload("deepseek-v4-4L-16E", "prefill", baselines=(INDUCTOR,), seconds=90),
+    Workload("granite4-h-4L", "prefill", 1, 2048, baselines=(EAGER,), seconds=40),
     Workload("bert-base", "encode"),
     Workload("modernbert-9L", "encode", 16, 2048, baselines=(INDUCTOR, FLEX), seconds=40),
     Workload("vit-l-8L", "images", baselines=(NO_MASK, EAGER), seconds=20),
@@ -83,7 +84,6 @@ DEFAULT_WORKLOADS = (
 # No compiler gets through these yet, so they run only when they are named.
 _WORKLOADS = (
     *DEFAULT_WORKLOADS,
-    Workload("granite4-h-4L", "prefill", 1, 2048),
     Workload("kimi-linear-4L-16E", "prefill", 1, 2048),
 )
 

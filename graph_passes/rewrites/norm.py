@@ -35,6 +35,7 @@ from opweld.graph_passes.rewrites.modulation import Modulation, Update, find_mod
 
 _ANCHORS = frozenset({"rsqrt", "sqrt", "pow", "rms_norm", "layer_norm"})
 _STEPS_FROM_ANCHOR = 6
+_GATED_FIRST = "its input is gated first, and only Inductor need not store that product"
 _COMPUTED_PER_TOKEN = "its scale or shift is computed for each token, and only Inductor need not store that"
 
 
@@ -245,8 +246,14 @@ def _as_match(norm: Norm, addends: tuple[Node, ...]) -> Match:
         build=build,
         dtype=dtype(norm.x),
         features=norm.normalized_shape,
-        profit=partial(policy.norm, elements=elements(norm.x)),
+        profit=(lambda setting: _GATED_FIRST) if _is_gated(norm.x) else partial(policy.norm, elements=elements(norm.x)),
     )
+
+
+def _is_gated(x: Node) -> bool:
+    """As in Mamba-2, which may then view the product by groups."""
+    products = (parse(node) for node in (x, *upstream(x, 1)) if node is x or name_of(x) in ("view", "reshape"))
+    return any(find(gate, "silu") for call in products if call and call.name == "mul" for _, gate in either_order(call))
 
 
 def _as_modulated_match(norm: Norm, modulation: Modulation, update: Update | None, effects: Effects) -> Match:

@@ -3,6 +3,7 @@
 import itertools
 from array import array
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,6 +59,10 @@ class DeltaNetLayer:
         slots, bounds = self.batch.state_slots, self.batch.cu_seqlens
         return _ops.gated_delta_update(q, k, v, g, beta, self.states, slots, None, None, normalizes, bounds)
 
+    def scan(self, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *settings: Any) -> Tensor:
+        slots, bounds = self.batch.state_slots, self.batch.cu_seqlens
+        return _ops.ssm_varlen_update(x, dt, A, B, C, self.states, bounds, slots, *settings)
+
 
 class PagedCache:
     """Its numbers of pages and slots are dynamic, so that a cache of another size compiles nothing."""
@@ -87,12 +92,12 @@ class PagedCache:
                 source = made[layer.source]
                 assert isinstance(source, AttentionLayer)
                 made[index] = replace(source, writes=False)
-            elif layer.static_scales:
+            elif layer and layer.static_scales:
                 scales = resident(torch.tensor(layer.static_scales, device=self.device))
                 own = made[index]
                 assert isinstance(own, AttentionLayer)
                 made[index] = replace(own, static_scales=scales)
-        self.layers = [made[index] for index in range(len(layout.layers))]
+        self.layers = [made.get(index) for index in range(len(layout.layers))]
         self.bytes = sum(resident(tensor).nbytes for tensor in itertools.chain(self.states, *self.pools))
 
     def start_states(self, step: Step) -> None:

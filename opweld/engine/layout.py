@@ -45,6 +45,8 @@ class Attention:
 
 @dataclass(frozen=True)
 class DeltaNet:
+    """A convolution and a recurrence, which may also be Mamba-2's."""
+
     history: tuple[int, ...]
     state: tuple[int, ...]
     dtype: torch.dtype
@@ -67,11 +69,14 @@ class Pool(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    layers: tuple[Attention | DeltaNet, ...]
+    layers: tuple[Attention | DeltaNet | None, ...]
+    """None for one that keeps nothing."""
     format: str
     vocabulary: int
     logits_dtype: torch.dtype
     device: torch.device
+    hybrids: tuple[int, ...] = ()
+    """The layers of attention that also have states. Those come last in `layers`, in this order."""
 
     @functools.cached_property
     def pools(self) -> list[Pool]:

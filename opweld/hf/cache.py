@@ -16,6 +16,8 @@ from transformers.cache_utils import (
     Cache,
     DynamicLayer,
     DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndStaticFullAttentionLayer,
     LinearAttentionLayer,
     StaticCache,
     StaticLayer,
@@ -41,6 +43,14 @@ from opweld.hf.kept_cache import (
 
 _LEAST_CAPACITY, _LARGEST_STEP = 256, 16384
 _RESERVED_TOKENS = 1024
+# transformers gives layers of these types a place for states, which stays empty.
+_FEED_FORWARD = ("mlp", "moe")
+_STATE_FIELDS = tuple(vars(LinearAttentionLayer()))
+
+
+def keeps_nothing(config: PreTrainedConfig, layer: int) -> bool:
+    types = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
+    return layer < len(types) and types[layer] in _FEED_FORWARD
 
 
 def capacity_for(tokens: int) -> int:
@@ -172,7 +182,7 @@ class QuantizedLayer(Layer):
 
 
 class StateLayer(LinearAttentionLayer):
-    """The convolution's history and the state of a gated delta net. Neither grows with the sequence."""
+    """The convolution's history and the state of a gated delta net or of Mamba-2. Neither grows with the sequence."""
 
     tensor_names: tuple[str, ...] = ()
     tensors: tuple[Tensor, ...] = ()
@@ -200,19 +210,63 @@ class StateLayer(LinearAttentionLayer):
         return LinearAttentionLayer(self.number_of_states)
 
     def can_resume(self, kept: Any, length: int) -> bool:
-        if type(kept) is not LinearAttentionLayer or any(kept.has_previous_state.values()) != bool(length):
+        return type(kept) is LinearAttentionLayer and self._has_states_like(kept, length)
+
+    def _has_states_like(self, kept: Any, length: int) -> bool:
+        if any(kept.has_previous_state.values()) != bool(length and self.states):
             return False
         return not length or [(x.shape, x.device) for x in self.states] == [(x.shape, x.device) for x in _states(kept)]
 
     def resume(self, kept: Any, length: int) -> None:
-        counters = [(x, vars(kept)[name]) for name, x in vars(self).items() if isinstance(x, Tensor)]
+        counters = [(x, vars(kept)[name]) for name, x in self._fields() if isinstance(x, Tensor)]
         for own, theirs in (*zip(self.states, _states(kept), strict=True), *counters):
             own.copy_(theirs)
 
     def keep(self, kept: Any, length: int) -> Any:
         """Gives `kept` the states themselves."""
-        vars(kept).update({name: copy.copy(x) if isinstance(x, dict) else x for name, x in vars(self).items()})
+        vars(kept).update({name: copy.copy(x) if isinstance(x, dict) else x for name, x in self._fields()})
         return kept
+
+    def _fields(self) -> list[tuple[str, Any]]:
+        return [(name, x) for name, x in vars(self).items() if name in _STATE_FIELDS]
+
+
+class EmptyLayer(StateLayer):
+    """For a layer that is only an MLP."""
+
+
+class HybridLayer(Layer, StateLayer):  # type: ignore[misc]
+    """For a layer in which attention and a recurrence run side by side."""
+
+    def __init__(self, max_cache_len: int, number_of_states: int) -> None:
+        Layer.__init__(self, max_cache_len)
+        StateLayer.__init__(self, number_of_states)
+
+    def lazy_initialization(self, *keys_and_values: Tensor, **states: Any) -> None:  # type: ignore[override]
+        (StateLayer if states else Layer).lazy_initialization(self, *keys_and_values, **states)
+
+    def reset(self) -> None:
+        Layer.reset(self)
+        StateLayer.reset(self)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        _reorder([*self.tensors, *self.states], beam_idx)
+
+    def new_kept(self) -> Any:
+        return LinearAttentionAndFullAttentionLayer(self.number_of_states)
+
+    def can_resume(self, kept: Any, length: int) -> bool:
+        return Layer.can_resume(self, kept, length) and self._has_states_like(kept, length)
+
+    def resume(self, kept: Any, length: int) -> None:
+        Layer.resume(self, kept, length)
+        StateLayer.resume(self, kept, length)
+
+    def keep(self, kept: Any, length: int) -> Any:
+        return Layer.keep(self, StateLayer.keep(self, kept, length), length)
+
+    def _is_counterpart(self, kept: Any) -> bool:
+        return type(kept) is LinearAttentionAndFullAttentionLayer
 
 
 def _states(layer: LinearAttentionLayer) -> list[Tensor]:
@@ -257,17 +311,22 @@ class StepCache(Cache):
     def __init__(self, config: PreTrainedConfig, capacity: int, format: str) -> None:
         known: list[type] = [StaticLayer, StaticSlidingWindowLayer]
         if delta_nets.is_used_by(config):
-            known.append(LinearAttentionLayer)
+            known += LinearAttentionLayer, LinearAttentionAndStaticFullAttentionLayer
         layers = StaticCache(config, capacity).layers
         if others := {type(layer).__name__ for layer in layers if type(layer) not in known}:
             raise ValueError(
                 f"opweld: the model's cache has a {' and a '.join(sorted(others))}, but must hold only"
                 " the keys and values of full or sliding-window attention, and the states of gated delta nets"
+                " or Mamba-2"
             )
 
         def counterpart(index: int, layer: object) -> Layer | StateLayer:
+            if isinstance(layer, LinearAttentionAndStaticFullAttentionLayer):
+                if format != "16-bit":
+                    raise ValueError('opweld: a layer has states beside its keys, so the cache must be "16-bit"')
+                return HybridLayer(capacity, layer.number_of_states)
             if isinstance(layer, LinearAttentionLayer):
-                return StateLayer(layer.number_of_states)
+                return (EmptyLayer if keeps_nothing(config, index) else StateLayer)(layer.number_of_states)
             if format == "16-bit":
                 return Layer(capacity)
             return QuantizedLayer(capacity, format, static_scales_of(config, index, format))
@@ -316,7 +375,8 @@ class StepCache(Cache):
     @property
     def is_in_use(self) -> bool:
         """Whether the model has written to every layer."""
-        return all(layer.is_initialized if isinstance(layer, Layer) else layer.states for layer in self.layers)
+        layers = (layer for layer in self.layers if not isinstance(layer, EmptyLayer))
+        return all(layer.is_initialized if isinstance(layer, Layer) else layer.states for layer in layers)
 
     def make_room(self, tokens: int) -> None:
         """After a failure, another call goes on where this one stopped."""

@@ -23,6 +23,7 @@ from opweld.hf.models import random_model
 LAYERS = {
     "gpt-oss-20b-4L": ["sliding_attention", "full_attention"],
     "qwen3.5-9b-4L": ["linear_attention", "full_attention"],
+    "granite4-h-4L": ["linear_attention", "full_attention"],
     "deepseek-v4-4L-16E": ["heavily_compressed_attention", "compressed_sparse_attention"],
 }
 # Newer releases rotate the query and the key next to each other, where they can share a call. The query's norm
@@ -60,6 +61,7 @@ SITES = {
         "train": "attention 1/1, conv 1/1, cross_entropy 1/1, embedding 1/1, gated_delta 1/1, linear 2/2, mlp 2/2, "
         "norm 7/8, rope 1/1",
     },
+    "granite4-h-4L": {"prefill": "", "decode": "", "train": ""},
     "deepseek-v4-4L-16E": {
         "prefill": f"hyper_connection 9/9, linear 8/8, moe 2/2, norm {V4_NORMS}, rope 5/{V4_ROPES}, "
         "router 2/2, sparse_attention 2/2",

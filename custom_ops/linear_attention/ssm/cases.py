@@ -75,14 +75,11 @@ def _sample_update(draw: Draw) -> Arguments:
     batch, (groups, heads) = draw.choice(1, 3), draw.choice((1, 3), (2, 4))
     head_size, state_size = draw.choice(*_SIZES)
     shape = (batch, heads, head_size)
-    # Mamba-2 expands one step and one decay for each head.
+    # Mamba-2 has one step and one decay for each head.
     channels, entries = draw.choice((1, 1), (head_size, state_size))
     arguments = {"x": draw.floats(shape)} | _sample_steps(draw, (batch, heads, channels), (heads, channels))
-    arguments["dt"] = arguments["dt"].expand(shape)
-    if arguments["dt_bias"] is not None:
-        arguments["dt_bias"] = arguments["dt_bias"].expand(shape[1:])
     arguments |= {
-        "A": _sample_decays(draw, (heads, channels, entries)).expand(heads, head_size, state_size),
+        "A": _sample_decays(draw, (heads, channels, entries)),
         **{name: draw.floats((batch, groups, state_size)) for name in "BC"},
         "D": draw.floats(shape[1:]) if draw.choice(True, False) else None,
         "z": draw.floats(shape) if draw.choice(False, True) else None,
@@ -127,9 +124,9 @@ def _update(device: torch.device, batch: int) -> Arguments:
     tokens = _tokens(device, batch, 1)
     return tokens | {
         **{name: tokens[name][:, 0] for name in "xBC"},
-        **{name: tokens[name][:, None].expand(64, 64) for name in ("D", "dt_bias")},
-        "dt": tokens["dt"].mT.expand(batch, 64, 64),
-        "A": tokens["A"][:, None, None].expand(64, 64, 128),
+        **{name: tokens[name][:, None] for name in ("D", "dt_bias")},
+        "dt": tokens["dt"].mT,
+        "A": tokens["A"][:, None, None],
         "state": normal(device, batch, 64, 64, 128).float(),
     }
 

@@ -299,15 +299,21 @@ class _Chunked:
             "REVERSE": reverse,
         }
         # Without C and the outputs, shared memory holds another stage.
-        states_only = dict.fromkeys(("y", "h", "ht", "C", "D")) | {"NUM_STAGES": self.tiles.num_stages + 1}
-        programs = self.num_lanes * self.programs_per_segment
+        programs, stages = self.num_lanes * self.programs_per_segment, self.tiles.num_stages + 1
         if self.has_cuts:
-            launch(scan.chunk_scan, programs, self.device, IS_FIRST_LAUNCH=True, **shared, **states_only)
-        results: dict[str, Any] = states_only | {"h": strided(h), "ht": strided(ht)}
-        if y is not None:
-            results |= {"y": _by_head(y), "C": self._rows(self.C, self.tiles.block_n), "D": self.D}
-            results["NUM_STAGES"] = self.tiles.num_stages
-        launch(scan.chunk_scan, programs, self.device, IS_FIRST_LAUNCH=False, **shared, **results)
+            launch(scan.segment_states, programs, self.device, NUM_STAGES=stages, **shared)
+        launch(
+            scan.chunk_scan,
+            programs,
+            self.device,
+            y=_by_head(y),
+            h=strided(h),
+            ht=strided(ht),
+            C=None if y is None else self._rows(self.C, self.tiles.block_n),
+            D=None if y is None else self.D,
+            NUM_STAGES=stages if y is None else self.tiles.num_stages,
+            **shared,
+        )
 
     def chunk_bwd_dx(self, dx: Tensor, ddt: Tensor, dy: Tensor, dh: Tensor, h: Tensor) -> Tensor:
         """Returns each chunk's parts of the gradients of A, D and dt_bias."""

@@ -105,7 +105,7 @@ def ssm_varlen_update(
         else:
             skip = None if D is None else D[:, None]
             for t, step in enumerate(steps[..., None].unbind(1), own.start):
-                y[:, t], state = _one_token(x[:, t], step, A[:, None, None], B[:, t], C[:, t], skip, state)
+                y[:, t], state = one_token(x[:, t], step, A[:, None, None], B[:, t], C[:, t], skip, state)
         _write_pool(states, slot, state)
     return y
 
@@ -126,7 +126,7 @@ def selective_state_update(
     wide = accumulator_dtype(x)
     slots = torch.arange(len(x), device=x.device) if state_batch_indices is None else state_batch_indices
     dt = _time_steps(dt.to(wide), dt_bias, dt_softplus)
-    y, final = _one_token(x, dt, A.to(wide), B, C, D, _read_pool(state, slots, wide))
+    y, final = one_token(x, dt, A.to(wide), B, C, D, _read_pool(state, slots, wide))
     _write_pool(state, slots, final)
     return (y if z is None else y * F.silu(z.to(wide))).to(x.dtype)
 
@@ -153,7 +153,7 @@ def _for_each_head(by_group: Tensor, heads: int) -> Tensor:
     return by_group.repeat_interleave(heads // by_group.shape[1], dim=1)
 
 
-def _one_token(
+def one_token(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, h: Tensor
 ) -> tuple[Tensor, Tensor]:
     """dt and D broadcast to x, which is [batch, heads, P], and A to the state."""

@@ -2,7 +2,7 @@
 
 A head would give the GPU one program, so a sequence is cut into segments. A first launch finds what each segment adds
 to the state, which takes one of a chunk's four products. In the second, a segment sums what those before it have added,
-and walks on from there. So only a few states ever reach memory.
+and walks on from there. So a forward pass stores only a few states.
 
 Like the delta rule's, the walk works on transposes, with channels as rows and tokens as columns. The state is then
 always the left operand, which the tensor cores take from registers.
@@ -23,6 +23,7 @@ from opweld.custom_ops.linear_attention.ssm.chunks import DT, READ, WRITE, load_
 from opweld.custom_ops.linear_attention.varlen import load_bound
 
 _LONG_SEQUENCE = tl.constexpr(reference.LONG_SEQUENCE)
+_SIZES = ("num_seqs", "num_slots", "num_segments", "num_lanes", "segment_chunks", "T")
 
 
 @triton.jit(do_not_specialize=["num_seqs", "T", "segment_tokens"])
@@ -48,7 +49,58 @@ def count_segments(
         total += tl.sum(counts)
 
 
-@triton.jit(do_not_specialize=["num_seqs", "num_slots", "num_segments", "num_lanes", "segment_chunks", "T"])
+@triton.jit(do_not_specialize=_SIZES)
+def segment_states(
+    added: tl.tensor,
+    added_decays: tl.tensor,
+    h0: tl.tuple,
+    x: tl.tuple,
+    B: tl.tuple,
+    factors: tl.tensor,
+    state_indices: tl.tensor,
+    cu_seqlens: tl.tensor,
+    cu_segments: tl.tensor,
+    num_seqs: tl.tensor,
+    num_slots: tl.tensor,
+    num_segments: tl.tensor,
+    num_lanes: tl.tensor,
+    segment_chunks: tl.tensor,
+    T: tl.tensor,
+    H: tl.tensor,
+    G: tl.constexpr,
+    P: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ONLY_LONG: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> None:
+    """Gives each segment what the one before it adds to the state, and by how much that one decays it.
+
+    A sequence's first segment gets a copy of the initial state, which the last may then overwrite.
+    """
+    lane, i_h, start_p = locate_state_tile(H, P, BLOCK_P)
+    offs_p, offs_n = start_p + tl.arange(0, BLOCK_P)[:, None], tl.arange(0, BLOCK_N)[None, :]
+    mask = (offs_p < P) & (offs_n < N)
+    end, stride = _turns(lane, cu_segments, num_seqs, num_segments, num_lanes)
+    for i_s in range(lane, end, stride):
+        i_n, rank, count = _locate_segment(i_s, cu_segments, num_seqs, num_segments)
+        if count > 1:
+            slot, in_pool = _locate_slot(i_n, state_indices, num_slots)
+            b_h = load_state(h0, slot, i_h, offs_p, offs_n, mask & (in_pool & (rank == 0)))
+            b_h, decay = _walk(
+                b_h, None, None, x, B, None, None, factors, cu_seqlens, i_n, rank - 1, i_h, start_p, segment_chunks,
+                T, H, G, P, N, BLOCK_T, NUM_STAGES, PRECISION, ONLY_LONG, REVERSE,
+            )  # fmt: skip
+            own = tl.cast(i_s, tl.int64) * H + i_h
+            tl.store(added + own * (P * N) + (offs_p * N + offs_n), b_h, mask)
+            tl.store(added_decays + own, decay, start_p == 0)
+
+
+@triton.jit(do_not_specialize=_SIZES)
 def chunk_scan(
     y: tl.tuple,
     h: tl.tuple,
@@ -81,55 +133,82 @@ def chunk_scan(
     PRECISION: tl.constexpr,
     ONLY_LONG: tl.constexpr,
     REVERSE: tl.constexpr,
-    IS_FIRST_LAUNCH: tl.constexpr,
 ) -> None:
-    """Fills those of `y`, the final states `ht` and the chunks' entering states `h` that it is given.
+    """Fills those that it is given of `y`, the chunks' entering states `h`, and the final states `ht`, which may be h0.
 
-    A segment's place in `added` holds what the one before it adds, and the first's holds the initial state. So the
-    final states may be the initial ones. Where no sequence has two segments, there is no `added` and no first launch.
+    Where no sequence can have two segments, there is no `added`.
     """
     lane, i_h, start_p = locate_state_tile(H, P, BLOCK_P)
-    if cu_seqlens is None:
-        count = num_segments // num_seqs
-        _scan_segment(
-            y, h, ht, added, added_decays, h0, x, B, C, D, factors, state_indices, cu_seqlens,
-            lane, lane // count, lane % count, count, i_h, start_p, num_slots, segment_chunks, T, H,
-            G, P, N, BLOCK_T, BLOCK_P, BLOCK_N, NUM_STAGES, PRECISION, ONLY_LONG, REVERSE, IS_FIRST_LAUNCH,
-        )  # fmt: skip
-    else:
-        # Each lane takes segments in turn: it would be slow to start a program for each that there might have been.
-        for i_s in range(lane, tl.minimum(tl.load(cu_segments + num_seqs), num_segments), num_lanes):
-            i_n = find_seq_idx(cu_segments, num_seqs, i_s)
-            first, end = tl.load(cu_segments + i_n), tl.load(cu_segments + i_n + 1)
-            _scan_segment(
-                y, h, ht, added, added_decays, h0, x, B, C, D, factors, state_indices, cu_seqlens,
-                i_s, i_n, i_s - first, end - first, i_h, start_p, num_slots, segment_chunks, T, H,
-                G, P, N, BLOCK_T, BLOCK_P, BLOCK_N, NUM_STAGES, PRECISION, ONLY_LONG, REVERSE, IS_FIRST_LAUNCH,
-            )  # fmt: skip
+    offs_p, offs_n = start_p + tl.arange(0, BLOCK_P)[:, None], tl.arange(0, BLOCK_N)[None, :]
+    mask = (offs_p < P) & (offs_n < N)
+    end, stride = _turns(lane, cu_segments, num_seqs, num_segments, num_lanes)
+    for i_s in range(lane, end, stride):
+        i_n, rank, count = _locate_segment(i_s, cu_segments, num_seqs, num_segments)
+        slot, in_pool = _locate_slot(i_n, state_indices, num_slots)
+        b_h = load_state(h0, slot, i_h, offs_p, offs_n, mask & (in_pool & (count == 1)))
+        if added is not None:
+            for before in range(tl.where(count > 1, rank + 1, 0)):
+                place = tl.cast(i_s - rank + before, tl.int64) * H + i_h
+                b_added = tl.load(added + place * (P * N) + (offs_p * N + offs_n), mask, 0.0)
+                b_h = b_h * tl.load(added_decays + place) + b_added
+        b_h = _walk(
+            b_h, y, h, x, B, C, D, factors, cu_seqlens, i_n, rank, i_h, start_p, segment_chunks,
+            T, H, G, P, N, BLOCK_T, NUM_STAGES, PRECISION, ONLY_LONG, REVERSE,
+        )[0]  # fmt: skip
+        store_state(ht, slot, i_h, offs_p, offs_n, mask & (in_pool & (rank == count - 1)), b_h)
 
 
 @triton.jit
-def _scan_segment(
+def _turns(
+    lane: tl.tensor, cu_segments: tl.tensor, num_seqs: tl.tensor, num_segments: tl.tensor, num_lanes: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The end and the stride of a lane's segments. In a dense batch it has one.
+
+    It would be slow to start programs for each varlen segment that there might have been.
+    """
+    if cu_segments is None:
+        end, stride = lane + 1, 1
+    else:
+        end, stride = tl.minimum(tl.load(cu_segments + num_seqs), num_segments), num_lanes
+    return end, stride
+
+
+@triton.jit
+def _locate_segment(
+    i_s: tl.tensor, cu_segments: tl.tensor, num_seqs: tl.tensor, num_segments: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Its sequence, its rank among that one's segments in the order of the walk, and their number."""
+    if cu_segments is None:
+        count = num_segments // num_seqs
+        i_n, rank = i_s // count, i_s % count
+    else:
+        i_n = find_seq_idx(cu_segments, num_seqs, i_s)
+        first = tl.load(cu_segments + i_n)
+        rank, count = i_s - first, tl.load(cu_segments + i_n + 1) - first
+    return i_n, rank, count
+
+
+@triton.jit
+def _locate_slot(i_n: tl.tensor, state_indices: tl.tensor, num_slots: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    slot = i_n if state_indices is None else tl.load(state_indices + i_n)
+    return slot, (slot >= 0) & (slot < num_slots)
+
+
+@triton.jit
+def _walk(
+    b_h: tl.tensor,
     y: tl.tuple,
     h: tl.tuple,
-    ht: tl.tuple,
-    added: tl.tensor,
-    added_decays: tl.tensor,
-    h0: tl.tuple,
     x: tl.tuple,
     B: tl.tuple,
     C: tl.tuple,
     D: tl.tensor,
     factors: tl.tensor,
-    state_indices: tl.tensor,
     cu_seqlens: tl.tensor,
-    i_s: tl.tensor,
     i_n: tl.tensor,
     rank: tl.tensor,
-    count: tl.tensor,
     i_h: tl.tensor,
     start_p: tl.tensor,
-    num_slots: tl.tensor,
     segment_chunks: tl.tensor,
     T: tl.tensor,
     H: tl.tensor,
@@ -137,47 +216,32 @@ def _scan_segment(
     P: tl.constexpr,
     N: tl.constexpr,
     BLOCK_T: tl.constexpr,
-    BLOCK_P: tl.constexpr,
-    BLOCK_N: tl.constexpr,
     NUM_STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     ONLY_LONG: tl.constexpr,
     REVERSE: tl.constexpr,
-    IS_FIRST_LAUNCH: tl.constexpr,
-) -> None:
-    """Segment i_s is number `rank`, in the walk's order, of the `count` that sequence i_n has."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """The state after a segment's chunks, and their decay. The rank -1 has none."""
+    BLOCK_P: tl.constexpr = b_h.shape[0]
+    BLOCK_N: tl.constexpr = b_h.shape[1]
     if ONLY_LONG:
         i_b, bos, eos, boh = long_sequence_bounds(i_n, cu_seqlens, T, BLOCK_T)
     else:
         i_b, bos, eos, boh = sequence_bounds(i_n, cu_seqlens, T, BLOCK_T)
     offs_p, offs_n = start_p + tl.arange(0, BLOCK_P)[:, None], tl.arange(0, BLOCK_N)[None, :]
-    mask = (offs_p < P) & (offs_n < N)
-    slot = i_n if state_indices is None else tl.load(state_indices + i_n)
-    in_pool = (slot >= 0) & (slot < num_slots)
-
-    if IS_FIRST_LAUNCH:
-        b_h = load_state(h0, slot, i_h, offs_p, offs_n, mask & (in_pool & (rank == 0) & (count > 1)))
-        rank -= 1
-    else:
-        b_h = load_state(h0, slot, i_h, offs_p, offs_n, mask & (in_pool & (count == 1)))
-        if added is not None:
-            for before in range(tl.where(count > 1, rank + 1, 0)):
-                place = tl.cast(i_s - rank + before, tl.int64) * H + i_h
-                b_added = tl.load(added + place * (P * N) + (offs_p * N + offs_n), mask, 0.0)
-                b_h = b_h * tl.load(added_decays + place) + b_added
-
-    num_chunks, done = tl.cdiv(eos - bos, BLOCK_T), rank * segment_chunks
-    decay = tl.full((), 1.0, tl.float32)
+    s, t = tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_T)[None, :]
     b_D = 0.0 if D is None else tl.load(D + i_h).to(tl.float32)
+    num_chunks, done = tl.cdiv(eos - bos, BLOCK_T), rank * segment_chunks
+
+    decay = tl.full((), 1.0, tl.float32)
     for step in tl.range(tl.where(rank < 0, 0, tl.minimum(num_chunks - done, segment_chunks)), num_stages=NUM_STAGES):
         i_t = num_chunks - 1 - done - step if REVERSE else done + step
         i_c, start_t = boh + i_t, bos + i_t * BLOCK_T
         chunk_decay = load_factors(factors, i_c, i_h, BLOCK_T - 1, H, READ, BLOCK_T)
         b_B = load_tile(B, i_b, i_h // G, start_t, 0, eos, N, BLOCK_T, BLOCK_N)
         b_x = load_tile(x, i_b, i_h, start_t, start_p, eos, P, BLOCK_T, BLOCK_P).T
-        s, t = tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_T)[None, :]
 
-        store_state(h, i_c, i_h, offs_p, offs_n, mask, b_h)
+        store_state(h, i_c, i_h, offs_p, offs_n, (offs_p < P) & (offs_n < N), b_h)
         if y is not None:
             b_C = load_tile(C, i_b, i_h // G, start_t, 0, eos, N, BLOCK_T, BLOCK_N)
             weights = score(b_B, b_C, PRECISION) * load_decays(factors, i_c, i_h, s, t, H, BLOCK_T)
@@ -191,10 +255,4 @@ def _scan_segment(
         b_written = b_x * load_factors(factors, i_c, i_h, t, H, READ if REVERSE else WRITE, BLOCK_T)
         b_h = awaited(accumulate(b_written.to(b_x.dtype), b_B, PRECISION, b_h * chunk_decay))
         decay *= chunk_decay
-
-    if IS_FIRST_LAUNCH:
-        own = tl.cast(i_s, tl.int64) * H + i_h
-        tl.store(added + own * (P * N) + (offs_p * N + offs_n), b_h, mask & (count > 1))
-        tl.store(added_decays + own, decay, start_p == 0)
-    else:
-        store_state(ht, slot, i_h, offs_p, offs_n, mask & (in_pool & (rank == count - 1)), b_h)
+    return b_h, decay

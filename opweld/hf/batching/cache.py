@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from opweld.engine.cache import AttentionLayer, DeltaNetLayer
+from opweld.engine.cache import AttentionLayer
 from opweld.hf.interfaces.attention import Call
 
 
@@ -40,11 +40,12 @@ class PagedAttention:
 
 
 class States(LinearAttentionLayer):
-    """The model hands what it gets from here to its convolution and its delta rule, whose stand-ins call back."""
+    """The model hands what it gets from here to its convolution and its recurrence, whose stand-ins call back."""
 
     record_past = False
 
-    def __init__(self, slots: DeltaNetLayer) -> None:
+    def __init__(self, slots: Any) -> None:
+        """`slots` is the engine's `DeltaNetLayer`, or None for a layer that keeps nothing."""
         self.slots, self.has_previous_state, self.conv_states = slots, {0: True}, {0: None}
 
     @property
@@ -64,6 +65,39 @@ class States(LinearAttentionLayer):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, normalizes: bool) -> tuple[Tensor, None]:
         return self.slots.recur(q, k, v, g, beta, normalizes), None
+
+    def scan(self, *operands: Any) -> Tensor:
+        return self.slots.scan(*operands)
+
+
+class Hybrid(LinearAttentionLayer):
+    """A layer in which attention and a recurrence run side by side."""
+
+    record_past = False
+
+    def __init__(self, attention: Any, states: States) -> None:
+        self.attention, self.states = attention, states
+        self.has_previous_state, self.conv_states = {0: True}, {0: None}
+
+    @property
+    def recurrent_states(self) -> Any:  # type: ignore[override]
+        return {0: self.states}
+
+    def update_conv_state(self, *args: Any, **kwargs: Any) -> Any:
+        return self.states.update_conv_state(*args, **kwargs)
+
+    def update_recurrent_state(self, *args: Any, **kwargs: Any) -> Any:
+        return self.states
+
+    def attend(self, call: Call) -> Tensor:
+        return self.attention.attend(call)
+
+
+def by_model_layer(layers: list[Any], hybrids: tuple[int, ...]) -> list[Any]:
+    """From the order of `Layout.layers`."""
+    count = len(layers) - len(hybrids)
+    beside = dict(zip(hybrids, layers[count:], strict=True))
+    return [Hybrid(layer, beside[index]) if index in beside else layer for index, layer in enumerate(layers[:count])]
 
 
 def no_mask(like: Tensor) -> Tensor:

@@ -13,10 +13,9 @@ from torch.nn import Parameter
 from opweld.engine.cache import AttentionLayer, PagedCache
 from opweld.engine.program import Program, as_in_a_new_thread, run_step
 from opweld.graph_passes.compat.torch_internals import is_sharded
-from opweld.hf.batching.cache import PackedCache, PagedAttention, States, no_mask
+from opweld.hf.batching.cache import PackedCache, PagedAttention, States, by_model_layer, no_mask
 from opweld.hf.batching.probe import Unsupported, layout_of
-from opweld.hf.generation.masks import CACHE_ARGUMENT
-from opweld.hf.generation.refusals import compresses, rope_that_follows_the_length
+from opweld.hf.generation.refusals import cache_argument_of, compresses, rope_that_follows_the_length
 from opweld.hf.interfaces import attention
 from opweld.hf.module_internals import gradient_hooks_set_aside, hooks_of, inventory
 from opweld.hf.steps import Notices, compiled_step, turn
@@ -75,7 +74,7 @@ class Programs:
         model = self._model
         _check(model)
         keeps_rows = "logits_to_keep" in inspect.signature(type(model).forward).parameters
-        forward = functools.partial(_forward, model, key is None, keeps_rows)
+        forward = functools.partial(_forward, model, key is None, keeps_rows, cache_argument_of(model))
         with as_in_a_new_thread(model.device):
             layout = layout_of(model, forward, self._format)
         run = run_step if key is None else self._compiled.under(key)
@@ -86,7 +85,9 @@ class Programs:
                 PagedAttention(layer, caps_scores) if isinstance(layer, AttentionLayer) else States(layer)
                 for layer in cache.layers
             ]
-            packed = functools.partial(forward, PackedCache(layers), no_mask(cache.batch.sampled))
+            packed = functools.partial(
+                forward, PackedCache(by_model_layer(layers, layout.hybrids)), no_mask(cache.batch.sampled)
+            )
 
             def step() -> None:
                 with turn(), gradient_hooks_set_aside(model):
@@ -104,13 +105,14 @@ def _forward(
     model: Any,
     runs_hooks: bool,
     keeps_rows: bool,
+    cache_argument: str,
     cache: PackedCache,
     mask: Tensor,
     tokens: Tensor,
     positions: Tensor,
     rows: Tensor,
 ) -> Tensor:
-    inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, CACHE_ARGUMENT: cache}
+    inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, cache_argument: cache}
     inputs |= {"use_cache": True, "return_dict": True, attention.PAGED: cache}
     call = model if runs_hooks else model.forward
     return call(**inputs, logits_to_keep=rows).logits[0] if keeps_rows else call(**inputs).logits[0, rows]
@@ -119,7 +121,8 @@ def _forward(
 def _check(model: Any) -> None:
     if compresses(model):
         raise Unsupported("it compresses its keys itself")
-    if not model._can_set_attn_implementation():
+    attends = set(getattr(model.config, "layer_types", None) or ()) != {"linear_attention"}
+    if attends and not model._can_set_attn_implementation():
         raise Unsupported("it does not use transformers' attention interface")
     if any(map(is_sharded, weights := list(model.parameters()))) or getattr(model, "_device_mesh", None) is not None:
         raise Unsupported("it is sharded over several processes")

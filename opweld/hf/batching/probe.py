@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import StaticCache
-from transformers.cache_utils import LinearAttentionLayer
+from transformers.cache_utils import LinearAttentionLayer, StaticLayer
 
 from opweld.engine.layout import Attention, DeltaNet, Heads, Layout
 from opweld.fake_impls.checks import Checks
 from opweld.fake_impls.conv import MAX_TAPS
 from opweld.fake_impls.delta import MAX_KEY_CHANNELS
 from opweld.fake_impls.kv_cache import check_head_size
+from opweld.fake_impls.ssm import MAX_STATE_SIZE
 from opweld.hf import windows
-from opweld.hf.batching.cache import PackedCache, States, no_mask
+from opweld.hf.batching.cache import PackedCache, States, by_model_layer, no_mask
+from opweld.hf.cache import keeps_nothing
 from opweld.hf.interfaces.attention import Call
 from opweld.hf.kept_cache import static_scales_of
 from opweld.hf.module_internals import attributes_restored
@@ -32,16 +34,19 @@ class Unsupported(Exception):
 
 def layout_of(model: Any, forward: Forward, format: str) -> Layout:
     config = model.config.get_text_config(decoder=True)
-    has_states = [isinstance(layer, LinearAttentionLayer) for layer in StaticCache(model.config, 1).layers]
-    has_states += [False] * (config.num_hidden_layers - len(has_states))
+    static = StaticCache(model.config, 1).layers
+    has_states = [isinstance(layer, LinearAttentionLayer) for layer in static]
+    hybrids = tuple(index for index, layer in enumerate(static) if has_states[index] and isinstance(layer, StaticLayer))
+    has_states = [is_stateful and index not in hybrids for index, is_stateful in enumerate(has_states)]
+    has_states += [False] * (config.num_hidden_layers - len(has_states)) + [True] * len(hybrids)
     positions = torch.arange(_TOKENS, device=model.device)
 
     def call(kind: type[PackedCache], mask: Tensor) -> tuple[list[Any], Tensor]:
         seen: list[Any] = [_SeenStates() if is_stateful else _SeenAttention() for is_stateful in has_states]
-        cache = kind(seen)
+        cache = kind(by_model_layer(seen, hybrids))
         try:
             with attributes_restored(model):
-                return cache.layers, forward(cache, mask, positions[None] * 0, positions[None], positions)
+                return seen, forward(cache, mask, positions[None] * 0, positions[None], positions)
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -54,7 +59,7 @@ def layout_of(model: Any, forward: Forward, format: str) -> Layout:
     if any(each and each.mask is not None and each.mask.shape != empty.shape for each in calls):
         raise Unsupported("its attention makes a mask of its own")
     layers, _ = call(_FarCache, positions.new_ones(1, windows.KEYS))
-    found = [layer.kept(layers[:index], format) for index, layer in enumerate(layers)]
+    found = [None if keeps_nothing(config, n) else layer.kept(layers[:n], format) for n, layer in enumerate(layers)]
     for layer in found:
         if isinstance(layer, Attention) and layer.source is not None and found[layer.source].window != layer.window:
             raise Unsupported("two layers read the same keys through different windows")
@@ -63,7 +68,7 @@ def layout_of(model: Any, forward: Forward, format: str) -> Layout:
         if is_writer and (scales := static_scales_of(config, index, format)) is not None:
             by_head = scales.expand(2, layer.heads.num_heads).tolist()
             found[index] = replace(layer, static_scales=tuple(map(tuple, by_head)))
-    return Layout(tuple(found), format, logits.shape[-1], logits.dtype, logits.device)
+    return Layout(tuple(found), format, logits.shape[-1], logits.dtype, logits.device, hybrids)
 
 
 class _FarCache(windows.FarCache, PackedCache):
@@ -105,7 +110,7 @@ class _SeenAttention:
 
 class _SeenStates(States):
     def __init__(self) -> None:
-        super().__init__(self)  # type: ignore[arg-type]
+        super().__init__(self)
         self.shapes: list[tuple[int, ...]] = []
 
     def convolve(
@@ -123,8 +128,15 @@ class _SeenStates(States):
         self.shapes.append((v.shape[2], k.shape[3], v.shape[3]))
         return v, None
 
+    def scan(self, *operands: Any) -> Tensor:
+        x, _, _, B, C, *_ = operands
+        if not x.dtype == B.dtype == C.dtype or B.shape[3] > MAX_STATE_SIZE:
+            raise Unsupported("there is no kernel for its scan")
+        self.shapes.append((*x.shape[2:], B.shape[3]))
+        return x.contiguous()
+
     def kept(self, earlier: list[Any], format: str) -> DeltaNet:
         if list(map(len, self.shapes)) != [2, 3]:
-            raise Unsupported("one of its layers has states, but is not one convolution and one gated delta rule")
+            raise Unsupported("one of its layers has states, but is not one convolution and one known recurrence")
         history, state = self.shapes
         return DeltaNet(history, state, self.input_dtype)

@@ -247,7 +247,8 @@ class Generation:
         """Leaves the making of the causal masks to the compiled step."""
         if isinstance(arguments.get(CACHE_ARGUMENT), StepCache):
             return arguments["attention_mask"]
-        return (self.originals.get(_MAKE_MASKS) or create_masks_for_generate)(**arguments)
+        own = self.originals.get(_MAKE_MASKS) or getattr(type(self.model), _MAKE_MASKS, create_masks_for_generate)
+        return own(**arguments)
 
     def _forward(self, *args: Any, **inputs: Any) -> Any:
         forward, cache = self._original("forward"), inputs.get(CACHE_ARGUMENT)

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from opweld.graph_passes import capture
 from opweld.hf import delta_nets
-from opweld.hf.patches import delta_rule, probing
+from opweld.hf.patches import delta_rule, probing, ssm
 from opweld.hf.patches.functions import Code, Function, functions_of
 from opweld.hf.patches.loop import Loop
 from opweld.hf.patches.probing import BOUNDARIES
 
-LOOPS: tuple[Loop, ...] = (*delta_rule.LOOPS,)
+LOOPS: tuple[Loop, ...] = (*delta_rule.LOOPS, *ssm.LOOPS)
 
 _CONVOLUTION = "causal_conv1d_fn"
 
@@ -143,5 +143,8 @@ def _captures(number: int, device: torch.device, misfit: str | None, packed: boo
             return "the model's function does not take packed sequences"
         return misfit
 
-    source = capture.source_of(site.function.torch_code)
-    return capture.captures(site.loops[_found(number)].kind, source, device, obstacle)
+    kind = site.loops[_found(number)].kind
+    is_captured = capture.captures(kind, capture.source_of(site.function.torch_code), device, obstacle)
+    if is_captured and kind in capture.KINDS:
+        capture.count(kind)
+    return is_captured
