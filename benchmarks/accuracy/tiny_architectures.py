@@ -67,7 +67,11 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 8, "state_size": 8, "n_groups": 2, "chunk_size": 16},
     "nemotron_h": {
         "layers_block_type": ["linear_attention", "mlp", "full_attention"],
-        **{"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 16},
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 16,
     },
     "cohere2": _LOCAL_THEN_GLOBAL,
     "gemma3_text": _LOCAL_THEN_GLOBAL,

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from opweld.graph_passes.compat.torch_internals import is_plain
-from opweld.graph_passes.matching.calls import parse
+from opweld.graph_passes.matching.calls import opweld_op, parse
 from opweld.graph_passes.matching.editor import Editor
 from opweld.graph_passes.matching.filling import join_filled
 from opweld.graph_passes.matching.values import dtype, is_tensor, rank, same_shape, tensor
@@ -22,6 +22,7 @@ def normalize(editor: Editor) -> None:
         if node in editor.effects:
             join_filled(node, editor)
             _name_the_dtype(node)
+            _update_the_original(node, editor)
     for node in list(editor.graph.nodes):
         if node.target is operator.setitem:
             node = _as_index_put(node, editor)
@@ -40,6 +41,24 @@ def _name_the_dtype(node: Node) -> None:
             return
         if tensor(x).device == tensor(like).device:
             node.target, node.args = "to", (x, dtype(like))
+
+
+def _update_the_original(node: Node, editor: Editor) -> None:
+    """`new = state.clone(); op(new); state.copy_(new)` becomes `op(state)`. Inductor would make both copies."""
+    copy, effects = parse(node), editor.effects
+    clone = parse(copy["value"]) if copy and copy.name == "copy" and effects.writes(node) else None
+    if not copy or not clone or clone.name != "clone" or clone.input is not copy.input or len(clone.node.users) != 2:
+        return
+    state, op = copy.input, min(clone.node.users)
+    if not opweld_op(op) or not is_plain(tensor(state)) or tensor(state).requires_grad:
+        return
+    if not any(clone.node < user < node for alias in effects.aliases(state) for user in alias.users):
+        effects.remove(op)
+        op.replace_input_with(clone.node, state)
+        effects.add(op)
+        node.replace_all_uses_with(state)
+        editor.erase(node)
+        editor.erase(clone.node)
 
 
 def _only_piece_of(node: Node) -> Node | None:

@@ -43,7 +43,7 @@ from opweld.hf.kept_cache import (
 
 _LEAST_CAPACITY, _LARGEST_STEP = 256, 16384
 _RESERVED_TOKENS = 1024
-# transformers gives layers of these types a place for states, which stays empty.
+# Layers of these types have a place in the cache, which stays empty.
 _FEED_FORWARD = ("mlp", "moe")
 _STATE_FIELDS = tuple(vars(LinearAttentionLayer()))
 
@@ -213,7 +213,7 @@ class StateLayer(LinearAttentionLayer):
         return type(kept) is LinearAttentionLayer and self._has_states_like(kept, length)
 
     def _has_states_like(self, kept: Any, length: int) -> bool:
-        if any(kept.has_previous_state.values()) != bool(length and self.states):
+        if any(kept.has_previous_state.values()) != bool(length):
             return False
         return not length or [(x.shape, x.device) for x in self.states] == [(x.shape, x.device) for x in _states(kept)]
 
@@ -232,7 +232,23 @@ class StateLayer(LinearAttentionLayer):
 
 
 class EmptyLayer(StateLayer):
-    """For a layer that is only an MLP."""
+    """For a layer that is only an MLP. `kind` is the class that this release of transformers has for it."""
+
+    def __init__(self, kind: type) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def new_kept(self) -> Any:
+        return self.kind()
+
+    def can_resume(self, kept: Any, length: int) -> bool:
+        return type(kept) is self.kind
+
+    def resume(self, kept: Any, length: int) -> None:
+        pass
+
+    def keep(self, kept: Any, length: int) -> Any:
+        return kept
 
 
 class HybridLayer(Layer, StateLayer):  # type: ignore[misc]
@@ -313,7 +329,8 @@ class StepCache(Cache):
         if delta_nets.is_used_by(config):
             known += LinearAttentionLayer, LinearAttentionAndStaticFullAttentionLayer
         layers = StaticCache(config, capacity).layers
-        if others := {type(layer).__name__ for layer in layers if type(layer) not in known}:
+        kinds = {type(layer) for index, layer in enumerate(layers) if not keeps_nothing(config, index)}
+        if others := {kind.__name__ for kind in kinds.difference(known)}:
             raise ValueError(
                 f"opweld: the model's cache has a {' and a '.join(sorted(others))}, but must hold only"
                 " the keys and values of full or sliding-window attention, and the states of gated delta nets"
@@ -321,12 +338,14 @@ class StepCache(Cache):
             )
 
         def counterpart(index: int, layer: object) -> Layer | StateLayer:
+            if keeps_nothing(config, index):
+                return EmptyLayer(type(layer))
             if isinstance(layer, LinearAttentionAndStaticFullAttentionLayer):
                 if format != "16-bit":
                     raise ValueError('opweld: a layer has states beside its keys, so the cache must be "16-bit"')
                 return HybridLayer(capacity, layer.number_of_states)
             if isinstance(layer, LinearAttentionLayer):
-                return (EmptyLayer if keeps_nothing(config, index) else StateLayer)(layer.number_of_states)
+                return StateLayer(layer.number_of_states)
             if format == "16-bit":
                 return Layer(capacity)
             return QuantizedLayer(capacity, format, static_scales_of(config, index, format))

@@ -10,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 import opweld
 from opweld.hf.generation.masks import CACHE_ARGUMENT
 from opweld.hf.generation.refusals import cache_argument_of
-from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, assert_same_behaviour, launches
+from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, assert_same_behaviour, check, launches
 from tests.graph_passes.test_models import Logits
 from tests.hf.batching.support import alone, batched, mixed_prompts, prompts_of, small
 from tests.hf.support import DETAILS, assert_generates_alike, notices, prompt, twins
@@ -131,3 +131,27 @@ def test_a_decode_step_updates_the_state_in_place(device, randn):
     chain = launches(code)
     assert chain.count("causal_conv1d_update") == chain.count("selective_state_update") == 1
     assert not re.search(r"empty_strided\w*\(\(2, 8, 16, 8\)", code), "the state is copied"
+
+
+def update(state, x, dt, A, B, *, between=lambda state, new: 0, written=lambda state: state):
+    new = state.clone()
+    y = opweld.selective_state_update(new, x, dt, A, B, B)
+    seen = between(state, new)
+    return y + seen, written(state).copy_(new) + 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "copies"),
+    [
+        ({}, 0),
+        ({"between": lambda state, new: state[0].sum()}, 1),
+        ({"between": lambda state, new: state.mul_(2).sum()}, 1),
+        ({"between": lambda state, new: new.mul_(2).sum()}, 1),
+        ({"written": lambda state: state.mT}, 1),
+    ],
+)
+def test_an_update_of_a_copy_that_is_written_back_needs_no_copy(changes, copies, randn):
+    """Newer releases write the step so."""
+    state, x, A, B = (randn(*shape, grad=False) for shape in ((2, 1, 4, 4), (2, 1, 4), (1, 4, 4), (2, 1, 4)))
+    recorder = check(lambda *operands: update(*operands, **changes), state, x, x.abs(), -A.abs(), B, fused={})
+    assert len(recorder.calls("clone")) == copies

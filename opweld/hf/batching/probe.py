@@ -35,7 +35,7 @@ class Unsupported(Exception):
 def layout_of(model: Any, forward: Forward, format: str) -> Layout:
     config = model.config.get_text_config(decoder=True)
     static = StaticCache(model.config, 1).layers
-    has_states = [isinstance(layer, LinearAttentionLayer) for layer in static]
+    has_states = [isinstance(layer, LinearAttentionLayer) or keeps_nothing(config, n) for n, layer in enumerate(static)]
     hybrids = tuple(index for index, layer in enumerate(static) if has_states[index] and isinstance(layer, StaticLayer))
     has_states = [is_stateful and index not in hybrids for index, is_stateful in enumerate(has_states)]
     has_states += [False] * (config.num_hidden_layers - len(has_states)) + [True] * len(hybrids)
