@@ -34,8 +34,8 @@ def accelerate(
     Args:
         model: A decoder that transformers can compile with a static cache, a text encoder such as BERT with or without
             a head, or a module that wraps either, such as PEFT's or a `SentenceTransformer`. It is changed in place,
-            until `restore`. Each layer of a decoder must be full or sliding-window attention or a gated delta net, and
-            the attention "sdpa", "eager" or "opweld". DeepSeek-V4 is taken too.
+            until `restore`. Each layer of a decoder must be full or sliding-window attention, a gated delta net or
+            Mamba-2, and the attention "sdpa", "eager" or "opweld". DeepSeek-V4 is taken too.
         cache: The KV cache's format: "16-bit", "int8-group64", "fp8" or "rk8v4". By default it is "16-bit", or
             "fp8-static" if `load_quantized` found calibrated scales for it. A quantised one needs causal attention
             through transformers' attention interface, with heads of 64, 128 or 256, and sets

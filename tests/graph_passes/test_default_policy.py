@@ -61,7 +61,10 @@ SITES = {
         "train": "attention 1/1, conv 1/1, cross_entropy 1/1, embedding 1/1, gated_delta 1/1, linear 2/2, mlp 2/2, "
         "norm 7/8, rope 1/1",
     },
-    "granite4-h-4L": {"prefill": "", "decode": "", "train": ""},
+    "granite4-h-4L": {
+        "prefill": "attention 0/1, conv 1/1, glu 0/1, linear 4/4, norm 5/6, ssm 1/1, unused_rows 1/1",
+        "decode": "attention 1/1, cache 1/1, conv 1/1, glu 0/1, linear 9/9, norm 0/1, ssm 1/1",
+    },
     "deepseek-v4-4L-16E": {
         "prefill": f"hyper_connection 9/9, linear 8/8, moe 2/2, norm {V4_NORMS}, rope 5/{V4_ROPES}, "
         "router 2/2, sparse_attention 2/2",

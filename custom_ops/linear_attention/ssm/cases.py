@@ -10,7 +10,7 @@ from opweld.custom_ops.linear_attention.ssm import ops
 from opweld.custom_ops.runtime.case import Arguments, Cost, Draw, Exemption, OpCase, Waived, bytes_of, normal
 
 # Of a head, and of its state.
-_SIZES = ((64, 128), (20, 7), (80, 128), (40, 200), (64, 64))
+_SIZES = ((64, 128), (20, 7), (80, 128), (24, 200), (64, 64))
 
 
 def _sample_steps(draw: Draw, shape: tuple[int, ...], bias_shape: tuple[int, ...]) -> Arguments:

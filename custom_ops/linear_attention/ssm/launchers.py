@@ -196,10 +196,11 @@ class _Chunked:
         only_long: bool = False,
     ) -> None:
         self.x, self.B, self.C, self.D, self.only_long = x, B, C, contiguous(D), only_long
-        self.device, self.gpu, self.is_varlen = x.device, device_info(x.device), cu_seqlens is not None
+        self.device, gpu, self.is_varlen = x.device, device_info(x.device), cu_seqlens is not None
         (self.batch, self.T, self.H, self.P), (self.groups, self.N) = x.shape, B.shape[2:]
         self.num_seqs = self.batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        self.tiles = tiles = config.chunk_tiles(self.gpu, x.dtype, self.P, self.N, tma_can_read(x, B, C))
+        self.tiles = tiles = config.chunk_tiles(gpu, x.dtype, self.P, self.N, tma_can_read(x, B, C))
+        self.wave = tiles.wave(gpu)
         self.num_chunks = self.num_seqs * ceil_div(self.T, tiles.block_t)
         if only_long:
             self.num_chunks = self.T // (tiles.block_t // 2)
@@ -247,14 +248,14 @@ class _Chunked:
     def _cut_into_segments(self) -> None:
         self.programs_per_segment = self.H * ceil_div(self.P, self.tiles.block_p)
         row_chunks = ceil_div(self.T, self.tiles.block_t)
-        length = config.segment_chunks(self.gpu, self.batch * self.programs_per_segment, row_chunks)
+        length = config.segment_chunks(self.wave, self.batch * self.programs_per_segment, row_chunks)
         per_row, cu_segments = max(ceil_div(row_chunks, length), 1), None
         self.has_cuts = per_row > 1
         self.num_segments = self.num_lanes = self.batch * per_row
         if self.is_varlen:
             most_seqs = min(self.num_seqs, self.T // LONG_SEQUENCE) if self.only_long else self.num_seqs
             self.num_segments = most_seqs + per_row - 1
-            self.num_lanes = config.varlen_lanes(self.gpu, self.programs_per_segment, self.num_segments)
+            self.num_lanes = config.varlen_lanes(self.wave, self.programs_per_segment, self.num_segments)
             cu_segments = empty(self.x, (self.num_seqs + 1,), torch.int32)
             launch(
                 scan.count_segments,
@@ -343,7 +344,7 @@ class _Chunked:
     def chunk_bwd_dbc(
         self, grad: Tensor, own: Tensor, others: Tensor, states: Tensor, partner: Tensor, for_B: bool
     ) -> None:
-        summed_heads = config.summed_heads(self.gpu, self.num_chunks * self.groups, self.H // self.groups)
+        summed_heads = config.summed_heads(self.wave, self.num_chunks * self.groups, self.H // self.groups)
         num_parts = self.H // summed_heads
         is_split = num_parts > self.groups
         parts = empty(grad, (self.batch, self.T, num_parts, self.N), torch.float32) if is_split else grad

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import opweld
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.linear_attention.ssm import config
-from opweld.custom_ops.runtime import devices
 from opweld.testing.accuracy import assert_meets_contract
 
 ops = torch.ops.opweld
@@ -139,13 +138,13 @@ def test_the_public_scan_traces_whole(device):
 
 
 def test_segments_fill_the_gpu_only_where_the_batch_does_not():
-    assert config.segment_chunks(devices.H100, programs=64, chunks=128) == 32
-    assert config.segment_chunks(devices.H100, programs=512, chunks=128) == 128
+    assert config.segment_chunks(264, programs=64, chunks=128) == 32
+    assert config.segment_chunks(264, programs=512, chunks=128) == 128
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("sizes", [*config.WARPGROUP_SIZES, (64, 256)], ids=str)
+@pytest.mark.parametrize("sizes", [*config.WARPGROUP_SIZES, (32, 256)], ids=str)
 def test_every_size_with_deep_pipelines(sizes, packed):
     call = tokens("cuda", 2500, heads=32, groups=2, sizes=sizes, dtype=torch.bfloat16)
     bounds = {"cu_seqlens": torch.tensor([0, 1700, 1707, 2500], device="cuda")} if packed else {}
