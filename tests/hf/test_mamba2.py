@@ -1,7 +1,9 @@
 """Unmodified models with Mamba-2 layers. `batching/test_models.py` has them in the engine too."""
 
+import copy
 import re
 
+import peft
 import pytest
 import torch
 import transformers
@@ -155,3 +157,26 @@ def test_an_update_of_a_copy_that_is_written_back_needs_no_copy(changes, copies,
     state, x, A, B = (randn(*shape, grad=False) for shape in ((2, 1, 4, 4), (2, 1, 4), (1, 4, 4), (2, 1, 4)))
     recorder = check(lambda *operands: update(*operands, **changes), state, x, x.abs(), -A.abs(), B, fused={})
     assert len(recorder.calls("clone")) == copies
+
+
+@pytest.mark.slow
+def test_a_deep_model_generates_and_batches_through_inductor(device, gpu_kernels, caplog):
+    layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+    ours, plain = twins("granitemoehybrid", device, options=ALWAYS, **layers)
+    for length in (19, 70):
+        assert_generates_alike(ours, plain, **prompt(length, device))
+    assert batched(ours, prompts_of(40, 3), 3, small(tokens=64)) == alone(plain, prompts_of(40, 3), 3)
+    assert not notices(caplog)
+
+
+@pytest.mark.slow
+def test_adapters_train_under_autocast(recorder, device):
+    config = peft.LoraConfig(target_modules=["in_proj", "q_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    plain = peft.get_peft_model(tiny_model("granitemoehybrid", device=device), config).train()
+    batch, gradients = padded_batch(2, 70, device), []
+    for model in (opweld.accelerate(copy.deepcopy(plain)), plain):
+        with torch.autocast(device, torch.bfloat16):
+            model(**batch, labels=batch["input_ids"], use_cache=False).loss.backward()
+        gradients.append([torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])])
+    assert_close(*gradients, precision=torch.bfloat16)
+    assert recorder.fused["ssm"] == 1
