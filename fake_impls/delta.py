@@ -1,6 +1,7 @@
 """The gated delta rule.
 
 q and k are [B, T, key heads, K], v is [B, T, heads, V], and g and beta are [B, T, heads]. A state is [heads, K, V].
+With a decay for each key channel, which is Kimi delta attention (KDA), g is [B, T, heads, K].
 """
 
 import torch
@@ -97,7 +98,7 @@ def _check_tokens(op: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Ten
     checks.tensor("q", q, FLOATS, ("batch", "tokens", "key heads", "key size"))
     checks.tensor("k", k, (q.dtype,), q.shape)
     checks.tensor("v", v, (q.dtype,), (*q.shape[:2], "heads", "value size"))
-    checks.tensor("g", g, shape=v.shape[:3])
+    checks.tensor("g", g, shape=(*v.shape[:3], q.shape[3]) if g.dim() == 4 else v.shape[:3])
     checks.tensor("beta", beta, shape=v.shape[:3])
     if q.shape[2] == 0 or v.shape[2] % q.shape[2]:
         raise checks.refuse("the number of value heads", v.shape[2], f"a multiple of the {q.shape[2]} key heads")

@@ -81,18 +81,18 @@ def chunk_kkt_solve(
     b_Aqk = score(b_q, b_k, PRECISION) * decays * q_scale[:, None]
     store_tile(Aqk, i_c, i_h, 0, BLOCK_T, BLOCK_T, b_Aqk)
     b_kkt = score(b_k, b_k, PRECISION) * decays * (b_beta * k_scale)[:, None]
-    # Unit keys bound every entry, so float16 gives the precision of tf32 at twice its speed.
-    OPERAND: tl.constexpr = tl.float16 if USE_L2NORM and b_k.dtype != tl.float32 else tl.float32
-    store_tile(A, i_c, i_h, 0, BLOCK_T, BLOCK_T, _invert(tl.where(i > j, -b_kkt, 0.0), OPERAND, PRECISION))
+    store_tile(A, i_c, i_h, 0, BLOCK_T, BLOCK_T, invert(tl.where(i > j, -b_kkt, 0.0), b_k.dtype, USE_L2NORM, PRECISION))
 
 
 @triton.jit
-def _invert(lower: tl.tensor, OPERAND: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+def invert(lower: tl.tensor, DTYPE: tl.constexpr, USE_L2NORM: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
     """The inverse of `I - lower`, by joining the inverses of neighbouring diagonal blocks, twice as large each round.
 
     That is forward substitution by blocks, and as stable. Squaring a power series takes as many products, and its
     terms grow to 10^17 when the keys are alike.
     """
+    # Unit keys bound every entry, so float16 gives the precision of tf32 at twice its speed.
+    OPERAND: tl.constexpr = tl.float16 if USE_L2NORM and tl.float32 != DTYPE else tl.float32
     SIZE: tl.constexpr = lower.shape[0]
     apart = tl.arange(0, SIZE)[:, None] ^ tl.arange(0, SIZE)[None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, lower, 0.0))

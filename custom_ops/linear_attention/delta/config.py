@@ -1,6 +1,6 @@
 """Tiles of the gated delta rule's kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -31,6 +31,9 @@ class ChunkTiles:
     """All the channels of a key, padded."""
     scan: Tiles
     gradients: Tiles
+    solved_channels: int = 0
+    """With a decay for each channel, how many the solving kernel takes at a time."""
+    differentiated_channels: int = 0
 
     @property
     def uses_warpgroups(self) -> bool:
@@ -44,6 +47,14 @@ def chunk_tiles(gpu: DeviceInfo, dtype: torch.dtype, key_size: int, value_size: 
     if gpu.is_hopper and aligned and (key_size, value_size) in WARPGROUP_SIZES:
         return ChunkTiles(_WARPGROUP_ROWS, block_k, Tiles(_WARPGROUP_ROWS, 4, 3), Tiles(min(value_size, 128), 4))
     return ChunkTiles(32, block_k, Tiles(32, 4, 2 if block_k > 128 else 3), Tiles(32, 8 if block_k > 128 else 4))
+
+
+def kda_tiles(gpu: DeviceInfo, dtype: torch.dtype, key_size: int, value_size: int, aligned: bool) -> ChunkTiles:
+    """For a decay for each channel. Only bfloat16 uses warpgroups, as the pairs of the others are float32 operands."""
+    tiles = chunk_tiles(gpu, dtype, key_size, value_size, aligned and dtype == torch.bfloat16)
+    gradients = Tiles(_WARPGROUP_ROWS, 4, 2) if tiles.uses_warpgroups else Tiles(tiles.gradients.block_v, 4)
+    solved = min(tiles.block_k, 64 if dtype == torch.bfloat16 else 32)
+    return replace(tiles, gradients=gradients, solved_channels=solved, differentiated_channels=max(solved // 2, 16))
 
 
 def scan_lanes(gpu: DeviceInfo, programs_per_sequence: int, most_sequences: int) -> int:

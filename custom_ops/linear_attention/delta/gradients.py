@@ -102,7 +102,7 @@ def chunk_bwd_dqkvg(
     acc *= decay_of(b_g)[:, None]
     b_dg_cumsum += tl.sum(acc * b_q, 1) * (scale * q_scale)
     acc = accumulate(keys_in_queries, b_k, PRECISION, acc) * scale
-    store_tile(dq, i_b, i_h, start_t, eos, K, _l2norm_backward(acc, b_q, q_scale, USE_L2NORM))
+    store_tile(dq, i_b, i_h, start_t, eos, K, l2norm_backward(acc, b_q, q_scale, USE_L2NORM))
 
     acc = _dot_state(derr, h, i_b, i_h, i_c, start_t, eos, K, V, BLOCK_T, BLOCK_K, BLOCK_V, PRECISION)
     predicted = tl.sum(acc * b_k, 1) * k_scale * decay_of(b_g)
@@ -114,7 +114,7 @@ def chunk_bwd_dqkvg(
     written = _dot_state(v_new, dh, i_b, i_h, i_c, start_t, eos, K, V, BLOCK_T, BLOCK_K, BLOCK_V, PRECISION)
     written *= decay_of(b_g_last - b_g)[:, None]
     lasting = tl.sum(written * b_k, 1) * k_scale
-    store_tile(dk, i_b, i_h, start_t, eos, K, _l2norm_backward(acc + written, b_k, k_scale, USE_L2NORM))
+    store_tile(dk, i_b, i_h, start_t, eos, K, l2norm_backward(acc + written, b_k, k_scale, USE_L2NORM))
 
     carried = tl.zeros((BLOCK_V,), tl.float32)
     for start_v in range(0, V, BLOCK_V):
@@ -154,7 +154,7 @@ def _dot_state(
 
 
 @triton.jit
-def _l2norm_backward(dy: tl.tensor, x: tl.tensor, scales: tl.tensor, USE_L2NORM: tl.constexpr) -> tl.tensor:
+def l2norm_backward(dy: tl.tensor, x: tl.tensor, scales: tl.tensor, USE_L2NORM: tl.constexpr) -> tl.tensor:
     """From the gradients of `x * scales` to those of `x`."""
     if USE_L2NORM:
         dy = (dy - x * (tl.sum(dy * x, 1) * scales * scales)[:, None]) * scales[:, None]

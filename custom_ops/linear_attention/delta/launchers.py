@@ -9,6 +9,8 @@ from torch import Tensor
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.tiles import tile_source, tma_can_read
 from opweld.custom_ops.linear_attention.delta import chunks, config, gradients, l2norm, recurrent, scans, sequences
+from opweld.custom_ops.linear_attention.delta.kda.chunks import chunk_kda_solve
+from opweld.custom_ops.linear_attention.delta.kda.gradients import chunk_kda_bwd_dqkvg
 from opweld.custom_ops.linear_attention.delta.reference import LONG_SEQUENCE
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided
@@ -38,7 +40,7 @@ def _forward(
         _Call(q, k, v, g, beta, scale, use_l2norm, cu_seqlens).fused_recurrent_fwd(out, initial_state, ht, None, None)
         return
     q, k, use_l2norm = l2norm.ahead_if_needed(q, k, use_l2norm)
-    _Chunked(q, k, v, g, beta, scale, use_l2norm, cu_seqlens).chunk_fwd_h(out, initial_state, ht, None)
+    _solved(q, k, v, g, beta, scale, use_l2norm, cu_seqlens).chunk_fwd_h(out, initial_state, ht, None)
 
 
 chunk_gated_delta_rule = partial(_forward, chunked=True)
@@ -60,10 +62,10 @@ def chunk_gated_delta_rule_backward(
     cu_seqlens: Tensor | None,
 ) -> None:
     if not l2norm.is_needed(k, use_l2norm):
-        call = _Chunked(q, k, v, g, beta, scale, use_l2norm, cu_seqlens)
+        call = _solved(q, k, v, g, beta, scale, use_l2norm, cu_seqlens)
         _differentiate(outputs, call, do, dht, initial_state)
         return
-    call = _Chunked(l2norm.forward(q), l2norm.forward(k), v, g, beta, scale, False, cu_seqlens)
+    call = _solved(l2norm.forward(q), l2norm.forward(k), v, g, beta, scale, False, cu_seqlens)
     # These are yet to be divided by the lengths, so they may lie outside float16's range.
     grad_normed = empty(q, dtype=torch.float32), empty(k, dtype=torch.float32)
     _differentiate((*grad_normed, *outputs[2:]), call, do, dht, initial_state)
@@ -123,8 +125,12 @@ def gated_delta_update(
     call.fused_recurrent_fwd(out, states, states, state_indices, None, max_length)
     if max_length < call.T:
         q, k, use_l2norm = l2norm.ahead_if_needed(q, k, use_l2norm)
-        chunked = _Chunked(q, k, v, g, beta, scale, use_l2norm, cu_seqlens, only_long=True)
+        chunked = _solved(q, k, v, g, beta, scale, use_l2norm, cu_seqlens, only_long=True)
         chunked.chunk_update_h(out, states, state_indices)
+
+
+def _solved(q: Tensor, k: Tensor, v: Tensor, g: Tensor, *others: Any, only_long: bool = False) -> "_Chunked":
+    return (_ChunkedKda if g.dim() == 4 else _Chunked)(q, k, v, g, *others, only_long=only_long)
 
 
 class _Call:
@@ -143,6 +149,7 @@ class _Call:
         batch, self.T, self.HV, self.V = v.shape
         self.num_seqs = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
         self.is_varlen, self.G, self.K = cu_seqlens is not None, self.HV // k.shape[2], k.shape[3]
+        self.per_channel = g.dim() == 4
         self.gates = {
             "g": _by_head(g),
             "beta": _by_head(beta),
@@ -189,6 +196,7 @@ class _Call:
             V=self.V,
             BLOCK_K=power_of_two_above(self.K),
             BLOCK_V=tiles.block_v,
+            PER_CHANNEL=self.per_channel,
             # Only programs that start before the last kernel ends have time to spare.
             PREFETCH=h0 is not None and indices is None and programs <= 8 * self.gpu.num_sms,
             num_warps=tiles.num_warps,
@@ -201,10 +209,12 @@ class _Call:
 class _Chunked(_Call):
     """A call whose chunks have been solved: all of them, or only those of an update's long sequences."""
 
+    choose_tiles = staticmethod(config.chunk_tiles)
+
     def __init__(self, *arguments: Any, only_long: bool = False) -> None:
         super().__init__(*arguments)
         aligned = tma_can_read(self.q, self.k, self.v)
-        self.tiles = config.chunk_tiles(self.gpu, self.v.dtype, self.K, self.V, aligned)
+        self.tiles = self.choose_tiles(self.gpu, self.v.dtype, self.K, self.V, aligned)
         block_t = self.tiles.block_t
         self.num_chunks = self.num_seqs * ceil_div(self.T, block_t)
         if only_long:
@@ -212,17 +222,14 @@ class _Chunked(_Call):
         elif self.is_varlen and self.num_seqs:
             self.num_chunks = self.T // block_t + self.num_seqs
         self.shared |= {"BLOCK_T": block_t, "BLOCK_K": self.tiles.block_k, "PRECISION": dot_precision(self.v.dtype)}
-        self.shared |= {name: self._rows(x, self.tiles.block_k) for name, x in (("q", self.q), ("k", self.k))}
         A, Aqk = (empty(self.v, (self.num_chunks, self.HV, block_t, block_t)) for _ in range(2))
-        factors = empty(self.v, (self.num_chunks, self.HV, chunks.NUM_FACTORS.value, block_t), torch.float32)
-        chunk_decays = empty(self.v, (self.num_chunks, self.HV), torch.float32)
-        launch(
-            chunks.chunk_kkt_solve,
-            self.num_chunks * self.HV,
-            self.device,
+        self.factors = empty(self.v, (self.num_chunks, self.HV, chunks.NUM_FACTORS.value, block_t), torch.float32)
+        channels = self.tiles.block_k if self.per_channel else 1
+        chunk_decays = empty(self.v, (self.num_chunks, self.HV, channels), torch.float32)
+        operands = self._solve(
             A=strided(A),
             Aqk=strided(Aqk),
-            factors=factors,
+            factors=self.factors,
             chunk_decays=chunk_decays,
             num_seqs=self.num_seqs,
             ONLY_LONG=only_long,
@@ -231,15 +238,22 @@ class _Chunked(_Call):
             **self.shared,
         )
         self.scanning = self.shared | {
+            **operands,
             "A": self._tiles(A, block_t, block_t),
             "Aqk": self._tiles(Aqk, block_t, block_t),
-            "factors": strided(factors),
+            "factors": strided(self.factors),
             "chunk_decays": chunk_decays,
             "V": self.V,
             "BLOCK_V": self.tiles.scan.block_v,
             "NUM_STAGES": self.tiles.scan.num_stages,
             "num_warps": self.tiles.scan.num_warps,
         }
+
+    def _solve(self, **arguments: Any) -> dict[str, Any]:
+        """Returns the queries and keys as the scans take them."""
+        q, k = (self._rows(x, self.tiles.block_k) for x in (self.q, self.k))
+        launch(chunks.chunk_kkt_solve, self.num_chunks * self.HV, self.device, q=q, k=k, **arguments)
+        return {"q": q, "k": k, "k_written": None}
 
     def chunk_fwd_h(self, out: Tensor, h0: Tensor | None, ht: Tensor | None, h: Tensor | None) -> None:
         launch(
@@ -300,16 +314,14 @@ class _Chunked(_Call):
         self, targets: tuple[Tensor, ...], do: Tensor, derr: Tensor, dh: Tensor, v_new: Tensor, h: Tensor
     ) -> None:
         tiles = self.tiles.gradients
-        launch(
-            gradients.chunk_bwd_dqkvg,
-            self.num_chunks * self.HV,
-            self.device,
+        channels = self.tiles.differentiated_channels or self.tiles.block_k
+        self._differentiate(
             **{f"d{name}": _by_head(x) for name, x in zip(("q", "k", "v", "g", "beta"), targets, strict=True)},
             do=self._rows(do, tiles.block_v),
             derr=self._rows(derr, tiles.block_v),
-            dh=self._tiles(dh, tiles.block_v, self.tiles.block_k),
+            dh=self._tiles(dh, tiles.block_v, channels),
             v_new=self._rows(v_new, tiles.block_v),
-            h=self._tiles(h, tiles.block_v, self.tiles.block_k),
+            h=self._tiles(h, tiles.block_v, channels),
             v=self._rows(self.v, tiles.block_v),
             num_seqs=self.num_seqs,
             V=self.V,
@@ -320,6 +332,10 @@ class _Chunked(_Call):
             **self.shared,
         )
 
+    def _differentiate(self, **arguments: Any) -> None:
+        q, k = self.scanning["q"], self.scanning["k"]
+        launch(gradients.chunk_bwd_dqkvg, self.num_chunks * self.HV, self.device, q=q, k=k, **arguments)
+
     def _rows(self, tokens: Tensor, block_n: int) -> Any:
         """TMA would read on into the next varlen sequence, whose values may not even be finite."""
         by_head = tokens.transpose(1, 2)
@@ -327,6 +343,46 @@ class _Chunked(_Call):
 
     def _tiles(self, tensor: Tensor, block_m: int, block_n: int) -> Any:
         return tile_source(tensor, block_m, block_n, self.tiles.uses_warpgroups)
+
+
+class _ChunkedKda(_Chunked):
+    """With a decay for each channel. The scans are the same, on decayed copies of q and k for each value head."""
+
+    choose_tiles = staticmethod(config.kda_tiles)
+
+    def _solve(self, **arguments: Any) -> dict[str, Any]:
+        q, k, k_written = (empty(self.v, (len(self.v), self.HV, self.T, self.K)) for _ in range(3))
+        launch(
+            chunk_kda_solve,
+            self.num_chunks * self.HV,
+            self.device,
+            q_read=strided(q),
+            k_read=strided(k),
+            k_written=strided(k_written),
+            q=_by_head(self.q),
+            k=_by_head(self.k),
+            BLOCK_C=self.tiles.solved_channels,
+            **arguments,
+        )
+        decayed = {"q": q, "k": k, "k_written": k_written}
+        return {name: self._rows(x.transpose(1, 2), self.tiles.block_k) for name, x in decayed.items()} | {"G": 1}
+
+    def _differentiate(self, beta: Any, **arguments: Any) -> None:
+        """beta is among the factors."""
+        shape = (self.num_chunks, self.HV, self.tiles.block_t, self.tiles.block_t)
+        dtype = torch.bfloat16 if self.v.dtype == torch.bfloat16 else torch.float32
+        launch(
+            chunk_kda_bwd_dqkvg,
+            self.num_chunks * self.HV,
+            self.device,
+            dAqk=strided(empty(self.v, shape, dtype)),
+            dsystem=strided(empty(self.v, shape, dtype)),
+            q=_by_head(self.q),
+            k=_by_head(self.k),
+            factors=self.factors,
+            BLOCK_C=self.tiles.differentiated_channels,
+            **arguments,
+        )
 
 
 def _by_head(tokens: Tensor) -> Any:

@@ -36,6 +36,7 @@ def fused_recurrent_fwd(
     V: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
     USE_L2NORM: tl.constexpr,
     PREFETCH: tl.constexpr,
     USE_GDC: tl.constexpr,
@@ -65,7 +66,7 @@ def fused_recurrent_fwd(
         address_4d(q, i_b, i_h // G, 0, offs_k),
         address_4d(k, i_b, i_h // G, 0, offs_k),
         address_4d(v, i_b, i_h, 0, offs_v),
-        address_3d(g, i_b, i_h, 0),
+        address_4d(g, i_b, i_h, 0, offs_k) if PER_CHANNEL else address_3d(g, i_b, i_h, 0),
         address_3d(beta, i_b, i_h, 0),
         address_4d(out, i_b, i_h, 0, offs_v),
     )
@@ -93,7 +94,7 @@ def _advance(
         upcoming = _load_token(pointers, strides, masks, i_t + 1, end)
         b_k = (b_k * l2norm_scale(tl.sum(b_k * b_k), USE_L2NORM))[:, None]
         b_q *= scale * l2norm_scale(tl.sum(b_q * b_q), USE_L2NORM)
-        b_h *= precise_decay_of(b_g)
+        b_h *= precise_decay_of(b_g)[:, None] if len(b_g.shape) else precise_decay_of(b_g)
         b_h = tl.fma(b_k, (b_beta * (b_v - tl.sum(b_h * b_k, 0)))[None, :], b_h)
         tl.store(pointers[5] + tl.cast(i_t, tl.int64) * strides[5], tl.sum(b_h * b_q[:, None], 0), masks[1])
     return b_h
@@ -108,6 +109,6 @@ def _load_token(
         load_float(pointers[0] + i_t * strides[0], present & masks[0]),
         load_float(pointers[1] + i_t * strides[1], present & masks[0]),
         load_float(pointers[2] + i_t * strides[2], present & masks[1]),
-        load_float(pointers[3] + i_t * strides[3], present),
+        load_float(pointers[3] + i_t * strides[3], present & masks[0] if len(pointers[3].shape) else present),
         load_float(pointers[4] + i_t * strides[4], present),
     )

@@ -4,6 +4,8 @@
     S = S + outer(k, beta * (v - k @ S))
     out = scale * q @ S
 
+g is one number, or a column with one for each key channel, which is Kimi delta attention (KDA).
+
 The recurrent form computes in float32. The chunked one multiplies matrices in the inputs' dtype, as attention does.
 """
 
@@ -124,7 +126,7 @@ def _by_head(
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS) for x in (q, k))
     q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
     q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
-    return [q, k, v, g, beta]
+    return [q, k, v, g if g.dim() == 4 else g[..., None], beta]
 
 
 def _each_sequence(
@@ -151,7 +153,7 @@ def _by_tokens(
     out, kept = torch.zeros_like(v), state
     for token in range(v.shape[2]):
         key = k[:, :, token, :, None]
-        state = state * g[:, :, token, None, None].exp()
+        state = state * g[:, :, token, :, None].exp()
         v_new = beta[:, :, token, None] * (v[:, :, token] - (state * key).sum(2))
         state = state + key * v_new[:, :, None]
         out[:, :, token] = (state * q[:, :, token, :, None]).sum(2)
@@ -165,17 +167,27 @@ def _by_chunks(
     def product(left: Tensor, right: Tensor) -> Tensor:
         return (left.to(dtype) @ right.to(dtype)).to(v.dtype)
 
+    def decayed_product(left: Tensor, decays: Tensor, right: Tensor) -> Tensor:
+        """A decay that the channels share is applied to the sums, and spares `left` a rounding."""
+        return decays * product(left, right) if decays.shape[3] == 1 else product(decays * left, right)
+
+    def pairs(left: Tensor, decays: Tensor, keys: Tensor) -> Tensor:
+        if decays.shape[2] == 1:
+            return decays[:, :, 0] * product(left, keys.mT)
+        return (left.mT[..., None] * decays * keys.mT[..., None, :]).sum(2).to(dtype).to(v.dtype)
+
     outs = []
-    chunks = (x.split(_CHUNK_SIZE, dim=2) for x in (q, k, v, g.clamp(min=STEEPEST_DECAY)[..., None], beta[..., None]))
+    chunks = (x.split(_CHUNK_SIZE, dim=2) for x in (q, k, v, g.clamp(min=STEEPEST_DECAY), beta[..., None]))
     for b_q, b_k, b_v, b_g, b_beta in zip(*chunks, strict=True):
         g_cumsum, g_last = b_g.cumsum(2), b_g.sum(2, keepdim=True)
-        decays = (g_cumsum - g_cumsum.mT).tril().exp().tril()
+        decays = (g_cumsum.mT[..., None] - g_cumsum.mT[..., None, :]).tril().exp().tril()
         # Each token's new value depends on the earlier ones, which makes a triangular system.
-        system = (b_beta * decays * product(b_k, b_k.mT)).tril(-1)
-        errors = b_beta * (b_v - g_cumsum.exp() * product(b_k, state))
-        identity = torch.ones_like(b_g[..., 0]).diag_embed()
+        system = (b_beta * pairs(b_k, decays, b_k)).tril(-1)
+        errors = b_beta * (b_v - decayed_product(b_k, g_cumsum.exp(), state))
+        identity = torch.ones_like(b_beta[..., 0]).diag_embed()
         v_new = product(torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True), errors)
-        recalled = g_cumsum.exp() * product(b_q, state)
-        outs.append(recalled + product(decays * product(b_q, b_k.mT), v_new))
-        state = g_last.exp() * state + product(b_k.mT, (g_last - g_cumsum).exp() * v_new)
+        outs.append(decayed_product(b_q, g_cumsum.exp(), state) + product(pairs(b_q, decays, b_k), v_new))
+        lasting = (g_last - g_cumsum).exp()
+        keys, values = (b_k, lasting * v_new) if g.shape[3] == 1 else (lasting * b_k, v_new)
+        state = g_last.mT.exp() * state + product(keys.mT, values)
     return torch.cat(outs, dim=2), state

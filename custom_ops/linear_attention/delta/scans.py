@@ -3,6 +3,8 @@
 Both work on transposes, with value channels as rows and tokens as columns. What depends on the state is then always the
 left operand of a product, which the tensor cores take from registers. The right operands come from memory, and are
 fetched steps ahead. So the chain that no other program can help with never passes through shared memory.
+
+With a decay for each channel, q and k come decayed, and the keys that write to the state are others: `k_written`.
 """
 
 import triton
@@ -29,6 +31,15 @@ def _axes(
     return offs_k, offs_v, (offs_k < K) & (offs_v < V), tl.arange(0, BLOCK_T)[None, :]
 
 
+@triton.jit
+def _load_decay(chunk_decays: tl.tensor, index: tl.tensor, offs_k: tl.tensor, PER_CHANNEL: tl.constexpr) -> tl.tensor:
+    if PER_CHANNEL:
+        decay = tl.load(chunk_decays + tl.cast(index, tl.int64) * offs_k.shape[1] + offs_k)
+    else:
+        decay = tl.load(chunk_decays + index)
+    return decay
+
+
 @triton.jit(do_not_specialize=["T"])
 def chunk_fwd_h(
     out: tl.tuple,
@@ -37,6 +48,7 @@ def chunk_fwd_h(
     h0: tl.tuple,
     q: tl.tuple,
     k: tl.tuple,
+    k_written: tl.tuple,
     v: tl.tuple,
     A: tl.tuple,
     Aqk: tl.tuple,
@@ -60,7 +72,7 @@ def chunk_fwd_h(
     offs_k, offs_v, mask, offs_chunk = _axes(start_v, K, V, BLOCK_T, BLOCK_K, BLOCK_V)
     b_h = load_state(h0, i_n, i_h, offs_k, offs_v, mask)
     b_h = _advance(
-        b_h, out, h, q, k, v, A, Aqk, factors, chunk_decays, i_b, bos, eos, boh, i_h, start_v,
+        b_h, out, h, q, k, k_written, v, A, Aqk, factors, chunk_decays, i_b, bos, eos, boh, i_h, start_v,
         (offs_k, offs_v, mask, offs_chunk), HV, G, K, V, BLOCK_T, NUM_STAGES, PRECISION,
     )  # fmt: skip
     store_state(ht, i_n, i_h, offs_k, offs_v, mask, b_h)
@@ -76,6 +88,7 @@ def chunk_update_h(
     num_slots: tl.tensor,
     q: tl.tuple,
     k: tl.tuple,
+    k_written: tl.tuple,
     v: tl.tuple,
     A: tl.tuple,
     Aqk: tl.tuple,
@@ -108,7 +121,7 @@ def chunk_update_h(
         slot = i_n if state_indices is None else tl.load(state_indices + i_n)
         b_h = load_state(states, slot, i_h, offs_k, offs_v, mask & (slot >= 0) & (slot < num_slots))
         b_h = _advance(
-            b_h, out, None, q, k, v, A, Aqk, factors, chunk_decays, i_b, bos, eos, boh, i_h, start_v,
+            b_h, out, None, q, k, k_written, v, A, Aqk, factors, chunk_decays, i_b, bos, eos, boh, i_h, start_v,
             (offs_k, offs_v, mask, offs_chunk), HV, G, K, V, BLOCK_T, NUM_STAGES, PRECISION,
         )  # fmt: skip
         if state_indices is not None:  # Loaded again, so that the state's addresses take no registers meanwhile.
@@ -123,6 +136,7 @@ def _advance(
     h: tl.tuple,
     q: tl.tuple,
     k: tl.tuple,
+    k_written: tl.tuple,
     v: tl.tuple,
     A: tl.tuple,
     Aqk: tl.tuple,
@@ -150,7 +164,7 @@ def _advance(
     offs_k, offs_v, mask, offs_chunk = axes
     for i_t in tl.range(tl.cdiv(eos - bos, BLOCK_T), num_stages=NUM_STAGES):
         i_c, start_t = boh + i_t, bos + i_t * BLOCK_T
-        decay = tl.load(chunk_decays + i_c * HV + i_h)
+        decay = _load_decay(chunk_decays, i_c * HV + i_h, offs_k, k_written is not None)
         b_k = load_tile(k, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
         b_v = load_tile(v, i_b, i_h, start_t, start_v, eos, V, BLOCK_T, BLOCK_V)
         b_A = load_tile(A, i_c, i_h, 0, 0, BLOCK_T, BLOCK_T, BLOCK_T, BLOCK_T)
@@ -172,6 +186,8 @@ def _advance(
         offs_t = start_t + offs_chunk
         tl.store(address_4d(out, i_b, i_h, offs_t, offs_v), b_o, (offs_t < eos) & (offs_v < V))
         b_decayed = b_v_new * load_factors(factors, i_c, i_h, DECAY_V_NEW, BLOCK_T)
+        if k_written is not None:
+            b_k = load_tile(k_written, i_b, i_h, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
         b_h = awaited(accumulate(b_decayed.to(DTYPE), b_k, PRECISION, b_h * decay))
     return b_h
 
@@ -185,6 +201,7 @@ def chunk_bwd_dh(
     do: tl.tuple,
     q: tl.tuple,
     k: tl.tuple,
+    k_written: tl.tuple,
     A: tl.tuple,
     Aqk: tl.tuple,
     factors: tl.tuple,
@@ -211,7 +228,7 @@ def chunk_bwd_dh(
     NT = tl.cdiv(eos - bos, BLOCK_T)
     for done in tl.range(NT, num_stages=NUM_STAGES):
         i_c, start_t = boh + NT - 1 - done, bos + (NT - 1 - done) * BLOCK_T
-        decay = tl.load(chunk_decays + i_c * HV + i_h)
+        decay = _load_decay(chunk_decays, i_c * HV + i_h, offs_k, k_written is not None)
         b_q = load_tile(q, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
         b_k = load_tile(k, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
         b_do = load_tile(do, i_b, i_h, start_t, start_v, eos, V, BLOCK_T, BLOCK_V).T
@@ -219,7 +236,8 @@ def chunk_bwd_dh(
         b_Aqk = load_tile(Aqk, i_c, i_h, 0, 0, BLOCK_T, BLOCK_T, BLOCK_T, BLOCK_T)
 
         store_state(dh, i_c, i_h, offs_k, offs_v, mask, b_dh)
-        b_dv_new = score(b_dh.to(DTYPE), b_k, PRECISION)
+        b_k_written = b_k if k_written is None else load_tile(k_written, i_b, i_h, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
+        b_dv_new = score(b_dh.to(DTYPE), b_k_written, PRECISION)
         b_dv_new *= load_factors(factors, i_c, i_h, DECAY_V_NEW, BLOCK_T)
         b_dv_new = accumulate(b_do, b_Aqk, PRECISION, b_dv_new)
         b_derr = dot(b_dv_new.to(DTYPE), b_A, PRECISION)
