@@ -35,6 +35,7 @@ from opweld.functional.delta_rule import (
     recurrent_gated_delta_rule,
 )
 from opweld.functional.infer_attention import fused_infer_attention_score
+from opweld.functional.kda import chunk_kda, fused_recurrent_kda
 from opweld.functional.kv_cache import KVCache, cache_attention, merge_attention_states, paged_attention, visible_range
 from opweld.functional.losses import LogProbs, linear_kl_div, linear_log_probs
 from opweld.functional.marlin import marlin_w4_weight_repack, marlin_w4a16, marlin_w8_weight_repack, marlin_w8a16
@@ -123,6 +124,7 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
+    "chunk_kda",
     "compressor",
     "dequantize",
     "distributed",
@@ -138,6 +140,7 @@ __all__ = [
     "fused_moe",
     "fused_moe_step",
     "fused_qkv",
+    "fused_recurrent_kda",
     "gated_activation",
     "gated_rms_norm",
     "gdn_gating_proj",

@@ -39,6 +39,12 @@ _DELTA_NET = _GQA | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+_KIMI_LINEAR = {**_BASE, **_LATENT, **_QWEN_EXPERTS} | {
+    "num_key_value_heads": 4,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_head_dim": 16,
+    "linear_num_heads": 2,
+}
 _MULTIMODAL_ROPE = {
     "rope_type": "default",
     "rope_theta": 1e4,
@@ -81,6 +87,7 @@ CONFIGS = {
     "qwen3_5_text": _DELTA_NET | {"rope_parameters": _MULTIMODAL_ROPE},
     "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS | _SHARED_EXPERT | {"rope_parameters": _MULTIMODAL_ROPE},
     "qwen3_next": _DELTA_NET | _QWEN_EXPERTS | _SHARED_EXPERT,
+    "kimi_linear": _KIMI_LINEAR,
     "gpt2": _GPT,
     "gptj": _GPT | {"rotary_dim": 8},
     "gpt_neox": _BASE,

@@ -32,13 +32,23 @@ def _update_under_inductor(states: Tensor, state_indices: Tensor, **tokens: Any)
 
 
 _HAS_FLA = importlib.util.find_spec("fla") is not None
+# Inductor would unroll the loop over chunks, and take many minutes.
+_EAGER_CHUNKS = {"eager": as_is(reference.chunk_gated_delta_rule)}
 
 LINEUPS: dict[str, Lineup] = {
-    # Inductor would unroll the loop over chunks, and take many minutes.
-    "chunk_gated_delta_rule": {"FLA": _fla_chunked} if _HAS_FLA else {"eager": as_is(reference.chunk_gated_delta_rule)},
+    "chunk_gated_delta_rule": {"FLA": _fla_chunked} if _HAS_FLA else _EAGER_CHUNKS,
     "recurrent_gated_delta_rule": {
         "Inductor": under_inductor(reference.recurrent_gated_delta_rule),
         **if_installed("FLA", "fla.ops.gated_delta_rule:fused_recurrent_gated_delta_rule"),
+    },
+    **{
+        f"chunk_gated_delta_rule:{workload}": if_installed("FLA", "fla.ops.kda:chunk_kda") or _EAGER_CHUNKS
+        for workload in CASES["chunk_gated_delta_rule"].workloads
+        if workload.startswith("kda")
+    },
+    "recurrent_gated_delta_rule:kda-b64": {
+        "Inductor": under_inductor(reference.recurrent_gated_delta_rule),
+        **if_installed("FLA", "fla.ops.kda:fused_recurrent_kda"),
     },
     "gated_delta_update": {"Inductor": under_inductor(_update_under_inductor)},
     # The references read the bounds on the host, and Inductor would unroll their loops over sequences.

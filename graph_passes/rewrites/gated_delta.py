@@ -10,7 +10,7 @@ from opweld.graph_passes.matching.calls import opweld_op, parse
 from opweld.graph_passes.matching.effects import Effects, named_arguments
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Match
-from opweld.graph_passes.matching.patterns import consumers, source, strip
+from opweld.graph_passes.matching.patterns import next_call, source, strip
 from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import at_most, dtype, is_tensor, same_shape, shape, tensor
 from opweld.graph_passes.matching.views import unrepeated
@@ -44,10 +44,9 @@ def _outputs(call: Node) -> dict[int, Node]:
 
 def _write_back(initial_state: Node | None, final_state: Node | None, effects: Effects) -> Node | None:
     """`initial_state.copy_(final_state)`, if that is all that becomes of the final state."""
-    users = consumers(final_state) if final_state else []
-    copy = parse(users[0]) if len(users) == 1 else None
-    fits = copy and copy.name == "copy" and effects.writes(copy.node) and copy.input is initial_state
-    return users[0] if fits else None
+    copy = next_call(final_state, "copy") if final_state else None
+    fits = copy and effects.writes(copy.node) and copy.input is initial_state and source(copy["value"]) is final_state
+    return copy.node if copy and fits else None
 
 
 def _as_match(op: str, arguments: dict[str, Any], results: dict[int, Node], update: Node | None = None) -> Match:

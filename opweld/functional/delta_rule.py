@@ -60,7 +60,7 @@ def chunk_gated_delta_rule(
         q, k: [B, T, key heads, K], with K up to 256. Consecutive value heads share a key head.
         v: [B, T, heads, V]. If q, k and v differ in dtype, they are converted to autocast's, or else to one that holds
             them all.
-        g, beta: [B, T, heads]; 0 and 1 by default.
+        g, beta: [B, T, heads]; 0 and 1 by default. For a g with a decay for each channel, see `chunk_kda`.
         scale: `K ** -0.5` by default.
         initial_state: [sequences, heads, K, V]. Zeros by default.
         output_final_state: Returns the last state, in float32, instead of None.

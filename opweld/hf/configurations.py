@@ -66,7 +66,12 @@ CONFIGURATIONS: dict[str, dict[str, Any]] = {
         "mamba_d_state": 128,
         "num_key_value_heads": 8,
     },
-    "kimi-linear-4L-16E": {"model_type": "kimi_linear", "num_hidden_layers": 4, "num_experts": 16},
+    "kimi-linear-4L-16E": {
+        "model_type": "kimi_linear",
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+        "num_experts": 16,
+    },
     "bert-base": {"model_type": "bert"},
     "modernbert-9L": {"model_type": "modernbert", "num_hidden_layers": 9},
 }

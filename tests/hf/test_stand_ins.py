@@ -55,8 +55,10 @@ def test_other_backends_get_the_models_own_code(tokens):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_state_that_is_no_tensor_runs_the_rule_itself(name, tokens):
-    state = SimpleNamespace(attend=lambda *arguments: arguments)
-    assert calling(name, initial_state=state)(*tokens) == (*tokens, True)
+    calls = []
+    state = SimpleNamespace(attend=lambda *arguments: calls.append(arguments) or (arguments[2], None))
+    assert calling(name, initial_state=state)(*tokens)[0] is tokens[2]
+    assert calls == [(*tokens, True)]
 
 
 def test_explain_reports_the_site(tokens, monkeypatch):

@@ -1,5 +1,6 @@
 """Test and benchmark cases of the gated delta rule."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -16,7 +17,8 @@ def _sample_tokens(draw: Draw, batch: int, length: int, sizes: tuple[int, int]) 
     gate_dtype = draw.choice(torch.float32, draw.dtype)
     # The rule diverges on keys much longer than 1.
     q, k = (draw.floats((batch, length, key_heads, key_size), scale=2.0 if normalize else key_size**-0.5) for _ in "qk")
-    decays = F.logsigmoid(draw.floats((batch, length, heads), gate_dtype)) * draw.choice(0.02, 1.0, 10.0)
+    gate_shape = (batch, length, heads, *draw.choice((), (key_size,)))
+    decays = F.logsigmoid(draw.floats(gate_shape, gate_dtype)) * draw.choice(0.02, 1.0, 10.0)
     return {
         "q": q,
         "k": k,
@@ -89,6 +91,11 @@ def _prefill(device: torch.device, batch: int, length: int, **heads: int) -> Arg
     return _tokens(device, batch, length, **heads) | {"output_final_state": True}
 
 
+def _kda(workload: Callable[[torch.device], Arguments], device: torch.device, steepness: float = 1 / 16) -> Arguments:
+    arguments = workload(device)
+    return arguments | {"g": F.logsigmoid(normal(device, *arguments["g"].shape, 128).float()) * steepness}
+
+
 def _varlen(device: torch.device) -> Arguments:
     lengths = torch.tensor([0, 3000, 100, 1500, 7, 2585, 1000], device=device)
     return _prefill(device, 1, 8192) | {"cu_seqlens": lengths.cumsum(0)}
@@ -126,6 +133,10 @@ CASES = (
             "t8192-h32": partial(_prefill, batch=1, length=8192),
             "b8-t1024-h16x48": partial(_prefill, batch=8, length=1024, key_heads=16, heads=48),
             "packed-t8192-h32": _varlen,
+            "kda-t8192-h32": partial(_kda, partial(_prefill, batch=1, length=8192)),
+            # A decay of 3 a token, in every channel, takes several levels.
+            "kda-steep-t8192-h32": partial(_kda, partial(_prefill, batch=1, length=8192), steepness=4.0),
+            "kda-packed-t8192-h32": partial(_kda, _varlen),
         },
         differentiable=ops.DIFFERENTIABLE,
         exemptions=(_NAN_SPREADS,),
@@ -133,7 +144,11 @@ CASES = (
     OpCase.of(
         ops.recurrent_gated_delta_rule,
         partial(_sample_sequences, _STEP_LENGTHS, _STEP_SIZES),
-        {"b64": partial(_step, batch=64), "b1": partial(_step, batch=1)},
+        {
+            "b64": partial(_step, batch=64),
+            "b1": partial(_step, batch=1),
+            "kda-b64": partial(_kda, partial(_step, batch=64)),
+        },
     ),
     OpCase.of(
         ops.gated_delta_update,
