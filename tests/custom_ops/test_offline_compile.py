@@ -250,6 +250,8 @@ SLOW = {
     "attention-d512-float32",
     "delta-float32-wide",
     "experts-gpt-oss-train",
+    "kda-wide",
+    "kda-float32-wide",
     *(f"paged-{step}" for step in ("d64", "d256", "d256-fp8", "d512", "d512-float32", "d64-float32")),
 }
 SLOW_ON = {

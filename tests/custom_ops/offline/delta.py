@@ -19,6 +19,11 @@ def rule_step(length, num_seqs):
     return tokens(length, heads=32) | step(num_seqs) | {"states": blank(8, 32, 128, 128, dtype=torch.float32)}
 
 
+def kda(make, *arguments):
+    call = make(*arguments)
+    return call | {"g": blank(*call["g"].shape, call["k"].shape[3], dtype=torch.float32)}
+
+
 def conv_step(length, num_seqs):
     return {"x": blank(1, length, 8192).mT, "history": blank(8, 4, 8192).mT, "weight": blank(8192, 4)} | step(num_seqs)
 
@@ -32,5 +37,9 @@ CALLS = {
         False,
     ),
     "delta-varlen-step": ("gated_delta_update", partial(rule_step, 1024, 512), False),
+    "kda": ("chunk_gated_delta_rule", partial(kda, tokens, 256), True),
+    "kda-wide": ("chunk_gated_delta_rule", partial(kda, tokens, 256, 256, torch.float16), True),
+    "kda-float32-wide": ("chunk_gated_delta_rule", partial(kda, tokens, 256, 256, torch.float32), False),
+    "kda-varlen-step": ("gated_delta_update", partial(kda, rule_step, 1024, 512), False),
     "conv-varlen-step": ("causal_conv1d_update", partial(conv_step, 512, 512), False),
 }
