@@ -15,6 +15,7 @@ _MODEL_TYPES = {
     ),
     "MoE decoder": (
         "deepseek_v3 ernie4_5_moe glm4_moe gpt_oss granitemoe llama4_text mixtral olmoe phimoe qwen2_moe qwen3_moe"
+        " kimi_linear"
     ),
     "encoder": "albert bert deberta-v2 distilbert electra esm modernbert mpnet roberta roformer",
     "encoder-decoder": "bart m2m_100 marian pegasus switch_transformers t5 t5gemma",
@@ -81,6 +82,18 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "n_group": 2,
         "topk_group": 1,
         "first_k_dense_replace": 1,
+    },
+    "kimi_linear": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "linear_head_dim": 16,
+        "linear_num_heads": 2,
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 16,
     },
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
     "esm": {"vocab_size": _VOCABULARY, "pad_token_id": 0, "position_embedding_type": "rotary"},

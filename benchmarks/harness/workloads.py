@@ -10,6 +10,7 @@ from opweld.benchmarks.harness.contenders import (
     FLEX,
     IN_16_BITS,
     INDUCTOR,
+    INDUCTOR_FLA,
     KERNELS_ALONE,
     LIGER,
     NO_MASK,
@@ -70,6 +71,8 @@ DEFAULT_WORKLOADS = (
     Workload("qwen3.5-9b-4L", "prefill", baselines=(NO_MASK_FLA, EAGER_FLA), seconds=70),
     Workload("qwen3.5-9b-4L", "decode", baselines=(TUNED,)),
     Workload("qwen3.5-9b-4L", "verify"),
+    Workload("kimi-linear-4L-16E", "prefill", 1, 2048, baselines=(NO_MASK_FLA, EAGER_FLA), seconds=70),
+    Workload("kimi-linear-4L-16E", "decode", baselines=(TUNED, INDUCTOR_FLA), seconds=70),
     Workload("deepseek-v3-2L-16E", "decode", 8, 4096, baselines=(INDUCTOR,)),
     Workload("deepseek-v3.2-2L-16E", "prefill", baselines=(INDUCTOR,), seconds=40),
     Workload("deepseek-v4-4L-16E", "prefill", baselines=(INDUCTOR,), seconds=90),
@@ -84,7 +87,6 @@ DEFAULT_WORKLOADS = (
 _WORKLOADS = (
     *DEFAULT_WORKLOADS,
     Workload("granite4-h-4L", "prefill", 1, 2048),
-    Workload("kimi-linear-4L-16E", "prefill", 1, 2048),
 )
 
 

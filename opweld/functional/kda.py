@@ -38,7 +38,7 @@ def chunk_kda(
 ) -> tuple[Tensor, Tensor | None]:
     """Kimi delta attention over whole sequences, with gradients, and with flash-linear-attention's keywords.
 
-    It is the gated delta rule with a decay for each key channel, which is a row of the state: `S = exp(g)[:, None] * S`.
+    It is the gated delta rule with a decay for each key channel, or row of the state: `S = exp(g)[:, None] * S`.
     No decay is too steep, but a chunk takes longer where one averages more than about 1.4 a token. The arguments that
     are not listed here are those of `chunk_gated_delta_rule`.
 

@@ -21,6 +21,7 @@ from opweld.hf.models import random_model
 
 # One layer of each type.
 LAYERS = {
+    "kimi-linear-4L-16E": ["linear_attention", "full_attention"],
     "gpt-oss-20b-4L": ["sliding_attention", "full_attention"],
     "qwen3.5-9b-4L": ["linear_attention", "full_attention"],
     "deepseek-v4-4L-16E": ["heavily_compressed_attention", "compressed_sparse_attention"],
@@ -53,6 +54,11 @@ SITES = {
         "prefill": "attention 2/2, linear 5/5, moe 2/2, norm 5/5, rope 2/2, router 2/2, unused_rows 1/1",
         "decode": "attention 2/2, cache 1/1, linear 7/7, moe 2/2, rope 0/1, router 2/2",
         "train": "attention 2/2, cross_entropy 1/1, embedding 1/1, linear 2/2, moe 2/2, norm 0/5, rope 2/2, router 2/2",
+    },
+    "kimi-linear-4L-16E": {
+        "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 10/10, moe 1/1, norm 6/7, router 1/1, "
+        "unused_rows 1/1",
+        "decode": "attention 1/1, cache 1/1, conv 1/1, gated_delta 1/1, linear 12/13, moe 1/1, norm 1/3, router 1/1",
     },
     "qwen3.5-9b-4L": {
         "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 10/10, norm 6/6, rope 1/1, unused_rows 1/1",

@@ -10,6 +10,7 @@ from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.tiles import tile_source, tma_can_read
 from opweld.custom_ops.linear_attention.delta import chunks, config, gradients, l2norm, recurrent, scans, sequences
 from opweld.custom_ops.linear_attention.delta.kda.chunks import chunk_kda_solve
+from opweld.custom_ops.linear_attention.delta.kda.decays import LEVEL_0, fill_signs
 from opweld.custom_ops.linear_attention.delta.kda.gradients import chunk_kda_bwd_dqkvg
 from opweld.custom_ops.linear_attention.delta.reference import LONG_SEQUENCE
 from opweld.custom_ops.runtime.devices import device_info
@@ -351,6 +352,11 @@ class _ChunkedKda(_Chunked):
     choose_tiles = staticmethod(config.kda_tiles)
 
     def _solve(self, **arguments: Any) -> dict[str, Any]:
+        block_t = self.tiles.block_t
+        num_levels = block_t.bit_length() - 1
+        signs = empty(self.v, (LEVEL_0.value + num_levels, block_t, block_t), torch.float16)
+        launch(fill_signs, len(signs), self.device, signs=signs, BLOCK_T=block_t)
+        self.levels = {"signs": signs, "NUM_LEVELS": num_levels}
         q, k, k_written = (empty(self.v, (len(self.v), self.HV, self.T, self.K)) for _ in range(3))
         launch(
             chunk_kda_solve,
@@ -362,6 +368,7 @@ class _ChunkedKda(_Chunked):
             q=_by_head(self.q),
             k=_by_head(self.k),
             BLOCK_C=self.tiles.solved_channels,
+            **self.levels,
             **arguments,
         )
         decayed = {"q": q, "k": k, "k_written": k_written}
@@ -369,18 +376,18 @@ class _ChunkedKda(_Chunked):
 
     def _differentiate(self, beta: Any, **arguments: Any) -> None:
         """beta is among the factors."""
-        shape = (self.num_chunks, self.HV, self.tiles.block_t, self.tiles.block_t)
+        shape = (self.num_chunks, self.HV, 2, self.tiles.block_t, self.tiles.block_t)
         dtype = torch.bfloat16 if self.v.dtype == torch.bfloat16 else torch.float32
         launch(
             chunk_kda_bwd_dqkvg,
             self.num_chunks * self.HV,
             self.device,
-            dAqk=strided(empty(self.v, shape, dtype)),
-            dsystem=strided(empty(self.v, shape, dtype)),
+            scratch=empty(self.v, shape, dtype),
             q=_by_head(self.q),
             k=_by_head(self.k),
             factors=self.factors,
             BLOCK_C=self.tiles.differentiated_channels,
+            **self.levels,
             **arguments,
         )
 

@@ -32,11 +32,13 @@ def _axes(
 
 
 @triton.jit
-def _load_decay(chunk_decays: tl.tensor, index: tl.tensor, offs_k: tl.tensor, PER_CHANNEL: tl.constexpr) -> tl.tensor:
+def _load_decay(
+    chunk_decays: tl.tensor, i_c: tl.tensor, i_h: tl.tensor, HV: tl.tensor, offs_k: tl.tensor, PER_CHANNEL: tl.constexpr
+) -> tl.tensor:
     if PER_CHANNEL:
-        decay = tl.load(chunk_decays + tl.cast(index, tl.int64) * offs_k.shape[1] + offs_k)
+        decay = tl.load(chunk_decays + tl.cast(i_c * HV + i_h, tl.int64) * offs_k.shape[1] + offs_k)
     else:
-        decay = tl.load(chunk_decays + index)
+        decay = tl.load(chunk_decays + i_c * HV + i_h)
     return decay
 
 
@@ -164,7 +166,7 @@ def _advance(
     offs_k, offs_v, mask, offs_chunk = axes
     for i_t in tl.range(tl.cdiv(eos - bos, BLOCK_T), num_stages=NUM_STAGES):
         i_c, start_t = boh + i_t, bos + i_t * BLOCK_T
-        decay = _load_decay(chunk_decays, i_c * HV + i_h, offs_k, k_written is not None)
+        decay = _load_decay(chunk_decays, i_c, i_h, HV, offs_k, k_written is not None)
         b_k = load_tile(k, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
         b_v = load_tile(v, i_b, i_h, start_t, start_v, eos, V, BLOCK_T, BLOCK_V)
         b_A = load_tile(A, i_c, i_h, 0, 0, BLOCK_T, BLOCK_T, BLOCK_T, BLOCK_T)
@@ -228,7 +230,7 @@ def chunk_bwd_dh(
     NT = tl.cdiv(eos - bos, BLOCK_T)
     for done in tl.range(NT, num_stages=NUM_STAGES):
         i_c, start_t = boh + NT - 1 - done, bos + (NT - 1 - done) * BLOCK_T
-        decay = _load_decay(chunk_decays, i_c * HV + i_h, offs_k, k_written is not None)
+        decay = _load_decay(chunk_decays, i_c, i_h, HV, offs_k, k_written is not None)
         b_q = load_tile(q, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
         b_k = load_tile(k, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
         b_do = load_tile(do, i_b, i_h, start_t, start_v, eos, V, BLOCK_T, BLOCK_V).T

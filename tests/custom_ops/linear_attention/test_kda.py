@@ -41,7 +41,7 @@ def test_it_runs_kernels_of_its_own(device):
     launches = []
     with intercepted_launches(launches.append):
         opweld.chunk_kda(*tokens(device, 5))
-    assert [each.kernel.__name__ for each in launches] == ["chunk_kda_solve", "chunk_fwd_h"]
+    assert [each.kernel.__name__ for each in launches] == ["fill_signs", "chunk_kda_solve", "chunk_fwd_h"]
 
 
 @DTYPES

@@ -41,6 +41,7 @@ def chunk_kda_solve(
     k: tl.tuple,
     g: tl.tuple,
     beta: tl.tuple,
+    signs: tl.tensor,
     cu_seqlens: tl.tensor,
     scale: tl.tensor,
     num_seqs: tl.tensor,
@@ -51,6 +52,7 @@ def chunk_kda_solve(
     BLOCK_T: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_C: tl.constexpr,
+    NUM_LEVELS: tl.constexpr,
     USE_L2NORM: tl.constexpr,
     ONLY_LONG: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -75,14 +77,14 @@ def chunk_kda_solve(
         tl.store(chunk_decays + own * BLOCK_K + start_k + tl.arange(0, BLOCK_C), chunk_decay)
         qq, kk, qk = qq + tl.sum(b_q * b_q, 1), kk + tl.sum(b_k * b_k, 1), qk + tl.sum(b_q * b_k, 1)
 
-        since_start = decays.decays_since_start(b_g, PRECISION)
+        since_start = decays.decays_since_start(b_g, signs, PRECISION)
         store_tile(q_read, i_b, i_h, start_t, eos, K, b_q * since_start, start_k)
         store_tile(k_read, i_b, i_h, start_t, eos, K, b_k * since_start, start_k)
-        store_tile(k_written, i_b, i_h, start_t, eos, K, b_k * decays.decays_until_end(b_g, PRECISION), start_k)
+        store_tile(k_written, i_b, i_h, start_t, eos, K, b_k * decays.decays_until_end(b_g, signs, PRECISION), start_k)
 
-        half = tl.full((), BLOCK_T // 2, tl.int32)
-        while half > 0:
-            as_later, as_earlier, served, half = decays.take_level(b_g, half, PRECISION)
+        level = tl.full((), NUM_LEVELS - 1, tl.int32)
+        while level >= 0:
+            as_later, as_earlier, served, level = decays.take_level(b_g, signs, level, PRECISION)
             earlier_k = decays.as_operand(b_k * as_earlier, DTYPE, PRECISION)
             later_q = decays.as_operand(b_q * as_later, DTYPE, PRECISION)
             later_k = decays.as_operand(b_k * as_later, DTYPE, PRECISION)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.common.tensor_cores import accumulate, awaited, dot
-from opweld.custom_ops.common.tiles import address_3d, address_4d, load_float, load_tile, store_tile
+from opweld.custom_ops.common.tiles import address_3d, address_4d, load_tile, store_tile
 from opweld.custom_ops.linear_attention.delta.chunks import BETA_V, DECAY_QH, DECAY_V_NEW, NUM_FACTORS, l2norm_scales
 from opweld.custom_ops.linear_attention.delta.gradients import l2norm_backward
 from opweld.custom_ops.linear_attention.delta.kda import decays
@@ -23,8 +23,7 @@ def chunk_kda_bwd_dqkvg(
     dv: tl.tuple,
     dg: tl.tuple,
     dbeta: tl.tuple,
-    dAqk: tl.tuple,
-    dsystem: tl.tuple,
+    scratch: tl.tensor,
     do: tl.tuple,
     derr: tl.tuple,
     dh: tl.tuple,
@@ -35,6 +34,7 @@ def chunk_kda_bwd_dqkvg(
     v: tl.tuple,
     g: tl.tuple,
     factors: tl.tensor,
+    signs: tl.tensor,
     cu_seqlens: tl.tensor,
     scale: tl.tensor,
     num_seqs: tl.tensor,
@@ -47,12 +47,13 @@ def chunk_kda_bwd_dqkvg(
     BLOCK_K: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_V: tl.constexpr,
+    NUM_LEVELS: tl.constexpr,
     USE_L2NORM: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """`dq` and `dk` have a head for each value head. The states are [chunks, HV, V, K].
 
-    `dAqk` and `dsystem` are scratch. Each level reads them back from the cache, which leaves the registers to it.
+    `scratch` takes the gradients of Aqk and of the system. Each level reads them back, which spares registers.
     """
     DTYPE: tl.constexpr = dv[0].dtype.element_ty
     i_c, i_h = tl.program_id(0) // HV, tl.program_id(0) % HV
@@ -75,10 +76,13 @@ def chunk_kda_bwd_dqkvg(
         b_dsystem = awaited(accumulate(b_derr, b_v_new.T, PRECISION, b_dsystem))
         b_dbeta += tl.sum(b_derr.to(tl.float32) * b_v, 1)
         store_tile(dv, i_b, i_h, start_t, eos, V, b_derr * b_beta, start_v)
-    store_tile(dAqk, i_c, i_h, 0, BLOCK_T, BLOCK_T, decays.as_operand(b_dAqk, DTYPE, PRECISION))
-    store_tile(dsystem, i_c, i_h, 0, BLOCK_T, BLOCK_T, decays.as_operand(-b_dsystem, DTYPE, PRECISION))
+    scratch += tl.program_id(0).to(tl.int64) * (2 * BLOCK_T * BLOCK_T)
+    dAqk = scratch + (rows[:, None] * BLOCK_T + rows[None, :])
+    dsystem = dAqk + BLOCK_T * BLOCK_T
+    tl.store(dAqk, decays.as_operand(b_dAqk, DTYPE, PRECISION))
+    tl.store(dsystem, decays.as_operand(-b_dsystem, DTYPE, PRECISION))
     tl.debug_barrier()
-    diagonal = load_float(address_4d(dAqk, i_c, i_h, rows, rows), offs_t < eos)[:, None]
+    diagonal = tl.load(scratch + rows * (BLOCK_T + 1)).to(tl.float32)[:, None]
     q_scale = tl.load(own_factors + DECAY_QH * BLOCK_T)[:, None]
     k_scale = tl.load(own_factors + DECAY_V_NEW * BLOCK_T)[:, None]
 
@@ -93,21 +97,20 @@ def chunk_kda_bwd_dqkvg(
             do, derr, v_new, h, dh, i_b, i_h, i_c, start_t, eos, start_k, K, V, BLOCK_T, BLOCK_C, BLOCK_V, PRECISION
         )
         b_q, b_k = b_q.to(tl.float32) * q_scale, b_k.to(tl.float32) * k_scale
-        since_start = decays.decays_since_start(b_g, PRECISION)
+        since_start = decays.decays_since_start(b_g, signs, PRECISION)
         b_dq *= since_start
         b_dk_read *= -since_start
-        b_dk *= decays.decays_until_end(b_g, PRECISION)
+        b_dk *= decays.decays_until_end(b_g, signs, PRECISION)
         # A token's g decays what it and the later tokens read of the state, and what the earlier ones wrote to it.
         read = b_q * b_dq + b_beta * b_k * b_dk_read
         b_dg_first = tl.sum(read, 0) + carried * chunk_decay
         is_followed = (rows < BLOCK_T - 1) & (offs_t < eos - 1)
         steps = tl.where(is_followed[:, None], b_k * b_dk, 0.0) - read
 
-        half = tl.full((), BLOCK_T // 2, tl.int32)
-        while half > 0:
-            of_queries = load_tile(dAqk, i_c, i_h, 0, 0, BLOCK_T, BLOCK_T, BLOCK_T, BLOCK_T)
-            of_keys = load_tile(dsystem, i_c, i_h, 0, 0, BLOCK_T, BLOCK_T, BLOCK_T, BLOCK_T)
-            as_later, as_earlier, served, half = decays.take_level(b_g, half, PRECISION)
+        level = tl.full((), NUM_LEVELS - 1, tl.int32)
+        while level >= 0:
+            of_queries, of_keys = tl.load(dAqk), tl.load(dsystem)
+            as_later, as_earlier, served, level = decays.take_level(b_g, signs, level, PRECISION)
             of_queries, of_keys = tl.where(served, of_queries, 0.0), tl.where(served, of_keys, 0.0)
             earlier_k = decays.as_operand(b_k * as_earlier, DTYPE, PRECISION)
             later_q = decays.as_operand(b_q * as_later, DTYPE, PRECISION)
