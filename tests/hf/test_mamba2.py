@@ -26,7 +26,7 @@ FAMILIES = [*HYBRIDS, "mamba2"]
 SCANS = {"granitemoehybrid": 1, "nemotron_h": 1, "falcon_h1": 2, "mamba2": 2}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_among(FAMILIES, ["nemotron_h", "falcon_h1", "mamba2"]))
 def test_results_and_gradients(family, device):
     model, recorder = Logits(tiny_model(family, device=device).train()), Recorder(functionalize=False)
     compiled = torch.compile(model, backend=recorder, fullgraph=True)
@@ -68,7 +68,7 @@ def test_the_first_mamba_is_not_taken_for_the_second():
         opweld.accelerate(transformers.JambaForCausalLM(config))
 
 
-@pytest.mark.parametrize("family", slow_among(FAMILIES, ["granitemoehybrid", "nemotron_h"]))
+@pytest.mark.parametrize("family", slow_among(FAMILIES, ["falcon_h1", "nemotron_h"]))
 def test_padded_prompts_of_any_length_generate_in_two_graphs(family, recorder, device, caplog):
     recorder.functionalize = False
     ours, plain = twins(family, device)

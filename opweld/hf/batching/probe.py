@@ -59,7 +59,9 @@ def layout_of(model: Any, forward: Forward, format: str) -> Layout:
     if any(each and each.mask is not None and each.mask.shape != empty.shape for each in calls):
         raise Unsupported("its attention makes a mask of its own")
     layers, _ = call(_FarCache, positions.new_ones(1, windows.KEYS))
-    found = [None if keeps_nothing(config, n) else layer.kept(layers[:n], format) for n, layer in enumerate(layers)]
+    found: list[Any] = [
+        None if keeps_nothing(config, n) else layer.kept(layers[:n], format) for n, layer in enumerate(layers)
+    ]
     for layer in found:
         if isinstance(layer, Attention) and layer.source is not None and found[layer.source].window != layer.window:
             raise Unsupported("two layers read the same keys through different windows")
