@@ -35,6 +35,7 @@ from opweld.functional.delta_rule import (
     recurrent_gated_delta_rule,
 )
 from opweld.functional.infer_attention import fused_infer_attention_score
+from opweld.functional.kda import chunk_kda, fused_recurrent_kda
 from opweld.functional.kv_cache import KVCache, cache_attention, merge_attention_states, paged_attention, visible_range
 from opweld.functional.losses import LogProbs, linear_kl_div, linear_log_probs
 from opweld.functional.marlin import marlin_w4_weight_repack, marlin_w4a16, marlin_w8_weight_repack, marlin_w8a16
@@ -93,6 +94,7 @@ from opweld.functional.sparse import (
     sparse_attn_sharedkv_metadata,
     typhoon_mla,
 )
+from opweld.functional.ssm import mamba_chunk_scan_combined, selective_state_update
 from opweld.graph_passes.explain import explain
 from opweld.graph_passes.report import Report
 from opweld.graph_passes.rewrites import register_rewrite
@@ -124,6 +126,7 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
+    "chunk_kda",
     "compressor",
     "dequantize",
     "distributed",
@@ -139,6 +142,7 @@ __all__ = [
     "fused_moe",
     "fused_moe_step",
     "fused_qkv",
+    "fused_recurrent_kda",
     "gated_activation",
     "gated_rms_norm",
     "gdn_gating_proj",
@@ -163,6 +167,7 @@ __all__ = [
     "linear_log_probs",
     "linear_swiglu",
     "load_quantized",
+    "mamba_chunk_scan_combined",
     "marlin_w4_weight_repack",
     "marlin_w4a16",
     "marlin_w8_weight_repack",
@@ -200,6 +205,7 @@ __all__ = [
     "scaled_linear",
     "scaled_linear_quantize",
     "scaled_qkv",
+    "selective_state_update",
     "sigmoid",
     "silu",
     "softmax",

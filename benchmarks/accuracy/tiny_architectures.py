@@ -12,10 +12,11 @@ _MODEL_TYPES = {
     "decoder": (
         "bloom codegen cohere cohere2 falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neo gpt_neox gptj"
         " granite llama mistral mpt nemotron olmo olmo2 opt phi phi3 qwen2 qwen3 qwen3_5_text stablelm starcoder2"
+        " bamba falcon_h1 granitemoehybrid mamba2 nemotron_h"
     ),
     "MoE decoder": (
         "deepseek_v3 ernie4_5_moe glm4_moe gpt_oss granitemoe llama4_text mixtral olmoe phimoe qwen2_moe qwen3_moe"
-        " deepseek_v2 glm4_moe_lite"
+        " deepseek_v2 glm4_moe_lite kimi_linear"
     ),
     "encoder": "albert bert deberta-v2 distilbert electra esm modernbert mpnet roberta roformer",
     "encoder-decoder": "bart m2m_100 marian pegasus switch_transformers t5 t5gemma",
@@ -71,7 +72,21 @@ _LATENT = {
     "topk_group": 1,
     "first_k_dense_replace": 1,
 }
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
 _SETTINGS: dict[str, dict[str, Any]] = {
+    "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
+    "granitemoehybrid": _MAMBA
+    | {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 0, "shared_intermediate_size": 96},
+    "mamba2": {"num_heads": 8, "state_size": 8, "n_groups": 2, "chunk_size": 16},
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 16,
+    },
     "cohere2": _LOCAL_THEN_GLOBAL,
     "gemma3_text": _LOCAL_THEN_GLOBAL,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
@@ -87,6 +102,18 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "deepseek_v3": _LATENT,
     "deepseek_v2": _LATENT | {"num_experts_per_tok": 2},
     "glm4_moe_lite": _LATENT,
+    "kimi_linear": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "linear_head_dim": 16,
+        "linear_num_heads": 2,
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 16,
+    },
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
     "esm": {"vocab_size": _VOCABULARY, "pad_token_id": 0, "position_embedding_type": "rotary"},
     "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},

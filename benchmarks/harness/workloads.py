@@ -10,6 +10,7 @@ from opweld.benchmarks.harness.contenders import (
     FLEX,
     IN_16_BITS,
     INDUCTOR,
+    INDUCTOR_FLA,
     KERNELS_ALONE,
     LIGER,
     NO_MASK,
@@ -70,9 +71,12 @@ DEFAULT_WORKLOADS = (
     Workload("qwen3.5-9b-4L", "prefill", baselines=(NO_MASK_FLA, EAGER_FLA), seconds=70),
     Workload("qwen3.5-9b-4L", "decode", baselines=(TUNED,)),
     Workload("qwen3.5-9b-4L", "verify"),
+    Workload("kimi-linear-4L-16E", "prefill", 1, 2048, baselines=(NO_MASK_FLA, EAGER_FLA), seconds=70),
+    Workload("kimi-linear-4L-16E", "decode", baselines=(TUNED, INDUCTOR_FLA), seconds=70),
     Workload("deepseek-v3-2L-16E", "decode", 8, 4096, baselines=(INDUCTOR,)),
     Workload("deepseek-v3.2-2L-16E", "prefill", baselines=(INDUCTOR,), seconds=40),
     Workload("deepseek-v4-4L-16E", "prefill", baselines=(INDUCTOR,), seconds=90),
+    Workload("granite4-h-4L", "prefill", 1, 2048, baselines=(EAGER,), seconds=40),
     Workload("whisper-turbo", "transcribe", baselines=(TUNED, INDUCTOR), seconds=60),
     Workload("bert-base", "encode"),
     Workload("modernbert-9L", "encode", 16, 2048, baselines=(INDUCTOR, FLEX), seconds=40),
@@ -82,12 +86,6 @@ DEFAULT_WORKLOADS = (
     Workload("flux-6L", "denoise-fp8", baselines=(INDUCTOR, TORCHAO), seconds=40),
     Workload("wan-3L", "denoise", 1, 32760, baselines=(INDUCTOR,)),
 )
-# No compiler gets through these yet, so they run only when they are named.
-_WORKLOADS = (
-    *DEFAULT_WORKLOADS,
-    Workload("granite4-h-4L", "prefill", 1, 2048),
-    Workload("kimi-linear-4L-16E", "prefill", 1, 2048),
-)
 
 
 def select(selector: str) -> list[Workload]:
@@ -95,7 +93,7 @@ def select(selector: str) -> list[Workload]:
     parts = re.fullmatch(r"(.*?)(?::([^:]*)(?::(\d+)x(\d+))?)?", selector, re.DOTALL)
     assert parts
     model, task, *size = parts.groups()
-    known = [each for each in _WORKLOADS if each.model == model and task in (None, each.task)]
+    known = [each for each in DEFAULT_WORKLOADS if each.model == model and task in (None, each.task)]
     if task is None:
         return known or [Workload(model, "prefill")]
     if task not in TASKS:

@@ -21,8 +21,10 @@ from opweld.hf.models import random_model
 
 # One layer of each type.
 LAYERS = {
+    "kimi-linear-4L-16E": ["linear_attention", "full_attention"],
     "gpt-oss-20b-4L": ["sliding_attention", "full_attention"],
     "qwen3.5-9b-4L": ["linear_attention", "full_attention"],
+    "granite4-h-4L": ["linear_attention", "full_attention"],
     "deepseek-v4-4L-16E": ["heavily_compressed_attention", "compressed_sparse_attention"],
 }
 # Newer releases rotate the query and the key next to each other, where they can share a call. The query's norm
@@ -54,11 +56,20 @@ SITES = {
         "decode": "attention 2/2, cache 1/1, linear 7/7, moe 2/2, rope 0/1, router 2/2",
         "train": "attention 2/2, cross_entropy 1/1, embedding 1/1, linear 2/2, moe 2/2, norm 0/5, rope 2/2, router 2/2",
     },
+    "kimi-linear-4L-16E": {
+        "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 10/10, moe 1/1, norm 6/7, router 1/1, "
+        "unused_rows 1/1",
+        "decode": "attention 1/1, cache 1/1, conv 1/1, gated_delta 1/1, linear 12/13, moe 1/1, norm 1/3, router 1/1",
+    },
     "qwen3.5-9b-4L": {
         "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 10/10, norm 6/6, rope 1/1, unused_rows 1/1",
         "decode": "attention 1/1, cache 1/1, conv 1/1, gated_delta 1/1, linear 10/10, norm 1/1",
         "train": "attention 1/1, conv 1/1, cross_entropy 1/1, embedding 1/1, gated_delta 1/1, linear 2/2, mlp 2/2, "
         "norm 7/8, rope 1/1",
+    },
+    "granite4-h-4L": {
+        "prefill": "attention 0/1, conv 1/1, glu 0/1, linear 4/4, norm 5/6, ssm 1/1, unused_rows 1/1",
+        "decode": "attention 1/1, cache 1/1, conv 1/1, glu 0/1, linear 9/9, norm 0/1, ssm 1/1",
     },
     "deepseek-v4-4L-16E": {
         "prefill": f"hyper_connection 9/9, linear 8/8, moe 2/2, norm {V4_NORMS}, rope 5/{V4_ROPES}, "
