@@ -57,6 +57,11 @@ def kda_tiles(gpu: DeviceInfo, dtype: torch.dtype, key_size: int, value_size: in
     return replace(tiles, gradients=gradients, solved_channels=solved, differentiated_channels=max(solved // 2, 16))
 
 
+def backward_scan_stages(tiles: ChunkTiles, per_channel: bool, state_dtype: torch.dtype) -> int:
+    """Float32 states pass through shared memory, where they leave no room for three stages with two sets of keys."""
+    return min(tiles.scan.num_stages, 2) if per_channel and state_dtype == torch.float32 else tiles.scan.num_stages
+
+
 def scan_lanes(gpu: DeviceInfo, programs_per_sequence: int, most_sequences: int) -> int:
     """How many of an update's long sequences get programs of their own."""
     return min(ceil_div(_SCAN_WAVES * gpu.num_sms, programs_per_sequence), most_sequences)

@@ -308,7 +308,7 @@ class _Chunked(_Call):
             dh=strided(dh.mT),
             dht=strided(dht),
             do=self._rows(do, self.tiles.scan.block_v),
-            **self.scanning,
+            **self.scanning | {"NUM_STAGES": config.backward_scan_stages(self.tiles, self.per_channel, dh.dtype)},
         )
 
     def chunk_bwd_dqkvg(

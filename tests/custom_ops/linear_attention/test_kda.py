@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from transformers.models.kimi_linear import modeling_kimi_linear
 
 import opweld
 from opweld.custom_ops.linear_attention.delta import config, reference
+from opweld.custom_ops.runtime import devices
 from opweld.custom_ops.runtime.launch import intercepted_launches
+from tests.custom_ops.fitting import assert_fit
 from tests.custom_ops.linear_attention import test_delta
 from tests.custom_ops.linear_attention.test_delta import UNIT, assert_follows_the_recurrence, states
 
@@ -63,6 +66,20 @@ def test_shared_keys_that_are_not_normalised_in_packed_sequences(device):
     inputs[:2] = (F.normalize(x, dim=-1) for x in inputs[:2])
     settings = {"output_final_state": True, "cu_seqlens": torch.tensor([2, 35, 35, 36, 70], device=device)}
     assert_follows_the_recurrence(inputs, states(inputs, 4), scale=0.7, **settings)
+
+
+@pytest.mark.no_device
+def test_the_scans_fit_hopper_with_float32_states_in_either_layout(monkeypatch):
+    inputs, launches = tokens("cpu", 128, (128, 128), torch.bfloat16), []
+    state, bounds = states(inputs), torch.tensor([0, 128])
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with mock.patch.object(devices, "stand_in", devices.H100), intercepted_launches(launches.append):
+        torch.ops.opweld.chunk_gated_delta_rule_backward(inputs[2], state, *inputs, None, state, True, None)
+        torch.ops.opweld.gated_delta_update(*inputs, state.mT, cu_seqlens=bounds)
+    monkeypatch.delenv("TRITON_INTERPRET")
+    scans = [each for each in launches if "NUM_STAGES" in each.arguments]
+    assert len(scans) == 3
+    assert_fit(scans, devices.H100)
 
 
 @pytest.mark.gpu
