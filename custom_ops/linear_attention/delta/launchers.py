@@ -374,8 +374,8 @@ class _ChunkedKda(_Chunked):
         decayed = {"q": q, "k": k, "k_written": k_written}
         return {name: self._rows(x.transpose(1, 2), self.tiles.block_k) for name, x in decayed.items()} | {"G": 1}
 
-    def _differentiate(self, beta: Any, **arguments: Any) -> None:
-        """beta is among the factors."""
+    def _differentiate(self, **arguments: Any) -> None:
+        del arguments["beta"]  # It is among the factors.
         shape = (self.num_chunks, self.HV, 2, self.tiles.block_t, self.tiles.block_t)
         dtype = torch.bfloat16 if self.v.dtype == torch.bfloat16 else torch.float32
         launch(
