@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from opweld.fake_impls.checks import FLOATS, INDICES, Checks, empty
+from opweld.fake_impls.checks import FLOATS, INDICES, Checks, accumulator_dtype, broadcasts, empty
 from opweld.fake_impls.paging import MAX_POSITIONS, PLAN_SIZE, check_paged, empty_plan
 from opweld.fake_impls.sparse import MOST_CHANNELS
 
@@ -54,6 +54,47 @@ def lightning_indexer(
     batch = _check_operands(checks, FLOATS, query, key, weights, actual_seq_lengths_query, block_table)
     checks.tensor("actual_seq_lengths_key", actual_seq_lengths_key, INDICES, (batch,))
     return _selection(checks, query, metadata, sparse_count, sparse_mode, cmp_ratio, cmp_counts)
+
+
+def indexer_topk(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    k: int,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`torch.topk(scores, k, sorted=False)` of `lightning_indexer`'s scores, under any mask. It has no gradients.
+
+    A hidden key scores minus infinity, and some are chosen where fewer than `k` are visible. NaN ranks first, as in
+    torch. Queries are scored in chunks, in about 256 MiB of scratch memory.
+
+    Args:
+        query, key, weights: [B, S, heads, D], [B, keys, D] and [B, S, heads], with D up to 512.
+        k: The keys to choose: up to 2,048, and no more than there are.
+        starts, ends: [B, S]. A query sees the keys from its start to just before its end, and no other is scored.
+        mask: Boolean, where True is seen, or additive. It is 3-D, and broadcasts to [B, S, keys].
+
+    Returns:
+        `(scores, indices)`: float32 and int32 [B, S, k], in ascending order of the indices.
+    """
+    checks = Checks("indexer_topk", query.device)
+    checks.tensor("query", query, shape=("batch", "tokens", "heads", "head size"))
+    *tokens, heads, size = query.shape
+    checks.between("the number of heads", heads, 1, MAX_POSITIONS)
+    checks.between("the head size", size, 1, MOST_CHANNELS)
+    checks.tensor("key", key, (query.dtype,), (tokens[0], "keys", size))
+    checks.between("the number of keys", key.shape[1], 0, MAX_POSITIONS)
+    checks.tensor("weights", weights, shape=query.shape[:-1])
+    checks.between("k", k, 0, MOST_SELECTED)
+    checks.between("k", k, 0, key.shape[1])
+    checks.tensor("starts", starts, INDICES, tokens)
+    checks.tensor("ends", ends, INDICES, tokens)
+    checks.tensor("mask", mask, (torch.bool, *FLOATS), ("batch", "tokens", "keys"))
+    if mask is not None and not broadcasts(mask.shape, scores := [*tokens, key.shape[1]]):
+        raise checks.refuse("mask", f"of shape {list(mask.shape)}", f"one that broadcasts to {scores}")
+    return empty(query, (*tokens, k), accumulator_dtype(query)), empty(query, (*tokens, k), torch.int32)
 
 
 def quant_lightning_indexer(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opweld.fake_impls.checks import INDICES, Checks, accumulator_dtype, empty
+from opweld.fake_impls.checks import INDICES, Checks, absent, accumulator_dtype, empty
 from opweld.fake_impls.paging import MAX_POSITIONS, PLAN_SIZE, check_paged, count_packed, empty_plan
 
 MOST_CHANNELS, MOST_ROPE_CHANNELS = 512, 128
@@ -34,7 +34,7 @@ def sparse_attn_sharedkv(
     """DeepSeek-V4's attention: one softmax over a sliding window of `ori_kv` and the chosen entries of `cmp_kv`.
 
     A cache's row is both key and value, for every head. Rows on a page that the cache does not have are hidden, and a
-    query that sees nothing gives zeros. It has no gradients.
+    query that sees nothing gives zeros. Backward takes about 512 MiB of scratch memory.
 
     Args:
         q: [B, S, heads, D], or [T, heads, D] with `cu_seqlens_q`, with D up to 512. The result has its shape.
@@ -150,6 +150,57 @@ def mla_decode(
     checks.tensor("kv_seqlens", kv_seqlens, INDICES, (batch,))
     checks.tensor("metadata", metadata, (torch.int32,), (PLAN_SIZE,))
     return empty(q_nope), empty(q_nope, (batch, heads), accumulator_dtype(q_nope))
+
+
+def sparse_mla(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    kv_cache: Tensor,
+    pe_cache: Tensor,
+    indices: Tensor,
+    softmax_scale: float,
+    block_table: Tensor | None = None,
+) -> Tensor:
+    """DeepSeek-V3.2's attention: multi-head latent attention from each token to the rows that are listed for it.
+
+    A query that sees nothing gives zeros. Backward takes about 512 MiB of scratch memory.
+
+    Args:
+        q_nope: [B, S, heads, latent size], with the keys' up-projection absorbed, for a latent size up to 512. The
+            result has its shape.
+        q_rope: [B, S, heads, rotary size], for a rotary size up to 128.
+        kv_cache, pe_cache, softmax_scale, block_table: As in `mla_decode`.
+        indices: [B, S, 1, rows], as from `lightning_indexer`. A number outside the cache is padding, and a row that is
+            listed twice counts twice.
+    """
+    checks = Checks("sparse_mla", q_nope.device)
+    checks.tensor("q_nope", q_nope, shape=("batch", "tokens", "heads", "latent size"))
+    batch, tokens, heads, size = q_nope.shape
+    checks.tensor("q_rope", q_rope, (q_nope.dtype,), (batch, tokens, heads, "rotary size"))
+    checks.between("the latent size", size, 1, MOST_CHANNELS)
+    checks.between("the rotary size", q_rope.shape[3], 1, MOST_ROPE_CHANNELS)
+    check_paged(checks, "kv_cache", kv_cache, "block_table", block_table, batch, (q_nope.dtype,), size)
+    checks.tensor("pe_cache", pe_cache, (q_nope.dtype,), (*kv_cache.shape[:3], q_rope.shape[3]))
+    checks.tensor("indices", indices, INDICES, (batch, tokens, 1, "rows"))
+    return empty(q_nope)
+
+
+def sparse_attn_backward(
+    grad_out: Tensor, q: Tensor, kv: Tensor, slots: Tensor, sinks: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients for q, kv and the sinks, of attention from each token to its `slots` among the rows of `kv`.
+
+    A row is a key, and its first channels are also its value. A slot outside `kv` is padding.
+    """
+    checks = Checks("sparse_attn_backward", q.device)
+    checks.tensor("q", q, shape=("tokens", "heads", "head size"))
+    checks.tensor("grad_out", grad_out, (q.dtype,), (*q.shape[:2], "value size"))
+    checks.between("the value size", grad_out.shape[2], 1, q.shape[2])
+    checks.tensor("kv", kv, (q.dtype,), ("rows", q.shape[2]))
+    checks.between("the number of rows", kv.shape[0], 0, 2**31 - 2)
+    checks.tensor("slots", slots, INDICES, (q.shape[0], "slots"))
+    checks.tensor("sinks", sinks, shape=q.shape[1:2])
+    return empty(q), empty(kv), absent(q) if sinks is None else empty(sinks)
 
 
 def sparse_attn_sharedkv_metadata(

@@ -79,6 +79,8 @@ class _Pass:
     def _apply(self, rule: Rewrite, editor: Editor, veto: str | None) -> None:
         if rule.kind in self.options.disabled:
             veto = policy.DISABLED
+        if rule.prepare and not veto:
+            rule.prepare(editor)
         settled: set[Node] = set()
         for anchor in [node for node in editor.graph.nodes if (name_of(node) or opweld_op(node)) in rule.anchors]:
             if anchor in settled or anchor not in editor.effects:

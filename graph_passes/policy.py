@@ -126,6 +126,21 @@ def _beats_cudnn(site: AttentionSite) -> bool:
     return is_small or site.keys < SHORT_ATTENTION or (site.keys < 2 * SHORT_ATTENTION and site.keys % 128 > 0)
 
 
+def keys_worth_gathering(*, listed: int, latent_channels: int, head_channels: int, trains: bool) -> int:
+    """From how many keys on a prompt should attend to its listed latents, and not to all keys under a mask.
+
+    The channels are those of a key and a value together. A causal mask halves the work, and its kernel has about two
+    thirds of the other's speed. Backward on gathered keys passes its scores through memory.
+    """
+    return max(4 * listed * latent_channels // (3 * head_channels) * (2 if trains else 1), LONG_ATTENTION)
+
+
+def sparse_attention(setting: Setting, *, is_long: bool) -> str | None:
+    if setting.dtype not in TENSOR_CORE_DTYPES:
+        return "only float16 and bfloat16 attention gains"
+    return None if is_long else "at this length, attention under a mask is faster than gathering each query's keys"
+
+
 def cross_entropy(setting: Setting, *, logits: int) -> str | None:
     if setting.dtype not in TENSOR_CORE_DTYPES:
         return "only a float16 or bfloat16 loss gains"

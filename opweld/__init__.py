@@ -81,6 +81,7 @@ from opweld.functional.sparse import (
     hyper_mix,
     indexer_compress_epilog,
     indexer_quantize,
+    indexer_topk,
     kv_compress_epilog,
     kv_quant_sparse_attn_sharedkv,
     kv_quant_sparse_attn_sharedkv_metadata,
@@ -90,6 +91,7 @@ from opweld.functional.sparse import (
     quant_lightning_indexer_metadata,
     sparse_attn_sharedkv,
     sparse_attn_sharedkv_metadata,
+    sparse_mla,
     typhoon_mla,
 )
 from opweld.graph_passes.explain import explain
@@ -150,6 +152,7 @@ __all__ = [
     "hyper_mix",
     "indexer_compress_epilog",
     "indexer_quantize",
+    "indexer_topk",
     "kv_cache_append",
     "kv_compress_epilog",
     "kv_quant_sparse_attn_sharedkv",
@@ -203,6 +206,7 @@ __all__ = [
     "softmax",
     "sparse_attn_sharedkv",
     "sparse_attn_sharedkv_metadata",
+    "sparse_mla",
     "speculate",
     "sum",
     "summarize_mask",

@@ -64,6 +64,7 @@ _DEEPSEEK_V4 = _BASE | {
     "index_head_dim": 16,
     "index_topk": 2,
 }
+_INDEXED = _DEEPSEEK | {"index_n_heads": 32, "index_head_dim": 16, "index_topk": 4}
 _GEMMA_4 = {"global_head_dim": 512, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY}
 _GPT = _TOKENS | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}
 
@@ -77,6 +78,8 @@ CONFIGS = {
     "qwen3_moe": _GQA | _QWEN_EXPERTS | {"norm_topk_prob": True},
     "deepseek_v2": _DEEPSEEK | {"topk_method": "group_limited_greedy"},
     "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _INDEXED,
+    "glm_moe_dsa": _INDEXED | {"indexer_types": ["full", "shared"]},
     "deepseek_v4": _DEEPSEEK_V4,
     "qwen3_5_text": _DELTA_NET | {"rope_parameters": _MULTIMODAL_ROPE},
     "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS | _SHARED_EXPERT | {"rope_parameters": _MULTIMODAL_ROPE},

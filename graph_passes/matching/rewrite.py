@@ -17,6 +17,7 @@ class Rewrite:
     kind: its name in `explain`'s report and in the option "opweld.disable".
     finish: work across a graph's sites, once all are replaced.
     precision: if given, it is tried only with that value of the option "opweld.precision".
+    prepare: edits that change no result, before any site is matched.
     """
 
     kind: str
@@ -24,3 +25,4 @@ class Rewrite:
     match: Callable[[Node, Effects], Match | None]
     finish: Callable[[Editor], None] | None = None
     precision: str | None = None
+    prepare: Callable[[Editor], None] | None = None

@@ -145,7 +145,7 @@ def _operand(emit: Emitter, mask: Mask, folded_heads: Size) -> Node:
 def _conjunction(emit: Emitter, mask: Mask) -> Node:
     once = functools.partial(shared_call, emit)
     keep = functools.reduce(
-        functools.partial(once, "logical_and"), (_laid_out(emit, flags, rank(mask.node)) for flags in mask.flags)
+        functools.partial(once, "logical_and"), (laid_out(emit, flags, rank(mask.node)) for flags in mask.flags)
     )
     if mask.penalty is None:
         return keep
@@ -153,7 +153,7 @@ def _conjunction(emit: Emitter, mask: Mask) -> Node:
     return once(torch.where, keep, zeros, mask.penalty)
 
 
-def _laid_out(emit: Emitter, flags: Flags, ndim: int) -> Node:
+def laid_out(emit: Emitter, flags: Flags, ndim: int) -> Node:
     node, axes = flags.node, [axis for axis in flags.axes if axis is not None]
     if len(flags.axes) != ndim or any(axis not in (None, dim) for dim, axis in enumerate(flags.axes)):
         if None in flags.axes:

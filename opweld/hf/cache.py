@@ -4,9 +4,9 @@ It never leaves `generate()`. A kept cache is copied into it before the first st
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -251,11 +251,13 @@ class StepCache(Cache):
     keeps_padding_mask = False
     """Whether a step needs the mask of its own tokens alone."""
     step: StepInputs | None = None
+    counterparts: ClassVar[Mapping[type, type[Layer]]] = {}
+    """For further kinds of transformers' static layers."""
     extent: Tensor
     """Empty, and as long as the layers' tensors."""
 
     def __init__(self, config: PreTrainedConfig, capacity: int, format: str) -> None:
-        known: list[type] = [StaticLayer, StaticSlidingWindowLayer]
+        known: list[type] = [StaticLayer, StaticSlidingWindowLayer, *self.counterparts]
         if delta_nets.is_used_by(config):
             known.append(LinearAttentionLayer)
         layers = StaticCache(config, capacity).layers
@@ -269,7 +271,7 @@ class StepCache(Cache):
             if isinstance(layer, LinearAttentionLayer):
                 return StateLayer(layer.number_of_states)
             if format == "16-bit":
-                return Layer(capacity)
+                return self.counterparts.get(type(layer), Layer)(capacity)
             return QuantizedLayer(capacity, format, static_scales_of(config, index, format))
 
         super().__init__([counterpart(index, layer) for index, layer in enumerate(layers)])

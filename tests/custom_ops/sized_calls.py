@@ -138,6 +138,7 @@ def sized_call(name, batch, tokens, device):
         "lightning_indexer": lambda: (*indexer(torch.bfloat16), None, None, None, None, 16),
         "quant_lightning_indexer": lambda: (*indexer(torch.int8), *indexer_scales(), None, None, None, None, 16),
         "quant_lightning_indexer_metadata": lambda: (lengths(1), tokens),
+        "indexer_topk": lambda: (*(x.squeeze(2) for x in indexer(torch.bfloat16)), min(tokens, 16)),
         "indexer_quantize": lambda: (rows(128), torch.int8),
         "indexer_compress_epilog": lambda: (
             rows(128), integers(1, tokens, 1, 128, below=1, dtype=torch.int8), floats(1, tokens, 1).float(), slots()
@@ -197,6 +198,10 @@ def sized_call(name, batch, tokens, device):
         ),
         "softmax": lambda: (rows(),),
         "sparse_attn_sharedkv": lambda: (floats(batch, tokens, 16, 512), latent(512)),
+        "sparse_mla": lambda: (
+            floats(batch, tokens, 16, 128), floats(batch, tokens, 16, 16), latent(128), latent(16),
+            integers(batch, tokens, 1, 16, below=tokens), 0.1,
+        ),
         "kv_quant_sparse_attn_sharedkv": lambda: (floats(batch, 1, 16, 512), fp8_rows()),
         "mla_decode": lambda: (floats(batch, 16, 512), floats(batch, 16, 64), latent(512), latent(64), 0.04),
         "sparse_attn_sharedkv_metadata": lambda: (lengths(1), tokens, 64),

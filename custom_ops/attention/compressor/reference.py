@@ -1,6 +1,6 @@
 """The compressor in plain torch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,10 +18,14 @@ class _Spans(NamedTuple):
     end: Tensor
 
 
-def compressor(
+def compressor(x: Tensor, wkv: Tensor, wgate: Tensor, *rest: Any, **named: Any) -> Tensor:
+    return from_projections(x, unrounded_linear(x, wkv), unrounded_linear(x, wgate), *rest, **named)
+
+
+def from_projections(
     x: Tensor,
-    wkv: Tensor,
-    wgate: Tensor,
+    all_values: Tensor,
+    all_gates: Tensor,
     state_cache: Tensor | None,
     ape: Tensor,
     norm_weight: Tensor,
@@ -36,11 +40,11 @@ def compressor(
     coff: int = 1,
     norm_eps: float = 1e-6,
 ) -> Tensor:
+    """They have a row for each token. A model that trains, or has adapters on these layers, is traced through this."""
     shape, size = entry_rows(x, cu_seqlens, cmp_ratio), len(norm_weight)
     if 0 in shape:
         return x.new_zeros(*shape, size)
     spans, state_cache = _spans_of(x, cu_seqlens, seqused, start_pos), given_state(state_cache)
-    all_values, all_gates = unrounded_linear(x, wkv), unrounded_linear(x, wgate)
     ape = ape.to(all_gates.dtype)
     sequence, entry, is_emitted = _entries_of(shape, spans, cmp_ratio)
 

@@ -38,6 +38,21 @@ def _sample(quantized: bool, draw: Draw) -> Arguments:
     return arguments
 
 
+def _topk_sample(draw: Draw) -> Arguments:
+    (heads, size), tokens = draw.choice((3, 24), (64, 128), (66, 16)), draw.choice((2, 5), (2, 1), (1, 0))
+    keys = draw.choice(150, 33)
+    mask_shape = draw.choice((*tokens, keys), (tokens[0], 1, keys), (1, tokens[1], keys))
+    return {
+        "query": _integers(draw, (*tokens, heads, size), draw.dtype),
+        "key": _integers(draw, (tokens[0], keys, size), draw.dtype),
+        "weights": _integers(draw, (*tokens, heads), draw.dtype),
+        "k": draw.choice(8, 1, 33, 0),
+        "starts": draw.choice(draw.integers(tokens, -9, keys + 1), None),
+        "ends": draw.choice(draw.integers(tokens, -1, keys + 9), None),
+        "mask": draw.choice(draw.lay_out(draw.floats(mask_shape) > 0), _integers(draw, mask_shape, draw.dtype), None),
+    }
+
+
 def _plan_sample(draw: Draw) -> Arguments:
     return {
         "actual_seq_lengths_key": draw.integers((3,), 0, draw.choice(200_000, 50)),
@@ -93,6 +108,23 @@ def _cost(arguments: Arguments) -> Cost:
     return Cost(bytes_of(query, arguments["weights"]) + key_bytes, 2 * int(visible.sum()) * query[0, 0].numel())
 
 
+def _topk_workload(tokens: int, device: torch.device) -> Arguments:
+    """A prompt of DeepSeek-V3.2."""
+    return {
+        "query": normal(device, 1, tokens, 64, 128),
+        "key": normal(device, 1, tokens, 128),
+        "weights": torch.randn(1, tokens, 64, device=device),
+        "k": 2048,
+        "ends": torch.arange(1, tokens + 1, device=device)[None],
+    }
+
+
+def _topk_cost(arguments: Arguments) -> Cost:
+    query, ends = arguments["query"], arguments["ends"]
+    results = 8 * ends.numel() * arguments["k"]
+    return Cost(bytes_of(*arguments.values()) + results, 2 * int(ends.sum()) * query[0, 0].numel())
+
+
 def _plan_workload(device: torch.device) -> Arguments:
     lengths = torch.tensor(_RAGGED, dtype=torch.int32, device=device)
     return {"actual_seq_lengths_key": lengths, "num_tokens": len(_RAGGED), "cmp_ratio": 4}
@@ -124,6 +156,7 @@ _QUANTIZED = {
 
 CASES = (
     OpCase.of(ops.lightning_indexer, partial(_sample, False), _PLAIN, measure=_cost),
+    OpCase.of(ops.indexer_topk, _topk_sample, {"prefill-4096": partial(_topk_workload, 4096)}, measure=_topk_cost),
     OpCase.of(ops.quant_lightning_indexer, partial(_sample, True), _QUANTIZED, measure=_cost),
     OpCase.of(ops.quant_lightning_indexer_metadata, _plan_sample, {"ragged-64": _plan_workload}),
     OpCase.of(ops.indexer_quantize, _rows_sample, {"4096x64x128": _rows_workload}, stored=("dtype",)),

@@ -13,6 +13,8 @@ from opweld.fake_impls.paging import MAX_POSITIONS
 SCORE_BYTES = 128 << 20
 """Of one chunk of queries. Its lists of candidates take as much again."""
 BLOCK_N = 64
+ROW_ALIGNMENT = 16
+"""A row of scores is read from a multiple of this and up to one, so that its loads are vectors."""
 QUANTIZED_ELEMENTS = 2048
 # Neither a scale nor its reciprocal is ever zero or infinite.
 SCALE_RANGES = {torch.float32: (2.0**-126, 2.0**126), torch.float16: (2.0**-24, 65504.0)}
@@ -40,6 +42,9 @@ def score_tiles(gpu: DeviceInfo, dtype: torch.dtype, heads: int, size: int, q_le
     """`q_len` is a sequence's mean number of queries. Those of a program share each block of keys."""
     block_d = power_of_two_above(size, least=64)
     row_bytes = block_d * (2 if is_emulated(gpu, dtype) else dtype.itemsize)
+    if gpu.is_hopper and dtype.itemsize == 2 and row_bytes <= 512 and heads <= 32 and q_len >= 4:
+        block_h, is_narrow = power_of_two_above(heads, least=16), row_bytes <= 256
+        return ScoreTiles(128 // block_h, block_h, block_d, BLOCK_N, 4, 5 if is_narrow else 3, 2 if is_narrow else 1)
     if dtype == torch.float32 or row_bytes > 256:
         return ScoreTiles(1, 16 if row_bytes > 512 or heads <= 16 else 64, block_d, 16, 4, 1, 4)
     if q_len < 4:

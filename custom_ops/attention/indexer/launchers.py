@@ -15,12 +15,27 @@ from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, power_of_two_above, strided, strided_rows
 from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.fake_impls.checks import empty
-from opweld.fake_impls.indexer import CAUSAL
+from opweld.fake_impls.indexer import CAUSAL, UNMASKED
 from opweld.fake_impls.paging import MAX_POSITIONS, capacity_of
 
 
 def lightning_indexer(out: Tensor, query: Tensor, key: Tensor, weights: Tensor, *layout: Any) -> None:
     quant_lightning_indexer(out, query, key, weights, None, None, *layout)
+
+
+def indexer_topk(
+    outputs: tuple[Tensor, Tensor],
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    top_k: int,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    mask: Tensor | None,
+) -> None:
+    best, out = outputs
+    layout = (None, None, None, None, top_k, UNMASKED, 1, ends)
+    quant_lightning_indexer(out, query, key[:, :, None], weights, None, None, *layout, best, starts, mask)
 
 
 def quant_lightning_indexer(
@@ -38,7 +53,11 @@ def quant_lightning_indexer(
     mode: int,
     ratio: int,
     counts: Tensor | None,
+    best: Tensor | None = None,
+    starts: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> None:
+    """The last three are those of `indexer_topk`, and `best` takes its scores."""
     if out.numel() == 0:
         return
     gpu, total, (q_len, heads, size) = device_info(out.device), out.numel() // top_k, query.shape[-3:]
@@ -46,7 +65,7 @@ def quant_lightning_indexer(
     capacity = capacity_of(key, table) if key.shape[0] else 0
     tiles = config.score_tiles(gpu, query.dtype, heads, size, total // num_seqs)
     # Where every query keeps all that it sees, there is nothing to score.
-    num_n_blocks = ceil_div(capacity, tiles.block_n) if capacity > top_k else 0
+    num_n_blocks = ceil_div(capacity, tiles.block_n) if capacity > top_k or best is not None else 0
     row_length = max(num_n_blocks, 1) * tiles.block_n
     chunk = min(config.chunk_of(row_length, tiles), total)
     planned = config.planned_items(gpu, total) if plan is not None and tiles.block_q == 1 and chunk == total else 0
@@ -56,6 +75,7 @@ def quant_lightning_indexer(
         "query_lengths": contiguous(query_lengths),
         "key_lengths": contiguous(key_lengths),
         "counts": contiguous(counts),
+        "starts": contiguous(starts),
         "num_seqs": num_seqs,
         "q_len": q_len,
         "capacity": capacity,
@@ -72,11 +92,13 @@ def quant_lightning_indexer(
         "query_scales": strided(query_scales, 3),
         "key_scales": strided(key_scales),
         "table": strided(table),
+        "mask": strided(mask),
         "plan": contiguous(plan) if planned else None,
         "num_heads": heads,
         "num_pages": key.shape[0],
         "PAGE_SIZE": None if table is None else key.shape[1],
         "SIZE": size,
+        "AS_TOPK": best is not None,
         "EMULATED": config.is_emulated(gpu, query.dtype),
         "PRECISION": dot_precision(query.dtype),
         "BLOCK_Q": tiles.block_q,
@@ -96,7 +118,7 @@ def quant_lightning_indexer(
         for first_head in range(0, heads if num_n_blocks else 0, tiles.block_h):
             scoring |= {"first_head": first_head, "ACCUMULATE": first_head > 0}
             launch(indexer_scores, programs, out.device, **common, **scoring)
-        launch(select_top_k, num_tokens, out.device, **common, **selecting)
+        launch(select_top_k, num_tokens, out.device, best=best, **common, **selecting)
 
 
 def quant_lightning_indexer_metadata(

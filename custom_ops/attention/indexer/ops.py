@@ -5,6 +5,7 @@ from opweld.custom_ops.runtime.registration import Op
 from opweld.fake_impls import indexer as fake
 
 lightning_indexer = Op(fake.lightning_indexer, reference.lightning_indexer, launchers.lightning_indexer)
+indexer_topk = Op(fake.indexer_topk, reference.indexer_topk, launchers.indexer_topk)
 quant_lightning_indexer = Op(
     fake.quant_lightning_indexer, reference.quant_lightning_indexer, launchers.quant_lightning_indexer
 )

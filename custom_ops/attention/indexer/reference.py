@@ -19,6 +19,35 @@ def lightning_indexer(query: Tensor, key: Tensor, weights: Tensor, *layout: Any,
     return quant_lightning_indexer(query, key, weights, None, None, *layout, **named)
 
 
+def indexer_topk(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    k: int,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    wide, entries = accumulator_dtype(query), torch.arange(key.shape[1], device=key.device)
+    qk = torch.einsum("bshd,bnd->bshn", query.to(wide), key.to(wide))
+    scores = (qk.relu() * weights.to(wide)[..., None]).sum(2)
+    if mask is not None:
+        scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask.to(wide)
+    if ends is not None:
+        scores = scores.where(entries < ends[..., None], -torch.inf)
+    ranked = scores
+    if starts is not None:
+        scores = scores.where(entries >= starts[..., None], -torch.inf)
+        # Ties go to the lower key, but hidden keys that lie far ahead of a query's run come after all others.
+        last = key.shape[1] if ends is None else ends.clamp(k, key.shape[1])
+        first = starts.clamp(max=last - k).clamp(min=0) // config.ROW_ALIGNMENT * config.ROW_ALIGNMENT
+        entries = (first[..., None] + entries) % max(key.shape[1], 1)
+        ranked = scores.gather(2, entries)
+    places = ranked.sort(descending=True, stable=True).indices[..., :k]
+    best = entries.expand_as(scores).gather(2, places).sort().values
+    return scores.gather(2, best), best.int()
+
+
 def quant_lightning_indexer(
     query: Tensor,
     key: Tensor,

@@ -7,7 +7,7 @@ maximum and a multiply-add for each element. The queries stay in shared memory a
 import triton
 import triton.language as tl
 
-from opweld.custom_ops.attention.indexer.visible import visible_to
+from opweld.custom_ops.attention.indexer.visible import start_of, visible_to
 from opweld.custom_ops.attention.kv_cache.paging import locate, pages_of
 from opweld.custom_ops.attention.sparse.plan import split_of_item
 from opweld.custom_ops.common.fp8 import decode_e4m3
@@ -30,10 +30,12 @@ def indexer_scores(
     query_scales: tl.tuple,
     key_scales: tl.tuple,
     table: tl.tuple,
+    mask: tl.tuple,
     plan: tl.tensor,
     query_lengths: tl.tensor,
     key_lengths: tl.tensor,
     counts: tl.tensor,
+    starts: tl.tensor,
     first_token: tl.tensor,
     num_tokens: tl.tensor,
     num_seqs: tl.tensor,
@@ -49,6 +51,7 @@ def indexer_scores(
     CAUSAL: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     SIZE: tl.constexpr,
+    AS_TOPK: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     EMULATED: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -58,7 +61,10 @@ def indexer_scores(
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Scores from BLOCK_H of the heads. With ACCUMULATE they are added to those of the heads before."""
+    """Scores from BLOCK_H of the heads. With ACCUMULATE they are added to those of the heads before.
+
+    AS_TOPK is for `indexer_topk`, which returns the scores, and ranks NaN first.
+    """
     num_q_blocks = tl.cdiv(num_tokens, BLOCK_Q)
     q_block, split, num_splits = split_of_item(tl.program_id(0), plan, num_q_blocks, tl.num_programs(0))
     if num_splits == 0:
@@ -67,9 +73,10 @@ def indexer_scores(
         q_block = num_q_blocks - 1 - q_block
     rows = q_block * BLOCK_Q + tl.arange(0, BLOCK_Q)
     placing = (query_lengths, key_lengths, counts, num_seqs, q_len, capacity, default_length, ratio)
-    owners, visible = visible_to(first_token + tl.minimum(rows, num_tokens - 1), *placing, VARLEN, CAUSAL)
-    # A query that sees no more than it may choose needs no scores.
-    visible = tl.where((rows < num_tokens) & (visible > top_k), visible, 0)
+    row_tokens = first_token + tl.minimum(rows, num_tokens - 1)
+    owners, visible = visible_to(row_tokens, *placing, VARLEN, CAUSAL)
+    # A query that sees no more than it may choose needs no scores to choose by.
+    visible = tl.where((rows < num_tokens) & (visible > (0 if AS_TOPK else top_k)), visible, 0)
 
     columns, offs_d = tl.arange(0, BLOCK_Q * BLOCK_H), tl.arange(0, BLOCK_D)[None, :]
     token = first_token + tl.minimum(q_block * BLOCK_Q + columns // BLOCK_H, num_tokens - 1)
@@ -83,20 +90,32 @@ def indexer_scores(
 
     for seq in range(tl.min(owners), tl.max(owners) + 1):
         seen = tl.where(owners == seq, visible, 0)
-        max_seen = tl.max(seen)
-        first_block, end_block = split_blocks(split, num_splits, tl.cdiv(max_seen, BLOCK_N))
-        for n_block in tl.range(first_block, end_block, num_stages=STAGES):
+        max_seen, skipped = tl.max(seen), 0
+        if starts is not None:
+            skipped = (
+                tl.minimum(tl.min(tl.where(seen > 0, start_of(starts, row_tokens), max_seen)), max_seen) // BLOCK_N
+            )
+        first_block, end_block = split_blocks(split, num_splits, tl.cdiv(max_seen, BLOCK_N) - skipped)
+        for n_block in tl.range(skipped + first_block, skipped + end_block, num_stages=STAGES):
             entries = n_block * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
             pages, slots, exists = _find(table, seq, n_block, max_seen, num_pages, PAGE_SIZE, BLOCK_N)
             keys = tl.load(address_4d(key, pages, slots, 0, offs_d), exists & (offs_d < SIZE), 0.0)
             qk = _qk(_operand(keys, EMULATED), queries, PRECISION)
-            weighted = tl.maximum(qk, 0).to(tl.float32) * weight[None, :]
+            weighted = tl.maximum(qk, 0, tl.PropagateNan.ALL).to(tl.float32) * weight[None, :]
             block_scores = tl.sum(weighted.reshape(BLOCK_N, BLOCK_Q, BLOCK_H), 2)
             if key_scales is not None:
                 block_scores *= load_float(address_2d(key_scales, pages, slots), exists)
             targets, is_scored = address_2d(scores, rows[None, :], entries), seen[None, :] > 0
             if ACCUMULATE:
                 block_scores += tl.load(targets, is_scored)
+            if mask is not None:
+                places = address_3d(mask, seq, row_tokens[None, :] % q_len, entries)
+                if mask[0].dtype.element_ty == tl.int1:
+                    block_scores = tl.where(tl.load(places, exists & is_scored, 0), block_scores, -INFINITY)
+                elif not ACCUMULATE:
+                    block_scores += load_float(places, exists & is_scored)
+            if not AS_TOPK:
+                block_scores = tl.where(block_scores == block_scores, block_scores, -INFINITY)
             tl.store(targets, tl.where(exists, block_scores, -INFINITY), is_scored)
 
 

@@ -8,22 +8,26 @@ bit of the threshold at a time. Ties and unlucky orders only make the list longe
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.attention.indexer import config
 from opweld.custom_ops.attention.indexer.scores import RUN_TIME_SIZES
-from opweld.custom_ops.attention.indexer.visible import visible_to
+from opweld.custom_ops.attention.indexer.visible import start_of, visible_to
 from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.tiles import address_2d
 
-_NO_RANK = tl.constexpr(-(2**31))
+_NO_RANK, _RANK_OF_NAN = tl.constexpr(-(2**31)), tl.constexpr(0x7F800001)
+_ALIGNMENT = tl.constexpr(config.ROW_ALIGNMENT)
 
 
 @triton.jit(do_not_specialize=RUN_TIME_SIZES)
 def select_top_k(
     out: tl.tensor,
+    best: tl.tensor,
     scores: tl.tuple,
     candidates: tl.tuple,
     query_lengths: tl.tensor,
     key_lengths: tl.tensor,
     counts: tl.tensor,
+    starts: tl.tensor,
     first_token: tl.tensor,
     num_tokens: tl.tensor,
     num_seqs: tl.tensor,
@@ -37,14 +41,21 @@ def select_top_k(
     BLOCK_N: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    """With `best`, which takes the chosen scores, hidden entries make up for too few visible ones. Else -1 does."""
     row, lanes = tl.program_id(0), tl.arange(0, LANES)
     placing = (query_lengths, key_lengths, counts, num_seqs, q_len, capacity, default_length, ratio)
     visible = visible_to(first_token + row, *placing, VARLEN, CAUSAL)[1]
     out += (first_token + row).to(tl.int64) * top_k
+    row_scores, listed, origin = address_2d(scores, row, 0), address_2d(candidates, row, 0), 0
+    if best is not None:
+        best += (first_token + row).to(tl.int64) * top_k
+        origin, visible = _widen(row_scores, lanes, start_of(starts, first_token + row), visible, top_k)
+        row_scores += origin
     if visible <= top_k:
-        tl.store(out + lanes, tl.where(lanes < visible, lanes, -1), lanes < top_k)
+        tl.store(out + lanes, tl.where(lanes < visible, origin + lanes, -1), lanes < top_k)
+        if best is not None:
+            tl.store(best + lanes, tl.load(row_scores + lanes, lanes < top_k), lanes < top_k)
         return
-    row_scores, listed = address_2d(scores, row, 0), address_2d(candidates, row, 0)
 
     lane_max = tl.full((BLOCK_N,), -INFINITY, tl.float32)
     for first in range(0, visible, BLOCK_N):
@@ -68,16 +79,32 @@ def select_top_k(
         chosen, chosen_ranks = _load_listed(row_scores, listed, first + lanes, length)
         is_tie = chosen_ranks == threshold
         is_kept = (chosen_ranks > threshold) | (is_tie & (tl.cumsum(is_tie.to(tl.int32)) <= ties_left))
-        tl.store(out + (written - 1 + tl.cumsum(is_kept.to(tl.int32))), chosen, is_kept)
+        places = written - 1 + tl.cumsum(is_kept.to(tl.int32))
+        tl.store(out + places, origin + chosen, is_kept)
+        if best is not None:
+            tl.store(best + places, _score_of(chosen_ranks), is_kept)
         ties_left -= tl.sum(is_tie.to(tl.int32))
         written += tl.sum(is_kept.to(tl.int32))
 
 
 @triton.jit
+def _widen(
+    row_scores: tl.tensor, lanes: tl.tensor, start: tl.tensor, end: tl.tensor, top_k: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The origin and length of a run of `top_k` entries or more around the visible ones. It scores the others."""
+    last = tl.maximum(end, top_k)
+    origin = tl.minimum(start, last - top_k) // _ALIGNMENT * _ALIGNMENT
+    tl.store(row_scores + origin + lanes, -INFINITY, origin + lanes < tl.minimum(start, end))
+    tl.store(row_scores + end + lanes, -INFINITY, end + lanes < last)
+    tl.debug_barrier()
+    return origin, last - origin
+
+
+@triton.jit
 def _load_block(row_scores: tl.tensor, first: tl.tensor, visible: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
-    """Rows are padded to multiples of 16, so a mask that is as coarse lets the load be in vectors."""
+    """Rows are padded to the alignment, so a mask that is as coarse lets the load be in vectors."""
     entries = first + tl.arange(0, BLOCK_N)
-    block = tl.load(row_scores + entries, entries < tl.cdiv(visible, 16) * 16)
+    block = tl.load(row_scores + entries, entries < tl.cdiv(visible, _ALIGNMENT) * _ALIGNMENT)
     return tl.where(entries < visible, block, -INFINITY)
 
 
@@ -118,8 +145,8 @@ def _count_from(
 
 @triton.jit
 def _rank_of(scores: tl.tensor) -> tl.tensor:
-    """Integers in the order of the scores. Both zeros have one rank, and NaN has that of minus infinity."""
-    bits = tl.where(scores == scores, scores, -INFINITY).to(tl.int32, bitcast=True)
+    """Integers in the order of the scores. Both zeros have one rank, and NaN has the highest."""
+    bits = tl.where(scores == scores, scores.to(tl.int32, bitcast=True), _RANK_OF_NAN)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 

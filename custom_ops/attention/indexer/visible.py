@@ -39,3 +39,9 @@ def visible_to(
         length = tl.maximum(default_length, used) if key_lengths is None else clipped(tl.load(key_lengths + seq))
         visible = (tl.maximum(length - (used - index - 1), 0) if CAUSAL else length) // ratio
     return seq, tl.where((index >= 0) & (index < used), tl.minimum(visible, capacity), 0)
+
+
+@triton.jit
+def start_of(starts: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """The first entry that a query sees."""
+    return token * 0 if starts is None else clipped(tl.load(starts + token))

@@ -84,6 +84,21 @@ def _sample_mla(draw: Draw) -> Arguments:
     }
 
 
+def _sample_sparse_mla(draw: Draw) -> Arguments:
+    heads, size, rotary = draw.choice((17, 512, 64), (3, 40, 8))
+    tokens, length = draw.choice((2, 1), (1, 3), (2, 0)), draw.choice(70, 2, 0)
+    cache, table = _sample_cache(draw, tokens[0], length, size, False)
+    return {
+        "q_nope": draw.floats((*tokens, heads, size)),
+        "q_rope": draw.floats((*tokens, heads, rotary)),
+        "kv_cache": cache,
+        "pe_cache": draw.floats((*cache.shape[:3], rotary)),
+        "indices": draw.integers((*tokens, 1, draw.choice(20, 140, 0)), -2, length + 1),
+        "softmax_scale": 0.07,
+        "block_table": table,
+    }
+
+
 def _sample_plan(draw: Draw) -> Arguments:
     batch, q_len = draw.choice((5, 1), (3, 4), (120, 1), (384, 1), (1, 400), (2, 0))
     return _sample_lengths(draw, batch, batch * q_len, draw.choice(2000, 10**6)) | {
@@ -173,6 +188,27 @@ def _mla_cost(arguments: Arguments) -> Cost:
     )
 
 
+def _sparse_mla(device: torch.device, batch: int, q_len: int, length: int) -> Arguments:
+    """A layer of DeepSeek-V3.2, for the last tokens of each sequence."""
+    chosen = torch.rand(batch, q_len, 1, length - q_len, device=device).topk(2048).indices
+    return {
+        "q_nope": normal(device, batch, q_len, 128, 512),
+        "q_rope": normal(device, batch, q_len, 128, 64),
+        "kv_cache": normal(device, batch, length, 1, 512),
+        "pe_cache": normal(device, batch, length, 1, 64),
+        "indices": chosen.sort().values.int(),
+        "softmax_scale": 192**-0.5,
+    }
+
+
+def _sparse_mla_cost(arguments: Arguments) -> Cost:
+    q, rotary, indices = (arguments[name] for name in ("q_nope", "q_rope", "indices"))
+    caches = (arguments["kv_cache"], arguments["pe_cache"])
+    key_bytes = min(indices.numel() * bytes_of(*(cache[0, 0] for cache in caches)), bytes_of(*caches))
+    operations = 2 * indices.numel() * q.shape[2] * (2 * q.shape[3] + rotary.shape[3])
+    return Cost(bytes_of(q, q, rotary, indices) + key_bytes, operations)
+
+
 def _plan(device: torch.device) -> Arguments:
     return {
         "seqused_kv": torch.tensor(RAGGED, device=device),
@@ -203,7 +239,21 @@ CASES = (
             "ragged-r128": partial(_flash, lengths=RAGGED, ratio=128, top_k=None, planned=True),
             "ragged-r4": partial(_flash, lengths=RAGGED, top_k=None, planned=True),
         },
+        differentiable=("q", "ori_kv", "cmp_kv", "sinks"),
+        forward_only=("decode-b128-top512", "ragged-r128", "ragged-r4"),
         measure=_attention_cost,
+        exemptions=(SKIPS_HIDDEN_KEYS,),
+    ),
+    OpCase.of(
+        ops.sparse_mla,
+        _sample_sparse_mla,
+        {
+            "prefill-1024x32768": partial(_sparse_mla, batch=1, q_len=1024, length=32768),
+            "decode-b64-32768": partial(_sparse_mla, batch=64, q_len=1, length=32768),
+        },
+        differentiable=("q_nope", "q_rope", "kv_cache", "pe_cache"),
+        forward_only=("decode-b64-32768",),
+        measure=_sparse_mla_cost,
         exemptions=(SKIPS_HIDDEN_KEYS,),
     ),
     OpCase.of(

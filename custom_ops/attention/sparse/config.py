@@ -7,7 +7,7 @@ import torch
 from opweld.custom_ops.attention.sparse.plan import Work, plan_items
 from opweld.custom_ops.runtime.devices import DeviceInfo
 from opweld.custom_ops.runtime.gluon_internals import GLUON
-from opweld.custom_ops.runtime.launch import ceil_div
+from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 from opweld.fake_impls.paging import MAX_POSITIONS
 
 
@@ -19,6 +19,20 @@ class Tiles:
     num_stages: int
     maxnreg: int | None = None
 
+
+@dataclass(frozen=True)
+class BackwardTiles:
+    """Of heads, slots and channels, and the step along whichever of those a product sums."""
+
+    block_m: int
+    block_n: int
+    block_d: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+
+
+BACKWARD_SCRATCH_BYTES = 512 << 20
 
 # The producer has four more warps. The twelve start with equal shares of the registers, and then trade them.
 WARPGROUPS = Tiles(64, 64, 8, 2, maxnreg=168)
@@ -35,6 +49,18 @@ def tiles_of(
     if gpu.is_hopper and is_regular and heads > 16 and GLUON.is_on:
         return WARPGROUPS
     return Tiles(16, 32 if gpu.is_hopper else 16, 4, 2)
+
+
+def backward_tiles(gpu: DeviceInfo, dtype: torch.dtype, heads: int) -> BackwardTiles:
+    if dtype == torch.float32:
+        return BackwardTiles(16, 32, 32, 32, 4, 2)
+    block_m = min(power_of_two_above(heads, least=16), 128 if gpu.is_hopper else 64)
+    return BackwardTiles(block_m, 128, 128, 64 if gpu.is_hopper else 32, 8 if block_m == 128 else 4, 3)
+
+
+def backward_chunk(dtype: torch.dtype, heads: int, slots: int, size: int) -> int:
+    """How many tokens are differentiated at a time."""
+    return max(BACKWARD_SCRATCH_BYTES // (slots * (heads * 2 * (4 + dtype.itemsize) + size * dtype.itemsize)), 1)
 
 
 def even_items(gpu: DeviceInfo, tokens: int, heads: int, max_keys: int) -> int:

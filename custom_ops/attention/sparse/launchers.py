@@ -80,6 +80,32 @@ def mla_decode(
     _attend(*outputs, q_nope, window, None, (q_rope, _readable(pe_cache)), None, plan, window.capacity, selection)
 
 
+def sparse_mla(
+    out: Tensor,
+    q_nope: Tensor,
+    q_rope: Tensor,
+    kv_cache: Tensor,
+    pe_cache: Tensor,
+    indices: Tensor,
+    scale: float,
+    table: Tensor | None,
+) -> None:
+    """The listed rows are the kernels' entries, beside a window that holds nothing."""
+    if out.numel() == 0 or indices.numel() == 0:
+        out.zero_()
+        return
+    cache, lists, (batch, q_len) = _Cache(_readable(kv_cache), table), indices.flatten(0, 2), q_nope.shape[:2]
+    selection: dict[str, Any] = {"mask": None, "cu_seqlens": None, "window_left": -1, "ratio": 1, "scale": scale}
+    selection |= {
+        "indices": (*(strided(lists) or ()), lists.shape[1]),
+        # These tell the kernels which lists may be mostly padding, as those of a prompt's first queries are.
+        "counts": lists.amax(1).clamp_(max=cache.capacity).add_(1),
+        "lengths": lists.new_full((batch,), q_len),
+    }
+    rotary = (q_rope.flatten(0, 1), _readable(pe_cache))
+    _attend(out, None, q_nope.flatten(0, 1), cache, cache, rotary, None, None, lists.shape[1], selection)
+
+
 def attention_metadata(
     plan: Tensor, lengths: Tensor, num_tokens: int, heads: int, cu_seqlens: Tensor | None, *work: Any
 ) -> None:

@@ -9,9 +9,9 @@ from opweld.fake_impls.paging import MAX_POSITIONS, PLAN_SIZE
 
 def locate_tokens(num_tokens: int, lengths: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each token's sequence and position, which is negative for a token of no sequence."""
-    token, num_seqs = torch.arange(num_tokens, device=lengths.device), len(lengths)
+    token, num_seqs = torch.arange(num_tokens, device=lengths.device), lengths.shape[0]
     if cu_seqlens is None:
-        bounds = torch.arange(num_seqs + 1, device=lengths.device) * (num_tokens // max(num_seqs, 1))
+        bounds = torch.arange(num_seqs + 1, device=lengths.device) * (num_tokens // torch.sym_max(num_seqs, 1))
     else:
         bounds = cu_seqlens.long().clamp(0, MAX_POSITIONS)
     sequence = (token[:, None] >= bounds[1:-1]).sum(1)  # Inductor cannot `searchsorted` a slice.

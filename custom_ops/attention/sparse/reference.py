@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opweld.custom_ops.attention.sparse import config, fp8_reference
-from opweld.custom_ops.attention.sparse.plan_reference import locate_tokens, make_plan
+from opweld.custom_ops.attention.sparse import config, fp8_reference, visible_rows
+from opweld.custom_ops.attention.sparse.plan_reference import make_plan
 from opweld.custom_ops.runtime.devices import device_info
+from opweld.custom_ops.runtime.registration import reference_gradients
 from opweld.fake_impls.checks import accumulator_dtype
 from opweld.fake_impls.paging import capacity_of
 
@@ -29,26 +30,11 @@ def sparse_attn_sharedkv(
     cmp_counts: Tensor | None = None,
 ) -> Tensor:
     """The caches may hold FP8 rows."""
-    queries, capacity = q.flatten(0, -3), capacity_of(ori_kv, ori_block_table)
-    if seqused_kv is None:
-        seqused_kv = torch.full(
-            (len(ori_kv if ori_block_table is None else ori_block_table),), capacity, device=q.device
-        )
-    sequences, positions = (x[:, None] for x in locate_tokens(len(queries), seqused_kv, cu_seqlens_q))
-    rows = (positions - ori_win_left).clamp(min=0) + torch.arange(min(ori_win_left + 1, capacity), device=q.device)
-    wanted = rows <= positions
-    if ori_mask is not None:
-        wanted = wanted & ori_mask.flatten(0, -2).gather(1, (rows - positions).clamp(max=0) + ori_win_left)
-    keys, visible = gather_rows(ori_kv, ori_block_table, sequences, rows, wanted)
-    keys = _decoded(keys, q)
-    if cmp_kv is not None:
-        counts = (positions + 1) // cmp_ratio if cmp_counts is None else cmp_counts.reshape(-1, 1)
-        if cmp_sparse_indices is None:
-            entries = torch.arange(capacity_of(cmp_kv, cmp_block_table), device=q.device).expand(len(queries), -1)
-        else:
-            entries = cmp_sparse_indices.flatten(0, -2).long()
-        more, seen = gather_rows(cmp_kv, cmp_block_table, sequences, entries, (entries < counts) & (positions >= 0))
-        keys, visible = torch.cat([keys, _decoded(more, q)], 1), torch.cat([visible, seen], 1)
+    queries, tables = q.flatten(0, -3), (ori_block_table, cmp_block_table)
+    placing = (cu_seqlens_q, seqused_kv, cmp_ratio, ori_win_left, ori_mask, cmp_counts)
+    parts = visible_rows.window_and_entries(len(queries), ori_kv, cmp_kv, cmp_sparse_indices, *tables, *placing)
+    rows, seen = zip(*(gather_rows(*part) for part in parts), strict=True)
+    keys, visible = torch.cat([_decoded(each, q) for each in rows], 1), torch.cat(seen, 1)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     return _attend(queries, keys, keys, visible, scale, sinks)[0].reshape(q.shape)
 
@@ -69,6 +55,31 @@ def mla_decode(
     latents, visible = gather_rows(kv_cache, block_table, sequences, rows, wanted)
     keys = torch.cat([latents, gather_rows(pe_cache, block_table, sequences, rows, wanted)[0]], 2)
     return _attend(torch.cat([q_nope, q_rope], 2), keys, latents, visible, softmax_scale, None)
+
+
+def sparse_mla(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    kv_cache: Tensor,
+    pe_cache: Tensor,
+    indices: Tensor,
+    softmax_scale: float,
+    block_table: Tensor | None = None,
+) -> Tensor:
+    latents, visible = gather_rows(*visible_rows.listed(kv_cache, block_table, indices))
+    keys = torch.cat([latents, gather_rows(*visible_rows.listed(pe_cache, block_table, indices))[0]], 2)
+    queries = torch.cat([q_nope, q_rope], 3).flatten(0, 1)
+    return _attend(queries, keys, latents, visible, softmax_scale, None)[0].reshape(q_nope.shape)
+
+
+def sparse_attn_backward(
+    grad_out: Tensor, q: Tensor, kv: Tensor, slots: Tensor, sinks: Tensor | None, scale: float
+) -> tuple[Tensor | None, ...]:
+    def forward(q: Tensor, kv: Tensor, sinks: Tensor | None) -> Tensor:
+        keys, visible = gather_rows(kv[None, :, None], None, slots.new_zeros(()), slots, slots >= 0)
+        return _attend(q, keys, keys[..., : grad_out.shape[2]], visible, scale, sinks)[0]
+
+    return reference_gradients(forward, (q, kv, sinks), (grad_out,))
 
 
 def attention_metadata(
@@ -111,6 +122,8 @@ def _attend(
     if sinks is not None:
         logits[..., -1] = sinks
     lse = logits.logsumexp(2, keepdim=True)
-    # A softmax is more exact than the exponentials of the scores less their log-sum-exp.
-    p = torch.where(lse == -torch.inf, 0, logits.softmax(2)[..., :-1])
+    # A softmax is more exact than the exponentials of the scores less their log-sum-exp. That of a row which sees
+    # nothing would be NaN, and so would its gradient.
+    is_blind = lse == -torch.inf
+    p = torch.where(is_blind, 0, logits.masked_fill(is_blind, 0).softmax(2)[..., :-1])
     return p.to(values.dtype) @ values, lse[..., 0]

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opweld.custom_ops.attention.compressor.reference import from_projections
+from opweld.hf.deepseek_v4 import obstacles
 from opweld.hf.deepseek_v4.cache import CompressedCache, CompressedLayer
 from opweld.hf.deepseek_v4.reach import Reach
 
@@ -34,16 +36,17 @@ def attend(
         entries = _compress(compressor, "compressor", tokens, reach, kept)
         counts = (reach.seen if indexer is None else reach.seen_by_indexer) // ratio
         if indexer is not None:
-            index_tables = indexer.rotary_emb(x, position_ids=position_ids, layer_type="compress")
-            queries = indexer.q_b_proj(latent).view(*x.shape[:2], -1, indexer.head_dim)
-            chosen = torch.ops.opweld.lightning_indexer(
-                rotate(queries, *index_tables, _HEAD_AXIS),
-                _compress(indexer, "indexer", tokens, reach, kept),
-                _head_weights(indexer.scorer, x),
-                sparse_count=indexer.index_topk,
-                cmp_ratio=ratio,
-                cmp_counts=counts,
-            )
+            with torch.no_grad():
+                index_tables = indexer.rotary_emb(x, position_ids=position_ids, layer_type="compress")
+                queries = indexer.q_b_proj(latent).view(*x.shape[:2], -1, indexer.head_dim)
+                chosen = torch.ops.opweld.lightning_indexer(
+                    rotate(queries, *index_tables, _HEAD_AXIS),
+                    _compress(indexer, "indexer", tokens, reach, kept),
+                    _head_weights(indexer.scorer, x),
+                    sparse_count=indexer.index_topk,
+                    cmp_ratio=ratio,
+                    cmp_counts=counts,
+                )
 
     out = torch.ops.opweld.sparse_attn_sharedkv(
         q,
@@ -77,10 +80,14 @@ def _compress(compressor: Any, name: str, tokens: Tensor, reach: Reach, kept: Co
     cos, sin = compressor.rotary_emb(tokens, position_ids=numbers * ratio, layer_type="compress")
     if cos.shape[-1] < rotary:  # older releases give an angle for each pair
         cos, sin = cos.repeat_interleave(2, -1), sin.repeat_interleave(2, -1)
-    entries = torch.ops.opweld.compressor(
+    layers = (compressor.kv_proj, compressor.gate_proj)
+    if obstacles.suits_the_op(compressor, tokens):
+        compress, projections = torch.ops.opweld.compressor, [layer.weight.to(tokens.dtype) for layer in layers]
+    else:
+        compress, projections = from_projections, [layer(tokens).flatten(0, 1).float() for layer in layers]
+    entries = compress(
         tokens,
-        compressor.kv_proj.weight.to(tokens.dtype),
-        compressor.gate_proj.weight.to(tokens.dtype),
+        *projections,
         None if kept is None else kept.state(name, tokens, windows * ratio, 2 * width),
         compressor.position_bias,
         compressor.kv_norm.weight,

@@ -13,6 +13,11 @@ from opweld.graph_passes.repeats.sizes import resident, tie_sizes
 from opweld.hf.cache import Layer, StepCache, lasting_tensors
 
 
+def _held(tensor: Tensor, varying: Sequence[int] = (0,)) -> Tensor:
+    """A graph makes a tensor only for a cache that its caller keeps, on which no step is recorded."""
+    return tensor if torch.compiler.is_compiling() else resident(tensor, varying)
+
+
 def _slide(history: Tensor, new: Tensor) -> Tensor:
     """Both, joined along the tokens. `history` then holds the latest of them."""
     joined = torch.cat((history, new), 1)
@@ -23,12 +28,13 @@ def _slide(history: Tensor, new: Tensor) -> Tensor:
 class CompressedLayer(Layer):
     """The keys of a sliding window, and by name each compressor's entries and the tokens that it has yet to pool.
 
-    Each tensor is allocated when it is first needed, which is in an eager call.
+    Each tensor is allocated when it is first needed.
     """
 
     def __init__(self, capacity: int, window: int) -> None:
         super().__init__(capacity)
         self.window, self.ratio = window, 1
+        self.cumulative_length = None  # The cache counts for all its layers.
         self.entries: dict[str, Tensor] = {}
         self.states: dict[str, Tensor] = {}
 
@@ -41,20 +47,20 @@ class CompressedLayer(Layer):
 
     def with_window(self, keys: Tensor) -> Tensor:
         if self.keys is None:
-            self.keys = resident(keys.new_zeros(len(keys), self.window - 1, *keys.shape[2:]))
+            self.keys = _held(keys.new_zeros(len(keys), self.window - 1, *keys.shape[2:]))
             self.is_initialized = True
         return _slide(self.keys, keys)
 
     def state(self, name: str, x: Tensor, rows: int, width: int) -> Tensor:
         if name not in self.states:
-            self.states[name] = resident(x.new_zeros(len(x), rows, width, dtype=torch.float32))
+            self.states[name] = _held(x.new_zeros(len(x), rows, width, dtype=torch.float32))
         return self.states[name]
 
     def with_entries(self, name: str, new: Tensor, numbers: Tensor, ratio: int) -> Tensor:
         """Rows that hold no entry yet are overwritten later, and a spare row takes those past the end."""
         if name not in self.entries:
             self.ratio = ratio
-            self.entries[name] = resident(new.new_zeros(len(new), self._rows, new.shape[2]), (0, 1))
+            self.entries[name] = _held(new.new_zeros(len(new), self._rows, new.shape[2]), (0, 1))
         entries = self.entries[name]
         sequences = torch.arange(len(new), device=new.device)[:, None]
         return entries.index_put_((sequences, numbers.clamp(max=entries.shape[1] - 1)), new)
@@ -62,7 +68,12 @@ class CompressedLayer(Layer):
     def grow(self, capacity: int) -> None:
         self.max_cache_len = capacity
         for name, entries in self.entries.items():
-            self.entries[name] = resident(F.pad(entries, (0, 0, 0, self._rows - entries.shape[1])), (0, 1))
+            self.entries[name] = _held(F.pad(entries, (0, 0, 0, self._rows - entries.shape[1])), (0, 1))
+
+    def renew(self, capacity: int) -> None:
+        self.grow(capacity)
+        self.keys = None if self.keys is None else self.keys.clone()
+        self.states = {name: state.clone() for name, state in self.states.items()}
 
     def reset(self) -> None:
         for tensor in self.tensors:
@@ -84,23 +95,32 @@ class CompressedCache(StepCache):
         Cache.__init__(self, [CompressedLayer(capacity, config.sliding_window) for _ in config.layer_types])
         self.format, self.is_kept = "16-bit", False
         self._set_capacity(capacity)
-        self.length = resident(torch.zeros((), dtype=torch.int64, device=device))
-        self.compressed = resident(torch.zeros(batch, dtype=torch.int64, device=device))
+        self.length = _held(torch.zeros((), dtype=torch.int64, device=device))
+        self.compressed = _held(torch.zeros(batch, dtype=torch.int64, device=device))
         """How many tokens of each sequence the compressors have taken."""
-        self.is_real = resident(torch.zeros(batch, config.sliding_window - 1, dtype=torch.bool, device=device))
+        self.is_real = _held(torch.zeros(batch, config.sliding_window - 1, dtype=torch.bool, device=device))
         """Which keys of the window exist, and are not padding."""
 
     def advance(self, is_real: Tensor, compressed: Tensor) -> Tensor:
         """Counts a call's tokens. Returns `is_real` with that of the window before it."""
         if self.is_kept:  # Otherwise `generate()` has made room beforehand.
-            self._make_room_for(is_real.shape[1])
+            self._renew(self.capacity + is_real.shape[1])
         self.length.add_(is_real.shape[1])
         self.compressed.add_(compressed)
         return _slide(self.is_real, is_real)
 
-    @torch.compiler.disable
-    def _make_room_for(self, tokens: int) -> None:
-        self.make_room(int(self.length) + tokens)
+    def _renew(self, capacity: int) -> None:
+        """Like transformers' caches, a kept one gets new tensors in each call.
+
+        So it need not read its length to make room, and autograd or inference mode may have a claim on the old ones.
+        """
+        for layer in self.layers:
+            layer.renew(capacity)
+        self._set_capacity(capacity)
+        self.length, self.compressed, self.is_real = (x.clone() for x in (self.length, *self._by_sequence))
+
+    def _set_capacity(self, capacity: int) -> None:
+        self.capacity = capacity
 
     def tie_sizes(self) -> None:
         """After the model, since a layer must be the first to reach its own tensors."""
@@ -145,7 +165,7 @@ class CompressedCache(StepCache):
 
     def batch_select_indices(self, indices: Any) -> None:
         with lasting_tensors():
-            chosen = {id(tensor): resident(tensor[indices]) for tensor in self._tensors}
+            chosen = {id(tensor): _held(tensor[indices]) for tensor in self._tensors}
             vars(self).update(copy.deepcopy(vars(self), chosen))
 
     def reset(self) -> None:

@@ -21,8 +21,8 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 def in_call(decoder: Any, call: dict[str, Any]) -> str | None:
     tokens, mask, cache = tokens_in(call), call.get("attention_mask"), cache_in(call)
     resumes = isinstance(cache, CompressedCache)
-    if _needs_gradient(decoder, tokens):
-        return NEEDS_GRADIENT
+    if resumes and _checkpoints(decoder):
+        return "it has gradient checkpointing, which would write to the cache twice"
     if any(layer.self_attn.training and layer.self_attn.attention_dropout > 0 for layer in decoder.layers):
         return "it has dropout"
     if call.get("output_attentions", decoder.config.output_attentions):
@@ -31,9 +31,20 @@ def in_call(decoder: Any, call: dict[str, Any]) -> str | None:
         return "it is given a dense mask, and not a padding mask"
     if mask is not None and (len(mask) != len(tokens) or not (resumes or mask.shape[1] == tokens.shape[1])):
         return "its padding mask is not of the shape of its tokens"
-    if not resumes and (cache is not None or _makes_cache(decoder, call)):
-        return "it keeps transformers' own cache (pass use_cache=False, or generate through opweld.accelerate)"
+    if not resumes and cache is not None:
+        return "it is given transformers' own cache (pass none, or generate through opweld.accelerate)"
     return None
+
+
+def makes_cache(decoder: Any, call: dict[str, Any]) -> bool:
+    wanted = decoder.config.use_cache if call.get("use_cache") is None else call["use_cache"]
+    return wanted and cache_in(call) is None and not _checkpoints(decoder)
+
+
+def suits_the_op(compressor: Any, tokens: Tensor) -> bool:
+    """That has no gradient, and takes the weights of the two projections in place of calling them."""
+    projections = (compressor.kv_proj, compressor.gate_proj)
+    return all(map(_is_plain_linear, projections)) and not _needs_gradient(compressor, tokens)
 
 
 def in_hyper_connection(module: Any, streams: Tensor) -> str | None:
@@ -52,8 +63,8 @@ def _needs_gradient(module: nn.Module, operand: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (operand, *module.parameters()))
 
 
-def _makes_cache(decoder: Any, call: dict[str, Any]) -> bool:
-    return decoder.config.use_cache if call.get("use_cache") is None else call["use_cache"]
+def _checkpoints(decoder: Any) -> bool:
+    return decoder.training and decoder.gradient_checkpointing
 
 
 def in_model(decoder: Any) -> str | None:
@@ -78,19 +89,20 @@ def _in_layer(attention: Any, device: torch.device) -> str | None:
     indexer = getattr(attention.compressor, "indexer", None)
     for compressor in (attention.compressor, indexer):
         if compressor is not None and not _can_be_bypassed(compressor):
-            return "a part of a compressor is hooked, replaced or quantised"
+            return "a part of a compressor is hooked or replaced"
     if indexer is not None and not _is_untouched(indexer.scorer):
         return "an indexer's scorer is hooked or replaced"
     return None
 
 
 def _can_be_bypassed(compressor: Any) -> bool:
-    projections = (compressor.kv_proj, compressor.gate_proj)
-    return all(map(_is_untouched, (compressor, compressor.kv_norm))) and all(map(_is_plain_linear, projections))
+    """A hook on a projection would see the tokens padded, and in another order."""
+    projections = (*compressor.kv_proj.modules(), *compressor.gate_proj.modules())
+    return all(map(_is_untouched, (compressor, compressor.kv_norm))) and not any(map(has_hooks, projections))
 
 
 def _is_plain_linear(module: Any) -> bool:
-    return type(module) is nn.Linear and module.bias is None and _is_plain(module.weight) and not has_hooks(module)
+    return type(module) is nn.Linear and module.bias is None and _is_plain(module.weight)
 
 
 def _is_stock(module: nn.Module) -> bool:

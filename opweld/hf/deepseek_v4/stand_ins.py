@@ -48,13 +48,19 @@ def _parameters(forward: Method) -> tuple[str, ...]:
 
 def _model_forward(original: Method) -> Method:
     parameters = _parameters(original)
+    cache_argument = "cache" if "cache" in parameters else "past_key_values"
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = dict(zip(parameters, args, strict=False)) | kwargs
         if tokens_in(call) is None or not _runs_on_ops(self, call):
             return original(self, *args, **kwargs)
+        if is_new := obstacles.makes_cache(self, call):
+            tokens = tokens_in(call)
+            call[cache_argument] = CompressedCache(self.config, *tokens.shape[:2], tokens.device)
         outputs = original(self, **with_reach(call, self.config, _skips_padding()))
-        if isinstance(cache := cache_in(call), CompressedCache):
+        if is_new:
+            call[cache_argument].is_kept = True
+        elif isinstance(cache := cache_in(call), CompressedCache) and not cache.is_kept:
             cache.tie_sizes()
         return outputs
 
@@ -64,7 +70,7 @@ def _model_forward(original: Method) -> Method:
 def _runs_on_ops(decoder: Any, call: dict[str, Any]) -> bool:
     if isinstance(cache_in(call), CompressedCache):
         if reason := obstacles.in_call(decoder, call):
-            raise ValueError(f"opweld: the cache of an accelerated DeepSeek-V4 cannot serve this call: {reason}")
+            raise ValueError(f"opweld: the cache of a compiled DeepSeek-V4 cannot serve this call: {reason}")
         return True
     if not torch.compiler.is_dynamo_compiling() or not capture.is_for_us():
         return False

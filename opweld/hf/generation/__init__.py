@@ -24,6 +24,7 @@ from opweld.hf.generation.masks import CACHE_ARGUMENT
 from opweld.hf.generation.refusals import compresses, makes_own_masks, refusal, refusal_of_call
 from opweld.hf.generation.repeating import runs_no_callers_code
 from opweld.hf.generation.sampling import fused_sampling
+from opweld.hf.indexed_cache import IndexedCache, has_indexer
 from opweld.hf.interfaces import attention
 from opweld.hf.kept_cache import GenerationCache
 from opweld.hf.methods import Method, method_wrapped, original, replace_method, restore_method, stands_in
@@ -114,7 +115,7 @@ class Generation:
     def _empty_cache(self, format: str, batch: int) -> StepCache:
         if compresses(self.model):
             return CompressedCache(self.model.config, batch, 1, self.model.device)
-        return StepCache(self.model.config, 1, format)
+        return (IndexedCache if has_indexer(self.model.config) else StepCache)(self.model.config, 1, format)
 
     def _new_cache(self, format: str, batch: int) -> StepCache:
         """Has room for one token, which tells each layer its shapes and its device, and leaves the model as it was."""

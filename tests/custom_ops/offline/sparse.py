@@ -27,19 +27,26 @@ def mla():
     return queries | {"kv_cache": blank(200, 64, 1, 512), "pe_cache": blank(200, 64, 1, 64)}
 
 
+def sparse_mla(tokens):
+    queries = {"q_nope": blank(1, tokens, 128, 512), "q_rope": blank(1, tokens, 128, 64), "softmax_scale": 0.1}
+    caches = {"kv_cache": blank(1, 4096, 1, 512), "pe_cache": blank(1, 4096, 1, 64)}
+    return queries | caches | {"indices": INDICES(1, tokens, 1, 256)}
+
+
 def write():
     return {"x": blank(8, 512), "kv_cache": blank(2, 16, 1, 640, dtype=torch.uint8), "slot_mapping": INDICES(8)}
 
 
 CALLS = {
-    "sparse": ("sparse_attn_sharedkv", partial(attention, 400), False),
-    "sparse-float32": ("sparse_attn_sharedkv", partial(attention, 400, torch.float32), False),
+    "sparse": ("sparse_attn_sharedkv", partial(attention, 400), True),
+    "sparse-float32": ("sparse_attn_sharedkv", partial(attention, 400, torch.float32), True),
     "sparse-fp8": ("kv_quant_sparse_attn_sharedkv", partial(attention, 4, quantized=True), False),
     "sparse-plan": (
         "sparse_attn_sharedkv_metadata",
         lambda: {"seqused_kv": INDICES(4), "num_tokens": 4, "num_heads": 64},
         False,
     ),
+    "sparse-mla": ("sparse_mla", partial(sparse_mla, 80), True),
     "sparse-write": ("kv_compress_epilog", write, False),
     "mla": ("mla_decode", mla, False),
 }
