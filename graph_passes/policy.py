@@ -135,10 +135,10 @@ def keys_worth_gathering(*, listed: int, latent_channels: int, head_channels: in
     return max(4 * listed * latent_channels // (3 * head_channels) * (2 if trains else 1), LONG_ATTENTION)
 
 
-def sparse_attention(setting: Setting, *, is_long: bool) -> str | None:
+def sparse_attention(setting: Setting, *, pays: bool) -> str | None:
     if setting.dtype not in TENSOR_CORE_DTYPES:
         return "only float16 and bfloat16 attention gains"
-    return None if is_long else "at this length, attention under a mask is faster than gathering each query's keys"
+    return None if pays else "at this length, attention under a mask is faster than gathering each query's keys"
 
 
 def cross_entropy(setting: Setting, *, logits: int) -> str | None:

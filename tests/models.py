@@ -91,6 +91,7 @@ CONFIGS = {
     "bloom": _TOKENS | {"hidden_size": 64, "n_layer": 2, "n_head": 4},
     "bert": _BASE,
 }
+INDEXED = ("deepseek_v32", "glm_moe_dsa")
 
 
 def tiny_model(family, *, attention=None, experts=None, dtype=torch.float32, device="cpu", **overrides):

@@ -96,6 +96,15 @@ class Effects:
         """Nodes of one region run under the same grad, autocast and inference modes."""
         return bisect.bisect_left(self._switches, node)
 
+    def has_same_modes(self, a: Node, b: Node) -> bool:
+        """Also across whole blocks of `no_grad`. Dynamo records a setting of the grad mode only if that changes it."""
+        first, last = sorted(map(self.region, (a, b)))
+        between = self._switches[first:last]
+        return len(between) % 2 == 0 and all(
+            spelling_of(enter) == spelling_of(leave) == "_set_grad_enabled" and enter.args != leave.args
+            for enter, leave in zip(between[::2], between[1::2], strict=True)
+        )
+
     def end_of_region(self, node: Node) -> Node:
         """The first node past this one's region."""
         following = self._switches[self.region(node) :]

@@ -159,7 +159,7 @@ def _insertion_point(match: Match, dead: set[Node], inputs: set[Node]) -> Node:
 def _check_modes(span: set[Node], before: Node, effects: Effects) -> None:
     """The op runs in one mode. Moving data is the same in all of them, unless it cuts off a gradient."""
     for node in span:
-        if effects.region(node) != effects.region(before) and (not _is_cheap(node) or _cuts_gradient(node)):
+        if not effects.has_same_modes(node, before) and (not _is_cheap(node) or _cuts_gradient(node)):
             raise Decline("the grad, autocast or inference mode changes within it")
 
 

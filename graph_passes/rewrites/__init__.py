@@ -30,6 +30,7 @@ from opweld.graph_passes.rewrites import (
     rope,
     router,
     scaled,
+    sparse_attention,
     unused_rows,
 )
 
@@ -42,7 +43,7 @@ from opweld.graph_passes.rewrites import (
 _DELTA_NET = (conv, delta_gates, gated_delta, gated_norm)
 _MOE = (router, experts, dense_experts, quantized_experts)
 _ATTENTION = (attention_calls, attention)  # The first is not for the calls that the second makes.
-_SPARSE = (indexer,)  # A router also ends in a top-k, and attention would take the dense mask.
+_SPARSE = (indexer, sparse_attention)  # A router also ends in a top-k, and attention would take the dense mask.
 _EARLY = (cross_entropy, log_probs, *_SPARSE, *_MOE, *_ATTENTION, cache, rope, *_DELTA_NET, hyper_mix)
 _LATE = (scaled, linear, norm, glu, quantize, embedding, unused_rows)
 REWRITES: list[Rewrite] = [

@@ -26,7 +26,7 @@ SITES = {
     "qwen3_moe": SPARSE | {"norm": 9},
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
-    "deepseek_v4": {"attention": 2, "rope": V4_ROPES, "norm": 19, "glu": 2, "router": 2, "moe": 2},
+    "deepseek_v4": {"sparse_attention": 2, "rope": V4_ROPES, "norm": 19, "glu": 2, "router": 2, "moe": 2},
     "qwen3_5_text": HYBRID,
     "qwen3_next": HYBRID | {"router": 2, "moe": 2},
     "gpt2": {"attention": 2, "norm": 5},

@@ -1,7 +1,11 @@
 """DeepSeek-V4 on the sparse ops, against transformers' own modules."""
 
+import copy
+
+import peft
 import pytest
 import torch
+from transformers import DynamicCache
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
 
 import opweld
@@ -75,6 +79,51 @@ def test_generates_the_same_tokens_and_logits(recorder, device):
     assert step_of(recorder.graphs[1].graph)
 
 
+@pytest.mark.newest
+def test_a_plain_call_is_fused_and_returns_a_cache_to_go_on_with(device):
+    model, recorder = tiny_model("deepseek_v4", device=device), Recorder(functionalize=False)
+    compiled, tokens = torch.compile(model, backend=recorder, fullgraph=True), padded_batch(2, 30, device)["input_ids"]
+    expected = model(tokens, use_cache=False).logits
+    with torch.inference_mode():
+        first = compiled(tokens[:, :19])
+    cache = first.past_key_values
+    second, third = compiled(tokens[:, 19:29], past_key_values=cache), model(tokens[:, 29:], past_key_values=cache)
+    assert_close([torch.cat([output.logits for output in (first, second, third)], 1)], [expected])
+    assert cache.get_seq_length() == 30
+    assert calls_of(recorder) == [6, 2, 4] and not recorder.reasons
+
+
+def gradients_of(forward, model, **inputs):
+    loss = forward(**inputs, labels=inputs["input_ids"]).loss
+    return [
+        loss,
+        *torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad], materialize_grads=True),
+    ]
+
+
+@pytest.mark.newest
+@torch.enable_grad()
+def test_trains_on_the_sparse_attention(device):
+    model, recorder = tiny_model("deepseek_v4", device=device, hc_sinkhorn_iters=1).train(), Recorder()
+    compiled, inputs = torch.compile(model, backend=recorder, fullgraph=True), padded_batch(2, 19, device)
+    assert_close(gradients_of(compiled, model, **inputs), gradients_of(model, model, **inputs))
+    assert calls_of(recorder) == [1, 1, 2]  # The indexer's compressor needs no gradient.
+
+
+@torch.enable_grad()
+def test_accelerate_trains_checkpointed_adapters_at_any_length(recorder, device):
+    layers = ["q_b_proj", "kv_proj", "compressor.gate_proj"]
+    config = peft.LoraConfig(target_modules=layers, init_lora_weights=False, task_type="CAUSAL_LM")
+    base = tiny_model("deepseek_v4", device=device, **SELECTING, hc_sinkhorn_iters=1)
+    base.gradient_checkpointing_enable()
+    plain = peft.get_peft_model(base, config).train()
+    ours = opweld.accelerate(copy.deepcopy(plain), options=ALWAYS)
+    for length in (19, 32):
+        inputs = padded_batch(2, length, device)
+        assert_close(gradients_of(ours, ours, **inputs), gradients_of(plain, plain, **inputs))
+    assert calls_of(recorder) == [0, 1, 1]
+
+
 @pytest.mark.slow
 def test_through_inductor(device):
     model = tiny_model("deepseek_v4", device=device, **SELECTING)
@@ -107,12 +156,14 @@ def with_a_hook(model, call):
 
 
 OBSTACLES = {
-    "gradients": (lambda model, call: torch.set_grad_enabled(True), policy.NEEDS_GRADIENT),
     "dropout": (with_dropout, "dropout"),
     "a hook": (with_a_hook, "hooked"),
     "a dense mask": (with_dense_masks, "dense mask"),
     "a graph break": (lambda model, call: call.update(output_attentions=True), "apart from its model"),
-    "a cache": (lambda model, call: call.update(use_cache=True), "transformers' own cache"),
+    "a cache": (
+        lambda model, call: call.update(past_key_values=DynamicCache(config=model.config)),
+        "transformers' own cache",
+    ),
 }
 
 

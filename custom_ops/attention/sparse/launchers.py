@@ -99,7 +99,7 @@ def sparse_mla(
     selection |= {
         "indices": (*(strided(lists) or ()), lists.shape[1]),
         # These tell the kernels which lists may be mostly padding, as those of a prompt's first queries are.
-        "counts": lists.amax(1).clamp_(max=cache.capacity).add_(1),
+        "counts": lists.where(lists < cache.capacity, -1).amax(1).add_(1),
         "lengths": lists.new_full((batch,), q_len),
     }
     rotary = (q_rope.flatten(0, 1), _readable(pe_cache))

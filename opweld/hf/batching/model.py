@@ -17,6 +17,7 @@ from opweld.hf.batching.cache import PackedCache, PagedAttention, States, no_mas
 from opweld.hf.batching.probe import Unsupported, layout_of
 from opweld.hf.generation.masks import CACHE_ARGUMENT
 from opweld.hf.generation.refusals import compresses, rope_that_follows_the_length
+from opweld.hf.indexed_cache import has_indexer
 from opweld.hf.interfaces import attention
 from opweld.hf.module_internals import gradient_hooks_set_aside, hooks_of, inventory
 from opweld.hf.steps import Notices, compiled_step, turn
@@ -119,6 +120,8 @@ def _forward(
 def _check(model: Any) -> None:
     if compresses(model):
         raise Unsupported("it compresses its keys itself")
+    if has_indexer(model.config):
+        raise Unsupported("an indexer chooses its keys")
     if not model._can_set_attn_implementation():
         raise Unsupported("it does not use transformers' attention interface")
     if any(map(is_sharded, weights := list(model.parameters()))) or getattr(model, "_device_mesh", None) is not None:

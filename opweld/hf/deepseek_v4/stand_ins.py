@@ -17,6 +17,7 @@ from opweld.hf.deepseek_v4 import MODELING, hyper, obstacles, trial
 from opweld.hf.deepseek_v4.attention import attend
 from opweld.hf.deepseek_v4.cache import CompressedCache
 from opweld.hf.deepseek_v4.reach import MASK_NAME, Reach, cache_in, tokens_in, with_reach
+from opweld.hf.layer_options import LAYER_OPTIONS
 
 Method = Callable[..., Any]
 
@@ -72,11 +73,22 @@ def _runs_on_ops(decoder: Any, call: dict[str, Any]) -> bool:
         if reason := obstacles.in_call(decoder, call):
             raise ValueError(f"opweld: the cache of a compiled DeepSeek-V4 cannot serve this call: {reason}")
         return True
-    if not torch.compiler.is_dynamo_compiling() or not capture.is_for_us():
+    if not torch.compiler.is_dynamo_compiling():
+        return _has_layers_compiled(tokens_in(call).device) and not (
+            refusal(decoder) or obstacles.in_call(decoder, call)
+        )
+    if not capture.is_for_us():
         return False
     # The trial comes first, since other code may lack the attributes that the obstacles read.
     misfit = (obstacles.in_model(decoder) or obstacles.in_call(decoder, call)) if _is_known() else _OTHER_CODE
     return _captures(tokens_in(call).device, misfit, decoder.config.num_hidden_layers)
+
+
+def _has_layers_compiled(device: torch.device) -> bool:
+    """One by one, as `accelerate` does for training."""
+    if (options := LAYER_OPTIONS.get()) is None or KIND in options.disabled:
+        return False
+    return options.policy == "always" or not options.unfit_hardware(device)
 
 
 def _attention_forward(modeling: ModuleType, original: Method) -> Method:

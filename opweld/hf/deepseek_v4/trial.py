@@ -13,6 +13,7 @@ from torch.backends import mkldnn
 
 from opweld.hf.deepseek_v4 import MODELING, hyper, obstacles
 from opweld.hf.deepseek_v4.reach import with_reach
+from opweld.hf.layer_options import LAYER_OPTIONS
 
 _LENGTH, _HIDDEN = 14, 16
 _SIGNS_OF_OTHER_CODE = (AssertionError, AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError)
@@ -98,6 +99,7 @@ def _tiny_decoder() -> Iterator[Any]:
     """In float32 on the CPU, whatever the caller's modes. oneDNN may multiply in 16 bits."""
     modeling = sys.modules[MODELING]
     with (
+        _without_layer_options(),
         torch.device("cpu"),
         torch.random.fork_rng(devices=()),
         torch.no_grad(),
@@ -109,6 +111,16 @@ def _tiny_decoder() -> Iterator[Any]:
         for parameter in decoder.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.3)
         yield decoder
+
+
+@contextmanager
+def _without_layer_options() -> Iterator[None]:
+    """With them, the call that is to run transformers' code would ask for this trial."""
+    token = LAYER_OPTIONS.set(None)
+    try:
+        yield
+    finally:
+        LAYER_OPTIONS.reset(token)
 
 
 def _code() -> Hashable:

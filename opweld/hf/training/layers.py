@@ -15,6 +15,8 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from opweld.graph_passes.compat.torch_internals import maybe_mark_dynamic, without_recompile_limit
+from opweld.graph_passes.options import Options
+from opweld.hf.layer_options import LAYER_OPTIONS
 from opweld.hf.steps import Compiled, Notices, log
 from opweld.hf.survey import survey
 from opweld.hf.training import layer_internals
@@ -39,6 +41,7 @@ def let_lengths_vary(values: Sequence[Any]) -> None:
 class Layers:
     def __init__(self, options: Mapping[str, Any], notices: Notices) -> None:
         self._compiled, self._notices = Compiled(_run, options, fullgraph=True), notices
+        self._options = Options.parse(options=options)
         self._untraceable: dict[int, str] = {}
 
     @contextlib.contextmanager
@@ -64,6 +67,7 @@ class Layers:
                 if checkpoints:
                     own["gradient_checkpointing"] = False
                     stack.callback(own.__setitem__, "gradient_checkpointing", True)
+            stack.callback(LAYER_OPTIONS.reset, LAYER_OPTIONS.set(self._options))
             stack.enter_context(without_recompile_limit())
             stack.enter_context(layer_internals.side_effects_in_forward_alone())
             yield

@@ -14,13 +14,13 @@ from opweld.hf.batching.manager import Manager
 from tests.hf.batching.support import NO_EOS, alone, batched, mixed_prompts, prompts_of, small
 from tests.hf.support import QUANTIZABLE, notices, twins
 from tests.marks import slow_among
-from tests.models import CONFIGS, tiny_model
+from tests.models import CONFIGS, INDEXED, tiny_model
 
 pytestmark = pytest.mark.newest
 
 DECODERS = [name for name, group in tiny_architectures.GROUPS.items() if group.endswith("decoder") and "-" not in group]
 # Whether the rest of these run depends on the release, which has moved models to the attention interface one by one.
-ALWAYS_RUN = [family for family in CONFIGS if family not in ("bert", "bloom", "deepseek_v4", "gptj")]
+ALWAYS_RUN = [name for name in CONFIGS if name not in ("bert", "bloom", "deepseek_v4", "gptj", *INDEXED)]
 
 
 @pytest.mark.parametrize("family", ALWAYS_RUN)

@@ -1,0 +1,186 @@
+"""Latent attention under a mask that marks a list of keys for each query, as attention to those keys' latents alone.
+
+The keys' up-projection is absorbed into the queries, and the values' is applied to the results. Neither the mask nor
+the expanded keys are then built, and the work is linear in the length. Where this does not apply or pay, `attention`
+takes the site with its mask.
+"""
+
+import operator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.fx import Node
+
+from opweld.graph_passes import policy
+from opweld.graph_passes.compat.torch_internals import traced_value
+from opweld.graph_passes.matching.calls import Call, name_of, opweld_op, parse
+from opweld.graph_passes.matching.editor import Editor
+from opweld.graph_passes.matching.effects import Effects, nodes_in
+from opweld.graph_passes.matching.emitter import Emitter
+from opweld.graph_passes.matching.match import Decline, Match
+from opweld.graph_passes.matching.patterns import along_last_axis, find, number
+from opweld.graph_passes.matching.rewrite import Rewrite
+from opweld.graph_passes.matching.sharing import shared_call
+from opweld.graph_passes.matching.values import (
+    Size,
+    at_most,
+    dtype,
+    hint,
+    is_tensor,
+    rank,
+    same,
+    same_shape,
+    same_sizes,
+    shape,
+    tensor,
+)
+from opweld.graph_passes.matching.views import Permuted, unreshaped
+from opweld.graph_passes.rewrites.indexer import KIND
+from opweld.graph_passes.rewrites.expansions import Expansion
+from opweld.graph_passes.rewrites.visibility import Visibility
+
+_BLANKS = {"zeros": False, "zeros_like": False, "ones": True, "ones_like": True}
+
+
+@dataclass(frozen=True)
+class _Site:
+    q: Permuted
+    expansion: Expansion
+    listed: Node
+    """[B, S, n], where a number past the last key is padding."""
+    seen: Visibility
+    """What else the mask asks of a key."""
+    scale: float
+    precision: torch.dtype
+
+
+def _take_list(seen: Visibility, rows: tuple[Size, Size], effects: Effects) -> Node | None:
+    """Removes from `seen` the flags that a scatter has set, and returns its indices."""
+    for place, (flags, _) in enumerate(seen.flags):
+        along = [axis for axis in flags.axes if axis is not None]
+        if along != sorted(along) or not same_sizes(_long_axes(shape(flags.node)), _long_axes((*rows, seen.keys))):
+            continue
+        marks = unreshaped(flags.node)
+        if (cut := find(marks, "getitem")) and _keeps_first_keys(cut):
+            marks = cut.input
+        scatter = find(marks, "scatter")
+        if not scatter or rank(scatter.node) != 3 or not along_last_axis(scatter) or scatter["value"] != flags.wanted:
+            continue
+        fits = all(same_sizes(shape(node)[:2], rows) for node in (scatter.node, scatter["index"]))
+        is_blank = _BLANKS.get(name_of(scatter.input)) == (not flags.wanted)
+        is_unchanged = effects.writers(scatter.node) <= {scatter.node} and not effects.writers(scatter["index"])
+        if fits and is_blank and is_unchanged:
+            del seen.flags[place]
+            return scatter["index"]
+    return None
+
+
+def _long_axes(sizes: tuple[Size, ...]) -> list[Size]:
+    return [size for size in sizes if not same(size, 1)]
+
+
+def _keeps_first_keys(cut: Call) -> bool:
+    """`marks[..., :keys]`, which drops a column that was there to take the padding."""
+    index = cut["index"]
+    if not isinstance(index, tuple) or len(index) != 2 or index[0] is not ... or not isinstance(index[1], slice):
+        return False
+    return index[1].start is None and index[1].step is None
+
+
+def _distinct(listed: Node) -> bool:
+    while (cast := parse(listed)) and cast.name == "cast" and dtype(cast.node) in (torch.int32, torch.int64):
+        listed = cast.input
+    item = parse(listed)
+    if not item or item.name != "getitem" or item["index"] != 1 or is_tensor(item.input):
+        return False
+    topk = find(item.input, "topk")
+    return opweld_op(item.input) == "indexer_topk" or bool(topk and along_last_axis(topk))
+
+
+def _lists(site: _Site, keys: Node | int, emit: Emitter) -> Node:
+    """The op's `indices`. A mask shows a key once, however often it is marked."""
+    once, listed = partial(shared_call, emit), site.listed
+    if not _distinct(listed):
+        listed = once(operator.getitem, once(torch.sort, once("int", listed)), 0)
+        before = once(torch.nn.functional.pad, listed, (1, -1), value=-1)
+        listed = once(torch.where, once("ne", listed, before), listed, -1)
+    checks = []
+    for upper, comparison in ((False, "ge"), (True, "lt")):
+        if limits := site.seen.limits(emit, upper, listed, keys):
+            checks.append(emit(comparison, listed, emit("unsqueeze", limits, -1)))
+    if mask := site.seen.mask(emit):
+        whole = emit("expand", mask, emit.size(listed, 0), emit.size(listed, 1), keys)
+        inside = emit("remainder", emit("long", listed), keys)
+        checks.append(emit("gather", whole, -1, inside))
+    for check in checks:
+        listed = emit(torch.where, check, listed, -1)
+    return emit("unsqueeze", emit("int", listed), 2)
+
+
+def _build(site: _Site, emit: Emitter) -> list[Node]:
+    def attend(q_nope: Node, q_rope: Node, latents: Node, rotary: Node) -> Node:
+        operands = [emit("transpose", x, 1, 2) for x in (q_nope, q_rope, latents, rotary)]
+        lists = _lists(site, emit.size(latents, 2), emit)
+        return emit("transpose", emit(torch.ops.opweld.sparse_mla.default, *operands, lists, site.scale), 1, 2)
+
+    return [site.expansion.absorbed(emit, site.q.build(emit, site.precision), attend)]
+
+
+def _without_empty_past(node: Node) -> Node:
+    """An empty cache joins a prompt's keys to a tensor with no elements."""
+    cat = find(node, "cat")
+    parts = [part for part in nodes_in(cat.input) if not same(tensor(part).numel(), 0)] if cat else []
+    return parts[0] if len(parts) == 1 and same_shape(parts[0], node) else node
+
+
+def _profit(site: _Site, trains: bool, setting: policy.Setting) -> str | None:
+    """The comparison adds a guard, or a graph that was compiled for short prompts would build a long one's mask."""
+    expansion, (_, _, queries, size) = site.expansion, site.q.shape
+    latent, rotary = hint(shape(expansion.latents)[-1]), hint(expansion.rotary.shape[3])
+    channels = {"latent_channels": 2 * latent + rotary, "head_channels": hint(size) + expansion.values.size}
+    least, keys = (
+        policy.keys_worth_gathering(listed=hint(shape(site.listed)[2]), trains=trains, **channels),
+        site.seen.keys,
+    )
+    is_known = isinstance(keys, int) or traced_value(keys) is not None
+    return policy.sparse_attention(
+        setting, pays=at_most(queries, policy.FEW_QUERIES) or (is_known and bool(keys >= least))
+    )
+
+
+def _match(anchor: Node, effects: Effects) -> Match | None:
+    call = parse(anchor)
+    if not call or not is_tensor(mask := call["attn_mask"]) or dtype(mask) != torch.bool or rank(mask) != 4:
+        return None
+    operands = [_without_empty_past(call[name]) for name in ("query", "key", "value")]
+    if not same(shape(mask)[1], 1) or call["is_causal"] is not False or any(rank(node) != 4 for node in operands):
+        return None
+    q, k, v = map(Permuted.of, operands)
+    seen = Visibility(q.shape[2], k.shape[2])
+    seen.add(mask, True, effects)
+    listed = _take_list(seen, (q.shape[0], q.shape[2]), effects)
+    if not listed or not (expansion := Expansion.of(q, k, v, effects)):
+        return None
+    scale = hint(q.shape[3]) ** -0.5 if call["scale"] is None else number(call["scale"])
+    if scale is None or number(call["dropout_p"]) != 0:
+        raise Decline("it has dropout, or a scale that is not a constant")
+    site = _Site(q, expansion, listed, seen, scale, dtype(anchor))
+    return Match(
+        results=[anchor],
+        inputs=[q.node, mask, listed, *seen.nodes, *expansion.inputs],
+        build=partial(_build, site),
+        dtype=site.precision,
+        features=(q.shape[1], q.shape[3], v.shape[3], *expansion.widths),
+        profit=partial(_profit, site, tensor(anchor).requires_grad),
+        recomputed=[call["key"], call["value"]],
+    )
+
+
+def _drop_masks(editor: Editor) -> None:
+    """They hang on by sizes and in-place calls, where no single replacement reaches them."""
+    if any(opweld_op(node) in ("indexer_topk", "sparse_mla") for node in editor.graph.nodes):
+        editor.prune(editor.graph.nodes)
+
+
+REWRITE = Rewrite(KIND, {"scaled_dot_product_attention"}, _match, finish=_drop_masks)

@@ -1,0 +1,123 @@
+"""Models whose attention an indexer chooses, against transformers' own code."""
+
+import pytest
+import torch
+import transformers
+
+import opweld
+from opweld.graph_passes.cudagraphs.stepping import step_of
+from tests import models
+from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, ops_run
+from tests.hf.support import DETAILS, assert_generates_alike, notices, prompt, twins
+from tests.models import INDEXED, padded_batch, tiny_model
+
+QWEN4 = models.CONFIGS["qwen3_5_text"] | {
+    "layer_types": ["linear_attention", "indexed_attention"],
+    "hc_lowrank": 8,
+    "indexer_n_heads": 32,
+    "indexer_head_dim": 16,
+    "indexer_budget": 4,
+    "indexer_compress_ratio": 2,
+}
+# The indexers and the gathered attentions of each.
+SITES = {"deepseek_v32": [2, 2], "glm_moe_dsa": [1, 2], "qwen4_text": [1, 0]}
+FAMILIES = [family for family in SITES if family in transformers.CONFIG_MAPPING]
+
+pytestmark = pytest.mark.newest
+
+
+@pytest.fixture(autouse=True)
+def _qwen4(monkeypatch):
+    monkeypatch.setitem(models.CONFIGS, "qwen4_text", QWEN4)
+
+
+def is_quadratic(node):
+    if not torch.is_tensor(x := node.meta.get("example_value")):
+        return False
+    stored = [size for size, stride in zip(x.shape, x.stride(), strict=True) if str(stride) != "0"]
+    return sum(isinstance(size, torch.SymInt) and size.node.hint >= 37 for size in stored) > 1
+
+
+def calls_of(recorder):
+    return [len(recorder.calls(op)) for op in ("indexer_topk", "sparse_mla")]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_a_plain_call_has_one_graph_for_any_length_and_padding(family, device):
+    model, recorder = tiny_model(family, device=device), Recorder(functionalize=False)
+    compiled = torch.compile(model, backend=recorder, fullgraph=True)
+    for length in (37, 24):
+        input_ids, right = padded_batch(2, length, device).values()
+        for mask in (right, right.flip(1)):
+            for tensor in (input_ids, mask):
+                torch._dynamo.maybe_mark_dynamic(tensor, 1)
+            assert_close(*([each(input_ids, attention_mask=mask).logits] for each in (compiled, model)))
+    assert len(recorder.graphs) == 1 and calls_of(recorder) == SITES[family], recorder.reasons
+    assert family not in INDEXED or not list(filter(is_quadratic, recorder.graphs[0].graph.nodes))
+
+
+@pytest.mark.parametrize("family", INDEXED)
+def test_trains_with_checkpointed_layers(family, device):
+    model, recorder = tiny_model(family, device=device).train(), Recorder()
+    model.gradient_checkpointing_enable()
+    inputs = padded_batch(2, 19, device)
+
+    def gradients(forward):
+        loss = forward(**inputs, labels=inputs["input_ids"], use_cache=False).loss
+        return [loss, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)]
+
+    assert_close(gradients(torch.compile(model, backend=recorder, fullgraph=True)), gradients(model))
+    assert calls_of(recorder) == SITES[family], recorder.reasons
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generates_the_same_tokens_and_logits(family, recorder, device):
+    ours, plain = twins(family, device)
+    for length in (19, 11):
+        assert_generates_alike(ours, plain, **prompt(length, device, new=6))
+    assert len(recorder.graphs) == 2 and step_of(recorder.graphs[1].graph)
+    assert calls_of(recorder)[0] == 2 * SITES[family][0], recorder.reasons
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_beams_growth_and_a_second_turn(family, steps, device, monkeypatch):
+    monkeypatch.setattr("opweld.hf.cache._LEAST_CAPACITY", 8)
+    monkeypatch.setattr("opweld.hf.cache._RESERVED_TOKENS", 1)
+    ours, plain = twins(family, device)
+    assert_generates_alike(ours, plain, **prompt(7, device, new=4), num_beams=2)
+    first, expected = assert_generates_alike(ours, plain, **prompt(14, device, batch=1, new=6))
+    history = torch.cat((first.sequences, prompt(5, device, batch=1)["input_ids"]), 1)
+    mask = torch.ones_like(history)
+    mask[:, :3] = 0
+    turns = [
+        model.generate(history, attention_mask=mask, past_key_values=turn.past_key_values, max_new_tokens=3, **DETAILS)
+        for model, turn in ((ours, first), (plain, expected))
+    ]
+    assert_close(*(turn.logits for turn in turns))
+    assert steps[-3:] == [6, 1, 1]
+
+
+def test_what_cannot_run_them_says_why(device, caplog):
+    model = tiny_model("deepseek_v32", device=device)
+    with pytest.raises(ValueError, match='must be "16-bit"'):
+        opweld.accelerate(model, "fp8")
+    with pytest.raises(ValueError, match="the model's cache has a Static"):
+        opweld.speculate(model, "ngram")
+    assert not opweld.accelerate(model)._opweld_batching._can_run()
+    assert "an indexer chooses" in notices(caplog)[0]
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_through_inductor(device):
+    model, inputs = tiny_model("deepseek_v32", device=device, num_hidden_layers=1), padded_batch(2, 37, device)
+    compiled = torch.compile(model, backend="opweld", options=ALWAYS, fullgraph=True)
+    assert_close([compiled(**inputs).logits], [model(**inputs).logits])
+    assert {"indexer_topk", "sparse_mla"} <= ops_run(compiled, **inputs)
+
+
+@pytest.mark.gpu
+def test_generate_replays_one_cuda_graph(recordings):
+    assert_generates_alike(*twins("deepseek_v32", "cuda"), **prompt(19, "cuda", new=12))
+    assert len(recordings) == 1
