@@ -27,6 +27,11 @@ def mla():
     return queries | {"kv_cache": blank(200, 64, 1, 512), "pe_cache": blank(200, 64, 1, 64)}
 
 
+def padded_mla():
+    bounds = {name: INDICES(200) for name in ("kv_starts", "kv_seqlens", "cache_batch_idx")}
+    return mla() | bounds | {"mask": blank(200, 64, dtype=torch.bool)}
+
+
 def sparse_mla(tokens):
     queries = {"q_nope": blank(1, tokens, 128, 512), "q_rope": blank(1, tokens, 128, 64), "softmax_scale": 0.1}
     caches = {"kv_cache": blank(1, 4096, 1, 512), "pe_cache": blank(1, 4096, 1, 64)}
@@ -49,4 +54,5 @@ CALLS = {
     "sparse-mla": ("sparse_mla", partial(sparse_mla, 80), True),
     "sparse-write": ("kv_compress_epilog", write, False),
     "mla": ("mla_decode", mla, False),
+    "mla-padded": ("mla_decode", padded_mla, False),
 }
