@@ -180,7 +180,7 @@ def sparse_mla(
     Args:
         q_nope: [B, S, heads, latent size], with the keys' up-projection absorbed, for a latent size up to 512. The
             result has its shape.
-        q_rope: [B, S, heads, rotary size], for a rotary size up to 128.
+        q_rope: [B, S, heads, rotary size], for a rotary size up to 256.
         kv_cache, pe_cache, softmax_scale, block_table: As in `mla_decode`.
         indices: [B, S, 1, rows], as from `lightning_indexer`. A number outside the cache is padding, and a row that is
             listed twice counts twice.
@@ -190,7 +190,7 @@ def sparse_mla(
     batch, tokens, heads, size = q_nope.shape
     checks.tensor("q_rope", q_rope, (q_nope.dtype,), (batch, tokens, heads, "rotary size"))
     checks.between("the latent size", size, 1, MOST_CHANNELS)
-    checks.between("the rotary size", q_rope.shape[3], 1, MOST_ROPE_CHANNELS)
+    checks.between("the rotary size", q_rope.shape[3], 1, 2 * MOST_ROPE_CHANNELS)
     check_paged(checks, "kv_cache", kv_cache, "block_table", block_table, batch, (q_nope.dtype,), size)
     checks.tensor("pe_cache", pe_cache, (q_nope.dtype,), (*kv_cache.shape[:3], q_rope.shape[3]))
     checks.tensor("indices", indices, INDICES, (batch, tokens, 1, "rows"))

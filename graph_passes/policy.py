@@ -131,13 +131,18 @@ def latent_attention(setting: Setting, *, queries: int, keys: int) -> str | None
     return None if keys > queries else "it has no more keys than queries, so expanding them costs no more"
 
 
-def keys_worth_gathering(*, listed: int, latent_channels: int, head_channels: int, trains: bool) -> int:
+def latents_worth_gathering(*, listed: int, widening: float, trains: bool) -> int:
     """From how many keys on a prompt should attend to its listed latents, and not to all keys under a mask.
 
-    The channels are those of a key and a value together. A causal mask halves the work, and its kernel has about two
-    thirds of the other's speed. Backward on gathered keys passes its scores through memory.
+    A latent takes `widening` times the work of a head's key and value. A causal mask halves the work, and its kernel
+    has two thirds of the other's speed. Backward on gathered keys passes its scores through memory.
     """
-    return max(4 * listed * latent_channels // (3 * head_channels) * (2 if trains else 1), LONG_ATTENTION)
+    return max(int(listed * widening * 4 / 3) * (2 if trains else 1), LONG_ATTENTION)
+
+
+def keys_worth_gathering(*, listed: int, group: int, trains: bool) -> int:
+    """Likewise for keys that a `group` of heads shares. Fetching one from L2 takes as long as 100 heads' products."""
+    return max(listed * 200 // min(max(group, 1), 16) * (2 if trains else 1), LONG_ATTENTION)
 
 
 def sparse_attention(setting: Setting, *, pays: bool) -> str | None:

@@ -15,6 +15,7 @@ _MODEL_TYPES = {
     ),
     "MoE decoder": (
         "deepseek_v3 ernie4_5_moe glm4_moe gpt_oss granitemoe llama4_text mixtral olmoe phimoe qwen2_moe qwen3_moe"
+        " deepseek_v32 glm_moe_dsa"
     ),
     "encoder": "albert bert deberta-v2 distilbert electra esm modernbert mpnet roberta roformer",
     "encoder-decoder": "bart m2m_100 marian pegasus switch_transformers t5 t5gemma",
@@ -98,6 +99,9 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "speech_to_text": {"conv_channels": 32},
     "whisper": {"max_source_positions": _FRAMES // 2},
 }
+# With few heads, an indexer's scores often tie at zero, and torch.topk has no rule for ties.
+_INDEXED = _SETTINGS["deepseek_v3"] | {"index_n_heads": 32, "index_head_dim": 16, "index_topk": 4}
+_SETTINGS |= dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), _INDEXED)
 # Speech models take a waveform, unless they are listed here.
 _SPECTROGRAMS = {
     "audio-spectrogram-transformer": (_FRAMES, _MELS),

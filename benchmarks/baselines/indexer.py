@@ -37,7 +37,19 @@ def _in_chunks(
     return torch.cat(chosen, 1)[:, :, None]
 
 
+def _topk_in_chunks(query: Tensor, key: Tensor, weights: Tensor, k: int, ends: Tensor) -> tuple[Tensor, Tensor]:
+    entries, best = torch.arange(key.shape[1], device=key.device), []
+    for queries, weight, seen in zip(*(x.split(_CHUNK, 1) for x in (query, weights, ends[..., None])), strict=True):
+        scores = (torch.einsum("bshd,bnd->bshn", queries, key).relu() * weight[..., None]).sum(2)
+        scores = scores.where(entries < seen, -torch.inf)
+        indices = scores.topk(k, sorted=False).indices.sort().values
+        best.append((scores.gather(2, indices), indices.int()))
+    scores, indices = (torch.cat(chunks, 1) for chunks in zip(*best, strict=True))
+    return scores, indices
+
+
 LINEUPS: dict[str, Lineup] = {
+    "indexer_topk": {"Inductor": under_inductor(_topk_in_chunks)},
     "lightning_indexer": {"Inductor": under_inductor(_in_chunks)},
     "quant_lightning_indexer": {"Inductor": under_inductor(_in_chunks)},
     "indexer_compress_epilog": {"eager": as_is(reference.indexer_compress_epilog)},

@@ -63,7 +63,7 @@ def _read_sdpa(call: Call, effects: Effects) -> Attention:
     return Attention(call.node, order, q, k, v, scale, masks, window, by_hand=False, dropout_p=dropout_p)
 
 
-def _without_repeats(k: Permuted, v: Permuted) -> tuple[Permuted, Permuted]:
+def without_repeats(k: Permuted, v: Permuted) -> tuple[Permuted, Permuted]:
     """The op maps query heads to shared key and value heads itself."""
     distinct = []
     for operand in (k, v):
@@ -207,7 +207,7 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     if not (written := _read(anchor, effects)):
         return None
     _check(written)
-    k, v = _without_repeats(written.k, written.v)
+    k, v = without_repeats(written.k, written.v)
     # A decode step's mask is one row for each query already, and says which part of the cache to read.
     masking = Masking(written.masks, written.window)
     if not _splits_keys(written):

@@ -1,8 +1,7 @@
-"""Latent attention under a mask that marks a list of keys for each query, as attention to those keys' latents alone.
+"""Attention under a mask that marks a list of keys for each query, as attention to those keys alone.
 
-The keys' up-projection is absorbed into the queries, and the values' is applied to the results. Neither the mask nor
-the expanded keys are then built, and the work is linear in the length. Where this does not apply or pay, `attention`
-takes the site with its mask.
+The mask is then not built, and the work is linear in the length. Latent attention gathers its latents, and does not
+expand them. Where this does not apply or pay, `attention` takes the site with its mask.
 """
 
 import operator
@@ -36,8 +35,9 @@ from opweld.graph_passes.matching.values import (
     tensor,
 )
 from opweld.graph_passes.matching.views import Permuted, unreshaped
-from opweld.graph_passes.rewrites.indexer import KIND
+from opweld.graph_passes.rewrites.attention import without_repeats
 from opweld.graph_passes.rewrites.expansions import Expansion
+from opweld.graph_passes.rewrites.indexer import KIND
 from opweld.graph_passes.rewrites.visibility import Visibility
 
 _BLANKS = {"zeros": False, "zeros_like": False, "ones": True, "ones_like": True}
@@ -46,7 +46,6 @@ _BLANKS = {"zeros": False, "zeros_like": False, "ones": True, "ones_like": True}
 @dataclass(frozen=True)
 class _Site:
     q: Permuted
-    expansion: Expansion
     listed: Node
     """[B, S, n], where a number past the last key is padding."""
     seen: Visibility
@@ -118,13 +117,24 @@ def _lists(site: _Site, keys: Node | int, emit: Emitter) -> Node:
     return emit("unsqueeze", emit("int", listed), 2)
 
 
-def _build(site: _Site, emit: Emitter) -> list[Node]:
+def _over_latents(site: _Site, expansion: Expansion, emit: Emitter) -> list[Node]:
     def attend(q_nope: Node, q_rope: Node, latents: Node, rotary: Node) -> Node:
         operands = [emit("transpose", x, 1, 2) for x in (q_nope, q_rope, latents, rotary)]
         lists = _lists(site, emit.size(latents, 2), emit)
         return emit("transpose", emit(torch.ops.opweld.sparse_mla.default, *operands, lists, site.scale), 1, 2)
 
-    return [site.expansion.absorbed(emit, site.q.build(emit, site.precision), attend)]
+    return [expansion.absorbed(emit, site.q.build(emit, site.precision), attend)]
+
+
+def _over_groups(site: _Site, k: Permuted, v: Permuted, emit: Emitter) -> list[Node]:
+    """To the op, a group of heads is a sequence. Its values are latents that score nothing, and its keys rotary parts."""
+    groups, (q, keys, values) = hint(k.shape[1]), (x.build(emit, site.precision) for x in (site.q, k, v))
+    lists = emit("repeat_interleave", _lists(site, emit.size(keys, 2), emit), groups, 0)
+    q = emit("transpose", emit("flatten", emit("unflatten", q, 1, (groups, -1)), 0, 1), 1, 2)
+    keys, values = (emit("unsqueeze", emit("flatten", x, 0, 1), 2) for x in (keys, values))
+    zeros = emit("expand", emit("new_zeros", q, hint(v.shape[3])), *(emit.size(q, dim) for dim in range(3)), -1)
+    out = emit(torch.ops.opweld.sparse_mla.default, zeros, q, values, keys, lists, site.scale)
+    return [emit("flatten", emit("unflatten", emit("transpose", out, 1, 2), 0, (-1, groups)), 1, 2)]
 
 
 def _without_empty_past(node: Node) -> Node:
@@ -134,19 +144,10 @@ def _without_empty_past(node: Node) -> Node:
     return parts[0] if len(parts) == 1 and same_shape(parts[0], node) else node
 
 
-def _profit(site: _Site, trains: bool, setting: policy.Setting) -> str | None:
+def _profit(keys: Size, least: int, setting: policy.Setting) -> str | None:
     """The comparison adds a guard, or a graph that was compiled for short prompts would build a long one's mask."""
-    expansion, (_, _, queries, size) = site.expansion, site.q.shape
-    latent, rotary = hint(shape(expansion.latents)[-1]), hint(expansion.rotary.shape[3])
-    channels = {"latent_channels": 2 * latent + rotary, "head_channels": hint(size) + expansion.values.size}
-    least, keys = (
-        policy.keys_worth_gathering(listed=hint(shape(site.listed)[2]), trains=trains, **channels),
-        site.seen.keys,
-    )
     is_known = isinstance(keys, int) or traced_value(keys) is not None
-    return policy.sparse_attention(
-        setting, pays=at_most(queries, policy.FEW_QUERIES) or (is_known and bool(keys >= least))
-    )
+    return policy.sparse_attention(setting, pays=not least or (is_known and bool(keys >= least)))
 
 
 def _match(anchor: Node, effects: Effects) -> Match | None:
@@ -159,20 +160,31 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     q, k, v = map(Permuted.of, operands)
     seen = Visibility(q.shape[2], k.shape[2])
     seen.add(mask, True, effects)
-    listed = _take_list(seen, (q.shape[0], q.shape[2]), effects)
-    if not listed or not (expansion := Expansion.of(q, k, v, effects)):
+    if not (listed := _take_list(seen, (q.shape[0], q.shape[2]), effects)):
         return None
     scale = hint(q.shape[3]) ** -0.5 if call["scale"] is None else number(call["scale"])
     if scale is None or number(call["dropout_p"]) != 0:
         raise Decline("it has dropout, or a scale that is not a constant")
-    site = _Site(q, expansion, listed, seen, scale, dtype(anchor))
+    site, decodes = _Site(q, listed, seen, scale, dtype(anchor)), at_most(q.shape[2], policy.FEW_QUERIES)
+    count, trains = hint(shape(listed)[2]), tensor(anchor).requires_grad
+    if expansion := Expansion.of(q, k, v, effects):
+        build, inputs, sizes = partial(_over_latents, site, expansion), expansion.inputs, expansion.widths
+        latent = 2 * hint(shape(expansion.latents)[-1]) + hint(expansion.rotary.shape[3])
+        widening = latent / hint(q.shape[3] + v.shape[3])
+        least = 0 if decodes else policy.latents_worth_gathering(listed=count, widening=widening, trains=trains)
+    else:
+        k, v = without_repeats(k, v)
+        if decodes or not same_sizes(k.shape[:3], v.shape[:3]) or not same(k.shape[0], q.shape[0]):
+            return None  # A decode step's mask is one row.
+        build, inputs, sizes = partial(_over_groups, site, k, v), [k.node, v.node], [k.shape[1]]
+        least = policy.keys_worth_gathering(listed=count, group=hint(q.shape[1]) // hint(k.shape[1]), trains=trains)
     return Match(
         results=[anchor],
-        inputs=[q.node, mask, listed, *seen.nodes, *expansion.inputs],
-        build=partial(_build, site),
+        inputs=[q.node, mask, listed, *seen.nodes, *inputs],
+        build=build,
         dtype=site.precision,
-        features=(q.shape[1], q.shape[3], v.shape[3], *expansion.widths),
-        profit=partial(_profit, site, tensor(anchor).requires_grad),
+        features=(q.shape[1], q.shape[3], v.shape[3], *sizes),
+        profit=partial(_profit, seen.keys, least),
         recomputed=[call["key"], call["value"]],
     )
 

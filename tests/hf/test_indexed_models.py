@@ -5,10 +5,10 @@ import torch
 import transformers
 
 import opweld
-from opweld.graph_passes.cudagraphs.stepping import step_of
 from tests import models
 from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, ops_run
 from tests.hf.support import DETAILS, assert_generates_alike, notices, prompt, twins
+from tests.marks import slow_among
 from tests.models import INDEXED, padded_batch, tiny_model
 
 QWEN4 = models.CONFIGS["qwen3_5_text"] | {
@@ -20,7 +20,7 @@ QWEN4 = models.CONFIGS["qwen3_5_text"] | {
     "indexer_compress_ratio": 2,
 }
 # The indexers and the gathered attentions of each.
-SITES = {"deepseek_v32": [2, 2], "glm_moe_dsa": [1, 2], "qwen4_text": [1, 0]}
+SITES = {"deepseek_v32": [2, 2], "glm_moe_dsa": [1, 2], "qwen4_text": [1, 1]}
 FAMILIES = [family for family in SITES if family in transformers.CONFIG_MAPPING]
 
 pytestmark = pytest.mark.newest
@@ -42,7 +42,7 @@ def calls_of(recorder):
     return [len(recorder.calls(op)) for op in ("indexer_topk", "sparse_mla")]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_among(FAMILIES, {"glm_moe_dsa"}))
 @torch.no_grad()
 def test_a_plain_call_has_one_graph_for_any_length_and_padding(family, device):
     model, recorder = tiny_model(family, device=device), Recorder(functionalize=False)
@@ -54,10 +54,10 @@ def test_a_plain_call_has_one_graph_for_any_length_and_padding(family, device):
                 torch._dynamo.maybe_mark_dynamic(tensor, 1)
             assert_close(*([each(input_ids, attention_mask=mask).logits] for each in (compiled, model)))
     assert len(recorder.graphs) == 1 and calls_of(recorder) == SITES[family], recorder.reasons
-    assert family not in INDEXED or not list(filter(is_quadratic, recorder.graphs[0].graph.nodes))
+    assert not list(filter(is_quadratic, recorder.graphs[0].graph.nodes))
 
 
-@pytest.mark.parametrize("family", INDEXED)
+@pytest.mark.parametrize("family", slow_among(INDEXED, {"deepseek_v32"}))
 def test_trains_with_checkpointed_layers(family, device):
     model, recorder = tiny_model(family, device=device).train(), Recorder()
     model.gradient_checkpointing_enable()
@@ -71,12 +71,12 @@ def test_trains_with_checkpointed_layers(family, device):
     assert calls_of(recorder) == SITES[family], recorder.reasons
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_generates_the_same_tokens_and_logits(family, recorder, device):
+@pytest.mark.parametrize("family", slow_among(FAMILIES, {"glm_moe_dsa"}))
+def test_generates_the_same_tokens_and_logits(family, recorder, replays, device):
     ours, plain = twins(family, device)
     for length in (19, 11):
         assert_generates_alike(ours, plain, **prompt(length, device, new=6))
-    assert len(recorder.graphs) == 2 and step_of(recorder.graphs[1].graph)
+    assert len(recorder.graphs) == 2 and len(replays) == 1
     assert calls_of(recorder)[0] == 2 * SITES[family][0], recorder.reasons
 
 
@@ -90,8 +90,9 @@ def test_beams_growth_and_a_second_turn(family, steps, device, monkeypatch):
     history = torch.cat((first.sequences, prompt(5, device, batch=1)["input_ids"]), 1)
     mask = torch.ones_like(history)
     mask[:, :3] = 0
+    settings = {"min_new_tokens": 3, "max_new_tokens": 3, **DETAILS}
     turns = [
-        model.generate(history, attention_mask=mask, past_key_values=turn.past_key_values, max_new_tokens=3, **DETAILS)
+        model.generate(history, attention_mask=mask, past_key_values=turn.past_key_values, **settings)
         for model, turn in ((ours, first), (plain, expected))
     ]
     assert_close(*(turn.logits for turn in turns))

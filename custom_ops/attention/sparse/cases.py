@@ -94,7 +94,7 @@ def _sample_mla(draw: Draw) -> Arguments:
 
 
 def _sample_sparse_mla(draw: Draw) -> Arguments:
-    heads, size, rotary = draw.choice((17, 512, 64), (3, 40, 8))
+    heads, size, rotary = draw.choice((17, 512, 64), (3, 40, 8), (2, 64, 256))
     tokens, length = draw.choice((2, 1), (1, 3), (2, 0)), draw.choice(70, 2, 0)
     cache, table = _sample_cache(draw, tokens[0], length, size, False)
     return {

@@ -55,7 +55,7 @@ def backward_tiles(gpu: DeviceInfo, dtype: torch.dtype, heads: int) -> BackwardT
     if dtype == torch.float32:
         return BackwardTiles(16, 32, 32, 32, 4, 2)
     block_m = min(power_of_two_above(heads, least=16), 128 if gpu.is_hopper else 64)
-    return BackwardTiles(block_m, 128, 128, 64 if gpu.is_hopper else 32, 8 if block_m == 128 else 4, 3)
+    return BackwardTiles(block_m, 128, 128, 64 if gpu.is_hopper else 32, 8 if block_m >= 64 else 4, 3)
 
 
 def backward_chunk(dtype: torch.dtype, heads: int, slots: int, size: int) -> int:

@@ -31,8 +31,8 @@ def layers_in(decoder: nn.Module) -> list[nn.Module]:
 def let_lengths_vary(values: Sequence[Any]) -> None:
     """So that the first graph serves every batch. Only a hidden state's last size is known to be fixed."""
     for value in values:
-        if isinstance(value, tuple | list):
-            let_lengths_vary(value)
+        if isinstance(value, tuple | list | dict):
+            let_lengths_vary(list(value.values()) if isinstance(value, dict) else value)
         elif isinstance(value, Tensor):
             for axis in range(value.dim() - (value.dim() == 3 and value.is_floating_point())):
                 maybe_mark_dynamic(value, axis)

@@ -32,10 +32,10 @@ def padded_mla():
     return mla() | bounds | {"mask": blank(200, 64, dtype=torch.bool)}
 
 
-def sparse_mla(tokens):
-    queries = {"q_nope": blank(1, tokens, 128, 512), "q_rope": blank(1, tokens, 128, 64), "softmax_scale": 0.1}
-    caches = {"kv_cache": blank(1, 4096, 1, 512), "pe_cache": blank(1, 4096, 1, 64)}
-    return queries | caches | {"indices": INDICES(1, tokens, 1, 256)}
+def sparse_mla(heads, size, rotary):
+    queries = {"q_nope": blank(1, 80, heads, size), "q_rope": blank(1, 80, heads, rotary), "softmax_scale": 0.1}
+    caches = {"kv_cache": blank(1, 4096, 1, size), "pe_cache": blank(1, 4096, 1, rotary)}
+    return queries | caches | {"indices": INDICES(1, 80, 1, 256)}
 
 
 def write():
@@ -51,7 +51,8 @@ CALLS = {
         lambda: {"seqused_kv": INDICES(4), "num_tokens": 4, "num_heads": 64},
         False,
     ),
-    "sparse-mla": ("sparse_mla", partial(sparse_mla, 80), True),
+    "sparse-mla": ("sparse_mla", partial(sparse_mla, 128, 512, 64), True),
+    "sparse-mla-groups": ("sparse_mla", partial(sparse_mla, 8, 256, 256), False),
     "sparse-write": ("kv_compress_epilog", write, False),
     "mla": ("mla_decode", mla, False),
     "mla-padded": ("mla_decode", padded_mla, False),

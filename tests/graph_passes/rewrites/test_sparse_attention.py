@@ -146,6 +146,17 @@ def test_listed_latents_are_gathered(mask, device):
     assert len(recorder.calls("sparse_mla")) == 1 and not recorder.calls("scatter") + recorder.calls("scatter_")
 
 
+def test_listed_keys_of_grouped_heads_are_gathered(device):
+    def program(q, k, v, listed, padding):
+        k, v = (x.repeat_interleave(3, 1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, listed_and_causal(listed, padding)[:, None])
+
+    lists, shapes = latent_operands(device)[3:], ((6, LENGTH, 24), (2, LENGTH, 24), (2, LENGTH, 16))
+    floats = [torch.randn(BATCH, *shape, device=device, requires_grad=True) for shape in shapes]
+    recorder = check(program, *floats, *lists, fused={KIND: 1})
+    assert recorder.argument("sparse_mla", "q_rope").shape == (2 * BATCH, LENGTH, 3, 24)
+
+
 OTHER_MASKS = {
     "all but the list": lambda listed, padding: ~marked(listed, LENGTH),
     "the list or more": lambda listed, padding: marked(listed, LENGTH) | padding[:, None],
@@ -160,7 +171,7 @@ def test_other_masks_stay_masks(mask, device):
 
 
 def test_a_graph_for_short_prompts_does_not_serve_long_ones(device, monkeypatch):
-    monkeypatch.setattr(policy, "LONG_ATTENTION", 40)
+    monkeypatch.setattr(policy, "latents_worth_gathering", lambda **sizes: 40)
     model, recorder = Latent(listed_and_causal).to(device), Recorder(functionalize=False)
     compiled, graphs = torch.compile(model, backend=recorder, fullgraph=True, dynamic=True), []
     for length in (21, 30, 50, 70):

@@ -57,7 +57,7 @@ def test_an_architecture_is_right_or_says_why_not(name, device, uncompiled, capl
             ours._opweld_batching._programs.load().takes_one_token = True
         assert batched(ours, prompts_of(5), 4) == alone(plain, prompts_of(5), 4)
     else:
-        assert name in {"bloom", "codegen", "falcon", "gptj", "llama4_text", "mpt", "nemotron", "stablelm"}
+        assert name in {"bloom", "codegen", "falcon", "gptj", "llama4_text", "mpt", "nemotron", "stablelm", *INDEXED}
         assert "left to transformers' own engine, since" in notices(caplog)[0]
 
 
