@@ -48,7 +48,9 @@ class Outcome:
 
     def counts(self, kind: str) -> tuple[int, int, int]:
         """Sites, matched and fused."""
-        return self.sites[kind], self.report.matched[kind], self.report.fused[kind]
+        kinds = (kind, "sparse_attention") if kind == "attention" else (kind,)
+        matched, fused = (sum(count[each] for each in kinds) for count in (self.report.matched, self.report.fused))
+        return self.sites[kind], matched, fused
 
 
 class _Backend:

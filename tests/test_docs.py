@@ -111,7 +111,7 @@ AUTO = {"AutoModelForCausalLM": transformers.AutoModelForCausalLM}
 # By page, and then by a piece of the example. The first that is found in it serves.
 GIVEN = {
     "README": {"explain": lambda: checkpoint(quantized=True) | floats(x=(2, 16), weight=(16,)), "": language_model},
-    "backend": {"use_cache=False": lambda: language_model("deepseek_v4"), "": language_model},
+    "backend": {"attention_mask=padding).past": lambda: language_model("deepseek_v4"), "": language_model},
     "batching": {"": many_requests},
     "checkpoints": {"": lambda: checkpoint(quantized=True)},
     "compatibility": {
@@ -173,6 +173,11 @@ GIVEN = {
     },
     "sparse": {
         "opweld.compressor": compressed_layer,
+        "opweld.indexer_topk": lambda: (
+            floats(index_q=(1, 3, 2, 16), index_keys=(1, 3, 16), head_weights=(1, 3, 2))
+            | floats(q_nope=(1, 3, 2, 32), q_rope=(1, 3, 2, 16), latents=(1, 3, 1, 32), rotary=(1, 3, 1, 16))
+            | {"top_k": 2, "positions": integers([[0, 1, 2]])}
+        ),
         "metadata": lambda: (
             floats(q=(1, 1, 4, 128), kv=(1, 256, 1, 128), entries=(1, 2, 1, 128))
             | {"lengths": integers([256]), "num_tokens": 1, "num_heads": 4}

@@ -36,6 +36,8 @@ class _Census(TorchFunctionMode):
         # Modules named for attention nest, so the site is the softmax that they run.
         if getattr(func, "__name__", "") in _ATTENDS and any(map(_ATTENTION.search, self._running)):
             self.sites["attention"] += 1
+        if getattr(func, "__name__", "") == "topk" and any(name.endswith("Indexer") for name in self._running):
+            self.sites["attention"] += 1
         return func(*args, **(kwargs or {}))
 
 

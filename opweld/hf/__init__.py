@@ -35,11 +35,11 @@ def accelerate(
         model: A decoder that transformers can compile with a static cache, a text encoder such as BERT with or without
             a head, or a module that wraps either, such as PEFT's or a `SentenceTransformer`. It is changed in place,
             until `restore`. Each layer of a decoder must be full or sliding-window attention or a gated delta net, and
-            the attention "sdpa", "eager" or "opweld". DeepSeek-V4 is taken too.
+            the attention "sdpa", "eager" or "opweld". DeepSeek-V4 and models with an indexer are taken too.
         cache: The KV cache's format: "16-bit", "int8-group64", "fp8" or "rk8v4". By default it is "16-bit", or
             "fp8-static" if `load_quantized` found calibrated scales for it. A quantised one needs causal attention
             through transformers' attention interface, with heads of 64, 128 or 256, and sets
-            `attn_implementation="opweld"`. DeepSeek-V4 takes only "16-bit".
+            `attn_implementation="opweld"`. DeepSeek-V4 and models with an indexer take only "16-bit".
         options: Those of `torch.compile(backend="opweld")`. `{"triton.cudagraphs": False}` decodes without a CUDA
             graph.
         loss_only: A call that passes `labels=` by keyword and needs a gradient leaves `logits` out of its output, which

@@ -207,6 +207,28 @@ def test_the_layers_of_deepseek_v4(name, workload):
     assert_meets_contract(CASES[name], CASES[name].workloads[workload](CUDA))
 
 
+@pytest.mark.parametrize(("heads", "size", "rotary"), [(128, 512, 64), (64, 512, 64), (8, 256, 256)])
+@pytest.mark.parametrize(("batch", "queries"), [(1, 150), (3, 1)])
+def test_sparse_mla_and_its_gradients(batch, queries, heads, size, rotary):
+    shapes = {"q_nope": (queries, heads, size), "q_rope": (queries, heads, rotary)}
+    shapes |= {"kv_cache": (5000, 1, size), "pe_cache": (5000, 1, rotary)}
+    arguments = {name: normal(CUDA, batch, *shape) for name, shape in shapes.items()}
+    indices = torch.randint(5000, (batch, queries, 1, 2048), device=CUDA).sort().values
+    indices = indices.where(indices < 5000 // torch.arange(1, queries + 1, device=CUDA)[:, None, None], -1)
+    assert_meets_contract(CASES["sparse_mla"], arguments | {"indices": indices, "softmax_scale": 0.07})
+
+
+@pytest.mark.parametrize(("heads", "size"), [(64, 128), (32, 128), (16, 256)])
+def test_the_indexer_of_a_packed_prompt(heads, size):
+    """Small integers make every score exact."""
+    shapes = {"query": (1, 301, heads, size), "key": (1, 9000, size), "weights": (1, 301, heads)}
+    arguments = {name: torch.randint(-3, 4, shape, device=CUDA).bfloat16() for name, shape in shapes.items()}
+    ends = torch.arange(301, device=CUDA)[None] * 30
+    arguments |= {"k": 2048, "starts": ends // 6007 * 6007, "ends": ends, "mask": normal(CUDA, 1, 1, 9000) > -1}
+    case = CASES["indexer_topk"]
+    assert all(map(torch.equal, case.op(**arguments), case.reference(**arguments)))
+
+
 @pytest.mark.parametrize("wide_weight", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(("count", "channels"), [(4, 4096), (8, 1100), (1, 20)])

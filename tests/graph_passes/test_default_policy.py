@@ -43,7 +43,9 @@ SITES = {
     },
     "qwen3-0.6b": {"decode": "attention 1/1, cache 1/1, linear 5/5"},
     "deepseek-v3-2L-16E": {"decode": "cache 1/1, latent_attention 1/1, linear 6/6, norm 0/1, rope 0/2"},
-    "deepseek-v3.2-2L-16E": {"prefill": "attention 1/1, linear 6/6, norm 3/6, rope 2/3, unused_rows 1/1"},
+    "deepseek-v3.2-2L-16E": {
+        "prefill": "attention 1/1, linear 6/6, norm 3/6, rope 2/3, sparse_attention 1/2, unused_rows 1/1"
+    },
     "qwen3-30b-a3b-4L": {
         "prefill": "attention 1/1, linear 3/3, moe 1/1, norm 3/3, rope 1/1, router 1/1, unused_rows 1/1",
         "decode": "attention 1/1, cache 1/1, linear 4/4, moe 1/1, router 1/1",
@@ -109,6 +111,14 @@ def test_the_sites_of_short_prompts_encoders_and_diffusion(selector):
         load(row.model, torch.device("meta")), row.batch or kind.default_batch, row.tokens or kind.default_tokens
     )
     assert counts_of(task, opweld.explain.on("sm_90")) == ROWS[selector]
+
+
+@pytest.mark.no_device
+def test_a_long_prompt_gathers_the_keys_that_its_indexer_chooses():
+    config = transformers.AutoConfig.for_model(**CONFIGURATIONS["deepseek-v3.2-2L-16E"] | {"num_hidden_layers": 1})
+    task = TASKS["prefill"](random_model(config, torch.device("meta"), DTYPE), 1, 32768)
+    sites = counts_of(task, opweld.explain.on("sm_90")).split(", ")
+    assert [site for site in sites if "attention" in site] == ["sparse_attention 2/2"]
 
 
 def test_every_default_benchmark_is_pinned():

@@ -16,7 +16,7 @@ SPARSE = {"attention": 2, "rope": 2, "norm": 5, "router": 2, "moe": 2}
 DEEPSEEK = {"attention": 2, "rope": 4, "norm": 9, "glu": 2, "router": 1, "moe": 1}
 HYBRID = {"attention": 1, "rope": 1, "norm": 8, "glu": 2, "conv": 1, "gated_delta": 1}
 # Newer releases rotate the query and the key next to each other, where they can share a call.
-V4_ROPES = 10 if transformers.__version__.startswith("5.17.") else 8
+V4_ROPES = 9 if transformers.__version__.startswith("5.17.") else 7
 SITES = {
     "llama": DENSE,
     "qwen3": DENSE | {"norm": 9},
@@ -26,7 +26,7 @@ SITES = {
     "qwen3_moe": SPARSE | {"norm": 9},
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
-    "deepseek_v4": {"sparse_attention": 2, "rope": V4_ROPES, "norm": 19, "glu": 2, "router": 2, "moe": 2},
+    "deepseek_v4": {"sparse_attention": 2, "rope": V4_ROPES, "norm": 18, "glu": 2, "router": 2, "moe": 2},
     "qwen3_5_text": HYBRID,
     "qwen3_next": HYBRID | {"router": 2, "moe": 2},
     "gpt2": {"attention": 2, "norm": 5},
@@ -38,7 +38,7 @@ SITES = {
 }
 TABLES = {"gpt2": 2, "bert": 3}
 # Sets of linear layers on one input.
-SIBLINGS = {"gpt2": 0, "gpt_neox": 0, "bloom": 0, "qwen3_next": 4}
+SIBLINGS = {"gpt2": 0, "gpt_neox": 0, "bloom": 0, "qwen3_next": 4, "deepseek_v4": 4}
 TRAINED = {
     family: {"mlp" if kind == "glu" else kind: count for kind, count in sites.items()}
     | {"embedding": TABLES.get(family, 1), "linear": SIBLINGS.get(family, 2)}

@@ -23,6 +23,20 @@ def test_chunks_of_queries_choose_as_transformers_does(device, monkeypatch):
     assert torch.equal(chosen[:, :, 0], expected.int())
 
 
+def test_topk_in_chunks_is_torchs_over_packed_sequences(device, monkeypatch):
+    monkeypatch.setattr(config, "SCORE_BYTES", 4096)
+    query, key, weights = (torch.randn(shape, device=device) for shape in ((1, 9, 20, 16), (1, 200, 16), (1, 9, 20)))
+    ends = torch.tensor([[3, 40, 0, 75, 100, 190, 200, 200, 131]], device=device)
+    starts, keys = ends // 70 * 70, torch.arange(200, device=device)
+    key[0, 150] = torch.nan
+    scores = (torch.einsum("bshd,bnd->bshn", query, key).relu() * weights[..., None]).sum(2)
+    scores = scores.where((keys >= starts[..., None]) & (keys < ends[..., None]), -torch.inf)
+    best, chosen = ops.indexer_topk(query, key, weights, 7, starts, ends)
+    assert (chosen.diff() > 0).all()
+    torch.testing.assert_close(best, scores.gather(2, chosen.long()), equal_nan=True)
+    torch.testing.assert_close(best.sort(descending=True).values, scores.topk(7).values, equal_nan=True)
+
+
 @pytest.mark.parametrize("count", [5, 2048])
 @pytest.mark.parametrize("pattern", ["equal", "one lane", "not finite"])
 def test_selection_is_exact_whatever_the_scores(pattern, count, device):

@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import eager_attention_forward
 
-from opweld.custom_ops.attention.sparse import fp8_reference, reference
+from opweld.custom_ops.attention.sparse import config, fp8_reference, reference
 from opweld.custom_ops.attention.sparse.plan import MAX_ITEMS
 from opweld.custom_ops.cases import CASES
-from opweld.testing.accuracy import assert_accurate, in_float64, poisoned_allocations
+from opweld.testing.accuracy import assert_accurate, assert_meets_contract, in_float64, poisoned_allocations
 
 ops = torch.ops.opweld
 
@@ -42,6 +42,14 @@ def test_agrees_with_transformers(mode, randn, device):
     compressed = (None if mode == "window" else entries, indices)
     actual = ops.sparse_attn_sharedkv(q, kv, *compressed, sinks=sinks, cmp_ratio=ratio, ori_win_left=window - 1)
     torch.testing.assert_close(actual, expected)
+
+
+def test_backward_in_chunks_sums_the_uses_of_a_row(randn, device, monkeypatch):
+    monkeypatch.setattr(config, "backward_chunk", lambda *sizes: 4)
+    shapes = {"q": (1, 11, 3, 16), "ori_kv": (1, 11, 1, 16), "cmp_kv": (1, 5, 1, 16), "sinks": (3,)}
+    arguments = {name: randn(*shape, grad=False) for name, shape in shapes.items()}
+    lists = {"cmp_sparse_indices": torch.randint(-1, 3, (1, 11, 1, 9), device=device), "cmp_ratio": 2}
+    assert_meets_contract(CASES["sparse_attn_sharedkv"], arguments | lists | {"ori_win_left": 3})
 
 
 def test_pages_behind_the_window_and_rows_past_the_length_are_never_read(randn, device):
