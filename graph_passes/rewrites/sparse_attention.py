@@ -127,7 +127,7 @@ def _over_latents(site: _Site, expansion: Expansion, emit: Emitter) -> list[Node
 
 
 def _over_groups(site: _Site, k: Permuted, v: Permuted, emit: Emitter) -> list[Node]:
-    """To the op, a group of heads is a sequence. Its values are latents that score nothing, and its keys rotary parts."""
+    """To the op, a group of heads is a sequence, with values for latents that score 0, and keys for rotary parts."""
     groups, (q, keys, values) = hint(k.shape[1]), (x.build(emit, site.precision) for x in (site.q, k, v))
     lists = emit("repeat_interleave", _lists(site, emit.size(keys, 2), emit), groups, 0)
     q = emit("transpose", emit("flatten", emit("unflatten", q, 1, (groups, -1)), 0, 1), 1, 2)

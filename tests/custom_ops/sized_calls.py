@@ -200,7 +200,7 @@ def sized_call(name, batch, tokens, device):
         "sparse_attn_sharedkv": lambda: (floats(batch, tokens, 16, 512), latent(512)),
         "sparse_mla": lambda: (
             floats(batch, tokens, 16, 128), floats(batch, tokens, 16, 16), latent(128), latent(16),
-            integers(batch, tokens, 1, 16, below=tokens), 0.1,
+            integers(batch, tokens, 1, 16, below=max(tokens, 1)), 0.1,
         ),
         "kv_quant_sparse_attn_sharedkv": lambda: (floats(batch, 1, 16, 512), fp8_rows()),
         "mla_decode": lambda: (floats(batch, 16, 512), floats(batch, 16, 64), latent(512), latent(64), 0.04),

@@ -1,6 +1,8 @@
 import copy
 import logging
 
+import torch
+
 import opweld
 from tests.graph_passes.harness import assert_close
 from tests.models import padded_batch, tiny_model
@@ -24,6 +26,14 @@ def assert_generates_alike(ours, plain, **settings):
     actual, expected = (model.generate(**settings, **DETAILS) for model in (ours, plain))
     assert_close([actual.sequences, *actual.logits], [expected.sequences, *expected.logits])
     return actual, expected
+
+
+def gradients_of(forward, model, **inputs):
+    loss = forward(**inputs, labels=inputs["input_ids"]).loss
+    return [
+        loss,
+        *torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad], materialize_grads=True),
+    ]
 
 
 def notices(caplog):

@@ -13,7 +13,7 @@ from opweld.benchmarks import prefill_memory
 from opweld.graph_passes import policy
 from opweld.graph_passes.cudagraphs.stepping import step_of
 from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, cases, ops_run
-from tests.hf.support import assert_generates_alike, prompt, twins
+from tests.hf.support import assert_generates_alike, gradients_of, prompt, twins
 from tests.models import padded_batch, tiny_model
 
 KIND = "sparse_attention"
@@ -93,14 +93,6 @@ def test_a_plain_call_is_fused_and_returns_a_cache_to_go_on_with(device):
     assert calls_of(recorder) == [6, 2, 4] and not recorder.reasons
 
 
-def gradients_of(forward, model, **inputs):
-    loss = forward(**inputs, labels=inputs["input_ids"]).loss
-    return [
-        loss,
-        *torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad], materialize_grads=True),
-    ]
-
-
 @pytest.mark.newest
 @torch.enable_grad()
 def test_trains_on_the_sparse_attention(device):
@@ -174,7 +166,7 @@ def test_declines_with_a_reason(arrange, reason, monkeypatch):
     call = padded_batch(2, 19) | {"use_cache": False}
     arrange(model, call)
     report = opweld.explain(model, **call)
-    assert not report.fused[KIND]
+    assert report.fused[KIND] == 1  # The indexer alone, which a rewrite finds in transformers' own code.
     (declined,) = (site for site in report.declined if site.kind == KIND)
     assert reason in declined.reason
 

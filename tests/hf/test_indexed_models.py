@@ -7,7 +7,7 @@ import transformers
 import opweld
 from tests import models
 from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, ops_run
-from tests.hf.support import DETAILS, assert_generates_alike, notices, prompt, twins
+from tests.hf.support import DETAILS, assert_generates_alike, gradients_of, notices, prompt, twins
 from tests.marks import slow_among
 from tests.models import INDEXED, padded_batch, tiny_model
 
@@ -61,13 +61,8 @@ def test_a_plain_call_has_one_graph_for_any_length_and_padding(family, device):
 def test_trains_with_checkpointed_layers(family, device):
     model, recorder = tiny_model(family, device=device).train(), Recorder()
     model.gradient_checkpointing_enable()
-    inputs = padded_batch(2, 19, device)
-
-    def gradients(forward):
-        loss = forward(**inputs, labels=inputs["input_ids"], use_cache=False).loss
-        return [loss, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)]
-
-    assert_close(gradients(torch.compile(model, backend=recorder, fullgraph=True)), gradients(model))
+    compiled, inputs = torch.compile(model, backend=recorder, fullgraph=True), padded_batch(2, 19, device)
+    assert_close(*(gradients_of(forward, model, **inputs, use_cache=False) for forward in (compiled, model)))
     assert calls_of(recorder) == SITES[family], recorder.reasons
 
 
@@ -110,12 +105,14 @@ def test_what_cannot_run_them_says_why(device, caplog):
 
 
 @pytest.mark.slow
-@torch.no_grad()
+@pytest.mark.usefixtures("gpu_kernels")
 def test_through_inductor(device):
     model, inputs = tiny_model("deepseek_v32", device=device, num_hidden_layers=1), padded_batch(2, 37, device)
     compiled = torch.compile(model, backend="opweld", options=ALWAYS, fullgraph=True)
-    assert_close([compiled(**inputs).logits], [model(**inputs).logits])
-    assert {"indexer_topk", "sparse_mla"} <= ops_run(compiled, **inputs)
+    for tensor in inputs.values():
+        torch._dynamo.mark_dynamic(tensor, 1)
+    assert_close(gradients_of(compiled, model, **inputs), gradients_of(model, model, **inputs))
+    assert {"indexer_topk", "sparse_mla", "sparse_attn_backward"} <= ops_run(gradients_of, compiled, model, **inputs)
 
 
 @pytest.mark.gpu

@@ -28,7 +28,7 @@ def speculate(
         are padded on the left. Its result has `sequences`, and the counts `drafted` and `accepted`.
 
     Raises:
-        ValueError: For other hybrids and sparse attention, and for models that are not causal, take no `position_ids`, or
+        ValueError: For other hybrids, sparse attention, and models that are not causal, take no `position_ids`, or
             have "dynamic" or "longrope" RoPE.
     """
     from opweld.hf.generation import default_format
