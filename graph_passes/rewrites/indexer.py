@@ -26,7 +26,6 @@ from opweld.graph_passes.matching.patterns import (
 )
 from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import (
-    Size,
     axis,
     dtype,
     has_shape,
@@ -119,21 +118,24 @@ def _summed_heads(scores: Node) -> _Scores | None:
 
 def _operands(qk: Node) -> tuple[Permuted, Permuted] | None:
     """If all the heads of a query meet the same keys."""
-    q = k = None
     if call := find(qk, "matmul"):
-        q, shared = call.input, Permuted.of(call["other"])
-        if len(shared.order) == 4 and same(shared.shape[1], 1) and (k := reshape_operand(shared.node)):
-            order = [dim - (dim > shared.order[1]) for dim in (shared.order[0], shared.order[3], shared.order[2])]
-            k = Permuted.of(k, order) if has_shape(k, *_without(shape(shared.node), shared.order[1])) else None
+        q, k = call.input, _shared_keys(Permuted.of(call["other"]))
     elif (call := find(qk, "einsum")) and _is_scoring(call["equation"]):
         q, k = call["operands"][0], Permuted.of(call["operands"][1])
-    if not isinstance(k, Permuted) or rank(q) != 4 or not same_sizes(shape(q)[:3], shape(qk)[:3]):
+    else:
+        return None
+    if not k or rank(q) != 4 or not same_sizes(shape(q)[:3], shape(qk)[:3]):
         return None
     return (Permuted.of(q), k) if same_sizes(k.shape, (shape(qk)[0], shape(qk)[3], shape(q)[3])) else None
 
 
-def _without(sizes: tuple[Size, ...], dim: int) -> tuple[Size, ...]:
-    return sizes[:dim] + sizes[dim + 1 :]
+def _shared_keys(right: Permuted) -> Permuted | None:
+    """[B, keys, D], from a product's right operand of [B, 1, D, keys] that has had its unit axis put in."""
+    if len(right.order) != 4 or not same(right.shape[1], 1) or not (keys := reshape_operand(right.node)):
+        return None
+    (batch, unit, size, length), sizes = right.order, shape(right.node)
+    order = [dim - (dim > unit) for dim in (batch, length, size)]
+    return Permuted.of(keys, order) if has_shape(keys, *sizes[:unit], *sizes[unit + 1 :]) else None
 
 
 def _is_scoring(equation: object) -> bool:
@@ -181,7 +183,7 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     for result in results:
         if tensor(result).requires_grad and any(name_of(user) not in _COMPARISONS for user in consumers(result)):
             raise Decline("its scores need a gradient")
-    seen = Visibility(*shape(topk.input)[1:])
+    seen = Visibility(site.q.shape[1], site.k.shape[1])
     for mask, wanted in site.masks:
         seen.add(mask, wanted, effects)
     sorts = bool(scalar(topk["sorted"])) and not is_order_unseen(results, effects)

@@ -38,7 +38,7 @@ from opweld.graph_passes.matching.views import Permuted, unreshaped
 from opweld.graph_passes.rewrites.attention import without_repeats
 from opweld.graph_passes.rewrites.expansions import Expansion
 from opweld.graph_passes.rewrites.indexer import KIND
-from opweld.graph_passes.rewrites.visibility import Visibility
+from opweld.graph_passes.rewrites.visibility import Visibility, writers_between
 
 _BLANKS = {"zeros": False, "zeros_like": False, "ones": True, "ones_like": True}
 
@@ -68,8 +68,8 @@ def _take_list(seen: Visibility, rows: tuple[Size, Size], effects: Effects) -> N
             continue
         fits = all(same_sizes(shape(node)[:2], rows) for node in (scatter.node, scatter["index"]))
         is_blank = _BLANKS.get(name_of(scatter.input)) == (not flags.wanted)
-        is_unchanged = effects.writers(scatter.node) <= {scatter.node} and not effects.writers(scatter["index"])
-        if fits and is_blank and is_unchanged:
+        writers = writers_between(scatter.input, flags.node, effects) | effects.writers(scatter["index"])
+        if fits and is_blank and writers <= {scatter.node}:
             del seen.flags[place]
             return scatter["index"]
     return None

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from opweld.fake_impls.checks import INDICES
-from opweld.graph_passes.matching.calls import Call
+from opweld.graph_passes.matching.calls import Call, parse
 from opweld.graph_passes.matching.conditions import Diagonals, Flags, read_choice
 from opweld.graph_passes.matching.effects import Effects
 from opweld.graph_passes.matching.emitter import Emitter
@@ -48,8 +48,8 @@ class Visibility:
         """Hides the keys where `mask` is not `wanted`. A fourth axis of it, that of the heads, has a size of 1."""
         call = find(mask, "invert", "logical_not", "and", "logical_and", "or", "logical_or", *_COMPARISONS)
         operands = call.node.all_input_nodes if call else []
-        if call and not any(effects.writers(node) for node in (mask, *operands)):
-            if bound := self._compared(call, wanted):
+        if call and not writers_between(call.node, mask, effects) and not any(map(effects.writers, operands)):
+            if bound := self._compared(call, wanted, effects):
                 return self.bounds.append(bound)
             is_logic = len(operands) == len(call.arguments) and all(map(_is_boolean, operands))
             if is_logic and call.name in ("invert", "logical_not"):
@@ -73,14 +73,15 @@ class Visibility:
         """3-D, and no larger than the flags make it."""
         return _reduced(emit, torch.logical_and, [_as_3d(emit, laid_out(emit, *each)) for each in self.flags])
 
-    def _compared(self, call: Call, wanted: bool) -> Bound | None:
+    def _compared(self, call: Call, wanted: bool, effects: Effects) -> Bound | None:
         if call.name not in _COMPARISONS or not all(map(is_tensor, pair := (call.input, call["other"]))):
             return None
         upper, offset = _COMPARISONS[call.name]
         for (keys, limits), mirrored in ((pair, False), (pair[::-1], True)):
             is_row = rank(keys) > 0 and same(shape(keys)[-1], self.keys) and same(tensor(keys).numel(), self.keys)
             is_column = rank(limits) > 0 and same(shape(limits)[-1], 1) and dtype(limits) in INDICES
-            if is_row and is_column and dtype(keys) in INDICES and counts_from_zero(unreshaped(keys)):
+            counts = dtype(keys) in INDICES and counts_from_zero(numbers := unreshaped(keys))
+            if is_row and is_column and counts and not writers_between(numbers, keys, effects):
                 return Bound((upper != mirrored) == wanted, 1 - offset if mirrored else offset, limits)
         return None
 
@@ -100,6 +101,14 @@ class Visibility:
             if same(offset := term.bound - middle, hint(offset)):
                 return Bound(term.upper, hint(offset) + term.upper, None, bottom_right)
         return None
+
+
+def writers_between(origin: Node, node: Node, effects: Effects) -> set[Node]:
+    """Those of `node`, of `origin`, and of the views and copies that lead from there to it."""
+    writers = effects.writers(node)
+    while node is not origin and (call := parse(node)):
+        writers |= effects.writers(node := call.input)
+    return writers
 
 
 def _is_boolean(node: Node) -> bool:

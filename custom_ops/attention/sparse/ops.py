@@ -30,8 +30,8 @@ _PLACES = ("ori_kv", "cmp_kv", "cmp_sparse_indices", "ori_block_table", "cmp_blo
 
 @sparse_attn_sharedkv.gradient(saves=("q", *_PLACES, "sinks", "ori_mask", "cmp_counts"))
 def _sparse_attn_sharedkv_gradient(call: SimpleNamespace, grad_out: Tensor) -> dict[str, Tensor]:
-    q, limits = call.q.flatten(0, -3), (call.cmp_ratio, call.ori_win_left, call.ori_mask, call.cmp_counts)
-    parts = visible_rows.window_and_entries(q.shape[0], *(getattr(call, name) for name in _PLACES), *limits)
+    q, names = call.q.flatten(0, -3), (*_PLACES, "cmp_ratio", "ori_win_left", "ori_mask", "cmp_counts")
+    parts = visible_rows.window_and_entries(q.shape[0], *(getattr(call, name) for name in names))
     pools = [part.cache.flatten(0, 2) for part in parts]
     slots = torch.cat([part.slots(first) for part, first in zip(parts, (0, pools[0].shape[0]), strict=False)], 1)
     scale = q.shape[-1] ** -0.5 if call.softmax_scale is None else call.softmax_scale

@@ -30,9 +30,10 @@ def sparse_attn_sharedkv(
     cmp_counts: Tensor | None = None,
 ) -> Tensor:
     """The caches may hold FP8 rows."""
-    queries, tables = q.flatten(0, -3), (ori_block_table, cmp_block_table)
-    placing = (cu_seqlens_q, seqused_kv, cmp_ratio, ori_win_left, ori_mask, cmp_counts)
-    parts = visible_rows.window_and_entries(len(queries), ori_kv, cmp_kv, cmp_sparse_indices, *tables, *placing)
+    queries, caches = q.flatten(0, -3), (ori_kv, cmp_kv, cmp_sparse_indices, ori_block_table, cmp_block_table)
+    parts = visible_rows.window_and_entries(
+        len(queries), *caches, cu_seqlens_q, seqused_kv, cmp_ratio, ori_win_left, ori_mask, cmp_counts
+    )
     rows, seen = zip(*(gather_rows(*part) for part in parts), strict=True)
     keys, visible = torch.cat([_decoded(each, q) for each in rows], 1), torch.cat(seen, 1)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale

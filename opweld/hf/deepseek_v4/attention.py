@@ -81,6 +81,7 @@ def _compress(compressor: Any, name: str, tokens: Tensor, reach: Reach, kept: Co
     if cos.shape[-1] < rotary:  # older releases give an angle for each pair
         cos, sin = cos.repeat_interleave(2, -1), sin.repeat_interleave(2, -1)
     layers = (compressor.kv_proj, compressor.gate_proj)
+    compress: Callable[..., Tensor]
     if obstacles.suits_the_op(compressor, tokens):
         compress, projections = torch.ops.opweld.compressor, [layer.weight.to(tokens.dtype) for layer in layers]
     else:

@@ -57,7 +57,7 @@ def _model_forward(original: Method) -> Method:
             return original(self, *args, **kwargs)
         if is_new := obstacles.makes_cache(self, call):
             tokens = tokens_in(call)
-            call[cache_argument] = CompressedCache(self.config, *tokens.shape[:2], tokens.device)
+            call[cache_argument] = CompressedCache(self.config, tokens.shape[0], tokens.shape[1], tokens.device)
         outputs = original(self, **with_reach(call, self.config, _skips_padding()))
         if is_new:
             call[cache_argument].is_kept = True

@@ -157,7 +157,16 @@ def test_listed_keys_of_grouped_heads_are_gathered(device):
     assert recorder.argument("sparse_mla", "q_rope").shape == (2 * BATCH, LENGTH, 3, 24)
 
 
+def with_the_first_key(marks):
+    marks[..., 0] = True
+    return marks
+
+
 OTHER_MASKS = {
+    "a copy that is changed": lambda listed, padding: with_the_first_key(marked(listed, LENGTH).clone()).clone(),
+    "not blank before": lambda listed, padding: with_the_first_key(padding.new_zeros(BATCH, LENGTH, LENGTH)).scatter(
+        -1, listed, True
+    ),
     "all but the list": lambda listed, padding: ~marked(listed, LENGTH),
     "the list or more": lambda listed, padding: marked(listed, LENGTH) | padding[:, None],
     "transposed": lambda listed, padding: marked(listed, LENGTH).mT,
