@@ -102,6 +102,7 @@ def test_trains_on_the_sparse_attention(device):
     assert calls_of(recorder) == [1, 1, 2]  # The indexer's compressor needs no gradient.
 
 
+@pytest.mark.slow
 @torch.enable_grad()
 def test_accelerate_trains_checkpointed_adapters_at_any_length(recorder, device):
     layers = ["q_b_proj", "kv_proj", "compressor.gate_proj"]

@@ -81,14 +81,16 @@ def _compress(compressor: Any, name: str, tokens: Tensor, reach: Reach, kept: Co
     if cos.shape[-1] < rotary:  # older releases give an angle for each pair
         cos, sin = cos.repeat_interleave(2, -1), sin.repeat_interleave(2, -1)
     layers = (compressor.kv_proj, compressor.gate_proj)
-    compress: Callable[..., Tensor]
     if obstacles.suits_the_op(compressor, tokens):
-        compress, projections = torch.ops.opweld.compressor, [layer.weight.to(tokens.dtype) for layer in layers]
+        compress: Callable[..., Tensor] = torch.ops.opweld.compressor
+        kv, gate = (layer.weight.to(tokens.dtype) for layer in layers)
     else:
-        compress, projections = from_projections, [layer(tokens).flatten(0, 1).float() for layer in layers]
+        compress = from_projections
+        kv, gate = (layer(tokens).flatten(0, 1).float() for layer in layers)
     entries = compress(
         tokens,
-        *projections,
+        kv,
+        gate,
         None if kept is None else kept.state(name, tokens, windows * ratio, 2 * width),
         compressor.position_bias,
         compressor.kv_norm.weight,
