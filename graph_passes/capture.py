@@ -16,7 +16,7 @@ from opweld.graph_passes.compat.torch_internals import REWRITING, current_trace,
 from opweld.graph_passes.report import Report
 
 KINDS = ("sparse_attention", "ssm")
-"""Those that no rewrite has."""
+"""Those with sites that are replaced while Dynamo traces."""
 
 _reports: WeakKeyDictionary[object, Report] = WeakKeyDictionary()
 

@@ -131,6 +131,26 @@ def latent_attention(setting: Setting, *, queries: int, keys: int) -> str | None
     return None if keys > queries else "it has no more keys than queries, so expanding them costs no more"
 
 
+def latents_worth_gathering(*, listed: int, widening: float, trains: bool) -> int:
+    """From how many keys on a prompt should attend to its listed latents, and not to all keys under a mask.
+
+    A latent takes `widening` times the work of a head's key and value. A causal mask halves the work, and its kernel
+    has two thirds of the other's speed. Backward on gathered keys passes its scores through memory.
+    """
+    return max(int(listed * widening * 4 / 3) * (2 if trains else 1), LONG_ATTENTION)
+
+
+def keys_worth_gathering(*, listed: int, group: int, trains: bool) -> int:
+    """Likewise for keys that a `group` of heads shares. Fetching one from L2 takes as long as 100 heads' products."""
+    return max(listed * 200 // min(max(group, 1), 16) * (2 if trains else 1), LONG_ATTENTION)
+
+
+def sparse_attention(setting: Setting, *, pays: bool) -> str | None:
+    if setting.dtype not in TENSOR_CORE_DTYPES:
+        return "only float16 and bfloat16 attention gains"
+    return None if pays else "at this length, attention under a mask is faster than gathering each query's keys"
+
+
 def cross_entropy(setting: Setting, *, logits: int) -> str | None:
     if setting.dtype not in TENSOR_CORE_DTYPES:
         return "only a float16 or bfloat16 loss gains"

@@ -82,6 +82,7 @@ from opweld.functional.sparse import (
     hyper_mix,
     indexer_compress_epilog,
     indexer_quantize,
+    indexer_topk,
     kv_compress_epilog,
     kv_quant_sparse_attn_sharedkv,
     kv_quant_sparse_attn_sharedkv_metadata,
@@ -92,6 +93,7 @@ from opweld.functional.sparse import (
     quant_lightning_indexer_metadata,
     sparse_attn_sharedkv,
     sparse_attn_sharedkv_metadata,
+    sparse_mla,
     typhoon_mla,
 )
 from opweld.functional.ssm import mamba_chunk_scan_combined, selective_state_update
@@ -155,6 +157,7 @@ __all__ = [
     "hyper_mix",
     "indexer_compress_epilog",
     "indexer_quantize",
+    "indexer_topk",
     "kv_cache_append",
     "kv_compress_epilog",
     "kv_quant_sparse_attn_sharedkv",
@@ -211,6 +214,7 @@ __all__ = [
     "softmax",
     "sparse_attn_sharedkv",
     "sparse_attn_sharedkv_metadata",
+    "sparse_mla",
     "speculate",
     "sum",
     "summarize_mask",

@@ -81,6 +81,7 @@ _NEMOTRON_H = {
     "chunk_size": 16,
 }
 _MAMBA_2 = {"hidden_size": 64, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 16, "state_size": 8, "n_groups": 2}
+_INDEXED = _DEEPSEEK | {"index_n_heads": 32, "index_head_dim": 16, "index_topk": 4}
 _GEMMA_4 = {"global_head_dim": 512, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY}
 _GPT = _TOKENS | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}
 
@@ -94,6 +95,8 @@ CONFIGS = {
     "qwen3_moe": _GQA | _QWEN_EXPERTS | {"norm_topk_prob": True},
     "deepseek_v2": _DEEPSEEK | {"topk_method": "group_limited_greedy"},
     "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _INDEXED,
+    "glm_moe_dsa": _INDEXED | {"indexer_types": ["full", "shared"]},
     "deepseek_v4": _DEEPSEEK_V4,
     "qwen3_5_text": _DELTA_NET | {"rope_parameters": _MULTIMODAL_ROPE},
     "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS | _SHARED_EXPERT | {"rope_parameters": _MULTIMODAL_ROPE},
@@ -110,6 +113,7 @@ CONFIGS = {
     "bloom": _TOKENS | {"hidden_size": 64, "n_layer": 2, "n_head": 4},
     "bert": _BASE,
 }
+INDEXED = ("deepseek_v32", "glm_moe_dsa")
 
 
 def tiny_model(family, *, attention=None, experts=None, dtype=torch.float32, device="cpu", **overrides):

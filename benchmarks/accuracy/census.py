@@ -43,6 +43,8 @@ class _Census(TorchFunctionMode):
             self.sites["attention"] += not self._loop
             if self._loop is not None:
                 self._loop.append(func)
+        if getattr(func, "__name__", "") == "topk" and any(name.endswith("Indexer") for name in self._running):
+            self.sites["attention"] += 1
         return func(*args, **(kwargs or {}))
 
 

@@ -17,6 +17,7 @@ from opweld.graph_passes.compat.torch_internals import is_sharded
 from opweld.hf.batching.cache import PackedCache, PagedAttention, PagedLatents, States, by_model_layer, no_mask
 from opweld.hf.batching.probe import Unsupported, layout_of
 from opweld.hf.generation.refusals import cache_argument_of, compresses, rope_that_follows_the_length
+from opweld.hf.indexed_cache import has_indexer
 from opweld.hf.interfaces import attention
 from opweld.hf.module_internals import gradient_hooks_set_aside, hooks_of, inventory
 from opweld.hf.steps import Notices, compiled_step, turn
@@ -125,6 +126,8 @@ def _forward(
 def _check(model: Any) -> None:
     if compresses(model):
         raise Unsupported("it compresses its keys itself")
+    if has_indexer(model.config):
+        raise Unsupported("an indexer chooses its keys")
     attends = set(getattr(model.config, "layer_types", None) or ()) != {"linear_attention"}
     if attends and not model._can_set_attn_implementation():
         raise Unsupported("it does not use transformers' attention interface")

@@ -17,6 +17,7 @@ from opweld.hf.deepseek_v4 import MODELING, hyper, obstacles, trial
 from opweld.hf.deepseek_v4.attention import attend
 from opweld.hf.deepseek_v4.cache import CompressedCache
 from opweld.hf.deepseek_v4.reach import MASK_NAME, Reach, cache_in, tokens_in, with_reach
+from opweld.hf.layer_options import LAYER_OPTIONS
 
 Method = Callable[..., Any]
 
@@ -48,13 +49,19 @@ def _parameters(forward: Method) -> tuple[str, ...]:
 
 def _model_forward(original: Method) -> Method:
     parameters = _parameters(original)
+    cache_argument = "cache" if "cache" in parameters else "past_key_values"
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = dict(zip(parameters, args, strict=False)) | kwargs
         if tokens_in(call) is None or not _runs_on_ops(self, call):
             return original(self, *args, **kwargs)
+        if is_new := obstacles.makes_cache(self, call):
+            tokens = tokens_in(call)
+            call[cache_argument] = CompressedCache(self.config, tokens.shape[0], tokens.shape[1], tokens.device)
         outputs = original(self, **with_reach(call, self.config, _skips_padding()))
-        if isinstance(cache := cache_in(call), CompressedCache):
+        if is_new:
+            call[cache_argument].is_kept = True
+        elif isinstance(cache := cache_in(call), CompressedCache) and not cache.is_kept:
             cache.tie_sizes()
         return outputs
 
@@ -64,13 +71,24 @@ def _model_forward(original: Method) -> Method:
 def _runs_on_ops(decoder: Any, call: dict[str, Any]) -> bool:
     if isinstance(cache_in(call), CompressedCache):
         if reason := obstacles.in_call(decoder, call):
-            raise ValueError(f"opweld: the cache of an accelerated DeepSeek-V4 cannot serve this call: {reason}")
+            raise ValueError(f"opweld: the cache of a compiled DeepSeek-V4 cannot serve this call: {reason}")
         return True
-    if not torch.compiler.is_dynamo_compiling() or not capture.is_for_us():
+    if not torch.compiler.is_dynamo_compiling():
+        return _has_layers_compiled(tokens_in(call).device) and not (
+            refusal(decoder) or obstacles.in_call(decoder, call)
+        )
+    if not capture.is_for_us():
         return False
     # The trial comes first, since other code may lack the attributes that the obstacles read.
     misfit = (obstacles.in_model(decoder) or obstacles.in_call(decoder, call)) if _is_known() else _OTHER_CODE
     return _captures(tokens_in(call).device, misfit, decoder.config.num_hidden_layers)
+
+
+def _has_layers_compiled(device: torch.device) -> bool:
+    """One by one, as `accelerate` does for training."""
+    if (options := LAYER_OPTIONS.get()) is None or KIND in options.disabled:
+        return False
+    return options.policy == "always" or not options.unfit_hardware(device)
 
 
 def _attention_forward(modeling: ModuleType, original: Method) -> Method:

@@ -32,19 +32,27 @@ def padded_mla():
     return mla() | bounds | {"mask": blank(200, 64, dtype=torch.bool)}
 
 
+def sparse_mla(heads, size, rotary):
+    queries = {"q_nope": blank(1, 80, heads, size), "q_rope": blank(1, 80, heads, rotary), "softmax_scale": 0.1}
+    caches = {"kv_cache": blank(1, 4096, 1, size), "pe_cache": blank(1, 4096, 1, rotary)}
+    return queries | caches | {"indices": INDICES(1, 80, 1, 256)}
+
+
 def write():
     return {"x": blank(8, 512), "kv_cache": blank(2, 16, 1, 640, dtype=torch.uint8), "slot_mapping": INDICES(8)}
 
 
 CALLS = {
-    "sparse": ("sparse_attn_sharedkv", partial(attention, 400), False),
-    "sparse-float32": ("sparse_attn_sharedkv", partial(attention, 400, torch.float32), False),
+    "sparse": ("sparse_attn_sharedkv", partial(attention, 400), True),
+    "sparse-float32": ("sparse_attn_sharedkv", partial(attention, 400, torch.float32), True),
     "sparse-fp8": ("kv_quant_sparse_attn_sharedkv", partial(attention, 4, quantized=True), False),
     "sparse-plan": (
         "sparse_attn_sharedkv_metadata",
         lambda: {"seqused_kv": INDICES(4), "num_tokens": 4, "num_heads": 64},
         False,
     ),
+    "sparse-mla": ("sparse_mla", partial(sparse_mla, 128, 512, 64), True),
+    "sparse-mla-groups": ("sparse_mla", partial(sparse_mla, 8, 256, 256), False),
     "sparse-write": ("kv_compress_epilog", write, False),
     "mla": ("mla_decode", mla, False),
     "mla-padded": ("mla_decode", padded_mla, False),
