@@ -18,14 +18,20 @@ from opweld.benchmarks.reporting.table import format_results
 _TIMEOUT_SECONDS = 900
 
 
+def _trainer(name: str) -> str:
+    if name not in RECIPES:
+        raise argparse.ArgumentTypeError(f"unknown trainer {name!r}")
+    return name
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trainers", metavar="TRAINER", nargs="*", help=f"of {', '.join(RECIPES)} (default: all)")
+    parser.add_argument(
+        "trainers", metavar="TRAINER", nargs="*", type=_trainer, help=f"of {', '.join(RECIPES)} (default: all)"
+    )
     parser.add_argument("--model", help="in place of each trainer's own")
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="samples for each contender (default: 3)")
     arguments = parse_with_output(parser, argv)
-    if unknown := set(arguments.trainers) - RECIPES.keys():
-        parser.error(f"unknown trainer {unknown.pop()!r}")
     if arguments.rounds < 1:
         parser.error("--rounds must be positive")
     forking.start_server(["opweld.benchmarks.harness.model_imports"])

@@ -61,7 +61,8 @@ SITES = {
     "kimi-linear-4L-16E": {
         "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 10/10, moe 1/1, norm 6/7, router 1/1, "
         "unused_rows 1/1",
-        "decode": "attention 1/1, cache 1/1, conv 1/1, gated_delta 1/1, linear 12/13, moe 1/1, norm 1/3, router 1/1",
+        "decode": "cache 1/1, conv 1/1, gated_delta 1/1, latent_attention 1/1, linear 12/13, moe 1/1, norm 1/3, "
+        "router 1/1",
     },
     "qwen3.5-9b-4L": {
         "prefill": "attention 1/1, conv 1/1, gated_delta 1/1, linear 10/10, norm 6/6, rope 1/1, unused_rows 1/1",

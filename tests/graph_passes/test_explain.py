@@ -13,8 +13,8 @@ from tests.models import padded_batch, tiny_model
 pytestmark = pytest.mark.newest
 
 LLAMA_SITES = Counter({"attention": 2, "rope": 2, "norm": 5, "mlp": 2, "linear": 2, "embedding": 1})
-# An MLP that is declined still has its activation to offer.
-ON_A_CPU = LLAMA_SITES + Counter(glu=2)
+# An MLP that is declined still has its activation to offer, and two layers on one input.
+ON_A_CPU = LLAMA_SITES + Counter(glu=2, linear=2)
 
 
 def normalize(x):

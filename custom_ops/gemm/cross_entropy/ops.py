@@ -62,7 +62,7 @@ def _linear_log_probs_gradient(
         # Forward cut the tokens, and backward cuts the classes. A logit that is rounded another way would not cancel
         # with the first pass's maximum.
         again = linear_log_probs_forward(*head, *settings, False)
-        entropy, lse, first_slice = again[1], *again[4:]
+        entropy, lse, first_slice = again[1], again[4], again[5]
     grads = linear_log_probs_backward(
         *(grad, grad_entropy, entropy, lse, first_slice, *head, *settings),
         *("x" in call.needs, "weight" in call.needs),
