@@ -55,8 +55,10 @@ def find_epilogues(product: Node) -> list[Epilogue]:
 
 
 def find_activated(product: Node) -> Epilogue | None:
-    later = list(downstream(product, within=STEPS_TO_ACTIVATION, stop={"linear"}))
-    for node in () if _CURVES.isdisjoint(map(name_of, later)) else later:
+    later = downstream(product, within=STEPS_TO_ACTIVATION, stop={"linear"})
+    if _CURVES.isdisjoint(map(name_of, later)):
+        return None
+    for node in later:
         if name_of(node) not in _LAST_STEPS or not is_float(node) or rank(node) != rank(product):
             continue
         relu = find(node, "relu")

@@ -130,10 +130,8 @@ def adapted_linear_backward(outputs: Sequence[Tensor], *arguments: Any) -> None:
         gating = gating_arguments(*group.gating) if group.gating else NO_GATING
         hopper.multiply_transposed(results, grads, weights, (x, up) if group.gating else None, gating, extension)
     elif needs_x:
-        base, adapters = (
-            _base_gradient(outputs[0], grads, group, by_warpgroups, extension),
-            [] if extension else adapters,
-        )
+        base = _base_gradient(outputs[0], grads, group, by_warpgroups, extension)
+        adapters = [] if extension else adapters
         if adapters or group.gating:
             updates.add_to_gradient(results, base, adapters, (x, up), group.gating, noise, dropout_p)
 
