@@ -38,6 +38,7 @@ from opweld.graph_passes.matching.views import Permuted, unreshaped
 from opweld.graph_passes.rewrites.attention import without_repeats
 from opweld.graph_passes.rewrites.expansions import Expansion
 from opweld.graph_passes.rewrites.indexer import KIND
+from opweld.graph_passes.rewrites.range_check import assert_in_range
 from opweld.graph_passes.rewrites.visibility import Visibility, writers_between
 
 _BLANKS = {"zeros": False, "zeros_like": False, "ones": True, "ones_like": True}
@@ -48,14 +49,16 @@ class _Site:
     q: Permuted
     listed: Node
     """[B, S, n], where a number past the last key is padding."""
+    spare: int
+    """How many such numbers the scatter has columns for."""
     seen: Visibility
     """What else the mask asks of a key."""
     scale: float
     precision: torch.dtype
 
 
-def _take_list(seen: Visibility, rows: tuple[Size, Size], effects: Effects) -> Node | None:
-    """Removes from `seen` the flags that a scatter has set, and returns its indices."""
+def _take_list(seen: Visibility, rows: tuple[Size, Size], effects: Effects) -> tuple[Node, int] | None:
+    """Removes from `seen` the flags that a scatter has set, and returns its indices and its spare columns."""
     for place, (flags, _) in enumerate(seen.flags):
         along = [axis for axis in flags.axes if axis is not None]
         if along != sorted(along) or not same_sizes(_long_axes(shape(flags.node)), _long_axes((*rows, seen.keys))):
@@ -69,9 +72,10 @@ def _take_list(seen: Visibility, rows: tuple[Size, Size], effects: Effects) -> N
         fits = all(same_sizes(shape(node)[:2], rows) for node in (scatter.node, scatter["index"]))
         is_blank = _BLANKS.get(name_of(scatter.input)) == (not flags.wanted)
         writers = writers_between(scatter.input, flags.node, effects) | effects.writers(scatter["index"])
-        if fits and is_blank and writers <= {scatter.node}:
+        spare = shape(scatter.node)[2] - seen.keys
+        if fits and is_blank and writers <= {scatter.node} and same(spare, hint(spare)):
             del seen.flags[place]
-            return scatter["index"]
+            return scatter["index"], hint(spare)
     return None
 
 
@@ -100,6 +104,7 @@ def _distinct(listed: Node) -> bool:
 def _lists(site: _Site, keys: Node | int, emit: Emitter) -> Node:
     """The op's `indices`. A mask shows a key once, however often it is marked."""
     once, listed = partial(shared_call, emit), site.listed
+    assert_in_range(emit, listed, emit(operator.add, keys, site.spare), "an index of scatter")
     if not _distinct(listed):
         listed = once(operator.getitem, once(torch.sort, once("int", listed)), 0)
         before = once(torch.nn.functional.pad, listed, (1, -1), value=-1)
@@ -133,7 +138,10 @@ def _over_groups(site: _Site, k: Permuted, v: Permuted, emit: Emitter) -> list[N
     q = emit("transpose", emit("flatten", emit("unflatten", q, 1, (groups, -1)), 0, 1), 1, 2)
     keys, values = (emit("unsqueeze", emit("flatten", x, 0, 1), 2) for x in (keys, values))
     zeros = emit("expand", emit("new_zeros", q, hint(v.shape[3])), *(emit.size(q, dim) for dim in range(3)), -1)
-    out = emit(torch.ops.opweld.sparse_mla.default, zeros, q, values, keys, lists, site.scale)
+    # A value that is not finite would not score 0. As in eager, it must spoil its own channel and no other.
+    finite = emit("nan_to_num", values, 0.0, 0.0, 0.0)
+    spoilt = emit("sum", emit("detach", emit("sub", values, finite)), 1, True, dtype=site.precision)
+    out = emit("add", emit(torch.ops.opweld.sparse_mla.default, zeros, q, finite, keys, lists, site.scale), spoilt)
     return [emit("flatten", emit("unflatten", emit("transpose", out, 1, 2), 0, (-1, groups)), 1, 2)]
 
 
@@ -160,12 +168,13 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     q, k, v = map(Permuted.of, operands)
     seen = Visibility(q.shape[2], k.shape[2])
     seen.add(mask, True, effects)
-    if not (listed := _take_list(seen, (q.shape[0], q.shape[2]), effects)):
+    if not (taken := _take_list(seen, (q.shape[0], q.shape[2]), effects)):
         return None
+    listed, spare = taken
     scale = hint(q.shape[3]) ** -0.5 if call["scale"] is None else number(call["scale"])
     if scale is None or number(call["dropout_p"]) != 0:
         raise Decline("it has dropout, or a scale that is not a constant")
-    site, decodes = _Site(q, listed, seen, scale, dtype(anchor)), at_most(q.shape[2], policy.FEW_QUERIES)
+    site, decodes = _Site(q, listed, spare, seen, scale, dtype(anchor)), at_most(q.shape[2], policy.FEW_QUERIES)
     count, trains = hint(shape(listed)[2]), tensor(anchor).requires_grad
     if expansion := Expansion.of(q, k, v, effects):
         build, inputs, sizes = partial(_over_latents, site, expansion), expansion.inputs, expansion.widths

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from opweld.benchmarks.harness.networks import Kind
 from opweld.benchmarks.harness.tasks.base import Forward, Task
@@ -64,7 +65,6 @@ class FirstToken(Task):
             "mm_token_type_ids": is_image.long(),
             "pixel_values": torch.randn(batch * math.prod(grid), channels, device=device, dtype=self.model.dtype),
             "image_grid_thw": torch.tensor([grid] * batch, device=device),
-            "max_new_tokens": 1,
-            "do_sample": False,
-            "eos_token_id": None,
+            # Without one, transformers 5.17 builds a default model config in each call, which takes about 10 ms.
+            "generation_config": GenerationConfig(max_new_tokens=1, do_sample=False),
         }

@@ -40,11 +40,11 @@ class ChunkTiles:
         return gpu.num_sms * _WARPS_PER_SM // self.num_warps
 
 
-def chunk_tiles(gpu: DeviceInfo, dtype: torch.dtype, head_size: int, state_size: int, aligned: bool) -> ChunkTiles:
+def chunk_tiles(gpu: DeviceInfo, dtype: torch.dtype, head_size: int, state_size: int) -> ChunkTiles:
     block_n = power_of_two_above(state_size, least=16)
     if dtype == torch.float32:
         return ChunkTiles(16 if block_n > 128 else 32, 16, block_n, 8, 1)
-    if gpu.is_hopper and aligned and (head_size, state_size) in WARPGROUP_SIZES:
+    if gpu.is_hopper and (head_size, state_size) in WARPGROUP_SIZES:
         return ChunkTiles(_WARPGROUP_ROWS, _WARPGROUP_ROWS, block_n, 8 if block_n > 128 else 4, 2)
     return ChunkTiles(32, 32, block_n, 8 if block_n > 128 else 4, 2)
 

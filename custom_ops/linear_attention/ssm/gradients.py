@@ -63,7 +63,7 @@ def chunk_bwd_dx(
 
     x_dy = tl.zeros((BLOCK_T, BLOCK_T), tl.float32)
     read, written = tl.zeros((BLOCK_T,), tl.float32), tl.zeros((BLOCK_T,), tl.float32)
-    carried = tl.zeros((BLOCK_P,), tl.float32)
+    carried, skipped = tl.zeros((BLOCK_P,), tl.float32), tl.zeros((BLOCK_T,), tl.float32)
     for start_p in range(0, P, BLOCK_P):
         b_x = load_tile(x, i_b, i_h, start_t, start_p, eos, P, BLOCK_T, BLOCK_P)
         b_dy = load_tile(dy, i_b, i_h, start_t, start_p, eos, P, BLOCK_T, BLOCK_P)
@@ -76,6 +76,8 @@ def chunk_bwd_dx(
         acc = accumulate(weights.to(DTYPE), b_dy, PRECISION, acc) * b_dt[:, None]
         if D is not None:
             acc += b_dy * tl.load(D + i_h).to(tl.float32)
+            # This is also the diagonal of `x_dy`, but TF32 rounds that, where eager multiplies no matrices.
+            skipped += tl.sum(b_x.to(tl.float32) * b_dy, 1)
         store_tile(dx, i_b, i_h, start_t, eos, P, acc, start_p)
         x_dy = awaited(accumulate(b_x, b_dy.T, PRECISION, x_dy))
 
@@ -101,7 +103,7 @@ def chunk_bwd_dx(
     tl.store(address_3d(ddt, i_b, i_h, offs_t), b_ddt, offs_t < eos)
     own = head_grads + tl.program_id(0).to(tl.int64) * 3
     tl.store(own, tl.sum(b_da * b_dt))
-    tl.store(own + 1, tl.sum(tl.sum(tl.where(s == t, x_dy, 0.0), 1)))
+    tl.store(own + 1, tl.sum(skipped))
     tl.store(own + 2, tl.sum(b_ddt))
 
 

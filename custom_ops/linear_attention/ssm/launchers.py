@@ -37,7 +37,7 @@ def ssm_chunk_scan(
     if cu_seqlens is not None:
         y.zero_()
     call = _Chunked(x, dt, A, B, C, D, dt_bias, seq_idx, cu_seqlens, dt_softplus, dt_min, dt_max)
-    call.chunk_scan(x, B, initial_states, y=y, ht=final_states if return_final_states else None)
+    call.chunk_scan(call.x, call.B, initial_states, y=y, ht=final_states if return_final_states else None)
 
 
 def ssm_chunk_scan_backward(
@@ -61,8 +61,7 @@ def ssm_chunk_scan_backward(
     """The chunks' states are computed again, since they take several times the memory of x."""
     dx, ddt, dA, dB, dC, dD, ddt_bias, dh0 = outputs
     call = _Chunked(x, dt, A, B, C, D, dt_bias, seq_idx, cu_seqlens, dt_softplus, dt_min, dt_max)
-    if call.tiles.uses_warpgroups and not tma_can_read(dy):
-        dy = empty(x).copy_(dy)
+    dy, x, B, C = call.aligned(dy), call.x, call.B, call.C
     dtype = stored_state_dtype(x.dtype, initial_states is not None and dht is not None)
     h, dh = (empty(x, (call.num_chunks, call.H, call.P, call.N), dtype) for _ in range(2))
     call.chunk_scan(x, B, initial_states, h=h)
@@ -104,7 +103,7 @@ def ssm_varlen_update(
     _recurrent_update(y, *operands, dt_softplus, state_indices, num_seqs, varlen)
     if max_length < T:
         call = _Chunked(x, dt, A, B, C, D, dt_bias, None, cu_seqlens, dt_softplus, dt_min, dt_max, only_long=True)
-        call.chunk_scan(x, B, states, y=y, ht=states, state_indices=state_indices)
+        call.chunk_scan(call.x, call.B, states, y=y, ht=states, state_indices=state_indices)
 
 
 def selective_state_update(
@@ -195,11 +194,12 @@ class _Chunked:
         dt_max: float | None,
         only_long: bool = False,
     ) -> None:
-        self.x, self.B, self.C, self.D, self.only_long = x, B, C, contiguous(D), only_long
         self.device, gpu, self.is_varlen = x.device, device_info(x.device), cu_seqlens is not None
         (self.batch, self.T, self.H, self.P), (self.groups, self.N) = x.shape, B.shape[2:]
         self.num_seqs = self.batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        self.tiles = tiles = config.chunk_tiles(gpu, x.dtype, self.P, self.N, tma_can_read(x, B, C))
+        self.tiles = tiles = config.chunk_tiles(gpu, x.dtype, self.P, self.N)
+        self.x, self.B, self.C = map(self.aligned, (x, B, C))
+        self.D, self.only_long = contiguous(D), only_long
         self.wave = tiles.wave(gpu)
         self.num_chunks = self.num_seqs * ceil_div(self.T, tiles.block_t)
         if only_long:
@@ -244,6 +244,10 @@ class _Chunked:
             **self.chunks,
         )
         self._cut_into_segments()
+
+    def aligned(self, tokens: Tensor) -> Tensor:
+        """A copy costs less than the smaller tiles would, and keeps the results the same for every layout."""
+        return empty(tokens).copy_(tokens) if self.tiles.uses_warpgroups and not tma_can_read(tokens) else tokens
 
     def _cut_into_segments(self) -> None:
         self.programs_per_segment = self.H * ceil_div(self.P, self.tiles.block_p)
@@ -369,7 +373,7 @@ class _Chunked:
 
     def _rows(self, tokens: Tensor, block_n: int) -> Any:
         """TMA would read on into the next varlen sequence, whose values may not even be finite."""
-        by_tma = self.tiles.uses_warpgroups and not self.is_varlen
+        by_tma = self.tiles.uses_warpgroups and not self.is_varlen and tokens.numel() > 0
         return tile_source(tokens.transpose(1, 2), self.tiles.block_t, block_n, by_tma)
 
     def _states(self, states: Tensor) -> Any:

@@ -32,7 +32,9 @@ class Sequences:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None) -> Tensor:
         """[1, heads, tokens, D] in, and [1, tokens, heads, D] out."""
         q, k, v = functional.autocast(q[0]), functional.autocast(k[0]), functional.autocast(v[0])
-        bounds = self.cu_seqlens_q.to(q.device), self.cu_seqlens_k.to(q.device)
+        # A call with one tensor for two arguments is not replayed.
+        of_keys = None if self.cu_seqlens_k is self.cu_seqlens_q else self.cu_seqlens_k.to(q.device)
+        bounds = self.cu_seqlens_q.to(q.device), of_keys
         out, _, _ = torch.ops.opweld.varlen_attention(q, k, v, *bounds, scale, **functional.dropout_of(q, k, dropout))
         if torch.compiler.is_dynamo_compiling():
             _count()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from tests.custom_ops.drawing import seeded
-from tests.graph_passes.fuzz import blocks, decoding, masks, moe, training
+from tests.graph_passes.fuzz import blocks, decoding, masks, moe, sparse, training
 from tests.graph_passes.fuzz.extremes import try_extremes, try_stray_indices
 from tests.graph_passes.fuzz.referee import is_defined
 from tests.graph_passes.fuzz.writer import Writer
@@ -20,7 +20,7 @@ PATTERNS = [
     *(blocks.modulated_norm, blocks.qk_norm, blocks.filled_rope),
     *(blocks.attention, blocks.sdpa, blocks.cross_entropy, blocks.embedding, blocks.hyper_mix),
     *masks.PATTERNS,
-    decoding.latent_attention,
+    *(decoding.latent_attention, sparse.indexer, sparse.listed_attention),
     *training.PATTERNS,
     *(moe.router, moe.softmax_of_the_best, moe.given_experts, moe.grouped_router),
     *(moe.batched_experts, moe.grouped_experts, moe.dense_experts),
@@ -71,7 +71,13 @@ def try_program(pattern, pick, device, note, spoilings):
     assert spoilings or any(map(recorder.calls, ops)), f"not fused: {recorder.fused}, {recorder.reasons}"
 
     named = dict(zip(write.inputs, arguments("cpu", 0), strict=True))
-    attends = pattern in (blocks.attention, blocks.sdpa, decoding.latent_attention, *masks.PATTERNS)
+    attends = pattern in (
+        blocks.attention,
+        blocks.sdpa,
+        decoding.latent_attention,
+        sparse.listed_attention,
+        *masks.PATTERNS,
+    )
     leeway = {"skips_work": attends or pattern in (moe.dense_experts, decoding.delta_rule), "coarse_gradients": attends}
     try_extremes(compiled, partial(define, source), named, device, precision, source, **leeway)
     # A graph that raises within a `with` block never leaves it, which would change the mode of later tests.
