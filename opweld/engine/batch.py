@@ -20,6 +20,8 @@ _LARGEST_UNIT = 256
 # Logits for one sequence in so many tokens cost little beside the step.
 _TOKENS_PER_SEQUENCE = 64
 _ALIGNMENT = 4
+# Each width of the block table has CUDA graphs of its own, and a narrower one would save next to nothing.
+_LEAST_TABLE = 64
 
 
 def to_device(values: "array[int] | bytearray", dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -55,6 +57,8 @@ class Batch:
     """Steps with the same one launch the same kernels."""
     _extent: Tensor
     """Empty. Its sizes are the step's `Expansion`, since numbers would not stay dynamic."""
+    _table: Tensor
+    """Empty. For an indexer, it is at least as wide as the longest sequence has pages."""
 
     def __init__(self, layout: Layout, page_size: int, max_sequences: int) -> None:
         self.groups = [GroupInputs() for _ in layout.groups]
@@ -62,13 +66,23 @@ class Batch:
         self.sampled = resident(torch.zeros(rows, dtype=torch.int64, device=device))
         self._logits = torch.empty(rows, layout.vocabulary, dtype=layout.logits_dtype, device=device)
         self._buffer = torch.empty(1 << 20, dtype=torch.int32, device=device)
-        self._page_size, self._latents = page_size, layout.latents
-        self._extents: dict[Expansion, Tensor] = {}
+        self._page_size, self._latents, self._has_indexer = page_size, layout.latents, layout.has_indexer
+        self._extents: dict[tuple[int, ...], Tensor] = {}
         self._views: dict[tuple[int, int], list[Tensor]] = {}
 
     @property
     def expansion(self) -> tuple[int, int]:
         return self._extent.size(1) - _LEAST, self._extent.size(2) - _LEAST
+
+    @property
+    def longest(self) -> int:
+        """No sequence of the step has more tokens."""
+        return self._table.size(1) * self._page_size
+
+    def block_table(self, group: GroupInputs) -> Tensor:
+        """A row for each sequence. What follows its last page is never read."""
+        places = group.page_offsets[:, None] + torch.arange(self._table.size(1), device=self.pages.device)
+        return self.pages[places.clamp(max=self.pages.size(0) - 1)]
 
     def bucket(self, tokens: int, sequences: int) -> tuple[int, int]:
         """The padded sizes. There are more tokens than sequences just if the step prefills, which the ops go by."""
@@ -86,6 +100,9 @@ class Batch:
     def load(self, step: Step, sizes: tuple[int, int]) -> bool:
         """Returns whether the tensors of every bucket have moved."""
         self.key = sizes
+        if self._has_indexer:
+            longest = max((chunk.end for chunk in step.chunks), default=0)
+            self._table = self._sized(power_of_two_above(ceil_div(longest, self._page_size), least=_LEAST_TABLE))
         sections = self._sections(step, *sizes, pages=self._plan_expansion(step, *sizes))
         packed, bounds = array("i"), []
         for section in sections:
@@ -112,10 +129,15 @@ class Batch:
         least = expansion.least_readers(latents.num_heads)
         prefix = expansion.shared_prefix(step.chunks, group, self._page_size, least)
         room = expansion.room_for_prompts(step.chunks, tokens, least) if tokens > sequences else 0
-        if (chosen := Expansion(room, len(prefix))) not in self._extents:
-            self._extents[chosen] = resident(self._buffer.new_empty(0, *(size + _LEAST for size in chosen)), (1, 2))
-        self._extent, self.key = self._extents[chosen], (*self.key, *chosen)
+        self._extent = self._sized(*(size + _LEAST for size in Expansion(room, len(prefix))))
         return prefix
+
+    def _sized(self, *sizes: int) -> Tensor:
+        """An empty tensor that carries the sizes into the graph. They become part of the step's key."""
+        if sizes not in self._extents:
+            self._extents[sizes] = resident(self._buffer.new_empty(0, *sizes), range(1, len(sizes) + 1))
+        self.key = (*self.key, *sizes)
+        return self._extents[sizes]
 
     def _sections(self, step: Step, tokens: int, sequences: int, pages: "array[int]") -> list["array[int]"]:
         """Most chunks are one token, and those take the shortest way."""

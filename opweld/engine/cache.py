@@ -32,6 +32,8 @@ class AttentionLayer:
     window_left: int
     static_scales: Tensor | None = None
     writes: bool = True
+    index_keys: Tensor | None = None
+    """[pages, page size, 1, D]"""
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, softcap: float, sinks: Tensor | None
@@ -51,6 +53,27 @@ class AttentionLayer:
         keys, prefix_pages = self.batch.expansion
         options = (scale, keys, least_readers(q.shape[1]), prefix_pages)
         return _ops.paged_mla(q[0].transpose(0, 1), self.k, self.v, wkv_b1, wkv_b2, *self._places, *options)[None]
+
+    def choose(self, q: Tensor, keys: Tensor, weights: Tensor, count: int) -> Tensor:
+        """Stores the indexer's keys, and gives the positions that each token attends to, as [1, T, count]."""
+        assert self.index_keys is not None
+        stored, batch, slots = self.index_keys, self.batch, self.group.slots
+        # The slot of padding is the last of the runner's spare page.
+        stored.index_put_((slots // stored.shape[1], slots % stored.shape[1]), keys[0, :, None].to(stored.dtype))
+        sequences = (batch.cu_seqlens[1:], batch.lengths, batch.block_table(self.group))
+        return _ops.lightning_indexer(q[0].to(stored.dtype), stored, weights[0], *sequences, None, count).transpose(
+            0, 1
+        )
+
+    def attend_to_chosen(self, q: Tensor, wkv_b1: Tensor, wkv_b2: Tensor, scale: float, chosen: Tensor) -> Tensor:
+        """To the op each token is a sequence, with a copy of its own one's block table."""
+        ends, tokens = self.batch.cu_seqlens[1:], torch.arange(q.shape[2], device=q.device)
+        table = self.batch.block_table(self.group)[(tokens[:, None] >= ends).sum(1).clamp(max=ends.size(0) - 1)]
+        q_nope, q_rope = q[0, ..., : wkv_b1.shape[1]] @ wkv_b1, q[0, ..., wkv_b1.shape[1] :]
+        queries = (x.transpose(0, 1)[:, None] for x in (q_nope, q_rope))
+        caches = (x.transpose(1, 2) for x in (self.k, self.v))
+        latents = _ops.sparse_mla(*queries, *caches, chosen[0, :, None, None], scale, table)
+        return (latents[:, 0].transpose(0, 1) @ wkv_b2.mT).transpose(0, 1)[None]
 
     @property
     def _places(self) -> tuple[Tensor, ...]:
@@ -88,11 +111,12 @@ class PagedCache:
         for pool, size in zip(layout.pools, pool_sizes, strict=True):
             table = resident(torch.arange(size, dtype=torch.int32, device=self.device)[None].clone(), [1])
             kvs = [pool.heads.allocate(size, page_size, layout.format, self.device) for _ in range(pool.depth)]
-            self.pools.append([tensor for kv in kvs for tensor in kv.tensors])
+            indexes = [pool.heads.allocate_index(size, page_size, self.device) for _ in kvs]
+            self.pools.append([tensor for kv in kvs for tensor in kv.tensors] + [x for x in indexes if x is not None])
             for (window, layers), group in zip(pool.groups, inputs, strict=False):
-                for index, kv in zip(layers, kvs, strict=False):
+                for index, kv, keys in zip(layers, kvs, indexes, strict=False):
                     tensors = (kv.k, kv.v, table, kv.k_scales, kv.v_scales)
-                    made[index] = AttentionLayer(batch, group, *tensors, kv.format, (window or 0) - 1)
+                    made[index] = AttentionLayer(batch, group, *tensors, kv.format, (window or 0) - 1, index_keys=keys)
         for index, layer in enumerate(layout.layers):
             if isinstance(layer, DeltaNet):
                 # Its channels are contiguous, as they are in what it is made from.

@@ -23,6 +23,8 @@ class Heads(NamedTuple):
     key_size: int
     value_size: int
     dtype: torch.dtype
+    index_size: int = 0
+    """Of the key that its indexer keeps for each token, if it has one."""
 
     def allocate(self, pages: int, page_size: int, format: str, device: torch.device | str) -> KVCache:
         """Not cleared, since attention reads only what has been written."""
@@ -32,6 +34,13 @@ class Heads(NamedTuple):
         named: dict[str, Any] = dict(zip(("k", "v", "k_scales", "v_scales"), tensors, strict=False))
         return KVCache(**named, format=format)
 
+    def allocate_index(self, pages: int, page_size: int, device: torch.device) -> torch.Tensor | None:
+        shape = (pages, page_size, 1, self.index_size)
+        return torch.empty(shape, dtype=self.dtype, device=device) if self.index_size else None
+
+    def bytes_per_token(self, format: str) -> int:
+        return self.allocate(0, 1, format, "meta").bytes_per_token + self.index_size * self.dtype.itemsize
+
 
 class Latents(NamedTuple):
     """Of a layer that keeps one head: latents in place of keys, and their rotary channels in place of values."""
@@ -40,6 +49,8 @@ class Latents(NamedTuple):
     """Of its queries."""
     up_projection: str
     """The program's name for what expands them."""
+    is_sparse: bool = False
+    """Whether a query reads only those that an indexer has chosen: the layer's own, or an earlier one's."""
 
 
 @dataclass(frozen=True)
@@ -102,12 +113,16 @@ class Layout:
 
     @functools.cached_property
     def latents(self) -> tuple[int, Latents] | None:
-        """Those of the first layer that has any, after the number of its group."""
+        """Those of the first layer that may expand any, after the number of its group."""
         groups = [layers for pool in self.pools for _, layers in pool.groups]
         for index, layer in enumerate(self.layers):
-            if isinstance(layer, Attention) and layer.latents:
+            if isinstance(layer, Attention) and layer.latents and not layer.latents.is_sparse:
                 return next(number for number, layers in enumerate(groups) if index in layers), layer.latents
         return None
+
+    @functools.cached_property
+    def has_indexer(self) -> bool:
+        return any(pool.heads.index_size for pool in self.pools)
 
     @property
     def state_bytes(self) -> int:
@@ -124,8 +139,7 @@ class Layout:
 
     def page_bytes(self, page_size: int) -> list[int]:
         """In each pool."""
-        empties = [pool.heads.allocate(0, page_size, self.format, "meta") for pool in self.pools]
-        return [pool.depth * page_size * kv.bytes_per_token for pool, kv in zip(self.pools, empties, strict=True)]
+        return [pool.depth * page_size * pool.heads.bytes_per_token(self.format) for pool in self.pools]
 
 
 def _deal(windows: dict[int | None, list[int]]) -> list[tuple[int | None, list[int]]]:

@@ -16,6 +16,8 @@ from opweld.graph_passes.repeats.sizes import resident
 from opweld.hf.cache import Layer, StepCache
 
 _POOLS = hasattr(cache_utils, "StaticCompressedLayer")
+KEEPS_LATENTS = _POOLS
+"""The older releases also expand such a layer's keys and values before they cache them."""
 _STATIC, _DYNAMIC = (
     getattr(cache_utils, f"{kind}{'Compressed' if _POOLS else 'Indexed'}Layer") for kind in ("Static", "Dynamic")
 )

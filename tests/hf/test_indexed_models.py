@@ -100,6 +100,8 @@ def test_what_cannot_run_them_says_why(device, caplog):
         opweld.accelerate(model, "fp8")
     with pytest.raises(ValueError, match="the model's cache has a Static"):
         opweld.speculate(model, "ngram")
+    if "qwen4_text" in FAMILIES:
+        model = tiny_model("qwen4_text", device=device)
     assert not opweld.accelerate(model)._opweld_batching._can_run()
     assert "an indexer chooses" in notices(caplog)[0]
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from opweld.engine.cache import AttentionLayer
+from opweld.hf.batching.indexer import Keys
 from opweld.hf.batching.latents import up_projections
 from opweld.hf.interfaces.attention import Call
 
@@ -26,6 +27,12 @@ class PackedCache(Cache):
         if isinstance(layer := self.layers[layer_idx], PagedLatents):
             layer.store(key_states, value_states)
         return key_states, value_states
+
+    def update_compressed_states(self, states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        return Keys(self.layers[layer_idx], states)
+
+    def get_compression_tail(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("its indexer pools several tokens into a key")
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return None
@@ -54,7 +61,17 @@ class PagedLatents:
     def attend(self, call: Call) -> Tensor:
         matrices = up_projections(getattr(call.module, self.up_projection), self.paged.k.shape[3], call)
         scale = call.query.shape[3] ** -0.5 if call.scale is None else call.scale
-        return self.paged.attend_to_latents(call.query.to(call.value.dtype), *matrices, scale)
+        operands = (call.query.to(call.value.dtype), *matrices, scale)
+        if call.indices is None:
+            return self.paged.attend_to_latents(*operands)
+        return self.paged.attend_to_chosen(*operands, call.indices)
+
+    def choose(self, q: Tensor, keys: Tensor, weights: Tensor, count: int, masks: object) -> Tensor:
+        return self.paged.choose(q, keys, weights, count)
+
+    @property
+    def longest(self) -> int:
+        return self.paged.batch.longest
 
 
 class States(LinearAttentionLayer):

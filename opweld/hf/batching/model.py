@@ -14,10 +14,11 @@ from opweld.engine.cache import AttentionLayer, PagedCache
 from opweld.engine.layout import Attention
 from opweld.engine.program import Program, as_in_a_new_thread, run_step
 from opweld.graph_passes.compat.torch_internals import is_sharded
+from opweld.hf.batching import indexer
 from opweld.hf.batching.cache import PackedCache, PagedAttention, PagedLatents, States, by_model_layer, no_mask
 from opweld.hf.batching.probe import Unsupported, layout_of
 from opweld.hf.generation.refusals import cache_argument_of, compresses, rope_that_follows_the_length
-from opweld.hf.indexed_cache import has_indexer
+from opweld.hf.indexed_cache import KEEPS_LATENTS, has_indexer
 from opweld.hf.interfaces import attention
 from opweld.hf.module_internals import gradient_hooks_set_aside, hooks_of, inventory
 from opweld.hf.steps import Notices, compiled_step, turn
@@ -76,7 +77,8 @@ class Programs:
         model = self._model
         _check(model)
         keeps_rows = "logits_to_keep" in inspect.signature(type(model).forward).parameters
-        forward = functools.partial(_forward, model, key is None, keeps_rows, cache_argument_of(model))
+        settings = (key is None, keeps_rows, cache_argument_of(model), has_indexer(model.config))
+        forward = functools.partial(_forward, model, *settings)
         with as_in_a_new_thread(model.device):
             layout = layout_of(model, forward, self._format, self._notices.give, is_observed=key is None)
         run = run_step if key is None else self._compiled.under(key)
@@ -111,14 +113,16 @@ def _forward(
     runs_hooks: bool,
     keeps_rows: bool,
     cache_argument: str,
+    is_indexed: bool,
     cache: PackedCache,
     mask: Tensor,
     tokens: Tensor,
     positions: Tensor,
     rows: Tensor,
 ) -> Tensor:
-    inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, cache_argument: cache}
-    inputs |= {"use_cache": True, "return_dict": True, attention.PAGED: cache}
+    masks = indexer.running_counts(tokens, cache.layers[0].longest) if is_indexed else mask
+    inputs: dict[str, Any] = {"input_ids": tokens, "position_ids": positions, "attention_mask": masks}
+    inputs |= {cache_argument: cache, "use_cache": True, "return_dict": True, attention.PAGED: cache}
     call = model if runs_hooks else model.forward
     return call(**inputs, logits_to_keep=rows).logits[0] if keeps_rows else call(**inputs).logits[0, rows]
 
@@ -126,10 +130,12 @@ def _forward(
 def _check(model: Any) -> None:
     if compresses(model):
         raise Unsupported("it compresses its keys itself")
-    if has_indexer(model.config):
-        raise Unsupported("an indexer chooses its keys")
-    attends = set(getattr(model.config, "layer_types", None) or ()) != {"linear_attention"}
-    if attends and not model._can_set_attn_implementation():
+    layer_types = set(getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ())
+    if has_indexer(model.config) and not KEEPS_LATENTS:
+        raise Unsupported("an indexer chooses its keys, which this release of transformers caches expanded")
+    if has_indexer(model.config) and layer_types != {indexer.LAYER_TYPE}:
+        raise Unsupported("an indexer chooses the keys of only some of its layers")
+    if layer_types != {"linear_attention"} and not model._can_set_attn_implementation():
         raise Unsupported("it does not use transformers' attention interface")
     if any(map(is_sharded, weights := list(model.parameters()))) or getattr(model, "_device_mesh", None) is not None:
         raise Unsupported("it is sharded over several processes")

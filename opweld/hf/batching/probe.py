@@ -1,10 +1,12 @@
 """Learns from two short calls what a model's layers keep, and whether the engine can run them."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import StaticCache
 from transformers.cache_utils import LinearAttentionLayer, StaticLayer
@@ -13,7 +15,9 @@ from opweld.engine.layout import Attention, DeltaNet, Heads, Layout
 from opweld.fake_impls.checks import Checks
 from opweld.fake_impls.conv import MAX_TAPS
 from opweld.fake_impls.delta import MAX_KEY_CHANNELS
+from opweld.fake_impls.indexer import MOST_SELECTED
 from opweld.fake_impls.kv_cache import check_head_size
+from opweld.fake_impls.sparse import MOST_CHANNELS
 from opweld.fake_impls.ssm import MAX_STATE_SIZE
 from opweld.hf import windows
 from opweld.hf.batching.cache import PackedCache, States, by_model_layer, no_mask
@@ -26,7 +30,7 @@ from opweld.hf.module_internals import attributes_restored
 Forward = Callable[[PackedCache, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _TOKENS = windows.QUERIES
-_KNOWN_TENSORS = ("s_aux", "sinks", "position_ids")
+_KNOWN_TENSORS = ("s_aux", "sinks", "position_ids", "indices")
 
 
 class Unsupported(Exception):
@@ -57,7 +61,9 @@ def layout_of(model: Any, forward: Forward, format: str, notify: Callable[[str],
     calls = [layer.call for layer in layers if isinstance(layer, _SeenAttention)]
     if not all(calls):
         raise Unsupported("one of its layers does not use transformers' attention interface")
-    if any(each and each.mask is not None and each.mask.shape != empty.shape for each in calls):
+    if any(
+        each and each.indices is None and each.mask is not None and each.mask.shape != empty.shape for each in calls
+    ):
         raise Unsupported("its attention makes a mask of its own")
     layers, _ = call(_FarCache, positions.new_ones(1, windows.KEYS))
     found: list[Any] = [
@@ -67,10 +73,12 @@ def layout_of(model: Any, forward: Forward, format: str, notify: Callable[[str],
         if isinstance(layer, Attention) and layer.source is not None and found[layer.source].window != layer.window:
             raise Unsupported("two layers read the same keys through different windows")
     for index, seen in enumerate(layers):
-        if isinstance(seen, _SeenAttention) and seen.expands:
+        if isinstance(seen, _SeenAttention) and (seen.expands or seen.is_sparse):
             try:
                 found[index] = seen.as_latents(found, index, format, is_observed)
             except NotAbsorbed as reason:
+                if seen.is_sparse:
+                    raise Unsupported(f"an indexer chooses keys that cannot be kept as latents: {reason}") from None
                 notify(f"latent attention keeps its keys and values expanded, since {reason}")
     for index, layer in enumerate(found):
         is_writer = isinstance(layer, Attention) and layer.source is None
@@ -94,20 +102,39 @@ class _FarCache(windows.FarCache, PackedCache):
 class _SeenAttention:
     call: Call | None = None
     cached: tuple[Tensor, Tensor] | None = None
+    index_size = 0
+    longest = 0
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(self.call and self.call.indices is not None)
 
     @property
     def expands(self) -> bool:
         return bool(self.call and self.cached and self.call.key.shape[1] > 1)
 
     def as_latents(self, found: list[Any], index: int, format: str, is_observed: bool) -> Attention:
-        assert self.call and self.cached
+        if not (self.expands and self.call and self.cached):
+            raise NotAbsorbed("it caches none")
         if is_observed:
             raise NotAbsorbed("a hook may change them")
         is_shared = any(getattr(layer, "source", None) == index for layer in found) or found[index].source is not None
         if format != "16-bit" or found[index].window is not None or is_shared:
             raise NotAbsorbed("they are quantised, in a sliding window or shared between layers")
         heads, latents = find_latents(self.call, *self.cached)
-        return Attention(heads, latents=latents)
+        sparse = latents._replace(is_sparse=self.is_sparse)
+        return Attention(heads._replace(index_size=self.index_size), latents=sparse)
+
+    def choose(self, q: Tensor, keys: Tensor, weights: Tensor, count: int, masks: tuple[Tensor, ...]) -> Tensor:
+        """Gives each token its own position alone, so that `kept` can tell whether the model adds to the choice."""
+        positions = torch.arange(_TOKENS, device=q.device)[None, :, None]
+        hidden = functools.reduce(torch.logical_or, masks, positions < 0)[..., :_TOKENS]
+        if not torch.equal(hidden, positions.mT > positions):
+            raise Unsupported("its indexer's mask is not causal")
+        if count > MOST_SELECTED or keys.shape[2] > MOST_CHANNELS:
+            raise Unsupported(f"its indexer chooses over {MOST_SELECTED} keys, or has heads wider than {MOST_CHANNELS}")
+        self.index_size = keys.shape[2]
+        return F.pad(positions, (0, count - 1), value=-1)
 
     def attend(self, call: Call) -> Tensor:
         if self.call is not None:
@@ -133,10 +160,21 @@ class _SeenAttention:
         sources = (
             index for index, each in enumerate(calls) if each and each.key is call.key and each.value is call.value
         )
+        if call.indices is not None:
+            _check_choice(call.indices, call.mask)
+            return Attention(heads, source=next(sources, None))
         try:
             return Attention(heads, windows.window_of(call.mask), next(sources, None))
         except windows.OtherMask:
             raise Unsupported("its mask is neither causal nor a sliding window") from None
+
+
+def _check_choice(indices: Tensor, mask: Tensor | None) -> None:
+    positions = torch.arange(_TOKENS, device=indices.device)[:, None]
+    is_chosen = indices[..., :1].eq(positions).all() and indices[..., 1:].lt(0).all()
+    visible = positions == positions.T if mask is None else mask if mask.dtype == torch.bool else mask == 0
+    if not (is_chosen and visible.eq(positions == positions.T).all()):
+        raise Unsupported("it attends to other keys than its indexer's top-k")
 
 
 class _SeenStates(States):

@@ -52,6 +52,11 @@ class Call(NamedTuple):
     def sinks(self) -> Tensor | None:
         return self.others.get("s_aux", self.others.get("sinks"))
 
+    @property
+    def indices(self) -> Tensor | None:
+        """The keys that an indexer has chosen for each query."""
+        return self.others.get("indices")
+
 
 def make_mask(*, config: Any = None, **arguments: Any) -> Tensor | None:
     """SDPA's mask, or eager's for a model that may add it to scores of its own."""
@@ -111,7 +116,7 @@ def _check(module: torch.nn.Module, dropout_on_cache: float, others: dict[str, A
         raise ValueError(f"{refusal} on a quantised cache with a dropout of {dropout_on_cache}: call model.eval()")
     if others.get("output_attentions"):
         raise ValueError(f'{refusal} with output_attentions=True: only "eager" has the weights')
-    if any(others.get(name) is not None for name in _SPARSE_ARGUMENTS):
+    if PAGED not in others and any(others.get(name) is not None for name in _SPARSE_ARGUMENTS):
         raise ValueError(f"{refusal}, whose attention is sparse")
 
 

@@ -29,7 +29,7 @@ def seen(monkeypatch):
     def note(runner, step):
         wait = launch(runner, step)
         seen.rows = [(tensor.shape[1], tensor.shape[3]) for tensor in runner.cache.pools[0][:2]]
-        seen.expansions.append(runner.cache.batch.key[2:])
+        seen.expansions.append(runner.cache.batch.expansion if runner.program.layout.latents else ())
         return wait
 
     monkeypatch.setattr(Runner, "launch", note)

@@ -1,0 +1,100 @@
+"""What an indexer gets in place of its cached keys, which lie on pages and differ from sequence to sequence.
+
+The model's own code then spells out its scores on these stand-ins. They compute nothing, and only note the queries and
+the heads' weights, until the top-k calls the layer. Any other arithmetic raises, so the probe refuses such a model.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opweld.fake_impls.indexer import MOST_SELECTED
+
+LAYER_TYPE = "indexed_attention"
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise NotImplementedError("its indexer's scores are not a causal, weighted sum over heads of relu(q . k)")
+
+
+@dataclass(frozen=True)
+class Keys:
+    layer: Any
+    """Has `choose(q, keys, weights, count, masks)`."""
+    new: Tensor
+    """The step's own, as [1, T, D]."""
+    axes: tuple[str, ...] = ("batch", "keys", "channels")
+
+    def float(self) -> "Keys":
+        return self
+
+    def transpose(self, first: int, second: int) -> "Keys":
+        axes = list(self.axes)
+        axes[first], axes[second] = axes[second], axes[first]
+        return replace(self, axes=tuple(axes))
+
+    def unsqueeze(self, axis: int) -> "Keys":
+        return replace(self, axes=(*self.axes[:axis], "queries", *self.axes[axis:]))
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _require(function is torch.matmul and isinstance(args[0], Tensor) and args[0].dim() == 4)
+        _require(args[1].axes == ("batch", "queries", "channels", "keys"))
+        return Scores(args[1], args[0])
+
+
+@dataclass(frozen=True)
+class Scores:
+    keys: Keys
+    q: Tensor
+    is_rectified: bool = False
+    weights: Tensor | None = None
+    masks: tuple[Tensor, ...] = ()
+    """What the model hides. Only the probe reads them, to see that they are causal."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """A model chooses no more keys than there are. With so many, it asks for its whole budget, or for too much."""
+        return *self.q.shape[:2], MOST_SELECTED + 1
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
+    def __mul__(self, factor: Any) -> "Scores":
+        """It changes no rank."""
+        _require(isinstance(factor, int | float) and factor > 0)
+        return self
+
+    def squeeze(self, axis: int) -> "Scores":
+        _require(self.weights is not None and axis == -2)
+        return self
+
+    def masked_fill(self, mask: Tensor, value: Any) -> "Scores":
+        _require(self.weights is not None and value == -torch.inf)
+        return replace(self, masks=(*self.masks, mask))
+
+    def topk(self, k: int, dim: int = -1) -> tuple[Tensor, Tensor]:
+        """The scores only tell the padding from the keys. The indices are positions, in ascending order."""
+        _require(self.weights is not None and dim == -1)
+        indices = self.keys.layer.choose(self.q, self.keys.new, self.weights, k, self.masks)
+        return torch.where(indices < 0, -torch.inf, 0.0), indices.long()
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        scores = args[-1]
+        _require(isinstance(scores, Scores) and scores.weights is None)
+        if function is F.relu:
+            return replace(scores, is_rectified=True)
+        _require(function is torch.matmul and scores.is_rectified and args[0].dim() == 4 and args[0].shape[2] == 1)
+        return replace(scores, weights=args[0].squeeze(2))
+
+
+def running_counts(tokens: Tensor, longest: int) -> dict[str, Tensor]:
+    """The mask of such a model. With this one, it takes no token for padding, and a key's rank for its position."""
+    return {LAYER_TYPE: torch.arange(longest + tokens.shape[1] + 1, device=tokens.device)[None]}
