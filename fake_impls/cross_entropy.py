@@ -117,7 +117,7 @@ def linear_log_probs_backward(
     grad_entropy: Tensor | None,
     entropy: Tensor,
     lse: Tensor,
-    first_slice: Tensor | None,
+    first_slice: Tensor,
     x: Tensor,
     weight: Tensor,
     target: Tensor,

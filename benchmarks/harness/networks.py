@@ -17,6 +17,11 @@ from opweld.hf.configurations import (
 from opweld.hf.models import is_decoder, load_config, load_model, random_model
 
 DTYPE = torch.bfloat16
+_NOT_OF_TEXT = (
+    (VISION_CONFIGURATIONS, "AutoModel"),
+    (SPEECH_CONFIGURATIONS, "AutoModelForSpeechSeq2Seq"),
+    (VISION_LANGUAGE_CONFIGURATIONS, "AutoModelForImageTextToText"),
+)
 
 
 class Kind(enum.Enum):
@@ -51,16 +56,11 @@ def load(name: str, device: torch.device) -> Any:
         model_class = getattr(diffusers, class_name)
         with device:
             return torch.nn.Module.to(model_class(**settings), DTYPE).eval()
-    if name in VISION_CONFIGURATIONS:
-        return random_model(transformers.AutoConfig.for_model(**VISION_CONFIGURATIONS[name]), device, DTYPE)
-    if name in SPEECH_CONFIGURATIONS:
-        config = transformers.AutoConfig.for_model(**SPEECH_CONFIGURATIONS[name])
-        with device:
-            return transformers.AutoModelForSpeechSeq2Seq.from_config(config, dtype=DTYPE).eval()
-    if name in VISION_LANGUAGE_CONFIGURATIONS:
-        config = transformers.AutoConfig.for_model(**copy.deepcopy(VISION_LANGUAGE_CONFIGURATIONS[name]))
-        with device:
-            return transformers.AutoModelForImageTextToText.from_config(config, dtype=DTYPE).eval()
+    for configurations, auto_class in _NOT_OF_TEXT:
+        if name in configurations:
+            config = transformers.AutoConfig.for_model(**copy.deepcopy(configurations[name]))
+            with device:
+                return getattr(transformers, auto_class).from_config(config, dtype=DTYPE).eval()
     # transformers takes FLA's kernels wherever they are installed. Here only a contender that has imported them does.
     with hidden("fla"):
         if device.type == "meta":

@@ -11,19 +11,17 @@ import pytest
 import torch
 import triton
 
-from opweld import KVCache, custom_ops
+from opweld import custom_ops
 from opweld.custom_ops.attention.flash.hopper import config as warpgroup_config
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.gemm.quantized import config as quantized_config
 from opweld.custom_ops.runtime import devices, interpreter_internals
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import parameter_sizes, parameters_of
-from opweld.fake_impls.weight_layout import parse_layout
-from opweld.testing.drawing import SeededDraw
 from tests.custom_ops import gpus, offline
 from tests.custom_ops.compiling import compile_offline, resources_of
 from tests.custom_ops.fitting import assert_fit, lowered
-from tests.custom_ops.offline import blank
+from tests.custom_ops.offline.quantized import QUANTIZED
 from tests.custom_ops.races import leaves_barriers_valid
 from tests.marks import slow_among
 
@@ -34,183 +32,7 @@ GPUS = {"sm_80": gpus.A100, "sm_86": gpus.RTX_3090, "sm_90": devices.H100}
 LATER_GPUS = {"sm_89": gpus.RTX_4090, "sm_100": gpus.B200, "sm_120": gpus.RTX_5090}
 WITH_WARPGROUPS = devices.H100._replace(specializes_warps=True)
 
-
-def experts(tokens, dtype=torch.bfloat16, gpt_oss=False):
-    floats = partial(blank, dtype=dtype)
-    arguments = {
-        "x": floats(tokens, 512),
-        "topk_weights": floats(tokens, 4),
-        "topk_ids": blank(tokens, 4, dtype=torch.int32),
-    }
-    if not gpt_oss:
-        return arguments | {"w13": floats(32, 768, 512), "w2": floats(32, 512, 384)}
-    weights = {
-        "w13": floats(32, 512, 768).mT,
-        "w2": floats(32, 384, 512).mT,
-        "b13": floats(32, 768),
-        "b2": floats(32, 512),
-    }
-    return arguments | weights | {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0, "interleaved": True}
-
-
-def norm(width, **more):
-    return {"x": blank(64, width), "residual": blank(64, width), "weight": blank(width), "eps": 1e-6, **more}
-
-
-def cache(size, format="16-bit", dtype=torch.bfloat16, page_size=64):
-    table = blank(1, 4096 // page_size, dtype=torch.int32)
-    made = KVCache.allocate(4, 2, page_size, size, format, dtype=dtype)
-    return {"k_cache": made.k, "v_cache": made.v, "k_scales": made.k_scales, "v_scales": made.v_scales} | {
-        "block_table": table,
-        "format": format,
-    }
-
-
-def cached_attention(size, q_len, format="16-bit", dtype=torch.bfloat16, page_size=64, rope=0):
-    q, mask = blank(1, 8, q_len, size, dtype=dtype), blank(1, 1, q_len, 4096, dtype=torch.float32)
-    ropes = {"q_rope": blank(1, 8, q_len, rope), "k_rope_cache": blank(4, 2, page_size, rope)} if rope else {}
-    return {"q": q, "mask": mask, **ropes, **cache(size, format, dtype, page_size)}
-
-
-def append(tokens, format):
-    heads = {"q": blank(1, 8, tokens, 256), "k": blank(1, 2, tokens, 256), "v": blank(1, 2, tokens, 256)}
-    rotation = {"cos": blank(tokens, 128), "sin": blank(tokens, 128), "k_norm_weight": blank(256)}
-    return heads | rotation | cache(256, format) | {"positions": blank(1, dtype=torch.int64)}
-
-
-def append_with_gaps():
-    """Bytes that cannot be stored in vectors change threads one by one, through shared memory."""
-    rows = {name: blank(4, 2, 64, size + 1, dtype=torch.int8)[..., 1:] for name, size in (("k", 256), ("v", 64))}
-    scales = {name: blank(4, 2, 64, groups, dtype=torch.float16) for name, groups in (("k", 4), ("v", 1))}
-    stored = {"k_cache": rows["k"], "v_cache": rows["v"], "k_scales": scales["k"], "v_scales": scales["v"]}
-    new = {"k": blank(4, 2, 37, 256), "v": blank(4, 2, 37, 64), "positions": blank(4, dtype=torch.int64)}
-    return new | stored | {"block_table": None, "format": "int8-group64"}
-
-
-def append_with_scattered_scales():
-    """The keys' and the values' stores want the same places in different layouts."""
-    return CASES["kv_cache_append"].sample(SeededDraw("kv_cache_append 46", torch.bfloat16, "cpu"))
-
-
-def gate_up(rows, outputs, dtype=torch.bfloat16, inputs=2048):
-    weights = {name: blank(outputs, inputs, dtype=dtype) for name in ("gate_weight", "up_weight")}
-    return {"x": blank(rows, inputs, dtype=dtype), **weights, "norm_weight": blank(inputs), "eps": 1e-6}
-
-
-def qkv(rows):
-    weights = {f"{name}_weight": blank(outputs, 2048) for name, outputs in zip("qkv", (2048, 512, 512), strict=True)}
-    return {"x": blank(rows, 2048), **weights, "k_bias": blank(512), "eps": 1e-6}
-
-
-def conv(batch, length, **more):
-    return {"x": blank(batch, length, 8192).mT, "weight": blank(8192, 4), **more}
-
-
-def update(batch, columns, **more):
-    return conv(batch, 1, history=blank(batch, 8192, columns), **more)
-
-
-def gating(tokens, heads, dtype=torch.bfloat16):
-    weights = {name: blank(heads, 4096, dtype=dtype) for name in ("a_weight", "b_weight")}
-    decay = {"A_log": blank(heads), "dt_bias": blank(heads)}
-    return {"x": blank(tokens, 4096, dtype=dtype), **weights, **decay, "norm_weight": blank(4096), "eps": 1e-6}
-
-
-INT4, NVFP4, FP8 = "v1:int4:group128:bfloat16:zeros", "v1:fp4:group16:e5m3", "v1:fp8:group128:float32"
-
-
-def packed_weight(layout, outputs, inputs, *experts):
-    return blank(*experts, *parse_layout(layout).shape(outputs, inputs), dtype=torch.uint8)
-
-
-def quantized(layout, rows, outputs=14336, inputs=4096, dtype=torch.bfloat16):
-    weight = packed_weight(layout, outputs, inputs)
-    return {"x": blank(rows, inputs, dtype=dtype), "weight": weight, "layout": layout, "outputs": outputs}
-
-
-def clamped_gate_up(rows):
-    weights = {name: packed_weight(INT4, 2048, 4096) for name in ("gate_weight", "up_weight")}
-    return {"x": blank(rows, 4096), **weights, "layout": INT4, "outputs": 2048, "limit": 10.0}
-
-
-def quantized_experts(tokens, layout):
-    routing = {name: value for name, value in experts(tokens).items() if name not in ("w13", "w2")}
-    weights = {"w13": packed_weight(layout, 768, 512, 32), "w2": packed_weight(layout, 512, 384, 32)}
-    return routing | weights | {"w13_layout": layout, "w2_layout": layout, "width": 384}
-
-
-def marlin_across(rows):
-    words = partial(blank, dtype=torch.int32)
-    weight = {"weights": words(8, 32, 4, 64), "scales": blank(8, 1, 512), "zeros": words(8, 1, 64)}
-    return {"inputs": blank(8, rows, 512), **weight, "group_size": 128, "format": "k16n32_grouped_n"}
-
-
-QUANTIZED = {
-    "int4-m1": partial(quantized, INT4, 1),
-    "int4-m16": partial(quantized, INT4, 16),
-    "int4-m16-split": partial(quantized, INT4, 16, 4096, 14336, torch.float16),
-    "fp8-m16-narrow": partial(quantized, FP8, 16, 1024),
-    "fp8-by-rows-m1": partial(quantized, "v2:fp8", 1),
-    "int8-by-rows-m32": partial(quantized, "v2:int8", 32),
-    "fp8-m64": partial(quantized, FP8, 64),
-    "nvfp4-m2048": partial(quantized, NVFP4, 2048),
-}
-
-# One call for each rule in the families' config.py, with the options that take the most shared memory.
-# Each is (op, arguments, whether backward is compiled too).
-CALLS = {
-    "norm": ("add_rms_norm", lambda: norm(8192), True),
-    "norm-wide": ("add_layer_norm", lambda: norm(20000, normalized_shape=(20000,), bias=blank(20000)), True),
-    "norm-gated": ("gated_rms_norm", lambda: {"x": blank(64, 4, 128), "gate": blank(64, 8, 128)[:, 4:],
-                                              "weight": blank(128), "eps": 1e-6}, True),
-    "rope": ("rope", lambda: {"q": blank(1, 8, 64, 128), "k": blank(1, 2, 64, 128), "cos": blank(64, 64),
-                              "sin": blank(64, 64), "layout": "interleaved_to_half", "rotary_dim": 64}, True),
-    "rope-axial-d72": ("rope", lambda: {"q": blank(1, 16, 64, 72), "k": None, "cos": blank(64, 72),
-                                        "sin": blank(64, 72), "layout": "axial"}, True),
-    "glu": ("gated_activation", lambda: {"gate": blank(8, 2048), "up": blank(8, 2048), "limit": 7.0}, True),
-    "cache-d128": ("cache_attention", partial(cached_attention, 128, 16, page_size=16), False),
-    "cache-d128-rk8v4": ("cache_attention", partial(cached_attention, 128, 1, "rk8v4"), False),
-    "cache-d128-decode": ("cache_attention", partial(cached_attention, 128, 1, rope=128), False),
-    "cache-d128-int8": ("cache_attention", partial(cached_attention, 128, 4, "int8-group64"), False),
-    "cache-d256-int8": ("cache_attention", partial(cached_attention, 256, 1, "int8-group64"), False),
-    "cache-d256": ("cache_attention", partial(cached_attention, 256, 16, rope=128), False),
-    "cache-d256-fp8": ("cache_attention", partial(cached_attention, 256, 16, "fp8"), False),
-    "cache-d512": ("cache_attention", partial(cached_attention, 512, 16, rope=128), False),
-    "cache-float32": ("cache_attention", partial(cached_attention, 512, 1, dtype=torch.float32), False),
-    "append-fp8": ("rope_cache_append", partial(append, 1, "fp8"), False),
-    "append-rk8v4": ("rope_cache_append", partial(append, 64, "rk8v4"), False),
-    "merge": ("merge_attention_states", lambda: {"out_a": blank(1, 2, 64, 128), "lse_a": blank(1, 2, 64),
-                                                 "out_b": blank(1, 2, 64, 128), "lse_b": blank(1, 2, 64)}, False),
-    **{f"linear-{rows}x{outputs}": ("fused_gate_up", partial(gate_up, rows, outputs), False)
-       for rows, outputs in ((1, 2048), (8, 8192), (32, 2048), (32, 8192))},
-    **{f"qkv-{rows}": ("fused_qkv", partial(qkv, rows), False) for rows in (1, 8)},
-    "linear-1-deep": ("fused_gate_up", partial(gate_up, 1, 2048, inputs=4096), False),
-    "linear-float32": ("fused_gate_up", partial(gate_up, 32, 2048, torch.float32), False),
-    "conv": ("causal_conv1d", partial(conv, 1, 4096), True),
-    "conv-packed": ("causal_conv1d", partial(conv, 1, 4, cu_seqlens=blank(3, dtype=torch.int32)), False),
-    "conv-update": ("causal_conv1d_update", partial(update, 1, 4), False),
-    "conv-update-pool": ("causal_conv1d_update", partial(update, 64, 3, steps=blank(64, dtype=torch.int32),
-                                                         state_indices=blank(64, dtype=torch.int64)), False),
-    **{f"gating-{tokens}x{heads}": ("gdn_norm_gating_proj", partial(gating, tokens, heads), False)
-       for tokens, heads in ((1, 32), (4096, 32), (16384, 64))},
-    "gating-float32": ("gdn_norm_gating_proj", partial(gating, 4096, 32, torch.float32), False),
-    "route": ("moe_route", lambda: {"logits": blank(8, 256), "top_k": 8, "score": "sigmoid", "bias": blank(256),
-                                    "groups": 8, "top_groups": 4, "group_score": "top2_sum"}, True),
-    "combine": ("moe_combine", lambda: {"rows": blank(32, 2048), "topk_weights": blank(4, 8)}, True),
-    **{f"experts-t{tokens}": ("fused_moe", partial(experts, tokens), False) for tokens in (1, 32, 128, 512)},
-    "append-with-gaps": ("kv_cache_append", append_with_gaps, False),
-    "append-scattered-scales": ("kv_cache_append", append_with_scattered_scales, False),
-    "experts-train": ("fused_moe", partial(experts, 4096), True),
-    "moe-float16-train": ("fused_moe", partial(experts, 4096, torch.float16), True),
-    "experts-gpt-oss-t1": ("fused_moe", partial(experts, 1, gpt_oss=True), False),
-    "experts-gpt-oss-train": ("fused_moe", partial(experts, 4096, gpt_oss=True), True),
-    "experts-float32": ("fused_moe", partial(experts, 512, torch.float32), True),
-    **{call: ("quantized_linear", make, call == "int4-m1") for call, make in QUANTIZED.items()},
-    "int4-clamped": ("quantized_gate_up", partial(clamped_gate_up, 16), False),
-    "int4-float32": ("quantized_linear", partial(quantized, INT4, 16, dtype=torch.float32), False),
-    "mxfp4-experts-t1": ("quantized_moe", partial(quantized_experts, 1, "v1:fp4:group32:e8m0"), False),
-    "marlin-across": ("marlin_w4a16", partial(marlin_across, 16), False),
-}  # fmt: skip
+CALLS = {}
 for family in pkgutil.iter_modules(offline.__path__, f"{offline.__name__}."):
     CALLS |= importlib.import_module(family.name).CALLS
 

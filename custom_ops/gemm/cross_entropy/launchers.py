@@ -10,7 +10,6 @@ from opweld.custom_ops.gemm.cross_entropy import config, kernels
 from opweld.custom_ops.gemm.cross_entropy.products import Head, part_of
 from opweld.custom_ops.runtime.launch import ceil_div, contiguous, launch, strided
 from opweld.fake_impls.checks import empty
-from opweld.fake_impls.cross_entropy import slice_width
 
 # A probability's gradient is computed ahead at this scale, which keeps small ones within float16's range.
 _SLOPE_GAIN = 2.0**14
@@ -64,14 +63,14 @@ def linear_log_probs_backward(
     grad_entropy: Tensor | None,
     entropy: Tensor,
     lse: Tensor,
-    first_slice: Tensor | None,
+    first_slice: Tensor,
     x: Tensor,
     weight: Tensor,
     target: Tensor,
     *rest: Any,
 ) -> None:
-    bias, count, ignore_index, scale, softcap, most_logits, *needs = rest
-    head, buffer = Head(x, weight, bias, count), empty(x, (len(x), slice_width(x, weight, most_logits)))
+    bias, count, ignore_index, scale, softcap, _, *needs = rest
+    head, buffer = Head(x, weight, bias, count), empty(first_slice)
     incoming = (-grad, grad_entropy, entropy, lse)
     _backward(outputs, needs, incoming, first_slice, buffer, head, target, (ignore_index, 0.0, scale, softcap))
 
@@ -91,14 +90,14 @@ def _backward(
     outputs: Sequence[Tensor],
     needs: Sequence[bool],
     incoming: Sequence[Any],
-    first_slice: Tensor | None,
+    first_slice: Tensor,
     buffer: Tensor,
     head: Head,
     target: Tensor,
     settings: Sequence[Any],
 ) -> None:
     def gradient_of(classes: slice) -> Tensor:
-        logits = head.logits(buffer, classes) if classes.start or first_slice is None else first_slice
+        logits = head.logits(buffer, classes) if classes.start else first_slice
         out = part_of(buffer, len(logits), classes)
         return _logit_gradients(out, logits, incoming, head, target, classes, settings)
 

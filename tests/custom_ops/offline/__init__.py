@@ -1,4 +1,7 @@
-"""Calls for the offline compilation, by family: (op, its arguments, whether backward is compiled too)."""
+"""Calls for the offline compilation, by family: (op, its arguments, whether backward is compiled too).
+
+There is one for each rule in a family's config.py, with the options that take the most shared memory.
+"""
 
 import torch
 
