@@ -59,6 +59,8 @@ class Batch:
     """Empty. Its sizes are the step's `Expansion`, since numbers would not stay dynamic."""
     _table: Tensor
     """Empty. For an indexer, it is at least as wide as the longest sequence has pages."""
+    ranks: Tensor
+    """For an indexer: [1, n], counting from 0 to beyond the step's tokens and every sequence's."""
 
     def __init__(self, layout: Layout, page_size: int, max_sequences: int) -> None:
         self.groups = [GroupInputs() for _ in layout.groups]
@@ -68,16 +70,12 @@ class Batch:
         self._buffer = torch.empty(1 << 20, dtype=torch.int32, device=device)
         self._page_size, self._latents, self._has_indexer = page_size, layout.latents, layout.has_indexer
         self._extents: dict[tuple[int, ...], Tensor] = {}
+        self._ranks: dict[int, Tensor] = {}
         self._views: dict[tuple[int, int], list[Tensor]] = {}
 
     @property
     def expansion(self) -> tuple[int, int]:
         return self._extent.size(1) - _LEAST, self._extent.size(2) - _LEAST
-
-    @property
-    def longest(self) -> int:
-        """No sequence of the step has more tokens."""
-        return self._table.size(1) * self._page_size
 
     def block_table(self, group: GroupInputs) -> Tensor:
         """A row for each sequence. What follows its last page is never read."""
@@ -101,8 +99,7 @@ class Batch:
         """Returns whether the tensors of every bucket have moved."""
         self.key = sizes
         if self._has_indexer:
-            longest = max((chunk.end for chunk in step.chunks), default=0)
-            self._table = self._sized(power_of_two_above(ceil_div(longest, self._page_size), least=_LEAST_TABLE))
+            self._plan_indexing(step, sizes[0])
         sections = self._sections(step, *sizes, pages=self._plan_expansion(step, *sizes))
         packed, bounds = array("i"), []
         for section in sections:
@@ -131,6 +128,13 @@ class Batch:
         room = expansion.room_for_prompts(step.chunks, tokens, least) if tokens > sequences else 0
         self._extent = self._sized(*(size + _LEAST for size in Expansion(room, len(prefix))))
         return prefix
+
+    def _plan_indexing(self, step: Step, tokens: int) -> None:
+        longest = max((chunk.end for chunk in step.chunks), default=0)
+        width = power_of_two_above(ceil_div(longest, self._page_size), least=_LEAST_TABLE)
+        if (count := 2 * power_of_two_above(max(width * self._page_size, tokens))) not in self._ranks:
+            self._ranks[count] = resident(torch.arange(count, device=self._buffer.device)[None].clone(), [1])
+        self._table, self.ranks = self._sized(width), self._ranks[count]
 
     def _sized(self, *sizes: int) -> Tensor:
         """An empty tensor that carries the sizes into the graph. They become part of the step's key."""

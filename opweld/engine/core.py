@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opweld.engine.memory import Limits
 from opweld.engine.program import Program, as_in_a_new_thread
-from opweld.engine.request import Request
+from opweld.engine.request import Request, Sampling
 from opweld.engine.runner import Runner
 from opweld.engine.scheduler import Scheduler, Step
 from opweld.engine.tables import PageTables
@@ -96,10 +96,11 @@ class Engine:
             self._is_awake = False
         return self._take_news()
 
-    def warm_up(self) -> None:
+    def warm_up(self, sampling: Sampling) -> None:
+        """`sampling` is what most requests will ask for."""
         if not self._is_awake:
             with as_in_a_new_thread(self._load().layout.device):
-                self._wake().record_common_steps()
+                self._wake().record_common_steps(sampling)
             self._is_awake = False
 
     def release(self) -> int:

@@ -13,7 +13,7 @@ from opweld.engine.checksums import Checksums
 from opweld.engine.memory import Limits, Sizes
 from opweld.engine.program import Program
 from opweld.engine.replays import Replays
-from opweld.engine.request import Request
+from opweld.engine.request import Request, Sampling
 from opweld.engine.sampler import Sampler
 from opweld.engine.scheduler import Chunk, Step
 from opweld.engine.tables import Sequence
@@ -99,12 +99,13 @@ class Runner:
                 for _ in range(2):
                     self.forward(Step(), sizes)
 
-    def record_common_steps(self) -> None:
+    def record_common_steps(self, sampling: Sampling) -> None:
         """Those that only decode, and those that are full. Others are run once, which compiles their kernels."""
         self.program.takes_one_token = self._records
         most, counts = self._limits.max_tokens, range(1, self.sizes.slots + 1)
         self.record((tokens, rows) for rows in counts for tokens in (rows, most))
         if self._records:
+            self._sampler.warm_up(sampling, self.program.layout.logits_dtype)
             # A delta net's kernels also go by the number of sequences.
             sequences = [1 << power for power in range(self.sizes.slots.bit_length() + 1 if self.cache.states else 1)]
             others = {self._bucket(tokens, rows) for rows in sequences for tokens in range(rows + 1, most)}

@@ -1,6 +1,7 @@
 """Draws a step's tokens, each by its request's settings."""
 
 import functools
+import itertools
 import struct
 from array import array
 from typing import Any
@@ -10,16 +11,22 @@ from torch import Tensor
 
 from opweld.engine.batch import to_device
 from opweld.engine.layout import Layout
-from opweld.engine.request import NO_PENALTIES, Request
+from opweld.engine.request import NO_PENALTIES, Request, Sampling
 from opweld.engine.scheduler import Step
 
 # A row is ten words: the seed's two, temperature, top-p, min-p, three penalties, top-k and the slot.
 _ROW = struct.Struct("=q6f2i")
-_UNUSED_ROW = _ROW.pack(0, 0, 1, 0, *NO_PENALTIES, 0, -1)
 BYTES_PER_LOGIT = 8
 """Its count, and the op's scratch."""
 
 _sample_tokens: Any = torch.ops.opweld.sample_tokens.default
+
+
+def _row(given: Sampling, slot: int) -> bytes:
+    return _ROW.pack(given.seed, given.temperature, given.top_p, given.min_p, *given.penalties, given.top_k, slot)
+
+
+_UNUSED_ROW = _row(Sampling(), -1)
 
 
 class Sampler:
@@ -41,8 +48,7 @@ class Sampler:
             given, slot = sequence.request.sampling, -1
             if given.penalties != NO_PENALTIES:
                 self._count(sequence.request, self._counts[slot := sequence.slot])
-            numbers = (given.temperature, given.top_p, given.min_p, *given.penalties)
-            self._rows[sequence.slot] = _ROW.pack(given.seed, *numbers, given.top_k, slot)
+            self._rows[sequence.slot] = _row(given, slot)
         for row, chunk in enumerate(step.chunks):
             if chunk.sequence.request.process is not None and chunk.samples:
                 logits = logits.float()
@@ -52,6 +58,14 @@ class Sampler:
             self._uploaded, self._settings = rows, self._upload(rows)
         before, after = self._settings
         return _sample_tokens.direct(logits, *before, lengths[: len(rows)], *after)
+
+    def warm_up(self, given: Sampling, dtype: torch.dtype) -> None:
+        """Compiles the kernels for such requests, and for steps that draw nothing. A lone row has its own."""
+        unused_slot = -1 if given.penalties == NO_PENALTIES else self._shape[0]
+        for row, count in itertools.product({_UNUSED_ROW, _row(given, unused_slot)}, (1, 2)):
+            logits = torch.zeros(count, self._shape[1], dtype=dtype, device=self._device)
+            before, after = self._upload([row] * count)
+            _sample_tokens.direct(logits, *before, logits.new_zeros(count, dtype=torch.int32), *after)
 
     def _upload(self, rows: list[bytes]) -> tuple[tuple[Tensor | None, ...], ...]:
         """The op skips a filter that no row has."""

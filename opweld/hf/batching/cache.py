@@ -70,8 +70,8 @@ class PagedLatents:
         return self.paged.choose(q, keys, weights, count)
 
     @property
-    def longest(self) -> int:
-        return self.paged.batch.longest
+    def ranks(self) -> Tensor:
+        return self.paged.batch.ranks
 
 
 class States(LinearAttentionLayer):

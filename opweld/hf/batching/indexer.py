@@ -93,8 +93,3 @@ class Scores:
             return replace(scores, is_rectified=True)
         _require(function is torch.matmul and scores.is_rectified and args[0].dim() == 4 and args[0].shape[2] == 1)
         return replace(scores, weights=args[0].squeeze(2))
-
-
-def running_counts(tokens: Tensor, longest: int) -> dict[str, Tensor]:
-    """The mask of such a model. With this one, it takes no token for padding, and a key's rank for its position."""
-    return {LAYER_TYPE: torch.arange(longest + tokens.shape[1] + 1, device=tokens.device)[None]}

@@ -15,7 +15,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from opweld.engine.core import Engine
 from opweld.engine.memory import Limits
-from opweld.engine.request import Request
+from opweld.engine.request import Request, Sampling
 from opweld.engine.worker import Worker
 from opweld.hf.batching.limits import MAX_QUEUE_SIZE
 from opweld.hf.batching.model import Programs
@@ -60,8 +60,12 @@ class Manager:
 
     def warmup(self) -> None:
         """Compiles, allocates the cache and records the decode steps, which the first requests would wait for."""
+        try:
+            sampling = Recipe(self.model, self.generation_config, {}, self._notices).requests([0], int)[0].sampling
+        except (TypeError, ValueError):  # Each request will say what is wrong, unless it has settings of its own.
+            sampling = Sampling()
         with self.pause() if self.is_running() else self._programs.session():
-            self.engine.warm_up()
+            self.engine.warm_up(sampling)
         self.warmed_up = True
 
     def is_running(self) -> bool:

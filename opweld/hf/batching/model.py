@@ -120,7 +120,8 @@ def _forward(
     positions: Tensor,
     rows: Tensor,
 ) -> Tensor:
-    masks = indexer.running_counts(tokens, cache.layers[0].longest) if is_indexed else mask
+    # An indexer's mask counts real tokens. By this one, none is padding, and a key's rank is its position.
+    masks = {indexer.LAYER_TYPE: cache.layers[0].ranks} if is_indexed else mask
     inputs: dict[str, Any] = {"input_ids": tokens, "position_ids": positions, "attention_mask": masks}
     inputs |= {cache_argument: cache, "use_cache": True, "return_dict": True, attention.PAGED: cache}
     call = model if runs_hooks else model.forward

@@ -47,7 +47,7 @@ def layout_of(model: Any, forward: Forward, format: str, notify: Callable[[str],
     positions = torch.arange(_TOKENS, device=model.device)
 
     def call(kind: type[PackedCache], mask: Tensor) -> tuple[list[Any], Tensor]:
-        seen: list[Any] = [_SeenStates() if is_stateful else _SeenAttention() for is_stateful in has_states]
+        seen: list[Any] = [_SeenStates() if is_stateful else _SeenAttention(model.device) for is_stateful in has_states]
         cache = kind(by_model_layer(seen, hybrids))
         try:
             with attributes_restored(model):
@@ -103,7 +103,9 @@ class _SeenAttention:
     call: Call | None = None
     cached: tuple[Tensor, Tensor] | None = None
     index_size = 0
-    longest = 0
+
+    def __init__(self, device: torch.device) -> None:
+        self.ranks = torch.arange(_TOKENS + 1, device=device)[None]
 
     @property
     def is_sparse(self) -> bool:

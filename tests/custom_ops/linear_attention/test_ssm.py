@@ -149,3 +149,11 @@ def test_every_size_with_deep_pipelines(sizes, packed):
     call = tokens("cuda", 2500, heads=32, groups=2, sizes=sizes, dtype=torch.bfloat16)
     bounds = {"cu_seqlens": torch.tensor([0, 1700, 1707, 2500], device="cuda")} if packed else {}
     assert_meets_contract(CASES["ssm_chunk_scan"], call | bounds | {"return_final_states": True})
+
+
+def test_a_last_state_that_overflows_unread_spoils_no_gradient(device):
+    call = tokens(device, 1, dtype=torch.float16)
+    call |= {"x": call["x"] * 100, "dt": call["dt"].abs() + 2000, "C": call["C"] / 4000}
+    B = call["B"].requires_grad_()
+    y, _ = ops.ssm_chunk_scan(**call)
+    assert y.isfinite().all() and torch.autograd.grad(y, B, torch.full_like(y, 0.01))[0].isfinite().all()

@@ -42,7 +42,7 @@ def batched(model, prompts, new, config=None, **settings):
     outputs = model.generate_batch(
         prompts, continuous_batching_config=config or small(), max_new_tokens=new, **settings
     )
-    assert [output.error for output in outputs.values()] == [None] * len(outputs)
+    assert not (errors := [output.error for output in outputs.values() if output.error is not None]), errors
     return [output.generated_tokens for output in outputs.values()]
 
 

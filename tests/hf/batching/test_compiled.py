@@ -158,13 +158,15 @@ def test_warming_up_records_a_lone_token_and_a_full_step(recordings):
 def test_after_warming_up_no_length_of_prompt_compiles_a_kernel(monkeypatch):
     sizes = {"hidden_size": 1024, "intermediate_size": 2048, "head_dim": 64, "num_hidden_layers": 1}
     ours, _ = twins("llama", "cuda", dtype=torch.bfloat16, **sizes)
+    ours.generation_config.update(do_sample=True, top_p=0.9, repetition_penalty=1.1)
     with managing(ours, small(pages=512, tokens=1024, allow_block_sharing=False)) as manager:
         manager.warmup()
-        answer(manager, prompts_of(1025)[0], 2, **NO_EOS)  # for the sampler's
         compiled = []
         monkeypatch.setattr(triton.knobs.compilation, "listener", lambda src, **_: compiled.append(src.name))
-        for prompt in prompts_of(5, 40, 130, 300, 700):
+        for prompt in prompts_of(5, 40, 130, 300, 700, 1025):
             answer(manager, prompt, 2, **NO_EOS)
+        for request in manager.add_requests(prompts_of(5, 9, 7), max_new_tokens=4):
+            assert manager.get_result(request, timeout=300).error is None
     assert not compiled
 
 
