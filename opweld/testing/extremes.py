@@ -116,13 +116,13 @@ def _comparable_results(case: OpCase, arguments: Arguments, differentiate: bool,
     def where_defined(name: str, ours: Tensor, eager: Tensor, exact: Tensor) -> tuple[Tensor, ...]:
         if not ours.is_floating_point():
             return ours, eager, exact
-        ours = held_at_the_limit(ours, eager, exact)
+        is_finite, ours = ours.isfinite(), held_at_the_limit(ours, eager, exact)
         defined = eager.isfinite() & exact.to(eager.dtype).isfinite()
         if name in barely_finite:
             defined &= ~barely_finite[name]
         if Waived.CONTAINMENT in waived and "output 0" in results:
             is_sound = results["output 0"][1].isfinite().all()
-            defined = (defined | _agree(eager, exact)).where(is_sound, defined & ours.isfinite())
+            defined = (defined | _agree(eager, exact)).where(is_sound, defined & is_finite)
         elif Waived.PROPAGATION not in waived:
             defined |= _agree(eager, exact)
         if Waived.GRADIENTS in waived and name.startswith("gradient"):

@@ -63,7 +63,7 @@ def indexer_scores(
 ) -> None:
     """Scores from BLOCK_H of the heads. With ACCUMULATE they are added to those of the heads before.
 
-    AS_TOPK is for `indexer_topk`, which returns the scores, and ranks NaN first.
+    AS_TOPK is for `indexer_topk`, which returns the scores, and so needs them all.
     """
     num_q_blocks = tl.cdiv(num_tokens, BLOCK_Q)
     q_block, split, num_splits = split_of_item(tl.program_id(0), plan, num_q_blocks, tl.num_programs(0))
@@ -114,8 +114,6 @@ def indexer_scores(
                     block_scores = tl.where(tl.load(places, exists & is_scored, 0), block_scores, -INFINITY)
                 elif not ACCUMULATE:
                     block_scores += load_float(places, exists & is_scored)
-            if not AS_TOPK:
-                block_scores = tl.where(block_scores == block_scores, block_scores, -INFINITY)
             tl.store(targets, tl.where(exists, block_scores, -INFINITY), is_scored)
 
 

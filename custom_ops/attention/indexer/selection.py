@@ -14,7 +14,7 @@ from opweld.custom_ops.attention.indexer.visible import start_of, visible_to
 from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.tiles import address_2d
 
-_NO_RANK, _RANK_OF_NAN = tl.constexpr(-(2**31)), tl.constexpr(0x7F800001)
+_NO_RANK, _RANK_OF_MINUS_INFINITY, _ABOVE_INFINITY = map(tl.constexpr, (-(2**31), -0x7F800000, 0x7F800001))
 _ALIGNMENT = tl.constexpr(config.ROW_ALIGNMENT)
 
 
@@ -41,7 +41,11 @@ def select_top_k(
     BLOCK_N: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """With `best`, which takes the chosen scores, hidden entries make up for too few visible ones. Else -1 does."""
+    """With `best`, which takes the chosen scores, hidden entries make up for too few visible ones. Else -1 does.
+
+    With it NaN ranks first, as in torch, and else last.
+    """
+    NAN_RANK: tl.constexpr = _RANK_OF_MINUS_INFINITY if best is None else _ABOVE_INFINITY
     row, lanes = tl.program_id(0), tl.arange(0, LANES)
     placing = (query_lengths, key_lengths, counts, num_seqs, q_len, capacity, default_length, ratio)
     visible = visible_to(first_token + row, *placing, VARLEN, CAUSAL)[1]
@@ -61,8 +65,8 @@ def select_top_k(
     for first in range(0, visible, BLOCK_N):
         block = _load_block(row_scores, first, visible, BLOCK_N)
         lane_max = tl.where(block > lane_max, block, lane_max)
-    max_ranks = _rank_of(tl.max(lane_max.reshape(BLOCK_N // LANES, LANES), 0))
-    bound = _score_of(_threshold(max_ranks, row_scores, listed, 0, top_k, top_k // 8))
+    max_ranks = _rank_of(tl.max(lane_max.reshape(BLOCK_N // LANES, LANES), 0), NAN_RANK)
+    bound = _score_of(_threshold(max_ranks, row_scores, listed, 0, top_k, top_k // 8, NAN_RANK))
 
     length = 0
     for first in range(0, visible, BLOCK_N):
@@ -72,11 +76,11 @@ def select_top_k(
         length += tl.sum(reaches.to(tl.int32))
     tl.debug_barrier()
 
-    ranks = _load_listed(row_scores, listed, lanes, length)[1]
-    threshold = _threshold(ranks, row_scores, listed, length, top_k, 0)
-    ties_left, written = top_k - _count_from(threshold + 1, ranks, row_scores, listed, length), 0
+    ranks = _load_listed(row_scores, listed, lanes, length, NAN_RANK)[1]
+    threshold = _threshold(ranks, row_scores, listed, length, top_k, 0, NAN_RANK)
+    ties_left, written = top_k - _count_from(threshold + 1, ranks, row_scores, listed, length, NAN_RANK), 0
     for first in range(0, length, LANES):
-        chosen, chosen_ranks = _load_listed(row_scores, listed, first + lanes, length)
+        chosen, chosen_ranks = _load_listed(row_scores, listed, first + lanes, length, NAN_RANK)
         is_tie = chosen_ranks == threshold
         is_kept = (chosen_ranks > threshold) | (is_tie & (tl.cumsum(is_tie.to(tl.int32)) <= ties_left))
         places = written - 1 + tl.cumsum(is_kept.to(tl.int32))
@@ -110,22 +114,28 @@ def _load_block(row_scores: tl.tensor, first: tl.tensor, visible: tl.tensor, BLO
 
 @triton.jit
 def _load_listed(
-    row_scores: tl.tensor, listed: tl.tensor, places: tl.tensor, length: tl.tensor
+    row_scores: tl.tensor, listed: tl.tensor, places: tl.tensor, length: tl.tensor, NAN_RANK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The entries at these places of the list, and their ranks."""
     entries = tl.load(listed + places, places < length, 0)
-    return entries, tl.where(places < length, _rank_of(tl.load(row_scores + entries)), _NO_RANK)
+    return entries, tl.where(places < length, _rank_of(tl.load(row_scores + entries), NAN_RANK), _NO_RANK)
 
 
 @triton.jit
 def _threshold(
-    ranks: tl.tensor, row_scores: tl.tensor, listed: tl.tensor, length: tl.tensor, top_k: tl.tensor, slack: tl.tensor
+    ranks: tl.tensor,
+    row_scores: tl.tensor,
+    listed: tl.tensor,
+    length: tl.tensor,
+    top_k: tl.tensor,
+    slack: tl.tensor,
+    NAN_RANK: tl.constexpr,
 ) -> tl.tensor:
     """A rank that from `top_k` to `top_k + slack` reach, or else the highest that `top_k` do."""
     threshold, bit = tl.full((), _NO_RANK, tl.int32), tl.full((), 31, tl.int32)
     while bit >= 0:
         trial = threshold ^ (1 << bit)
-        reached = _count_from(trial, ranks, row_scores, listed, length)
+        reached = _count_from(trial, ranks, row_scores, listed, length, NAN_RANK)
         threshold = tl.where(reached >= top_k, trial, threshold)
         bit = tl.where((reached >= top_k) & (reached <= top_k + slack), -1, bit - 1)
     return threshold
@@ -133,25 +143,31 @@ def _threshold(
 
 @triton.jit
 def _count_from(
-    lowest: tl.tensor, ranks: tl.tensor, row_scores: tl.tensor, listed: tl.tensor, length: tl.tensor
+    lowest: tl.tensor,
+    ranks: tl.tensor,
+    row_scores: tl.tensor,
+    listed: tl.tensor,
+    length: tl.tensor,
+    NAN_RANK: tl.constexpr,
 ) -> tl.tensor:
     """How many reach `lowest`, among `ranks` and the part of the list that lies beyond them."""
     LANES: tl.constexpr = ranks.shape[0]
     reached = (ranks >= lowest).to(tl.int32)
     for first in range(LANES, length, LANES):
-        reached += (_load_listed(row_scores, listed, first + tl.arange(0, LANES), length)[1] >= lowest).to(tl.int32)
+        later = _load_listed(row_scores, listed, first + tl.arange(0, LANES), length, NAN_RANK)[1]
+        reached += (later >= lowest).to(tl.int32)
     return tl.sum(reached)
 
 
 @triton.jit
-def _rank_of(scores: tl.tensor) -> tl.tensor:
-    """Integers in the order of the scores. Both zeros have one rank, and NaN has the highest."""
-    bits = tl.where(scores == scores, scores.to(tl.int32, bitcast=True), _RANK_OF_NAN)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+def _rank_of(scores: tl.tensor, NAN_RANK: tl.constexpr) -> tl.tensor:
+    """Integers in the order of the scores. Both zeros have one rank."""
+    bits = scores.to(tl.int32, bitcast=True)
+    return tl.where(scores == scores, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), NAN_RANK)
 
 
 @triton.jit
 def _score_of(rank: tl.tensor) -> tl.tensor:
     """Any rank below that of minus infinity gives minus infinity."""
-    magnitude = tl.abs(tl.maximum(rank, -0x7F800000)).to(tl.float32, bitcast=True)
+    magnitude = tl.abs(tl.maximum(rank, _RANK_OF_MINUS_INFINITY)).to(tl.float32, bitcast=True)
     return tl.where(rank < 0, -magnitude, magnitude)

@@ -77,22 +77,28 @@ def chunk_kkt_solve(
     tl.store(chunk_decays + tl.program_id(0), precise_decay_of(b_g_last))
 
     i, j = tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_T)[None, :]
-    decays = decay_of(tl.where(i >= j, b_g[:, None] - b_g[None, :], -INFINITY)) * k_scale[None, :]
-    b_Aqk = score(b_q, b_k, PRECISION) * decays * q_scale[:, None]
+    decays = decay_of(tl.where(i >= j, b_g[:, None] - b_g[None, :], -INFINITY))
+    b_Aqk = score(b_q, b_k, PRECISION) * decays * k_scale[None, :] * q_scale[:, None]
     store_tile(Aqk, i_c, i_h, 0, BLOCK_T, BLOCK_T, b_Aqk)
-    b_kkt = score(b_k, b_k, PRECISION) * decays * (b_beta * k_scale)[:, None]
-    store_tile(A, i_c, i_h, 0, BLOCK_T, BLOCK_T, invert(tl.where(i > j, -b_kkt, 0.0), b_k.dtype, USE_L2NORM, PRECISION))
+    lower = tl.where(i > j, score(b_k, b_k, PRECISION) * k_scale[None, :] * (-b_beta * k_scale)[:, None], 0.0)
+    if USE_L2NORM and tl.float32 != b_k.dtype:
+        # Unit keys and a beta from 0 to 2 bound every entry, so float16 gives the precision of tf32 at twice its speed.
+        # It lacks the range for the decays. But they only rescale rows and columns, so they can follow the inverse.
+        if tl.max(tl.abs(b_beta - 1)) > 1:
+            lower, decays = lower * decays, tl.full(decays.shape, 1.0, tl.float32)
+        b_A = invert(lower, tl.float16, PRECISION) * decays
+    else:
+        b_A = invert(lower * decays, tl.float32, PRECISION)
+    store_tile(A, i_c, i_h, 0, BLOCK_T, BLOCK_T, b_A)
 
 
 @triton.jit
-def invert(lower: tl.tensor, DTYPE: tl.constexpr, USE_L2NORM: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+def invert(lower: tl.tensor, OPERAND: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
     """The inverse of `I - lower`, by joining the inverses of neighbouring diagonal blocks, twice as large each round.
 
     That is forward substitution by blocks, and as stable. Squaring a power series takes as many products, and its
     terms grow to 10^17 when the keys are alike.
     """
-    # Unit keys bound every entry, so float16 gives the precision of tf32 at twice its speed.
-    OPERAND: tl.constexpr = tl.float16 if USE_L2NORM and tl.float32 != DTYPE else tl.float32
     SIZE: tl.constexpr = lower.shape[0]
     apart = tl.arange(0, SIZE)[:, None] ^ tl.arange(0, SIZE)[None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, lower, 0.0))

@@ -259,3 +259,20 @@ def test_a_pool_beyond_2_to_the_31_elements():
     out, _ = opweld.recurrent_gated_delta_rule(*inputs, initial_state=pool, state_indices=index, **UNIT)
     expected, state = opweld.recurrent_gated_delta_rule(*inputs, initial_state=last, **UNIT)
     torch.testing.assert_close((out, pool[-1:]), (expected, state.bfloat16()))
+
+
+def assert_a_fading_state_stays_accurate(inputs):
+    """With nothing written, the state ends at about 1e-24 of its start, far below float16's range."""
+    inputs[2] = torch.zeros_like(inputs[2])
+    assert_as_accurate_as_eager("chunk_gated_delta_rule", "output 1", inputs, states(inputs))
+
+
+def test_a_fading_state_stays_accurate(device):
+    q, k, v, g, beta = tokens(device, 70, (64, 64), torch.bfloat16)
+    assert_a_fading_state_stays_accurate([q, k, v, g * 16, beta])
+
+
+def test_a_large_beta_that_the_decays_keep_in_bounds(device):
+    q, k, v, g, beta = tokens(device, 64, (64, 64), torch.bfloat16)
+    inputs = [q, k[:, :1].repeat(1, 64, 1, 1), v, torch.full_like(g, -3.0), torch.full_like(beta, 4.0)]
+    assert_as_accurate_as_eager("chunk_gated_delta_rule", "output 0", inputs, states(inputs))

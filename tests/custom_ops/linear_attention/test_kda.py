@@ -148,3 +148,17 @@ def test_raw_gates_and_transposed_states(rule, lower_bound, device):
 def test_bad_input(rule, settings, message):
     with pytest.raises(ValueError, match=message):
         rule(**dict(zip(("q", "k", "v", "g", "beta"), tokens("cpu", 3), strict=True)) | settings)
+
+
+def test_a_fading_state_stays_accurate(device):
+    test_delta.assert_a_fading_state_stays_accurate(tokens(device, 70, (64, 64), torch.bfloat16, steepness=1))
+
+
+def test_the_gradient_of_a_late_decay_is_not_lost_beside_the_early_ones(device):
+    inputs = tokens(device, 30, steepness=1)
+    inputs[1], state = torch.zeros_like(inputs[1]), states(inputs)
+    ours, exact = (
+        test_delta.outputs_and_gradients(rule, [x.to(dtype) for x in inputs], state.to(dtype), **UNIT)[5][:, -1]
+        for rule, dtype in ((opweld.chunk_kda, torch.float32), (reference.recurrent_gated_delta_rule, torch.float64))
+    )
+    assert exact.norm() < 1e-6 and (ours - exact).norm() < 1e-4 * exact.norm()

@@ -104,4 +104,6 @@ def chunk_kda_solve(
     b_Aqk = tl.where(i == j, qk[:, None], b_Aqk) * k_scale[None, :] * q_scale[:, None]
     store_tile(Aqk, i_c, i_h, 0, BLOCK_T, BLOCK_T, b_Aqk)
     b_kkt = b_kkt * k_scale[None, :] * (b_beta * k_scale)[:, None]
-    store_tile(A, i_c, i_h, 0, BLOCK_T, BLOCK_T, invert(tl.where(i > j, -b_kkt, 0.0), DTYPE, USE_L2NORM, PRECISION))
+    # These decays cannot be taken out of the system, so float16 serves only where A is stored in it anyway.
+    OPERAND: tl.constexpr = tl.float16 if USE_L2NORM and tl.float16 == DTYPE else tl.float32
+    store_tile(A, i_c, i_h, 0, BLOCK_T, BLOCK_T, invert(tl.where(i > j, -b_kkt, 0.0), OPERAND, PRECISION))

@@ -103,9 +103,13 @@ def chunk_kda_bwd_dqkvg(
         b_dk *= decays.decays_until_end(b_g, signs, PRECISION)
         # A token's g decays what it and the later tokens read of the state, and what the earlier ones wrote to it.
         read = b_q * b_dq + b_beta * b_k * b_dk_read
-        b_dg_first = tl.sum(read, 0) + carried * chunk_decay
+        carried *= chunk_decay
+        offs_k = start_k + tl.arange(0, BLOCK_C)
+        tl.store(address_4d(dg, i_b, i_h, start_t, offs_k), tl.sum(read, 0) + carried, offs_k < K)
+        # Reads shrink along the chunk. Taken off their total, the later ones would be lost in its rounding.
+        later_reads = tl.cumsum(read, 0, reverse=True) - read + carried[None, :]
         is_followed = (rows < BLOCK_T - 1) & (offs_t < eos - 1)
-        steps = tl.where(is_followed[:, None], b_k * b_dk, 0.0) - read
+        steps = tl.where(is_followed[:, None], b_k * b_dk, 0.0)
 
         level = tl.full((), NUM_LEVELS - 1, tl.int32)
         while level >= 0:
@@ -129,9 +133,7 @@ def chunk_kda_bwd_dqkvg(
         store_tile(dq, i_b, i_h, start_t, eos, K, (b_dq + diagonal * b_k) * scale, start_k)
         store_tile(dk, i_b, i_h, start_t, eos, K, b_dk + b_beta * b_dk_read + diagonal * b_q, start_k)
         # Each step leads from its token's gradient to the next one's.
-        offs_k = start_k + tl.arange(0, BLOCK_C)
-        tl.store(address_4d(dg, i_b, i_h, start_t, offs_k), b_dg_first, offs_k < K)
-        b_dg = b_dg_first[None, :] + tl.cumsum(steps, 0)
+        b_dg = later_reads + tl.cumsum(steps, 0)
         store_tile(dg, i_b, i_h, start_t + 1, tl.minimum(eos, start_t + BLOCK_T), K, b_dg, start_k)
     tl.store(address_3d(dbeta, i_b, i_h, offs_t), b_dbeta, offs_t < eos)
 
