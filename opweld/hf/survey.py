@@ -22,8 +22,6 @@ class Survey(NamedTuple):
     """Why nothing should be compiled."""
     is_observed: bool
     """Whether someone else's code runs in each call of the model, and so would see one call too many."""
-    wrapped: tuple[nn.Module, ...] = ()
-    """The modules that have a hook or a `forward` of their own."""
 
 
 def survey(model: nn.Module) -> Survey:
@@ -46,7 +44,7 @@ def survey(model: nn.Module) -> Survey:
     first_uses = map(dict[int, int]().setdefault, map(id, tensors), itertools.count())
     layouts = [(tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) for tensor in tensors]
     key = hash((tuple(outline), tuple(traced), tuple(first_uses), tuple(layouts)))
-    return Survey(key, obstacle, is_observed or obstacle is not None, tuple(wrapped.values()))
+    return Survey(key, obstacle, is_observed or obstacle is not None)
 
 
 def _is_our_stand_in(module: nn.Module) -> bool:

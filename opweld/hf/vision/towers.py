@@ -127,9 +127,8 @@ class _Visit:
         if reason := found.obstacle or self._towers.untraceable.get(found.key) or (not TWINS.is_on and TWINS.reason):
             raise Unfit(reason)
         # The twins that are compiled have neither.
-        for module in found.wrapped:
-            if module is not layer and ("forward" in vars(module) or not all(map(is_recorder, hooks_of(module)))):
-                name = next(name for name, each in layer.named_modules() if each is module)
+        for name, module in layer.named_modules():
+            if name and ("forward" in vars(module) or not all(map(is_recorder, hooks_of(module)))):
                 raise Unfit(f"its {name} has a hook or a forward of its own")
         # SDPA needs the lengths on the host, and would be compiled for each number of images.
         if reason := attention.reason_against(self._towers.options, hidden.device, attention.working_dtype(hidden)):
