@@ -9,7 +9,6 @@ from torch import Tensor
 
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 from opweld.engine import expansion
-from opweld.engine.expansion import Expansion
 from opweld.engine.layout import Layout
 from opweld.engine.scheduler import Step
 from opweld.graph_passes.repeats.sizes import resident
@@ -56,7 +55,7 @@ class Batch:
     key: tuple[int, ...]
     """Steps with the same one launch the same kernels."""
     _extent: Tensor
-    """Empty. Its sizes are the step's `Expansion`, since numbers would not stay dynamic."""
+    """Empty. Its sizes are the keys and the prefix's pages to expand, since numbers would not stay dynamic."""
     _table: Tensor
     """Empty. For an indexer, it is at least as wide as the longest sequence has pages."""
     ranks: Tensor
@@ -126,7 +125,7 @@ class Batch:
         least = expansion.least_readers(latents.num_heads)
         prefix = expansion.shared_prefix(step.chunks, group, self._page_size, least)
         room = expansion.room_for_prompts(step.chunks, tokens, least) if tokens > sequences else 0
-        self._extent = self._sized(*(size + _LEAST for size in Expansion(room, len(prefix))))
+        self._extent = self._sized(room + _LEAST, len(prefix) + _LEAST)
         return prefix
 
     def _plan_indexing(self, step: Step, tokens: int) -> None:

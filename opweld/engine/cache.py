@@ -61,9 +61,8 @@ class AttentionLayer:
         # The slot of padding is the last of the runner's spare page.
         stored.index_put_((slots // stored.shape[1], slots % stored.shape[1]), keys[0, :, None].to(stored.dtype))
         sequences = (batch.cu_seqlens[1:], batch.lengths, batch.block_table(self.group))
-        return _ops.lightning_indexer(q[0].to(stored.dtype), stored, weights[0], *sequences, None, count).transpose(
-            0, 1
-        )
+        chosen = _ops.lightning_indexer(q[0].to(stored.dtype), stored, weights[0], *sequences, None, count)
+        return chosen.transpose(0, 1)
 
     def attend_to_chosen(self, q: Tensor, wkv_b1: Tensor, wkv_b2: Tensor, scale: float, chosen: Tensor) -> Tensor:
         """To the op each token is a sequence, with a copy of its own one's block table."""

@@ -8,7 +8,6 @@ import bisect
 from array import array
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 from opweld.engine.scheduler import Chunk
@@ -18,11 +17,6 @@ LEAST_PREFIX = 2048
 _MOST_KEYS = 1 << 19
 # In pages, to four bits.
 _PREFIX_SIZES = [*range(1, 8), *(size << shift for shift in range(14) for size in range(8, 16))]
-
-
-class Expansion(NamedTuple):
-    keys: int
-    prefix_pages: int
 
 
 def least_readers(heads: int) -> int:

@@ -132,10 +132,11 @@ def _check(model: Any) -> None:
     if compresses(model):
         raise Unsupported("it compresses its keys itself")
     layer_types = set(getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ())
-    if has_indexer(model.config) and not KEEPS_LATENTS:
-        raise Unsupported("an indexer chooses its keys, which this release of transformers caches expanded")
-    if has_indexer(model.config) and layer_types != {indexer.LAYER_TYPE}:
-        raise Unsupported("an indexer chooses the keys of only some of its layers")
+    if has_indexer(model.config):
+        if not KEEPS_LATENTS:
+            raise Unsupported("an indexer chooses its keys, which this release of transformers caches expanded")
+        if layer_types != {indexer.LAYER_TYPE}:
+            raise Unsupported("an indexer chooses the keys of only some of its layers")
     if layer_types != {"linear_attention"} and not model._can_set_attn_implementation():
         raise Unsupported("it does not use transformers' attention interface")
     if any(map(is_sharded, weights := list(model.parameters()))) or getattr(model, "_device_mesh", None) is not None:
