@@ -150,11 +150,11 @@ def chunk_bwd_dbc(
         b_state = load_tile(states, i_c, i_h, start_p, 0, P, N, BLOCK_P, BLOCK_N)
         dweights = score(b_own, b_others, PRECISION) * load_factors(factors, i_c, i_h, s, H, DT, BLOCK_T)
         dscores += dweights * load_decays(factors, i_c, i_h, s, t, H, BLOCK_T)
-        b_scaled = b_own * load_factors(factors, i_c, i_h, rows, H, WRITE if FOR_B else READ, BLOCK_T)
-        if FOR_B and b_own.dtype == tl.float16:
-            # Nothing may read the last chunk's state. If it overflowed, its gradient of 0 must not become NaN.
-            b_scaled = tl.clamp(b_scaled, -65504.0, 65504.0, tl.PropagateNan.ALL)
-        acc = awaited(accumulate(b_scaled.to(b_own.dtype), b_state.to(b_own.dtype), PRECISION, acc))
+        b_factors = load_factors(factors, i_c, i_h, rows, H, WRITE if FOR_B else READ, BLOCK_T)
+        if FOR_B and b_own.dtype == tl.float16:  # Scaled first, x could overflow where the gradient is finite.
+            acc += b_factors * awaited(accumulate(b_own, b_state.to(b_own.dtype), PRECISION, tl.zeros_like(acc)))
+        else:
+            acc = awaited(accumulate((b_own * b_factors).to(b_own.dtype), b_state.to(b_own.dtype), PRECISION, acc))
     b_partner = load_tile(partner, i_b, i_part * summed_heads // G, start_t, 0, eos, N, BLOCK_T, BLOCK_N)
     acc = accumulate(tl.where(s <= t, dscores, 0.0).to(b_partner.dtype), b_partner, PRECISION, acc)
     store_tile(parts, i_b, i_part, start_t, eos, N, acc)

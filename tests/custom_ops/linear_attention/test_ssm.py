@@ -151,6 +151,16 @@ def test_every_size_with_deep_pipelines(sizes, packed):
     assert_meets_contract(CASES["ssm_chunk_scan"], call | bounds | {"return_final_states": True})
 
 
+def test_a_write_beyond_float16_has_its_whole_gradient(device):
+    call = tokens(device, 1, dtype=torch.float16)
+    call |= {"x": call["x"] * 100, "dt": call["dt"].abs() + 2000}
+    B, exact = call["B"].requires_grad_(), call["B"].detach().float().requires_grad_()
+    state, expected = ops.ssm_chunk_scan(**call, return_final_states=True)[1], recurrence(call | {"B": exact})[1]
+    grad = torch.full_like(state, 2.0**-10)
+    found, expected = torch.autograd.grad(state, B, grad)[0], torch.autograd.grad(expected, exact, grad)[0]
+    torch.testing.assert_close(found.float(), expected, rtol=2e-3, atol=0)
+
+
 def test_a_last_state_that_overflows_unread_spoils_no_gradient(device):
     call = tokens(device, 1, dtype=torch.float16)
     call |= {"x": call["x"] * 100, "dt": call["dt"].abs() + 2000, "C": call["C"] / 4000}
