@@ -114,6 +114,15 @@ CONFIGS = {
     "bert": _BASE,
 }
 INDEXED = ("deepseek_v32", "glm_moe_dsa")
+# Only the newest transformers has it, so tests add it to `CONFIGS` for themselves.
+QWEN4 = CONFIGS["qwen3_5_text"] | {
+    "layer_types": ["linear_attention", "indexed_attention"],
+    "hc_lowrank": 8,
+    "indexer_n_heads": 32,
+    "indexer_head_dim": 16,
+    "indexer_budget": 4,
+    "indexer_compress_ratio": 2,
+}
 
 
 def tiny_model(family, *, attention=None, experts=None, dtype=torch.float32, device="cpu", **overrides):

@@ -38,6 +38,8 @@ class GroupInputs:
     slots: Tensor
     """Where each token's key goes, counted through all pages, or -1."""
     page_offsets: Tensor
+    table: Tensor
+    """For an indexer: each sequence's pages as a row. What follows the last is never read."""
 
 
 class Batch:
@@ -56,8 +58,8 @@ class Batch:
     """Steps with the same one launch the same kernels."""
     _extent: Tensor
     """Empty. Its sizes are the keys and the prefix's pages to expand, since numbers would not stay dynamic."""
-    _table: Tensor
-    """Empty. For an indexer, it is at least as wide as the longest sequence has pages."""
+    owners: Tensor
+    """For an indexer: each token's sequence."""
     ranks: Tensor
     """For an indexer: [1, n], counting from 0 to beyond the step's tokens and every sequence's."""
 
@@ -67,19 +69,14 @@ class Batch:
         self.sampled = resident(torch.zeros(rows, dtype=torch.int64, device=device))
         self._logits = torch.empty(rows, layout.vocabulary, dtype=layout.logits_dtype, device=device)
         self._buffer = torch.empty(1 << 20, dtype=torch.int32, device=device)
-        self._page_size, self._latents, self._has_indexer = page_size, layout.latents, layout.has_indexer
+        self._page_size, self._latents, self.has_indexer = page_size, layout.latents, layout.has_indexer
         self._extents: dict[tuple[int, ...], Tensor] = {}
         self._ranks: dict[int, Tensor] = {}
-        self._views: dict[tuple[int, int], list[Tensor]] = {}
+        self._views: dict[tuple[int, ...], list[Tensor]] = {}
 
     @property
     def expansion(self) -> tuple[int, int]:
         return self._extent.size(1) - _LEAST, self._extent.size(2) - _LEAST
-
-    def block_table(self, group: GroupInputs) -> Tensor:
-        """A row for each sequence. What follows its last page is never read."""
-        places = group.page_offsets[:, None] + torch.arange(self._table.size(1), device=self.pages.device)
-        return self.pages[places.clamp(max=self.pages.size(0) - 1)]
 
     def bucket(self, tokens: int, sequences: int) -> tuple[int, int]:
         """The padded sizes. There are more tokens than sequences just if the step prefills, which the ops go by."""
@@ -97,9 +94,11 @@ class Batch:
     def load(self, step: Step, sizes: tuple[int, int]) -> bool:
         """Returns whether the tensors of every bucket have moved."""
         self.key = sizes
-        if self._has_indexer:
-            self._plan_indexing(step, sizes[0])
         sections = self._sections(step, *sizes, pages=self._plan_expansion(step, *sizes))
+        shape: tuple[int, ...] = sizes
+        if self.has_indexer:
+            shape = (*sizes, self._plan_indexing(step, sizes[0]))
+            sections[:0] = self._indexing_sections(step, *shape)
         packed, bounds = array("i"), []
         for section in sections:
             bounds.append((len(packed), len(packed) + len(section)))
@@ -107,12 +106,19 @@ class Batch:
         if moves := len(packed) + _LEAST > len(self._buffer):
             self._buffer, self._views = self._buffer.new_empty(2 * len(packed)), {}
         self._buffer[: len(packed)].copy_(_staged(packed, torch.int32, self._buffer.device), non_blocking=True)
-        if not (views := self._views.get(sizes)):
+        if not (views := self._views.get(shape)):
             bounds[-1] = (bounds[-1][0], len(self._buffer))
-            parts = (self._logits[: sizes[1]], *(self._buffer[start:end] for start, end in bounds))
-            views = self._views[sizes] = [resident(part.detach()) for part in parts]
-        self.logits, self.tokens, self.positions, self.cu_seqlens, self.lengths, *views = views
-        self.last_rows, self.state_slots, *views, self.pages = views
+            parts = [self._buffer[start:end] for start, end in bounds]
+            count = len(self.groups) if self.has_indexer else 0
+            views = [resident(part.view(shape[1:]).detach(), (0, 1)) for part in parts[:count]]
+            views += [resident(part.detach()) for part in parts[count:]]
+            views = self._views[shape] = [*views, resident(self._logits[: sizes[1]].detach())]
+        if self.has_indexer:
+            for group, table in zip(self.groups, views, strict=False):
+                group.table = table
+            self.owners, *views = views[len(self.groups) :]
+        self.tokens, self.positions, self.cu_seqlens, self.lengths, *views = views
+        self.last_rows, self.state_slots, *views, self.pages, self.logits = views
         for group, slots, page_offsets in zip(self.groups, views[::2], views[1::2], strict=True):
             group.slots, group.page_offsets = slots, page_offsets
         return moves
@@ -128,12 +134,24 @@ class Batch:
         self._extent = self._sized(room + _LEAST, len(prefix) + _LEAST)
         return prefix
 
-    def _plan_indexing(self, step: Step, tokens: int) -> None:
+    def _plan_indexing(self, step: Step, tokens: int) -> int:
+        """Returns the width of the block tables."""
         longest = max((chunk.end for chunk in step.chunks), default=0)
         width = power_of_two_above(ceil_div(longest, self._page_size), least=_LEAST_TABLE)
         if (count := 2 * power_of_two_above(max(width * self._page_size, tokens))) not in self._ranks:
             self._ranks[count] = resident(torch.arange(count, device=self._buffer.device)[None].clone(), [1])
-        self._table, self.ranks = self._sized(width), self._ranks[count]
+        self.ranks, self.key = self._ranks[count], (*self.key, width)
+        return width
+
+    def _indexing_sections(self, step: Step, tokens: int, sequences: int, width: int) -> list["array[int]"]:
+        """Each group's block table and the tokens' owners, which all layers then read."""
+        tables, owners = [_padded((), sequences * width, 0) for _ in self.groups], array("i")
+        for row, (sequence, start, end, _, _) in enumerate(step.chunks):
+            owners += array("i", [row]) * (end - start)
+            for table, pages in zip(tables, sequence.pages, strict=True):
+                used = pages[:width]
+                table[row * width : row * width + len(used)] = used
+        return [*tables, _padded(owners, tokens, 0)]
 
     def _sized(self, *sizes: int) -> Tensor:
         """An empty tensor that carries the sizes into the graph. They become part of the step's key."""

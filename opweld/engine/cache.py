@@ -33,7 +33,9 @@ class AttentionLayer:
     static_scales: Tensor | None = None
     writes: bool = True
     index_keys: Tensor | None = None
-    """[pages, page size, 1, D]"""
+    """[pages, keys of a page, 1, D]"""
+    unpooled: Tensor | None = None
+    """[pages, tokens of a pool, D]: the states of each page's latest pool, which a later step may have to finish."""
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, softcap: float, sinks: Tensor | None
@@ -54,25 +56,64 @@ class AttentionLayer:
         options = (scale, keys, least_readers(q.shape[1]), prefix_pages)
         return _ops.paged_mla(q[0].transpose(0, 1), self.k, self.v, wkv_b1, wkv_b2, *self._places, *options)[None]
 
-    def choose(self, q: Tensor, keys: Tensor, weights: Tensor, count: int) -> Tensor:
-        """Stores the indexer's keys, and gives the positions that each token attends to, as [1, T, count]."""
-        assert self.index_keys is not None
-        stored, batch, slots = self.index_keys, self.batch, self.group.slots
-        # The slot of padding is the last of the runner's spare page.
-        stored.index_put_((slots // stored.shape[1], slots % stored.shape[1]), keys[0, :, None].to(stored.dtype))
-        sequences = (batch.cu_seqlens[1:], batch.lengths, batch.block_table(self.group))
-        chosen = _ops.lightning_indexer(q[0].to(stored.dtype), stored, weights[0], *sequences, None, count)
-        return chosen.transpose(0, 1)
+    def pools_of(self, states: Tensor) -> Tensor:
+        """From [T, D], the pool that each token is in, as [T, tokens of a pool, D].
 
-    def attend_to_chosen(self, q: Tensor, wkv_b1: Tensor, wkv_b2: Tensor, scale: float, chosen: Tensor) -> Tensor:
-        """To the op each token is a sequence, with a copy of its own one's block table."""
-        ends, tokens = self.batch.cu_seqlens[1:], torch.arange(q.shape[2], device=q.device)
-        table = self.batch.block_table(self.group)[(tokens[:, None] >= ends).sum(1).clamp(max=ends.size(0) - 1)]
+        A pool's tokens all get the same rows, and so write one key. An unfinished pool is filled with others' states,
+        and no query sees its key before it is written again.
+        """
+        assert self.unpooled is not None
+        batch, count, pages = self.batch, states.shape[0], self.group.slots // self.k.shape[2]
+        firsts = torch.arange(count, device=states.device) - batch.positions % self.unpooled.shape[1]
+        rows = firsts[:, None] + torch.arange(self.unpooled.shape[1], device=states.device)
+        is_new = rows >= batch.cu_seqlens[batch.owners][:, None]
+        pools = states[rows.clamp(0, count - 1)].where(is_new[..., None], self.unpooled[pages])
+        self.unpooled.index_put_((pages[batch.last_rows].where(batch.lengths > 0, -1),), pools[batch.last_rows])
+        return pools
+
+    def choose(self, q: Tensor, keys: Tensor, weights: Tensor, count: int) -> Tensor:
+        """Stores the indexer's key of each token or of its pool, and gives the best for each, as [1, T, count]."""
+        assert self.index_keys is not None
+        stored, batch, slots, page_size = self.index_keys, self.batch, self.group.slots, self.k.shape[2]
+        ratio = page_size // stored.shape[1]
+        # The slot of padding is the last of the runner's spare page.
+        stored.index_put_((slots // page_size, slots % page_size // ratio), keys[0, :, None].to(stored.dtype))
+        operands = (q[0].to(stored.dtype), stored, weights[0], batch.cu_seqlens[1:], batch.lengths, self.group.table)
+        return _ops.lightning_indexer(*operands, sparse_count=count, cmp_ratio=ratio).transpose(0, 1)
+
+    def with_tails(self, chosen: Tensor, tail: int) -> Tensor:
+        """Sets the last `tail` of each token's positions, in [1, T, n], to those after its last whole pool."""
+        if not tail:
+            return chosen
+        ends = self.batch.positions[None, :, None] + 1
+        tails = ends - ends % (tail + 1) + torch.arange(tail, device=ends.device, dtype=ends.dtype)
+        return torch.cat([chosen[..., :-tail], tails.where(tails < ends, -1)], 2)
+
+    def attend_to_chosen_latents(
+        self, q: Tensor, wkv_b1: Tensor, wkv_b2: Tensor, scale: float, chosen: Tensor
+    ) -> Tensor:
+        """To the op each token is a sequence, with a copy of its own one's row of the block table."""
         q_nope, q_rope = q[0, ..., : wkv_b1.shape[1]] @ wkv_b1, q[0, ..., wkv_b1.shape[1] :]
         queries = (x.transpose(0, 1)[:, None] for x in (q_nope, q_rope))
-        caches = (x.transpose(1, 2) for x in (self.k, self.v))
+        caches, table = (x.transpose(1, 2) for x in (self.k, self.v)), self.group.table[self.batch.owners]
         latents = _ops.sparse_mla(*queries, *caches, chosen[0, :, None, None], scale, table)
         return (latents[:, 0].transpose(0, 1) @ wkv_b2.mT).transpose(0, 1)[None]
+
+    def attend_to_chosen(self, q: Tensor, k: Tensor, v: Tensor, scale: float, chosen: Tensor) -> Tensor:
+        """To the op, each head of a page is a page, and a token's heads that read it are a sequence.
+
+        The values stand for latents that score 0, and the keys for their rotary parts.
+        """
+        if self.writes:
+            self.append(k, v)
+        count, heads = q.shape[2], self.k.shape[1]
+        pages = self.group.table[self.batch.owners][:, None] * heads
+        table = (pages + torch.arange(heads, device=q.device, dtype=pages.dtype)[:, None]).flatten(0, 1)
+        lists = chosen[0, :, None].expand(-1, heads, -1).flatten(0, 1)[:, None, None]
+        queries = q[0].transpose(0, 1).reshape(count * heads, 1, q.shape[1] // heads, q.shape[3])
+        zeros = q.new_zeros(v.shape[3]).expand(*queries.shape[:3], -1)
+        values, keys = (x.flatten(0, 1)[:, :, None] for x in (self.v, self.k))
+        return _ops.sparse_mla(zeros, queries, values, keys, lists, scale, table).view(1, count, q.shape[1], v.shape[3])
 
     @property
     def _places(self) -> tuple[Tensor, ...]:
@@ -110,12 +151,12 @@ class PagedCache:
         for pool, size in zip(layout.pools, pool_sizes, strict=True):
             table = resident(torch.arange(size, dtype=torch.int32, device=self.device)[None].clone(), [1])
             kvs = [pool.heads.allocate(size, page_size, layout.format, self.device) for _ in range(pool.depth)]
-            indexes = [pool.heads.allocate_index(size, page_size, self.device) for _ in kvs]
-            self.pools.append([tensor for kv in kvs for tensor in kv.tensors] + [x for x in indexes if x is not None])
+            indexes: list[dict[str, Any]] = [pool.heads.allocate_index(size, page_size, self.device) for _ in kvs]
+            self.pools.append([x for kv in kvs for x in kv.tensors] + [x for index in indexes for x in index.values()])
             for (window, layers), group in zip(pool.groups, inputs, strict=False):
-                for index, kv, keys in zip(layers, kvs, indexes, strict=False):
+                for index, kv, indexer in zip(layers, kvs, indexes, strict=False):
                     tensors = (kv.k, kv.v, table, kv.k_scales, kv.v_scales)
-                    made[index] = AttentionLayer(batch, group, *tensors, kv.format, (window or 0) - 1, index_keys=keys)
+                    made[index] = AttentionLayer(batch, group, *tensors, kv.format, (window or 0) - 1, **indexer)
         for index, layer in enumerate(layout.layers):
             if isinstance(layer, DeltaNet):
                 # Its channels are contiguous, as they are in what it is made from.

@@ -1,6 +1,7 @@
 """The engine's loop, one turn at a time: launch the next step, then read the tokens of the last."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -128,6 +129,7 @@ class Engine:
         if self._runner and self._runner.program.layout != program.layout:
             self.release()
         if self._runner is None:
+            self.limits = replace(self.limits, page_size=program.layout.fitting_page_size(self.limits.page_size))
             self._runner = Runner.filling_the_memory(program, self.limits)
             self.scheduler = self._new_scheduler(self._runner)
             self._check_the_model()

@@ -18,13 +18,22 @@ from opweld.engine.tables import Group
 from opweld.functional.kv_cache import KVCache
 
 
+class Pooling(NamedTuple):
+    """Of an indexer that makes one key of the states of several tokens."""
+
+    tokens: int
+    state_size: int
+    dtype: torch.dtype
+
+
 class Heads(NamedTuple):
     num_heads: int
     key_size: int
     value_size: int
     dtype: torch.dtype
     index_size: int = 0
-    """Of the key that its indexer keeps for each token, if it has one."""
+    """Of the key that its indexer keeps for each token or pool of tokens, if it has one."""
+    pooling: Pooling | None = None
 
     def allocate(self, pages: int, page_size: int, format: str, device: torch.device | str) -> KVCache:
         """Not cleared, since attention reads only what has been written."""
@@ -34,12 +43,20 @@ class Heads(NamedTuple):
         named: dict[str, Any] = dict(zip(("k", "v", "k_scales", "v_scales"), tensors, strict=False))
         return KVCache(**named, format=format)
 
-    def allocate_index(self, pages: int, page_size: int, device: torch.device) -> torch.Tensor | None:
-        shape = (pages, page_size, 1, self.index_size)
-        return torch.empty(shape, dtype=self.dtype, device=device) if self.index_size else None
+    def allocate_index(self, pages: int, page_size: int, device: torch.device | str) -> dict[str, torch.Tensor]:
+        """The fields of an `AttentionLayer` that its indexer needs."""
+        tokens, tensors = self.pooling.tokens if self.pooling else 1, {}
+        if self.index_size:
+            shape = (pages, page_size // tokens, 1, self.index_size)
+            tensors["index_keys"] = torch.empty(shape, dtype=self.dtype, device=device)
+        if self.pooling:
+            _, size, dtype = self.pooling
+            tensors["unpooled"] = torch.empty(pages, tokens, size, dtype=dtype, device=device)
+        return tensors
 
-    def bytes_per_token(self, format: str) -> int:
-        return self.allocate(0, 1, format, "meta").bytes_per_token + self.index_size * self.dtype.itemsize
+    def page_bytes(self, page_size: int, format: str) -> int:
+        index_bytes = sum(tensor.nbytes for tensor in self.allocate_index(1, page_size, "meta").values())
+        return page_size * self.allocate(0, 1, format, "meta").bytes_per_token + index_bytes
 
 
 class Latents(NamedTuple):
@@ -49,8 +66,6 @@ class Latents(NamedTuple):
     """Of its queries."""
     up_projection: str
     """The program's name for what expands them."""
-    is_sparse: bool = False
-    """Whether a query reads only those that an indexer has chosen: the layer's own, or an earlier one's."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,10 @@ class Attention:
     static_scales: tuple[tuple[float, ...], ...] | None = None
     """Of its keys and of its values, for each head, in the format that needs them."""
     latents: Latents | None = None
+    is_sparse: bool = False
+    """Whether a query reads only the keys that an indexer has chosen: the layer's own, or an earlier one's."""
+    tail: int = 0
+    """So many places at the end of a query's choice are for the tokens after its last whole pool."""
 
 
 @dataclass(frozen=True)
@@ -116,13 +135,18 @@ class Layout:
         """Those of the first layer that may expand any, after the number of its group."""
         groups = [layers for pool in self.pools for _, layers in pool.groups]
         for index, layer in enumerate(self.layers):
-            if isinstance(layer, Attention) and layer.latents and not layer.latents.is_sparse:
+            if isinstance(layer, Attention) and layer.latents and not layer.is_sparse:
                 return next(number for number, layers in enumerate(groups) if index in layers), layer.latents
         return None
 
     @functools.cached_property
     def has_indexer(self) -> bool:
         return any(pool.heads.index_size for pool in self.pools)
+
+    def fitting_page_size(self, wanted: int) -> int:
+        """An indexer's pool must not straddle two pages, of which only the first might be shared."""
+        unit = math.lcm(*(pool.heads.pooling.tokens for pool in self.pools if pool.heads.pooling))
+        return ceil_div(wanted, unit) * unit
 
     @property
     def state_bytes(self) -> int:
@@ -139,7 +163,7 @@ class Layout:
 
     def page_bytes(self, page_size: int) -> list[int]:
         """In each pool."""
-        return [pool.depth * page_size * pool.heads.bytes_per_token(self.format) for pool in self.pools]
+        return [pool.depth * pool.heads.page_bytes(page_size, self.format) for pool in self.pools]
 
 
 def _deal(windows: dict[int | None, list[int]]) -> list[tuple[int | None, list[int]]]:

@@ -42,6 +42,10 @@ def run_step(forward: Forward, cache: PagedCache) -> None:
     tie_sizes([batch.tokens, batch.positions, *[group.slots for group in batch.groups]])
     tie_sizes([batch.logits, batch.lengths, batch.last_rows, batch.state_slots])
     tie_sizes([batch.lengths, *[group.page_offsets for group in batch.groups]])
+    if batch.has_indexer:
+        tie_sizes([batch.tokens, batch.owners])
+        tie_sizes([batch.lengths, *(tables := [group.table for group in batch.groups])])
+        tie_sizes(tables, 1)
     set_few_rows_apart(batch.tokens.shape[0])
     drawn = batch.sampled[(-1 - batch.tokens).clamp(min=0)].clamp(min=0)  # A failed draw is -1.
     tokens = drawn.where(batch.tokens < 0, batch.tokens)

@@ -18,6 +18,8 @@ from opweld.hf.cache import Layer, StepCache
 _POOLS = hasattr(cache_utils, "StaticCompressedLayer")
 KEEPS_LATENTS = _POOLS
 """The older releases also expand such a layer's keys and values before they cache them."""
+COUNTS_TOKENS = _POOLS
+"""An indexer's mask holds running counts of real tokens. In the older releases it is that of attention."""
 _STATIC, _DYNAMIC = (
     getattr(cache_utils, f"{kind}{'Compressed' if _POOLS else 'Indexed'}Layer") for kind in ("Static", "Dynamic")
 )

@@ -7,18 +7,10 @@ import transformers
 import opweld
 from tests import models
 from tests.graph_passes.harness import ALWAYS, Recorder, assert_close, ops_run
-from tests.hf.support import DETAILS, assert_generates_alike, gradients_of, notices, prompt, twins
+from tests.hf.support import DETAILS, assert_generates_alike, gradients_of, prompt, twins
 from tests.marks import slow_among
-from tests.models import INDEXED, padded_batch, tiny_model
+from tests.models import INDEXED, QWEN4, padded_batch, tiny_model
 
-QWEN4 = models.CONFIGS["qwen3_5_text"] | {
-    "layer_types": ["linear_attention", "indexed_attention"],
-    "hc_lowrank": 8,
-    "indexer_n_heads": 32,
-    "indexer_head_dim": 16,
-    "indexer_budget": 4,
-    "indexer_compress_ratio": 2,
-}
 # The indexers and the gathered attentions of each.
 SITES = {"deepseek_v32": [2, 2], "glm_moe_dsa": [1, 2], "qwen4_text": [1, 1]}
 FAMILIES = [family for family in SITES if family in transformers.CONFIG_MAPPING]
@@ -94,16 +86,12 @@ def test_beams_growth_and_a_second_turn(family, steps, device, monkeypatch):
     assert steps[-3:] == [6, 1, 1]
 
 
-def test_what_cannot_run_them_says_why(device, caplog):
+def test_what_cannot_run_them_says_why(device):
     model = tiny_model("deepseek_v32", device=device)
     with pytest.raises(ValueError, match='must be "16-bit"'):
         opweld.accelerate(model, "fp8")
     with pytest.raises(ValueError, match="the model's cache has a Static"):
         opweld.speculate(model, "ngram")
-    if "qwen4_text" in FAMILIES:
-        model = tiny_model("qwen4_text", device=device)
-    assert not opweld.accelerate(model)._opweld_batching._can_run()
-    assert "an indexer chooses" in notices(caplog)[0]
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 from opweld.hf.batching.limits import limits_of
 from opweld.hf.batching.manager import Manager
 from opweld.hf.batching.model import Programs
-from opweld.hf.batching.probe import Unsupported
+from opweld.hf.batching.unsupported import Unsupported
 from opweld.hf.batching.whole_batch import generate_batch
 from opweld.hf.methods import Method, original, replace_method, restore_method
 from opweld.hf.steps import Notices

@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from opweld.engine.cache import AttentionLayer
-from opweld.hf.batching.indexer import Keys
-from opweld.hf.batching.latents import up_projections
+from opweld.hf.batching.indexer import Keys, Window
+from opweld.hf.batching.latents import Unexpanded, expanded, up_projections
 from opweld.hf.interfaces.attention import Call
 
 
@@ -23,7 +23,7 @@ class PackedCache(Cache):
 
     layers: list[Any]
 
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+    def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if isinstance(layer := self.layers[layer_idx], PagedLatents):
             layer.store(key_states, value_states)
         return key_states, value_states
@@ -31,8 +31,11 @@ class PackedCache(Cache):
     def update_compressed_states(self, states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         return Keys(self.layers[layer_idx], states)
 
-    def get_compression_tail(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError("its indexer pools several tokens into a key")
+    def update_indexer(self, indexer_key_states: Tensor, layer_idx: int) -> Any:
+        return Keys(self.layers[layer_idx], indexer_key_states)
+
+    def get_compression_tail(self, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        return Window(self.layers[layer_idx])
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return None
@@ -49,22 +52,14 @@ class PagedAttention:
         return self.paged.attend(q, k, call.value, call.scale, softcap or 0.0, call.sinks)
 
 
-class PagedLatents:
-    """The model still expands the step's own latents. Nothing reads the result, so a compiled step leaves that out."""
+class Indexed:
+    """The side of a layer that an indexer's stand-ins call."""
 
-    def __init__(self, paged: AttentionLayer, up_projection: str) -> None:
-        self.paged, self.up_projection = paged, up_projection
+    def __init__(self, paged: AttentionLayer, tail: int) -> None:
+        self.paged, self.tail = paged, tail
 
-    def store(self, latents: Tensor, rotary: Tensor) -> None:
-        self.paged.append(latents.to(self.paged.k.dtype), rotary.to(self.paged.v.dtype))
-
-    def attend(self, call: Call) -> Tensor:
-        matrices = up_projections(getattr(call.module, self.up_projection), self.paged.k.shape[3], call)
-        scale = call.query.shape[3] ** -0.5 if call.scale is None else call.scale
-        operands = (call.query.to(call.value.dtype), *matrices, scale)
-        if call.indices is None:
-            return self.paged.attend_to_latents(*operands)
-        return self.paged.attend_to_chosen(*operands, call.indices)
+    def pool(self, states: Tensor, tokens: int, places: Tensor) -> Tensor:
+        return self.paged.pools_of(states[0])[None]
 
     def choose(self, q: Tensor, keys: Tensor, weights: Tensor, count: int, masks: object) -> Tensor:
         return self.paged.choose(q, keys, weights, count)
@@ -72,6 +67,42 @@ class PagedLatents:
     @property
     def ranks(self) -> Tensor:
         return self.paged.batch.ranks
+
+
+class PagedChoice(Indexed):
+    """Attention to the keys that an indexer has chosen."""
+
+    def attend(self, call: Call) -> Tensor:
+        assert call.indices is not None
+        q, k = (x.to(call.value.dtype) for x in (call.query, call.key))
+        return self.paged.attend_to_chosen(
+            q, k, call.value, _scale(call), self.paged.with_tails(call.indices, self.tail)
+        )
+
+
+class PagedLatents(Indexed):
+    """The model still expands the step's own latents. Nothing reads the result, so a compiled step leaves that out."""
+
+    def __init__(self, paged: AttentionLayer, tail: int, up_projection: str) -> None:
+        super().__init__(paged, tail)
+        self.up_projection = up_projection
+
+    def store(self, latents: Any, rotary: Any) -> None:
+        if isinstance(latents, Unexpanded):
+            latents, rotary = latents.latents, rotary.latents
+        self.paged.append(latents.to(self.paged.k.dtype), rotary.to(self.paged.v.dtype))
+
+    def attend(self, call: Call) -> Tensor:
+        call = expanded(call)
+        matrices = up_projections(getattr(call.module, self.up_projection), self.paged.k.shape[3], call)
+        operands = (call.query.to(call.value.dtype), *matrices, _scale(call))
+        if call.indices is None:
+            return self.paged.attend_to_latents(*operands)
+        return self.paged.attend_to_chosen_latents(*operands, self.paged.with_tails(call.indices, self.tail))
+
+
+def _scale(call: Call) -> float:
+    return call.query.shape[3] ** -0.5 if call.scale is None else call.scale
 
 
 class States(LinearAttentionLayer):

@@ -1,6 +1,9 @@
 """Layers whose keys and values are a linear function of what they cache, as in multi-head latent attention (MLA)."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +16,48 @@ from opweld.quantized_modules import QuantizedLinear
 
 # Of the 2-norm, in units of the dtype's precision. TF32 has that of float16.
 _TOLERANCE = 2
+# transformers' name for the method that makes keys and values of latents and their rotary channels.
+_EXPAND = "expand_kv"
 
 
 class NotAbsorbed(Exception):
     """Why a layer's keys and values must be kept as it expands them."""
+
+
+@dataclass(frozen=True)
+class Unexpanded:
+    """Stands for keys or values. A model that does more with them than to cache and attend raises, and is refused."""
+
+    latents: Tensor
+
+
+def expanders(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if hasattr(type(module), _EXPAND) and _EXPAND not in vars(module)]
+
+
+@contextmanager
+def expansion_put_off(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """For layers that would cache their latents expanded. In this block the cache gets them as they are."""
+    for module in modules:
+        vars(module)[_EXPAND] = _unexpanded
+    try:
+        yield
+    finally:
+        for module in modules:
+            vars(module).pop(_EXPAND, None)
+
+
+def _unexpanded(latents: Tensor, rotary: Tensor) -> tuple[Unexpanded, Unexpanded]:
+    return Unexpanded(latents), Unexpanded(rotary)
+
+
+def expanded(call: Call) -> Call:
+    """Makes up for what was put off."""
+    key, value = call.key, cast(Any, call.value)
+    if isinstance(key, Unexpanded):
+        key, value = getattr(type(call.module), _EXPAND)(call.module, key.latents, value.latents)
+        return Call(call.module, call.query, key, value, *call[4:])
+    return call
 
 
 def up_projections(layer: nn.Module, latent_size: int, call: Call) -> tuple[Tensor, Tensor]:

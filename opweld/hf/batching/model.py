@@ -15,10 +15,20 @@ from opweld.engine.layout import Attention
 from opweld.engine.program import Program, as_in_a_new_thread, run_step
 from opweld.graph_passes.compat.torch_internals import is_sharded
 from opweld.hf.batching import indexer
-from opweld.hf.batching.cache import PackedCache, PagedAttention, PagedLatents, States, by_model_layer, no_mask
-from opweld.hf.batching.probe import Unsupported, layout_of
+from opweld.hf.batching.cache import (
+    PackedCache,
+    PagedAttention,
+    PagedChoice,
+    PagedLatents,
+    States,
+    by_model_layer,
+    no_mask,
+)
+from opweld.hf.batching.latents import expanders, expansion_put_off
+from opweld.hf.batching.probe import layout_of
+from opweld.hf.batching.unsupported import Unsupported
 from opweld.hf.generation.refusals import cache_argument_of, compresses, rope_that_follows_the_length
-from opweld.hf.indexed_cache import KEEPS_LATENTS, has_indexer
+from opweld.hf.indexed_cache import COUNTS_TOKENS, KEEPS_LATENTS, has_indexer
 from opweld.hf.interfaces import attention
 from opweld.hf.module_internals import gradient_hooks_set_aside, hooks_of, inventory
 from opweld.hf.steps import Notices, compiled_step, turn
@@ -77,9 +87,10 @@ class Programs:
         model = self._model
         _check(model)
         keeps_rows = "logits_to_keep" in inspect.signature(type(model).forward).parameters
-        settings = (key is None, keeps_rows, cache_argument_of(model), has_indexer(model.config))
+        settings = (key is None, keeps_rows, cache_argument_of(model), _counting_layer(model))
         forward = functools.partial(_forward, model, *settings)
-        with as_in_a_new_thread(model.device):
+        put_off = expanders(model) if has_indexer(model.config) and not KEEPS_LATENTS else []
+        with as_in_a_new_thread(model.device), expansion_put_off(put_off):
             layout = layout_of(model, forward, self._format, self._notices.give, is_observed=key is None)
         run = run_step if key is None else self._compiled.under(key)
         caps_scores = self._implementation != "sdpa"  # It drops the cap, and so the model's other calls do.
@@ -91,13 +102,15 @@ class Programs:
             ]
             for index, kept in enumerate(layout.layers):
                 if isinstance(kept, Attention) and kept.latents:
-                    layers[index] = PagedLatents(layers[index].paged, kept.latents.up_projection)
+                    layers[index] = PagedLatents(layers[index].paged, kept.tail, kept.latents.up_projection)
+                elif isinstance(kept, Attention) and kept.is_sparse:
+                    layers[index] = PagedChoice(layers[index].paged, kept.tail)
             packed = functools.partial(
                 forward, PackedCache(by_model_layer(layers, layout.hybrids)), no_mask(cache.batch.sampled)
             )
 
             def step() -> None:
-                with turn(), gradient_hooks_set_aside(model):
+                with turn(), gradient_hooks_set_aside(model), expansion_put_off(put_off):
                     run(packed, cache)
 
             return step
@@ -113,7 +126,7 @@ def _forward(
     runs_hooks: bool,
     keeps_rows: bool,
     cache_argument: str,
-    is_indexed: bool,
+    counting_layer: int | None,
     cache: PackedCache,
     mask: Tensor,
     tokens: Tensor,
@@ -121,22 +134,27 @@ def _forward(
     rows: Tensor,
 ) -> Tensor:
     # An indexer's mask counts real tokens. By this one, none is padding, and a key's rank is its position.
-    masks = {indexer.LAYER_TYPE: cache.layers[0].ranks} if is_indexed else mask
+    masks = mask if counting_layer is None else {indexer.LAYER_TYPE: cache.layers[counting_layer].ranks}
     inputs: dict[str, Any] = {"input_ids": tokens, "position_ids": positions, "attention_mask": masks}
     inputs |= {cache_argument: cache, "use_cache": True, "return_dict": True, attention.PAGED: cache}
     call = model if runs_hooks else model.forward
     return call(**inputs, logits_to_keep=rows).logits[0] if keeps_rows else call(**inputs).logits[0, rows]
 
 
+def _counting_layer(model: Any) -> int | None:
+    """The first whose mask counts tokens, if any does."""
+    if not (COUNTS_TOKENS and has_indexer(model.config)):
+        return None
+    layer_types = model.config.get_text_config(decoder=True).layer_types
+    if set(layer_types) - {"linear_attention"} != {indexer.LAYER_TYPE}:
+        raise Unsupported("an indexer chooses the keys of only some of its layers of attention")
+    return layer_types.index(indexer.LAYER_TYPE)
+
+
 def _check(model: Any) -> None:
     if compresses(model):
         raise Unsupported("it compresses its keys itself")
     layer_types = set(getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ())
-    if has_indexer(model.config):
-        if not KEEPS_LATENTS:
-            raise Unsupported("an indexer chooses its keys, which this release of transformers caches expanded")
-        if layer_types != {indexer.LAYER_TYPE}:
-            raise Unsupported("an indexer chooses the keys of only some of its layers")
     if layer_types != {"linear_attention"} and not model._can_set_attn_implementation():
         raise Unsupported("it does not use transformers' attention interface")
     if any(map(is_sharded, weights := list(model.parameters()))) or getattr(model, "_device_mesh", None) is not None:

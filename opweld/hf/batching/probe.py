@@ -1,12 +1,10 @@
 """Learns from two short calls what a model's layers keep, and whether the engine can run them."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import StaticCache
 from transformers.cache_utils import LinearAttentionLayer, StaticLayer
@@ -15,13 +13,14 @@ from opweld.engine.layout import Attention, DeltaNet, Heads, Layout
 from opweld.fake_impls.checks import Checks
 from opweld.fake_impls.conv import MAX_TAPS
 from opweld.fake_impls.delta import MAX_KEY_CHANNELS
-from opweld.fake_impls.indexer import MOST_SELECTED
 from opweld.fake_impls.kv_cache import check_head_size
-from opweld.fake_impls.sparse import MOST_CHANNELS
+from opweld.fake_impls.sparse import MOST_ROPE_CHANNELS
 from opweld.fake_impls.ssm import MAX_STATE_SIZE
 from opweld.hf import windows
 from opweld.hf.batching.cache import PackedCache, States, by_model_layer, no_mask
-from opweld.hf.batching.latents import NotAbsorbed, find_latents
+from opweld.hf.batching.indexer_probe import FAR_PAST, SeenIndexer, tail_of
+from opweld.hf.batching.latents import NotAbsorbed, Unexpanded, expanded, find_latents
+from opweld.hf.batching.unsupported import Unsupported
 from opweld.hf.cache import keeps_nothing
 from opweld.hf.interfaces.attention import Call
 from opweld.hf.kept_cache import static_scales_of
@@ -33,10 +32,6 @@ _TOKENS = windows.QUERIES
 _KNOWN_TENSORS = ("s_aux", "sinks", "position_ids", "indices")
 
 
-class Unsupported(Exception):
-    """Why the engine cannot run a model."""
-
-
 def layout_of(model: Any, forward: Forward, format: str, notify: Callable[[str], None], is_observed: bool) -> Layout:
     config = model.config.get_text_config(decoder=True)
     static = StaticCache(model.config, 1).layers
@@ -46,8 +41,8 @@ def layout_of(model: Any, forward: Forward, format: str, notify: Callable[[str],
     has_states += [False] * (config.num_hidden_layers - len(has_states)) + [True] * len(hybrids)
     positions = torch.arange(_TOKENS, device=model.device)
 
-    def call(kind: type[PackedCache], mask: Tensor) -> tuple[list[Any], Tensor]:
-        seen: list[Any] = [_SeenStates() if is_stateful else _SeenAttention(model.device) for is_stateful in has_states]
+    def call(kind: type[PackedCache], mask: Tensor, past: int) -> tuple[list[Any], Tensor]:
+        seen: list[Any] = [_SeenStates() if has else _SeenAttention(past, model.device) for has in has_states]
         cache = kind(by_model_layer(seen, hybrids))
         try:
             with attributes_restored(model):
@@ -57,7 +52,7 @@ def layout_of(model: Any, forward: Forward, format: str, notify: Callable[[str],
                 raise
             raise Unsupported(f"it cannot take packed sequences ({error!r})") from error
 
-    layers, logits = call(PackedCache, empty := no_mask(positions))
+    layers, logits = call(_NearCache, empty := no_mask(positions), 0)
     calls = [layer.call for layer in layers if isinstance(layer, _SeenAttention)]
     if not all(calls):
         raise Unsupported("one of its layers does not use transformers' attention interface")
@@ -65,7 +60,10 @@ def layout_of(model: Any, forward: Forward, format: str, notify: Callable[[str],
         each and each.indices is None and each.mask is not None and each.mask.shape != empty.shape for each in calls
     ):
         raise Unsupported("its attention makes a mask of its own")
-    layers, _ = call(_FarCache, positions.new_ones(1, windows.KEYS))
+    for index, seen in enumerate(layers):
+        if isinstance(seen, _SeenAttention) and seen.call and seen.call.indices is not None:
+            tail_of(seen.call, layers[: index + 1])
+    layers, _ = call(_FarCache, positions.new_ones(1, windows.KEYS), FAR_PAST)
     found: list[Any] = [
         None if keeps_nothing(config, n) else layer.kept(layers[:n], format) for n, layer in enumerate(layers)
     ]
@@ -73,13 +71,15 @@ def layout_of(model: Any, forward: Forward, format: str, notify: Callable[[str],
         if isinstance(layer, Attention) and layer.source is not None and found[layer.source].window != layer.window:
             raise Unsupported("two layers read the same keys through different windows")
     for index, seen in enumerate(layers):
-        if isinstance(seen, _SeenAttention) and (seen.expands or seen.is_sparse):
+        if isinstance(seen, _SeenAttention) and seen.expands:
             try:
                 found[index] = seen.as_latents(found, index, format, is_observed)
             except NotAbsorbed as reason:
-                if seen.is_sparse:
+                if found[index].is_sparse or seen.was_put_off:
                     raise Unsupported(f"an indexer chooses keys that cannot be kept as latents: {reason}") from None
                 notify(f"latent attention keeps its keys and values expanded, since {reason}")
+        if isinstance(seen, _SeenAttention) and (seen.index_size or found[index].is_sparse):
+            found[index] = seen.with_indexer(found[index], format)
     for index, layer in enumerate(found):
         is_writer = isinstance(layer, Attention) and layer.source is None
         if is_writer and (scales := static_scales_of(config, index, format)) is not None:
@@ -88,35 +88,35 @@ def layout_of(model: Any, forward: Forward, format: str, notify: Callable[[str],
     return Layout(tuple(found), format, logits.shape[-1], logits.dtype, logits.device, hybrids)
 
 
-class _FarCache(windows.FarCache, PackedCache):
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+class _NearCache(PackedCache):
+    def update_compressed_states(self, states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        self.layers[layer_idx].store_index(states, *args, **kwargs)
+        return super().update_compressed_states(states, layer_idx)
+
+
+class _FarCache(windows.FarCache, _NearCache):
+    def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         """What may be latents is swapped for random ones. The model's are all of one token, and may be zeros."""
-        given, generator = (key_states, value_states), torch.Generator().manual_seed(0)
+        is_put_off, generator = isinstance(key_states, Unexpanded), torch.Generator().manual_seed(0)
+        given = [x.latents if is_put_off else x for x in (key_states, value_states)]
         if not isinstance(layer := self.layers[layer_idx], _SeenAttention) or {x.shape[1] for x in given} != {1}:
-            return given
+            return key_states, value_states
         latents, rotary = (torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in given)
         layer.cached = latents, rotary
-        return layer.cached
+        return (Unexpanded(latents), Unexpanded(rotary)) if is_put_off else layer.cached
 
 
-class _SeenAttention:
+class _SeenAttention(SeenIndexer):
     call: Call | None = None
     cached: tuple[Tensor, Tensor] | None = None
-    index_size = 0
-
-    def __init__(self, device: torch.device) -> None:
-        self.ranks = torch.arange(_TOKENS + 1, device=device)[None]
-
-    @property
-    def is_sparse(self) -> bool:
-        return bool(self.call and self.call.indices is not None)
+    was_put_off = False
 
     @property
     def expands(self) -> bool:
-        return bool(self.call and self.cached and self.call.key.shape[1] > 1)
+        return self.was_put_off or bool(self.call and self.cached and self.call.key.shape[1] > 1)
 
     def as_latents(self, found: list[Any], index: int, format: str, is_observed: bool) -> Attention:
-        if not (self.expands and self.call and self.cached):
+        if not (self.call and self.cached):
             raise NotAbsorbed("it caches none")
         if is_observed:
             raise NotAbsorbed("a hook may change them")
@@ -124,24 +124,24 @@ class _SeenAttention:
         if format != "16-bit" or found[index].window is not None or is_shared:
             raise NotAbsorbed("they are quantised, in a sliding window or shared between layers")
         heads, latents = find_latents(self.call, *self.cached)
-        sparse = latents._replace(is_sparse=self.is_sparse)
-        return Attention(heads._replace(index_size=self.index_size), latents=sparse)
+        return replace(found[index], heads=heads, latents=latents)
 
-    def choose(self, q: Tensor, keys: Tensor, weights: Tensor, count: int, masks: tuple[Tensor, ...]) -> Tensor:
-        """Gives each token its own position alone, so that `kept` can tell whether the model adds to the choice."""
-        positions = torch.arange(_TOKENS, device=q.device)[None, :, None]
-        hidden = functools.reduce(torch.logical_or, masks, positions < 0)[..., :_TOKENS]
-        if not torch.equal(hidden, positions.mT > positions):
-            raise Unsupported("its indexer's mask is not causal")
-        if count > MOST_SELECTED or keys.shape[2] > MOST_CHANNELS:
-            raise Unsupported(f"its indexer chooses over {MOST_SELECTED} keys, or has heads wider than {MOST_CHANNELS}")
-        self.index_size = keys.shape[2]
-        return F.pad(positions, (0, count - 1), value=-1)
+    def with_indexer(self, kept: Attention, format: str) -> Attention:
+        call = self.call
+        assert call
+        if not kept.is_sparse:
+            raise Unsupported("its attention is not given the keys that its indexer chooses")
+        if self.index_size and kept.source is not None:
+            raise Unsupported("a layer with an indexer reads another layer's keys")
+        if format != "16-bit" or call.softcap or call.sinks is not None or call.key.shape[3] > 2 * MOST_ROPE_CHANNELS:
+            raise Unsupported("an indexer chooses keys that are quantised or too wide, or have a softcap or sinks")
+        return replace(kept, heads=kept.heads._replace(index_size=self.index_size, pooling=self.pooling))
 
     def attend(self, call: Call) -> Tensor:
         if self.call is not None:
             raise Unsupported("one of its layers attends twice")
-        self.call = call
+        self.was_put_off = isinstance(call.key, Unexpanded)
+        self.call = call = expanded(call)
         return call.value.new_zeros(1, _TOKENS, call.query.shape[1], call.value.shape[3])
 
     def kept(self, earlier: list[Any], format: str) -> Attention:
@@ -163,20 +163,11 @@ class _SeenAttention:
             index for index, each in enumerate(calls) if each and each.key is call.key and each.value is call.value
         )
         if call.indices is not None:
-            _check_choice(call.indices, call.mask)
-            return Attention(heads, source=next(sources, None))
+            return Attention(heads, source=next(sources, None), is_sparse=True, tail=tail_of(call, [*earlier, self]))
         try:
             return Attention(heads, windows.window_of(call.mask), next(sources, None))
         except windows.OtherMask:
             raise Unsupported("its mask is neither causal nor a sliding window") from None
-
-
-def _check_choice(indices: Tensor, mask: Tensor | None) -> None:
-    positions = torch.arange(_TOKENS, device=indices.device)[:, None]
-    is_chosen = indices[..., :1].eq(positions).all() and indices[..., 1:].lt(0).all()
-    visible = positions == positions.T if mask is None else mask if mask.dtype == torch.bool else mask == 0
-    if not (is_chosen and visible.eq(positions == positions.T).all()):
-        raise Unsupported("it attends to other keys than its indexer's top-k")
 
 
 class _SeenStates(States):

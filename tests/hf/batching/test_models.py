@@ -11,7 +11,6 @@ import transformers
 import opweld
 from opweld.benchmarks.accuracy import tiny_architectures
 from opweld.hf.batching.manager import Manager
-from opweld.hf.indexed_cache import KEEPS_LATENTS
 from tests.hf.batching.support import NO_EOS, alone, batched, mixed_prompts, prompts_of, small
 from tests.hf.support import QUANTIZABLE, notices, twins
 from tests.marks import slow_among
@@ -59,7 +58,7 @@ def test_an_architecture_is_right_or_says_why_not(name, device, uncompiled, capl
         assert batched(ours, prompts_of(5), 4) == alone(plain, prompts_of(5), 4)
     else:
         refused = {"bloom", "codegen", "falcon", "gptj", "llama4_text", "mpt", "nemotron", "stablelm"}
-        assert name in refused or (name in INDEXED and not KEEPS_LATENTS)
+        assert name in refused
         assert "left to transformers' own engine, since" in notices(caplog)[0]
 
 
