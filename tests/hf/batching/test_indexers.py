@@ -105,6 +105,17 @@ def test_a_wider_block_table_is_recorded_and_compiles_nothing(family, recorder, 
     assert recorder.calls("lightning_indexer")
 
 
+@pytest.mark.parametrize("family", FAMILIES[1:])
+def test_a_step_of_one_token(family, recorder, replays, device, caplog):
+    """As after warming up on a GPU. A model with a delta net takes none."""
+    sizes = {"layer_types": ["indexed_attention"] * 2} if family == "qwen4_text" else {}
+    ours, plain = twins(family, device, **sizes)
+    with ours._opweld_batching._programs.session():
+        ours._opweld_batching._programs.load().takes_one_token = True
+    assert_runs_alike(ours, plain, prompts_of(22), 9)
+    assert len(recorder.graphs) == 2 and replays and not notices(caplog)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES[1:])
 def test_on_the_kernels_themselves(family, uncompiled, device, monkeypatch):
