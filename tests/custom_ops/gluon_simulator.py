@@ -165,7 +165,14 @@ def _warp_specialize(functions, warps, registers):
         raise scheduler.errors[0]
 
 
-def _wait(memory, parity):
+def _arrive(memory, pred=True):
+    if pred:
+        memory.buffer.value.signal(_running.partition.known, 1, 0)
+
+
+def _wait(memory, parity, pred=True):
+    if not pred:
+        return
     barrier, parity = memory.buffer.value, int(parity)
     _running.scheduler.wait_until(_running.partition, lambda: barrier.phase % 2 != parity)
     _running.partition.known |= barrier.published
@@ -252,7 +259,7 @@ STAND_INS = {
         MBarrierLayout=lambda: None,
         init=lambda memory, count: setattr(memory.buffer, "value", Barrier(count)),
         expect=lambda memory, bytes: memory.buffer.value.signal(_running.partition.known, 1, bytes),
-        arrive=lambda memory: memory.buffer.value.signal(_running.partition.known, 1, 0),
+        arrive=_arrive,
         wait=_wait,
         invalidate=lambda memory: setattr(memory.buffer, "value", None),
     ),

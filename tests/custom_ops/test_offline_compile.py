@@ -190,6 +190,16 @@ def test_scaled_products_by_warpgroups_fit_the_gpu(call, launches_of):
 
 
 @pytest.mark.newest
+@pytest.mark.parametrize("call", ["scaled-row", "scaled-block"])
+def test_only_additions_stand_between_two_fp8_products(call, launches_of):
+    (kernel, _, _, arguments), *_ = (each for each in launches_of(call, WITH_WARPGROUPS) if each.kernel.is_gluon())
+    compiled = compile_offline(kernel, 90, arguments)
+    between = re.search(r"DEPBAR.LE gsb0, 0x0(.*?)QGMMA", compiled.asm["sass"], re.DOTALL)[1]
+    assert between.count("FFMA") == 64 and not re.search("BAR|SYNCS", between)
+    assert resources_of(compiled).spilled_bytes == 0
+
+
+@pytest.mark.newest
 def test_attention_by_warpgroups_takes_its_softmax_while_the_values_are_multiplied(launches_of):
     """The assembler would move the wait ahead of the exponentials, and spill unless the weights replace the scores."""
     kernel, _, _, arguments = next(

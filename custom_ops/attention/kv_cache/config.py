@@ -39,7 +39,7 @@ def attention_tiles(gpu: DeviceInfo, dtype: torch.dtype, rows: int, width: int, 
     if quantized and rows <= 8:
         # Instructions bound these formats, and warps that share a tile spend many on exchanging its scores.
         if gpu.is_hopper and width <= 128:
-            return Tiles(8, 16, 1, 4, 12) if stored == torch.uint8 else Tiles(8, 32, 1, 3, 12)
+            return Tiles(8, 32, 1, 3, 8 if stored == torch.uint8 else 12)
         return Tiles(8, 32 if width <= 128 else 16, 1, 3 if gpu.is_hopper else 2, 8)
     block_m = min(power_of_two_above(rows, least=16), 64)
     if width > 128:

@@ -114,17 +114,22 @@ def attend_keys(
     # transposed. Blocks are loaded as the product with the values takes them, or Triton would not pipeline that load.
     KEY_AXIS: tl.constexpr = 1 if BLOCK_M < 16 else 0
     RAW: tl.constexpr = stays_raw(KEY_KIND, DTYPE)
+    next_pages = _block_pages(table, seq, begin, end, BLOCK_N, PAGE_SIZE, KEY_AXIS)
     if RAW:
         acc = acc[0] / _OUTPUT_GAIN, acc[1] / _OUTPUT_GAIN
-    next_pages = _block_pages(table, seq, begin, end, BLOCK_N, PAGE_SIZE, KEY_AXIS)
+        ahead = _place(next_pages, kv_head, begin, first_key, end, num_pages, BLOCK_N, PAGE_SIZE, KEY_AXIS)
+        next_scales = load_row_scales(keys, ahead), load_row_scales(values, ahead)
     origin = begin if FROM_ZERO else 0
     for offset in range(begin - origin, end - origin, BLOCK_N):
         start_n = origin + offset
         # Each step looks up the next block's pages, which keeps the table's latency out of the way of the loads.
         pages, next_pages = next_pages, _block_pages(table, seq, start_n + BLOCK_N, end, BLOCK_N, PAGE_SIZE, KEY_AXIS)
         place = _place(pages, kv_head, start_n, first_key, end, num_pages, BLOCK_N, PAGE_SIZE, KEY_AXIS)
-        if RAW:
-            key_scales, value_scales = load_row_scales(keys, place), load_row_scales(values, place)
+        if RAW:  # Triton pipelines no loads as narrow as the scales'.
+            key_scales, value_scales = next_scales[0].to(tl.float32), next_scales[1].to(tl.float32)
+            next_n = start_n + BLOCK_N
+            ahead = _place(next_pages, kv_head, next_n, first_key, end, num_pages, BLOCK_N, PAGE_SIZE, KEY_AXIS)
+            next_scales = load_row_scales(keys, ahead), load_row_scales(values, ahead)
             if KEY_AXIS == 0:
                 key_scales, value_scales = key_scales.T, value_scales.T
         key_planes = load_planes(

@@ -30,7 +30,7 @@ def stays_raw(kind: str, dtype: tl.dtype) -> bool:
 def load_row_scales(side: tl.tuple, place: tl.tuple) -> tl.tensor:
     """Of raw planes, in the shape of the place's slots."""
     pages, head, slots, filled, _ = place
-    return tl.load(address_3d(side[1], pages, head, slots), filled, 0.0).to(tl.float32)
+    return tl.load(address_3d(side[1], pages, head, slots), filled, 0.0)
 
 
 @triton.jit

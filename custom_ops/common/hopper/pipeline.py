@@ -97,9 +97,9 @@ def producer_commit(pipeline: Pipeline, count: tl.tensor) -> None:
 
 
 @gluon.jit
-def consumer_wait(pipeline: Pipeline, count: tl.tensor) -> tl.tensor:
+def consumer_wait(pipeline: Pipeline, count: tl.tensor, pred: tl.tensor = True) -> tl.tensor:
     stage = stage_of(pipeline, count)
-    mbarrier.wait(pipeline.full.index(stage), _phase(pipeline, count))
+    mbarrier.wait(pipeline.full.index(stage), _phase(pipeline, count), pred=pred)
     return stage
 
 
@@ -113,10 +113,10 @@ def keep_order(pipeline: Pipeline, count: tl.tensor) -> None:
 
 
 @gluon.jit
-def consumer_release(pipeline: Pipeline, count: tl.tensor) -> None:
+def consumer_release(pipeline: Pipeline, count: tl.tensor, pred: tl.tensor = True) -> None:
     """One thread speaks for its warpgroup, so all four warps must have finished reading."""
     barrier()
-    mbarrier.arrive(pipeline.empty.index(stage_of(pipeline, count)))
+    mbarrier.arrive(pipeline.empty.index(stage_of(pipeline, count)), pred=pred)
 
 
 @gluon.jit

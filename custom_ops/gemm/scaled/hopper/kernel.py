@@ -22,7 +22,6 @@ from opweld.custom_ops.common.hopper.pipeline import (
     consumer_release,
     consumer_wait,
     invalidate_barriers,
-    keep_order,
     matrix_at,
     producer_acquire,
     read_metadata,
@@ -35,7 +34,7 @@ from opweld.custom_ops.common.quantization import encode, magnitudes, scales_for
 from opweld.custom_ops.gemm.dense.epilogue import load_residual
 from opweld.custom_ops.gemm.scaled.config import RANK_STEP
 from opweld.custom_ops.gemm.scaled.tile import BLOCK_K, Tile, count_row_tiles, locate, of_layer, store_result
-from opweld.custom_ops.runtime.gluon_internals import load_by_tma, reinterpret
+from opweld.custom_ops.runtime.gluon_internals import barrier, load_by_tma, reinterpret
 from opweld.custom_ops.runtime.interpreter_internals import interpreted_as
 
 _TILE_WORDS = gl.constexpr(len(Tile._fields))
@@ -401,27 +400,35 @@ def _mainloop(
     T: tl.constexpr,
     CONSUMER: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tensor]:
-    """Scales by blocks come as pointers, and each step loads the next one's."""
+    """Stages are released and awaited while a wgmma runs, so that only the additions stand between two of them.
+
+    Scales by blocks come as pointers, and each step loads the next one's.
+    """
     sums: tl.tuple = (zero, zero) if T.pieces == 2 else (zero,)
+    products = zero
     next_by_row, next_by_piece = _load_scales(row_scales, column_scales, tile.first_k, tile.end_k, T)
+    consumer_wait(operands, step, tile.first_k < tile.end_k)
     for k in range(tile.first_k, tile.end_k):
         by_row, by_piece = next_by_row, next_by_piece
         next_by_row, next_by_piece = _load_scales(row_scales, column_scales, k + 1, tile.end_k, T)
-        stage = consumer_wait(operands, step)
+        stage = stage_of(operands, step)
         a = operands.buffers.index(stage).slice(CONSUMER * WGMMA_M, WGMMA_M)
         earlier, sums = sums, ()
         for PIECE in gl.static_range(gl.constexpr(T.pieces)):
-            if PIECE and (T.x_by_blocks or T.weight_by_blocks):  # Or the assembler would start it early, and spill.
-                keep_order(operands, step)
             b = matrix_at(operands.companions, stage * T.pieces + PIECE).permute((1, 0))
-            running = hopper.warpgroup_mma(
-                a, b, earlier[PIECE] if T.integers else zero, use_acc=T.integers, is_async=True
-            )
-            products = hopper.warpgroup_mma_wait(0, deps=[running])
+            if T.integers:
+                running = hopper.warpgroup_mma(a, b, earlier[PIECE], is_async=True)
+            else:  # The compiler cannot know that the last products are unused, and so gives these their registers.
+                running = hopper.warpgroup_mma(a, b, products, use_acc=step < 0, is_async=True)
+            if PIECE == 0:
+                consumer_release(operands, step - 1, k > tile.first_k)
+                barrier()  # Or Triton puts one before the next wgmma, while the tensor cores wait.
             if T.pieces - 1 == PIECE:
-                consumer_release(operands, step)
+                consumer_wait(operands, step + 1, k + 1 < tile.end_k)
+            products = hopper.warpgroup_mma_wait(0, deps=[running])
             sums += (products if T.integers else _promoted(products, by_row * by_piece[PIECE], earlier[PIECE]),)
         step += 1
+    consumer_release(operands, step - 1, tile.first_k < tile.end_k)
     return sums, step
 
 
