@@ -24,11 +24,11 @@ _LINES = 10
 
 
 def losses_of(
-    model: Any, windows: Tensor, steps: int, prepare: Callable[[Any], Any] = lambda step: step
+    model: Any, windows: Tensor, steps: int, prepare: Callable[[Any], Any] = lambda step: step, warm_up: int = 0
 ) -> list[float]:
     """Trains a float32 copy with AdamW, a window at a step. On a GPU it computes in bfloat16, under autocast.
 
-    Dropout is off, since no compiler draws eager's random numbers.
+    The learning rate rises linearly for `warm_up` steps. Dropout is off, since no compiler draws eager's random numbers.
     """
     trained = copy.deepcopy(model).float().eval()
 
@@ -39,6 +39,7 @@ def losses_of(
     step = prepare(loss_of)
     optimizer, losses = torch.optim.AdamW(trained.parameters(), LEARNING_RATE), []
     for index in range(steps):
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * min((index + 1) / max(warm_up, 1), 1)
         loss = step(windows[index % len(windows)].clone())
         loss.backward()
         optimizer.step()
@@ -72,6 +73,7 @@ def main() -> None:
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("text", metavar="TEXT_FILE", type=Path)
     parser.add_argument("--precision", choices=["fp8"], help="the option opweld.precision")
+    parser.add_argument("--warm-up", type=int, default=0, metavar="STEPS", help="of the learning rate (default: none)")
     arguments = parser.parse_args()
     from_scratch = arguments.model in CONFIGURATIONS
     try:
@@ -82,8 +84,9 @@ def main() -> None:
     with recorded_rewrites() as report:
         options = {"opweld.policy": "always"} if not from_scratch else {}
         options |= {"opweld.precision": arguments.precision}
-        ours = losses_of(model, windows, STEPS, partial(torch.compile, backend="opweld", options=options))
-    table = format_losses(losses_of(model, windows, STEPS), ours)
+        compile = partial(torch.compile, backend="opweld", options=options)
+        ours = losses_of(model, windows, STEPS, compile, arguments.warm_up)
+    table = format_losses(losses_of(model, windows, STEPS, warm_up=arguments.warm_up), ours)
     print(f"{arguments.model} on {model.device.type}\n\n{report}\n\n{table}")
 
 

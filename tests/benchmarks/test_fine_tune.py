@@ -19,6 +19,16 @@ def test_the_loss_falls_as_eagers_does(device, monkeypatch):
     assert "| 25 to 25 " in fine_tune.format_losses(eager, ours)
 
 
+def test_the_first_step_of_a_warm_up_takes_its_share_of_the_rate(device, monkeypatch):
+    model = tiny_model("llama", device=device, num_hidden_layers=1)
+    windows = torch.randint(VOCABULARY, (1, 16), device=device)
+    monkeypatch.setattr(fine_tune, "LEARNING_RATE", 4e-3)
+    warming = fine_tune.losses_of(model, windows, 3, warm_up=4)
+    monkeypatch.setattr(fine_tune, "LEARNING_RATE", 1e-3)
+    steady = fine_tune.losses_of(model, windows, 3)
+    assert warming[:2] == pytest.approx(steady[:2], rel=1e-3) and warming[2] < steady[2] - 0.05
+
+
 def test_a_named_configuration_learns_bytes(device, tmp_path, monkeypatch):
     monkeypatch.setattr(fine_tune, "load_model", lambda *_: tiny_model("llama", device=device, num_hidden_layers=1))
     (text := tmp_path / "text").write_bytes(bytes(range(100)) * 45)
