@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations import hub_kernels
 
 from opweld.benchmarks.harness.tasks.base import Task
 from opweld.benchmarks.harness.tasks.inference import Decode, Generate, Prefill
@@ -79,6 +80,16 @@ def _set_attention(model: Any, name: str) -> None:
         raise ValueError(f"{type(model).__name__} cannot change its attention")
 
 
+def _keep_fla(model: Any) -> None:
+    """transformers sets FLA aside for export, and torch 2.11 calls every compilation one. Newer releases do not."""
+    hub_kernels.is_torchdynamo_exporting = lambda: False
+
+
+def _keep_fla_and_drop_mask(model: Any) -> None:
+    _keep_fla(model)
+    _drop_mask(model)
+
+
 def _liger_patches() -> Mapping[str, Callable[..., None]]:
     from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
@@ -117,8 +128,8 @@ TUNED = Contender("Inductor, tuned", "inductor", {"coordinate_descent_tuning": T
 KERNELS_ALONE = Contender("Inductor's kernels alone", "inductor", {"triton.cudagraphs": False}, kernels_alone=True)
 FLEX = Contender("FlexAttention", "inductor", patch=_use_flex)
 EAGER_FLA = Contender("eager with FLA", None, module="fla.ops")
-INDUCTOR_FLA = Contender("Inductor with FLA", "inductor", module="fla.ops")
-NO_MASK_FLA = Contender("Inductor with FLA, no mask", "inductor", module="fla.ops", patch=_drop_mask)
+INDUCTOR_FLA = Contender("Inductor with FLA", "inductor", module="fla.ops", patch=_keep_fla)
+NO_MASK_FLA = Contender("Inductor with FLA, no mask", "inductor", module="fla.ops", patch=_keep_fla_and_drop_mask)
 TORCHAO = Contender("torchao FP8", "inductor", module="torchao", patch=_round_with_torchao, tunes=True)
 LIGER = Contender("Liger", None, module="liger_kernel", patch=_patch_with_liger)
 

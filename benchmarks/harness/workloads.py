@@ -71,7 +71,7 @@ DEFAULT_WORKLOADS = (
     Workload("qwen3.5-9b-4L", "prefill", baselines=(NO_MASK_FLA, EAGER_FLA), seconds=70),
     Workload("qwen3.5-9b-4L", "decode", baselines=(TUNED,)),
     Workload("qwen3.5-9b-4L", "verify"),
-    Workload("kimi-linear-4L-16E", "prefill", 1, 2048, baselines=(EAGER_FLA,), seconds=70),
+    Workload("kimi-linear-4L-16E", "prefill", 1, 2048, baselines=(NO_MASK_FLA, EAGER_FLA), seconds=70),
     Workload("kimi-linear-4L-16E", "decode", baselines=(TUNED, INDUCTOR_FLA), seconds=70),
     Workload("deepseek-v3-2L-16E", "decode", 8, 4096, baselines=(INDUCTOR,)),
     Workload("deepseek-v3.2-2L-16E", "prefill", baselines=(INDUCTOR,), seconds=40),

@@ -1,9 +1,11 @@
 import contextlib
 import sys
+import types
 
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.integrations import hub_kernels
 
 from opweld.benchmarks import first_generate
 from opweld.benchmarks.accuracy import tiny_vision_language
@@ -348,3 +350,14 @@ def test_training_is_compared_by_its_gradients():
     assert torch.equal(task.result(task.step(model)), expected)
     model.model.norm.weight.register_hook(torch.zeros_like)
     assert not torch.equal(task.result(task.step(model)), expected)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("contender", [contenders.INDUCTOR_FLA, contenders.NO_MASK_FLA], ids=lambda each: each.name)
+def test_a_compiled_baseline_with_fla_calls_it(contender, monkeypatch):
+    """The package has another name here, since transformers keeps FLA off a CPU."""
+    monkeypatch.setitem(sys.modules, "rules", types.SimpleNamespace(rule=lambda x: x + 1))
+    monkeypatch.setattr(hub_kernels, "is_torchdynamo_exporting", hub_kernels.is_torchdynamo_exporting)
+    rule = hub_kernels.use_kernel_func_from_hub_with_fallback("rule", "rules")(lambda x: x - 1)
+    contender.patch(load_model("decoder", CPU, torch.float32))
+    assert torch.compile(lambda x: rule(x), backend="eager")(torch.zeros(())) == 1
