@@ -195,7 +195,7 @@ def test_only_additions_stand_between_two_fp8_products(call, launches_of):
     (kernel, _, _, arguments), *_ = (each for each in launches_of(call, WITH_WARPGROUPS) if each.kernel.is_gluon())
     compiled = compile_offline(kernel, 90, arguments)
     between = re.search(r"DEPBAR.LE gsb0, 0x0(.*?)QGMMA", compiled.asm["sass"], re.DOTALL)[1]
-    assert between.count("FFMA") == 64 and not re.search("BAR|SYNCS", between)
+    assert len(re.findall("FADD|FFMA", between)) == 64 and not re.search("BAR|SYNCS", between)
     assert resources_of(compiled).spilled_bytes == 0
 
 

@@ -426,7 +426,8 @@ def _mainloop(
             if T.pieces - 1 == PIECE:
                 consumer_wait(operands, step + 1, k + 1 < tile.end_k)
             products = hopper.warpgroup_mma_wait(0, deps=[running])
-            sums += (products if T.integers else _promoted(products, by_row * by_piece[PIECE], earlier[PIECE]),)
+            factors = by_row * by_piece[PIECE] if T.x_by_blocks or T.weight_by_blocks else None
+            sums += (products if T.integers else _promoted(products, factors, earlier[PIECE]),)
         step += 1
     consumer_release(operands, step - 1, tile.first_k < tile.end_k)
     return sums, step
@@ -445,12 +446,16 @@ def _load_scales(
 
 @triton.jit
 def _multiply_add(products: tl.tensor, factors: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    return products * factors + sums
+    return (products if factors is None else products * factors) + sums
 
 
 @interpreted_as(_multiply_add)
 @triton.jit
 def _promoted(products: tl.tensor, factors: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """The compiler would move plain arithmetic past the next wgmma, which then needs registers of its own."""
-    operands = (products, factors, sums)
-    return tl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, tl.float32, False, pack=1)
+    if factors is None:
+        total = tl.inline_asm_elementwise("add.f32 $0, $1, $2;", "=f,f,f", (products, sums), tl.float32, False, pack=1)
+    else:
+        operands = (products, factors, sums)
+        total = tl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, tl.float32, False, pack=1)
+    return total
