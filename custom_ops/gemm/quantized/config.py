@@ -55,8 +55,6 @@ def linear_tiles(gpu: DeviceInfo, dtype: torch.dtype, format: Format, M: int, N:
             tiles = replace(tiles, block_k=128, prefetched_tiles=16)
         elif tiles.block_m == 32:
             tiles = replace(tiles, block_k=128, num_stages=3)
-    elif tiles.block_m == 128 and format.in_word == 4:  # With 8-bit codes, a second program would have no room.
-        tiles = replace(tiles, num_stages=5)
     return _with_split_k(gpu, replace(tiles, tma=gpu.has_tma), programs, format.inputs)
 
 
