@@ -162,7 +162,7 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     call = parse(anchor)
     if not call or not is_tensor(mask := call["attn_mask"]) or dtype(mask) != torch.bool or rank(mask) != 4:
         return None
-    operands = [_without_empty_past(call[name]) for name in ("query", "key", "value")]
+    operands = [call["query"], _without_empty_past(call["key"]), _without_empty_past(call["value"])]
     if not same(shape(mask)[1], 1) or call["is_causal"] is not False or any(rank(node) != 4 for node in operands):
         return None
     q, k, v = map(Permuted.of, operands)

@@ -49,6 +49,17 @@ def test_a_plain_call_has_one_graph_for_any_length_and_padding(family, device):
     assert not list(filter(is_quadratic, recorder.graphs[0].graph.nodes))
 
 
+@pytest.mark.skipif("qwen4_text" not in FAMILIES, reason="this release has no Qwen4")
+@torch.no_grad()
+def test_keys_are_gathered_where_whole_heads_are_rotated(device):
+    """The rest of each query is then an empty slice, which the model joins to it."""
+    rope = QWEN4["rope_parameters"] | {"partial_rotary_factor": 1.0}
+    model = tiny_model("qwen4_text", device=device, rope_parameters=rope, indexer_head_dim=QWEN4["head_dim"])
+    recorder, inputs = Recorder(functionalize=False), padded_batch(2, 19, device)
+    assert_close(*([each(**inputs).logits] for each in (torch.compile(model, backend=recorder), model)))
+    assert calls_of(recorder) == SITES["qwen4_text"], recorder.reasons
+
+
 @pytest.mark.parametrize("family", slow_among(INDEXED, {"deepseek_v32"}))
 def test_trains_with_checkpointed_layers(family, device):
     model, recorder = tiny_model(family, device=device).train(), Recorder()
