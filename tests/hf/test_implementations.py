@@ -107,6 +107,8 @@ def test_what_attention_lacks_is_refused(device):
     model = tiny_model("llama", attention="opweld", device=device)
     with pytest.raises(ValueError, match="output_attentions"):
         model(**padded_batch(device=device), output_attentions=True)
+    with pytest.raises(ValueError, match="sparse by blocks"):
+        model(**padded_batch(device=device), block_indices=torch.zeros(1))
 
 
 def test_dropout_is_applied_in_training(device):

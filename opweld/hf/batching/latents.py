@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, cast
 
 import torch
@@ -18,6 +20,7 @@ from opweld.quantized_modules import QuantizedLinear
 _TOLERANCE = 2
 # transformers' name for the method that makes keys and values of latents and their rotary channels.
 _EXPAND = "expand_kv"
+_puts_off = ContextVar("puts_off", default=False)
 
 
 class NotAbsorbed(Exception):
@@ -37,18 +40,27 @@ def expanders(model: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def expansion_put_off(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """For layers that would cache their latents expanded. In this block the cache gets them as they are."""
+    """For layers that would cache their latents expanded. In this block and thread the cache gets them as they are."""
+    token = _puts_off.set(True)
     for module in modules:
-        vars(module)[_EXPAND] = _unexpanded
+        vars(module)[_EXPAND] = MethodType(_expand_unless_put_off, module)
     try:
         yield
     finally:
+        _puts_off.reset(token)
         for module in modules:
             vars(module).pop(_EXPAND, None)
 
 
-def _unexpanded(latents: Tensor, rotary: Tensor) -> tuple[Unexpanded, Unexpanded]:
-    return Unexpanded(latents), Unexpanded(rotary)
+@torch.compiler.assume_constant_result
+def _is_put_off() -> bool:
+    return _puts_off.get()
+
+
+def _expand_unless_put_off(module: nn.Module, latents: Tensor, rotary: Tensor) -> Any:
+    if _is_put_off():
+        return Unexpanded(latents), Unexpanded(rotary)
+    return getattr(type(module), _EXPAND)(module, latents, rotary)
 
 
 def expanded(call: Call) -> Call:

@@ -21,7 +21,6 @@ PAGED = "opweld_cache"
 
 # Uncompiled, finding the filled part of a cache takes a handful of launches, which is longer than reading this much.
 _KEYS_WORTH_SKIPPING = 16384
-_SPARSE_ARGUMENTS = ("indices", "block_indices")
 
 
 @dataclass
@@ -93,7 +92,7 @@ def attend(
         return paged.layers[module.layer_idx].attend(call), None
     # As with SDPA, a missing mask stands for the causal one, under which a single query sees every key.
     causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)
-    mask = _with_bias(attention_mask, position_bias)
+    mask = _with_bias(_hiding_unlisted(attention_mask, others.get("indices"), key), position_bias)
     sinks = others.get("s_aux", others.get("sinks"))
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap or 0.0, "sinks": sinks}
     if isinstance(key, Stored):
@@ -116,8 +115,21 @@ def _check(module: torch.nn.Module, dropout_on_cache: float, others: dict[str, A
         raise ValueError(f"{refusal} on a quantised cache with a dropout of {dropout_on_cache}: call model.eval()")
     if others.get("output_attentions"):
         raise ValueError(f'{refusal} with output_attentions=True: only "eager" has the weights')
-    if PAGED not in others and any(others.get(name) is not None for name in _SPARSE_ARGUMENTS):
-        raise ValueError(f"{refusal}, whose attention is sparse")
+    if others.get("block_indices") is not None:
+        raise ValueError(f"{refusal}, whose attention is sparse by blocks")
+
+
+def _hiding_unlisted(mask: Tensor | None, indices: Tensor | None, key: Any) -> Tensor | None:
+    """`indices` are [B, S, n], and one that is no key's position is padding."""
+    if indices is None:
+        return mask
+    count = key.shape[2]
+    places = indices.where((indices >= 0) & (indices < count), count).long()
+    listed = indices.new_zeros((*indices.shape[:2], count + 1), dtype=torch.bool).scatter(2, places, True)
+    listed = listed[:, None, :, :count]
+    if mask is None or mask.dtype == torch.bool:
+        return listed if mask is None else mask & listed
+    return mask.where(listed, torch.finfo(mask.dtype).min)
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

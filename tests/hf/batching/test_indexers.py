@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -12,13 +13,14 @@ import opweld
 from opweld.engine.scheduler import Step
 from opweld.graph_passes.cudagraphs.stepping import unrecorded
 from opweld.graph_passes.repeats.traces import Trace
+from opweld.hf.batching.cache import Indexed
 from opweld.hf.indexed_cache import COUNTS_TOKENS
 from tests import models
-from tests.graph_passes.harness import ALWAYS
-from tests.hf.batching.support import NO_EOS, alone, batched, managing, mixed_prompts, prompts_of, small
+from tests.graph_passes.harness import ALWAYS, assert_close
+from tests.hf.batching.support import NO_EOS, alone, answer, batched, managing, mixed_prompts, prompts_of, small
 from tests.hf.support import notices, twins
 from tests.marks import slow_among
-from tests.models import INDEXED, QWEN4, VOCABULARY, tiny_model
+from tests.models import INDEXED, QWEN4, VOCABULARY, padded_batch, tiny_model
 
 HAS_QWEN4 = "qwen4_text" in transformers.CONFIG_MAPPING
 FAMILIES = [*INDEXED, *["qwen4_text"] * HAS_QWEN4]
@@ -224,6 +226,25 @@ def test_a_choice_without_the_unfinished_pool(uncompiled, device, monkeypatch):
     monkeypatch.setattr(modeling, "select_compression_indices", lambda *a, **k: select(*a, **k, include_tail=False))
     assert_runs_alike(ours, plain, prompts_of(9, 37), 5)
     assert uncompiled
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_model_can_be_called_while_a_manager_runs(family, uncompiled, device, monkeypatch):
+    """Within a step too, where another thread must not see what the engine has put off."""
+    (ours, plain), batch, outputs, choose = twins(family, device), padded_batch(2, 21, device), [], Indexed.choose
+
+    def call_meanwhile(*arguments):
+        with ThreadPoolExecutor(1) as pool:
+            outputs.append(pool.submit(ours, **batch).result())
+        return choose(*arguments)
+
+    monkeypatch.setattr(Indexed, "choose", call_meanwhile)
+    with managing(ours) as manager:
+        assert [answer(manager, *prompts_of(5), 1).generated_tokens] == alone(plain, prompts_of(5), 1)
+        assert outputs
+        outputs.append(ours(**batch))
+    real = batch["attention_mask"].bool()
+    assert_close([output.logits[real] for output in outputs], [plain(**batch).logits[real]] * len(outputs))
 
 
 @pytest.mark.skipif(COUNTS_TOKENS, reason="in this release an indexer makes its own mask")
