@@ -30,6 +30,7 @@ from opweld.graph_passes.report import Report
 
 ATTENTIONS = ("sdpa", "eager")
 TOLERANCE = 2e-5
+_ATTENTION = ("attention", "sparse_attention")
 RESULTS_FOLLOW = "A cell holds sites / matched / fused.\n"
 
 
@@ -48,7 +49,7 @@ class Outcome:
 
     def counts(self, kind: str) -> tuple[int, int, int]:
         """Sites, matched and fused."""
-        kinds = (kind, "sparse_attention") if kind == "attention" else (kind,)
+        kinds = _ATTENTION if kind == "attention" else (kind,)
         matched, fused = (sum(count[each] for each in kinds) for count in (self.report.matched, self.report.fused))
         return self.sites[kind], matched, fused
 
@@ -128,7 +129,8 @@ def format_outcomes(outcomes: Sequence[Outcome]) -> str:
         [each.name, GROUPS[each.name], each.attention, *(_cell(each.counts(kind)) for kind in KINDS), _verdict(each)]
         for each in outcomes
     ]
-    declined = {(each.name, s.kind, s.reason) for each in outcomes for s in each.report.declined if s.kind in KINDS}
+    counted = {*KINDS, *_ATTENTION}
+    declined = {(each.name, s.kind, s.reason) for each in outcomes for s in each.report.declined if s.kind in counted}
     tables = [
         markdown_table(["Kind", "Sites", "Matched", "Fused"], totals),
         markdown_table(["Architecture", "Group", "Run with", "Attention", "Norm", "MoE", "Error"], runs),

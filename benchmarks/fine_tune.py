@@ -28,7 +28,7 @@ def losses_of(
 ) -> list[float]:
     """Trains a float32 copy with AdamW, a window at a step. On a GPU it computes in bfloat16, under autocast.
 
-    The learning rate rises linearly for `warm_up` steps. Dropout is off, since no compiler draws eager's random numbers.
+    The learning rate rises linearly for `warm_up` steps. Dropout is off, since no compiler draws eager's numbers.
     """
     trained = copy.deepcopy(model).float().eval()
 

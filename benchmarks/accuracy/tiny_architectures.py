@@ -13,6 +13,8 @@ _MODEL_TYPES = {
         "bloom codegen cohere cohere2 falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neo gpt_neox gptj"
         " granite llama mistral mpt nemotron olmo olmo2 opt phi phi3 qwen2 qwen3 qwen3_5_text stablelm starcoder2"
         " bamba falcon_h1 granitemoehybrid mamba2 nemotron_h"
+        + " qwen4_text"
+        * ("qwen4_text" in transformers.CONFIG_MAPPING)
     ),
     "MoE decoder": (
         "deepseek_v3 ernie4_5_moe glm4_moe gpt_oss granitemoe llama4_text mixtral olmoe phimoe qwen2_moe qwen3_moe"
@@ -134,6 +136,14 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 # With few heads, an indexer's scores often tie at zero, and torch.topk has no rule for ties.
 _INDEXED = _SETTINGS["deepseek_v3"] | {"index_n_heads": 32, "index_head_dim": 16, "index_topk": 4}
 _SETTINGS |= dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), _INDEXED)
+_SETTINGS["qwen4_text"] = _SETTINGS["qwen3_5_text"] | {
+    "layer_types": ["linear_attention", "indexed_attention"],
+    "hc_lowrank": 8,
+    "indexer_n_heads": 32,
+    "indexer_head_dim": 32,
+    "indexer_budget": 4,
+    "indexer_compress_ratio": 2,
+}
 # Speech models take a waveform, unless they are listed here.
 _SPECTROGRAMS = {
     "audio-spectrogram-transformer": (_FRAMES, _MELS),
