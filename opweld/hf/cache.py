@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedConfig
+from transformers import DynamicCache, PreTrainedConfig, cache_utils
 from transformers.cache_utils import (
     Cache,
     DynamicLayer,
@@ -45,6 +45,8 @@ _LEAST_CAPACITY, _LARGEST_STEP = 256, 16384
 _RESERVED_TOKENS = 1024
 # Layers of these types have a place in the cache, which stays empty.
 _FEED_FORWARD = ("mlp", "moe")
+# Newer releases have this class for them, and for layers that read another's keys.
+_PLACEHOLDER: Any = getattr(cache_utils, "DummyLayer", ())
 _STATE_FIELDS = tuple(vars(LinearAttentionLayer()))
 
 
@@ -232,7 +234,7 @@ class StateLayer(LinearAttentionLayer):
 
 
 class EmptyLayer(StateLayer):
-    """For a layer that is only an MLP. `kind` is the class that this release of transformers has for it."""
+    """For a layer that is only an MLP, or reads another's keys. `kind` is the class that transformers has for it."""
 
     def __init__(self, kind: type) -> None:
         super().__init__()
@@ -249,6 +251,10 @@ class EmptyLayer(StateLayer):
 
     def keep(self, kept: Any, length: int) -> Any:
         return kept
+
+
+def has_states(layer: object) -> bool:
+    return isinstance(layer, StateLayer) and not isinstance(layer, EmptyLayer)
 
 
 class HybridLayer(Layer, StateLayer):  # type: ignore[misc]
@@ -331,7 +337,8 @@ class StepCache(Cache):
         if delta_nets.is_used_by(config):
             known += LinearAttentionLayer, LinearAttentionAndStaticFullAttentionLayer
         layers = StaticCache(config, capacity).layers
-        kinds = {type(layer) for index, layer in enumerate(layers) if not keeps_nothing(config, index)}
+        empty = {n for n, layer in enumerate(layers) if keeps_nothing(config, n) or isinstance(layer, _PLACEHOLDER)}
+        kinds = {type(layer) for index, layer in enumerate(layers) if index not in empty}
         if others := {kind.__name__ for kind in kinds.difference(known)}:
             raise ValueError(
                 f"opweld: the model's cache has a {' and a '.join(sorted(others))}, but must hold only"
@@ -340,7 +347,7 @@ class StepCache(Cache):
             )
 
         def counterpart(index: int, layer: object) -> Layer | StateLayer:
-            if keeps_nothing(config, index):
+            if index in empty:
                 return EmptyLayer(type(layer))
             if isinstance(layer, LinearAttentionAndStaticFullAttentionLayer):
                 if format != "16-bit":
@@ -391,7 +398,7 @@ class StepCache(Cache):
 
     @property
     def is_hybrid(self) -> bool:
-        return any(isinstance(layer, StateLayer) for layer in self.layers)
+        return any(map(has_states, self.layers))
 
     @property
     def is_in_use(self) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.masking_utils import create_causal_mask
 
 from opweld.graph_passes.repeats.sizes import set_few_rows_apart
-from opweld.hf.cache import StateLayer, StepCache
+from opweld.hf.cache import StepCache, has_states
 from opweld.hf.generation import inputs as step_inputs
 from opweld.hf.generation import masks
 from opweld.hf.generation.masks import CACHE_ARGUMENT
@@ -38,7 +38,7 @@ class Decoder:
         self.convolutions = {
             index: model.get_decoder().layers[index].linear_attn.conv1d
             for index, layer in enumerate(self.cache.layers)
-            if isinstance(layer, StateLayer)
+            if has_states(layer)
         }
         self.patterns: Patterns = None
         # One token tells each layer its shapes and its device.

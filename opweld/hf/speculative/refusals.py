@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks
 from opweld.fake_impls.speculation import MAX_DRAFTS
-from opweld.hf.cache import Layer, QuantizedLayer, StepCache
+from opweld.hf.cache import EmptyLayer, Layer, QuantizedLayer, StepCache
 from opweld.hf.generation import Generation
 from opweld.hf.generation.refusals import compresses, rope_that_follows_the_length
 from opweld.hf.models import prompt_length
@@ -61,7 +61,7 @@ def check_decoder(model: Any, format: str, options: Mapping[str, Any]) -> Genera
         raise ValueError(f"opweld.speculate: the cache of {type(model).__name__} cannot be rolled back")
     kinds = {type(layer) for layer in StepCache(model.config, 1, format).layers}
     config, name = _text_config(model), type(model).__name__
-    if kinds - {Layer, QuantizedLayer} and config.model_type not in _HYBRIDS:
+    if kinds - {EmptyLayer, Layer, QuantizedLayer} and config.model_type not in _HYBRIDS:
         raise ValueError(f"opweld.speculate: {name} has states, and only those of {', '.join(_HYBRIDS)} roll back")
     if not getattr(config, "is_causal", True):
         raise ValueError(f"opweld.speculate: {name} is not causal, so a draft would change the tokens before it")
