@@ -210,10 +210,10 @@ class Generation:
         )
         if not reason:
             cache = self._take_cache(call.purpose, model_kwargs)
-            if len(cache.layers) > _layer_count(model):
-                reason = "the model adds layers to its cache"
-            elif not cache.is_in_use:
+            if not cache.is_in_use:
                 reason = "the model leaves its cache aside, as with gradient checkpointing in train mode"
+            elif len(cache.layers) > _layer_count(model):
+                reason = "the model adds layers to its cache"
             elif given is not None and not cache.can_resume(given):
                 reason = f"its {type(given).__name__} is not laid out as the model's own would be"
         if reason:

@@ -165,8 +165,8 @@ def test_a_replay_reads_its_own_tensors(randn, device, monkeypatch):
 @pytest.mark.parametrize(
     ("part", "name", "fault", "message"),
     [
-        ("mbarrier", "wait", lambda memory, parity: None, "may not have been written"),
-        ("mbarrier", "arrive", lambda memory: None, "deadlock"),
+        ("mbarrier", "wait", lambda memory, parity, pred=True: None, "may not have been written"),
+        ("mbarrier", "arrive", lambda memory, pred=True: None, "deadlock"),
         (
             "hopper",
             "warpgroup_mma_wait",
