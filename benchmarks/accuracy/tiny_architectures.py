@@ -13,8 +13,6 @@ _MODEL_TYPES = {
         "bloom codegen cohere cohere2 falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neo gpt_neox gptj"
         " granite llama mistral mpt nemotron olmo olmo2 opt phi phi3 qwen2 qwen3 qwen3_5_text stablelm starcoder2"
         " bamba falcon_h1 granitemoehybrid mamba2 nemotron_h"
-        + " qwen4_text"
-        * ("qwen4_text" in transformers.CONFIG_MAPPING)
     ),
     "MoE decoder": (
         "deepseek_v3 ernie4_5_moe glm4_moe gpt_oss granitemoe llama4_text mixtral olmoe phimoe qwen2_moe qwen3_moe"
@@ -26,6 +24,8 @@ _MODEL_TYPES = {
     "vision-language": " ".join(tiny_vision_language.MODELS),
     "speech": "audio-spectrogram-transformer hubert moonshine speech_to_text wav2vec2 wavlm whisper",
 }
+if "qwen4_text" in transformers.CONFIG_MAPPING:
+    _MODEL_TYPES["decoder"] += " qwen4_text"
 GROUPS = {name: group for group, names in _MODEL_TYPES.items() for name in names.split()}
 """By transformers' `model_type`, or by `library/name`."""
 GROUPS |= {f"timm/{name}": "vision" for name in tiny_timm.MODELS}
