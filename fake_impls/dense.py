@@ -42,6 +42,7 @@ def fused_linear(
     weight_offset: float = 0.0,
     activation: str | None = None,
     gate: Tensor | None = None,
+    constant_weights: bool = False,
 ) -> Tensor:
     """`residual + gate * activation(linear(rms_norm(x)))`, for any number of rows. All but the layer is optional.
 
@@ -56,6 +57,9 @@ def fused_linear(
         activation: "relu", "gelu", "gelu_tanh", "quick_gelu", "silu" or "sigmoid".
         gate: [..., outputs] in any float dtype, whose leading dimensions broadcast to the result's. A diffusion
             block's is [batch, 1, outputs], and a layer scale [outputs].
+        constant_weights: A promise that, since the weight's last write, this stream has run a `fused_linear`,
+            `fused_qkv` or `fused_gate_up` without the promise. With one row, the weight may then be loaded while
+            earlier kernels still run. The backend sets this where it can prove it.
     """
     checks = check_input("fused_linear", x, norm_weight, eps)
     out = _projected(checks, x, "", weight, bias)
@@ -80,6 +84,7 @@ def fused_qkv(
     norm_weight: Tensor | None = None,
     eps: float | None = None,
     weight_offset: float = 0.0,
+    constant_weights: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Two or three linear layers on `rms_norm(x)`, for any number of rows. The norm is optional.
 
@@ -91,6 +96,7 @@ def fused_qkv(
         q_bias, k_bias, v_bias: [outputs].
         norm_weight, eps, weight_offset: Given `eps`, x is RMS-normalised first, with the gain
             `weight_offset + norm_weight`. For more than one row, that can be a launch of its own.
+        constant_weights: As in `fused_linear`.
 
     Returns:
         `(q, k, v)`, each [..., outputs]. Without `v_weight`, v is empty.
@@ -115,6 +121,7 @@ def fused_gate_up(
     norm_weight: Tensor | None = None,
     eps: float | None = None,
     weight_offset: float = 0.0,
+    constant_weights: bool = False,
 ) -> Tensor:
     """The gated activation of two linear layers on `rms_norm(x)`, for any number of rows. The norm is optional.
 
@@ -128,6 +135,7 @@ def fused_gate_up(
         activation, alpha, limit, up_offset: As in `gated_activation`.
         norm_weight, eps, weight_offset: Given `eps`, x is RMS-normalised first, with the gain
             `weight_offset + norm_weight`. For more than one row, that can be a launch of its own.
+        constant_weights: As in `fused_linear`.
     """
     checks = check_input("fused_gate_up", x, norm_weight, eps)
     out = _projected(checks, x, "gate_", gate_weight, gate_bias)

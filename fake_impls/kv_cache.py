@@ -185,6 +185,41 @@ def cache_attention(
     return empty_heads(q, value_size), empty(q, q.shape[:3], accumulator_dtype(q))
 
 
+def rope_cache_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor,
+    layout: str = "half",
+    rotary_dim: int | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    lengths: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = True,
+    bottom_right: bool = True,
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    mask: Tensor | None = None,
+    starts: Tensor | None = None,
+) -> Tensor:
+    """`rope_cache_append` of one token and then `cache_attention`, on a 16-bit cache without pages."""
+    checks = Checks("rope_cache_attention", q.device)
+    checks.tensor("q", q, shape=("batch", "heads", 1, "head size"))
+    rotation = (layout, rotary_dim, q_norm_weight, k_norm_weight, eps, weight_offset)
+    rope_cache_append(q, k, v, cos, sin, k_cache, v_cache, positions, None, None, None, "16-bit", None, *rotation)
+    options = (scale, causal, bottom_right, window_left, window_right, softcap, sinks)
+    return cache_attention(q, k_cache, v_cache, lengths, None, None, None, "16-bit", *options, None, mask, starts)[0]
+
+
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,

@@ -106,7 +106,7 @@ class _Pass:
             else:
                 self.report.add_fused(rule.kind)
                 self.report.in_fp8 += names
-        if rule.finish:
+        if rule.finish and not veto:
             rule.finish(editor)
 
     def _unprofitable(self, plan: safety.Plan, effects: Effects) -> str | None:

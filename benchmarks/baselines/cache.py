@@ -79,6 +79,12 @@ def _rope_append(
     return q
 
 
+def _in_two_ops(k_cache: Tensor, v_cache: Tensor, **token: Tensor) -> Tensor:
+    unpaged = dict.fromkeys(("block_table", "k_scales", "v_scales"))
+    q = CASES["rope_cache_append"].op(k_cache=k_cache, v_cache=v_cache, **unpaged, **token)
+    return CASES["cache_attention"].op(q, k_cache, v_cache)[0]
+
+
 _UNPAGED: Lineup = {
     "FlashAttention-2": OnOwnInputs(_unpaged, sdpa(SDPBackend.FLASH_ATTENTION)),
     "cuDNN": OnOwnInputs(_unpaged, sdpa(SDPBackend.CUDNN_ATTENTION)),
@@ -109,4 +115,5 @@ LINEUPS: dict[str, Lineup] = {
     "paged_attention:decode-32x4096": _DECODING | _EVEN,
     "kv_cache_append": {"Inductor": under_inductor(_append)},
     "rope_cache_append": {"Inductor": under_inductor(_rope_append)},
+    "rope_cache_attention": {"two ops": as_is(_in_two_ops)},
 }

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from opweld.graph_passes import policy
 from opweld.graph_passes.matching.calls import opweld_op, parse
+from opweld.graph_passes.matching.editor import Editor
 from opweld.graph_passes.matching.effects import Effects, named_arguments, nodes_in
 from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match
@@ -18,6 +19,7 @@ from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import axis, dtype, hint, is_float, rank, same_sizes, shape, tensor
 from opweld.graph_passes.matching.views import Permuted
 from opweld.graph_passes.rewrites import cache_positions
+from opweld.graph_passes.rewrites.cache_attention import join_writes
 from opweld.graph_passes.rewrites.norm import Norm, find_rms_norm
 from opweld.graph_passes.rewrites.rope import find_query_and_key
 from opweld.graph_passes.rewrites.rope_forms import Rotation
@@ -175,4 +177,9 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     return reduce(Match.or_else, [*_with_rotations(site, effects), _as_match(site)])
 
 
-REWRITE = Rewrite("cache", {"index_copy", _APPEND}, _match, finish=cache_positions.finish)
+def _finish(editor: Editor) -> None:
+    cache_positions.finish(editor)
+    join_writes(editor)
+
+
+REWRITE = Rewrite("cache", {"index_copy", _APPEND}, _match, finish=_finish)

@@ -16,6 +16,7 @@ from opweld.graph_passes.matching.emitter import Emitter
 from opweld.graph_passes.matching.match import Decline, Match
 from opweld.graph_passes.matching.rewrite import Rewrite
 from opweld.graph_passes.matching.values import dtype, elements, hint, same, shape, tensor
+from opweld.graph_passes.rewrites.constant_weights import mark_constant_weights
 from opweld.graph_passes.rewrites.epilogues import Epilogue, find_epilogues
 from opweld.graph_passes.rewrites.layers import Gated, Layer, concatenated, find_gated, is_activated, siblings
 from opweld.graph_passes.rewrites.surroundings import AUTOCAST, Surroundings, with_surroundings
@@ -147,4 +148,4 @@ def _match(anchor: Node, effects: Effects) -> Match | None:
     return reduce(Match.or_else, choices) if choices else None
 
 
-REWRITE = Rewrite("linear", {"linear", "quantized_linear"}, _match)
+REWRITE = Rewrite("linear", {"linear", "quantized_linear"}, _match, finish=mark_constant_weights)

@@ -121,6 +121,10 @@ def sized_call(name, batch, tokens, device):
         ),
         "kv_cache_append": lambda: (heads(), heads(), *caches()),
         "rope_cache_append": lambda: (heads(), heads(), heads(), floats(tokens, 32), floats(tokens, 32), *caches()),
+        "rope_cache_attention": lambda: (
+            *floats(3, batch, HEADS, 1, 64), floats(1, 32), floats(1, 32), *caches()[:3], "half", None, None, None,
+            1e-6, 0.0, lengths(),
+        ),
         "merge_attention_states": lambda: tuple(x for _ in "ab" for x in (heads(), floats(batch, HEADS, tokens))),
         "compressor": compressor,
         "causal_conv1d": lambda: (floats(batch, tokens, WIDTH).mT, floats(WIDTH, 4)),

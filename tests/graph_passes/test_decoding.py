@@ -50,8 +50,8 @@ def test_static_cache(family, device):
     model, recorder = small_model(family, device), Recorder()
     assert_decodes_alike(model, torch.compile(model, backend=recorder, fullgraph=True), prompt=9, steps=2)
     assert recorder.fused == {kind: count * len(recorder.graphs) for kind, count in STEPS[family].items()}
-    assert len(recorder.calls("rope_cache_append")) == recorder.fused["cache"]
-    assert len(recorder.calls("cache_attention")) == recorder.fused["attention"]
+    assert len(recorder.calls("rope_cache_attention")) == recorder.fused["cache"]
+    assert len(recorder.calls("cache_attention")) == recorder.fused["attention"] - recorder.fused["cache"]
 
 
 def test_dynamic_cache(device):
@@ -68,9 +68,9 @@ def test_the_layers_are_one_chain_of_ops_that_write_the_cache_in_place(device):
     assert_close(actual, decode(model, model, prompt=5, steps=2))
 
     names = launches(code)
-    layer = ["fused_qkv", "rope_cache_append", "cache_attention", "fused_linear", "fused_gate_up", "fused_linear"]
+    layer = ["fused_qkv", "rope_cache_attention", "fused_linear", "fused_gate_up", "fused_linear"]
     assert [name for name in names if name] == [*layer, *layer, "fused_linear"]
-    assert all(names[names.index("cache_attention") : -1 - names[::-1].index("fused_linear")])
+    assert all(names[names.index("rope_cache_attention") : -1 - names[::-1].index("fused_linear")])
     allocations = "".join(line for line in code[code.rindex("def call(") :].splitlines() if "empty_strided" in line)
     assert "((2, 2, 32, 16)" not in allocations
     assert allocations.count("((1, 1, 16)") == 2  # the cosines and the sines, for all layers

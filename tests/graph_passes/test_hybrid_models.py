@@ -75,7 +75,7 @@ def test_steps_update_the_states_in_place(family, tokens, device):
     assert not recorder.reasons
     assert not recorder.calls("copy_")
     assert recorder.argument("gated_delta_update", "k").shape[2] == model.config.linear_num_key_heads
-    assert recorder.argument("rope_cache_append", "weight_offset") == 1
+    assert recorder.argument("rope_cache_attention" if tokens == 1 else "rope_cache_append", "weight_offset") == 1
     assert len(recorder.calls("fused_moe_step")) == len(recorder.calls("fused_gate_up")) == 2
 
 

@@ -24,7 +24,10 @@ from tests.models import padded_batch, tiny_model
 def test_the_same_tokens_and_logits(family, recorder, device):
     assert_generates_alike(*twins(family, device), **prompt(19, device))
     assert len(recorder.graphs) == 2
-    kind, op = ("latent_attention", "mla_decode") if family == "deepseek_v3" else ("attention", "cache_attention")
+    kind = "latent_attention" if family == "deepseek_v3" else "attention"
+    op = {"deepseek_v3": "mla_decode", "gpt2": "cache_attention", "bloom": "cache_attention"}.get(
+        family, "rope_cache_attention"
+    )
     assert sum(recorder.fused[each] for each in {"attention", kind}) == 4
     assert recorder.fused["cache"] == 4
     assert len(recorder.calls("flash_attention")) == len(recorder.calls(op)) == 2

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from opweld.custom_ops.attention.kv_cache.codec import store_rows
 from opweld.custom_ops.attention.kv_cache.paging import load_bound, locate, pages_of
-from opweld.custom_ops.common.pdl import gdc_wait_and_launch
+from opweld.custom_ops.common.pdl import gdc_wait_and_launch, launch_next
 from opweld.custom_ops.common.tiles import address_2d, address_3d, address_4d, load_float, load_tile, store_tile
 
 
@@ -40,6 +40,7 @@ def append_tokens(
     USE_GDC: tl.constexpr,
 ) -> None:
     """A program takes a tile of tokens of one head. Key heads come first, then value heads, then query heads."""
+    launch_next(USE_GDC)
     gdc_wait_and_launch(USE_GDC)
     KEY_KIND: tl.constexpr = CACHE.key_kind
     VALUE_KIND: tl.constexpr = CACHE.value_kind
@@ -53,7 +54,7 @@ def append_tokens(
     # Each branch finds its own places. Given one set, Triton 3.6 can fail to compile two branches that store to it.
     if role < NUM_KV_HEADS:
         pages, slots, written = _places(positions, counts, table, seq, tokens, *bounds, CACHE.page_size, CONSECUTIVE)
-        new_keys = _norm_and_rope(
+        new_keys = norm_and_rope(
             k, seq, role, tokens, length, tables, k_weight, eps, weight_offset,
             CACHE.head_size, CACHE.head_size_padded, ROTARY_DIM, TABLE_WIDTH, INTERLEAVED,
         )  # fmt: skip
@@ -70,7 +71,7 @@ def append_tokens(
             False,
         )  # fmt: skip
     elif q is not None:
-        queries = _norm_and_rope(
+        queries = norm_and_rope(
             q, seq, role - 2 * NUM_KV_HEADS, tokens, length, tables, q_weight, eps, weight_offset,
             CACHE.head_size, CACHE.head_size_padded, ROTARY_DIM, TABLE_WIDTH, INTERLEAVED,
         )  # fmt: skip
@@ -102,7 +103,7 @@ def _places(
 
 
 @triton.jit
-def _norm_and_rope(
+def norm_and_rope(
     x: tl.tuple,
     seq: tl.tensor,
     head: tl.tensor,
@@ -133,8 +134,10 @@ def _norm_and_rope(
         cos = load_float(address_3d(tables[0], seq, tokens, angles), is_rotary)
         sin = load_float(address_3d(tables[1], seq, tokens, angles), is_rotary)
         if weight is not None:
+            # Loaded for each row, the gains have the tile's layout, and no barrier holds later loads up.
+            gains = load_float(weight + offs_d, (tokens < length) & (offs_d < SIZE)) + weight_offset
+            other *= load_float(weight + partners, is_rotary) + weight_offset
             rstd = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZE + eps)
-            own *= rstd * (load_float(weight + offs_d, offs_d < SIZE) + weight_offset)
-            other *= rstd * (load_float(weight + partners, offs_d < ROTARY_DIM) + weight_offset)
+            own, other = own * gains * rstd, other * rstd
         tile = tl.where(is_rotary, own * cos + tl.where(leads, -other, other) * sin, own).to(tile.dtype)
     return tile

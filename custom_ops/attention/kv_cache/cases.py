@@ -16,6 +16,7 @@ from opweld.fake_impls.kv_cache import CODECS, FORMATS, ROPE_LAYOUTS, STATIC, ca
 
 _SCALES = ("k_scales", "v_scales")
 _BENCHMARK_PAGE = 64
+_OF_A_TOKEN = ("q", "k", "v", "cos", "sin", "q_norm_weight", "k_norm_weight")
 
 
 def _encoded(k: Tensor, v: Tensor, format: str) -> Arguments:
@@ -65,11 +66,14 @@ def _sample_append(draw: Draw, formats: tuple[str, ...] = tuple(CODECS)) -> Argu
 def _sample_rope_append(draw: Draw) -> Arguments:
     # A key that differs in its last bit may take another code, so the quantised formats have a test of their own.
     arguments = _sample_append(draw, ("16-bit",))
-    batch, heads, length, head_size = arguments["k"].shape
+    return arguments | _sample_rotation(draw, *arguments["k"].shape)
+
+
+def _sample_rotation(draw: Draw, batch: int, heads: int, length: int, head_size: int) -> Arguments:
     rotated = draw.choice(head_size, head_size // 2)
     table = (*draw.choice((batch,), (1,), ()), length, draw.choice(rotated, rotated // 2))
     normed = draw.choice(True, False)
-    return arguments | {
+    return {
         "q": draw.floats((batch, 2 * heads, length, head_size)),
         "cos": draw.floats(table),
         "sin": draw.floats(table),
@@ -112,6 +116,28 @@ def _sample_attention(draw: Draw) -> Arguments:
     lengths = (draw.integers(shape, -1, capacity + 9) for shape in ((batch,), ()))
     arguments |= {"q": draw.floats((batch, heads, q_len, sizes[0])), "lengths": draw.choice(*lengths, None)}
     return arguments | cache | {"window_left": left, "window_right": right}
+
+
+def _sample_new_token(draw: Draw) -> Arguments:
+    """The position is the last that is read, or any other, which may lie outside the cache."""
+    (batch, heads), capacity = draw.choice((2, 2), (1, 1), (0, 1)), draw.choice(150, 20, 0)
+    sizes = _sample_sizes(draw, "16-bit")
+    lengths = draw.integers(draw.choice((batch,), ()), -1, capacity + 9)
+    extras = {
+        "softcap": 2.0,
+        "scale": -0.1,
+        "causal": False,
+        "window_left": 70,
+        "sinks": draw.floats((2 * heads,)),
+        "mask": _sample_mask(draw, (batch, 2 * heads, 1, capacity)),
+        "starts": draw.integers((batch,), -1, capacity // 2),
+    }
+    arguments = {name: value for name, value in extras.items() if draw.choice(False, False, True)}
+    for name, size in zip("kv", sizes, strict=True):
+        arguments[name] = draw.floats((batch, heads, 1, size))
+        arguments[f"{name}_cache"] = draw.floats((batch, heads, capacity, size))
+    positions = draw.choice(lengths - 1, draw.integers((batch, 1), -2, capacity + 2))
+    return arguments | {"lengths": lengths, "positions": positions} | _sample_rotation(draw, batch, heads, 1, sizes[0])
 
 
 def _sample_step(draw: Draw) -> Arguments:
@@ -204,6 +230,12 @@ def _rotated_prompt(device: torch.device, tokens: int = 8192) -> Arguments:
     return {"q": normal(device, 1, 32, tokens, 128), **tables, **gains, **_prompt(device, tokens=tokens)}
 
 
+def _new_token(device: torch.device) -> Arguments:
+    rotation = {name: value for name, value in _rotated_prompt(device, 1).items() if name in _OF_A_TOKEN}
+    caches = {name: normal(device, 1, 8, 4096, 128) for name in ("k_cache", "v_cache")}
+    return rotation | caches | {"positions": torch.tensor(4095, device=device)}
+
+
 def _states(device: torch.device) -> Arguments:
     outs = {name: normal(device, 1, 32, 8192, 128) for name in ("out_a", "out_b")}
     return outs | {name: normal(device, 1, 32, 8192).float() for name in ("lse_a", "lse_b")}
@@ -265,5 +297,6 @@ CASES = (
         stored=_SCALES,
     ),
     OpCase.of(ops.rope_cache_append, _sample_rope_append, {"8192": _rotated_prompt}, measure=_append_cost),
+    OpCase.of(ops.rope_cache_attention, _sample_new_token, {"1x4096": _new_token}, exemptions=(SKIPS_HIDDEN_KEYS,)),
     OpCase.of(ops.merge_attention_states, _sample_merge, {"32x8192": _states}),
 )

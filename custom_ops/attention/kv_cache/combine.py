@@ -5,7 +5,7 @@ import triton.language as tl
 
 from opweld.custom_ops.common.numerics import INFINITY, LOG2_E
 from opweld.custom_ops.common.online_softmax import normalize, shifted_exp
-from opweld.custom_ops.common.pdl import gdc_wait_and_launch
+from opweld.custom_ops.common.pdl import gdc_wait_and_launch, launch_next
 from opweld.custom_ops.common.split_kv import combine_stats, load_stats
 from opweld.custom_ops.common.tiles import address_3d, address_4d, load_float, load_tile, store_tile
 
@@ -26,6 +26,7 @@ def combine_splits(
     USE_GDC: tl.constexpr,
 ) -> None:
     """A program takes some channels of one row, from all splits at once."""
+    launch_next(USE_GDC)
     gdc_wait_and_launch(USE_GDC)
     D_BLOCKS: tl.constexpr = (VALUE_SIZE + BLOCK_D - 1) // BLOCK_D
     row = (tl.program_id(0) // D_BLOCKS).to(tl.int64)

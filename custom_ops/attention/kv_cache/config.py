@@ -8,6 +8,8 @@ from opweld.custom_ops.runtime.devices import DeviceInfo
 from opweld.custom_ops.runtime.launch import ceil_div, power_of_two_above
 
 MAX_SPLITS = 256
+PREFETCHED_KEYS = 64
+"""The first of a split, which its program asks for while the previous kernel runs."""
 _REGISTERS = 1 << 16
 
 

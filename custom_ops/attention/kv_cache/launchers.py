@@ -16,9 +16,9 @@ from opweld.fake_impls.checks import empty
 from opweld.fake_impls.kv_cache import capacity_of
 from opweld.fake_impls.rope import rotated_channels
 
-_NO_QUERIES: dict[str, Any] = dict.fromkeys(
-    ("q_out", "q", "tables", "q_weight", "k_weight", "eps", "weight_offset", "ROTARY_DIM", "TABLE_WIDTH", "INTERLEAVED")
-) | {"NUM_HEADS": 0}
+_ROTATION = ("tables", "q_weight", "k_weight", "eps", "weight_offset", "ROTARY_DIM", "TABLE_WIDTH", "INTERLEAVED")
+_NO_QUERIES: dict[str, Any] = dict.fromkeys(("q_out", "q", *_ROTATION)) | {"NUM_HEADS": 0}
+_NO_TOKEN: dict[str, Any] = dict.fromkeys(("k", "v", "positions", *_ROTATION))
 
 
 def kv_cache_append(outputs: None, *arguments: Any) -> None:
@@ -26,21 +26,32 @@ def kv_cache_append(outputs: None, *arguments: Any) -> None:
 
 
 def rope_cache_append(q_out: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> None:
-    *cache, layout, rotary_dim, q_norm_weight, k_norm_weight, eps, weight_offset, static_scales = rest
-    queries = {
-        "q_out": strided(q_out),
-        "q": strided(q),
+    cache, rotation, static_scales = rest[:8], rest[8:-1], rest[-1]
+    queries = {"q_out": strided(q_out), "q": strided(q), "NUM_HEADS": q.shape[1], **_rotation(q, cos, sin, *rotation)}
+    _append(queries, k, v, *cache, static_scales)  # type: ignore[call-arg]
+
+
+def _rotation(
+    q: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    layout: str,
+    rotary_dim: int | None,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+) -> dict[str, Any]:
+    return {
         "tables": (strided(cos, rank=3), strided(sin, rank=3)),
         "q_weight": contiguous(q_norm_weight),
         "k_weight": contiguous(k_norm_weight),
         "eps": eps,
         "weight_offset": weight_offset,
-        "NUM_HEADS": q.shape[1],
         "ROTARY_DIM": rotated_channels(q, rotary_dim, 0),
         "TABLE_WIDTH": cos.shape[-1],
         "INTERLEAVED": layout == "interleaved",
     }
-    _append(queries, k, v, *cache, static_scales)  # type: ignore[call-arg]
 
 
 def _append(
@@ -102,6 +113,7 @@ def cache_attention(
     q_lengths: Tensor | None,
     q_rope: Tensor | None,
     k_rope_cache: Tensor | None,
+    new_token: dict[str, Any] = _NO_TOKEN,
 ) -> None:
     (out, lse), (batch, heads, q_len, head_size), kv_heads = outputs, q.shape, k_cache.shape[1]
     if out.numel() == 0:
@@ -138,6 +150,8 @@ def cache_attention(
         ROPE_SIZE=rope_size,
         ROPE_SIZE_PADDED=padded_width(rope_size),
         BOTTOM_RIGHT=bottom_right,
+        PREFETCHED_KEYS=config.PREFETCHED_KEYS if block_table is None and format == "16-bit" else 0,
+        **new_token,
         BLOCK_M=tiles.block_m,
         BLOCK_N=tiles.block_n,
         PRECISION=dot_precision(q.dtype),
@@ -148,6 +162,18 @@ def cache_attention(
         **cache,
     )
     combine_splits(results, out, sinks)
+
+
+def rope_cache_attention(out: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> None:
+    (k_cache, v_cache, positions), rotation, (lengths, *options, mask, starts) = rest[:3], rest[3:9], rest[9:]
+    if out.numel() == 0:  # There may be key heads all the same.
+        rope_cache_append(out, q, k, v, cos, sin, *rest[:3], None, None, None, "16-bit", None, *rotation, None)
+        return
+    places = strided(positions[..., None] if positions.dim() < 2 else positions, rank=2)
+    new_token = {"k": strided(k), "v": strided(v), "positions": places, **_rotation(q, cos, sin, *rotation)}
+    outputs = out, empty(q, q.shape[:3], torch.float32)
+    cache = k_cache, v_cache, lengths, None, None, None, "16-bit"
+    cache_attention(outputs, q, *cache, *options, None, mask, starts, None, None, None, new_token)  # type: ignore[call-arg]
 
 
 def split_kv_results(out: Tensor, lse: Tensor, num_splits: int) -> dict[str, Any]:

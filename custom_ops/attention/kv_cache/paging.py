@@ -7,11 +7,13 @@ from opweld.custom_ops.common.tiles import address_2d
 
 
 @triton.jit
-def load_bound(vector: tl.tuple, seq: tl.tensor, default: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def load_bound(
+    vector: tl.tuple, seq: tl.tensor, default: tl.tensor, limit: tl.tensor, VOLATILE: tl.constexpr = False
+) -> tl.tensor:
     """A sequence's entry in an optional vector of lengths, clipped to between 0 and `limit`."""
     bound = tl.cast(default, tl.int32)
     if vector is not None:
-        entry = tl.load(vector[0] + tl.cast(seq, tl.int64) * vector[1])
+        entry = tl.load(vector[0] + tl.cast(seq, tl.int64) * vector[1], volatile=VOLATILE)
         bound = tl.minimum(tl.maximum(entry, 0), limit).to(tl.int32)
     return bound
 

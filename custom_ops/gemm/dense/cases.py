@@ -111,11 +111,16 @@ def _sample_linear(draw: Draw) -> Arguments:
     leading = [draw.choice(1, size) for size in arguments["x"].shape[:-1]]
     gate = draw.choice(None, draw.floats((*draw.choice(leading, []), outputs)))
     epilogue = {"activation": draw.choice(None, draw.choice(*FUNCTIONS)), "gate": gate}
+    arguments |= _sample_promise(draw)
     return arguments | _sample_layer(draw, arguments["x"], "", outputs) | {"residual": residual} | epilogue
 
 
+def _sample_promise(draw: Draw) -> Arguments:
+    return {"constant_weights": draw.choice(False, True)}
+
+
 def _sample_qkv(draw: Draw) -> Arguments:
-    arguments = _sample_input(draw)
+    arguments = _sample_input(draw) | _sample_promise(draw)
     for prefix, outputs in zip(("q_", "k_", "v_"), draw.choice((64, 16, 16), (19, 0, 41), (5, 1)), strict=False):
         arguments |= _sample_layer(draw, arguments["x"], prefix, outputs)
     return arguments
@@ -125,7 +130,7 @@ def _sample_gate_up(draw: Draw) -> Arguments:
     arguments, outputs = _sample_input(draw), draw.choice(64, 1, 115)
     for prefix in ("gate_", "up_"):
         arguments |= _sample_layer(draw, arguments["x"], prefix, outputs)
-    return arguments | sample_gating(draw)
+    return arguments | sample_gating(draw) | _sample_promise(draw)
 
 
 def _sample_swiglu(draw: Draw) -> Arguments:

@@ -16,6 +16,9 @@ BOUND_STEP = 128
 """A product whose K has a bound on the device reads fewer than so many past it, or past 1."""
 PREFETCH_BYTES, PREFETCH_STEP_BYTES = 4096, 64
 """Of each of a skinny program's rows of weights."""
+_MAX_EARLY_WIDTH = 2048
+_EARLY_WEIGHTS = 8192
+"""What four warps hold in 32 registers a thread."""
 _VOCABULARY = 32768
 _LONG_K = 8192
 
@@ -123,6 +126,8 @@ def epilogue_subtile(gpu: DeviceInfo, problem: Problem, tiles: Tiles, stored_byt
 @dataclass(frozen=True)
 class SkinnyTiles(GemmTiles):
     num_stages: int = 1
+    early_steps: int = 0
+    """Of a GEMV, whose weights it loads while the previous kernel runs."""
 
 
 def skinny_tiles(gpu: DeviceInfo, dtype: torch.dtype, M: int, N: int, K: int, gated: bool) -> SkinnyTiles:
@@ -154,6 +159,18 @@ def transposed_skinny_tiles(gpu: DeviceInfo, dtype: torch.dtype, M: int, N: int)
     # As wide as leaves a program for nearly every multiprocessor, and as deep as makes a step 32 KiB on Hopper.
     block_n = 64 if N // gpu.num_sms >= 56 else 32 if N // gpu.num_sms >= 28 else 16
     return SkinnyTiles(block_m, block_n, min((16384 if gpu.is_hopper else 4096) // block_n, 512), 4, 4)
+
+
+def constant_gemv_tiles(N: int, K: int, gated: bool) -> SkinnyTiles:
+    """For weights that may be loaded early. A program holds a fixed number while it waits: whole rows, unless long."""
+    if min(N, K) > _MAX_EARLY_WIDTH:  # A wide model's layers keep memory busy as they are, and would lose 6%.
+        return _gemv_tiles(N, K, gated)
+    if N >= _VOCABULARY:
+        return replace(_gemv_tiles(N, K, gated), early_steps=1)
+    held, block_k = _EARLY_WEIGHTS // (1 + gated), min(1024, power_of_two_above(K, least=256))
+    steps = ceil_div(K, block_k)
+    block_n = max(power_of_two_above(held // (steps * block_k) + 1) // 2, 2 if K > 4096 and not gated else 1)
+    return SkinnyTiles(1, block_n, block_k, block_k // 256, early_steps=min(steps, held // (block_n * block_k)))
 
 
 def _gemv_tiles(N: int, K: int, gated: bool) -> SkinnyTiles:

@@ -41,31 +41,38 @@ def matmul(out: Tensor, input: Tensor, other: Tensor, bias: Tensor | None, activ
 def fused_linear(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
 ) -> None:
-    *norm, activation, gate = rest
-    project([out], [(weight, bias)], x, norm_argument(*norm), Epilogue.of(activation, residual, gate))
+    *norm, activation, gate, is_constant = rest
+    project([out], [(weight, bias)], x, norm_argument(*norm), Epilogue.of(activation, residual, gate), is_constant)
 
 
 def fused_qkv(outs: tuple[Tensor, Tensor, Tensor], x: Tensor, *rest: Any) -> None:
     layers = [(weight, bias) for weight, bias in zip(rest[:3], rest[3:6], strict=True) if weight is not None]
-    project(outs[: len(layers)], layers, x, norm_argument(*rest[6:]), Epilogue())
+    project(outs[: len(layers)], layers, x, norm_argument(*rest[6:9]), Epilogue(), rest[9])
 
 
 def fused_gate_up(out: Tensor, x: Tensor, gate_weight: Tensor, up_weight: Tensor, *rest: Any) -> None:
     gate, up = zip((gate_weight, up_weight), rest[:2], strict=True)
-    project([out], [gate], x, norm_argument(*rest[6:]), Epilogue(gating_arguments(*rest[2:6]), up))
+    project([out], [gate], x, norm_argument(*rest[6:9]), Epilogue(gating_arguments(*rest[2:6]), up), rest[9])
 
 
 def linear_swiglu(out: Tensor, x: Tensor, weight: Tensor) -> None:
     half = weight.shape[0] // 2
-    fused_gate_up(out, x, weight[:half], weight[half:], None, None, "silu", 1.0, None, 0.0, *NO_NORM)
+    fused_gate_up(out, x, weight[:half], weight[half:], None, None, "silu", 1.0, None, 0.0, *NO_NORM, False)
 
 
-def project(outs: Sequence[Tensor], layers: Sequence[Layer], x: Tensor, norm: Norm, epilogue: Epilogue) -> None:
+def project(
+    outs: Sequence[Tensor],
+    layers: Sequence[Layer],
+    x: Tensor,
+    norm: Norm,
+    epilogue: Epilogue,
+    is_constant: bool = False,
+) -> None:
     if not any(out.numel() for out in outs):
         return
     gpu, K = device_info(x.device), x.shape[-1]
     if x.numel() <= config.MAX_SKINNY_M * K:
-        skinny.multiply(outs, layers, x, norm, epilogue)
+        skinny.multiply(outs, layers, x, norm, epilogue, is_constant=is_constant)
         return
     rows = normed_apart(x, norm).reshape(-1, K)
     operands = [*layers, epilogue.up] if epilogue.up else layers

@@ -26,6 +26,7 @@ def fused_linear(
     weight_offset: float = 0.0,
     activation: str | None = None,
     gate: Tensor | None = None,
+    constant_weights: bool = False,
 ) -> Tensor:
     out = _linear(input_norm(x, norm_weight, eps, weight_offset), weight, bias)
     out = out if activation is None else elementwise.activation(out, activation)
@@ -44,6 +45,7 @@ def fused_qkv(
     norm_weight: Tensor | None = None,
     eps: float | None = None,
     weight_offset: float = 0.0,
+    constant_weights: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     x = input_norm(x, norm_weight, eps, weight_offset)
     v = None if v_weight is None else _linear(x, v_weight, v_bias)
@@ -63,6 +65,7 @@ def fused_gate_up(
     norm_weight: Tensor | None = None,
     eps: float | None = None,
     weight_offset: float = 0.0,
+    constant_weights: bool = False,
 ) -> Tensor:
     x = input_norm(x, norm_weight, eps, weight_offset)
     gate, up = _linear(x, gate_weight, gate_bias), _linear(x, up_weight, up_bias)

@@ -29,6 +29,14 @@ def append(tokens, format):
     return heads | rotation | cache(256, format) | {"positions": blank(1, dtype=torch.int64)}
 
 
+def new_token(size, dtype=torch.bfloat16):
+    shapes = {"q": (1, 8, 1, size), "k": (1, 2, 1, size), "v": (1, 2, 1, size), "cos": (1, size), "sin": (1, size)}
+    shapes |= {"k_cache": (1, 2, 4096, size), "v_cache": (1, 2, 4096, size), "q_norm_weight": (size,)}
+    return {name: blank(*shape, dtype=dtype) for name, shape in shapes.items()} | {
+        "positions": blank(dtype=torch.int64)
+    }
+
+
 def append_with_gaps():
     """Bytes that cannot be stored in vectors change threads one by one, through shared memory."""
     rows = {name: blank(4, 2, 64, size + 1, dtype=torch.int8)[..., 1:] for name, size in (("k", 256), ("v", 64))}
@@ -53,6 +61,8 @@ CALLS = {
     "cache-d256-fp8": ("cache_attention", partial(cached_attention, 256, 16, "fp8"), False),
     "cache-d512": ("cache_attention", partial(cached_attention, 512, 16, rope=128), False),
     "cache-float32": ("cache_attention", partial(cached_attention, 512, 1, dtype=torch.float32), False),
+    "token-d128": ("rope_cache_attention", partial(new_token, 128), False),
+    "token-d512-float32": ("rope_cache_attention", partial(new_token, 512, torch.float32), False),
     "append-fp8": ("rope_cache_append", partial(append, 1, "fp8"), False),
     "append-rk8v4": ("rope_cache_append", partial(append, 64, "rk8v4"), False),
     "merge": ("merge_attention_states", lambda: {"out_a": blank(1, 2, 64, 128), "lse_a": blank(1, 2, 64),

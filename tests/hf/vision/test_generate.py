@@ -40,7 +40,8 @@ def test_new_sizes_and_numbers_of_images_compile_nothing(family, recorder, devic
     assert recorder.fused["unused_rows"] == 1 or family == "gemma4"  # Its last layer reads an input of its own.
     rotations = [named_arguments(call)["layout"] for call in recorder.graphs[0].graph.nodes if "rope" in call.name]
     assert rotations == {"gemma3": [], "gemma4": ["axial", "axial"]}.get(family, ["half"])
-    assert len(recorder.calls("rope_cache_append")) == 4 or family == "gemma4"
+    writes = [len(recorder.calls(op)) for op in ("rope_cache_append", "rope_cache_attention")]
+    assert writes == [2, 2] or family == "gemma4"
     assert not notices(caplog)
     assert not any("forward" in vars(module) for module in tower_of(ours).modules())
 
