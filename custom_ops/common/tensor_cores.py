@@ -51,11 +51,19 @@ def rounded_to_tf32(x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
 
 
+@interpreted_as(_round_by_bits)
+@triton.jit
+def _rounded_by_tma(x: tl.tensor) -> tl.tensor:
+    return x
+
+
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr, acc: tl.tensor = None) -> tl.tensor:
-    """`tl.dot` at a precision from `numerics.dot_precision`."""
+    """`tl.dot` at a precision from `numerics.dot_precision`, or in "tma_tf32" if TMA has rounded the operands."""
     if PRECISION == "rounded_tf32":
         acc = awaited(tl.dot(rounded_to_tf32(left), rounded_to_tf32(right), acc, input_precision="tf32"))
+    elif PRECISION == "tma_tf32":
+        acc = tl.dot(_rounded_by_tma(left), _rounded_by_tma(right), acc, input_precision="tf32")
     else:
         acc = tl.dot(left, right, acc, input_precision=PRECISION)
     return acc

@@ -13,6 +13,7 @@ from typing import Any
 
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from opweld.custom_ops.runtime.assembler import with_separate_descriptors
 from opweld.custom_ops.runtime.driver import TENSOR_MAP_BYTES, Parameter, PreparedLaunch, Shape
@@ -32,6 +33,7 @@ _SCALARS: dict[str, Any] = {
     "fp32": ctypes.c_float,
 }
 _NULL = bytes(8)
+_ROUNDS, _TMA_TF32 = "round_f32_to_tf32", 11
 
 
 def check_release() -> None:
@@ -57,7 +59,22 @@ REPAIRS_IN_CACHE = Feature(
 
 def compile_for_launch(kernel: Any, arguments: Mapping[str, Any]) -> Any:
     """For the current device, or from Triton's caches."""
-    return repaired(lambda **more: kernel.warmup(grid=None, **{**OPTIONS, **arguments, **more}))
+    compiled = repaired(lambda **more: kernel.warmup(grid=None, **{**OPTIONS, **arguments, **more}))
+    if not hasattr(TensorDescriptor, _ROUNDS):
+        descriptors = (arguments[name] for name in kernel.arg_names if hasattr(arguments[name], "block_shape"))
+        for descriptor, description in zip(descriptors, compiled.metadata.tensordesc_meta or (), strict=False):
+            if hasattr(descriptor, _ROUNDS):
+                description["elem_type"] = _TMA_TF32
+    return compiled
+
+
+def rounding_to_tf32(descriptor: TensorDescriptor) -> TensorDescriptor:
+    """TMA then rounds float32 as it loads. A compiled kernel must always be given such a descriptor there, or never.
+
+    Triton 3.6 has no such field, so its description of that kernel's tensor map is changed instead.
+    """
+    setattr(descriptor, _ROUNDS, True)
+    return descriptor
 
 
 def repaired(compile_with: Callable[..., Any]) -> Any:

@@ -10,6 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from opweld.custom_ops.common.matrices import Axis, axes_of, merged
 from opweld.custom_ops.common.tiles import TMA_ALIGNMENT
 from opweld.custom_ops.runtime.interpreter_internals import interpreting
+from opweld.custom_ops.runtime.triton_internals import rounding_to_tf32
 
 _TMA_STRIDE_LIMIT = 1 << 40
 _NO_AXIS = Axis(1, (0, 0))
@@ -45,13 +46,14 @@ class Operand(NamedTuple):
     def pointers(self) -> tuple[Any, ...]:
         return self.base, *self.strides
 
-    def argument(self, parts: int, block: int, block_k: int, tma: bool) -> Any:
+    def argument(self, parts: int, block: int, block_k: int, tma: bool, is_tf32: bool = False) -> Any:
         """What a kernel takes for tiles that span `parts` inner matrices. TMA sees the dimensions as stored."""
         if not tma:
             return self.pointers()
         _, shape, strides = self._as_stored()
         tile = (block_k, block) if self.transposed else (block, block_k)
-        return TensorDescriptor(self.base, [*shape], [each or TMA_ALIGNMENT for each in strides], [1, parts, *tile])
+        source = TensorDescriptor(self.base, [*shape], [each or TMA_ALIGNMENT for each in strides], [1, parts, *tile])
+        return rounding_to_tf32(source) if is_tf32 else source
 
     def swapped(self) -> "Operand":
         return Operand(self.base, *((*each[:2], each[3], each[2]) for each in (self.shape, self.strides)))

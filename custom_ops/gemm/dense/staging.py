@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch, pdl_options
-from opweld.custom_ops.common.tensor_cores import rounded_to_tf32
 from opweld.custom_ops.common.tiles import load_tile, store_tile
 from opweld.custom_ops.gemm.dense.config import STAGING_BLOCK
 from opweld.custom_ops.gemm.dense.operands import Operand
@@ -20,7 +19,6 @@ def _copy_lines(
     inner_size: tl.tensor,
     num_lines: tl.tensor,
     K: tl.tensor,
-    ROUNDS: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
@@ -31,12 +29,10 @@ def _copy_lines(
     line, start_k = square // across * BLOCK, square % across * BLOCK
     gdc_wait_and_launch(USE_GDC)
     tile = load_tile(source, outer, inner, line, start_k, num_lines, K, BLOCK, BLOCK)
-    if ROUNDS:
-        tile = rounded_to_tf32(tile)
     store_tile(target, outer, inner, line, num_lines, across * BLOCK, tile, start_k)
 
 
-def staged(operand: Operand, rounds: bool) -> Operand:
+def staged(operand: Operand) -> Operand:
     outer, inner, lines, K = operand.shape
     across, down = ceil_div(K, STAGING_BLOCK), ceil_div(lines, STAGING_BLOCK)
     copy = empty(operand.base, (outer, inner, lines, across * STAGING_BLOCK))
@@ -50,7 +46,6 @@ def staged(operand: Operand, rounds: bool) -> Operand:
         inner_size=inner,
         num_lines=lines,
         K=K,
-        ROUNDS=rounds,
         BLOCK=STAGING_BLOCK,
         **pdl_options(device_info(copy.device)),
     )

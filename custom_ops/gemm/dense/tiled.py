@@ -76,8 +76,8 @@ def _multiply(
         min(plan.num_tiles, gpu.num_sms) if tma else plan.num_tiles,
         out.device,
         out=target.argument(1, tiles.block_m, tiles.block_n // subtiles, stores_by_tma),
-        a=a.argument(1, tiles.block_m, tiles.block_k, tma),
-        b=b.argument(parts, tiles.block_n, tiles.block_k, tma),
+        a=a.argument(1, tiles.block_m, tiles.block_k, tma, is_tf32),
+        b=b.argument(parts, tiles.block_n, tiles.block_k, tma, is_tf32),
         bias=contiguous(bias) if plan.split_k == 1 else None,
         up_bias=in_kernel.up and contiguous(in_kernel.up[1]),
         **in_kernel.residual_arguments(out),
@@ -94,7 +94,7 @@ def _multiply(
         GATE_PART=gate_part,
         A_TRANSPOSED=a.transposed,
         B_TRANSPOSED=b.transposed,
-        PRECISION="tf32" if is_tf32 and tma else precision,  # What TMA reads was rounded as it was copied.
+        PRECISION="tma_tf32" if is_tf32 and tma else precision,
         GROUP_M=tiles.group_m,
         EPILOGUE_SUBTILE=subtiles,
         PERSISTENT=tma,
@@ -109,20 +109,20 @@ def _for_tensor_cores(
     gpu: DeviceInfo, problem: config.Problem, a: Operand, b: Operand, is_tf32: bool
 ) -> tuple[Operand, Operand, bool]:
     """The operands, and whether TMA reads them. It does on Hopper, unless it needs a copy that would not pay."""
-    # TF32 products take no transposed tile and do not round. Two transposed parts are not one tile in shared memory.
-    copies_a = is_tf32 or not a.suits_tma
-    copies_b = is_tf32 or not b.suits_tma or (b.transposed and problem.parts > 1)
+    # TF32 products take no transposed tile. Two transposed parts are not one tile in shared memory.
+    copies_a = not a.suits_tma or (a.transposed and is_tf32)
+    copies_b = not b.suits_tma or (b.transposed and (is_tf32 or problem.parts > 1))
     lines = max(copies_a * math.prod(a.shape[:3]), copies_b * math.prod(b.shape[:3]))
     if not gpu.is_hopper or not config.staging_pays(problem, lines):
         return a, b, False
-    return staged(a, is_tf32) if copies_a else a, staged(b, is_tf32) if copies_b else b, True
+    return staged(a) if copies_a else a, staged(b) if copies_b else b, True
 
 
 def _for_plain_products(problem: config.Problem, b: Operand) -> Operand:
     """A warp's threads take neighbouring columns, which share banks of shared memory unless they are contiguous."""
     if b.transposed or not config.staging_pays(problem, math.prod(b.shape[:3])):
         return b
-    return staged(b.swapped(), rounds=False).swapped()
+    return staged(b.swapped()).swapped()
 
 
 def split_k_reduce(out: Tensor, partials: Tensor | None, N: int, bias: Tensor | None, epilogue: Epilogue) -> None:
