@@ -11,10 +11,10 @@ _NAMES = {
     _GLUON: "constexpr_function jit",
     f"{_GLUON}.nvidia.hopper": "TensorDescriptor",
     _LANGUAGE: """
-        BlockedLayout DotOperandLayout NVMMADistributedLayout NVMMASharedLayout SliceLayout SwizzledSharedLayout
-        allocate_shared_memory arange atomic_add bfloat16 cast cdiv constexpr convert_layout float32 full int32 int64
-        load max maximum minimum num_programs num_warps program_id static_range store sum
-        to_tensor uint32 uint8 warp_specialize where
+        BlockedLayout DistributedLinearLayout DotOperandLayout NVMMADistributedLayout NVMMASharedLayout SliceLayout
+        SwizzledSharedLayout allocate_shared_memory arange atomic_add bfloat16 cast cdiv constexpr convert_layout
+        float16 float32 full int16 int32 int64 int8 join load max maximum minimum num_programs num_warps program_id
+        static_range store sum to_tensor uint32 uint8 warp_specialize where
     """,
     _HOPPER: """
         async_copy.commit_group async_copy.wait_group fence_async_shared warpgroup_mma warpgroup_mma_wait

@@ -6,6 +6,7 @@ import triton.language as tl
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.common.tile_scheduler import grouped_tile
 from opweld.custom_ops.common.tiles import address_2d, address_3d, address_4d, load_float
+from opweld.custom_ops.gemm.quantized.layers import locate_layer, of_layer
 from opweld.custom_ops.gemm.quantized.mainloop import gate_halves, mainloop, prefetch_codes, strips_of
 from opweld.custom_ops.gemm.quantized.weights import in_output_order, load_channel_scales, load_tile
 
@@ -40,7 +41,7 @@ def quantized_gemm(
     PRECISION: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
-    """`L` is the launchers' `Layers`. With an activation, the two weights are the gate's and the up layer's.
+    """`L` is a `Layers`. With an activation, the two weights are the gate's and the up layer's.
 
     Accumulators are [BLOCK_N, BLOCK_M]. With SPLIT_K, a first launch writes them out, and a second one reduces them
     and runs the EPILOGUE.
@@ -55,12 +56,10 @@ def quantized_gemm(
     pid_m, slot = grouped_tile(tile_id, num_pid_m, L.num_pid_n, _GROUP_M)
     start_m = pid_m * BLOCK_M
 
-    pid_n, layer, weight, out, N = slot, 0, weights[0], outs[0], L.outputs[0]
+    layer, pid_n, N = locate_layer(slot, L, BLOCK_N, GATED)
+    weight, out = weights[0], of_layer(outs, layer)
     for LAYER in tl.static_range(1, 1 if GATED else COUNT):
-        later = (layer == LAYER - 1) & (pid_n >= tl.cdiv(L.outputs[LAYER - 1], BLOCK_N))
-        pid_n -= tl.where(later, tl.cdiv(L.outputs[LAYER - 1], BLOCK_N), 0)
-        layer, weight = layer + later.to(tl.int32), _choose(later, weights[LAYER], weight)
-        out, N = tl.where(later, outs[LAYER], out), tl.where(later, L.outputs[LAYER], N)
+        weight = _choose(layer == LAYER, weights[LAYER], weight)
     strips, is_up = strips_of(pid_n, N, F, BLOCK_N, GATED)
     if GATED:
         weight, strips = _choose(is_up, weights[1], weight), strips + tl.where(is_up, L.first_up_strip, 0)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,28 +11,21 @@ from opweld.custom_ops.common.activations.glu import NO_GATING, gating_arguments
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.tiles import tile_source, tma_can_read
 from opweld.custom_ops.gemm.quantized import config, eight_bit, kernels
+from opweld.custom_ops.gemm.quantized.layers import Layers
 from opweld.custom_ops.gemm.quantized.source import Source, source_of
 from opweld.custom_ops.layers.glu import launchers as glu
 from opweld.custom_ops.layers.norm.prologue import norm_argument, normed_apart
 from opweld.custom_ops.runtime.devices import device_info
+from opweld.custom_ops.runtime.gluon_internals import GLUON
 from opweld.custom_ops.runtime.launch import ceil_div, launch, strided, strided_rows
 from opweld.custom_ops.runtime.precision import dot_precision
 from opweld.fake_impls.checks import empty
 
+if GLUON.is_on:
+    with GLUON.attempt():
+        from opweld.custom_ops.gemm.quantized.hopper import launcher as hopper
+
 _DENSE_BLOCK_N, _DENSE_BLOCK_K = 32, 128
-
-
-@dataclass(frozen=True)
-class Layers:
-    """What is compiled into the kernel about the layers of a launch."""
-
-    count: int
-    outputs: tuple[int, ...]
-    biased: tuple[bool, ...]
-    num_pid_n: int
-    first_up_strip: int
-    clamped: bool
-    """Whether a clamp follows. It makes an infinity finite again, so that one must not turn into NaN."""
 
 
 def dequantize(out: Tensor, weight: Tensor, layout: str, outputs: int, inputs: int, dtype: torch.dtype) -> None:
@@ -133,10 +125,18 @@ def multiply(
     if batch * M == 0:
         return
     widths, halves = tuple(out.shape[-1] for out in outs), 2 if gating else 1
+    epilogue = {"residual": strided_rows(residual, widths[0]), **(gating_arguments(*gating) if gating else NO_GATING)}
+
+    def in_slots(size: int) -> Layers:
+        count, biased = sum(ceil_div(halves * width, size) for width in widths), (bias is not None for bias in biases)
+        return Layers(len(sources), widths, tuple(biased), count, first_up_strip, clamped)
+
+    if gpu.specializes_warps and hopper.fits(x[0], sources[0]):
+        hopper.multiply(outs, x[0], sources, biases, in_slots(hopper.config.SLOT), epilogue)
+        return
     tiles = config.linear_tiles(gpu, x.dtype, format, M, batch * halves * sum(widths))
-    num_pid_n = sum(ceil_div(halves * width, tiles.block_n) for width in widths)
-    x, biased = x[None], tuple(bias is not None for bias in biases)
-    partials_shape = (batch, M, num_pid_n, tiles.split_k, tiles.block_n)
+    x, layers = x[None], in_slots(tiles.block_n)
+    partials_shape = (batch, M, layers.num_pid_n, tiles.split_k, tiles.block_n)
     arguments = {
         "outs": tuple(outs),
         "out_strides": out_strides,
@@ -145,11 +145,10 @@ def multiply(
         # A layer without a bias is given its output, which is not read: Triton cannot pass a None here.
         "biases": tuple((outs[0], 0, 0) if bias is None else strided(bias, rank=2) for bias in biases),
         "x": tile_source(x, tiles.block_m, tiles.block_k, tiles.tma and tma_can_read(x)),
-        "residual": strided_rows(residual, widths[0]),
         "M": M,
-        **(gating_arguments(*gating) if gating else NO_GATING),
+        **epilogue,
         "F": format,
-        "L": Layers(len(sources), widths, biased, num_pid_n, first_up_strip, clamped),
+        "L": layers,
         "SPLIT_K": tiles.split_k,
         "K_PER_SPLIT": tiles.k_per_split(format.inputs),
         "PREFETCHES": tiles.prefetched_tiles,
@@ -159,7 +158,7 @@ def multiply(
     }
 
     def run(programs: int, **own: Any) -> None:
-        launch(kernels.quantized_gemm, batch * programs * num_pid_n, x.device, **arguments | own)
+        launch(kernels.quantized_gemm, batch * programs * layers.num_pid_n, x.device, **arguments | own)
 
     run(ceil_div(M, tiles.block_m) * tiles.split_k, EPILOGUE=tiles.split_k == 1)
     if tiles.split_k > 1:

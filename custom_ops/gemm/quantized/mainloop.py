@@ -48,6 +48,11 @@ def prefetch_codes(
     if TILES:
         tiles = tl.minimum(start_k // 16 + tl.arange(0, TILES)[None, None, :, None], (F.inputs - 1) // 16)
         sectors = tl.arange(0, 4)[None, None, None, :] * 64
+        if not (F.by_rows or F.across):
+            if F.scales is not None:
+                prefetch(address(weight[1], F, "scales", expert, strips, tiles * 16 // F.group, tl.int8), USE_GDC)
+            if F.zeros is not None:
+                prefetch(address(weight[2], F, "zeros", expert, strips, tiles * 16 // F.group, tl.int8), USE_GDC)
         if F.by_rows:  # The same bytes, as 64 at a time of each row.
             rows = tl.arange(0, TILES)[None, None, :, None] % 4 * 4 + sectors // 64
             tiles, sectors = tiles // 4 * 4, rows * (F.codes.strip // F.strip)

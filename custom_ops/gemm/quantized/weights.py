@@ -106,7 +106,7 @@ def scaled(codes: tl.tuple, scales: tl.tuple, zeros: tl.tuple, F: tl.constexpr) 
         if F.zeros is not None:
             values -= zeros[INDEX]
         elif INTEGERS and middle(KIND, BFLOAT) != 0:
-            values -= tl.full((), middle(KIND, BFLOAT), dtype)
+            values -= tl.cast(middle(KIND, BFLOAT), dtype)
         if F.scales is not None:
             scale = scales[INDEX]
             if INTEGERS and F.channel_scales is None and F.scale_kind != "float16" and not BFLOAT:
@@ -117,7 +117,7 @@ def scaled(codes: tl.tuple, scales: tl.tuple, zeros: tl.tuple, F: tl.constexpr) 
                 scale = tl.where(small, scale * 128, scale)
             values *= scale.to(dtype)
         elif not INTEGERS:
-            values *= tl.full((), 2.0 ** shortfall(KIND, BFLOAT), dtype)
+            values *= tl.cast(2.0 ** shortfall(KIND, BFLOAT), dtype)
         planes += (values,)
     return planes
 

@@ -50,6 +50,8 @@ QUANTIZED = {
 CALLS = {
     **{call: ("quantized_linear", make, call == "int4-m1") for call, make in QUANTIZED.items()},
     "int4-clamped": ("quantized_gate_up", partial(clamped_gate_up, 16), False),
+    "int4-gated-m128": ("quantized_gate_up", partial(clamped_gate_up, 128), False),
+    "int4-symmetric-m128": ("quantized_linear", partial(quantized, "v1:int4:group32:float16", 128), False),
     "int4-float32": ("quantized_linear", partial(quantized, INT4, 16, dtype=torch.float32), False),
     "mxfp4-experts-t1": ("quantized_moe", partial(quantized_experts, 1, "v1:fp4:group32:e8m0"), False),
     "marlin-across": ("marlin_w4a16", partial(marlin_across, 16), False),

@@ -1,0 +1,1 @@
+"""The product of many rows with 4-bit weights on Hopper, in Gluon."""
