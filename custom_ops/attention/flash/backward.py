@@ -1,7 +1,7 @@
 """Flash attention backward, as two kernels that each own what they write.
 
 Both recompute the probabilities. That is seven matmuls where one kernel with atomic adds needs five, but the result
-is the same on every run, and no float32 copy of the queries' gradient is held.
+is the same on every run, and no float32 copy of the queries' gradient is held. `saved_grads` spares some of them.
 """
 
 import triton

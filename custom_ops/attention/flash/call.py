@@ -37,9 +37,9 @@ def summarize_mask(
     shared = {"summary": strided(summary), "q_len": q_len, "k_len": k_len, "heads": heads}
     window = local_window(q_len, k_len, causal, bottom_right, window_left, window_right)
     reading = {"mask": mask_argument(mask, k_len), "mask_fill": mask_fill, **window._asdict(), **shared}
-    block_m, device = 4, mask.device
+    block_m, device = 8, mask.device
     programs = batch * heads * ceil_div(q_len, block_m)
-    launch(summary_kernels.find_shifts, programs, device, BLOCK_M=block_m, BLOCK_N=1024, **reading)
+    launch(summary_kernels.find_shifts, programs, device, BLOCK_M=block_m, BLOCK_N=512, **reading)
     launch(summary_kernels.classify_blocks, kinds.numel(), device, kinds=kinds, BLOCK_M=16, **reading)
     launch(summary_kernels.list_blocks, batch * heads * (q_blocks + k_blocks), device, kinds=kinds, BLOCKS=64, **shared)
 

@@ -1,14 +1,23 @@
 """Tiles of the attention kernels."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
+from opweld.custom_ops.gemm.tiles import GemmTiles
 from opweld.custom_ops.runtime.devices import DeviceInfo
-from opweld.fake_impls.flash import MAX_HEAD_SIZE
+from opweld.custom_ops.runtime.launch import ceil_div
+from opweld.fake_impls.flash import MAX_HEAD_SIZE, SUMMARY_BLOCK
 
-# The scratch memory that a wide head's saved probabilities may take.
+# The scratch memory that saved probabilities and their gradients may take.
 SAVED_BYTES = 1 << 30
+# Narrow heads gain less from it, and so take no more than this many times the bytes of q.
+SAVED_PER_QUERY_BYTE = 16
+# Of the output, for each program that finds the row state.
+STATE_VALUES = 4096
+# Of tiles of keys, in a launch that saves those: the fewest that balance a causal one, and as many as are any use.
+_FEWEST_WAVES, _MOST_WAVES = 1.9, 7.7
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,33 @@ def backward_key_tiles(problem: Problem) -> Tiles:
     if not problem.gpu.is_hopper:
         return Tiles(32, 64, 4, 2)
     return Tiles(32, 64, 4, 3) if problem.width > 64 else Tiles(64, 64, 4, 3)
+
+
+class Saving(NamedTuple):
+    heads: int
+    """That are saved at a time."""
+    heads_per_split: int
+    fills_the_gpu: bool
+
+
+def saving_of(gpu: DeviceInfo, heads: int, num_queries_per_kv: int, fitting: int, key_tiles: int) -> Saving | None:
+    """`heads` counts across the batch, and each has `key_tiles` programs. None if not even one head fits."""
+    wanted = ceil_div(round(_MOST_WAVES * gpu.num_sms), key_tiles) * num_queries_per_kv
+    if not (count := min(heads, wanted, fitting)):
+        return None
+    divisors = (size for size in range(num_queries_per_kv, 0, -1) if num_queries_per_kv % size == 0)
+    size = next((size for size in divisors if count // size * key_tiles >= _FEWEST_WAVES * gpu.num_sms), None)
+    return Saving(count // (size or 1) * (size or 1), size or 1, size is not None)
+
+
+def saved_score_tiles(problem: Problem) -> Tiles:
+    return Tiles(128, 128, 8, 4, block_d=(64, 64)) if problem.gpu.is_hopper else Tiles(64, 64, 4, 2, block_d=(64, 64))
+
+
+def saved_product_tiles(gpu: DeviceInfo, width: int) -> GemmTiles:
+    if not gpu.is_hopper:
+        return GemmTiles(SUMMARY_BLOCK, min(width, 128), 32, 8, 3)
+    return GemmTiles(SUMMARY_BLOCK, min(width, 256), 64, 8 if width > 128 else 4, 3 if width == 128 else 4)
 
 
 def mask_gradient_tiles(problem: Problem) -> Tiles:

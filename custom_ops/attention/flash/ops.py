@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from opweld.custom_ops.attention.flash import launchers, reference
+from opweld.custom_ops.attention.flash import backward_launchers, launchers, reference
 from opweld.custom_ops.attention.flash.call import summarize_mask as launch_summary
 from opweld.custom_ops.runtime.registration import Op, composite
 from opweld.fake_impls import flash as fake
@@ -13,14 +13,14 @@ from opweld.fake_impls import flash as fake
 summarize_mask = Op(fake.summarize_mask, reference.summarize_mask, launch_summary)
 flash_attention = Op(fake.flash_attention, reference.flash_attention, launchers.flash_attention)
 flash_attention_backward = Op(
-    fake.flash_attention_backward, reference.flash_attention_backward, launchers.flash_attention_backward
+    fake.flash_attention_backward, reference.flash_attention_backward, backward_launchers.flash_attention_backward
 )
 biased_attention_backward = Op(
-    fake.biased_attention_backward, reference.biased_attention_backward, launchers.flash_attention_backward
+    fake.biased_attention_backward, reference.biased_attention_backward, backward_launchers.flash_attention_backward
 )
 varlen_attention = Op(fake.varlen_attention, reference.varlen_attention, launchers.varlen_attention)
 varlen_attention_backward = Op(
-    fake.varlen_attention_backward, reference.varlen_attention_backward, launchers.varlen_attention_backward
+    fake.varlen_attention_backward, reference.varlen_attention_backward, backward_launchers.varlen_attention_backward
 )
 
 

@@ -4,7 +4,8 @@
 followed by the number of keys: inside the tuple Triton notes whether that is a multiple of 16, and only then reads the
 mask in vectors. The Gluon kernels get one that all queries share, as for padded keys, without a stride for the queries,
 and read one row of it. Triton would choose a bad layout for that. In a call without a local window, a dense mask has
-one more member, whose presence tells the kernels that they need not compare positions.
+one more member, whose presence tells the kernels that they need not compare positions. A bias that TMA has brought
+comes as its tile alone, with that member or without.
 """
 
 import triton
@@ -69,7 +70,9 @@ def load_mask(
     q_len: tl.tensor,
     OUTSIDE: tl.constexpr = 0,
 ) -> tl.tensor:
-    if len(mask) == 5:
+    if len(mask) <= 2:
+        entries = mask[0]
+    elif len(mask) == 5:
         entries = tl.load(address_3d(mask, batch, head, offs_n), offs_n < mask[4], OUTSIDE)
     else:
         entries = tl.load(address_4d(mask, batch, head, offs_m, offs_n), (offs_m < q_len) & (offs_n < mask[5]), OUTSIDE)
@@ -113,7 +116,7 @@ def apply_mask(
     """
     visible = in_window(offs_m, offs_n, extent)
     live = visible
-    IS_BIAS: tl.constexpr = mask is not None and mask[0].dtype.element_ty.is_floating()
+    IS_BIAS: tl.constexpr = mask is not None and (len(mask) <= 2 or mask[0].dtype.element_ty.is_floating())
     if mask is not None:
         entries = load_mask(mask, batch, head, offs_m, offs_n, extent[0], -INFINITY if IS_BIAS else 0)
         if IS_BIAS:
@@ -127,6 +130,6 @@ def apply_mask(
             scores = tl.where(live, scores, (mask_fill - shifts) * LOG2_E)
         else:
             visible &= entries != 0
-    if not (IS_BIAS and len(mask) == 7):  # Such a bias has hidden the keys past the end.
+    if not (IS_BIAS and (len(mask) == 7 or len(mask) == 2)):  # Such a bias has hidden the keys past the end.
         scores = tl.where(visible, scores, -INFINITY)
     return scores, live

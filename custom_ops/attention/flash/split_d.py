@@ -1,8 +1,8 @@
 """Split-D: heads too wide for a tile are cut into blocks of channels, so that shared memory and registers stay bounded.
 
 A product over the channels loops over those blocks. A result that has channels gets a program for each, and each of
-those splits computes the scores for itself, unless forward has `saved_probs`. A `place` is (origin, head, first row,
-length), as `load_rows` takes them.
+those splits computes the scores for itself, unless there is room for `saved_probs` or `saved_grads`. A `place` is
+(origin, head, first row, length), as `load_rows` takes them.
 """
 
 import triton

@@ -53,14 +53,17 @@ def find_shifts(
     num_m_blocks = tl.cdiv(q_len, BLOCK_M)
     batch, head = tl.program_id(0) // num_m_blocks // heads, tl.program_id(0) // num_m_blocks % heads
     offs_m = tl.program_id(0) % num_m_blocks * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    best = tl.full((BLOCK_M, BLOCK_N), -INFINITY, tl.float32)
+    row_best, extent = tl.zeros((BLOCK_M, 1), tl.float32), (q_len, k_len, min_diag, max_diag)
     # A plain boolean mask holds nothing but 0 and -inf, so it need not be read.
     if mask_fill is not None or mask[0].dtype.element_ty.is_floating():
-        for start_n in range(0, k_len, BLOCK_N):
-            offs_n = start_n + tl.arange(0, BLOCK_N)[None, :]
-            values, _ = _mask_values(mask, mask_fill, batch, head, offs_m, offs_n, (q_len, k_len, min_diag, max_diag))
-            best = tl.maximum(best, values)
-    row_best = tl.max(best, 1, keep_dims=True)
+        firsts = _mask_values(mask, mask_fill, batch, head, offs_m, tl.arange(0, SUMMARY_BLOCK)[None, :], extent)[0]
+        row_best = tl.max(firsts, 1, keep_dims=True)
+        if tl.min((row_best >= 0).to(tl.int32)) == 0:  # Most rows show at once that they have no shift.
+            best = tl.full((BLOCK_M, BLOCK_N), -INFINITY, tl.float32)
+            for start_n in range(0, k_len, BLOCK_N):
+                offs_n = start_n + tl.arange(0, BLOCK_N)[None, :]
+                best = tl.maximum(best, _mask_values(mask, mask_fill, batch, head, offs_m, offs_n, extent)[0])
+            row_best = tl.max(best, 1, keep_dims=True)
     shifts = tl.where((row_best < 0) & (row_best > -INFINITY), row_best, 0.0)
     _, first = summary_offsets(q_len, k_len)
     tl.store(address_3d(summary, batch, head, first + offs_m), shifts.to(tl.int32, bitcast=True), offs_m < q_len)
@@ -84,17 +87,41 @@ def classify_blocks(
     batch, head = block_row // q_blocks // heads, block_row // q_blocks % heads
     offs_n = tl.program_id(0) % k_blocks * SUMMARY_BLOCK + tl.arange(0, SUMMARY_BLOCK)[None, :]
     extent = (q_len, k_len, min_diag, max_diag)
-    least, most = tl.full((BLOCK_M,), FULL, tl.int32), tl.full((BLOCK_M,), HIDDEN, tl.int32)
     first_row = block_row % q_blocks * SUMMARY_BLOCK
-    for start_m in range(first_row, tl.minimum(first_row + SUMMARY_BLOCK, q_len), BLOCK_M):
-        # Rows past the end repeat the last one, which changes neither extreme.
-        offs_m = tl.minimum(start_m + tl.arange(0, BLOCK_M)[:, None], q_len - 1)
-        values, untouched = _mask_values(mask, mask_fill, batch, head, offs_m, offs_n, extent)
-        # Written so that a NaN counts as needed, and reaches the output as it would in eager mode.
-        hidden = values - load_shifts(summary, batch, head, offs_m, extent) < -HIDING_GAP
-        entries = tl.where(untouched, FULL, tl.where(hidden, HIDDEN, MASKED))
-        least, most = tl.minimum(least, tl.min(entries, 1)), tl.maximum(most, tl.max(entries, 1))
-    tl.store(kinds + tl.program_id(0), tl.where(tl.min(least) == tl.max(most), tl.max(most), MASKED))
+    least = _kinds_of_entries(summary, mask, mask_fill, batch, head, first_row, offs_n, extent, BLOCK_M)
+    most, kind = least, _common_kind(least, least)
+    if kind != MASKED:  # Of a bias, the first rows tell.
+        for start_m in range(first_row + BLOCK_M, tl.minimum(first_row + SUMMARY_BLOCK, q_len), BLOCK_M):
+            entries = _kinds_of_entries(summary, mask, mask_fill, batch, head, start_m, offs_n, extent, BLOCK_M)
+            least, most = tl.minimum(least, entries), tl.maximum(most, entries)
+        kind = _common_kind(least, most)
+    tl.store(kinds + tl.program_id(0), kind)
+
+
+@triton.jit
+def _kinds_of_entries(
+    summary: tl.tuple,
+    mask: tl.tuple,
+    mask_fill: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    start_m: tl.tensor,
+    offs_n: tl.tensor,
+    extent: tl.tuple,
+    BLOCK_M: tl.constexpr,
+) -> tl.tensor:
+    # Rows past the end repeat the last one, which changes neither extreme.
+    offs_m = tl.minimum(start_m + tl.arange(0, BLOCK_M)[:, None], extent[0] - 1)
+    values, untouched = _mask_values(mask, mask_fill, batch, head, offs_m, offs_n, extent)
+    # Written so that a NaN counts as needed, and reaches the output as it would in eager mode.
+    hidden = values - load_shifts(summary, batch, head, offs_m, extent) < -HIDING_GAP
+    return tl.where(untouched, FULL, tl.where(hidden, HIDDEN, MASKED))
+
+
+@triton.jit
+def _common_kind(least: tl.tensor, most: tl.tensor) -> tl.tensor:
+    highest = tl.max(most)
+    return tl.where(tl.min(least) == highest, highest, MASKED)
 
 
 @triton.jit(do_not_specialize=["q_len", "k_len", "heads"])

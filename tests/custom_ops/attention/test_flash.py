@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import opweld
 from opweld import scaled_dot_product_attention as attention
-from opweld.custom_ops.attention.flash import call, config
+from opweld.custom_ops.attention.flash import call, config, saved_grads
 from opweld.custom_ops.cases import CASES
 from opweld.custom_ops.runtime import devices
 from opweld.custom_ops.runtime.launch import intercepted_launches
@@ -91,6 +91,33 @@ def test_wide_heads(sizes, dtype, randn, device):
     assert_meets_contract(CASES["flash_attention"], {"q": q, "k": k, "v": v, "mask": randn(1, 1, 20, k_len)})
     totals = {"cu_seqlens_q": torch.tensor([0, 3, 20], device=device), "causal": True}
     assert_meets_contract(CASES["varlen_attention"], {"q": q[0], "k": k[0, :, :20], "v": v[0, :, :20], **totals})
+
+
+WIDE_CALLS = {
+    "causal, with grouped heads": ((2, 3, 1), {"causal": True}),
+    "a window off the grid": ((1, 2, 2), {"window_left": 30, "window_right": 3, "bottom_right": True}),
+    "every option": (
+        (1, 2, 1),
+        {"softcap": 2.0, "dropout_p": 0.3, "alibi_slopes": (2,), "sinks": (2,), "mask": (270,)},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WIDE_CALLS)
+def test_wide_heads_take_their_gradients_from_saved_scores(name, randn, device, monkeypatch):
+    """The scratch memory holds two heads, and starts out as NaN."""
+    (batch, heads, kv_heads), settings = WIDE_CALLS[name]
+    shapes = {"q": (heads, 140, 264), "k": (kv_heads, 270, 264), "v": (kv_heads, 270, 40)}
+    arguments = {key: randn(batch, *shape, dtype=torch.bfloat16) for key, shape in shapes.items()}
+    arguments |= {key: randn(*x, grad=False).abs() / 8 if isinstance(x, tuple) else x for key, x in settings.items()}
+    if "mask" in arguments:
+        arguments["mask"] = arguments["mask"].view(1, 1, 1, -1) > 0.02
+        arguments["noise"] = torch.ops.opweld.dropout_noise(arguments["q"], arguments["k"])
+    made, allocate = [], saved_grads.allocate
+    monkeypatch.setattr(config, "SAVED_BYTES", 2 * 2 * 6 * 128 * 128 * 2)
+    monkeypatch.setattr(saved_grads, "allocate", lambda *sizes: made.append(sizes) or allocate(*sizes).fill_(math.nan))
+    assert_meets_contract(CASES["flash_attention"], arguments)
+    assert made
 
 
 @pytest.mark.parametrize("name", ["flash_attention", "varlen_attention"])

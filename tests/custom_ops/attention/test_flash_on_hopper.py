@@ -7,7 +7,8 @@ import pytest
 import torch
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from opweld.custom_ops.attention.flash import call
+from opweld.custom_ops.attention.flash import call, saved_grads
+from opweld.custom_ops.attention.flash import config as flash_config
 from opweld.custom_ops.attention.flash.hopper import backward, config, forward, narrow
 from opweld.custom_ops.attention.flash.ops import flash_attention
 from opweld.custom_ops.cases import CASES
@@ -44,6 +45,10 @@ def padded_causal_mask(batch, q_len, k_len):
 
 def additive(visible):
     return torch.zeros(visible.shape, dtype=torch.bfloat16).masked_fill(~visible, torch.finfo(torch.bfloat16).min)
+
+
+def bias(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
 
 
 def words(*shape):
@@ -103,6 +108,18 @@ DENSE = {
             "noise": words(2, 1, 330),
         },
     ),
+    "narrow-shared-bias": (
+        {"q_len": 140, "k_len": 256, "sizes": (64, 64), "batch": 3},
+        {"mask": bias(1, 2, 140, 256)},
+    ),
+    "narrow-causal-bias-with-full-blocks": (
+        {"q_len": 264, "k_len": 264, "sizes": (64, 40), "batch": 2},
+        {"mask": bias(2, 1, 264, 264).triu(-100), "causal": True},
+    ),
+    "narrow-bias-that-ends-within-a-block": (
+        {"q_len": 70, "k_len": 72, "sizes": (64, 64)},
+        {"mask": bias(1, 2, 70, 72)},
+    ),
     "padded-keys": ({"q_len": 130, "k_len": 300}, {"mask": torch.arange(300).view(1, 1, 1, -1) < 150}),
     "alibi-dropout": (
         {"q_len": 140, "k_len": 270, "sizes": (64, 128)},
@@ -116,7 +133,7 @@ def check(name, arguments, kernels, device):
     assert_meets_contract(CASES[name], arguments)
     is_narrow = max(arguments[operand].shape[-1] for operand in "qv") <= 64
     mask = arguments.get("mask")
-    is_narrow &= mask is None or mask.shape[2] == 1 or mask.stride(2) == 0
+    is_narrow &= mask is None or mask.shape[2] == 1 or mask.stride(2) == 0 or mask.itemsize == 2
     first = narrow.forward_of_narrow_heads if is_narrow else forward.forward_by_warpgroups
     assert {first, backward.backward_by_warpgroups} <= set(kernels)
 
@@ -130,6 +147,31 @@ def test_dense_batches_meet_the_contract(name, kernels, randn, device):
 def test_a_tile_of_keys_sums_over_a_group_of_query_heads(kernels, randn, device):
     """With tiles enough for the GPU, a key head's group is not split."""
     check("flash_attention", operands(randn, 70, 390, (64, 64), heads=(4, 2)) | {"window_right": 200}, kernels, device)
+
+
+SAVED = {
+    "causal": ({"q_len": 300, "k_len": 300, "batch": 2, "heads": (4, 2)}, {"causal": True}),
+    "full": (
+        {"q_len": 130, "k_len": 270, "sizes": (64, 64), "heads": (5, 5), "dtype": torch.float16},
+        {"softcap": 9.0},
+    ),
+    "after-a-prefix": ({"q_len": 200, "k_len": 328, "sizes": (96, 72)}, {"causal": True, "bottom_right": True}),
+    "rows-that-see-nothing": ({"q_len": 328, "k_len": 200, "heads": (4, 1)}, {"causal": True, "bottom_right": True}),
+    "dropout": ({"q_len": 140, "k_len": 270}, {"softcap": 2.0, "dropout_p": 0.3, "noise": words(1, 2, 410)}),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_dq_from_saved_gradients_meets_the_contract(name, kernels, randn, device, monkeypatch):
+    """The scratch memory holds two or three heads, and starts out as NaN."""
+    monkeypatch.setattr(config, "_SHORTEST_SAVED", 1)
+    monkeypatch.setattr(flash_config, "SAVED_BYTES", 19 * 128 * 128 * 2)
+    monkeypatch.setattr(flash_config, "SAVED_PER_QUERY_BYTE", 1000)
+    allocate = saved_grads.allocate
+    monkeypatch.setattr(saved_grads, "allocate", lambda *arguments: allocate(*arguments).fill_(torch.nan))
+    sizes, settings = SAVED[name]
+    check("flash_attention", operands(randn, **sizes) | settings, kernels, device)
+    assert saved_grads.saved_product in kernels
 
 
 @pytest.mark.parametrize(

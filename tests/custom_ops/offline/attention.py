@@ -58,5 +58,8 @@ def short_varlen():
 CALLS |= {
     "attention-short": ("flash_attention", short, False),
     "attention-padded": ("flash_attention", lambda: short(mask=blank(64, 1, 1, 512, dtype=torch.bool)), False),
+    "attention-bias": ("flash_attention", lambda: short(mask=blank(1, 12, 512, 512)), False),
+    "attention-d512-saved": ("flash_attention", partial(attention, 512, **_CAUSAL), True),
+    "attention-d128-dropout": ("flash_attention", partial(attention, 128, dropout_p=0.1, **_CAUSAL), True),
     "varlen-short": ("varlen_attention", short_varlen, False),
 }

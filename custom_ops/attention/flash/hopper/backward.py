@@ -27,6 +27,7 @@ from opweld.custom_ops.attention.flash.hopper.warp_specialization import (
     specialize_warps,
 )
 from opweld.custom_ops.attention.flash.preprocess import row_state
+from opweld.custom_ops.attention.flash.saved_grads import saved_offset
 from opweld.custom_ops.attention.flash.scores import load_alibi
 from opweld.custom_ops.attention.flash.varlen import padded_start
 from opweld.custom_ops.common.hopper.pipeline import (
@@ -43,6 +44,7 @@ from opweld.custom_ops.common.hopper.wgmma import (
     WGMMA_M,
     acc_layout,
     as_operand,
+    coalesced_layout,
     issue_wgmma,
     positions_in,
     store_rows,
@@ -50,7 +52,7 @@ from opweld.custom_ops.common.hopper.wgmma import (
 )
 
 
-@gluon.jit(do_not_specialize=[*RUN_TIME_SIZES, "total_tiles", "heads_per_split"])
+@gluon.jit(do_not_specialize=[*RUN_TIME_SIZES, "total_tiles", "first_split", "heads_per_split"])
 def backward_by_warpgroups(
     grad_first: tl.tuple,
     grad_second: tl.tuple,
@@ -60,6 +62,7 @@ def backward_by_warpgroups(
     streamed_second: tl.tensor_descriptor,
     streamed_state: tl.tensor_descriptor,
     state: tl.tensor,
+    saved: tl.tensor,
     counter: tl.tensor,
     mask: tl.tuple,
     summary: tl.tuple,
@@ -73,6 +76,7 @@ def backward_by_warpgroups(
     total_tiles: tl.tensor,
     heads: tl.tensor,
     num_queries_per_kv: tl.tensor,
+    first_split: tl.tensor,
     heads_per_split: tl.tensor,
     l2_swizzle: tl.tensor,
     scale: tl.tensor,
@@ -87,14 +91,17 @@ def backward_by_warpgroups(
     BOTTOM_RIGHT: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Tiles of queries are given the row `state`, and tiles of keys `streamed_state`. Either gradient may be None."""
+    """Tiles of queries are given the row `state`, and tiles of keys `streamed_state`. Either gradient may be None.
+
+    Tiles of keys may leave `ds` in `saved`, from which `saved_grads` then takes dQ.
+    """
     own, firsts, seconds = allocate_pipelines(
         (own_first, own_second), (streamed_first, streamed_second), streamed_state, STAGES
     )
     specialize_warps(
         _consume,
         (
-            own, firsts, seconds, grad_first, grad_second, state, segments, heads_per_split, scale,
+            own, firsts, seconds, grad_first, grad_second, state, saved, segments, first_split, heads_per_split, scale,
             mask, summary, slopes,
             Scoring(
                 score_scale, cap_scale, mask_fill, noise, drop_below, keep_scale, bounds, heads, q_len, k_len,
@@ -105,7 +112,7 @@ def backward_by_warpgroups(
         (
             own, firsts, seconds, own_first, own_second, streamed_first, streamed_second, streamed_state, counter,
             summary, bounds, segments, (q_len, k_len, min_diag, max_diag), total_tiles, heads, num_queries_per_kv,
-            heads_per_split, l2_swizzle, BOTTOM_RIGHT, False,
+            first_split, heads_per_split, l2_swizzle, BOTTOM_RIGHT, False,
         ),
     )  # fmt: skip
 
@@ -118,7 +125,9 @@ def _consume(
     grad_first: tl.tuple,
     grad_second: tl.tuple,
     state: tl.tensor,
+    saved: tl.tensor,
     segments: tl.tensor,
+    first_split: tl.tensor,
     heads_per_split: tl.tensor,
     scale: tl.tensor,
     mask: tl.tuple,
@@ -156,8 +165,8 @@ def _consume(
                 qk = hopper.warpgroup_mma_wait(1 if FIRST else 0, deps=[qk_async])
 
                 work, head = read_work(own, stage), read_metadata(firsts, first_stage, HEAD)
-                offs_own = work.own_start + CONSUMER * WGMMA_M + positions_in(qk, 0)
-                offs_streamed = read_metadata(firsts, first_stage, START) + positions_in(qk, 1)
+                own_start, start = work.own_start + CONSUMER * WGMMA_M, read_metadata(firsts, first_stage, START)
+                offs_own, offs_streamed = own_start + positions_in(qk, 0), start + positions_in(qk, 1)
                 lse = _streamed_state(firsts, first_stage, SCORES) if OWNS_KEYS else own_lse
                 offs_m = offs_streamed[None, :] if OWNS_KEYS else offs_own[:, None]
                 offs_n = offs_own[:, None] if OWNS_KEYS else offs_streamed[None, :]
@@ -169,9 +178,11 @@ def _consume(
                     work.batch, head, offs_m, offs_n, extent, DTYPE, not FULL,
                 )  # fmt: skip
                 if scoring.noise is not None:
-                    kept = kept_in(scoring, work, head, offs_own, offs_streamed, OWNS_KEYS)
+                    factors = gl.where(
+                        kept_in(scoring, work, head, own_start, start, p, OWNS_KEYS), scoring.keep_scale, 0.0
+                    )
                 if SECOND:
-                    used = p if scoring.noise is None else gl.where(kept, p, 0.0)
+                    used = p if scoring.noise is None else p * factors
                     second_operand = as_operand(used, DTYPE, SECOND_WIDTH)
                     second_async = hopper.warpgroup_mma(second_operand, second_tile, second_acc, is_async=True)
                 else:
@@ -182,10 +193,14 @@ def _consume(
                     if not SECOND:
                         consumer_release(seconds, block_iter)
                     if scoring.noise is not None:
-                        dp = gl.where(kept, dp * scoring.keep_scale, 0.0)
+                        dp *= factors
                     ds = compute_ds(p, dp, delta, capped, live, scoring.cap_scale, scoring.mask_fill, not FULL)
                     first_operand = as_operand(ds, DTYPE, FIRST_WIDTH)
                     first_async = hopper.warpgroup_mma(first_operand, first_tile, first_acc, is_async=True)
+                    if saved is not None:
+                        saved_head = work.batch * scoring.heads + head - first_split * heads_per_split
+                        corner = saved_offset(saved_head, start, own_start, scoring.q_total, scoring.k_total)
+                        _save(saved + corner, ds.to(DTYPE))
                 if SECOND:
                     second_acc, _ = hopper.warpgroup_mma_wait(1 if FIRST else 0, deps=[second_async, second_operand])
                     consumer_release(seconds, block_iter)
@@ -201,11 +216,21 @@ def _consume(
         if FIRST:
             store_rows(grad_first, *place, HEAD_SIZE, first_acc * scale)
         if SECOND:
-            if scoring.noise is not None:
-                second_acc *= scoring.keep_scale
             store_rows(grad_second, *place, VALUE_SIZE, second_acc)
         tile_iter += 1
         num_blocks, num_mask_blocks = wait_for_work(own, tile_iter)
+
+
+@gluon.jit
+def _save(corner: tl.tensor, ds: tl.tensor) -> None:
+    """Of each 32 queries, a thread stores the eight that it has side by side, so that no value changes threads."""
+    QUERIES: gl.constexpr = ds.shape[1]
+    by_thread = ds.reshape(4, 2, 8, QUERIES // 32, 4, 4, 2).permute(1, 0, 2, 3, 5, 4, 6).reshape(WGMMA_M, QUERIES)
+    tile = gl.convert_layout(by_thread, coalesced_layout(32, 4), assert_trivial=True)
+    rows = positions_in(tile, 0)[:, None]
+    keys = rows // 8 % 4 * 16 + rows // 32 * 8 + rows % 8
+    pointers = corner + (keys * SUMMARY_BLOCK + positions_in(tile, 1)[None, :])
+    gl.store(pointers, tile)
 
 
 @gluon.jit

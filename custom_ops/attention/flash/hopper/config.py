@@ -9,11 +9,11 @@ from torch import Tensor
 from opweld.custom_ops.attention.flash.call import Call, padded_width
 from opweld.custom_ops.attention.flash.config import Problem
 from opweld.custom_ops.attention.flash.varlen import OUTER_SEGMENTS
-from opweld.fake_impls.flash import MAX_HEAD_SIZE
+from opweld.custom_ops.common.tiles import tma_can_read
+from opweld.fake_impls.flash import MAX_HEAD_SIZE, SUMMARY_BLOCK
 
-# Of the output, for each program that finds the row state.
-STATE_VALUES = 4096
 _LONG_RUN = 1024
+_SHORTEST_SAVED = 1024
 
 
 class Tiles(NamedTuple):
@@ -47,10 +47,40 @@ def narrow_tiles(call: Call, *operands: Tensor) -> NarrowTiles | None:
         if min(q_len, k_len) >= (_LONG_RUN if call.is_local else 512):
             return NarrowTiles(128, 128, 2)
         return NarrowTiles(64, 128, 2) if 64 < k_len <= 128 and not call.is_local else NarrowTiles(64, 64, 4)
+    if bias_of(call) is not None:
+        return NarrowTiles(128, 64, 2) if q_len > 64 else NarrowTiles(64, 64, 3)
     # Other calls would spill with larger tiles, and over long runs of keys the small ones read too much.
     sequences = 1 if call.segments is None else max(call.segments - OUTER_SEGMENTS, 1)
     run = min(k_len // sequences, max_diag - min_diag)
     return NarrowTiles(64, 64, 4) if run < _LONG_RUN and not call.reads_dense_mask else None
+
+
+def bias_of(call: Call) -> Tensor | None:
+    """A dense mask of 16-bit numbers that TMA can read, with size 1 where it is broadcast."""
+    mask = call.mask
+    if mask is None or mask.itemsize != 2 or not call.reads_dense_mask or mask.shape[3] != call.arguments["k_len"]:
+        return None
+    distinct = mask[: None if mask.stride(0) else 1, : None if mask.stride(1) else 1]
+    return distinct if tma_can_read(distinct) else None
+
+
+def may_save_ds(call: Call) -> bool:
+    """Whether the kernel of dK visits whole blocks of 128 queries, and saving is quicker than computing again.
+
+    Plain heads of 64 have too little arithmetic for the bytes. At 256 that kernel has no registers to spare.
+    """
+    if call.problem.width > 128 or (call.problem.width < 128 and is_light(call)):
+        return False
+    q_len, k_len, min_diag, max_diag = (call.arguments[name] for name in ("q_len", "k_len", "min_diag", "max_diag"))
+    is_aligned = max_diag >= k_len - 1 or max_diag % SUMMARY_BLOCK == 0
+    return call.mask is None and min_diag <= 1 - q_len and is_aligned and min(q_len, k_len) >= _SHORTEST_SAVED
+
+
+def is_light(call: Call) -> bool:
+    """A boolean mask is read in few blocks, where an additive one may be a bias."""
+    return call.problem.mask_bytes <= 1 and all(
+        call.arguments[name] is None for name in ("cap_scale", "slopes", "noise")
+    )
 
 
 def is_plain(call: Call) -> bool:

@@ -86,7 +86,7 @@ def forward_by_warpgroups(
         ),
         (
             own, keys, values, q, None, k, v, None, counter, summary, bounds, segments,
-            (q_len, k_len, min_diag, max_diag), total_tiles, heads, num_queries_per_kv, 1, l2_swizzle,
+            (q_len, k_len, min_diag, max_diag), total_tiles, heads, num_queries_per_kv, 0, 1, l2_swizzle,
             BOTTOM_RIGHT, True,
         ),
     )  # fmt: skip

@@ -8,17 +8,19 @@ from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from opweld.custom_ops.attention.flash import preprocess
-from opweld.custom_ops.attention.flash.call import Call, mask_argument, padded_width
+from opweld.custom_ops.attention.flash.call import Call, bytes_per_head, mask_argument, padded_width
+from opweld.custom_ops.attention.flash.config import l2_swizzle_heads
 from opweld.custom_ops.attention.flash.hopper import backward, config, forward, narrow, producer
-from opweld.custom_ops.common.hopper.descriptors import with_layout
+from opweld.custom_ops.common.hopper.descriptors import descriptor, with_layout
 from opweld.custom_ops.common.hopper.wgmma import WGMMA_M
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.runtime.launch import contiguous, launch
+from opweld.fake_impls import flash as fake
 from opweld.fake_impls.checks import empty
 
 _REGISTERS_OF_AN_SM = 65536
 _WGMMA_M = WGMMA_M.value
+_ROW_STATE = NVMMASharedLayout(0, 32, rank=1)
 ROWS_PER_TILE = producer.NUM_CONSUMERS.value * _WGMMA_M
 
 
@@ -42,7 +44,8 @@ def attend_with_narrow_heads(
 ) -> None:
     gpu, total_tiles = call.problem.gpu, q.shape[0] * q.shape[1] * call.count_tiles(q.shape[2], tiles.block_m)
     are_uneven = call.is_local or call.mask is not None or call.segments is not None
-    num_warps = tiles.block_m // 16
+    num_warps, bias = tiles.block_m // 16, config.bias_of(call)
+    arguments = _forward_arguments(outputs, call, (q, k, v), tiles.block_m, tiles.block_n)
     _launch(
         narrow.forward_of_narrow_heads,
         call,
@@ -53,7 +56,10 @@ def attend_with_narrow_heads(
         IS_PLAIN=config.is_plain(call),
         num_warps=num_warps,
         maxnreg=min(_REGISTERS_OF_AN_SM // (32 * num_warps * tiles.programs_per_sm), 255) // 8 * 8,
-        **_forward_arguments(outputs, call, (q, k, v), tiles.block_m, tiles.block_n),
+        bias=None if bias is None else descriptor(bias, tiles.block_m, tiles.block_n),
+        sharers=len(q) if bias is not None and len(bias) < len(q) and bias.shape[1] > 1 else None,
+        BIAS_HIDES_ALL=bias is not None and not call.is_local and k.shape[2] % fake.SUMMARY_BLOCK == 0,
+        **(arguments if bias is None else arguments | {"mask": None}),
         **pdl_options(gpu),
     )
 
@@ -76,38 +82,10 @@ def _forward_arguments(
     }
 
 
-def backward_preprocess(
-    call: Call, state: Tensor, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, shifted_lse: Tensor
-) -> tuple[Tensor, ...]:
-    """Fills `state`. Returns a counter for each of the launches that follow, the queries' first."""
-    (batch, heads, q_len, value_size), width = out.shape, padded_width(out.shape[3])
-    counters = tuple(_counter(out) for _ in range(2 if config.dv_tiles(call.problem) is None else 3))
-    block_m = config.STATE_VALUES // width
-    launch(
-        preprocess.backward_preprocess,
-        batch * heads * state.shape[3] // block_m,
-        out.device,
-        state=state,
-        counters=counters,
-        grad_out=call.target(grad_out),
-        grad_lse=contiguous(grad_lse),
-        out=call.target(out),
-        shifted_lse=contiguous(shifted_lse),
-        bounds=call.arguments["bounds"],
-        segments=call.segments,
-        q_total=q_len,
-        heads=heads,
-        VALUE_SIZE=value_size,
-        VALUE_SIZE_PADDED=width,
-        BLOCK_M=block_m,
-    )
-    return counters
-
-
 def differentiate_queries(
     grad_q: Tensor, call: Call, counter: Tensor, state: Tensor, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor
 ) -> None:
-    tiles = config.dq_tiles(call.problem, _is_light(call))
+    tiles = config.dq_tiles(call.problem, config.is_light(call))
     _differentiate(
         (grad_q, None),
         call,
@@ -115,34 +93,50 @@ def differentiate_queries(
         counter,
         (q, grad_out),
         (k, v),
+        q.shape[0] * q.shape[1],
         state=state,
         streamed_state=None,
+        saved=None,
+        first_split=0,
         heads_per_split=1,
         l2_swizzle=call.l2_swizzle,
     )
 
 
 def differentiate_keys(
-    grad_k: Tensor,
-    grad_v: Tensor,
+    grads: Sequence[Tensor],
     call: Call,
     counters: Sequence[Tensor],
     state: Tensor,
-    l2_swizzle: int,
+    heads: range,
+    saved: Tensor | None,
     grad_out: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
 ) -> None:
-    """The gradients have a head for each split of the query heads."""
-    tiles, dv_tiles = config.dk_tiles(call.problem, _is_light(call)), config.dv_tiles(call.problem)
+    """For some query `heads`, counted across the batch. The gradients have a head for each split of those."""
+    (grad_k, grad_v), dv_tiles = grads, config.dv_tiles(call.problem)
+    tiles, heads_per_split = config.dk_tiles(call.problem, config.is_light(call)), q.shape[1] // grad_k.shape[1]
     launches = (
         [(tiles, (grad_k, grad_v))] if dv_tiles is None else [(tiles, (grad_k, None)), (dv_tiles, (None, grad_v))]
     )
-    for (tiles, grads), counter in zip(launches, counters, strict=True):
-        rows = TensorDescriptor(state, [state.numel()], [1], [tiles.streamed], NVMMASharedLayout(0, 32, rank=1))
-        schedule = {"heads_per_split": q.shape[1] // grad_k.shape[1], "l2_swizzle": l2_swizzle}
-        _differentiate(grads, call, tiles, counter, (k, v), (q, grad_out), state=None, streamed_state=rows, **schedule)
+    for (tiles, targets), counter in zip(launches, counters, strict=True):
+        _differentiate(
+            targets,
+            call,
+            tiles,
+            counter,
+            (k, v),
+            (q, grad_out),
+            len(heads) // heads_per_split,
+            state=None,
+            streamed_state=TensorDescriptor(state, [state.numel()], [1], [tiles.streamed], _ROW_STATE),
+            saved=None if targets[0] is None else saved,
+            first_split=heads.start // heads_per_split,
+            heads_per_split=heads_per_split,
+            l2_swizzle=l2_swizzle_heads(call.problem.gpu, bytes_per_head(q, grad_out), 1),
+        )
 
 
 def _differentiate(
@@ -152,14 +146,14 @@ def _differentiate(
     counter: Tensor,
     own: tuple[Tensor, Tensor],
     streamed: tuple[Tensor, Tensor],
+    heads: int,
     **arguments: Any,
 ) -> None:
-    batch, heads, length, _ = next(grad for grad in grads if grad is not None).shape
     grad_first, grad_second = (None if grad is None else call.target(grad) for grad in grads)
     _launch(
         backward.backward_by_warpgroups,
         call,
-        batch * heads * call.count_tiles(length, ROWS_PER_TILE),
+        heads * call.count_tiles(own[0].shape[2], ROWS_PER_TILE),
         counter=counter,
         STAGES=tiles.stages,
         grad_first=grad_first,
@@ -173,12 +167,8 @@ def _differentiate(
     )
 
 
-def _counter(like: Tensor) -> Tensor:
-    return empty(like, (1,), torch.int32)
-
-
 def _zeroed_counter(like: Tensor, is_read: bool) -> Tensor:
-    counter = _counter(like)
+    counter = empty(like, (1,), torch.int32)
     launch(producer.reset_counter, int(is_read), like.device, counter=counter, num_warps=1)
     return counter
 
@@ -187,13 +177,6 @@ def _launch(kernel: Any, call: Call, total_tiles: int, programs_per_sm: int = 1,
     shared = {name: value for name, value in call.arguments.items() if name in kernel.arg_names}
     programs = min(total_tiles, call.problem.gpu.num_sms * programs_per_sm)
     launch(kernel, programs, call.device, **{"total_tiles": total_tiles, "num_warps": 4, **shared, **arguments})
-
-
-def _is_light(call: Call) -> bool:
-    """A boolean mask is read in few blocks, where an additive one may be a bias."""
-    return call.problem.mask_bytes <= 1 and all(
-        call.arguments[name] is None for name in ("cap_scale", "slopes", "noise")
-    )
 
 
 def _descriptor(call: Call, tensor: Tensor, rows: int) -> TensorDescriptor:

@@ -29,10 +29,10 @@ from opweld.custom_ops.common.hopper.wgmma import (
 from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.online_softmax import online_softmax
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
-from opweld.custom_ops.runtime.gluon_internals import barrier
+from opweld.custom_ops.runtime.gluon_internals import barrier, load_by_tma
 
 
-@gluon.jit(do_not_specialize=[*RUN_TIME_SIZES, "total_tiles"])
+@gluon.jit(do_not_specialize=[*RUN_TIME_SIZES, "total_tiles", "sharers"])
 def forward_of_narrow_heads(
     out: tl.tuple,
     lse: tl.tensor,
@@ -40,6 +40,8 @@ def forward_of_narrow_heads(
     q: tl.tensor_descriptor,
     k: tl.tensor_descriptor,
     v: tl.tensor_descriptor,
+    bias: tl.tensor_descriptor,
+    sharers: tl.tensor,
     counter: tl.tensor,
     mask: tl.tuple,
     summary: tl.tuple,
@@ -64,27 +66,30 @@ def forward_of_narrow_heads(
     VALUE_SIZE: tl.constexpr,
     BOTTOM_RIGHT: tl.constexpr,
     IS_PLAIN: tl.constexpr,
+    BIAS_HIDES_ALL: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
     """IS_PLAIN is `config.is_plain`. Such a call has an `l2_swizzle` just if it is causal.
 
-    Without a `counter`, the programs take the tiles in turn.
+    Without a `counter`, the programs take the tiles in turn. A `bias` stands in for the `mask`. If so many `sharers`
+    have one for each head, a head's sequences follow one another, and find it in L2.
     """
     BLOCK_M: gl.constexpr = matrix_shape(q.block_shape)[0]
     BLOCK_N: gl.constexpr = matrix_shape(k.block_shape)[0]
     WIDTH: gl.constexpr = matrix_shape(v.block_shape)[1]
     queries, keys, values = allocate_buffers(q, 2), allocate_buffers(k, 2), allocate_buffers(v, 2)
+    biases = keys if bias is None else allocate_buffers(bias, 2)
     full = allocate_barriers(2, 1)
     gdc_wait_and_launch(USE_GDC)
 
     whole = (q_len, k_len, min_diag, max_diag)
     tile_idx, tile_iter, block_iter = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
     work, blocks = _work_at(
-        tile_idx, total_tiles, heads, l2_swizzle, summary, bounds, segments, whole, BLOCK_M, BLOCK_N, BOTTOM_RIGHT,
-        IS_PLAIN,
+        tile_idx, total_tiles, heads, sharers, l2_swizzle, summary, bounds, segments, whole, BLOCK_M, BLOCK_N,
+        BOTTOM_RIGHT, IS_PLAIN,
     )  # fmt: skip
     start_n, kv_head = _start_of(work, blocks, 0, BLOCK_N, IS_PLAIN), work.head // num_queries_per_kv
-    _load_block(keys, values, full, k, v, work, kv_head, start_n, block_iter, q.block_type.nbytes)
+    _load_block(keys, values, biases, full, k, v, bias, work, kv_head, 0, start_n, block_iter, q.block_type.nbytes)
     _load_queries(queries, full, q, work, tile_iter, block_iter)
     while tile_idx < total_tiles:
         if counter is not None:  # Its answer is needed only in the last step.
@@ -99,21 +104,24 @@ def forward_of_narrow_heads(
             next_start = start_n
             if step + 1 < work.num_blocks:
                 next_start = _start_of(work, blocks, step + 1, BLOCK_N, IS_PLAIN)
-                _load_block(keys, values, full, k, v, work, kv_head, next_start, block_iter + 1, 0)
+                _load_block(
+                    keys, values, biases, full, k, v, bias, work, kv_head, step + 1, next_start, block_iter + 1, 0
+                )
             else:
                 if counter is not None:
                     tile_idx = gl.sum(gl.where(asks, ticket, 0), 0)
                 tile_idx += gl.num_programs(0)
                 if tile_idx < total_tiles:
                     next_work, next_blocks = _work_at(
-                        tile_idx, total_tiles, heads, l2_swizzle, summary, bounds, segments, whole, BLOCK_M, BLOCK_N,
-                        BOTTOM_RIGHT, IS_PLAIN,
+                        tile_idx, total_tiles, heads, sharers, l2_swizzle, summary, bounds, segments, whole, BLOCK_M,
+                        BLOCK_N, BOTTOM_RIGHT, IS_PLAIN,
                     )  # fmt: skip
                     next_start = _start_of(next_work, next_blocks, 0, BLOCK_N, IS_PLAIN)
                     kv_head = next_work.head // num_queries_per_kv
                     _load_block(
-                        keys, values, full, k, v, next_work, kv_head, next_start, block_iter + 1, q.block_type.nbytes
-                    )
+                        keys, values, biases, full, k, v, bias, next_work, kv_head, 0, next_start, block_iter + 1,
+                        q.block_type.nbytes,
+                    )  # fmt: skip
                     _load_queries(queries, full, q, next_work, tile_iter + 1, block_iter + 1)
 
             stage = block_iter & 1
@@ -130,7 +138,8 @@ def forward_of_narrow_heads(
                 p, alpha, row_max, row_sum = online_softmax(qk, score_scale, row_max, row_sum)
             else:
                 p, alpha, row_max, row_sum = block_softmax(
-                    qk, row_max, row_sum, work, work.own_start, start_n, mask, summary, slopes,
+                    qk, row_max, row_sum, work, work.own_start, start_n,
+                    mask if bias is None else (matrix_at(biases, stage),) * (1 + BIAS_HIDES_ALL), summary, slopes,
                     Scoring(
                         score_scale, cap_scale, mask_fill, noise, drop_below, keep_scale, bounds, heads, q_len, k_len,
                         BOTTOM_RIGHT,
@@ -171,6 +180,7 @@ def _work_at(
     tile_idx: tl.tensor,
     total_tiles: tl.tensor,
     heads: tl.tensor,
+    sharers: tl.tensor,
     l2_swizzle: tl.tensor,
     summary: tl.tuple,
     bounds: tl.tensor,
@@ -183,8 +193,11 @@ def _work_at(
 ) -> tuple[WorkTile, tl.tuple]:
     """A tile with nothing to see, or with no queries, has one mask block: some step must load for the next tile."""
     batch, sequence, head, start_m, q_origin, k_origin, extent = locate_tile(
-        tile_idx, total_tiles, heads, 1, l2_swizzle, bounds, segments, whole, BLOCK_M, False, BOTTOM_RIGHT
-    )
+        tile_idx, total_tiles, heads if sharers is None else sharers, 0, 1, l2_swizzle, bounds, segments, whole,
+        BLOCK_M, False, BOTTOM_RIGHT,
+    )  # fmt: skip
+    if sharers is not None:
+        batch, sequence, head, q_origin, k_origin = head, head, batch, head, head
     blocks = find_blocks(summary, batch, head, start_m, extent, BLOCK_M, BLOCK_N, False)
     keys = extent[1] if l2_swizzle is None else _keys_seen(start_m + BLOCK_M - 1, extent[1], extent[3])
     count = gl.cdiv(keys, BLOCK_N) if IS_PLAIN else gl.maximum(blocks[0], 0) + blocks[1]
@@ -215,18 +228,27 @@ def _start_of(
 def _load_block(
     keys: gl.shared_memory_descriptor,
     values: gl.shared_memory_descriptor,
+    biases: gl.shared_memory_descriptor,
     full: gl.shared_memory_descriptor,
     k: tl.tensor_descriptor,
     v: tl.tensor_descriptor,
+    bias: tl.tensor_descriptor,
     work: WorkTile,
     kv_head: tl.tensor,
+    step: tl.tensor,
     start_n: tl.tensor,
     block_iter: tl.tensor,
     QUERY_BYTES: tl.constexpr,
 ) -> None:
     """A tile's queries arrive with its first block."""
     stage, place = block_iter & 1, (work.k_origin, kv_head, work.k_len)
-    mbarrier.expect(full.index(stage), QUERY_BYTES + k.block_type.nbytes + v.block_type.nbytes)
+    BYTES: gl.constexpr = QUERY_BYTES + k.block_type.nbytes + v.block_type.nbytes
+    if bias is not None and step < work.num_mask_blocks:
+        mbarrier.expect(full.index(stage), BYTES + bias.block_type.nbytes)
+        record = gl.minimum(work.batch, bias.shape[0] - 1), gl.minimum(work.head, bias.shape[1] - 1)
+        load_by_tma(bias, [record[0], record[1], work.own_start, start_n], full.index(stage), biases.index(stage))
+    else:
+        mbarrier.expect(full.index(stage), BYTES)
     load_rows(k, place, start_n, full.index(stage), keys.index(stage))
     load_rows(v, place, start_n, full.index(stage), values.index(stage))
 

@@ -96,6 +96,7 @@ def locate_tile(
     tile_idx: tl.tensor,
     total_tiles: tl.tensor,
     heads: tl.tensor,
+    first_split: tl.tensor,
     heads_per_split: tl.tensor,
     l2_swizzle: tl.tensor,
     bounds: tl.tensor,
@@ -108,6 +109,7 @@ def locate_tile(
     """The fields of a WorkTile that follow its counts, with the last four as one extent."""
     num_tiles = count_tiles(whole[1] if OWNS_KEYS else whole[0], segments, OWN_BLOCK)
     flat_split, rank = schedule_tile(tile_idx, total_tiles, num_tiles, l2_swizzle)
+    flat_split += first_split
     batch, first_head = flat_split * heads_per_split // heads, flat_split * heads_per_split % heads
     own_start = (rank if OWNS_KEYS else num_tiles - 1 - rank) * OWN_BLOCK
     sequence, q_origin, k_origin, extent = batch, batch, batch, whole
@@ -136,6 +138,7 @@ def produce(
     total_tiles: tl.tensor,
     heads: tl.tensor,
     num_queries_per_kv: tl.tensor,
+    first_split: tl.tensor,
     heads_per_split: tl.tensor,
     l2_swizzle: tl.tensor,
     BOTTOM_RIGHT: tl.constexpr,
@@ -153,8 +156,8 @@ def produce(
     tile_idx, tile_iter, block_iter = gl.program_id(0), 0, 0
     while tile_idx < total_tiles:
         batch, sequence, first_head, own_start, q_origin, k_origin, extent = locate_tile(
-            tile_idx, total_tiles, heads, heads_per_split, l2_swizzle, bounds, segments, whole, OWN_BLOCK, OWNS_KEYS,
-            BOTTOM_RIGHT,
+            tile_idx, total_tiles, heads, first_split, heads_per_split, l2_swizzle, bounds, segments, whole, OWN_BLOCK,
+            OWNS_KEYS, BOTTOM_RIGHT,
         )  # fmt: skip
         if own_start < (extent[1] if OWNS_KEYS else extent[0]):
             num_full_blocks, num_mask_blocks = 0, 0

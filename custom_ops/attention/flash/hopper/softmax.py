@@ -50,10 +50,12 @@ def block_softmax(
     offs_m, offs_n, extent = start_m + positions_in(qk, 0), start_n + positions_in(qk, 1), extent_of(work)
     alibi = load_alibi(slopes, work.sequence, work.head, start_m, extent, False, scoring.BOTTOM_RIGHT)
     if is_masked:
+        IS_SHARED: gl.constexpr = mask is not None and len(mask) <= 2
         p, alpha, row_max, row_sum = softmax_step(
-            qk, row_max, row_sum, scoring.score_scale, scoring.cap_scale, alibi, mask, scoring.mask_fill,
-            load_shifts(summary, work.batch, work.head, offs_m, extent)[:, None], work.batch, work.head,
-            offs_m[:, None], offs_n[None, :], extent, dtype, True,
+            qk, row_max, row_sum, scoring.score_scale, scoring.cap_scale, alibi,
+            (mask[0].load(qk.type.layout),) * len(mask) if IS_SHARED else mask,
+            scoring.mask_fill, load_shifts(summary, work.batch, work.head, offs_m, extent)[:, None], work.batch,
+            work.head, offs_m[:, None], offs_n[None, :], extent, dtype, True,
         )  # fmt: skip
     else:
         p, alpha, row_max, row_sum = softmax_step(
@@ -61,7 +63,7 @@ def block_softmax(
             work.head, offs_m[:, None], offs_n[None, :], extent, dtype, False,
         )  # fmt: skip
     if scoring.noise is not None:
-        p = gl.where(kept_in(scoring, work, work.head, offs_m, offs_n, False), p, 0.0)
+        p = gl.where(kept_in(scoring, work, work.head, start_m, start_n, p, False), p, 0.0)
     return p, alpha, row_max, row_sum
 
 
@@ -92,13 +94,22 @@ def finish_rows(
 
 @gluon.jit
 def kept_in(
-    scoring: Scoring, work: WorkTile, head: tl.tensor, own: tl.tensor, streamed: tl.tensor, OWNS_KEYS: tl.constexpr
+    scoring: Scoring,
+    work: WorkTile,
+    head: tl.tensor,
+    own: tl.tensor,
+    streamed: tl.tensor,
+    like: tl.tensor,
+    OWNS_KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """Which probabilities dropout keeps, given the positions of a tile's rows and columns."""
+    """Which probabilities dropout keeps, given the positions of a tile's first row and first column."""
     totals, origins = (scoring.q_total, scoring.k_total), (work.q_origin, work.k_origin)
     query_noise, key_noise = find_words(
         scoring.noise, work.batch * scoring.heads + head, totals, origins, scoring.bounds
     )
-    own_words = load_words(key_noise if OWNS_KEYS else query_noise, own, work.k_len if OWNS_KEYS else work.q_len)
-    words = load_words(query_noise if OWNS_KEYS else key_noise, streamed, work.q_len if OWNS_KEYS else work.k_len)
+    own_noise, noise = (key_noise, query_noise) if OWNS_KEYS else (query_noise, key_noise)
+    own_len, length = (work.k_len, work.q_len) if OWNS_KEYS else (work.q_len, work.k_len)
+    # From the tile's corner, a thread's addresses differ by constants.
+    own_words = load_words(own_noise + own, positions_in(like, 0), own_len - own)
+    words = load_words(noise + streamed, positions_in(like, 1), length - streamed)
     return is_kept(own_words, words, scoring.drop_below)
