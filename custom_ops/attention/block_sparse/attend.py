@@ -7,6 +7,7 @@ from opweld.custom_ops.attention.block_sparse.block_list import load_length, loc
 from opweld.custom_ops.attention.flash.scores import load_mask
 from opweld.custom_ops.common.numerics import INFINITY
 from opweld.custom_ops.common.online_softmax import absorb_last_tile, absorb_tile, empty_state, finalize
+from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.common.tensor_cores import score
 from opweld.custom_ops.common.tiles import load_tile, store_tile
 
@@ -43,7 +44,9 @@ def attend_to_blocks(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
+    USE_GDC: tl.constexpr,
 ) -> None:
+    gdc_wait_and_launch(USE_GDC)
     num_m_blocks = tl.cdiv(q_len, BLOCK_M)
     flat_head, start_m = tl.program_id(0) // num_m_blocks, tl.program_id(0) % num_m_blocks * BLOCK_M
     batch, head = flat_head // heads, flat_head % heads

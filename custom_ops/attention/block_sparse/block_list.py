@@ -7,6 +7,7 @@ order. So only the very last tile can be partial, and programs that run together
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.common.tiles import address_4d
 
 
@@ -27,7 +28,6 @@ def locate_list(block_lists: tl.tensor, row: tl.tensor, k_len: tl.tensor, KEY_BL
 @triton.jit(do_not_specialize=["heads", "q_blocks", "entries", "k_len"])
 def list_blocks(
     block_lists: tl.tensor,
-    marks: tl.tensor,
     sabi: tl.tuple,
     k_lengths: tl.tuple,
     heads: tl.tensor,
@@ -36,28 +36,24 @@ def list_blocks(
     k_len: tl.tensor,
     KEY_BLOCK: tl.constexpr,
     STEP: tl.constexpr,
+    USE_GDC: tl.constexpr,
 ) -> None:
-    """A program marks the blocks that one row lists, and then collects the marked ones."""
+    """A program collects the blocks that one row lists, STEP of them at a time."""
+    gdc_wait_and_launch(USE_GDC)
     row, lanes = tl.program_id(0), tl.arange(0, STEP)
     batch, head = row // q_blocks // heads, row // q_blocks % heads
     length = load_length(k_lengths, batch, k_len)
     blocks = tl.cdiv(length, KEY_BLOCK)
-    marks += row.to(tl.int64) * tl.cdiv(k_len, KEY_BLOCK)
     block_list = locate_list(block_lists, row, k_len, KEY_BLOCK)
-
-    for first in range(0, blocks, STEP):
-        tl.store(marks + first + lanes, 0, first + lanes < blocks)
-    tl.debug_barrier()
-    for first in range(0, entries, STEP):
-        is_entry = first + lanes < entries
-        listed = tl.load(address_4d(sabi, batch, head, row % q_blocks, first + lanes), is_entry, 0).to(tl.int64)
-        tl.store(marks + listed, 1, is_entry & (listed >= 0) & (listed < blocks))
-    tl.debug_barrier()
 
     collected, keys = tl.zeros((), tl.int32), tl.zeros((STEP,), tl.int32)
     for first in range(0, blocks, STEP):
-        block = first + lanes
-        kept = tl.load(marks + block, block < blocks, 0).to(tl.int32)
+        block, kept = first + lanes, tl.zeros((STEP,), tl.int32)
+        for start in range(0, entries, STEP):
+            is_entry = start + lanes < entries
+            listed = tl.load(address_4d(sabi, batch, head, row % q_blocks, start + lanes), is_entry, 0).to(tl.int64)
+            inside = is_entry & (listed >= first) & (listed < tl.minimum(first + STEP, blocks))
+            kept |= (tl.histogram((listed - first).to(tl.int32), STEP, inside) > 0).to(tl.int32)
         tl.store(block_list + collected + tl.cumsum(kept, 0), block, kept != 0)
         collected += tl.sum(kept)
         keys += kept * tl.minimum(length - block * KEY_BLOCK, KEY_BLOCK)

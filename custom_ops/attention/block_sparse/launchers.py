@@ -9,6 +9,7 @@ from opweld.custom_ops.attention.block_sparse import attend, block_list, config
 from opweld.custom_ops.attention.flash.call import head_widths, padded_width, uses_tma
 from opweld.custom_ops.attention.flash.config import Problem
 from opweld.custom_ops.common.numerics import LOG2_E
+from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.tiles import tile_source
 from opweld.custom_ops.runtime.devices import device_info
 from opweld.custom_ops.runtime.launch import ceil_div, launch, strided
@@ -67,19 +68,20 @@ def blitz_sparse_attention(
         num_stages=tiles.num_stages,
         maxnreg=tiles.maxnreg,
         **head_widths(head_size, value_size),
+        **pdl_options(gpu),
     )
 
 
 def _block_lists(sabi: Tensor, k_lengths: Tensor | None, batch: int, heads: int, k_len: int, k_block: int) -> Tensor:
     _, _, q_blocks, entries = sabi.shape
     rows, k_blocks = batch * heads * q_blocks, ceil_div(k_len, k_block)
+    step = config.listing_step(k_blocks)
     block_lists = empty(sabi, (rows, 1 + k_blocks), torch.int32)
     launch(
         block_list.list_blocks,
         rows,
         sabi.device,
         block_lists=block_lists,
-        marks=empty(sabi, (rows, k_blocks), torch.int8),
         sabi=strided(sabi),
         k_lengths=strided(k_lengths),
         heads=heads,
@@ -87,7 +89,8 @@ def _block_lists(sabi: Tensor, k_lengths: Tensor | None, batch: int, heads: int,
         entries=entries,
         k_len=k_len,
         KEY_BLOCK=k_block,
-        STEP=config.BLOCKS_PER_LISTING_STEP,
-        num_warps=2,
+        STEP=step,
+        num_warps=ceil_div(step, 64),
+        **pdl_options(device_info(sabi.device)),
     )
     return block_lists

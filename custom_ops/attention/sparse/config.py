@@ -34,8 +34,8 @@ class BackwardTiles:
 
 BACKWARD_SCRATCH_BYTES = 512 << 20
 
-# The producer has four more warps. The twelve start with equal shares of the registers, and then trade them.
-WARPGROUPS = Tiles(64, 64, 8, 2, maxnreg=168)
+# Two more warpgroups join. The three start with equal shares of the registers, and then trade them.
+WARPGROUPS = Tiles(64, 64, 4, 2, maxnreg=168)
 
 
 def tiles_of(

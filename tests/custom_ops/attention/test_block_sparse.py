@@ -71,7 +71,7 @@ def test_a_ragged_batch_never_reads_its_padding(masked, device):
 
 
 def test_a_row_is_a_set(device, monkeypatch):
-    monkeypatch.setattr(config, "BLOCKS_PER_LISTING_STEP", 2)
+    monkeypatch.setattr(config, "listing_step", lambda blocks: 2)
     q, k, v = operands(device, 1, 1, 1, 5, 600)
 
     def attend(row, dtype):
