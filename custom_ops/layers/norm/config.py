@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from opweld.custom_ops.runtime.devices import DeviceInfo
 from opweld.custom_ops.runtime.launch import power_of_two_above
 
-# Rows up to these widths are held in registers and read once. Wider ones are read again after a statistics pass.
+# Rows up to these widths are held in registers and read once. Wider ones are read again: from L2 in forward.
 WIDEST_FORWARD_ROW = 16384
 WIDEST_BACKWARD_ROW = 8192
 WIDE_ROW_CHUNK = 4096
@@ -26,7 +26,9 @@ class NormTiles:
 
 
 def forward_tiles(N: int, modulated: bool) -> NormTiles:
-    block_n = power_of_two_above(N) if N <= WIDEST_FORWARD_ROW else WIDE_ROW_CHUNK
+    if N > WIDEST_FORWARD_ROW:
+        return NormTiles(1, WIDE_ROW_CHUNK, 4)
+    block_n = power_of_two_above(N)
     block_m = min(max(2048 // block_n, 1), 64)
     # A modulated layer norm has more arithmetic than its bytes hide, unless fewer warps repeat the reductions.
     elements_per_warp = 1024 if modulated else 512

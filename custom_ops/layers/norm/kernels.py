@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from opweld.custom_ops.common.activations.pointwise import value_and_slope
+from opweld.custom_ops.common.lookback import await_row, publish
 from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.common.quantization import store_quantized
 from opweld.custom_ops.common.tiles import address_2d, address_3d, load_float
@@ -83,7 +84,7 @@ def _mean(total: tl.tensor, N: tl.tensor) -> tl.tensor:
     return tl.div_rn(total, tl.cast(N, tl.float32))
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit(do_not_specialize=["M", "lag"])
 def norm_forward(
     out: tl.tensor,
     out_scales: tl.tensor,
@@ -98,6 +99,8 @@ def norm_forward(
     scale: tl.tuple,
     shift: tl.tuple,
     stats: tl.tensor,
+    words: tl.tensor,
+    lag: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     eps: tl.tensor,
@@ -110,12 +113,21 @@ def norm_forward(
     Q: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    BLOCK_CHUNKS: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
+    """A wide row has a program for each chunk, and either the `words` of a look-back or `stats`."""
     gdc_wait_and_launch(USE_GDC)
-    num_pid_n = 1 if stats is None else tl.cdiv(N, BLOCK_N)
-    offs_m = (tl.program_id(0) // num_pid_n).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    offs_n = tl.program_id(0) % num_pid_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    pid, num_pid_n = tl.program_id(0), 1 if stats is None and words is None else tl.cdiv(N, BLOCK_N)
+    if words is not None:
+        if pid < tl.num_programs(0) - lag:
+            deviations, mean = _load_chunk(x, x_gate, residual, N, CENTER, BLOCK_N)
+            publish(words, mean, tl.sum(deviations * deviations))
+        pid -= lag
+        if pid < 0:
+            return
+    offs_m = (pid // num_pid_n).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    offs_n = pid % num_pid_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     mask = (offs_m < M) & (offs_n < N)
 
     values = _load_input(x, x_gate, residual, offs_m, offs_n, mask)
@@ -124,7 +136,11 @@ def norm_forward(
     w = _load_weight(weight, weight_offset, offs_n, N)
     if residual is not None:
         tl.store(residual_out + offs_m * N + offs_n, values, mask)
-    x_hat, _ = _standardize(values, stats, offs_m, M, mask, N, eps, CENTER)
+    if words is None:
+        x_hat, _ = _standardize(values, stats, offs_m, M, mask, N, eps, CENTER)
+    else:
+        row_mean, rstd = _awaited_stats(words, pid // num_pid_n, N, eps, CENTER, BLOCK_N, BLOCK_CHUNKS)
+        x_hat = (values.to(tl.float32) - row_mean) * rstd
     if ROUND_BEFORE_WEIGHT:
         x_hat = x_hat.to(values.dtype).to(tl.float32)
     y = x_hat * w
@@ -204,6 +220,43 @@ def norm_backward(
 
 
 @triton.jit
+def _load_chunk(
+    x: tl.tuple, x_gate: tl.tuple, residual: tl.tuple, N: tl.tensor, CENTER: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's chunk less its own mean, and that mean."""
+    row, start_n = tl.program_id(0) // tl.cdiv(N, BLOCK_N), tl.program_id(0) % tl.cdiv(N, BLOCK_N) * BLOCK_N
+    offs_n = start_n + tl.arange(0, BLOCK_N)
+    values, mean = _load_input(x, x_gate, residual, row, offs_n, offs_n < N), tl.zeros((), tl.float32)
+    if CENTER:
+        values, means = _centered(values, offs_n < N, tl.minimum(N - start_n, BLOCK_N))
+        mean = tl.sum(means)
+    return values.to(tl.float32), mean
+
+
+@triton.jit
+def _awaited_stats(
+    words: tl.tensor,
+    row: tl.tensor,
+    N: tl.tensor,
+    eps: tl.tensor,
+    CENTER: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_CHUNKS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A row's mean and rstd, as `merge_moments` finds them."""
+    means, squares = await_row(words, row, tl.cdiv(N, BLOCK_N), BLOCK_CHUNKS)
+    mean = 0.0
+    if CENTER:
+        offs_chunk = tl.arange(0, BLOCK_CHUNKS)
+        sizes = tl.maximum(_chunk_size(offs_chunk, N, BLOCK_N), 0).to(tl.float32)
+        first_mean = tl.sum(tl.where(offs_chunk == 0, means, 0.0))
+        mean = first_mean + _mean(tl.sum(sizes * (means - first_mean)), N)
+        shifts = tl.where(sizes > 0, means - mean, 0.0)
+        squares += sizes * shifts * shifts
+    return mean, tl.rsqrt(_mean(tl.sum(squares), N) + eps)
+
+
+@triton.jit
 def chunk_moments(
     moments: tl.tensor,
     x: tl.tuple,
@@ -228,17 +281,12 @@ def chunk_moments(
     row, start_n = tl.program_id(0) // num_chunks, tl.program_id(0) % num_chunks * BLOCK_N
     offs_n = start_n + tl.arange(0, BLOCK_N)
     mask = offs_n < N
-    values = _load_input(x, x_gate, residual, row, offs_n, mask)
-    mean, c1, wdy_sum = 0.0, 0.0, 0.0
+    values, mean = _load_chunk(x, x_gate, residual, N, CENTER, BLOCK_N)
+    c1, wdy_sum = 0.0, 0.0
     if grad is not None:
         wdy = load_float(address_2d(grad, row, offs_n), mask) * _load_weight(weight, weight_offset, offs_n, N)
         if ACTIVATION is not None:
             wdy *= value_and_slope(_load_grouped(gate, row, offs_n, mask), ACTIVATION)[0]
-    if CENTER:
-        values, means = _centered(values, mask, tl.minimum(N - start_n, BLOCK_N))
-        mean = tl.sum(means)
-    values = values.to(tl.float32)
-    if grad is not None:
         c1 = tl.sum(wdy * values)
         if CENTER:
             wdy_sum = tl.sum(wdy)

@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from opweld.custom_ops.common.lookback import lookback_arguments, most_chunks
 from opweld.custom_ops.common.pdl import pdl_options
 from opweld.custom_ops.common.quantization import Quantization
 from opweld.custom_ops.layers.norm import config, kernels
@@ -115,9 +116,15 @@ def normalize(
     num_pid_n = ceil_div(N, tiles.block_n)
     operands = _operands(x, N, weight, eps, weight_offset, center, gate, activation)
     operands |= {"residual": strided_rows(residual, N), "x_gate": _grouped_rows(x_gate, x.shape)}
+    wide: dict[str, Any] = dict.fromkeys(("stats", "words", "lag", "BLOCK_CHUNKS"))
+    if num_pid_n > most_chunks(tiles.num_warps):
+        wide["stats"] = _wide_row_stats(x, M, grad=None, **operands)
+    elif num_pid_n > 1:
+        chunk_bytes = tiles.block_n * sum(read.itemsize for read in (x, residual) if read is not None)
+        wide |= lookback_arguments(x, M, num_pid_n, chunk_bytes, tiles.num_warps)
     launch(
         kernels.norm_forward,
-        ceil_div(M, tiles.block_m) * num_pid_n,
+        ceil_div(M, tiles.block_m) * num_pid_n + (wide["lag"] or 0),
         x.device,
         out=out,
         out_scales=quantized and quantized.scales,
@@ -130,7 +137,7 @@ def normalize(
         shift=_grouped_rows(shift, x.shape),
         scale_offset=scale_offset,
         **pdl_options(device_info(x.device)),
-        stats=_wide_row_stats(x, M, grad=None, **operands) if num_pid_n > 1 else None,
+        **wide,
         M=M,
         ROUND_BEFORE_WEIGHT=round_before_weight,
         BLOCK_M=tiles.block_m,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from opweld.custom_ops.common.lookback import most_chunks
 from opweld.custom_ops.common.matrices import Matrices
 from opweld.custom_ops.runtime.devices import DeviceInfo
 from opweld.custom_ops.runtime.launch import ceil_div
@@ -13,6 +14,8 @@ SMALLEST_TILE = 2048
 # The step along a split of a row. It is small so that one row gives many splits.
 SPLIT_TILE = 4096
 MAX_SPLITS = 128
+# Of a row that takes a look-back.
+CHUNK, CHUNK_WARPS = 4096, 4
 # Along any dimension but the last, this many rows side by side make accesses of 64 bytes or more.
 CROSSED_ROWS = 32
 
@@ -28,6 +31,10 @@ class SoftmaxTiles:
     @property
     def num_warps(self) -> int:
         return min(max(self.block_m * self.block_n // 512, 1), 16)
+
+
+def takes_lookback(matrices: Matrices) -> bool:
+    return LARGEST_TILE < matrices.columns.size <= CHUNK * most_chunks(CHUNK_WARPS) and not matrices.is_crossed
 
 
 def tiles_for(gpu: DeviceInfo, matrices: Matrices, bytes_per_element: int) -> SoftmaxTiles:

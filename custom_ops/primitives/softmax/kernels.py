@@ -9,11 +9,12 @@ Results come from `tl.exp`, which keeps subnormal probabilities as torch does.
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.lookback import await_row, publish
 from opweld.custom_ops.common.matrices import address, locate_row_block, locate_tile, tiles_over
 from opweld.custom_ops.common.numerics import INFINITY, LOG2_E
-from opweld.custom_ops.common.online_softmax import online_softmax
+from opweld.custom_ops.common.online_softmax import online_softmax, shifted_exp
+from opweld.custom_ops.common.pdl import gdc_wait_and_launch
 from opweld.custom_ops.common.split_kv import combine_stats, load_stats, store_stats
-from opweld.custom_ops.common.tiles import load_float
 
 
 @triton.jit
@@ -25,16 +26,19 @@ def _load(
     offs_m: tl.tensor,
     offs_n: tl.tensor,
     DTYPE: tl.constexpr,
+    IS_LAST_READ: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Tiles of both operands, padded with what adds nothing to a sum."""
+    EVICTION: tl.constexpr = "evict_first" if IS_LAST_READ else ""
     inside = (offs_m < sizes[0]) & (offs_n < sizes[1])
-    values = load_float(address(x, sizes, matrix, offs_m, offs_n), inside)
+    values = tl.load(address(x, sizes, matrix, offs_m, offs_n), inside, 0.0, eviction_policy=EVICTION).to(tl.float32)
     if x[0].dtype.element_ty != DTYPE:
         values = values.to(DTYPE).to(tl.float32)
     if grad is None:
         values, grads = tl.where(inside, values, -INFINITY), 0.0
     else:
-        grads = load_float(address(grad, sizes, matrix, offs_m, offs_n), inside)
+        grads = tl.load(address(grad, sizes, matrix, offs_m, offs_n), inside, 0.0, eviction_policy=EVICTION)
+        grads = grads.to(tl.float32)
     return values, grads
 
 
@@ -51,6 +55,49 @@ def softmax_in_registers(
     else:
         result = values * (grads - tl.sum(values * grads, 1, keep_dims=True))
     tl.store(address(out, sizes, matrix, offs_m, offs_n), result, inside)
+
+
+@triton.jit
+def _locate_chunk(chunk: tl.tensor, sizes: tl.tuple, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    chunks = tiles_over(sizes[1], BLOCK_N)
+    matrix, offs_m = locate_row_block(chunk // chunks, sizes, 1)
+    return matrix, offs_m, chunk % chunks * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+
+
+@triton.jit(do_not_specialize=["lag"])
+def softmax_with_lookback(
+    out: tl.tuple,
+    x: tl.tuple,
+    grad: tl.tuple,
+    words: tl.tensor,
+    sizes: tl.tuple,
+    lag: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    BLOCK_CHUNKS: tl.constexpr,
+    USE_GDC: tl.constexpr,
+) -> None:
+    """For wide rows along the last dimension."""
+    DTYPE: tl.constexpr = out[0].dtype.element_ty
+    gdc_wait_and_launch(USE_GDC)
+    if tl.program_id(0) < tl.num_programs(0) - lag:
+        values, grads = _load(x, grad, sizes, *_locate_chunk(tl.program_id(0), sizes, BLOCK_N), DTYPE)
+        if grad is None:
+            chunk_max = tl.max(values)
+            publish(words, chunk_max, tl.sum(shifted_exp(values, chunk_max, LOG2_E)))
+        else:
+            publish(words, tl.sum(values * grads), tl.zeros((), tl.float32))
+    if tl.program_id(0) >= lag:
+        chunk, chunks = tl.program_id(0) - lag, tiles_over(sizes[1], BLOCK_N)
+        matrix, offs_m, offs_n = _locate_chunk(chunk, sizes, BLOCK_N)
+        values, grads = _load(x, grad, sizes, matrix, offs_m, offs_n, DTYPE, True)
+        firsts, seconds = await_row(words, chunk // chunks, chunks, BLOCK_CHUNKS)
+        if grad is None:
+            maxes = tl.where(tl.arange(0, BLOCK_CHUNKS) < chunks, firsts, -INFINITY)
+            _, row_max, row_sum = combine_stats(maxes, seconds, None)
+            result = tl.exp(values - row_max) * (1 / row_sum)
+        else:
+            result = values * (grads - tl.sum(firsts))
+        tl.store(address(out, sizes, matrix, offs_m, offs_n), result, offs_n < sizes[1], eviction_policy="evict_first")
 
 
 @triton.jit(do_not_specialize=["num_splits"])

@@ -29,7 +29,8 @@ CALLS = {
     "dot-e4m3": ("dot", partial(dot, torch.float8_e4m3fn), False),
     "softmax": ("softmax", partial(softmax, 8, 4096), False),
     "softmax-wide": ("softmax", partial(softmax, 132, 32768), True),
-    "softmax-split": ("softmax", partial(softmax, 2, 32768), False),
+    "softmax-across": ("softmax", partial(softmax, 132, 2048, 32, dim=1), True),
+    "softmax-split": ("softmax", partial(softmax, 2, 1 << 20), False),
     "embedding": ("embedding", embedding, True),
     "nms": ("nms_padded", boxes, False),
 }

@@ -19,11 +19,11 @@ TWO_SMS = devices.H100._replace(num_sms=2)
     [
         ((7, 100), -1, devices.H100),
         ((7, 16500), -1, devices.H100),
-        ((7, 33000), -1, TWO_SMS),
+        ((6, 530_000), -1, TWO_SMS),
         ((2, 1100, 40), 1, devices.H100),
         ((2, 1100, 40), 1, TWO_SMS),
     ],
-    ids=["registers", "split", "walked", "split across", "walked across"],
+    ids=["registers", "look-back", "walked", "split across", "walked across"],
 )
 def test_softmax_of_masked_and_broken_rows(shape, dim, stand_in, randn, monkeypatch):
     monkeypatch.setattr(devices, "stand_in", stand_in)
@@ -42,7 +42,7 @@ def test_softmax_casts_its_input_first(randn):
     assert_close(opweld.softmax(x.long(), 1, torch.float32), x.long().softmax(1, torch.float32))
 
 
-@pytest.mark.parametrize("width", [100, 16500], ids=["registers", "split"])
+@pytest.mark.parametrize("width", [100, 16500], ids=["registers", "look-back"])
 def test_softmax_keeps_subnormal_probabilities(width, device):
     """A GPU's `exp2` would flush them, and their logarithm would be -inf."""
     x = torch.full((width,), -90.0, device=device)
