@@ -97,13 +97,17 @@ def chunk_bwd_dqkvg(
     b_dg_cumsum -= tl.sum(tl.where(i < j, pairs, 0.0), 1) * k_scale
     keys_in_queries, queries_in_keys = keys_in_queries.to(DTYPE), queries_in_keys.to(DTYPE)
 
-    # Through the entering and the leaving state.
+    # Through the entering and the leaving state. Kept in registers from part to part, q and k would spill.
+    b_q = load_tile(q, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
+    b_k = load_tile(k, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
     acc = _dot_state(do, h, i_b, i_h, i_c, start_t, eos, K, V, BLOCK_T, BLOCK_K, BLOCK_V, PRECISION)
     acc *= decay_of(b_g)[:, None]
     b_dg_cumsum += tl.sum(acc * b_q, 1) * (scale * q_scale)
     acc = accumulate(keys_in_queries, b_k, PRECISION, acc) * scale
     store_tile(dq, i_b, i_h, start_t, eos, K, l2norm_backward(acc, b_q, q_scale, USE_L2NORM))
 
+    b_q = load_tile(q, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
+    b_k = load_tile(k, i_b, i_h // G, start_t, 0, eos, K, BLOCK_T, BLOCK_K)
     acc = _dot_state(derr, h, i_b, i_h, i_c, start_t, eos, K, V, BLOCK_T, BLOCK_K, BLOCK_V, PRECISION)
     predicted = tl.sum(acc * b_k, 1) * k_scale * decay_of(b_g)
     b_dbeta -= predicted

@@ -266,6 +266,7 @@ class _Chunked(_Call):
             h=None if h is None else strided(h.mT),
             h0=strided(h0),
             v=self._rows(self.v, self.tiles.scan.block_v),
+            **pdl_options(self.gpu),
             **self.scanning,
         )
 
@@ -308,6 +309,7 @@ class _Chunked(_Call):
             dh=strided(dh.mT),
             dht=strided(dht),
             do=self._rows(do, self.tiles.scan.block_v),
+            **pdl_options(self.gpu),
             **self.scanning | {"NUM_STAGES": config.backward_scan_stages(self.tiles, self.per_channel, dh.dtype)},
         )
 

@@ -10,6 +10,7 @@ With a decay for each channel, q and k come decayed, and the keys that write to 
 import triton
 import triton.language as tl
 
+from opweld.custom_ops.common.pdl import gdc_wait_and_launch, wait_for_previous
 from opweld.custom_ops.common.tensor_cores import accumulate, awaited, dot, score
 from opweld.custom_ops.common.tiles import address_4d, load_tile
 from opweld.custom_ops.linear_attention.delta.chunks import BETA_KH, BETA_V, DECAY_QH, DECAY_V_NEW, load_factors
@@ -67,8 +68,10 @@ def chunk_fwd_h(
     BLOCK_V: tl.constexpr,
     NUM_STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    USE_GDC: tl.constexpr,
 ) -> None:
     """For backward, `h` gets the state that enters each chunk, and `out` gets v_new in place of the outputs."""
+    gdc_wait_and_launch(USE_GDC)
     i_n, i_h, start_v = locate_state_tile(HV, V, BLOCK_V)
     i_b, bos, eos, boh = sequence_bounds(i_n, cu_seqlens, T, BLOCK_T)
     offs_k, offs_v, mask, offs_chunk = _axes(start_v, K, V, BLOCK_T, BLOCK_K, BLOCK_V)
@@ -219,8 +222,13 @@ def chunk_bwd_dh(
     BLOCK_V: tl.constexpr,
     NUM_STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    USE_GDC: tl.constexpr,
 ) -> None:
-    """Stores the gradients of the state that leaves each chunk, and of err."""
+    """Stores the gradients of the state that leaves each chunk, and of err.
+
+    It must follow `chunk_fwd_h`, whose results it does not need. Either scan can leave half of the GPU idle, so this
+    one waits for that one only at its end.
+    """
     DTYPE: tl.constexpr = derr[0].dtype.element_ty
     i_n, i_h, start_v = locate_state_tile(HV, V, BLOCK_V)
     i_b, bos, eos, boh = sequence_bounds(i_n, cu_seqlens, T, BLOCK_T)
@@ -250,3 +258,5 @@ def chunk_bwd_dh(
         b_dh = accumulate(b_dqh.to(DTYPE), b_q, PRECISION, b_dh * decay)
         b_dh = awaited(accumulate(b_dkh.to(DTYPE), b_k, PRECISION, b_dh))
     store_state(dh0, i_n, i_h, offs_k, offs_v, mask, b_dh)
+    if tl.program_id(0) == 0:
+        wait_for_previous(USE_GDC)
