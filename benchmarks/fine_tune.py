@@ -64,7 +64,8 @@ def load_from_scratch(name: str, text: Path) -> tuple[Any, Tensor]:
     if len(tokens) < length:
         raise ValueError(f"the text has {len(tokens)} bytes, fewer than one window of {length}")
     torch.manual_seed(0)
-    model = load_model(name, *default_placement())
+    # Weights drawn in bfloat16 lie on ties of FP8's rounding, which the smallest update then tips a whole step.
+    model = load_model(name, default_placement()[0], torch.float32)
     return model, tokens.to(model.device).unfold(0, length, length)
 
 
