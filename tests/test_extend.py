@@ -46,6 +46,7 @@ def test_the_examples_kernel_and_its_near_misses(tmp_path):
 
 
 @pytest.mark.no_device
+@pytest.mark.slow
 def test_an_edited_extension_is_not_served_from_the_cache(tmp_path):
     def gradient_and_cache_hits(slope):
         edited = EXAMPLE.replace("2 * call.x", f"{slope} * call.x")

@@ -36,6 +36,7 @@ class Rounding(DynamicCache):
         return super().update(*(codes.float() * scales).unbind(1), layer_idx, *args, **kwargs)
 
 
+@pytest.mark.slow
 def test_generate_and_the_engine_round_the_cache_as_it_was_calibrated(tmp_path, device):
     ours, plain = (opweld.load_quantized(write(tmp_path), device, torch.float32) for _ in range(2))
     prompts = [[3, 1, 4, 1, 5, 9, 2, 6, 5], [27, 18, 28, 18]]

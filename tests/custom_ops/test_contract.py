@@ -30,14 +30,25 @@ COMPOSED = (
     *("varlen_attention", "typhoon_mla", "paged_mla", "fused_moe_step"),
     *("marlin_w4a16", "marlin_w8a16", "quantized_group_gemm", "quantized_moe"),
 )
+# Its samples need hundreds of rows. The quick tests have its training in `test_scaled_on_hopper.py`.
+SLOW_TO_INTERPRET = ("fp8_moe_forward",)
 SLOW_TO_REPEAT = (
+    *SLOW_TO_INTERPRET,
+    *("sparse_attn_sharedkv", "gated_mlp"),
     *("flash_attention", "summarize_mask", "kv_quant_sparse_attn_sharedkv", "kv_quant_sparse_attn_sharedkv_metadata"),
     *("layer_norm", "add_layer_norm", "moe_pack", "nms_padded"),
 )
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
-@pytest.mark.parametrize(("name", "batch"), [(name, batch) for name in CASES for batch in range(BATCHES.get(name, 1))])
+@pytest.mark.parametrize(
+    ("name", "batch"),
+    [
+        pytest.param(name, batch, marks=[pytest.mark.slow] * (name in SLOW_TO_INTERPRET))
+        for name in CASES
+        for batch in range(BATCHES.get(name, 1))
+    ],
+)
 def test_kernel_meets_the_accuracy_contract(name, batch, dtype, device):
     def check(arguments, draw):
         with mock.patch.object(devices, "stand_in", draw.choice(*STAND_INS)):

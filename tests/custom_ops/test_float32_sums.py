@@ -11,6 +11,7 @@ from opweld.custom_ops.linear_attention.delta.reference import recurrent_gated_d
 from opweld.testing.accuracy import assert_meets_contract
 from opweld.testing.drawing import SeededDraw
 from opweld.testing.extremes import assert_withstands, extremes_of
+from tests.marks import slow_among
 
 DEPTH = 8192
 
@@ -54,7 +55,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", slow_among(CALLS, {"plain, with too many tiles to split"}))
 def test_a_long_sum_is_as_accurate_as_torchs(call, randn, monkeypatch):
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", term_by_term)
     name, make_arguments = CALLS[call]

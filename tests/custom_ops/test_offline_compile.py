@@ -19,7 +19,7 @@ from opweld.custom_ops.runtime import devices, interpreter_internals
 from opweld.custom_ops.runtime.launch import intercepted_launches
 from opweld.custom_ops.runtime.triton_internals import parameter_sizes, parameters_of
 from tests.custom_ops import gpus, offline
-from tests.custom_ops.compiling import compile_offline, resources_of
+from tests.custom_ops.compiling import compile_offline, report_on, resources_of
 from tests.custom_ops.fitting import assert_fit, lowered
 from tests.custom_ops.offline.quantized import QUANTIZED
 from tests.custom_ops.races import leaves_barriers_valid
@@ -37,6 +37,11 @@ for family in pkgutil.iter_modules(offline.__path__, f"{offline.__name__}."):
     CALLS |= importlib.import_module(family.name).CALLS
 
 
+def unmultiplied(a, b):
+    """No value is read here, and a CPU takes up to a minute for the products that go to cuBLAS."""
+    return a.new_empty(torch.matmul(a.to("meta"), b.to("meta")).shape)
+
+
 @pytest.fixture
 def launches_of(monkeypatch):
     def record(call, target):
@@ -52,6 +57,7 @@ def launches_of(monkeypatch):
             intercepted_launches(launches.append),
         ):
             patch.setenv("TRITON_INTERPRET", "1")
+            patch.setattr(torch.Tensor, "__matmul__", unmultiplied)
             outputs = case.op(**arguments)
             if leaves:
                 out = outputs[0] if isinstance(outputs, tuple) else outputs
@@ -80,7 +86,7 @@ SLOW = {
 }
 SLOW_ON = {
     "sm_80": set(CALLS),  # sm_86 has the same instructions, and less shared memory.
-    "sm_86": SLOW | {"attention-d64-float32", "attention-d128-mask", "attention-d40-264"},
+    "sm_86": SLOW | {"attention-d64-float32", "attention-d128-mask", "attention-d40-264", "lora-mlp", "lora-float32"},
     "sm_90": SLOW | {call for call in CALLS if re.search("attention-d|experts-", call)},
 }
 
@@ -190,6 +196,16 @@ def test_scaled_products_by_warpgroups_fit_the_gpu(call, launches_of):
 
 
 @pytest.mark.newest
+@pytest.mark.parametrize("call", ["int4-gated-m128", "int4-symmetric-m128", "nvfp4-m2048", "attention-bias"])
+def test_kernels_by_warpgroups_keep_their_products_running_and_hardly_spill(call, launches_of):
+    (kernel, _, _, arguments), *_ = (each for each in launches_of(call, WITH_WARPGROUPS) if each.kernel.is_gluon())
+    compiled = compile_offline(kernel, 90, arguments)
+    shared_memory, _, spilled_bytes = resources_of(compiled)
+    assert shared_memory <= devices.H100.shared_memory and not leaves_barriers_valid(compiled.asm["ttgir"])
+    assert spilled_bytes <= 16 and "serialized" not in report_on(compiled)
+
+
+@pytest.mark.newest
 @pytest.mark.parametrize("call", ["scaled-row", "scaled-block"])
 def test_only_additions_stand_between_two_fp8_products(call, launches_of):
     (kernel, _, _, arguments), *_ = (each for each in launches_of(call, WITH_WARPGROUPS) if each.kernel.is_gluon())
@@ -296,8 +312,15 @@ def test_the_calls_reach_every_kernel(launches_of):
     launched = {launch.kernel for call in CALLS for launch in launches_of(call, devices.H100)}
     launched |= {
         launch.kernel
-        for call in ("attention-d128-causal", "scaled-row", "experts-train", *BY_FOUR_WARPGROUPS, *LAYERS)
+        for call in (
+            "attention-d128-causal",
+            "scaled-row",
+            "experts-train",
+            "int4-gated-m128",
+            *BY_FOUR_WARPGROUPS,
+            *LAYERS,
+        )
         for launch in launches_of(call, WITH_WARPGROUPS)
     }
-    assert all(function.fn in interpreter_internals._stand_ins.values() for function in kernels - launched)
+    assert [each for each in kernels - launched if each.fn not in interpreter_internals._stand_ins.values()] == []
     assert launched <= kernels

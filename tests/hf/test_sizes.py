@@ -55,6 +55,7 @@ def test_one_row_and_many_rows_have_graphs_of_their_own(small_capacities, record
     assert takes_in_norms[1::2] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_deep_model_with_varying_sizes_shares_its_layers(small_capacities, device, monkeypatch, caplog, gpu_kernels):
     copies, repeat = [], Trace.repeat
     monkeypatch.setattr(Trace, "repeat", lambda *arguments: copies.append(1) or repeat(*arguments))

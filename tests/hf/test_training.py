@@ -16,6 +16,7 @@ from opweld.hf.training import trl_head
 from tests.cli import chat_model
 from tests.graph_passes.harness import ALWAYS, assert_close
 from tests.hf.support import notices
+from tests.marks import slow_among
 from tests.models import VOCABULARY, padded_batch, tiny_model
 
 pytestmark = pytest.mark.newest
@@ -239,7 +240,7 @@ def make_trainer(kind, model, tokenizer, folder, device, **settings):
 LOGGED = ("loss", "grad_norm", "entropy", "mean_token_accuracy", "logits/chosen", "rewards/margins", "kl", "reward")
 
 
-@pytest.mark.parametrize("kind", ["Trainer", "SFT", "DPO", "GRPO"])
+@pytest.mark.parametrize("kind", slow_among(["Trainer", "SFT", "DPO", "GRPO"], {"Trainer", "DPO"}))
 def test_a_trainer_logs_what_it_does_uncompiled_and_resumes(kind, recorder, device, tmp_path, monkeypatch, caplog):
     folder, served, statistics = chat_model.save(tmp_path / "model"), [], trl_head.row_statistics
     monkeypatch.setattr(trl_head, "row_statistics", lambda *given: served.append(1) or statistics(*given))

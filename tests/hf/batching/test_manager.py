@@ -92,6 +92,7 @@ def test_a_request_that_nobody_wants_frees_its_pages(pair, how, uncompiled):
         assert manager.get_result(timeout=0) is None
 
 
+@pytest.mark.slow
 def test_5000_requests_with_cancellations_leave_nothing_behind(device):
     ours, _ = twins("llama", device, num_hidden_layers=1)
     draw, held = random.Random(0), []
