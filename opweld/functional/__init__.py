@@ -161,8 +161,8 @@ def scaled_dot_product_attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Flash attention with the arguments of torch's SDPA, and a softcap, a sliding window and sinks by keyword.
 
-    It takes head sizes up to 1,024, and 2^29 queries or keys. Above 256 channels, a large forward call takes up to 1
-    GiB of scratch memory, and backward is slow. It casts under autocast, as torch's does.
+    It takes head sizes up to 1,024, and 2^29 queries or keys. A large call takes up to 1 GiB of scratch memory in
+    backward, and above 256 channels in forward too. It casts under autocast, as torch's does.
 
     Args:
         query: [..., heads, S, D].
