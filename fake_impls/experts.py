@@ -152,10 +152,15 @@ def fused_moe_forward(
     up_offset: float = 0.0,
     interleaved: bool = False,
     keep_projection: bool = True,
+    max_pairs: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """fused_moe's output and, if `keep_projection`, the sorted pairs' first projection, which backward needs."""
-    _check_experts("fused_moe", x, w13, w2, topk_weights, topk_ids, b13, b2, activation, alpha, limit)
-    return empty(x), empty(x, (topk_ids.numel(), w13.shape[1])) if keep_projection else absent(x)
+    """fused_moe's output and, if `keep_projection`, the sorted pairs' first projection, which backward needs.
+
+    `max_pairs` promises that no more of the ids name an expert. The projection and all scratch then have so many rows.
+    """
+    checks = _check_experts("fused_moe", x, w13, w2, topk_weights, topk_ids, b13, b2, activation, alpha, limit)
+    rows = checked_pairs(checks, topk_ids, max_pairs)
+    return empty(x), empty(x, (rows, w13.shape[1])) if keep_projection else absent(x)
 
 
 def fused_moe_step(
@@ -212,7 +217,8 @@ def fused_moe_backward(
     """Gradients of fused_moe for x, the routing weights and, if `weight_grads`, for w13, w2, b13 and b2."""
     checks = _check_experts("fused_moe_backward", x, w13, w2, topk_weights, topk_ids, b13, b2, activation, alpha, limit)
     checks.tensor("grad", grad, (x.dtype,), x.shape)
-    checks.tensor("projection", projection, (x.dtype,), (topk_ids.numel(), w13.shape[1]))
+    checks.tensor("projection", projection, (x.dtype,), ("pairs", w13.shape[1]))
+    checks.between("the projection's rows", projection.shape[0], 0, topk_ids.numel())
     grad_w13, grad_w2, grad_b13, grad_b2 = (_parameter_grad(x, each, weight_grads) for each in (w13, w2, b13, b2))
     return empty(x), empty(topk_weights), grad_w13, grad_w2, grad_b13, grad_b2
 
@@ -230,6 +236,14 @@ def _parameter_grad(x: Tensor, parameter: Tensor | None, wanted: bool) -> Tensor
         _, outputs, inputs = parameter.shape
         return torch.empty_strided(parameter.shape, (outputs * inputs, 1, outputs), dtype=x.dtype, device=x.device)
     return empty(parameter)
+
+
+def checked_pairs(checks: Checks, topk_ids: Tensor, max_pairs: int | None) -> int:
+    """The number of pairs that get a row."""
+    if max_pairs is None:
+        return topk_ids.numel()
+    checks.between("max_pairs", max_pairs, 0, topk_ids.numel())
+    return max_pairs
 
 
 def check_choices(checks: Checks, topk_weights: Tensor, topk_ids: Tensor, tokens: int) -> None:

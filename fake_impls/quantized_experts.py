@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from opweld.fake_impls.checks import INDICES, Checks, empty
-from opweld.fake_impls.experts import MAX_EXPERTS, check_choices, check_pair_count
+from opweld.fake_impls.experts import MAX_EXPERTS, check_choices, check_pair_count, checked_pairs
 from opweld.fake_impls.glu import check_activation
 from opweld.fake_impls.quantized import check_weight
 
@@ -38,14 +38,16 @@ def quantized_moe(
     up_offset: float = 0.0,
     interleaved: bool = False,
     residual: Tensor | None = None,
+    max_pairs: int | None = None,
 ) -> Tensor:
-    """fused_moe with quantised experts, plus an optional residual."""
+    """fused_moe with quantised experts, plus an optional residual. `max_pairs` is as in `fused_moe_forward`."""
     checks = Checks("quantized_moe", x.device)
     checks.tensor("x", x, shape=("tokens", "hidden"))
     tokens, hidden = x.shape
     experts = _check_experts(checks, "w2", w2, w2_layout, hidden, width, "experts")
     _check_experts(checks, "w13", w13, w13_layout, 2 * width, hidden, experts)
     check_choices(checks, topk_weights, topk_ids, tokens)
+    checked_pairs(checks, topk_ids, max_pairs)
     checks.tensor("b13", b13, shape=(experts, 2 * width))
     checks.tensor("b2", b2, shape=(experts, hidden))
     checks.tensor("residual", residual, (x.dtype,), x.shape)

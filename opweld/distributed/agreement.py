@@ -1,7 +1,7 @@
 """Ranks compare their arguments before they exchange rows. A mismatch there would hang, or read the wrong bytes.
 
-Each rank's header has the same length whatever it was given: its terms, then the rows that it has for each rank.
-All ranks see all headers, so all reach the same verdict.
+Each rank's header has the same length whatever it was given: its terms, the rows that it has for each rank, and the
+token-expert pairs in those. All ranks see all headers, so all reach the same verdict.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,9 +54,11 @@ _WORDING: Sequence[tuple[str, Callable[[int], Any]]] = (
 _TERM_COUNT, _CAPACITY = len(Terms._fields), Terms._fields.index("capacity")
 
 
-def gather_headers(terms: Sequence[int], counts: Tensor, group_name: str) -> Tensor:
+def gather_headers(terms: Sequence[int], counts: Tensor, group_name: str, pairs: Tensor | None = None) -> Tensor:
+    """Where nobody will read the pairs, the counts hold their place."""
     # Filled in on the device, since a copy from the host would wait for it, and could not be captured.
-    return all_gather(torch.cat([*(counts.new_full((1,), term) for term in terms), counts]), group_name)
+    filled = (counts.new_full((1,), term) for term in terms)
+    return all_gather(torch.cat([*filled, counts, counts if pairs is None else pairs]), group_name)
 
 
 def announce_refusal(device: torch.device, group_name: str) -> None:
@@ -65,8 +67,8 @@ def announce_refusal(device: torch.device, group_name: str) -> None:
     gather_headers([_REFUSED] * _TERM_COUNT, counts, group_name)
 
 
-def agreed_counts(op: str, headers: Tensor) -> list[list[int]]:
-    """The rows that each rank has for each rank, read on the host. Raises unless the exchange can go ahead."""
+def agreed_counts(op: str, headers: Tensor) -> tuple[list[list[int]], list[list[int]]]:
+    """The rows and the pairs that each rank has for each, read on the host. Raises unless the exchange can go ahead."""
     table = headers.tolist()
     if refusing := [rank for rank, header in enumerate(table) if header[0] == _REFUSED]:
         raise ValueError(f"opweld.{op}: rank {refusing[0]} refused its arguments, and its own error says why")
@@ -74,13 +76,13 @@ def agreed_counts(op: str, headers: Tensor) -> list[list[int]]:
         if odd := [rank for rank, value in enumerate(values) if value != values[0]]:
             sides = f"rank 0 has {describe(values[0])}, and rank {odd[0]} has {describe(values[odd[0]])}"
             raise ValueError(f"opweld.{op}: the ranks disagree on {subject}: {sides}")
-    counts, capacity = [header[_TERM_COUNT:] for header in table], table[0][_CAPACITY]
+    counts, capacity = [header[_TERM_COUNT : -len(table)] for header in table], table[0][_CAPACITY]
     most, source, target = max((count, -s, -t) for s, row in enumerate(counts) for t, count in enumerate(row))
     if 0 < capacity < most:
         raise RuntimeError(
             f"opweld.{op}: rank {-source} has {most} tokens for rank {-target}, but the capacity is {capacity}"
         )
-    return counts
+    return counts, [header[-len(table) :] for header in table]
 
 
 @torch.library.custom_op("opweld::once_agreed", mutates_args=())
@@ -89,7 +91,7 @@ def once_agreed(tensor: Tensor, headers: Tensor, op: str) -> Tensor:
     if headers.is_cpu:
         agreed_counts(op, headers)
     else:
-        terms, counts = headers[:, :_TERM_COUNT], headers[:, _TERM_COUNT:]
+        terms, counts = headers[:, :_TERM_COUNT], headers[:, _TERM_COUNT : -len(headers)]
         advice = "call it with capacity=None to learn more" if op.endswith("fused_moe") else "compare their arguments"
         assert_on_device((terms == terms[0]).all(), f"opweld.{op}: the ranks disagree; {advice}")
         overflow = f"opweld.{op}: a rank has more tokens for another than the capacity"

@@ -29,6 +29,8 @@ class Arrivals(NamedTuple):
     """Among this rank's experts. -1 stands for another rank's, and fills the rows of padding."""
     tokens: Tensor
     """Each row's number on its own rank, as a float."""
+    pairs: int | None
+    """How many of the ids are not -1. With a capacity, the host does not know."""
 
 
 class WayBack(NamedTuple):
@@ -58,10 +60,11 @@ def send(
     top_k, gradients = topk_ids.shape[1], gradient_bits(x, topk_weights, *parameters)
     dtypes = FLOATS.index(x.dtype), FLOATS.index(routes.dtype)
     terms = Terms(x.shape[1], top_k, num_experts, expert_width, capacity or 0, *dtypes, gradients)
-    headers = gather_headers(terms, counts, group_name)
+    pair_counts = _count_pairs(topk_ids, num_experts, ranks) if capacity is None else None
+    headers, pairs = gather_headers(terms, counts, group_name, pair_counts), None
     if capacity is None:
-        table, rank = agreed_counts(op, headers), group_named(group_name).rank()
-        sent, received = table[rank], [row[rank] for row in table]
+        (table, pair_table), rank = agreed_counts(op, headers), group_named(group_name).rank()
+        sent, received, pairs = table[rank], [row[rank] for row in table], sum(row[rank] for row in pair_table)
         rows, routes = rows[: sum(sent)], routes[: sum(sent)]
     else:
         sent = received = [capacity] * ranks
@@ -69,8 +72,15 @@ def send(
     # The routes go first, since they wait for the check, and compilers keep collectives in their order.
     routes, rows = all_to_all(routes, sent, received, group_name), all_to_all(rows, sent, received, group_name)
     fixed = routes.detach()
-    arrivals = Arrivals(rows, routes[:, :top_k], fixed[:, top_k:-1].int(), fixed[:, -1])
+    arrivals = Arrivals(rows, routes[:, :top_k], fixed[:, top_k:-1].int(), fixed[:, -1], pairs)
     return arrivals, WayBack(slots, sent, received, group_name)
+
+
+def _count_pairs(topk_ids: Tensor, num_experts: int, ranks: int) -> Tensor:
+    """For each rank. Ids that name no expert fall into a bin at either end. `bincount` would wait for the device."""
+    bins = (topk_ids.flatten() // (num_experts // ranks)).clamp(-1, ranks).long() + 1
+    counts = bins.new_zeros(ranks + 2, dtype=torch.int32)
+    return counts.scatter_add_(0, bins, torch.ones_like(bins, dtype=torch.int32))[1:-1]
 
 
 def checked_group(op: str, group: Any, device: torch.device, check: Callable[[Checks, int], None]) -> tuple[int, str]:

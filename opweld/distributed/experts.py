@@ -62,9 +62,8 @@ def fused_moe(
     def run() -> Tensor:
         routed = (x, topk_weights, topk_ids, ranks * w2.shape[0], capacity)
         arrivals, way_back = send(_OP, *routed, ranks, group_name, w2.shape[2], parameters)
-        return way_back.sum(
-            products.fused_moe(arrivals.rows, w13, w2, arrivals.weights, arrivals.ids, b13, b2, *gating)
-        )
+        layer = (arrivals.rows, w13, w2, arrivals.weights, arrivals.ids, b13, b2)
+        return way_back.sum(products.run_experts(*layer, gating, arrivals.pairs))
 
     return _outside_the_graph(run) if capacity is None else run()
 

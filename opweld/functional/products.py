@@ -1,9 +1,12 @@
 """The matrix product, the fused layers of a decode step, and products whose weights may be quantised."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opweld.custom_ops.moe.experts.ops import run_layer
 from opweld.fake_impls import dense, experts, quantize, scaled
 from opweld.fake_impls.checks import Checks
 from opweld.functional.wrapping import autocast, wrap_op
@@ -134,17 +137,33 @@ def fused_moe(
         activation, alpha, limit, up_offset: As in `gated_activation`.
         interleaved: The gate and up rows of `w13` alternate.
     """
+    return run_experts(x, w13, w2, topk_weights, topk_ids, b13, b2, (activation, alpha, limit, up_offset, interleaved))
+
+
+def run_experts(
+    x: Tensor,
+    w13: Weight,
+    w2: Weight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    b13: Tensor | None,
+    b2: Tensor | None,
+    gating: tuple[Any, ...],
+    max_pairs: int | None = None,
+) -> Tensor:
+    """`fused_moe`, which expert parallelism also tells the `max_pairs` of `fused_moe_forward`."""
     x, b13, b2 = autocast(x), *(None if bias is None else autocast(bias) for bias in (b13, b2))
-    rest = (topk_weights, topk_ids, b13, b2, activation, alpha, limit, up_offset, interleaved)
+    rest = (topk_weights, topk_ids, b13, b2, *gating)
+    bound = {} if max_pairs is None else {"max_pairs": max_pairs}
     if isinstance(w13, Tensor) and isinstance(w2, Tensor):
-        return _ops.fused_moe(x, autocast(w13), autocast(w2), *rest)
+        return (run_layer if bound else _ops.fused_moe)(x, autocast(w13), autocast(w2), *rest, **bound)
     if isinstance(w13, Tensor) or isinstance(w2, Tensor):
         raise TypeError("opweld.fused_moe: one of w13 and w2 is quantised, but both must be, or neither")
     _check_inputs("fused_moe", x, w13)
     if (w13.outputs, w2.outputs) != (2 * w2.inputs, w13.inputs):
         shapes = f"of shape {list(w13.shape)} and w2 {list(w2.shape)}"
         raise Checks("fused_moe", x.device).refuse("w13", shapes, "[E, 2I, H] and [E, H, I]")
-    return _ops.quantized_moe(x, w13.data, w2.data, w13.layout, w2.layout, w2.inputs, *rest)
+    return _ops.quantized_moe(x, w13.data, w2.data, w13.layout, w2.layout, w2.inputs, *rest, **bound)
 
 
 def _check_inputs(name: str, x: Tensor, weight: QuantizedWeight) -> None:

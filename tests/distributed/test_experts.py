@@ -149,6 +149,21 @@ def test_a_token_crosses_to_a_rank_once(ranks):
     assert ranks.run(2, bytes_sent) == [5 * 2 * (2 * 2 * HIDDEN + 4 * 7)] * 2
 
 
+def rows_kept(group):
+    """Of the projection, which alone has that width, beside the pairs of all ranks that chose this one's experts."""
+    layer, kept = whole_layer(40, 8), []
+    own = share_of(layer, (4, 16, 0, 20), group.rank())
+    wider = {"w13": own["w13"].repeat(1, 3, 1), "w2": own["w2"].repeat(1, 1, 3).requires_grad_(), "b13": None}
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
+        fused_moe(**own | wider, group=group)
+    return [shape[0] for shape in kept if shape[1:] == (48,)], int((layer["topk_ids"] // 2 == group.rank()).sum())
+
+
+def test_backward_keeps_a_row_only_for_a_choice_of_this_ranks_experts(ranks):
+    found = ranks.run(4, rows_kept)
+    assert [rows for rows, _ in found] == [[pairs] for _, pairs in found]
+
+
 def compare_over_public_collectives(group):
     def compiled(*args, **kwargs):
         return torch.compile(fused_moe, backend="aot_eager")(*args, **kwargs)

@@ -101,7 +101,8 @@ def test_one_token_past_the_capacity_fails_every_rank(ranks, backend):
 )
 def test_the_assertions_that_a_gpu_makes_in_place_of_reading(column, message, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    headers, routes = torch.full((2, 10), 5), torch.randn(3)
+    headers, routes = torch.full((2, 12), 5), torch.randn(3)
+    headers[:, 10:] = 9  # The capacity bounds the rows, and not their pairs.
     if message is None:
         assert torch.equal(once_agreed(routes, headers, "dispatch"), routes)
         return

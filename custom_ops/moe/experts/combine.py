@@ -105,12 +105,13 @@ def sum_pairs(
     experts: int,
     weights: Tensor | None = None,
     residual: Tensor | None = None,
+    src_dst: Tensor | None = None,
 ) -> None:
-    """Sum rows that are in pair order. Those of no expert were never written, and are skipped.
+    """Sum rows that are in pair order, or that `src_dst` names. Those of no expert were never written, and are skipped.
 
     The weights come in only here, in float32: a weighted row can be past float16's range where the sum is not.
     """
-    launch_combine(out, rows, topk_ids.shape[1], weights, residual=residual, ids=topk_ids, experts=experts)
+    launch_combine(out, rows, topk_ids.shape[1], weights, src_dst, residual=residual, ids=topk_ids, experts=experts)
 
 
 def launch_combine(

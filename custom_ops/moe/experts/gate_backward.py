@@ -38,7 +38,7 @@ def through_gate(
     activation. That takes a pass over the wider rows.
     """
     _, w2, topk_weights, topk_ids, _, b2 = layer
-    (experts, hidden_size, width), top_k, pairs = w2.shape, topk_ids.shape[1], topk_ids.numel()
+    (experts, hidden_size, width), top_k, pairs = w2.shape, topk_ids.shape[1], rows.M
     sorted_token_ids, is_half, hidden = rows.sorted_token_ids, grad.dtype == torch.float16, empty(grad, (pairs, width))
     assert sorted_token_ids is not None
     routing = {"topk_ids": topk_ids.contiguous(), "sorted_token_ids": sorted_token_ids, "EXPERTS": experts}

@@ -159,15 +159,27 @@ class SortedRows:
 
     def __init__(self, sizes: Tensor, M: int, sorted_token_ids: Tensor | None, cover_leftovers: bool) -> None:
         self.sizes, self.M, self.sorted_token_ids, self.cover_leftovers = sizes, M, sorted_token_ids, cover_leftovers
+        self.src_dst: Tensor | None = None
+        """Each pair's row, if only some have one. Results then stay sorted, and are not scattered to their pairs."""
         self._schedule: Schedule | None = None
         self._bounds: Tensor | None = None
 
     @classmethod
-    def of(cls, topk_ids: Tensor, num_experts: int, cover_leftovers: bool = False) -> "SortedRows":
-        """A row for each pair of a token and an expert that it chose."""
-        sorted_token_ids, _, sizes = outputs = fake.moe_sort(topk_ids, num_experts)
+    def of(
+        cls, topk_ids: Tensor, num_experts: int, cover_leftovers: bool = False, max_pairs: int | None = None
+    ) -> "SortedRows":
+        """A row for each pair of a token and an expert that it chose, or for the first `max_pairs` of them."""
+        sorted_token_ids, src_dst, sizes = outputs = fake.moe_sort(topk_ids, num_experts)
         moe_sort(outputs, topk_ids, num_experts)
-        return cls(sizes, topk_ids.numel(), sorted_token_ids, cover_leftovers)
+        if max_pairs is None or max_pairs == topk_ids.numel():
+            return cls(sizes, topk_ids.numel(), sorted_token_ids, cover_leftovers)
+        rows = cls(sizes, max_pairs, sorted_token_ids[:max_pairs], cover_leftovers)
+        rows.src_dst = src_dst
+        return rows
+
+    @property
+    def scatters(self) -> bool:
+        return self.src_dst is None
 
     def schedule(self, block_m: int) -> Schedule:
         if self._schedule is None or self._schedule.block_m != block_m:

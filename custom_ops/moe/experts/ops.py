@@ -1,6 +1,7 @@
 """Registration and autograd of the mixture-of-experts ops."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,9 +46,13 @@ def fused_moe(
     interleaved: bool = False,
 ) -> Tensor:
     """Run each token through its gated experts, and sum the results with the routing weights."""
-    tensors = (x, w13, w2, topk_weights, topk_ids, b13, b2)
-    trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-    return fused_moe_forward(*tensors, activation, alpha, limit, up_offset, interleaved, trains)[0]
+    return run_layer(x, w13, w2, topk_weights, topk_ids, b13, b2, activation, alpha, limit, up_offset, interleaved)
+
+
+def run_layer(*arguments: Any, max_pairs: int | None = None) -> Tensor:
+    """On all the arguments of `fused_moe`. It keeps the projection only if a gradient is wanted."""
+    trains = torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in arguments)
+    return fused_moe_forward(*arguments, trains, max_pairs)[0]
 
 
 @moe_route.gradient(saves=("logits", "chosen"), outputs=("weights", "chosen"))

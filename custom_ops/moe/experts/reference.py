@@ -131,6 +131,7 @@ def fused_moe_forward(
     up_offset: float = 0.0,
     interleaved: bool = False,
     keep_projection: bool = True,
+    max_pairs: int | None = None,
     linear: Linear = F.linear,
 ) -> tuple[Tensor, Tensor | None]:
     experts, _, width = w2.shape
@@ -139,7 +140,7 @@ def fused_moe_forward(
     gate, up = (projection[:, 0::2], projection[:, 1::2]) if interleaved else projection.tensor_split([width], 1)
     rows = group_gemm(gated_activation(gate, up, activation, alpha, limit, up_offset), w2, sizes, b2, linear)
     out = moe_combine(rows, topk_weights, src_dst, mask=(topk_ids < 0) | (topk_ids >= experts))
-    return out, projection.detach() if keep_projection else None
+    return out, projection[:max_pairs].detach() if keep_projection else None
 
 
 def fused_moe_step(

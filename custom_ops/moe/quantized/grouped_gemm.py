@@ -48,6 +48,7 @@ def _quantized_grouped_gemm(
     ACTIVATION: tl.constexpr,
     F: tl.constexpr,
     TOP_K: tl.constexpr,
+    SCATTER: tl.constexpr,
     EXPERTS: tl.constexpr,
     N: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -58,7 +59,10 @@ def _quantized_grouped_gemm(
     PRECISION: tl.constexpr,
     USE_GDC: tl.constexpr,
 ) -> None:
-    """The tiles of rows are in `table`, or else each pair is one. `out` and `x` are in the order of the pairs."""
+    """The tiles of rows are in `table`, or else each pair is one.
+
+    Given `sorted_token_ids`, `x` is in the order of the pairs, and with SCATTER so is `out`. Otherwise they are sorted.
+    """
     GATED: tl.constexpr = ACTIVATION is not None
     OUT_BLOCK_N: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     NUM_PID_N: tl.constexpr = (N + OUT_BLOCK_N - 1) // OUT_BLOCK_N
@@ -90,6 +94,8 @@ def _quantized_grouped_gemm(
     if GATED:
         acc = gate_halves(acc, alpha, limit, up_offset, ACTIVATION)
     offs_n = pid_n * OUT_BLOCK_N + tl.arange(0, OUT_BLOCK_N)[:, None]
+    if not SCATTER:
+        pairs = start_m + tl.arange(0, BLOCK_M)
     pointers = out + pairs[None, :].to(tl.int64) * N + offs_n
     tl.store(pointers, tl.where(expert < EXPERTS, acc, 0.0), mask_m[None, :] & (offs_n < N))
 
@@ -100,17 +106,21 @@ def _multiply(
     weight: Source,
     bias: Tensor | None,
     routing: SortedRows | Tensor,
-    top_k: int = 1,
+    top_k: int | None = None,
     gate: Gate | None = None,
 ) -> None:
-    """`routing` gives each row of `out` its expert: by runs of sorted rows, or else by the pairs' ids."""
+    """`routing` gives each row of `out` its expert: by runs of sorted rows, or else by the pairs' ids.
+
+    With `top_k`, x has a row for each token, and otherwise it is ordered as `out` is.
+    """
     gpu, experts, (M, N) = device_info(x.device), weight.tensors[0].shape[0], out.shape
     tiles = config.expert_tiles(gpu, x.dtype, weight.format, M, experts)
     if isinstance(routing, SortedRows):
-        topk_ids, sorted_token_ids = None, routing.sorted_token_ids
+        topk_ids, scatters = None, routing.scatters
+        sorted_token_ids = routing.sorted_token_ids if scatters or top_k is not None else None
         table, num_pid_m, _ = routing.schedule(tiles.block_m)
     else:
-        topk_ids, sorted_token_ids, table, num_pid_m = routing, None, None, M
+        topk_ids, sorted_token_ids, table, num_pid_m, scatters = routing, None, None, M, True
     launch(
         _quantized_grouped_gemm,
         num_pid_m * ceil_div(2 * N if gate else N, tiles.block_n),
@@ -124,7 +134,8 @@ def _multiply(
         table=table,
         **(gate.arguments() if gate else NO_GATING),
         F=weight.format,
-        TOP_K=top_k,
+        TOP_K=top_k or 1,
+        SCATTER=scatters,
         EXPERTS=experts,
         N=N,
         PRECISION=dot_precision(x.dtype),
@@ -160,18 +171,21 @@ def quantized_moe(
     b2: Tensor | None,
     *rest: Any,
 ) -> None:
-    gate, residual = Gate(*rest[:5]), rest[5]
+    gate, (residual, max_pairs) = Gate(*rest[:5]), rest[5:]
     experts, hidden_size, top_k, count = w2.shape[0], x.shape[1], topk_ids.shape[1], topk_ids.numel()
-    results, layouts = empty(x, (count, hidden_size)), (rounding_layout(w13_layout, x), rounding_layout(w2_layout, x))
-    if count and layouts[0] and layouts[1]:
+    layouts, rows = (rounding_layout(w13_layout, x), rounding_layout(w2_layout, x)), None
+    if count and (all(layouts) or not runs_unsorted(count, top_k, experts)):
+        rows = SortedRows.of(topk_ids, experts, max_pairs=max_pairs)
+        count = rows.M
+    results = empty(x, (count, hidden_size))
+    if count and rows and layouts[0] and layouts[1]:
         up, down = (
             _projection(w13, layouts[0], 2 * width, hidden_size, b13),
             _projection(w2, layouts[1], hidden_size, width, b2),
         )
-        run_experts(results, x, topk_ids, up, down, gate)
+        run_experts(results, x, topk_ids, rows, up, down, gate)
     elif count:
-        hidden = empty(x, (count, width))
-        routing = topk_ids if runs_unsorted(count, top_k, experts) else SortedRows.of(topk_ids, experts)
+        hidden, routing = empty(x, (count, width)), rows or topk_ids
         first = source_of(w13, w13_layout, 2 * width, hidden_size)
         if gate.interleaved or width % first.format.strip:
             # A tile takes whole strips of the gate and of the up layer, and these weights have none.
@@ -181,7 +195,7 @@ def quantized_moe(
         else:
             _multiply(hidden, x, first, b13, routing, top_k, gate)
         _multiply(results, hidden, source_of(w2, w2_layout, hidden_size, width), b2, routing)
-    sum_pairs(out, results, topk_ids, experts, topk_weights, residual)
+    sum_pairs(out, results, topk_ids, experts, topk_weights, residual, rows.src_dst if rows else None)
 
 
 def _projection(weight: Tensor, layout: RowLayout, outputs: int, inputs: int, bias: Tensor | None) -> Projection:

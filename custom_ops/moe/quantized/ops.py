@@ -27,6 +27,6 @@ def _moe_gradient(call: SimpleNamespace, grad: Tensor) -> Gradients:
     w2 = dequantize(call.w2, call.w2_layout, hidden, call.width, x.dtype)
     operands = (x, w13, w2, call.topk_weights, call.topk_ids, call.b13, call.b2)
     gating = (call.activation, call.alpha, call.limit, call.up_offset, call.interleaved)
-    _, projection = moe.fused_moe_forward(*operands, *gating, True)
+    _, projection = moe.fused_moe_forward(*operands, *gating, True, call.max_pairs)
     grad_x, grad_topk_weights, *_ = moe.fused_moe_backward(grad, projection, *operands, *gating, False)
     return {"x": grad_x, "topk_weights": grad_topk_weights, "residual": grad}

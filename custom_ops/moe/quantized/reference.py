@@ -36,6 +36,7 @@ def quantized_moe(
     up_offset: float = 0.0,
     interleaved: bool = False,
     residual: Tensor | None = None,
+    max_pairs: int | None = None,
 ) -> Tensor:
     experts = dense_weight(x, w13, w13_layout, 2 * width), dequantize(w2, w2_layout, x.shape[1], width, x.dtype)
     first, second = (rounding_layout(each, x) for each in (w13_layout, w2_layout))

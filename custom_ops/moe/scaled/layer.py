@@ -21,10 +21,8 @@ class Projection(NamedTuple):
 
 
 def run_experts(
-    results: Tensor, x: Tensor, topk_ids: Tensor, first: Projection, second: Projection, gate: Gate
+    results: Tensor, x: Tensor, topk_ids: Tensor, rows: SortedRows, first: Projection, second: Projection, gate: Gate
 ) -> None:
-    """`results` has a row for each pair."""
-    rows = SortedRows.of(topk_ids, len(first.layer.codes))
     assert rows.sorted_token_ids is not None
     pairs, groups = Pairs(rows.sorted_token_ids, topk_ids.shape[1], topk_ids), Groups(rows.schedule)
     tokens, shape = _rounded(x, first, pairs), (rows.M, second.layer.codes.shape[2])
@@ -35,7 +33,8 @@ def run_experts(
     else:
         multiply_halves(Output(wide := empty(x, shape)), tokens, first.layer, gate[:4], groups, gate.interleaved)
         hidden = _rounded(wide, second, pairs._replace(top_k=None))
-    multiply([Output(results)], hidden, [second.layer], groups=groups._replace(scatter=rows.sorted_token_ids))
+    scatter = rows.sorted_token_ids if rows.scatters else None
+    multiply([Output(results)], hidden, [second.layer], groups=groups._replace(scatter=scatter))
 
 
 def _rounded(x: Tensor, projection: Projection, pairs: Pairs) -> Scaled:

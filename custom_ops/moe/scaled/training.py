@@ -1,6 +1,7 @@
 """`fused_moe` with every product in FP8, over weights of 16 or 32 bits, which each call rounds."""
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -69,5 +70,8 @@ class _RowsInFP8(SortedRows):
         return Scaled(*transposed)
 
 
-fp8_moe_forward = functools.partial(fused.fused_moe_forward, products=_RowsInFP8)
+def fp8_moe_forward(outputs: tuple[Tensor, Tensor], *arguments: Any) -> None:
+    fused.fused_moe_forward(outputs, *arguments, None, products=_RowsInFP8)
+
+
 fp8_moe_backward = functools.partial(fused.fused_moe_backward, products=_RowsInFP8)

@@ -12,6 +12,7 @@ from opweld.custom_ops.runtime import devices, replay
 from opweld.custom_ops.runtime.launch import Launch, intercepted_launches
 from opweld.testing.accuracy import assert_meets_contract, results_of
 from tests.custom_ops import gluon_simulator
+from tests.custom_ops.moe.bounded import bounded_case, pairs_in
 from tests.graph_passes.harness import cases
 
 
@@ -74,6 +75,12 @@ LAYERS = {
 def test_a_layer_and_its_gradients_meet_the_contract(settings, expected, forms, randn):
     assert_meets_contract(CASES["fused_moe"], layer(randn, **settings))
     assert forms >= expected | {"plain", "outer"} and "_outer_products" not in forms
+
+
+def test_only_the_pairs_of_an_expert_need_a_row(forms, randn):
+    call = layer(randn)
+    assert_meets_contract(bounded_case(pairs_in(call)), call)
+    assert forms >= {"halves", "derivative", "plain", "outer"}
 
 
 def test_a_layer_with_no_row_of_any_expert(forms, randn):
