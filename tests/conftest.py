@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -32,6 +34,13 @@ def pytest_collection_modifyitems(config, items):
     wanted = {item: bool(item.get_closest_marker("long")) == config.getoption("long") for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
     items[:] = filter(wanted.get, items)
+
+
+def pytest_collection_finish():
+    """The libraries and the tests are many objects that live to the end. Each full collection would visit them."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def pytest_runtest_setup(item):

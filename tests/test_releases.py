@@ -183,6 +183,8 @@ def test_results_are_right_with_names_missing(scenario):
 @pytest.mark.parametrize(("given", "expected"), [({}, True), ({"enable_fp_fusion": False}, False)])
 def test_products_and_sums_are_fused_whatever_tritons_default(given, expected):
     class Kernel:
+        arg_names, metadata = (), SimpleNamespace(tensordesc_meta=None)
+
         def warmup(self, grid, **options):
             self.asm, self.options = {}, options
             return self

@@ -36,7 +36,7 @@ SLOW_TO_REPEAT = (
     *SLOW_TO_INTERPRET,
     *("sparse_attn_sharedkv", "gated_mlp"),
     *("flash_attention", "summarize_mask", "kv_quant_sparse_attn_sharedkv", "kv_quant_sparse_attn_sharedkv_metadata"),
-    *("layer_norm", "add_layer_norm", "moe_pack", "nms_padded"),
+    *("layer_norm", "add_layer_norm", "moe_pack", "nms_padded", "sparse_mla", "indexer_topk", "ssm_chunk_scan"),
 )
 
 
@@ -91,7 +91,7 @@ def test_opcheck(case, device, monkeypatch):
     for_samples(case, torch.bfloat16, device, 3, check)
 
 
-@every_op_with_slow(*COMPOSED)
+@every_op_with_slow(*COMPOSED, *SLOW_TO_INTERPRET, "sparse_attn_sharedkv", "lora_linear", "gated_mlp")
 def test_compiles_to_one_graph_with_the_same_bits(case, device):
     def check(arguments, draw):
         torch.compiler.reset()

@@ -86,7 +86,9 @@ SLOW = {
 }
 SLOW_ON = {
     "sm_80": set(CALLS),  # sm_86 has the same instructions, and less shared memory.
-    "sm_86": SLOW | {"attention-d64-float32", "attention-d128-mask", "attention-d40-264", "lora-mlp", "lora-float32"},
+    "sm_86": SLOW
+    | {"attention-d64-float32", "attention-d128-mask", "attention-d40-264", "attention-d1024-mask", "typhoon-paged"}
+    | {"lora-mlp", "lora-float32", "lora-fp8", "lora-rank-256", "lora-dropout"},
     "sm_90": SLOW | {call for call in CALLS if re.search("attention-d|experts-", call)},
 }
 
@@ -181,7 +183,8 @@ def test_attention_by_warpgroups_fits_the_gpu(call, launches_of, monkeypatch):
     if call.endswith("mask"):  # A float32 mask's gradient is for the portable kernels.
         monkeypatch.setitem(CALLS, call, (name, partial(make_arguments, mask=torch.bool), True))
     launches = launches_of(call, WITH_WARPGROUPS)
-    assert sum(launch.kernel.is_gluon() for launch in launches) >= 3
+    # Where dS is saved, a plain product takes the place of the kernel of dQ.
+    assert sum(each.kernel.is_gluon() or each.kernel.__name__ == "saved_product" for each in launches) >= 3
     for kernel, _, _, arguments in launches:
         shared_memory, ttgir, *_ = lowered(kernel, 90, arguments)
         assert shared_memory <= devices.H100.shared_memory and not leaves_barriers_valid(ttgir)
@@ -259,7 +262,9 @@ def test_layers_by_warpgroups_fit_the_gpu_and_store_in_vectors(call, launches_of
 
 
 @pytest.mark.newest
-@pytest.mark.parametrize("call", ["experts-train", "experts-gpt-oss-train", "lora-fp8"])
+@pytest.mark.parametrize(
+    "call", slow_among(["experts-train", "experts-gpt-oss-train", "lora-fp8"], {"experts-gpt-oss-train"})
+)
 def test_products_in_training_by_warpgroups_fit_the_gpu(call, launches_of):
     products = [launch for launch in launches_of(call, WITH_WARPGROUPS) if launch.kernel.is_gluon()]
     assert len(products) >= 5

@@ -24,7 +24,7 @@ from tests.distributed.ranks import gathered, mesh_of
 from tests.graph_passes.harness import ALWAYS, assert_close, ops_run
 from tests.models import VOCABULARY, tiny_model
 
-pytestmark = [pytest.mark.newest, pytest.mark.no_device]
+pytestmark = [pytest.mark.newest, pytest.mark.once, pytest.mark.no_device]
 
 LAYER_SITES = Counter(norm=3, rope=1, attention=1, router=1, moe=1)
 EVERY_SITE = LAYER_SITES + Counter(embedding=1, linear=1)

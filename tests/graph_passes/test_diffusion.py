@@ -9,7 +9,7 @@ import opweld
 from opweld.graph_passes.options import Options
 from tests.graph_passes.harness import ALWAYS, Recorder, assert_same_behaviour, ops_run
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.once]
 
 HEADS = {"num_attention_heads": 3, "attention_head_dim": 16}
 MODULATED = ("modulated_norm", "add_modulated_norm")

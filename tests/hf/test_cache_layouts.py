@@ -13,7 +13,7 @@ from tests.hf.speculative.pairs import assert_decodes_alike, pair, prompts
 from tests.hf.support import DETAILS, assert_generates_alike, notices, prompt, twins
 from tests.models import CONFIGS
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.once]
 
 SHARED = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 

@@ -10,7 +10,7 @@ from tests.hf.batching.support import alone, batched, mixed_prompts, prompts_of,
 from tests.hf.support import assert_generates_alike, notices, prompt, twins
 from tests.models import padded_batch, tiny_model
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.once]
 
 
 def test_one_graph_serves_all_lengths(device):

@@ -19,7 +19,7 @@ from tests.hf.support import DETAILS, assert_generates_alike, notices, prompt, t
 from tests.marks import slow_among
 from tests.models import padded_batch, tiny_model
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.once]
 
 HYBRIDS = ["granitemoehybrid", "nemotron_h", "falcon_h1"]
 FAMILIES = [*HYBRIDS, "mamba2"]

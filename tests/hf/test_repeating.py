@@ -9,7 +9,7 @@ from opweld.hf.generation import call
 from tests.hf.support import assert_generates_alike, prompt, twins
 from tests.marks import slow_among
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.once]
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.graph_passes.harness import ALWAYS, assert_close
 from tests.hf.support import DETAILS, assert_generates_alike, notices, prompt, twins
 from tests.marks import slow_among
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.once]
 
 
 @pytest.fixture

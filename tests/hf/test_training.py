@@ -19,7 +19,7 @@ from tests.hf.support import notices
 from tests.marks import slow_among
 from tests.models import VOCABULARY, padded_batch, tiny_model
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.once]
 
 STEPS = 4
 

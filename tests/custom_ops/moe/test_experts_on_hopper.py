@@ -89,6 +89,7 @@ def test_a_layer_with_no_row_of_any_expert(forms, randn):
     assert not any(result.any() for result in found.values()) and "derivative" in forms
 
 
+@pytest.mark.slow
 def test_frozen_experts_give_the_same_gradient_to_their_input(forms, randn):
     call = layer(randn)
     x, w2 = call["x"].requires_grad_(), call["w2"].clone().requires_grad_()

@@ -17,7 +17,7 @@ from tests.graph_passes.harness import ALWAYS, assert_close, assert_same_behavio
 from tests.hf.support import assert_generates_alike, prompt, twins
 from tests.models import padded_batch, tiny_model
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.once]
 
 
 @pytest.fixture

@@ -16,6 +16,8 @@ from tests.custom_ops.gemm.eight_bit import FORMATS, weight_of
 from tests.graph_passes.harness import ALWAYS, Recorder, observe
 from tests.models import VOCABULARY, tiny_model
 
+pytestmark = pytest.mark.once
+
 FP8 = {"opweld.precision": "fp8"}
 # Rounding to e4m3 errs by 2.7%, and a product has two such operands. One code in many may go the other way.
 NOISE, TIPPED = 0.04, 0.02

@@ -13,6 +13,8 @@ from tests.graph_passes.harness import ALWAYS, Recorder, assert_same_behaviour, 
 from tests.graph_passes.rewrites.test_eight_bit import InFP8, error_of, ops_in
 from tests.models import VOCABULARY, tiny_model
 
+pytestmark = pytest.mark.once
+
 SPELLINGS = {
     "linear": lambda x, w, a, b: F.linear(x, w) + F.linear(F.linear(x, a), b) * 2.0,
     "matmul": lambda x, w, a, b: 0.5 * (x @ a.T @ b.T) + F.linear(x, w),

@@ -24,7 +24,7 @@ from tests.hf.support import DETAILS, notices, twins
 from tests.marks import slow_among
 from tests.models import CONFIGS, tiny_model
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.once]
 
 KINDS = {"llama": "linear", "gpt_oss": "moe", "qwen3_moe": "moe", "qwen3_5_text": "gated_delta"}
 
@@ -170,7 +170,10 @@ def test_after_warming_up_no_length_of_prompt_compiles_a_kernel(monkeypatch):
     assert not compiled
 
 
-@pytest.mark.parametrize(("family", "format"), [("llama", "fp8"), ("qwen3_moe", "fp8-block128"), ("llama", "int8")])
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [pytest.param("llama", "fp8", marks=pytest.mark.slow), ("qwen3_moe", "fp8-block128"), ("llama", "int8")],
+)
 def test_activations_in_8_bits(family, format, device, recorder):
     """A prompt's rows are rounded, as they are in eager, and so its first token is as likely."""
     recorder.functionalize = False

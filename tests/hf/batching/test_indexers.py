@@ -26,7 +26,7 @@ HAS_QWEN4 = "qwen4_text" in transformers.CONFIG_MAPPING
 FAMILIES = [*INDEXED, *["qwen4_text"] * HAS_QWEN4]
 needs_qwen4 = pytest.mark.skipif(not HAS_QWEN4, reason="this release has no Qwen4")
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.once]
 
 
 @pytest.fixture(autouse=True)

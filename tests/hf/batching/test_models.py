@@ -16,7 +16,7 @@ from tests.hf.support import QUANTIZABLE, notices, twins
 from tests.marks import slow_among
 from tests.models import CONFIGS, INDEXED, tiny_model
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.once]
 
 DECODERS = [name for name, group in tiny_architectures.GROUPS.items() if group.endswith("decoder") and "-" not in group]
 # Whether the rest of these run depends on the release, which has moved models to the attention interface one by one.

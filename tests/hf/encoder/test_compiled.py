@@ -9,6 +9,8 @@ from tests.graph_passes.harness import assert_close
 from tests.hf.encoder.support import HOLES, RIGHT, ROUTES, assert_alike, assert_trains_alike, batch, encoder, pair
 from tests.hf.support import notices
 
+pytestmark = pytest.mark.once
+
 
 def rows_of(*lengths):
     return [("1" * length).ljust(max(lengths), "0") for length in lengths]

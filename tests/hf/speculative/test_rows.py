@@ -13,7 +13,7 @@ from tests.hf.speculative.pairs import assert_decodes_alike, pair, prompts
 from tests.hf.support import notices
 from tests.marks import slow_among
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.once]
 
 
 @pytest.fixture(autouse=True)

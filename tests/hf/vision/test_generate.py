@@ -15,6 +15,8 @@ from tests.hf.support import DETAILS, assert_generates_alike, notices
 from tests.hf.vision.support import prompts, tiny_vision_language_model, twins
 from tests.marks import slow_among
 
+pytestmark = pytest.mark.once
+
 ONE, OTHERS = [[(2, 3)]], ([[(4, 6)]], [[(3, 3), (1, 5), (4, 2)]])
 BATCH = [[(2, 3), (4, 6)], [(3, 1)]]
 
